@@ -1,0 +1,35 @@
+"""A GPU-native simulator of GPU-cluster autoscaling.
+
+The names in `__all__` are the public interface. They load on first use, so that `gpusim --help` need not import torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gpusim.agents.dqn import DQN
+    from gpusim.buffer import ReplayBuffer
+    from gpusim.config import make_env
+    from gpusim.errors import GpusimError
+    from gpusim.exploration import GaussianNoise
+    from gpusim.policy.learned import load_policy
+    from gpusim.sim.env import ClusterEnv
+
+__version__ = "0.1.0"
+__all__ = ["DQN", "ClusterEnv", "GaussianNoise", "GpusimError", "ReplayBuffer", "load_policy", "make_env"]
+
+_HOMES = {
+    "ClusterEnv": "sim.env",
+    "DQN": "agents.dqn",
+    "GaussianNoise": "exploration",
+    "GpusimError": "errors",
+    "ReplayBuffer": "buffer",
+    "load_policy": "policy.learned",
+    "make_env": "config",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gpusim' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"gpusim.{_HOMES[name]}"), name)

@@ -1,0 +1,112 @@
+"""Where tensors live, how code is compiled, and where random streams come from."""
+
+import functools
+import hashlib
+import os
+import shutil
+import time
+from collections.abc import Callable
+from typing import Any, Literal, ParamSpec, TypeVar
+
+import psutil
+import torch
+from tensordict.nn import CudaGraphModule
+
+from gpusim.errors import GpusimError, log
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+COMPILE_PAYS_AFTER_S = 30.0  # eager seconds in one function that justify compiling it
+
+
+class Runtime:
+    """A device and a compile mode, shared by everything in a run."""
+
+    def __init__(self, device: str | torch.device = "auto", compile: bool | Literal["auto"] = False) -> None:
+        self.device = resolve_device(device)
+        self.compile = compile
+        self.compile_seconds = 0.0
+
+    def generator(self, seed: int, purpose: str) -> torch.Generator:
+        """A stream on the device, independent of the streams for other purposes."""
+        device = "cpu" if self.device.type == "meta" else self.device
+        return torch.Generator(device).manual_seed(derive_seed(seed, purpose))
+
+    def expecting(self, eager_seconds: float) -> "Runtime":
+        """Settle `auto` for work whose length is known in advance."""
+        pays = eager_seconds > COMPILE_PAYS_AFTER_S
+        return Runtime(self.device, pays if self.compile == "auto" else self.compile)
+
+    def unit(self, function: Callable[P, R], *, eager_s: float = 1e-3, graphs: bool = True) -> Callable[P, R]:
+        """Run `function` as one compiled unit, replayed as a CUDA graph on CUDA, or leave it eager.
+
+        Under `auto` the function runs eagerly until it has earned its compile time, at an estimated `eager_s` a call.
+        Counting calls, not reading a clock, keeps the switch reproducible. `graphs=False` is for functions that rebind
+        Python attributes, which a graph replay would skip.
+        """
+        if self.compile is False:
+            return function
+        eager_calls = int(COMPILE_PAYS_AFTER_S / eager_s) if self.compile == "auto" else 0
+        ready: Callable[..., R] | None = None
+
+        def call(*args: P.args, **kwargs: P.kwargs) -> R:
+            nonlocal eager_calls, ready
+            if ready is not None:
+                return ready(*args, **kwargs)
+            if eager_calls > 0:
+                eager_calls -= 1
+                return function(*args, **kwargs)
+            started = time.perf_counter()
+            ready = _compiled(function, graphs and self.device.type == "cuda") if _has_compiler() else function
+            result = ready(*args, **kwargs)
+            self.compile_seconds += time.perf_counter() - started
+            return result
+
+        return call
+
+
+def resolve_device(name: str | torch.device) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if str(name).split(":")[0] not in ("cpu", "cuda", "meta"):
+        raise GpusimError(f"device={name} is not supported; use device=auto, cpu, cuda or cuda:N")
+    device = torch.device(name)
+    if device.type != "cuda":
+        return device
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise GpusimError(f"device={name}, but torch sees {torch.cuda.device_count()} CUDA devices; use device=cpu")
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+def derive_seed(seed: int, purpose: str) -> int:
+    return int.from_bytes(hashlib.sha256(f"{seed}/{purpose}".encode()).digest()[:7], "little")
+
+
+def require_memory(size: int, device: torch.device, what: str, fix: str) -> None:
+    """Refuse an allocation of `size` bytes that cannot fit, before trying it."""
+    if device.type == "meta":
+        return
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+    if size > free:
+        raise GpusimError(f"{what} needs {size / 2**30:,.1f} GiB, but {device} has {free / 2**30:,.1f} GiB free; {fix}")
+
+
+@functools.cache
+def _has_compiler() -> bool:
+    found = any(map(shutil.which, [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]))
+    if not found:
+        log.warning("no C++ compiler found, so running eagerly; install g++ or set CXX for the compiled path")
+    return found
+
+
+def _compiled(function: Callable[..., R], graphs: bool) -> Callable[..., R]:
+    def unit(*args: Any, **kwargs: Any) -> R:
+        return function(*args, **kwargs)
+
+    # Dynamo caps recompilations per code object, and a process may build any number of envs and agents.
+    unit.__code__ = unit.__code__.replace()
+    torch._dynamo.config.trace_autograd_ops = True  # lets loss, gradient and optimiser step share one graph
+    compiled = torch.compile(unit, fullgraph=True, dynamic=False)
+    # Unlike mode="reduce-overhead", this wrapper copies its outputs, so a replay never changes what was returned.
+    return CudaGraphModule(compiled, warmup=3) if graphs else compiled

@@ -1,0 +1,1 @@
+"""Every setting, typed and checked. Nothing here imports torch, so bad input fails at once."""

@@ -1,0 +1,79 @@
+"""The `agent` and `buffer` groups. Schedules are fractions of the run, so that they fit a run of any length."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from gpusim.settings.fields import Count, NonNegative, Positive, Share, Whole, settings
+
+
+@settings
+class BufferSettings:
+    capacity: Count = 512  # time steps, each of env.num_envs transitions
+
+
+@settings
+class LearnerSettings:
+    hidden: tuple[Count, ...] = (64, 64)
+    reach: Positive | None = None  # how far an action moves the fleet from its anchor; unset: by the env
+    discount: Share | None = None  # unset: by the env
+    learning_rate: Positive = 2e-3
+    final_learning_rate_share: Share = 0.02
+
+
+@settings
+class OffPolicySettings(LearnerSettings):
+    batch_size: Count = 512
+    updates_per_step: Count = 4
+    n_steps: Count = 1
+    target_rate: Share = 0.05
+    random_share: Share = 0.002  # of the run, spent on uniform actions before learning starts
+    warm_start_updates: Whole = 500  # on the demonstrations, if there are any
+
+
+@settings
+class DQNSettings(OffPolicySettings):
+    name: Literal["dqn"] = "dqn"
+    initial_epsilon: Share = 0.3
+    final_epsilon: Share = 0.05
+
+
+@settings
+class TD3Settings(OffPolicySettings):
+    name: Literal["td3"] = "td3"
+    stddev: NonNegative = 0.4
+    final_scale: NonNegative = 0.25
+    scale_schedule: tuple[tuple[Share, NonNegative], ...] | None = None  # (share of the run, scale) points
+    target_noise: NonNegative = 0.03
+    policy_delay: Count = 2
+
+
+@settings
+class SACSettings(OffPolicySettings):
+    name: Literal["sac"] = "sac"
+    initial_temperature: Positive = 0.05
+    initial_entropy: float = 0.0
+    final_entropy: float = -1.5
+
+
+@settings
+class PPOSettings(LearnerSettings):
+    name: Literal["ppo"] = "ppo"
+    rollout_steps: Count = 16
+    epochs: Count = 4
+    minibatches: Count = 4
+    gae_lambda: Share = 0.8
+    clip: Positive = 0.2
+    entropy_bonus: NonNegative = 0.005
+    initial_stddev: Positive = 0.4
+
+
+@settings
+class BCSettings(LearnerSettings):
+    name: Literal["bc"] = "bc"
+    batch_size: Count = 512
+
+
+AgentSettings = Annotated[
+    DQNSettings | TD3Settings | SACSettings | PPOSettings | BCSettings, Field(discriminator="name")
+]

@@ -1,0 +1,59 @@
+"""The building blocks of the settings classes."""
+
+import dataclasses
+import math
+from typing import Annotated, Any, TypeVar, dataclass_transform
+
+import pydantic
+from pydantic import Field, PlainValidator
+
+T = TypeVar("T")
+
+Count = Annotated[int, Field(gt=0, lt=2**62)]
+Whole = Annotated[int, Field(ge=0, lt=2**62)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Column = Annotated[int, Field(ge=0, strict=True)] | str
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(dataclasses.field,))
+def settings(cls: type[T]) -> type[T]:
+    """A frozen dataclass that rejects unknown keys, wrong types, NaN and infinity."""
+    config = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True)
+    return pydantic.dataclasses.dataclass(cls, frozen=True, kw_only=True, config=config)  # type: ignore[return-value]
+
+
+@dataclasses.dataclass(frozen=True)
+class Range:
+    """A value drawn uniformly at each reset."""
+
+    low: float
+    high: float
+
+
+def _number(value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
+        raise ValueError("give a finite number of 0 or more, a list with one per cluster, or {low:A,high:B}")
+    return float(value)
+
+
+def _per_cluster(value: Any) -> "float | tuple[float, ...] | Range":
+    if isinstance(value, Range):
+        value = dataclasses.asdict(value)
+    if isinstance(value, dict) and set(value) == {"low", "high"}:
+        if _number(value["low"]) > _number(value["high"]):
+            raise ValueError("low must not be above high")
+        return Range(float(value["low"]), float(value["high"]))
+    if isinstance(value, list | tuple) and value:
+        return tuple(map(_number, value))
+    return _number(value)
+
+
+PerCluster = Annotated[float | tuple[float, ...] | Range, PlainValidator(_per_cluster)]
+
+
+def extremes(value: PerCluster) -> tuple[float, float]:
+    if isinstance(value, Range):
+        return value.low, value.high
+    return (min(value), max(value)) if isinstance(value, tuple) else (value, value)

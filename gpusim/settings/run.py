@@ -1,0 +1,58 @@
+"""The settings of a whole command."""
+
+from dataclasses import field
+from typing import Literal
+
+from gpusim.settings.agent import AgentSettings, BufferSettings, DQNSettings
+from gpusim.settings.env import EnvSettings
+from gpusim.settings.fields import Count, NonNegative, Positive, Whole, settings
+from gpusim.settings.rules import RuleSettings
+from gpusim.settings.workload import WorkloadSettings
+
+
+@settings
+class TrainSettings:
+    total_steps: Count = 1_000_000  # transitions, summed over clusters
+    max_seconds: Positive | None = None  # replaces total_steps; such a run is not reproducible
+    log_lines: Count = 20
+    checkpoint_s: NonNegative = 30.0
+    demonstrations: str | None = None
+
+
+@settings
+class EvalSettings:
+    episodes: Count = 16_384  # classic
+    draws: Count = 4  # fleets: draws of the arrivals over the scored span
+    warm_up_s: NonNegative | None = None  # fleets; unset: an hour for inference, a week for batch
+
+
+@settings
+class ObjectiveSettings:
+    p95_wait_s: NonNegative | None = None
+
+
+@settings
+class RecordSettings:
+    policy: str = "optimal"
+    steps: Count = 512
+
+
+@settings
+class RunSettings:
+    seed: Whole = 0
+    device: str = "auto"
+    compile: bool | Literal["auto"] = "auto"
+    out: str | None = None
+    resume: str | None = None
+    split: Literal["test", "all"] = "test"
+    policies: tuple[str, ...] | None = None
+
+    env: EnvSettings = field(default_factory=EnvSettings)
+    workload: WorkloadSettings = field(default_factory=WorkloadSettings)
+    buffer: BufferSettings = field(default_factory=BufferSettings)
+    agent: AgentSettings = field(default_factory=DQNSettings)
+    train: TrainSettings = field(default_factory=TrainSettings)
+    eval: EvalSettings = field(default_factory=EvalSettings)
+    slo: ObjectiveSettings = field(default_factory=ObjectiveSettings)
+    rules: RuleSettings = field(default_factory=RuleSettings)
+    record: RecordSettings = field(default_factory=RecordSettings)

@@ -1,0 +1,58 @@
+"""The `workload` group."""
+
+from typing import Literal
+
+from gpusim.settings.fields import Column, Count, NonNegative, Positive, Share, settings
+
+
+@settings
+class WorkloadSettings:
+    kind: Literal["poisson", "daily", "bursts", "steps", "spikes", "trace"] = "poisson"
+    scale: Positive = 1.0
+    test_days: NonNegative | None = None  # unset: the last 30%
+
+    # Synthetic shapes. Their mean rate is env.job_arrival_rate.
+    days: Positive = 7.0
+    shape_seed: int = 0
+    daily_swing: Share = 0.6
+    weekend_dip: Share = 0.3
+    peak: Positive = 3.0  # a burst's, step's or spike's rate over the base rate
+    every_s: Positive = 7200.0
+    lasts_s: Positive = 600.0
+
+    # Job sizes, where the trace gives none.
+    duration_s: Positive | None = None
+    durations: Literal["fixed", "exponential", "lognormal"] | None = None
+    duration_sigma: Positive = 1.0
+    job_gpus: tuple[Count, ...] | None = None
+
+    # Traces. Unset keys are detected.
+    path: str | None = None
+    time_column: Column | None = None
+    time_unit: Literal["s", "ms", "us", "ns", "min", "h", "d"] | None = None
+    date_order: Literal["dmy", "mdy", "ymd"] | None = None
+    time_zone: str | None = None
+    decimal: Literal["point", "comma"] | None = None
+    duration_column: Column | None = None
+    duration_unit: Literal["s", "ms", "us", "ns", "min", "h", "d"] | None = None
+    gpus_column: Column | None = None
+    tokens_in_column: Column | None = None
+    tokens_out_column: Column | None = None
+    tokens_in_per_s: Positive | None = None
+    tokens_out_per_s: Positive | None = None
+    value_column: Column | None = None
+    values: Literal["count", "rate", "counter", "events"] | None = None
+    series: str | None = None
+    bin_s: Positive | None = None
+    gaps: Literal["zero", "interpolate"] | None = None
+    zeros_are_gaps: bool = False
+
+    def __post_init__(self) -> None:
+        if self.kind == "trace" and not self.path:
+            raise ValueError("workload=trace needs a file; add workload.path=FILE")
+        if self.kind != "trace" and self.path:
+            raise ValueError(f"workload={self.kind} reads no file; use workload=trace or remove workload.path")
+        if (self.tokens_in_per_s is None) != (self.tokens_out_per_s is None):
+            raise ValueError("set both workload.tokens_in_per_s and workload.tokens_out_per_s")
+        if self.job_gpus == ():
+            raise ValueError("workload.job_gpus is empty; list the job sizes, as in [1,1,2,8]")

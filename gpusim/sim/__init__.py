@@ -1,0 +1,1 @@
+"""The simulator: parameters, state, a pure step, and a thin stateful env around them."""
