@@ -1,0 +1,218 @@
+"""A ring replay buffer on rsl_rl's rollout storage."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from rsl_rl.storage import RolloutStorage
+from tensordict import TensorDict
+from torch import Tensor
+
+from gpusim.errors import GpusimError
+from gpusim.runtime import require_memory, resolve_device
+
+Observations = Mapping[str, Tensor] | TensorDict
+
+
+class TDBatch(NamedTuple):
+    """The target of a temporal-difference update is `returns + discounts * value(next_obs)`."""
+
+    obs: TensorDict
+    actions: Tensor
+    returns: Tensor  # [B, 1] discounted rewards of up to n steps
+    next_obs: TensorDict
+    discounts: Tensor  # [B, 1] 0 after a terminal step, but not after a time-out
+
+
+class ReplayBuffer(RolloutStorage):
+    """Holds the last `capacity` time steps of `num_envs` envs, as `[capacity, num_envs, ...]`.
+
+    Omitted fields are stored as zeros. Rows without a reward or a next observation serve `sample` but never
+    `sample_td`. A write that raises changes nothing. No method waits on the device or uses the global random stream.
+    """
+
+    def __init__(
+        self,
+        num_envs: int,
+        capacity: int,
+        obs: Observations,
+        actions_shape: Sequence[int],
+        device: str | torch.device = "cpu",
+        seed: int = 0,
+    ) -> None:
+        if num_envs < 1 or capacity < 1:
+            raise GpusimError(f"a buffer needs at least 1 env and 1 step, not {num_envs} and {capacity}")
+        example = dict(obs.items())
+        if any(value.shape[:1] != (num_envs,) for value in example.values()):
+            raise GpusimError(f"give the buffer an example observation with {num_envs} rows, one per env")
+        where = resolve_device(device)
+        step_bytes = 2 * sum(value.nbytes for value in example.values()) + num_envs * (4 * math.prod(actions_shape) + 6)
+        require_memory(capacity * step_bytes, where, "the replay buffer", "lower buffer.capacity or env.num_envs")
+
+        super().__init__("replay", num_envs, capacity, example, tuple(actions_shape), str(where))
+        self.capacity = capacity
+        self.next_observations = torch.zeros_like(self.observations)
+        self.dones = torch.zeros(capacity, num_envs, 1, dtype=torch.bool, device=where)
+        self.time_outs = torch.zeros_like(self.dones)
+        self.generator = torch.Generator("cpu" if where.type == "meta" else where).manual_seed(seed)
+        self._continues = torch.zeros(capacity, dtype=torch.bool, device=where)  # the next row is this row's sequel
+        self._is_complete = torch.zeros_like(self._continues)
+        self._keys = list(example)
+        self._fields: dict[str, Tensor] = {
+            **{f"obs.{key}": self.observations[key] for key in example},
+            **{f"next_obs.{key}": self.next_observations[key] for key in example},
+            **{name: getattr(self, name) for name in ("actions", "rewards", "dones", "time_outs")},
+        }
+        self._flat = {name: field.flatten(0, 1) for name, field in self._fields.items()}
+        self.clear()
+
+    @property
+    def size(self) -> int:
+        """Time steps held."""
+        return self._size
+
+    def clear(self) -> None:
+        self.step = self._size = 0
+        self._incomplete_rows: set[int] = set()  # mirrored on the host, so that counting them needs no sync
+        self._newest_may_continue = False
+
+    def add_transition(self, transition: RolloutStorage.Transition) -> None:
+        """Write one time step for all envs. `transition` may also carry `next_observations` and `time_outs`."""
+        next_obs, time_outs = getattr(transition, "next_observations", None), getattr(transition, "time_outs", None)
+        given = self._named(
+            transition.observations, transition.actions, next_obs, transition.rewards, transition.dones, time_outs
+        )
+        newest, complete = (self.step - 1) % self.capacity, next_obs is not None and transition.rewards is not None
+        self._write({name: self._checked(name, value[None], 1) for name, value in given.items()}, 1, complete)
+        if self._newest_may_continue and complete and self.capacity > 1:
+            self._continues[newest].fill_(True)
+        self._newest_may_continue = complete
+
+    add_transitions = add_transition
+
+    def add_bulk(
+        self,
+        obs: Observations,
+        actions: Tensor,
+        next_obs: Observations | None = None,
+        rewards: Tensor | None = None,
+        dones: Tensor | None = None,
+        *,
+        time_outs: Tensor | None = None,
+    ) -> None:
+        """Append `N` consecutive time steps, shaped `(N, num_envs, ...)`, or `(N, ...)` when there is one env."""
+        given = self._named(obs, actions, next_obs, rewards, dones, time_outs)
+        steps = len(given["actions"])
+        if steps > self.capacity:
+            raise GpusimError(f"{steps} steps do not fit in a buffer of {self.capacity}; raise buffer.capacity")
+        if steps:
+            checked = {name: self._checked(name, value, steps) for name, value in given.items()}
+            self._write(checked, steps, complete=next_obs is not None and rewards is not None)
+            self._newest_may_continue = False
+
+    def sample(self, batch_size: int) -> tuple[TensorDict, Tensor, Tensor, TensorDict, Tensor]:
+        """Uniformly, with replacement: (obs, actions, rewards [B, 1], next_obs, dones [B, 1] bool)."""
+        index = self._draw(batch_size, self._size)
+        actions, rewards, dones = (self._gather(name, index) for name in ("actions", "rewards", "dones"))
+        return self._gather_obs("obs", index), actions, rewards, self._gather_obs("next_obs", index), dones
+
+    def sample_td(self, batch_size: int, discount: float, n_steps: int = 1) -> TDBatch:
+        """Sample n-step transitions. They stop at an episode's end, at the cursor and at the edge of a bulk write."""
+        if n_steps < 1:
+            raise GpusimError(f"n_steps must be at least 1, not {n_steps}")
+        envs, complete_rows = self.num_envs, self._size - len(self._incomplete_rows)
+        if self._size and not complete_rows:
+            raise GpusimError("no row in the buffer has both a reward and a next observation; add them to learn values")
+        first = self._draw(batch_size, complete_rows)
+        if self._incomplete_rows:
+            nth_row = torch.searchsorted(self._is_complete[: self._size].cumsum(0), first // envs + 1)
+            first = nth_row * envs + first % envs
+
+        last, returns = first, self._gather("rewards", first)
+        weight = torch.full_like(returns, discount)
+        for _ in range(n_steps - 1):
+            goes_on = self._continues.index_select(0, last // envs)[:, None] & ~self._gather("dones", last)
+            last = torch.where(goes_on[:, 0], (last + envs) % (self.capacity * envs), last)
+            returns = torch.where(goes_on, returns + weight * self._gather("rewards", last), returns)
+            weight = torch.where(goes_on, weight * discount, weight)
+        terminal = self._gather("dones", last) & ~self._gather("time_outs", last)
+        obs, next_obs = self._gather_obs("obs", first), self._gather_obs("next_obs", last)
+        return TDBatch(obs, self._gather("actions", first), returns, next_obs, weight.masked_fill(terminal, 0.0))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "rows": {name: field[: self._size].clone() for name, field in self._stored().items()},
+            "step": self.step,
+            "incomplete_rows": sorted(self._incomplete_rows),
+            "newest_may_continue": self._newest_may_continue,
+            "generator": self.generator.get_state(),
+        }
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.step, self._size = saved["step"], len(saved["rows"]["actions"])
+        for name, field in self._stored().items():
+            field[: self._size].copy_(saved["rows"][name])
+        self._incomplete_rows, self._newest_may_continue = set(saved["incomplete_rows"]), saved["newest_may_continue"]
+        self.generator.set_state(saved["generator"])
+
+    def _stored(self) -> dict[str, Tensor]:
+        return self._fields | {"continues": self._continues, "is_complete": self._is_complete}
+
+    def _named(
+        self, obs: Any, actions: Any, next_obs: Any, rewards: Any, dones: Any, time_outs: Any
+    ) -> dict[str, Tensor]:
+        if obs is None or actions is None:
+            raise GpusimError("a transition needs observations and actions; only its other fields may be left out")
+        named = {"actions": actions, "rewards": rewards, "dones": dones, "time_outs": time_outs}
+        for prefix, group in (("obs", obs), ("next_obs", next_obs)):
+            if group is not None:
+                if set(group.keys()) != set(self._keys):
+                    raise GpusimError(f"{prefix} has keys {sorted(group.keys())}; pass exactly {sorted(self._keys)}")
+                named |= {f"{prefix}.{key}": group[key] for key in self._keys}
+        return {
+            name: value.detach() if isinstance(value, Tensor) else torch.as_tensor(value)
+            for name, value in named.items()
+            if value is not None
+        }
+
+    def _checked(self, name: str, value: Tensor, steps: int) -> Tensor:
+        """Only an axis of length 1 may be left out, so nothing ever broadcasts."""
+        field = self._fields[name]
+        each = field.shape[2:]
+        leading = [(steps, self.num_envs), *([(steps,)] if self.num_envs == 1 else [])]
+        if not any(value.shape == (*lead, *each) or (each == (1,) and value.shape == lead) for lead in leading):
+            expected = [self.num_envs, *each]
+            raise GpusimError(f"{name} has shape {list(value.shape[1:])} a step; pass {steps} step(s) of {expected}")
+        return value.reshape(steps, *field.shape[1:]).to(field.device)
+
+    def _write(self, values: dict[str, Tensor], steps: int, complete: bool) -> None:
+        before_wrap = min(steps, self.capacity - self.step)
+        for start, offset, count in ((self.step, 0, before_wrap), (0, before_wrap, steps - before_wrap)):
+            if count == 0:
+                continue
+            for name, field in self._fields.items():
+                if name in values:
+                    field[start : start + count].copy_(values[name][offset : offset + count])
+                else:
+                    field[start : start + count].zero_()
+            self._continues[start : start + count].fill_(True)
+            self._is_complete[start : start + count].fill_(complete)
+            update = self._incomplete_rows.difference_update if complete else self._incomplete_rows.update
+            update(range(start, start + count))
+        self.step, self._size = (self.step + steps) % self.capacity, min(self._size + steps, self.capacity)
+        self._continues[self.step - 1].fill_(False)
+
+    def _draw(self, batch_size: int, rows: int) -> Tensor:
+        if rows == 0:
+            raise GpusimError("the buffer is empty; add a transition before sampling")
+        if batch_size < 1:
+            raise GpusimError(f"batch_size must be at least 1, not {batch_size}")
+        return torch.randint(rows * self.num_envs, (batch_size,), generator=self.generator, device=self.dones.device)
+
+    def _gather(self, name: str, index: Tensor) -> Tensor:
+        return self._flat[name].index_select(0, index)
+
+    def _gather_obs(self, prefix: str, index: Tensor) -> TensorDict:
+        rows = {key: self._gather(f"{prefix}.{key}", index) for key in self._keys}
+        return TensorDict._new_unsafe(rows, batch_size=index.shape, device=index.device, nested=False)
