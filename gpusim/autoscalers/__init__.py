@@ -1,0 +1,1 @@
+"""Rule-based autoscalers, batched so that every cluster can hold different settings."""

@@ -1,0 +1,85 @@
+"""From settings to the env that agents train in and the scenarios that policies are chosen and scored on."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from gpusim.errors import GpusimError, log
+from gpusim.evaluation.scenario import Scenario
+from gpusim.runtime import Runtime, derive_seed
+from gpusim.settings.run import RunSettings
+from gpusim.sim.env import ClusterEnv
+from gpusim.sim.params import Model, build_model
+from gpusim.workloads.build import build_workload
+
+WARM_UP_S = {"inference": 3600.0, "batch": 7 * 86_400.0}
+FIT_EPISODES = 2048
+VALIDATION_EPISODES = {"classic": 2048, "inference": 64, "batch": 8}
+
+
+@dataclass(frozen=True)
+class Problem:
+    settings: RunSettings
+    runtime: Runtime
+    model: Model
+
+    @classmethod
+    def of(cls, settings: RunSettings, quiet: bool = False) -> "Problem":
+        runtime = Runtime(settings.device, settings.compile)
+        workload = build_workload(settings.workload, settings.env, runtime.device)
+        for note in () if quiet else workload.notes:
+            log.warning(note)
+        return cls(settings, runtime, build_model(settings.env, workload, runtime.device, settings.workload.scale))
+
+    def make_env(self, runtime: Runtime, seed: int | None = None) -> ClusterEnv:
+        return ClusterEnv(self.model, self.settings.env.num_envs, runtime, self.settings.seed if seed is None else seed)
+
+    @cached_property
+    def scored(self) -> Scenario:
+        """Held out: nothing is trained or chosen on these arrivals, unless `split=all` says so."""
+        if self.model.params.is_classic:
+            return self._episodes(self.settings.split, self.settings.eval.episodes, "scored")
+        return self._span(self.settings.split, self.settings.eval.draws, "scored")
+
+    @cached_property
+    def fit(self) -> Scenario:
+        """Where the settings of rules are chosen."""
+        if self.model.params.is_classic:
+            return self._episodes("fit", FIT_EPISODES, "fit")
+        return self._span("fit", 1, "fit")
+
+    @cached_property
+    def validation(self) -> Scenario:
+        """Short, for learning curves."""
+        return self._episodes("fit", VALIDATION_EPISODES[self.settings.env.kind], "validation")
+
+    def _episodes(self, split: str, count: int, purpose: str) -> Scenario:
+        seed, steps = derive_seed(self.settings.seed, purpose), self.model.longest_episode
+        if self.model.workload.timeline is None:
+            return Scenario(self.model, self.runtime, seed, count, steps)
+        # Windows that overlapped would make the intervals look tighter than they are.
+        part = self._part(split)
+        windows = max(1, len(part) // steps)
+        count = min(count, windows)
+        origins = part.start + torch.arange(count, device=self.runtime.device) * windows // count * steps
+        return Scenario(self.model, self.runtime, seed, count, steps, origins=origins, part=part)
+
+    def _span(self, split: str, draws: int, purpose: str) -> Scenario:
+        settings, part = self.settings, self._part(split)
+        warm_up_s = WARM_UP_S[settings.env.kind] if settings.eval.warm_up_s is None else settings.eval.warm_up_s
+        warm_up = min(round(warm_up_s / settings.env.step_s), part.start)
+        differ = self.model.ranges or any(isinstance(value, torch.Tensor) for value in self.model.params)
+        draws = draws if self.model.workload.is_random or differ else 1
+        origins = torch.full((draws,), part.start - warm_up, device=self.runtime.device)
+        seed = derive_seed(settings.seed, purpose)
+        return Scenario(self.model, self.runtime, seed, draws, len(part), warm_up, origins, range(part.stop))
+
+    def _part(self, split: str) -> range:
+        assert self.model.workload.timeline is not None
+        part = self.model.workload.timeline.part(split)
+        if not part:
+            raise GpusimError(
+                "the test part of the load is empty; raise workload.test_days, or score it with split=all"
+            )
+        return part

@@ -1,0 +1,1 @@
+"""The best possible: exact for the classic model, and a hindsight bound for fleets."""

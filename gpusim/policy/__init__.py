@@ -1,0 +1,14 @@
+"""The one protocol that rules, agents and the optimum share."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from gpusim.sim.observation import Observation
+
+Policy = Callable[[Observation], Tensor]
+"""Maps an observation to the GPUs that each cluster should add.
+
+A policy with memory clears it where `obs["time_step"] == 0`. One that never reads `obs["policy"]` may set
+`reads_features = False`, which spares the evaluator computing it.
+"""

@@ -1,0 +1,1 @@
+"""Choosing the settings of rules on the fit part."""
