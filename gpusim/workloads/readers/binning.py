@@ -1,0 +1,137 @@
+"""From samples of counts, rates or counters to arrivals per interval."""
+
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from gpusim.errors import GpusimError
+from gpusim.settings.workload import WorkloadSettings
+from gpusim.workloads.readers.findings import ROW, Findings
+from gpusim.workloads.trace import Bins
+
+MAX_VALUE = 1e18
+MAX_BINS = 50_000_000
+
+
+class Series(NamedTuple):
+    title: str
+    times: np.ndarray
+    values: np.ndarray  # NaN where missing
+    rows: np.ndarray
+
+    def where(self, keep: np.ndarray) -> "Series":
+        return Series(self.title, self.times[keep], self.values[keep], self.rows[keep])
+
+
+def sum_series(
+    series: list[Series], kind: str, every_times: list[np.ndarray], settings: WorkloadSettings, findings: Findings
+) -> Bins:
+    """`every_times` covers the unselected series too: they show the step of a sparse one."""
+    rule = settings.gaps or ("interpolate" if settings.zeros_are_gaps else "zero")
+    series = [
+        each._replace(values=np.where((each.values >= 0) & (each.values < MAX_VALUE), each.values, np.nan))
+        for each in series
+    ]
+    if all(np.isnan(each.values).all() for each in series):
+        raise GpusimError(f"'{series[0].title}' holds no usable number; check workload.value_column")
+    bad_rows = np.unique(np.concatenate([each.rows[np.isnan(each.values)] for each in series]))
+    handling = "skipped" if kind == "counter" else f"treated as a gap (workload.gaps={rule})"
+    findings.patch(pl.Series(bad_rows), f"had a missing, NaN, negative or unreadable value, which was {handling}")
+
+    series = [each.where(np.argsort(each.times, kind="stable")) for each in series]
+    if settings.bin_s is None or kind == "counter":
+        series = _without_repeats(series, findings)
+    if kind == "counter":
+        parts = [part for each in series if (part := _from_counter(each, findings))]
+        if not parts:
+            raise GpusimError("a counter needs two samples; export a longer range")
+    else:
+        width = settings.bin_s or _interval(every_times)
+        findings.detected |= {"bin_s": width, "gaps": rule}
+        parts = [_from_samples(each, kind, width, rule, settings, findings) for each in series]
+    edges = np.unique(np.concatenate([part.edges for part in parts]).round(6))
+    total = parts[0] if len(parts) == 1 else Bins(edges, sum(part.counts_between(edges) for part in parts))  # type: ignore[arg-type]
+    return Bins(total.edges - total.edges[0], total.counts)
+
+
+def _without_repeats(series: list[Series], findings: Findings) -> list[Series]:
+    kept, repeated_rows = [], []
+    for each in series:
+        repeats = np.append(False, np.diff(each.times) == 0)
+        previous = np.roll(each.values, 1)
+        clashes = repeats & (each.values != previous) & ~(np.isnan(each.values) & np.isnan(previous))
+        if clashes.any():
+            at = int(clashes.argmax())
+            raise GpusimError(
+                f"rows {each.rows[at - 1]} and {each.rows[at]} give different values for one time; add workload.time_zone= if "
+                "clocks went back there, or workload.bin_s=SECONDS to pool such rows (counts add up, rates are averaged)"
+            )
+        repeated_rows.append(each.rows[repeats])
+        kept.append(each.where(~repeats))
+    rows = pl.DataFrame({ROW: np.unique(np.concatenate(repeated_rows))})
+    findings.drop(rows, pl.col(ROW) > 0, "it repeats another row's time and value")
+    return kept
+
+
+def _interval(every_times: list[np.ndarray]) -> float:
+    """The shortest common step between samples. The others must be multiples of it: gaps."""
+    steps = np.concatenate([np.diff(times) for times in every_times])
+    if not len(steps):
+        raise GpusimError("one sample does not show how long its interval is; add workload.bin_s=SECONDS")
+    shortest = np.quantile(steps, 0.1, method="lower")
+    width = float(np.median(steps[(steps >= 0.75 * shortest) & (steps < 1.5 * shortest)]))
+    if (np.abs(steps / width - np.rint(steps / width)) < 0.2).mean() < 0.8 or (steps < 1.5 * width).mean() < 0.15:
+        raise GpusimError(
+            "the rows are unevenly spaced; add workload.bin_s=SECONDS, or workload.values=events if each is one request"
+        )
+    return round(width, 6)
+
+
+def _from_samples(
+    series: Series, kind: str, width: float, rule: str, settings: WorkloadSettings, findings: Findings
+) -> Bins:
+    """Each sample opens an interval. The last has full width."""
+    times, values = series.times, series.values
+    if settings.bin_s is not None:
+        if times[-1] / width > MAX_BINS:
+            raise GpusimError(f"workload.bin_s={width:g} cuts the trace into over {MAX_BINS:,} intervals; raise it")
+        bins, index = np.unique(np.floor(times / width + 1e-6), return_inverse=True)
+        known = np.bincount(index, ~np.isnan(values))
+        values = np.bincount(index, np.nan_to_num(values)) / (np.maximum(known, 1) if kind == "rate" else 1)
+        times, values = bins * width, np.where(known > 0, values, np.nan)
+
+    # Where the next sample is late, intervals with no value are put in between.
+    steps = np.append(np.diff(times), width)
+    pieces = np.maximum(1, np.rint(steps / width)).astype(np.int64)
+    if pieces.sum() > MAX_BINS:
+        raise GpusimError(f"spans over {MAX_BINS:,} intervals of {width:g} s; pool them with workload.bin_s=SECONDS")
+    first = pieces.cumsum() - pieces
+    edges = np.interp(np.arange(pieces.sum() + 1), np.append(first, pieces.sum()), np.append(times, times[-1] + width))
+    filled = np.full(len(edges) - 1, np.nan)
+    filled[first] = values
+    if settings.zeros_are_gaps:
+        filled[filled == 0] = np.nan
+
+    missing = np.isnan(filled)
+    findings.gaps += runs_of(missing, edges)
+    if rule == "interpolate" and not missing.all():
+        filled[missing] = np.interp(edges[:-1][missing], edges[:-1][~missing], filled[~missing])
+    return Bins(edges, np.nan_to_num(filled) * (np.diff(edges) if kind == "rate" else 1))
+
+
+def _from_counter(series: Series, findings: Findings) -> Bins | None:
+    """The first sample adds nothing. After a reset, the new value counts."""
+    series = series.where(~np.isnan(series.values))
+    if len(series.times) < 2:
+        return None
+    rises, steps = np.diff(series.values), np.diff(series.times)
+    findings.patch(pl.Series(series.rows[1:][rises < 0]), "fell, which was read as a reset of the counter")
+    findings.gaps += runs_of(steps > 1.5 * np.median(steps), series.times)
+    return Bins(series.times, np.where(rises < 0, series.values[1:], rises))
+
+
+def runs_of(mask: np.ndarray, edges: np.ndarray) -> list[tuple[float, float]]:
+    """(start, length) of each stretch of intervals where `mask` holds."""
+    starts, ends = np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2).T
+    return list(zip(edges[starts].tolist(), (edges[ends] - edges[starts]).tolist(), strict=True))
