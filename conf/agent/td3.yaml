@@ -1,0 +1,7 @@
+# @package _global_
+# Twin delayed DDPG with annealed Gaussian noise.
+defaults:
+  - base_td3
+
+train:
+  total_steps: 1_500_000

@@ -1,0 +1,22 @@
+# Defaults and their meanings are in gpusim/settings. Files here hold only what differs from them.
+defaults:
+  - base
+  - workload: poisson
+  - buffer: replay
+  - agent: dqn
+  - env: medium
+  - _self_
+
+hydra:
+  output_subdir: null
+  run:
+    dir: .
+  sweep:
+    dir: ${sweep_folder:${out},runs/${now:%Y%m%d-%H%M%S}-sweep}
+    subdir: ${hydra.job.num}
+  job:
+    chdir: false
+  job_logging:
+    version: 1
+    root: null
+    disable_existing_loggers: false

@@ -1,0 +1,16 @@
+# @package _global_
+# Long jobs that hold whole GPUs, first come first served.
+defaults:
+  - base
+  - override /workload: daily
+
+env:
+  kind: batch
+  step_s: 60
+  window_s: 172800
+  job_arrival_rate: 0.002
+  cold_start_s: 300
+  min_gpus: 0
+  max_gpus: 128
+  gpu_hour_price: 2.5
+  wait_hour_penalty: 2.5

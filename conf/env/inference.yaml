@@ -1,0 +1,17 @@
+# @package _global_
+# Short requests that share the slots of a GPU.
+defaults:
+  - base
+  - override /workload: daily
+
+env:
+  kind: inference
+  step_s: 15
+  window_s: 7200
+  job_arrival_rate: 100
+  cold_start_s: 180
+  slots_per_gpu: 16
+  min_gpus: 1
+  max_gpus: 256
+  gpu_hour_price: 2.5
+  wait_hour_penalty: 0.5

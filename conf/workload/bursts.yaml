@@ -1,0 +1,4 @@
+defaults:
+  - base
+
+kind: bursts

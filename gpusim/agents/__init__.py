@@ -1,0 +1,1 @@
+"""Learning algorithms. Each learner advances one iteration at a time under the one training loop."""

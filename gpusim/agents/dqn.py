@@ -1,0 +1,107 @@
+"""Double, duelling DQN."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from gpusim.agents.learner import between, seeded_weights
+from gpusim.agents.off_policy import Batch, OffPolicyAgent
+from gpusim.buffer import ReplayBuffer
+from gpusim.errors import GpusimError
+from gpusim.networks import Adam, follow
+from gpusim.policy.learned import Actor, Architecture
+from gpusim.runtime import Runtime, derive_seed
+from gpusim.settings.agent import DQNSettings
+
+
+class DQNAgent(OffPolicyAgent):
+    def __init__(self, num_features: int, levels: int, settings: DQNSettings, runtime: Runtime, seed: int) -> None:
+        super().__init__(settings, runtime, seed)
+        self.settings, self.levels = settings, levels
+        with seeded_weights(seed):
+            self.actor = Actor(Architecture(num_features, 1 + levels, settings.hidden, "levels")).to(runtime.device)
+        self.target = copy.deepcopy(self.actor.network).requires_grad_(False)
+        self.optimiser = Adam(self.actor.parameters(), settings.learning_rate)
+        self._update = runtime.unit(self._gradient_step)
+
+    def explore(self, features: Tensor, progress: float) -> Tensor:
+        settings = self.settings
+        epsilon = between(settings.initial_epsilon, settings.final_epsilon, progress)
+        return self.epsilon_greedy(features, 1.0 if progress < settings.random_share else epsilon)
+
+    def epsilon_greedy(self, features: Tensor, epsilon: float) -> Tensor:
+        coin, choice = self.uniform(2, len(features), 1)
+        return torch.where(coin < epsilon, self.actor.action_of((choice * self.levels).floor()), self.actor(features))
+
+    def update(self, batch: Batch) -> Tensor:
+        return self._update(batch)
+
+    def _gradient_step(self, batch: Batch) -> Tensor:
+        with torch.no_grad():
+            best = self.actor.network(batch.next_features)[:, 1:].argmax(1, keepdim=True)
+            target = batch.returns + batch.discounts * _value_of(self.target(batch.next_features), best)
+        value = _value_of(self.actor.network(batch.features), self.actor.level_of(batch.actions))
+        loss = functional.mse_loss(value, target)
+        self.optimiser.minimise(loss)
+        follow(self.target, self.actor.network, self.settings.target_rate)
+        return loss.detach()
+
+
+def _value_of(outputs: Tensor, level: Tensor) -> Tensor:
+    """outputs [B, 1 + levels], level [B, 1] -> Q [B, 1]"""
+    advantages = outputs[:, 1:]
+    return outputs[:, :1] + advantages.gather(1, level) - advantages.mean(1, keepdim=True)
+
+
+class DQN:
+    """DQN for a loop of your own, on the same buffer and update as `agent=dqn`.
+
+    A state is `[state_size]` or a batch `[N, state_size]`, as a NumPy array or a tensor. An action is an index below
+    `action_size`. Further keywords are the `agent.` settings of `agent=dqn`.
+    """
+
+    def __init__(
+        self,
+        state_size: int,
+        action_size: int,
+        *,
+        capacity: int = 100_000,
+        epsilon: float = 0.1,
+        device: str | torch.device = "cpu",
+        seed: int = 0,
+        **settings: Any,
+    ) -> None:
+        if action_size < 2:
+            raise GpusimError(f"action_size must be at least 2, not {action_size}")
+        self.epsilon, runtime = epsilon, Runtime(device)
+        self.agent = DQNAgent(state_size, action_size, DQNSettings(**settings), runtime, seed)
+        example = {"policy": torch.zeros(1, state_size)}
+        self.buffer = ReplayBuffer(1, capacity, example, (1,), runtime.device, derive_seed(seed, "buffer"))
+
+    @torch.no_grad()
+    def act(self, state: Any, explore: bool = True) -> Any:
+        """An `int` for one state, or a tensor `[N]` for a batch."""
+        states = self._tensor(state)
+        actions = self.agent.epsilon_greedy(torch.atleast_2d(states), self.epsilon if explore else 0.0)
+        levels = self.agent.actor.level_of(actions)[:, 0]
+        return int(levels) if states.dim() == 1 else levels
+
+    def remember(self, state: Any, action: Any, reward: Any, next_state: Any, done: Any) -> None:
+        states, next_states = torch.atleast_2d(self._tensor(state), self._tensor(next_state))
+        levels, rewards, dones = (self._tensor(value).reshape(-1, 1) for value in (action, reward, done))
+        if levels.is_cpu and ((levels < 0) | (levels >= self.agent.levels)).any():
+            raise GpusimError(f"an action must be an index from 0 to {self.agent.levels - 1}")
+        self.buffer.add_bulk(
+            {"policy": states}, self.agent.actor.action_of(levels), {"policy": next_states}, rewards, dones
+        )
+
+    def replay(self) -> float:
+        """One update. Returns its loss, which waits on the device."""
+        discount = self.agent.settings.discount
+        return float(self.agent.learn_from(self.buffer, 0.99 if discount is None else discount, 1, n_steps=1))
+
+    def _tensor(self, value: Any) -> Tensor:
+        return torch.as_tensor(value, dtype=torch.float32, device=self.agent.runtime.device)

@@ -1,0 +1,141 @@
+"""The collect-and-replay loop that DQN, TD3 and SAC share."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import torch
+from rsl_rl.storage import RolloutStorage
+from torch import Tensor, nn
+
+from gpusim.agents.demonstrations import Demonstrations
+from gpusim.agents.learner import Task, learning_rate_share
+from gpusim.buffer import ReplayBuffer
+from gpusim.networks import Adam
+from gpusim.policy.learned import Actor, LearnedPolicy
+from gpusim.runtime import Runtime, derive_seed
+from gpusim.settings.agent import OffPolicySettings
+
+
+class Batch(NamedTuple):
+    features: Tensor  # [B, F]
+    actions: Tensor  # [B, 1] in [-1, 1]
+    returns: Tensor  # [B, 1]
+    next_features: Tensor  # [B, F]
+    discounts: Tensor  # [B, 1]
+
+
+class OffPolicyAgent(nn.Module, ABC):
+    """Networks and their update. `state_dict` holds all of it: optimisers, counters and the random stream too."""
+
+    actor: Actor
+    optimiser: Adam  # the actor's
+
+    def __init__(self, settings: OffPolicySettings, runtime: Runtime, seed: int) -> None:
+        super().__init__()
+        self.common, self.runtime = settings, runtime
+        self.generator = runtime.generator(seed, "agent")
+        self.updates = 0
+
+    @abstractmethod
+    def explore(self, features: Tensor, progress: float) -> Tensor:
+        """features [N, F] -> actions [N, 1] to collect with."""
+
+    @abstractmethod
+    def update(self, batch: Batch) -> Tensor:
+        """One gradient step. Returns the value loss."""
+
+    def follow_schedules(self, progress: float) -> None:
+        for optimiser in self.modules():
+            if isinstance(optimiser, Adam):
+                optimiser.learning_rate.fill_(optimiser.base_rate * learning_rate_share(self.common, progress))
+
+    def learn_from(self, buffer: ReplayBuffer, discount: float, updates: int, n_steps: int) -> Tensor:
+        """Returns the last loss. All the batches are sampled at once, which spreads the sampler's fixed cost."""
+        obs, actions, returns, next_obs, discounts = buffer.sample_td(
+            self.common.batch_size * updates, discount, n_steps
+        )
+        fields = (obs["policy"], actions, returns, next_obs["policy"], discounts)
+        for batch in zip(*(field.chunk(updates) for field in fields), strict=True):
+            loss = self.update(Batch(*batch))
+            self.updates += 1
+        return loss
+
+    def noise(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator, device=self.runtime.device)
+
+    def uniform(self, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self.generator, device=self.runtime.device)
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return {"generator": self.generator.get_state(), "updates": self.updates}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self.generator.set_state(state["generator"])
+        self.updates = state["updates"]
+
+
+class OffPolicyLearner:
+    def __init__(self, task: Task, agent: OffPolicyAgent, capacity: int) -> None:
+        self.task, self.agent = task, agent
+        self.policy = LearnedPolicy(agent.actor, task.codec)
+        env = task.env
+        self._obs = env.get_observations()
+        self.buffer = ReplayBuffer(
+            env.num_envs, capacity, {"policy": self._obs["policy"]}, (1,), env.device, derive_seed(task.seed, "buffer")
+        )
+        self._loss = torch.zeros((), device=env.device)
+
+    def warm_start(self, demonstrations: Demonstrations) -> None:
+        """Fill the buffer, fit the values to it, and pull the policy towards the demonstrated actions."""
+        agent = self.agent
+        demonstrations.add_to(self.buffer, self.task)
+        for _ in range(agent.common.warm_start_updates):
+            if demonstrations.has_outcomes:
+                agent.learn_from(self.buffer, self.task.discount, 1, agent.common.n_steps)
+            obs, actions, *_ = self.buffer.sample(agent.common.batch_size)
+            agent.optimiser.minimise(agent.actor.cloning_loss(obs["policy"], actions))
+
+    def advance(self, progress: float) -> int:
+        task, agent, obs, settings = self.task, self.agent, self._obs, self.agent.common
+        with torch.no_grad():
+            actions = agent.explore(obs["policy"], progress)
+        self._obs, reward, done, extras = task.env.step(task.codec.decode(obs, actions))
+        self.buffer.add_transition(
+            transition(
+                obs["policy"],
+                actions,
+                task.shape_reward(obs, reward, extras["final_obs"]),
+                extras["final_obs"]["policy"],
+                done,
+                extras["time_outs"],
+            )
+        )
+        if progress >= settings.random_share:
+            agent.follow_schedules(progress)
+            self._loss = agent.learn_from(self.buffer, task.discount, settings.updates_per_step, settings.n_steps)
+        return task.env.num_envs
+
+    def metrics(self) -> dict[str, Tensor]:
+        return {"loss": self._loss, "learning_rate": self.agent.optimiser.learning_rate}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"agent": self.agent.state_dict(), "buffer": self.buffer.state_dict(), "obs": dict(self._obs)}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.agent.load_state_dict(saved["agent"])
+        self.buffer.load_state_dict(saved["buffer"])
+        self._obs = self._obs.update(saved["obs"])  # saved, since eager and compiled features can differ by a bit
+
+
+def transition(
+    features: Tensor,
+    actions: Tensor,
+    rewards: Tensor,
+    next_features: Tensor,
+    dones: Tensor,
+    time_outs: Tensor | None = None,
+) -> RolloutStorage.Transition:
+    step = RolloutStorage.Transition()
+    step.observations, step.next_observations = {"policy": features}, {"policy": next_features}
+    step.actions, step.rewards, step.dones, step.time_outs = actions, rewards, dones, time_outs
+    return step

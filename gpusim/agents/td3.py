@@ -1,0 +1,67 @@
+"""TD3: twin critics, a smoothed target and a delayed actor."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpusim.agents.critics import TwinCritics
+from gpusim.agents.learner import seeded_weights
+from gpusim.agents.off_policy import Batch, OffPolicyAgent
+from gpusim.exploration import GaussianNoise
+from gpusim.networks import Adam, follow
+from gpusim.policy.learned import Actor, Architecture
+from gpusim.runtime import Runtime
+from gpusim.settings.agent import TD3Settings
+
+RUN = 10**9  # the noise counts in billionths of the run, whether steps or seconds measure it
+SATURATION_PENALTY = 1e-3  # a saturated tanh passes no gradient, and would never recover
+
+
+class TD3Agent(OffPolicyAgent):
+    def __init__(self, num_features: int, settings: TD3Settings, runtime: Runtime, seed: int) -> None:
+        super().__init__(settings, runtime, seed)
+        self.settings = settings
+        with seeded_weights(seed):
+            self.actor = Actor(Architecture(num_features, 1, settings.hidden, "tanh")).to(runtime.device)
+            self.critics = TwinCritics(num_features, settings, runtime.device)
+        self.target_actor = copy.deepcopy(self.actor).requires_grad_(False)
+        self.optimiser = Adam(self.actor.parameters(), settings.learning_rate / 2)
+        random_timesteps = round(settings.random_share * RUN)
+        self.exploration = GaussianNoise(
+            random_timesteps=random_timesteps,
+            stddev=settings.stddev,
+            final_scale=settings.final_scale,
+            scale_timesteps=RUN - random_timesteps,
+            scale_schedule=[(share * RUN, scale) for share, scale in settings.scale_schedule or ()],
+            generator=self.generator,
+        )
+        self._update_critics, self._update_both = runtime.unit(self._critic_step), runtime.unit(self._full_step)
+
+    def explore(self, features: Tensor, progress: float) -> Tensor:
+        return self.exploration(self.actor(features), timestep=round(progress * RUN))[0]
+
+    def update(self, batch: Batch) -> Tensor:
+        actors_turn = (self.updates + 1) % self.settings.policy_delay == 0
+        return (self._update_both if actors_turn else self._update_critics)(batch, self.noise(*batch.actions.shape))
+
+    def _critic_step(self, batch: Batch, noise: Tensor) -> Tensor:
+        with torch.no_grad():
+            smoothed = self.target_actor(batch.next_features) + noise.clamp(-2.5, 2.5) * self.settings.target_noise
+        return self.critics.fit(batch, smoothed.clamp(-1, 1))
+
+    def _full_step(self, batch: Batch, noise: Tensor) -> Tensor:
+        loss = self._critic_step(batch, noise)
+        unsquashed = self.actor.network(batch.features)
+        value = self.critics(batch.features, unsquashed.tanh()).mean()
+        self.optimiser.minimise(SATURATION_PENALTY * unsquashed.square().mean() - value)
+        follow(self.target_actor, self.actor, self.settings.target_rate)
+        return loss
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return super().get_extra_state() | {"exploration": self.exploration.get_state()}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        super().set_extra_state(state)
+        self.exploration.set_state(state["exploration"])

@@ -1,0 +1,61 @@
+"""The `gpusim` command. Each subcommand is a module with a `run(settings)`, imported only when it is used."""
+
+import importlib
+import logging
+import sys
+from collections.abc import Sequence
+
+from gpusim import __version__
+from gpusim.errors import GpusimError, log
+
+COMMANDS = {
+    "train": ("Train an agent, and score it beside the rules.", "env=medium agent=dqn seed=0 out=runs/a"),
+    "compare": (
+        "Score rules, the optimum and saved runs on the same arrivals.",
+        "env=medium 'policies=[static,optimal,runs/a]'",
+    ),
+    "trace": ("Print what is read from a traffic file, as JSON.", "workload.path=load.csv"),
+    "record": ("Record a policy's steps as a demonstration file.", "env=medium record.policy=optimal out=optimal.npz"),
+}
+_OPTIONS = """\
+options:
+  --cfg job         print every setting with its value, and stop
+  --config-dir DIR  also look for env, workload, buffer and agent files in DIR
+  --multirun, -m    run once for each combination of values, as in seed=0,1,2"""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    command, *rest = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if command in ("-h", "--help", "--version") or (command in COMMANDS and {"-h", "--help"} & set(rest)):
+        print(f"gpusim {__version__}" if command == "--version" else _help(command))
+        return 0
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("warning: %(message)s"))
+    log.handlers, log.propagate = [handler], False
+    try:
+        if command not in COMMANDS:
+            raise GpusimError(f"there is no command '{command}'; choose from {', '.join(COMMANDS)}")
+        importlib.import_module("gpusim.cli.launch").launch(command, rest)
+    except GpusimError as error:
+        print("error:", *str(error).splitlines(), file=sys.stderr)
+        return 2
+    except OSError as error:
+        print(f"error: {error}; check the path, its permissions and the free disk space", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    finally:
+        log.handlers, log.propagate = [], True
+    return 0
+
+
+def _help(command: str) -> str:
+    if command in COMMANDS:
+        purpose, example = COMMANDS[command]
+        return f"usage: gpusim {command} [key=value ...]\n\n{purpose}\n\nexample:\n  gpusim {command} {example}\n\n{_OPTIONS}"
+    listing = "\n".join(f"  {name:9}{purpose}" for name, (purpose, _) in COMMANDS.items())
+    return (
+        "usage: gpusim COMMAND [key=value ...]\n\nSimulate, tune and learn GPU-cluster autoscaling.\n\n"
+        f"commands:\n{listing}\n\n`gpusim COMMAND --help` gives an example."
+    )

@@ -1,0 +1,77 @@
+"""From a command line to one run, or to a Hydra sweep of runs."""
+
+import argparse
+import dataclasses
+import functools
+import importlib
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
+from omegaconf import DictConfig
+
+from gpusim import config
+from gpusim.cli.folders import resumed_settings, settings_yaml
+from gpusim.errors import GpusimError
+from gpusim.settings.run import RunSettings
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise GpusimError(f"{message}; settings are written key=value, and --help lists the options")
+
+
+def launch(command: str, arguments: list[str]) -> None:
+    parser = _Parser(add_help=False)
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--cfg", "-c", choices=["job"])
+    parser.add_argument("--config-dir", "-cd")
+    parser.add_argument("--multirun", "-m", action="store_true")
+    options = parser.parse_intermixed_args(arguments)
+    if options.multirun:
+        _sweep(command, options.overrides, options.config_dir)
+        return
+    is_resume = any(override.startswith("resume=") and override != "resume=null" for override in options.overrides)
+    if is_resume and command != "train":
+        raise GpusimError("only `gpusim train` can resume; remove resume=")
+    settings = (
+        resumed_settings(options.overrides) if is_resume else config.compose(options.overrides, options.config_dir)
+    )
+    if options.cfg:
+        print(settings_yaml(settings), end="")
+    else:
+        _run(command, settings)
+
+
+def _run(command: str, settings: RunSettings) -> None:
+    importlib.import_module(f"gpusim.cli.{command}").run(settings)
+
+
+def _sweep(command: str, overrides: list[str], config_dir: str | None) -> None:
+    """Each job writes to a numbered folder under `out`. Every job's settings are checked before the first starts."""
+    overrides = config.prepare(overrides, sweep=True)
+    jobs = config.expand_sweep(overrides, config_dir)
+    if any(job.resume for job in jobs) or len({job.out for job in jobs}) > 1:
+        raise GpusimError("a sweep takes one out= and no resume=; each job gets a numbered folder under out")
+    if jobs[0].out is not None and Path(jobs[0].out).exists() and any(Path(jobs[0].out).iterdir()):
+        raise GpusimError(f"{jobs[0].out} already holds files; choose another out=")
+    task = functools.update_wrapper(functools.partial(_sweep_job, command), _sweep_job)
+    callers, extra = sys.argv, [] if config_dir is None else ["--config-dir", config_dir]
+    sys.argv = ["gpusim", "--multirun", *extra, *overrides]
+    try:
+        hydra.main(str(config.CONF_DIR), "config", version_base="1.3")(task)()
+    except HydraException as error:
+        raise GpusimError(config.explain(error)) from None
+    finally:
+        sys.argv = callers
+
+
+def _sweep_job(command: str, job: DictConfig) -> None:
+    settings = dataclasses.replace(config.validate(job), out=HydraConfig.get().runtime.output_dir)
+    try:
+        _run(command, settings)
+    except GpusimError as error:  # Hydra would wrap it in a traceback
+        sys.exit(f"error: {error}")

@@ -1,0 +1,39 @@
+"""The contents of `summary.json`."""
+
+from typing import Any
+
+from gpusim import __version__
+from gpusim.evaluation.scenario import Scenario
+from gpusim.evaluation.scores import Score, half_width
+
+VERSION = 1
+
+
+def summarise(
+    scenario: Scenario, scores: dict[str, Score], optimum: float | None, bound: float | None, reference: str
+) -> dict[str, Any]:
+    """Each policy's `difference` is from `reference`, draw by draw, which cancels the luck that both shared."""
+    policies = {}
+    for name, score in scores.items():
+        mean, difference = score.figures["return_mean"], score.returns - scores[reference].returns
+        policies[name] = score.figures | {
+            "share_of_optimum": mean / optimum if optimum is not None and optimum > 0 else None,
+            "gap_to_bound": (bound - mean) / abs(bound) if bound else None,
+            "difference": float(difference.mean()),
+            "difference_ci95": half_width(difference, scenario),
+        }
+    return {
+        "version": VERSION,
+        "gpusim": __version__,
+        "policies": policies,
+        "optimum": optimum,
+        "bound": bound,
+        "reference": reference,
+        "scored": {
+            "per": "episode" if scenario.params.is_classic else "span",
+            "draws": scenario.draws,
+            "span_s": scenario.steps * scenario.params.step_s,
+            "warm_up_s": scenario.warm_up * scenario.params.step_s,
+        },
+        "warnings": list(scenario.model.workload.notes),
+    }

@@ -1,0 +1,1 @@
+"""The one training loop, and the choice of learner for it."""

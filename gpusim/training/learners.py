@@ -1,0 +1,39 @@
+"""Build the learner that the settings name."""
+
+from pathlib import Path
+
+from gpusim.agents.bc import BCLearner
+from gpusim.agents.demonstrations import Demonstrations
+from gpusim.agents.dqn import DQNAgent
+from gpusim.agents.learner import Learner, Task
+from gpusim.agents.off_policy import OffPolicyAgent, OffPolicyLearner
+from gpusim.agents.ppo import PPOLearner
+from gpusim.agents.sac import SACAgent
+from gpusim.agents.td3 import TD3Agent
+from gpusim.errors import GpusimError
+from gpusim.settings.agent import BCSettings, DQNSettings, OffPolicySettings, PPOSettings, SACSettings, TD3Settings
+from gpusim.settings.run import RunSettings
+
+
+def build_learner(task: Task, settings: RunSettings, resuming: bool = False) -> Learner:
+    agent, path = settings.agent, settings.train.demonstrations
+    if path is not None and not isinstance(agent, OffPolicySettings | BCSettings):
+        raise GpusimError(f"agent={agent.name} cannot use demonstrations; choose dqn, td3, sac or bc")
+    off_policy: OffPolicyAgent
+    match agent:
+        case PPOSettings():
+            return PPOLearner(task, agent)
+        case BCSettings():
+            if path is None:
+                raise GpusimError("agent=bc learns from a file; add train.demonstrations=FILE (see `gpusim record`)")
+            return BCLearner(task, agent, Demonstrations.load(Path(path), task.env))
+        case DQNSettings():
+            off_policy = DQNAgent(task.num_features, task.codec.levels, agent, task.runtime, task.seed)
+        case TD3Settings():
+            off_policy = TD3Agent(task.num_features, agent, task.runtime, task.seed)
+        case SACSettings():
+            off_policy = SACAgent(task.num_features, agent, task.runtime, task.seed)
+    learner = OffPolicyLearner(task, off_policy, settings.buffer.capacity)
+    if path is not None and not resuming:
+        learner.warm_start(Demonstrations.load(Path(path), task.env))
+    return learner

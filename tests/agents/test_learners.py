@@ -1,0 +1,162 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+from gpusim import DQN, GpusimError
+from gpusim.agents.demonstrations import Demonstrations
+from gpusim.agents.learner import Task
+from gpusim.autoscalers.simple import QueueRule
+from gpusim.evaluation.rollout import rollout
+from gpusim.networks import Adam, mlp
+from gpusim.optimum.exact import solve
+from gpusim.training.loop import Training
+from tests.helpers import problem
+
+# Waiting costs ten times what a GPU does, so the best fleet is well above the codec's anchor.
+TRIVIAL = ("env=easy", "env.max_steps=5", "env.wait_step_penalty=10", "env.gpu_step_price=1", "eval.episodes=4096")
+SMALL = ("env.num_envs=128", "agent.hidden=[32,32]")
+
+
+def trained(*overrides):
+    training = Training(problem(*overrides))
+    while training.share_done < 1:
+        training.advance()
+    return training
+
+
+def share_of_optimum(training):
+    built = training.problem
+    returns = rollout(built.scored, training.learner.policy, details=False).totals["return"]
+    return returns.mean().item() / solve(built.model, "cpu").value
+
+
+@pytest.fixture(scope="module")
+def optimal_file(tmp_path_factory):
+    built, path = problem(*TRIVIAL, "env.num_envs=50"), tmp_path_factory.mktemp("demonstrations") / "optimal.npz"
+    Demonstrations.record(built.make_env(built.runtime), solve(built.model, "cpu"), 61).save(path)
+    return path
+
+
+@pytest.mark.parametrize("agent", ["dqn", "td3", "sac", "ppo", "bc"])
+def test_every_learner_solves_a_trivial_task(agent, device, optimal_file):
+    extra = [f"train.demonstrations={optimal_file}"] if agent == "bc" else []
+    steps = {"bc": 150_000, "ppo": 160_000}.get(agent, 20_000)
+    overrides = (*TRIVIAL, *SMALL, f"agent={agent}", f"device={device}", f"train.total_steps={steps}", *extra)
+    assert share_of_optimum(Training(problem(*overrides))) < 0.9
+    assert share_of_optimum(trained(*overrides)) > 0.95
+
+
+@pytest.mark.parametrize("agent", ["dqn", "td3"])
+def test_demonstrations_warm_start_an_agent(agent, optimal_file):
+    overrides = (f"agent={agent}", f"train.demonstrations={optimal_file}", "agent.warm_start_updates=200")
+    assert share_of_optimum(Training(problem(*TRIVIAL, *SMALL, *overrides))) > 0.85
+
+
+def test_recut_demonstrations_never_join_two_clusters(optimal_file):
+    built = problem(*TRIVIAL, "env.num_envs=7", "agent.warm_start_updates=0", f"train.demonstrations={optimal_file}")
+    buffer = Training(built).learner.buffer
+    goes_on = ~buffer.dones[: buffer.size - 1, :, 0]
+    after, following = (
+        buffer.next_observations["policy"][: buffer.size - 1],
+        buffer.observations["policy"][1 : buffer.size],
+    )
+    assert torch.equal(after[goes_on], following[goes_on])
+
+
+def test_a_log_of_ones_own_needs_only_measurements(tmp_path):
+    built = problem("env=inference", "env.num_envs=1", "env.job_arrival_rate=5", "workload=poisson")
+    env = built.make_env(built.runtime)
+    recorded = Demonstrations.record(env, QueueRule(2, 16), 40)
+    logged = {key: recorded.obs[key][:, 0] for key in ("active_gpus", "ready_gpus", "queue_size", "incoming_jobs")}
+    np.savez(tmp_path / "log.npz", actions=recorded.actions[:, 0], **logged)
+    loaded = Demonstrations.load(tmp_path / "log.npz", env)
+    assert not loaded.has_outcomes
+    torch.testing.assert_close(loaded.obs["load_averages"], recorded.obs["load_averages"])
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"actions": np.array([{}], dtype=object)}, "plain arrays"),
+        ({"actions": np.zeros(3), "version": 2}, "upgrade"),
+        ({"actions": np.zeros(3)}, "lacks time_step"),
+        ({"actions": np.zeros(3), "queue_size": np.zeros(4)}, "shaped"),
+        ({"actions": np.zeros(3), "queue_size": np.full(3, np.nan)}, "NaN"),
+        ({"queue_size": np.zeros(3)}, "needs an array 'actions'"),
+    ],
+)
+def test_bad_demonstration_files(tmp_path, arrays, message):
+    np.savez(tmp_path / "log.npz", **arrays)
+    with pytest.raises(GpusimError, match=message):
+        Training(problem("agent=bc", f"train.demonstrations={tmp_path / 'log.npz'}"))
+
+
+def test_remember_and_replay_learn_a_bandit_from_numpy():
+    agent, rng = DQN(2, 3, batch_size=64, epsilon=1.0), np.random.default_rng(0)
+    for _ in range(200):
+        state = np.eye(2)[side := rng.integers(2)]
+        action = agent.act(state)
+        agent.remember(state, action, float(action == 2 * side), state, True)
+    losses = [agent.replay() for _ in range(150)]
+    assert losses[-1] < losses[0] / 100
+    assert agent.act(np.eye(2), explore=False).tolist() == [0, 2]
+
+
+def test_adam_matches_torch():
+    torch.manual_seed(0)
+    ours, x = mlp(3, 2, [8], copies=2), torch.randn(16, 3)
+    theirs = copy.deepcopy(ours)
+    our_adam, their_adam = Adam(ours.parameters(), 0.01), torch.optim.Adam(theirs.parameters(), 0.01)
+    for _ in range(10):
+        our_adam.minimise((ours(x) - 1).square().mean())
+        their_adam.zero_grad()
+        (theirs(x) - 1).square().mean().backward()
+        their_adam.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+@pytest.mark.parametrize("agent", ["dqn", "td3", "sac"])
+def test_the_compiled_update_equals_the_eager_one(agent, device, monkeypatch):
+    if agent != "dqn" and device == "cpu":  # trace whole graphs, and spare the suite the C++ compiler
+        compile_ = torch.compile
+        monkeypatch.setattr(
+            torch, "compile", lambda *args, **keywords: compile_(*args, **keywords, backend="aot_eager")
+        )
+    overrides = (
+        f"agent={agent}",
+        f"device={device}",
+        "env.num_envs=16",
+        "agent.batch_size=32",
+        "agent.hidden=[8]",
+        "train.total_steps=1600",
+    )
+    eager, compiled = (Training(problem(*overrides, f"compile={mode}")).learner for mode in (False, True))
+    for _ in range(4):
+        eager.advance(0.0)
+    for learner in (eager, compiled):
+        learner.buffer.load_state_dict(eager.buffer.state_dict())
+    compiled.agent.load_state_dict(eager.agent.state_dict())
+    losses = [learner.agent.learn_from(learner.buffer, 0.9, 6, 2) for learner in (eager, compiled)]
+    torch.testing.assert_close(*losses, rtol=1e-3, atol=1e-5)
+    torch.testing.assert_close(*(list(each.agent.parameters()) for each in (eager, compiled)), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("env_name", ["hard", "inference"])
+def test_the_codec_round_trips_and_shaping_keeps_the_ranking(env_name):
+    built = problem(f"env={env_name}", "env.num_envs=64", "env.max_steps=6")
+    env = built.make_env(built.runtime)
+    task, obs, generator = (
+        Task.of(env, built.settings.agent, built.runtime, 0),
+        env.reset(),
+        torch.Generator().manual_seed(0),
+    )
+    shaped = 0
+    for _ in range(6):
+        deltas = task.codec.decode(obs, torch.rand(64, 1, generator=generator) * 2 - 1)
+        assert torch.equal(task.codec.decode(obs, task.codec.encode(obs, deltas)), deltas)
+        next_obs, reward, _, extras = env.step(deltas, arrivals=torch.full((64,), 12))
+        shaped, obs = shaped + task.shape_reward(obs, reward, extras["final_obs"]), next_obs
+    if env_name == "hard":  # shaped returns are an increasing straight line of the real ones
+        assert np.corrcoef(shaped, extras["total_reward"])[0, 1] > 1 - 1e-6

@@ -1,0 +1,66 @@
+import json
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from gpusim.cli import main
+
+settings.register_profile(
+    "quick", max_examples=30, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def traces():
+    if "GPUSIM_TRACES" not in os.environ:
+        pytest.skip("GPUSIM_TRACES is not set to the folder of public traces")
+    return Path(os.environ["GPUSIM_TRACES"])
+
+
+class Result(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+
+class Command:
+    """`gpusim ...`, in this process and in an empty folder."""
+
+    def __init__(self, capsys):
+        self.capsys = capsys
+
+    def __call__(self, *arguments):
+        code = main([str(argument) for argument in arguments])
+        return Result(code, *self.capsys.readouterr())
+
+    def summary(self, *arguments, out="run"):
+        result = self(*arguments, f"out={out}")
+        assert result.code == 0, result.err
+        return json.loads(Path(out, "summary.json").read_text())
+
+    def error(self, *arguments):
+        result = self(*arguments)
+        lines = [line for line in result.err.splitlines() if not line.startswith("warning:")]
+        assert (result.code, result.out, len(lines)) == (2, "", 1), result
+        return lines[0]
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    return Command(capsys)

@@ -1,0 +1,130 @@
+"""SimPy simulations in continuous time, request by request. They share no code with gpusim."""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+import simpy
+
+
+@dataclass(eq=False)
+class Gpu:
+    billed_from: float
+    billed_until: float = math.inf
+    status: str = "starting"
+    running: int = 0
+
+
+class RequestFleet:
+    """Each request goes to the least busy ready GPU. A released GPU is billed until its last request ends."""
+
+    def __init__(self, env, size, cold_start, slots):
+        self.env, self.cold_start, self.slots = env, cold_start, slots
+        self.active = [Gpu(0.0, status="ready") for _ in range(size)]
+        self.ever, self.queue, self.waits = list(self.active), deque(), []
+
+    def resize(self, size):
+        while len(self.active) < size:
+            self.active.append(Gpu(self.env.now))
+            self.ever.append(self.active[-1])
+            self.env.process(self.boot(self.active[-1]))
+        while len(self.active) > size:
+            gpu = min(self.active, key=lambda gpu: (gpu.status == "ready", gpu.running, -gpu.billed_from))
+            self.active.remove(gpu)
+            gpu.status = "draining"
+            self.release_if_idle(gpu)
+
+    def boot(self, gpu):
+        yield self.env.timeout(self.cold_start)
+        if gpu.status == "starting":
+            gpu.status = "ready"
+            self.dispatch()
+
+    def release_if_idle(self, gpu):
+        if gpu.status == "draining" and gpu.running == 0:
+            gpu.billed_until = self.env.now
+
+    def dispatch(self):
+        while self.queue and (
+            free := [gpu for gpu in self.active if gpu.status == "ready" and gpu.running < self.slots]
+        ):
+            arrived, duration, _ = self.queue.popleft()
+            gpu = min(free, key=lambda gpu: gpu.running)
+            gpu.running += 1
+            self.waits.append(self.env.now - arrived)
+            self.env.process(self.serve(gpu, duration))
+
+    def serve(self, gpu, duration):
+        yield self.env.timeout(duration)
+        gpu.running -= 1
+        self.release_if_idle(gpu)
+        self.dispatch()
+
+    def gpu_seconds(self):
+        return sum(min(gpu.billed_until, self.env.now) - gpu.billed_from for gpu in self.ever)
+
+
+class JobFleet:
+    """Strict order, whole GPUs. A GPU that frees up while the fleet is over its size is released."""
+
+    def __init__(self, env, size, cold_start, slots):
+        self.env, self.cold_start = env, cold_start
+        self.ready, self.busy, self.starting = size, 0, []
+        self.queue, self.waits, self.bill = deque(), [], [(0.0, size)]
+
+    def resize(self, size):
+        while len(self.starting) + self.ready > size and self.starting:
+            self.starting.pop()
+        self.ready = min(size, max(self.ready, self.busy))
+        self.starting = self.starting[: size - self.ready]
+        while len(self.starting) + self.ready < size:
+            self.starting.append(object())
+            self.env.process(self.boot(self.starting[-1]))
+        self.dispatch()
+
+    def boot(self, ticket):
+        yield self.env.timeout(self.cold_start)
+        if ticket in self.starting:
+            self.starting.remove(ticket)
+            self.ready += 1
+            self.dispatch()
+
+    def dispatch(self):
+        while self.queue and self.queue[0][2] <= self.ready - self.busy:
+            arrived, duration, gpus = self.queue.popleft()
+            self.busy += gpus
+            self.waits.append(self.env.now - arrived)
+            self.env.process(self.run(duration, gpus))
+        self.bill.append((self.env.now, max(self.ready, self.busy) + len(self.starting)))
+
+    def run(self, duration, gpus):
+        yield self.env.timeout(duration)
+        self.busy -= gpus
+        self.dispatch()
+
+    def gpu_seconds(self):
+        times, sizes = np.array(self.bill).T
+        return np.diff(times, append=self.env.now) @ sizes
+
+
+def simulate(kind, jobs, sizes, step_s, cold_start_s, slots=1):
+    """jobs: (arrival, duration, GPUs) in order; sizes: the fleet size asked for in each step -> (GPU-hours, waits)."""
+    env = simpy.Environment()
+    fleet = (RequestFleet if kind == "inference" else JobFleet)(env, int(sizes[0]), cold_start_s, slots)
+
+    def arrivals():
+        for job in jobs:
+            yield env.timeout(max(0.0, job[0] - env.now))
+            fleet.queue.append(job)
+            fleet.dispatch()
+
+    def scaler():
+        for size in sizes:
+            fleet.resize(int(size))
+            yield env.timeout(step_s)
+
+    env.process(scaler())
+    env.process(arrivals())
+    env.run(len(sizes) * step_s)
+    return fleet.gpu_seconds() / 3600, np.array(fleet.waits + [env.now - job[0] for job in fleet.queue])

@@ -1,0 +1,87 @@
+"""On the meta device, reading a value raises. The modes below also reject CPU tensors and what would sync on CUDA."""
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from gpusim.agents.learner import Task
+from gpusim.training.learners import build_learner
+from tests.helpers import problem
+
+
+class OnlyOnDevice(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if "index_put" in str(function) or function is torch.ops.aten.index.Tensor:
+            assert not any(index is not None and index.dtype == torch.bool for index in args[1]), "boolean mask"
+        # Fused Adam has no meta kernel. It works in place, so checking its arguments is enough.
+        result = None if "_fused_adam_" in str(function) else function(*args, **(kwargs or {}))
+        for value in tree_leaves((args, kwargs, result)):
+            assert not (isinstance(value, torch.Tensor) and value.is_cpu), f"CPU tensor in {function}"
+        return result
+
+
+class NoTensorsFromTheHost(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        assert function not in (torch.tensor, torch.as_tensor, torch.Tensor.new_tensor), "copy from the host"
+        return function(*args, **(kwargs or {}))
+
+
+def learner_on(device, *overrides):
+    built = problem(f"device={device}", "env.num_envs=8", "buffer.capacity=4", "agent.n_steps=3", *overrides)
+    env = built.make_env(built.runtime)
+    return env, build_learner(Task.of(env, built.settings.agent, built.runtime, 0), built.settings)
+
+
+CASES = [
+    ["agent=dqn"],
+    ["agent=td3"],
+    ["agent=sac"],
+    ["agent=dqn", "env.job_arrival_rate={low:1,high:9}", "env.max_steps={low:2,high:5}"],
+    ["agent=dqn", "env=inference", "workload.durations=lognormal", "env.queue_limit=50", "env.initial_budget=10"],
+    ["agent=dqn", "env=batch"],
+]
+
+
+@pytest.mark.parametrize("overrides", CASES, ids=" ".join)
+def test_step_add_sample_and_update_stay_on_the_device(overrides):
+    _, learner = learner_on("meta", *overrides)
+    with NoTensorsFromTheHost(), OnlyOnDevice():
+        for progress in (0.0, 0.1, 0.2, 0.3, 0.4, 0.5):
+            learner.advance(progress)
+        learner.buffer.sample(4)
+    assert learner.agent.updates > 0
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda x: x.sum().item(),
+        lambda x: x.nonzero(),
+        lambda x: x[x > 0],
+        lambda x: x + torch.ones(()),
+        lambda x: torch.tensor(1.0, device="meta"),
+    ],
+)
+def test_the_check_catches_faults(fault):
+    values = torch.zeros(3, device="meta")
+    with pytest.raises((AssertionError, RuntimeError, NotImplementedError)), NoTensorsFromTheHost(), OnlyOnDevice():
+        fault(values)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("overrides", CASES, ids=" ".join)
+def test_cuda_never_synchronises(overrides, compiled):
+    env, learner = learner_on("cuda", f"compile={compiled}", *overrides)
+    assert {each.generator.device.type for each in (env._source, learner.buffer, learner.agent)} == {"cuda"}
+    for _ in range(12):  # compiling and capturing may synchronise
+        learner.advance(0.5)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for _ in range(12):
+            learner.advance(0.5)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert learner.metrics()["loss"].isfinite()

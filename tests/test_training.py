@@ -1,0 +1,206 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import gpusim
+from gpusim.agents.off_policy import OffPolicyLearner
+from gpusim.files import load_checkpoint
+from gpusim.runtime import Runtime, _has_compiler
+from gpusim.training.loop import Training
+
+QUICK = (
+    "device=cpu",
+    "env.num_envs=32",
+    "agent.hidden=[16]",
+    "eval.episodes=256",
+    "train.total_steps=2048",
+    "train.log_lines=2",
+    "buffer.capacity=16",
+)
+TRAIN = Path(__file__).parents[1] / "train.py"
+
+
+def test_a_run_leaves_its_files_and_the_seed_sets_its_figures(cli):
+    first, again, other = (
+        cli.summary("train", *QUICK, f"seed={seed}", out=out) for seed, out in ((0, "a"), (0, "b"), (1, "c"))
+    )
+    assert first == again
+    assert first["policies"]["dqn"] != other["policies"]["dqn"]
+    assert list(first["policies"]) == ["dqn", "static", "queue", "optimal"]
+    assert (first["optimum"], first["bound"]) == (pytest.approx(628.676, abs=1e-3), None)
+    assert yaml.safe_load(Path("a/config.yaml").read_text())["env"]["job_arrival_rate"] == 5
+    assert len(EventAccumulator("a").Reload().Scalars("validation/share_of_optimum")) == 2
+    assert "already exists" in cli.error("train", *QUICK, "out=a")
+
+    compared = cli.summary("compare", *QUICK, "policies=[static,a]")
+    assert compared["policies"]["a"]["return_mean"] == first["policies"]["dqn"]["return_mean"]
+    env = gpusim.make_env("medium", 5, "cpu")
+    assert env.step(gpusim.load_policy("a")(env.reset()))[1].shape == (5,)
+    assert "another kind of env" in cli.error("compare", "env=inference", "policies=[a]")
+
+
+def test_the_best_rules_and_paired_intervals(cli):
+    policies = cli.summary("compare", "env=hard", "eval.episodes=4096", "policies=[optimal,static,queue]")["policies"]
+    assert [each["return_mean"] for each in policies.values()] == pytest.approx([464.6, 376, 431.3], rel=0.01)
+    assert 0 < policies["queue"]["difference_ci95"] < policies["static"]["difference_ci95"]
+    assert policies["optimal"]["difference_ci95"] == 0
+
+
+@pytest.mark.parametrize("kind", ["inference", "batch"])
+def test_fleets_train(cli, kind):
+    summary = cli.summary("train", *QUICK, f"env={kind}", "workload.days=0.1", "env.window_s=900", "policies=[static]")
+    assert summary["optimum"] is None
+    assert all(figures["return_mean"] <= summary["bound"] for figures in summary["policies"].values())
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["agent=dqn"],
+        ["agent=td3", "agent.n_steps=3"],
+        ["agent=sac", "env.job_arrival_rate={low:2,high:6}"],
+        ["agent=ppo"],
+        ["agent=bc"],
+        ["env=batch", "workload.days=0.1"],
+    ],
+    ids=" ".join,
+)
+def test_a_stopped_and_resumed_run_equals_an_unbroken_one(cli, monkeypatch, overrides):
+    arguments = ["train", *QUICK, *overrides, "policies=[]"]
+    if overrides == ["agent=bc"]:
+        assert cli("record", "record.steps=4", "out=file.npz").code == 0
+        arguments.append("train.demonstrations=file.npz")
+    unbroken, advance = cli.summary(*arguments, out="unbroken"), Training.advance
+
+    def advance_until_told_to_stop(self):
+        advance(self)
+        if 0.4 < self.share_done < 0.6:
+            os.kill(os.getpid(), signal.SIGINT if "agent=dqn" in overrides else signal.SIGTERM)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Training, "advance", advance_until_told_to_stop)
+        assert "resume=broken" in cli(*arguments, "out=broken").err
+    assert not Path("broken/summary.json").exists()
+    assert cli("train", "resume=broken").code == 0
+    assert json.loads(Path("broken/summary.json").read_text()) == unbroken
+    torch.testing.assert_close(
+        *(load_checkpoint(run)["policy"]["weights"] for run in ("broken", "unbroken")), rtol=0, atol=0
+    )
+
+
+def test_a_killed_run_resumes(cli):
+    arguments = [*QUICK, "policies=[]", "train.total_steps=6400"]
+    with subprocess.Popen(
+        [sys.executable, TRAIN, *arguments, "train.checkpoint_s=0", "out=killed"], stderr=subprocess.DEVNULL
+    ) as child:
+        while child.poll() is None and not (
+            Path("killed/checkpoint.pt").exists() and load_checkpoint("killed")["progress"]["steps"]
+        ):
+            time.sleep(0.01)
+        child.kill()  # it saves at every iteration, so most likely in the middle of a save
+    assert 0 < load_checkpoint("killed")["progress"]["steps"] < 6400
+    assert "cannot change" in cli.error("train", "resume=killed", "env.num_envs=64")
+    assert cli.summary("train", "resume=killed", *arguments, out="killed") == cli.summary(
+        "train", *arguments, out="whole"
+    )
+
+
+class RunsCode:
+    def __reduce__(self):
+        return Path.touch, (Path("code-ran"),)
+
+
+def test_bad_checkpoints(cli):
+    cli.summary("train", *QUICK, "policies=[]")
+    path = Path("run/checkpoint.pt")
+    whole, contents = path.read_bytes(), load_checkpoint(path)
+    weights_at = whole.index(contents["policy"]["weights"]["network.0.weight"].numpy().tobytes())
+    for damaged in (whole[: len(whole) // 2], b"", whole[:weights_at] + b"????" + whole[weights_at + 4 :]):
+        path.write_bytes(damaged)
+        assert "truncated, damaged" in cli.error("train", "resume=run")
+    for saved, message in (
+        ({"model": torch.ones(1)}, "not a gpusim"),
+        (RunsCode(), "not a gpusim"),
+        (contents | {"version": 2}, "upgrade"),
+    ):
+        torch.save(saved, path)
+        assert message in cli.error("train", "resume=run")
+    assert not Path("code-ran").exists()
+
+
+def test_a_nan_loss_stops_the_run_and_spares_the_checkpoint(cli, monkeypatch):
+    advance = OffPolicyLearner.advance
+
+    def advance_on_bad_rewards(self, progress):
+        if progress > 0.5:
+            self.buffer.rewards.fill_(torch.nan)
+        return advance(self, progress)
+
+    monkeypatch.setattr(OffPolicyLearner, "advance", advance_on_bad_rewards)
+    result = cli("train", *QUICK, "train.checkpoint_s=0", "out=run")
+    assert (result.code, "NaN" in result.err.splitlines()[-1]) == (2, True)
+    assert load_checkpoint("run")["progress"]["steps"] == 1056
+    assert all(weight.isfinite().all() for weight in gpusim.load_policy("run").parameters())
+
+
+def test_max_seconds_replaces_total_steps(cli):
+    assert cli.summary("train", *QUICK, "policies=[]", "train.total_steps=1", "train.max_seconds=0.3")["steps"] > 32
+    assert load_checkpoint("run")["progress"]["seconds"] >= 0.3
+
+
+def test_multirun_gives_each_job_its_folder_and_seed(cli):
+    assert cli("train", "--multirun", *QUICK, "policies=[]", "seed=0,1", "out=sweep").code == 0
+    alone = cli.summary("train", *QUICK, "policies=[]", "seed=1")
+    assert [json.loads(Path(f"sweep/{job}/summary.json").read_text()) == alone for job in (0, 1)] == [False, True]
+    assert "env.num_envs=0" in cli.error("train", "--multirun", "env.num_envs=4,0")
+
+
+def test_without_a_compiler_it_says_so_once_and_runs_eagerly(monkeypatch, caplog):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    _has_compiler.cache_clear()
+    runtime = Runtime("cpu", compile=True)
+    assert [runtime.unit(torch.compiler.is_compiling)() for _ in range(2)] == [False, False]
+    _has_compiler.cache_clear()
+    assert len(caplog.records) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["env.num_env=4"], "did you mean env.num_envs"),
+        (["+env.colour=red"], "unknown setting env.colour"),
+        (["agent.stddev=1"], "chosen agent has no setting"),
+        (["env=hardest"], "choose from"),
+        (["env.num_envs=0"], "env.num_envs=0"),
+        (["env.num_envs=1e12"], "GiB"),
+        (["env.job_arrival_rate=-1"], "env.job_arrival_rate=-1"),
+        (["env.job_arrival_rate=inf"], "finite"),
+        (["env.job_arrival_rate=[1,2]"], "2 entries"),
+        (["env.max_steps=2.5"], "whole number"),
+        (["agent.learning_rate=nan"], "agent.learning_rate=nan"),
+        (["buffer.capacity=1e10"], "GiB"),
+        (["workload=trace"], "workload.path"),
+        (["workload.path=no such (file).csv"], "no such (file).csv: there is no such file"),
+        (["resume=nowhere"], "no nowhere/config.yaml"),
+        (["agent=bc"], "train.demonstrations"),
+        (["policies=[statik]"], "neither a run folder"),
+        (["env=inference", "policies=[optimal]"], "no exact optimum"),
+        (["device=cuda:99"], "use device=cpu"),
+        (["seed"], "key=value"),
+        (["seed=1,2"], "--multirun"),
+        (["--seed=1"], "key=value"),
+    ],
+    ids=str,
+)
+def test_bad_input_gets_one_line_and_leaves_nothing(cli, arguments, message):
+    assert message in cli.error("train", *arguments)
+    assert not list(Path().iterdir())
