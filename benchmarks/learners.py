@@ -14,7 +14,7 @@ from pathlib import Path
 PRESETS = ("easy", "medium", "hard")
 
 
-def share_of_optimum(agent: str, preset: str, seed: int, options: argparse.Namespace) -> float:
+def share_of_optimum(options: argparse.Namespace, agent: str, preset: str, seed: int) -> float:
     out = options.out / f"{agent}-{preset}-{seed}"
     if not (out / "summary.json").exists():
         shutil.rmtree(out, ignore_errors=True)
@@ -47,7 +47,7 @@ def main() -> None:
         for seed, agent, preset in itertools.product(range(options.seeds), options.agents, PRESETS)
     ]
     with ThreadPoolExecutor(options.jobs) as pool:
-        shares = dict(zip(runs, pool.map(lambda run: share_of_optimum(*run, options), runs), strict=True))
+        shares = dict(zip(runs, pool.map(lambda run: share_of_optimum(options, *run), runs), strict=True))
     print("| Agent | " + " | ".join(f"`{preset}`" for preset in PRESETS) + " |\n|---|---|---|---|")
     for agent in options.agents:
         by_preset = [[shares[agent, preset, seed] for seed in range(options.seeds)] for preset in PRESETS]

@@ -43,7 +43,7 @@ class ReplayBuffer(RolloutStorage):
     ) -> None:
         if num_envs < 1 or capacity < 1:
             raise GpusimError(f"a buffer needs at least 1 env and 1 step, not {num_envs} and {capacity}")
-        example = dict(obs.items())
+        example: dict[Any, Any] = dict(obs.items())
         if any(value.shape[:1] != (num_envs,) for value in example.values()):
             raise GpusimError(f"give the buffer an example observation with {num_envs} rows, one per env")
         where = resolve_device(device)
@@ -52,7 +52,7 @@ class ReplayBuffer(RolloutStorage):
 
         super().__init__("replay", num_envs, capacity, example, tuple(actions_shape), str(where))
         self.capacity = capacity
-        self.next_observations = torch.zeros_like(self.observations)
+        self.next_observations = self.observations.clone()
         self.dones = torch.zeros(capacity, num_envs, 1, dtype=torch.bool, device=where)
         self.time_outs = torch.zeros_like(self.dones)
         self.generator = torch.Generator("cpu" if where.type == "meta" else where).manual_seed(seed)
@@ -214,5 +214,5 @@ class ReplayBuffer(RolloutStorage):
         return self._flat[name].index_select(0, index)
 
     def _gather_obs(self, prefix: str, index: Tensor) -> TensorDict:
-        rows = {key: self._gather(f"{prefix}.{key}", index) for key in self._keys}
+        rows: dict[Any, Any] = {key: self._gather(f"{prefix}.{key}", index) for key in self._keys}
         return TensorDict._new_unsafe(rows, batch_size=index.shape, device=index.device, nested=False)

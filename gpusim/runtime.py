@@ -109,4 +109,4 @@ def _compiled(function: Callable[..., R], graphs: bool) -> Callable[..., R]:
     torch._dynamo.config.trace_autograd_ops = True  # lets loss, gradient and optimiser step share one graph
     compiled = torch.compile(unit, fullgraph=True, dynamic=False)
     # Unlike mode="reduce-overhead", this wrapper copies its outputs, so a replay never changes what was returned.
-    return CudaGraphModule(compiled, warmup=3) if graphs else compiled
+    return CudaGraphModule(compiled, warmup=3) if graphs else compiled  # type: ignore[arg-type]

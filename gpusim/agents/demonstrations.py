@@ -5,6 +5,7 @@ import zipfile
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -51,8 +52,9 @@ class Demonstrations:
     def save(self, path: Path) -> None:
         tensors = {"actions": self.actions, **self.outcomes, **self.obs}
         tensors |= {f"next_{key}": value for key, value in self.next_obs.items()}
+        arrays: dict[str, Any] = {key: value.cpu().numpy() for key, value in tensors.items()}
         with atomic_write(path) as file:
-            np.savez_compressed(file, version=VERSION, **{key: value.cpu().numpy() for key, value in tensors.items()})
+            np.savez_compressed(file, version=VERSION, **arrays)
 
     @classmethod
     def load(cls, path: Path, env: ClusterEnv) -> "Demonstrations":
@@ -60,7 +62,8 @@ class Demonstrations:
         check_version(path, arrays.pop("version", np.array(VERSION)).tolist(), VERSION)
         if "actions" not in arrays or arrays["actions"].size == 0 or arrays["actions"].ndim not in (1, 2):
             raise GpusimError(f"{path} needs an array 'actions' of GPU deltas, shaped [steps] or [steps, clusters]")
-        shape, example = arrays["actions"].shape, env.get_observations().exclude("policy")
+        shape = arrays["actions"].shape
+        example: dict[str, Any] = env.get_observations().exclude("policy").to_dict()
 
         def tensor(name: str, each: tuple[int, ...] = ()) -> Tensor:
             array = arrays[name]
@@ -79,7 +82,7 @@ class Demonstrations:
             if prefix and not given:
                 return {}
             obs = complete(env.model.params, given)
-            if missing := [prefix + key for key in example.keys() if key not in obs]:  # noqa: SIM118
+            if missing := [prefix + key for key in example if key not in obs]:
                 raise GpusimError(f"{path} lacks {', '.join(missing)}; add them, or use the env it was recorded on")
             return {key: obs[key].to(like.dtype) for key, like in example.items()}
 

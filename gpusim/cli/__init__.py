@@ -14,6 +14,10 @@ COMMANDS = {
         "Score rules, the optimum and saved runs on the same arrivals.",
         "env=medium 'policies=[static,optimal,runs/a]'",
     ),
+    "tune": (
+        "Find the cheapest autoscaler settings that meet an objective.",
+        "env=inference workload.path=load.csv slo.p95_wait_s=5 out=runs/c",
+    ),
     "trace": ("Print what is read from a traffic file, as JSON.", "workload.path=load.csv"),
     "record": ("Record a policy's steps as a demonstration file.", "env=medium record.policy=optimal out=optimal.npz"),
 }
@@ -53,7 +57,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _help(command: str) -> str:
     if command in COMMANDS:
         purpose, example = COMMANDS[command]
-        return f"usage: gpusim {command} [key=value ...]\n\n{purpose}\n\nexample:\n  gpusim {command} {example}\n\n{_OPTIONS}"
+        usage = f"usage: gpusim {command} [key=value ...]"
+        return f"{usage}\n\n{purpose}\n\nexample:\n  gpusim {command} {example}\n\n{_OPTIONS}"
     listing = "\n".join(f"  {name:9}{purpose}" for name, (purpose, _) in COMMANDS.items())
     return (
         "usage: gpusim COMMAND [key=value ...]\n\nSimulate, tune and learn GPU-cluster autoscaling.\n\n"

@@ -2,8 +2,10 @@
 
 from gpusim.cli import folders
 from gpusim.cli.lineup import Lineup
+from gpusim.cli.results import evaluate, publish
 from gpusim.errors import GpusimError
 from gpusim.evaluation.problem import Problem
+from gpusim.files import load_checkpoint
 from gpusim.settings.run import RunSettings
 
 
@@ -14,5 +16,7 @@ def run(settings: RunSettings) -> None:
     lineup = Lineup(Problem.of(settings))
     names = settings.policies or lineup.baselines()
     lineup.check(names)
-    _ = lineup.problem.scored  # an empty test part should fail before a folder is made
-    lineup.report(folders.create(settings, "compare"), names, {})
+    out = folders.create(settings, "compare")
+    summary, scores = evaluate(lineup, names, {})
+    runs = [name for name in names if name != "optimal" and summary["policies"][name]["settings"] is None]
+    publish(out, lineup, summary, scores, {name: load_checkpoint(name)["progress"]["curve"] for name in runs})

@@ -15,7 +15,20 @@ from gpusim.settings.run import RunSettings
 
 CONFIG = "config.yaml"
 CONFIG_VERSION = 1
-_FREE_ON_RESUME = ("resume", "out", "device", "compile", "split", "policies", "train.", "eval.", "slo.", "rules.")
+_FREE_ON_RESUME = (
+    "resume",
+    "out",
+    "device",
+    "compile",
+    "split",
+    "policies",
+    "train.",
+    "eval.",
+    "slo.",
+    "rules.",
+    "tune.",
+    "current",
+)
 
 
 def check_is_free(settings: RunSettings) -> None:

@@ -31,6 +31,8 @@ def launch(command: str, arguments: list[str]) -> None:
     parser.add_argument("--config-dir", "-cd")
     parser.add_argument("--multirun", "-m", action="store_true")
     options = parser.parse_intermixed_args(arguments)
+    if command == "tune" and not any(override.startswith("env=") for override in options.overrides):
+        options.overrides.insert(0, "env=inference")
     if options.multirun:
         _sweep(command, options.overrides, options.config_dir)
         return

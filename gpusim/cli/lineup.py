@@ -1,31 +1,29 @@
-"""Policies by name, scored side by side and written up."""
+"""Policies by name: rules, tuned rules, the optimum, manifests and saved runs."""
 
-import json
+import dataclasses
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-from tqdm import tqdm
-
-from gpusim.autoscalers.simple import QueueRule, Static
-from gpusim.errors import GpusimError
+from gpusim.autoscalers import catalogue
+from gpusim.autoscalers.manifests import Manifest, read_manifest
+from gpusim.errors import GpusimError, log
 from gpusim.evaluation.problem import Problem
-from gpusim.evaluation.scores import score
-from gpusim.files import write_text
-from gpusim.optimum.bound import hindsight_bound
+from gpusim.evaluation.scores import Score, score_all
 from gpusim.optimum.exact import NoExactSolution, Optimum, solve
 from gpusim.policy import Policy
 from gpusim.policy.learned import load_policy
-from gpusim.report.summary import summarise
-from gpusim.report.table import as_text
-from gpusim.tuning.baselines import best_queue_rule, best_static
+from gpusim.settings.rules import QueueSettings, Rule, StaticSettings
+from gpusim.tuning.search import Tuned, best_number, tune
 
-RULES = ("static", "queue")
+RULES = tuple(catalogue.NAMES.values())
+TUNED = "_tuned"
 
 
 class Lineup:
     def __init__(self, problem: Problem) -> None:
-        self.problem = problem
+        self.problem, self.settings, self.params = problem, problem.settings, problem.model.params
+        self.tuned: dict[str, Tuned] = {}  # by the rule's name
+        self.notes = list(problem.model.workload.notes)
 
     @cached_property
     def _solution(self) -> Optimum | NoExactSolution:
@@ -38,32 +36,93 @@ class Lineup:
     def optimum(self) -> float | None:
         return self._solution.value if isinstance(self._solution, Optimum) else None
 
+    @cached_property
+    def current(self) -> Manifest | None:
+        return None if self.settings.current is None else self._manifest(self.settings.current)
+
     def baselines(self) -> tuple[str, ...]:
-        return RULES if self.optimum is None else (*RULES, "optimal")
+        rules = ("static", "queue") if self.params.is_classic else ("static", "hpa", "predictive_tuned")
+        return (*(["current"] if self.current else []), *rules, *([] if self.optimum is None else ["optimal"]))
 
     def check(self, names: tuple[str, ...]) -> None:
-        """Fail on a bad name before any long work."""
+        """Fail on bad input before any long work, and before a folder is made."""
         if len(set(names)) < len(names):
             raise GpusimError("a policy is listed twice; list each once")
         for name in names:
-            if name not in RULES:
-                self.policy(name)
+            if name.removesuffix(TUNED) in RULES:
+                self._base(name.removesuffix(TUNED), for_tuning=name.endswith(TUNED))
+            else:
+                self.entry(name)
+        _ = self.problem.scored
 
-    def policy(self, name: str) -> Policy:
-        problem, rules = self.problem, self.problem.settings.rules
-        if name == "static":
-            return best_static(problem.fit) if rules.static.gpus is None else Static(rules.static.gpus)
-        if name == "queue":
-            extra = rules.queue.extra_gpus
-            return best_queue_rule(problem.fit) if extra is None else QueueRule(extra, problem.model.params.slots)
+    def entry(self, name: str) -> Rule | Policy:
+        if name in RULES:
+            rule = self._base(name)
+            is_open = isinstance(rule, StaticSettings | QueueSettings) and None in dataclasses.astuple(rule)
+            return best_number(self.problem.fit, rule) if is_open else rule  # type: ignore[arg-type]
+        if name.removesuffix(TUNED) in RULES:
+            return self.tune(name.removesuffix(TUNED)).rule
         if name == "optimal":
             if isinstance(self._solution, NoExactSolution):
                 raise self._solution
             return self._solution
+        if name == "current":
+            if self.current is None:
+                raise GpusimError("there is no current policy; add current=FILE, your autoscaler's YAML")
+            return self.current.rule
+        return self._manifest(name).rule if Path(name).suffix in (".yaml", ".yml", ".json") else self._saved_run(name)
+
+    def policy(self, name: str) -> Policy:
+        entry = self.entry(name)
+        return catalogue.build([entry], self.params, self.problem.runtime.device) if isinstance(entry, Rule) else entry
+
+    def tune(self, name: str) -> Tuned:
+        if name not in self.tuned:
+            settings, base = self.settings, self._base(name, for_tuning=True)
+            self.tuned[name] = tune(
+                self.problem.fit, base, settings.tune.candidates, settings.slo.p95_wait_s, settings.seed
+            )
+        return self.tuned[name]
+
+    def score(self, entries: dict[str, Rule | Policy]) -> dict[str, Score]:
+        """Settings of one rule run as one batch."""
+        batches: dict[object, list[str]] = {}
+        for name, entry in entries.items():
+            batches.setdefault(type(entry) if isinstance(entry, Rule) else name, []).append(name)
+        policies: list[tuple[Policy, int]] = []
+        for names in batches.values():
+            first, batch = entries[names[0]], [entries[name] for name in names]
+            policy = (
+                catalogue.build(batch, self.params, self.problem.runtime.device) if isinstance(first, Rule) else first
+            )
+            policies.append((policy, len(names)))
+        order = [name for names in batches.values() for name in names]
+        scores = dict(zip(order, score_all(self.problem.scored, policies, self.settings.slo.p95_wait_s), strict=True))
+        return {name: scores[name] for name in entries}
+
+    def _base(self, name: str, for_tuning: bool = False) -> Rule:
+        """Tuning the user's own system starts from their own settings."""
+        if for_tuning and self.current is not None and catalogue.name_of(self.current.rule) == name:
+            return self.current.rule
+        return self._resolved(getattr(self.settings.rules, name))
+
+    def _manifest(self, path: str) -> Manifest:
+        signals = self.settings.current_signal if path == self.settings.current else ()
+        manifest = read_manifest(path, [signals] if isinstance(signals, str) else signals or ())
+        self._note([f"{path}: {note}" for note in manifest.notes])
+        return dataclasses.replace(manifest, rule=self._resolved(manifest.rule))
+
+    def _resolved(self, rule: Rule) -> Rule:
+        rule = catalogue.resolve(rule, self.params)
+        self._note(catalogue.caveats(rule, self.params))
+        return rule
+
+    def _saved_run(self, name: str) -> Policy:
         if not Path(name).expanduser().exists():
             raise GpusimError(
                 f"'{name}' is neither a run folder nor one of {', '.join(RULES)}, optimal; check the name"
             )
+        problem = self.problem
         policy = load_policy(name, problem.runtime.device)
         try:
             policy(problem.make_env(problem.runtime).get_observations())
@@ -71,17 +130,8 @@ class Lineup:
             raise GpusimError(f"{name}: {error}") from None
         return policy
 
-    def report(self, out: Path, names: tuple[str, ...], given: dict[str, Policy], **extra: Any) -> None:
-        """Score the `given` policies and those named, write the summary and print its table."""
-        settings, scenario, scores = self.problem.settings, self.problem.scored, {}
-        for name in tqdm([*given, *names], desc="scoring", leave=False, disable=None):
-            policy = given[name] if name in given else self.policy(name)
-            scores[name] = score(scenario, policy, settings.slo.p95_wait_s)
-        bound = None
-        if not scenario.params.is_classic:
-            bound = float(
-                hindsight_bound(scenario.params, scenario.offered_work, scenario.arrivals, scenario.warm_up).mean()
-            )
-        summary = summarise(scenario, scores, self.optimum, bound, reference=next(iter(scores))) | extra
-        write_text(out / "summary.json", json.dumps(summary, indent=2, allow_nan=False) + "\n")
-        print(f"{as_text(summary)}\nWrote {out}")
+    def _note(self, notes: list[str]) -> None:
+        for note in notes:
+            if note not in self.notes:
+                self.notes.append(note)
+                log.warning(note)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from gpusim.cli import folders
 from gpusim.cli.lineup import Lineup
+from gpusim.cli.results import evaluate, publish
 from gpusim.evaluation.problem import Problem
 from gpusim.files import CHECKPOINT, load_checkpoint
 from gpusim.settings.run import RunSettings
@@ -21,11 +22,12 @@ def run(settings: RunSettings) -> None:
     lineup = Lineup(problem)
     others = lineup.baselines() if settings.policies is None else settings.policies
     lineup.check(others)
-    _ = problem.scored  # an empty test part should fail now, not after the training
     training = Training(problem, lineup.optimum, saved)
 
     out = folders.create(settings, settings.agent.name)
     if training.run(out):
-        lineup.report(out, others, {settings.agent.name: training.learner.policy}, steps=training.progress.steps)
+        agent, progress = settings.agent.name, training.progress
+        summary, scores = evaluate(lineup, others, {agent: training.learner.policy})
+        publish(out, lineup, summary | {"agent": agent, "steps": progress.steps}, scores, {agent: progress.curve})
     else:
         print(f"Stopped and saved. Continue with: gpusim train resume={out}", file=sys.stderr)

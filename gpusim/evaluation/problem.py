@@ -1,6 +1,6 @@
 """From settings to the env that agents train in and the scenarios that policies are chosen and scored on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -15,6 +15,7 @@ from gpusim.workloads.build import build_workload
 
 WARM_UP_S = {"inference": 3600.0, "batch": 7 * 86_400.0}
 FIT_EPISODES = 2048
+FIT_WINDOWS, SHORTEST_FIT_WINDOW_S = 16, 6 * 3600
 VALIDATION_EPISODES = {"classic": 2048, "inference": 64, "batch": 8}
 
 
@@ -47,7 +48,14 @@ class Problem:
         """Where the settings of rules are chosen."""
         if self.model.params.is_classic:
             return self._episodes("fit", FIT_EPISODES, "fit")
-        return self._span("fit", 1, "fit")
+        whole, step_s = self._span("fit", 1, "fit"), self.settings.env.step_s
+        windows = min(FIT_WINDOWS, int(whole.steps * step_s // SHORTEST_FIT_WINDOW_S))
+        if windows < 2 or self.model.params.jobs is not None or self.model.params.has_budget:
+            return whole
+        # Time is serial, but a request fleet forgets its past within a warm-up, so windows can run side by side.
+        steps, warm_up = whole.steps // windows, self._warm_up_steps()
+        origins = torch.arange(windows, device=self.runtime.device) * steps + (whole.steps % windows - warm_up)
+        return replace(whole, draws=windows, steps=steps, warm_up=warm_up, origins=origins % whole.steps)
 
     @cached_property
     def validation(self) -> Scenario:
@@ -67,13 +75,16 @@ class Problem:
 
     def _span(self, split: str, draws: int, purpose: str) -> Scenario:
         settings, part = self.settings, self._part(split)
-        warm_up_s = WARM_UP_S[settings.env.kind] if settings.eval.warm_up_s is None else settings.eval.warm_up_s
-        warm_up = min(round(warm_up_s / settings.env.step_s), part.start)
+        warm_up = min(self._warm_up_steps(), part.start)
         differ = self.model.ranges or any(isinstance(value, torch.Tensor) for value in self.model.params)
         draws = draws if self.model.workload.is_random or differ else 1
         origins = torch.full((draws,), part.start - warm_up, device=self.runtime.device)
         seed = derive_seed(settings.seed, purpose)
         return Scenario(self.model, self.runtime, seed, draws, len(part), warm_up, origins, range(part.stop))
+
+    def _warm_up_steps(self) -> int:
+        env, given = self.settings.env, self.settings.eval.warm_up_s
+        return round((WARM_UP_S[env.kind] if given is None else given) / env.step_s)
 
     def _part(self, split: str) -> range:
         assert self.model.workload.timeline is not None

@@ -47,6 +47,10 @@ class Scenario:
             return None
         return self.model.workload.open_at(self.origins, self.runtime.generator(self.seed, "opening"))
 
+    def first(self, draws: int) -> "Scenario":
+        origins = None if self.origins is None else self.origins[:draws]
+        return dataclasses.replace(self, draws=min(draws, self.draws), origins=origins)
+
     def blocks(self) -> Iterator[tuple[int, Demand]]:
         """(first step, demand [steps, draws]), the same on every pass. Warm-up steps are negative."""
         device, generator = self.runtime.device, self.runtime.generator(self.seed, "arrivals")

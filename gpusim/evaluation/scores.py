@@ -1,18 +1,23 @@
 """From a rollout to the figures that are reported, with their intervals."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from scipy import stats
+from torch import Tensor
 
-from gpusim.evaluation.rollout import rollout
+from gpusim.evaluation.rollout import TIMELINE, Rollout, rollout
 from gpusim.evaluation.scenario import Scenario
 from gpusim.policy import Policy
+from gpusim.sim.observation import Observation
 from gpusim.sim.params import HOUR_S
 
 MONTH_S = 30 * 86_400
+ABREAST_CLUSTERS = 1024  # up to here a step's cost is nearly all overhead, which policies can share
 
 
 @dataclass(frozen=True)
@@ -22,35 +27,90 @@ class Score:
     timeline: dict[str, np.ndarray]
 
 
-def score(scenario: Scenario, policy: Policy, objective_s: float | None = None, timeline: bool = False) -> Score:
-    result = rollout(scenario, policy, objective_s=objective_s, timeline=timeline)
-    params, totals, waits = scenario.params, result.totals, result.waits
+def score(scenario: Scenario, policy: Policy, objective_s: float | None = None) -> Score:
+    return _scores(scenario, rollout(scenario, policy, objective_s=objective_s), objective_s)[0]
+
+
+def score_all(
+    scenario: Scenario, policies: Sequence[tuple[Policy, int]], objective_s: float | None = None
+) -> list[Score]:
+    """Each policy comes with the number of settings it holds, and gets that many scores, with timelines."""
+    together = scenario.draws * sum(rows for _, rows in policies) <= ABREAST_CLUSTERS
+    scores = []
+    for group in [policies] if together else [[each] for each in policies]:
+        rows = sum(rows for _, rows in group)
+        result = rollout(scenario, _Abreast(group), candidates=rows, objective_s=objective_s, timeline=True)
+        scores += _scores(scenario, result, objective_s)
+    return scores
+
+
+def figures_of(scenario: Scenario, result: Rollout, objective_s: float | None) -> dict[str, np.ndarray | None]:
+    """Each [candidates]; None where a figure does not apply."""
+    params, waits = scenario.params, result.waits
     assert waits is not None
-    mean = {name: float(total.double().mean()) for name, total in totals.items()}
-    returns, cost = totals["return"].cpu().numpy(), float((totals["billed"] * params.gpu_price).mean())
+    totals = result.totals | {"cost": result.totals["billed"] * params.gpu_price}
+    mean = {name: torch.atleast_2d(total).double().mean(1) for name, total in totals.items()}
     figures = {
         "return_mean": mean["return"],
-        "return_ci95": half_width(returns, scenario),
-        "gpu_hours": mean["billed"] * params.step_s / HOUR_S,
-        "cost": cost,
-        "cost_per_30_days": None if params.is_classic else cost * MONTH_S / (scenario.steps * params.step_s),
+        "gpu_hours": mean["billed"] * (params.step_s / HOUR_S),
+        "cost": mean["cost"],
+        "cost_per_30_days": None if params.is_classic else mean["cost"] * (MONTH_S / (scenario.steps * params.step_s)),
         "unserved_cost": mean.get("unserved_cost"),
-        "utilisation": mean["busy"] / (mean["billed"] * params.slots) if mean["billed"] else 0.0,
-        "wait_mean_s": float(waits.mean()) * params.step_s,
-        **{f"wait_p{rank}_s": float(waits.quantile(rank / 100)) * params.step_s for rank in (50, 95, 99)},
-        "late_share": None if objective_s is None else float(waits.late_share()),
+        "utilisation": mean["busy"] / (mean["billed"] * params.slots).clamp_min(1e-300),
+        "wait_mean_s": waits.mean() * params.step_s,
+        **{f"wait_p{rank}_s": waits.quantile(rank / 100) * params.step_s for rank in (50, 95, 99)},
+        "late_share": None if objective_s is None else waits.late_share(),
         "arrivals": mean["arrivals"],
         "dropped": mean["dropped"],
         "unfinished": mean["unfinished"],
         "out_of_budget_share": mean["out_of_budget"],
         "scaling_actions": mean["changes"],
     }
-    length = int(totals["steps"][0])
-    return Score(returns, figures, {name: line[:length].cpu().numpy() for name, line in result.timeline.items()})
+    return {name: None if values is None else values.cpu().numpy() for name, values in figures.items()}
+
+
+def meets_objective(figures: dict[str, Any], objective_s: float, is_classic: bool) -> Any:
+    """A fleet that drops over 5% of its requests, or runs out of money, misses whatever its waits."""
+    in_time = (figures["wait_p95_s"] <= objective_s) & (figures["dropped"] <= 0.05 * figures["arrivals"])
+    return in_time & (is_classic | (figures["out_of_budget_share"] == 0))
 
 
 def half_width(samples: np.ndarray, scenario: Scenario) -> float | None:
-    """Of the mean's 95% interval. An exact replay of a whole span has no sampling error; one random draw has no estimate."""
+    """Of the mean's 95% interval. An exact replay of a span has no sampling error; one random draw has no estimate."""
     if len(samples) == 1:
         return None if scenario.model.workload.is_random or scenario.params.is_classic else 0.0
     return float(stats.t.ppf(0.975, len(samples) - 1) * samples.std(ddof=1) / math.sqrt(len(samples)))
+
+
+def _scores(scenario: Scenario, result: Rollout, objective_s: float | None) -> list[Score]:
+    columns, scores = figures_of(scenario, result, objective_s), []
+    for row, returns in enumerate(torch.atleast_2d(result.totals["return"]).cpu().numpy()):
+        figures: dict[str, Any] = {
+            name: None if values is None else float(values[row]) for name, values in columns.items()
+        }
+        figures = {"return_mean": figures["return_mean"], "return_ci95": half_width(returns, scenario)} | figures
+        figures["meets_objective"] = (
+            None if objective_s is None else meets_objective(figures, objective_s, scenario.params.is_classic)
+        )
+        timeline = {}
+        if result.timeline is not None:
+            lines = result.timeline[: int(result.totals["steps"][row, 0]), :, row].T.cpu().numpy()
+            timeline = dict(zip(TIMELINE, lines, strict=True))
+        scores.append(Score(returns, figures, timeline))
+    return scores
+
+
+class _Abreast:
+    """Gives each policy its own rows of the batch."""
+
+    def __init__(self, policies: Sequence[tuple[Policy, int]]) -> None:
+        self.policies = policies
+        self.reads_features = any(getattr(policy, "reads_features", True) for policy, _ in policies)
+
+    def __call__(self, obs: Observation) -> Tensor:
+        actions, first = [], 0
+        for policy, rows in self.policies:
+            own = first if rows == 1 else slice(first, first + rows)
+            actions.append(policy({key: value[own] for key, value in obs.items()}).reshape(rows, -1))
+            first += rows
+        return torch.cat(actions)

@@ -5,7 +5,7 @@ import torch
 from scipy import optimize, sparse
 
 from gpusim.errors import GpusimError
-from gpusim.sim.params import Params
+from gpusim.sim.params import UNSERVED_PRICE_FACTOR, Params
 
 PIECE_STEPS = 30_000  # longer spans are solved in pieces, each from a free start, which only loosens the bound
 
@@ -14,7 +14,7 @@ def hindsight_bound(params: Params, offered: np.ndarray, arrivals: np.ndarray, w
     """offered, arrivals [warm_up + steps, draws] -> [draws], for a fleet."""
     bounds = []
     for draw in range(offered.shape[1]):
-        own = params._replace(**{k: float(v[draw]) for k, v in params._asdict().items() if isinstance(v, torch.Tensor)})
+        own = Params._make(float(value[draw]) if isinstance(value, torch.Tensor) else value for value in params)
         work = offered[warm_up:, draw]
         if params.jobs is not None:
             bounds.append(own.job_revenue * arrivals[warm_up:, draw].sum() - _least_batch_cost(own, work))
@@ -35,7 +35,7 @@ def _least_fluid_cost(params: Params, work: np.ndarray, is_last: bool) -> float:
     steps, price = len(work), float(params.gpu_price)
     load = work / params.slots  # in GPU-steps, as are backlog and drops
     jobs = params.slots / params.job_work  # in one GPU-step
-    unserved = price + jobs * float(params.job_revenue)
+    unserved = UNSERVED_PRICE_FACTOR * price + jobs * float(params.job_revenue)
 
     backlog_cost = np.full(steps, jobs * float(params.wait_penalty))
     backlog_cost[-1] += unserved * is_last

@@ -35,5 +35,4 @@ def summarise(
             "span_s": scenario.steps * scenario.params.step_s,
             "warm_up_s": scenario.warm_up * scenario.params.step_s,
         },
-        "warnings": list(scenario.model.workload.notes),
     }

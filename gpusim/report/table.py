@@ -6,7 +6,7 @@ from typing import Any
 Figures = dict[str, Any]
 
 
-def table_rows(summary: dict[str, Any]) -> list[list[str]]:
+def table_rows(summary: dict[str, Any], wide: bool = False) -> list[list[str]]:
     """A header, then a row for each policy. Columns that say nothing here are left out."""
     policies, reference = summary["policies"], summary["reference"]
     per_episode = summary["scored"]["per"] == "episode"
@@ -20,12 +20,18 @@ def table_rows(summary: dict[str, Any]) -> list[list[str]]:
         ("of optimum", any_has("share_of_optimum"), lambda p: f"{p['share_of_optimum']:.1%}"),
         ("from bound", any_has("gap_to_bound"), lambda p: f"{p['gap_to_bound']:.1%}"),
         ("GPU cost", not per_episode, lambda p: number(p["cost"])),
+        ("per 30 days", wide and not per_episode, lambda p: number(p["cost_per_30_days"])),
+        ("GPU-hours", wide and not per_episode, lambda p: number(p["gpu_hours"])),
         ("in use", not per_episode, lambda p: f"{p['utilisation']:.0%}"),
-        ("p95 wait", not per_episode, lambda p: f"{number(p['wait_p95_s'])} s"),
+        ("mean wait", wide, lambda p: f"{number(p['wait_mean_s'])} s"),
+        ("p50 wait", wide, lambda p: f"{number(p['wait_p50_s'])} s"),
+        ("p95 wait", wide or not per_episode, lambda p: f"{number(p['wait_p95_s'])} s"),
+        ("p99 wait", wide, lambda p: f"{number(p['wait_p99_s'])} s"),
         ("late", any_has("late_share"), lambda p: f"{p['late_share']:.1%}"),
         ("dropped", any_has("dropped"), lambda p: number(p["dropped"])),
         ("out of budget", per_episode or any_has("out_of_budget_share"), lambda p: f"{p['out_of_budget_share']:.0%}"),
         ("unserved", True, lambda p: number(p["unfinished"])),
+        ("scalings", wide, lambda p: number(p["scaling_actions"])),
     ]
     shown = [(title, cell) for title, wanted, cell in columns if wanted]
     rows = [[name, *(cell(figures) for _, cell in shown)] for name, figures in policies.items()]

@@ -1,21 +1,152 @@
-"""Settings of the rule-based autoscalers."""
+"""Settings of the rule-based autoscalers: upstream's names in snake case, upstream's defaults, times in seconds.
+
+Targets and replica limits that are unset follow the env: 70% of a GPU's slots, and env.min_gpus to env.max_gpus.
+"""
 
 from dataclasses import field
+from typing import Annotated, Literal
 
-from gpusim.settings.fields import Whole, settings
+from pydantic import Field
+
+from gpusim.settings.fields import Count, NonNegative, Positive, Share, Whole, settings
+
+Signal = Literal["waiting", "running", "concurrency", "arrival_rate", "utilisation"]
+Window = Annotated[int, Field(ge=0, le=3600)]
+Replicas = Annotated[int, Field(ge=0, lt=2**31)]
 
 
 @settings
 class StaticSettings:
-    gpus: Whole | None = None  # unset: the best size on the fit part
+    gpus: Replicas | None = None  # unset: the best size on the fit part
 
 
 @settings
 class QueueSettings:
-    extra_gpus: int | None = None  # beyond those that the queue needs; unset: the best on the fit part
+    extra_gpus: Replicas | None = None  # beyond those that the queue needs; unset: the best on the fit part
+
+
+@settings
+class Metric:
+    signal: Signal = "concurrency"
+    type: Literal["AverageValue", "Value", "Pods"] = "AverageValue"
+    aggregate: Literal["sum", "mean"] = "sum"  # over ready replicas
+    target: Annotated[float, Field(ge=0.001)] | None = None
+    activation_threshold: NonNegative = 0.0  # KEDA only
+
+
+@settings
+class ScalingPolicy:
+    type: Literal["Pods", "Percent"]
+    value: Annotated[int, Field(gt=0, lt=2**31)]
+    period_seconds: Annotated[int, Field(gt=0, le=1800)]
+
+
+@settings
+class ScalingRules:
+    stabilization_window_seconds: Window | None = None  # unset: 0 up, 300 down
+    select_policy: Literal["Max", "Min", "Disabled"] = "Max"
+    tolerance: NonNegative = 0.1
+    policies: tuple[ScalingPolicy, ...] = ()  # empty: Kubernetes' defaults
+
+
+@settings
+class Behavior:
+    scale_up: ScalingRules = field(default_factory=ScalingRules)
+    scale_down: ScalingRules = field(default_factory=ScalingRules)
+
+
+@settings
+class HpaSettings:
+    min_replicas: Replicas | None = None
+    max_replicas: Replicas | None = None
+    metric: Metric = field(default_factory=Metric)
+    other_metrics: tuple[Metric, ...] = ()
+    behavior: Behavior | None = None  # Kubernetes runs another algorithm when there is none
+
+    @property
+    def metrics(self) -> tuple[Metric, ...]:
+        return (self.metric, *self.other_metrics)
+
+
+@settings
+class KedaSettings:
+    min_replica_count: Replicas | None = None
+    max_replica_count: Replicas | None = None
+    idle_replica_count: Literal[0] | None = None
+    polling_interval: Count = 30
+    cooldown_period: Whole = 300
+    initial_cooldown_period: Whole = 0
+    metric: Metric = field(default_factory=Metric)
+    other_metrics: tuple[Metric, ...] = ()
+    behavior: Behavior | None = None
+
+    @property
+    def hpa(self) -> HpaSettings:
+        """The HPA that KEDA creates."""
+        return HpaSettings(
+            min_replicas=max(1, self.min_replica_count or 0),
+            max_replicas=self.max_replica_count,
+            metric=self.metric,
+            other_metrics=self.other_metrics,
+            behavior=self.behavior,
+        )
+
+
+@settings
+class KpaSettings:
+    min_scale: Replicas | None = None
+    max_scale: Replicas | None = None
+    metric: Literal["concurrency", "rps"] = "concurrency"
+    target: Positive | None = None
+    container_concurrency: Whole = 0
+    target_utilization_percentage: Annotated[float, Field(ge=1, le=100)] = 70.0
+    window: Annotated[float, Field(ge=6, le=3600)] = 60.0
+    panic_window_percentage: Annotated[float, Field(ge=1, le=100)] = 10.0
+    panic_threshold_percentage: Annotated[float, Field(ge=110, le=1000)] = 200.0
+    scale_down_delay: Annotated[float, Field(ge=0, le=3600)] = 0.0
+    activation_scale: Count = 1
+    scale_to_zero_pod_retention_period: NonNegative = 0.0
+    max_scale_up_rate: Annotated[float, Field(gt=1)] = 1000.0
+    max_scale_down_rate: Annotated[float, Field(gt=1)] = 2.0
+    enable_scale_to_zero: bool = True
+    scale_to_zero_grace_period: NonNegative = 30.0
+
+
+@settings
+class RayServeSettings:
+    min_replicas: Replicas | None = None
+    max_replicas: Replicas | None = None
+    target_ongoing_requests: Positive | None = None
+    upscale_delay_s: NonNegative = 30.0
+    downscale_delay_s: NonNegative = 600.0
+    downscale_to_zero_delay_s: NonNegative | None = None
+    look_back_period_s: Annotated[float, Field(gt=0, le=3600)] = 30.0
+    aggregation_function: Literal["mean", "max", "min"] = "mean"
+    upscaling_factor: Positive = 1.0
+    downscaling_factor: Positive = 1.0
+
+
+@settings
+class PredictiveSettings:
+    min_gpus: Replicas | None = None
+    smoothing_s: Positive = 30.0  # of the load
+    trend_s: Positive = 900.0  # over which its slope is measured
+    trend_share: Share = 0.5  # of the slope that the forecast believes
+    headroom: Annotated[float, Field(gt=-1)] = 0.15  # share of the forecast
+    spare_gpus: NonNegative = 0.0
+    backlog_s: Positive = 600.0  # to clear the backlog in
+    release_s: Positive = 300.0  # time constant of scaling down
+
+
+Rule = StaticSettings | QueueSettings | HpaSettings | KedaSettings | KpaSettings | RayServeSettings | PredictiveSettings
 
 
 @settings
 class RuleSettings:
     static: StaticSettings = field(default_factory=StaticSettings)
     queue: QueueSettings = field(default_factory=QueueSettings)
+    hpa: HpaSettings = field(default_factory=HpaSettings)
+    keda: KedaSettings = field(default_factory=KedaSettings)
+    kpa: KpaSettings = field(default_factory=KpaSettings)
+    ray_serve: RayServeSettings = field(default_factory=RayServeSettings)
+    predictive: PredictiveSettings = field(default_factory=PredictiveSettings)

@@ -1,12 +1,14 @@
 """The settings of a whole command."""
 
 from dataclasses import field
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from gpusim.settings.agent import AgentSettings, BufferSettings, DQNSettings
 from gpusim.settings.env import EnvSettings
 from gpusim.settings.fields import Count, NonNegative, Positive, Whole, settings
-from gpusim.settings.rules import RuleSettings
+from gpusim.settings.rules import RuleSettings, Signal
 from gpusim.settings.workload import WorkloadSettings
 
 
@@ -32,6 +34,11 @@ class ObjectiveSettings:
 
 
 @settings
+class TuneSettings:
+    candidates: Annotated[int, Field(ge=4, le=2**20)] = 1024  # settings tried for each autoscaler
+
+
+@settings
 class RecordSettings:
     policy: str = "optimal"
     steps: Count = 512
@@ -46,6 +53,8 @@ class RunSettings:
     resume: str | None = None
     split: Literal["test", "all"] = "test"
     policies: tuple[str, ...] | None = None
+    current: str | None = None  # the YAML of the autoscaler that runs today
+    current_signal: Signal | tuple[Signal, ...] | None = None  # what its metrics measure
 
     env: EnvSettings = field(default_factory=EnvSettings)
     workload: WorkloadSettings = field(default_factory=WorkloadSettings)
@@ -55,4 +64,5 @@ class RunSettings:
     eval: EvalSettings = field(default_factory=EvalSettings)
     slo: ObjectiveSettings = field(default_factory=ObjectiveSettings)
     rules: RuleSettings = field(default_factory=RuleSettings)
+    tune: TuneSettings = field(default_factory=TuneSettings)
     record: RecordSettings = field(default_factory=RecordSettings)

@@ -34,15 +34,14 @@ class ClusterEnv(VecEnv):
     device: torch.device
 
     def __init__(self, model: Model, num_envs: int, runtime: Runtime, seed: int = 0) -> None:
-        params = model.params
-        words = 64 + 4 * params.cold_start + (0 if params.jobs is None else 10 * params.max_gpus)
-        require_memory(4 * words * num_envs, runtime.device, f"env.num_envs={num_envs}", "use fewer clusters")
+        size = model.params.working_bytes * num_envs
+        require_memory(size, runtime.device, f"env.num_envs={num_envs}", "use fewer clusters")
         self.model, self.num_envs, self.device = model, num_envs, runtime.device
         self.max_episode_length = model.longest_episode
         self.cfg = {"num_envs": num_envs, "seed": seed}
         self._runtime = runtime
         self._source = Source(model, num_envs, runtime.generator(seed, "env"), self.device)
-        self._advance = runtime.unit(self._transition, eager_s=3e-4 + 5e-10 * words * num_envs)
+        self._advance = runtime.unit(self._transition, eager_s=3e-4 + 1e-10 * size)
         self.reset()
 
     def reset(self, seed: int | None = None) -> TensorDict:
@@ -130,7 +129,7 @@ class ClusterEnv(VecEnv):
     def _params(self, drawn: dict[str, Any]) -> Params:
         return self.model.params._replace(**drawn) if drawn else self.model.params
 
-    def _pack(self, obs: dict[str, Tensor]) -> TensorDict:
+    def _pack(self, obs: dict[Any, Any]) -> TensorDict:
         # The checked constructor would cost more than the whole compiled step of a few thousand clusters.
         return TensorDict._new_unsafe(obs, batch_size=torch.Size([self.num_envs]), device=self.device, nested=False)
 

@@ -14,6 +14,7 @@ from gpusim.workloads.sizes import JobList, RequestShape
 from gpusim.workloads.workload import Workload
 
 HOUR_S = 3600.0
+UNSERVED_PRICE_FACTOR = 2.0  # undone work costs what a half-idle fleet would have paid to do it
 Value = float | Tensor  # the same for all clusters, or float64 [clusters]
 
 
@@ -43,6 +44,11 @@ class Params(NamedTuple):
     @property
     def has_budget(self) -> bool:
         return isinstance(self.initial_budget, Tensor) or self.initial_budget != math.inf
+
+    @property
+    def working_bytes(self) -> int:
+        """Roughly what one cluster needs during a step."""
+        return 256 + 16 * self.cold_start + (0 if self.jobs is None else 40 * self.max_gpus)
 
     @property
     def job_work(self) -> float:
@@ -95,7 +101,7 @@ def build_model(env: EnvSettings, workload: Workload, device: torch.device, scal
             "the queue could outgrow 32-bit counts; lower env.job_arrival_rate, env.max_steps or env.step_s"
         )
     params = Params(
-        **{name: _value(value, env.num_envs, device) for name, value in values.items()},  # type: ignore[arg-type]
+        **{name: _value(value, env.num_envs, device) for name, value in values.items()},
         step_s=env.step_s,
         cold_start=math.ceil(env.cold_start_s / env.step_s - 1e-9),
         slots=env.slots_per_gpu,

@@ -66,7 +66,7 @@ def choose_columns(table: Table, settings: WorkloadSettings, findings: Findings)
     time, clock = _time_columns(table, settings)
     rest = [name for name in table.names if name not in (time, clock)]
     numeric = [name for name in rest if is_numeric(table.sample[name])]
-    sizes = {}
+    sizes: dict[str, str] = {}
     for role, pattern in _NAMES.items():
         given = getattr(settings, f"{role}_column")
         found = [name for name in rest if _is_named(name, pattern)] if given is None else [_named(table, given, role)]

@@ -1,0 +1,101 @@
+"""Reading a YAML mapping while keeping track of what was not read."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from decimal import Decimal, InvalidOperation
+from typing import Any
+
+from gpusim.errors import GpusimError
+
+Path = tuple[str | int, ...]
+_SUFFIXES = {
+    "n": "1e-9",
+    "u": "1e-6",
+    "m": "1e-3",
+    "": "1",
+    "k": "1e3",
+    "M": "1e6",
+    "G": "1e9",
+    "Ki": "1024",
+    "Mi": "1048576",
+}
+_DURATION_UNITS = {"ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0}
+
+
+@dataclass(frozen=True)
+class Fields:
+    node: Any
+    path: Path = ()
+    used: set[Path] = field(default_factory=set)  # shared with every child
+
+    def __getitem__(self, key: str) -> "Fields":
+        if self.node is not None and not isinstance(self.node, dict):
+            raise GpusimError(f"{self.name} should hold fields such as {key}; check its indentation")
+        return Fields((self.node or {}).get(key), (*self.path, key), self.used)
+
+    def __iter__(self) -> Iterator["Fields"]:
+        if self.node is not None and not isinstance(self.node, list):
+            raise GpusimError(f"{self.name} should be a list; start each entry with '- '")
+        return (Fields(item, (*self.path, index), self.used) for index, item in enumerate(self.node or ()))
+
+    def __bool__(self) -> bool:
+        return self.node is not None
+
+    @property
+    def name(self) -> str:
+        return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in self.path).lstrip(".")
+
+    def take(self, convert: Callable[[Any], Any] = lambda value: value) -> Any:
+        self.used.add(self.path)
+        try:
+            return None if self.node is None else convert(self.node)
+        except (ValueError, TypeError, InvalidOperation):
+            raise GpusimError(
+                f"{self.name} is {self.node!r}, which is not a valid {convert.__name__}; correct it"
+            ) from None
+
+    def children(self) -> list["Fields"]:
+        if isinstance(self.node, dict):
+            return [Fields(value, (*self.path, str(key)), self.used) for key, value in self.node.items()]
+        return list(self) if isinstance(self.node, list) else []
+
+    def ignored(self) -> list[str]:
+        """The outermost fields of which nothing was read."""
+        if self.path in self.used:
+            return []
+        if self.path and not any(path[: len(self.path)] == self.path for path in self.used):
+            return [self.name]
+        return [name for child in self.children() for name in child.ignored()]
+
+
+def present(**values: Any) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def quantity(value: Any) -> float:
+    """A Kubernetes quantity, such as 200m."""
+    match = re.fullmatch(rf"([-+.\deE]+?)({'|'.join(_SUFFIXES)})", str(value).strip())
+    if not match:
+        raise ValueError(value)
+    return float(Decimal(match[1]) * Decimal(_SUFFIXES[match[2]]))
+
+
+def as_quantity(value: float) -> str:
+    return f"{value:.0f}" if value % 1 == 0 else f"{round(value * 1000)}m"
+
+
+def duration(value: Any) -> float:
+    """A Go duration, such as 1m30s, in seconds."""
+    text, piece = str(value).strip(), r"([\d.]+)(ms|s|m|h)"
+    if not re.fullmatch(rf"0|({piece})+", text):
+        raise ValueError(value)
+    return sum(float(number) * _DURATION_UNITS[unit] for number, unit in re.findall(piece, text))
+
+
+def as_number(value: float) -> str:
+    return f"{value:.12g}"
+
+
+def camel_case(name: str) -> str:
+    return re.sub(r"[-_](\w)", lambda match: match[1].upper(), name)

@@ -1,0 +1,52 @@
+"""What a result rests on, in words."""
+
+from gpusim.report.table import duration
+from gpusim.settings.fields import PerCluster, extremes
+from gpusim.settings.run import RunSettings
+
+_MODELS = {
+    "classic": "The classic model: a job takes one step on one slot, and running out of budget ends the episode.",
+    "inference": "Requests share slots and queue as a fluid, first come first served. Waits shorter than a step are estimates.",
+    "batch": "Jobs hold whole GPUs and start in strict order, with no backfill. Durations are rounded to whole steps.",
+}
+
+
+def assumptions(settings: RunSettings, warm_up_s: float) -> dict[str, str]:
+    env, workload = settings.env, settings.workload
+    source = workload.path or f"built-in '{workload.kind}' at a mean rate of {_shown(env.job_arrival_rate)}"
+    price = (
+        f"{_shown(env.gpu_step_price)} a GPU-step"
+        if env.gpu_hour_price is None
+        else f"{_shown(env.gpu_hour_price)} a GPU-hour"
+    )
+    penalty = (
+        f"{_shown(env.wait_step_penalty)} a waiting job-step"
+        if env.wait_hour_penalty is None
+        else f"{_shown(env.wait_hour_penalty)} a waiting job-hour"
+    )
+    rows = {
+        "Model": _MODELS[env.kind],
+        "Load": source + (f", scaled {workload.scale:g}x" if workload.scale != 1 else ""),
+        "Fleet": f"{env.min_gpus} to {env.max_gpus or 'any number of'} GPUs, {env.slots_per_gpu} slot(s) each, one GPU a replica",
+        "Time": f"{env.step_s:g} s a step; {env.cold_start_s:g} s cold start, rounded up to whole steps and billed",
+        "Prices": f"{price}; {penalty}; {_shown(env.job_revenue)} revenue a job",
+        "Budget": "none" if env.initial_budget is None else _shown(env.initial_budget),
+        "Seed": str(settings.seed),
+    }
+    if env.kind != "classic":
+        part = "the last 30%" if workload.test_days is None else f"the last {workload.test_days:g} days"
+        scored = (
+            f"{part}, after {duration(warm_up_s)} of warm-up"
+            if settings.split == "test"
+            else "the whole span, fit part included"
+        )
+        rows["Scored on"] = f"{scored}. Dropped and unfinished work is charged at twice the GPU price."
+        rows["Left out"] = (
+            "Metric scrape delays, node provisioning, failures, and any slowdown of a GPU as its slots fill."
+        )
+    return rows
+
+
+def _shown(value: PerCluster) -> str:
+    low, high = extremes(value)
+    return f"{low:g}" if low == high else f"{low:g} to {high:g}"

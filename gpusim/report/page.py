@@ -1,0 +1,53 @@
+"""Self-contained HTML pages, which open offline."""
+
+from typing import Any
+
+import jinja2
+import numpy as np
+from markupsafe import Markup
+from plotly.offline import get_plotlyjs
+
+from gpusim import __version__
+from gpusim.report import charts
+from gpusim.report.assumptions import assumptions
+from gpusim.report.table import caption, duration, number, table_rows
+from gpusim.settings.run import RunSettings
+from gpusim.workloads.trace import Bins
+
+
+def results_page(
+    summary: dict[str, Any], timelines: dict[str, dict[str, np.ndarray]], curves: dict[str, Any], settings: RunSettings
+) -> str:
+    recommended = summary.get("recommended", {})
+    names = sorted(timelines, key=lambda name: name != recommended.get("policy"))
+    figures = {"frontier": charts.frontier(summary)}
+    if curves:
+        figures["curves"] = charts.learning_curves(curves, summary["optimum"])
+    return _render(
+        "results.html",
+        summary=summary,
+        recommended=recommended,
+        rows=table_rows(summary, wide=True),
+        caption=caption(summary),
+        figures=figures,
+        timeline_names=names,
+        timelines=[charts.timeline(timelines[name], settings.env.step_s, len(names)) for name in names],
+        assumptions=assumptions(settings, summary["scored"]["warm_up_s"]),
+        warnings=summary["warnings"],
+    )
+
+
+def load_page(description: dict[str, Any], bins: Bins) -> str:
+    headline = f"{number(description['total_arrivals'])} arrivals over {duration(description['span_s'])}"
+    figures = {"load": charts.load(bins.edges, bins.counts)}
+    return _render(
+        "load.html", headline=headline, description=description, figures=figures, warnings=description["warnings"]
+    )
+
+
+def _render(template: str, **values: Any) -> str:
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader("gpusim.report"), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    pages.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    return pages.get_template(template).render(plotly=Markup(get_plotlyjs()), version=__version__, **values)

@@ -1,0 +1,116 @@
+"""What the figures amount to, in sentences. The first is the recommendation."""
+
+from typing import Any
+
+from gpusim.report.table import number
+
+Summary = dict[str, Any]
+
+
+def verdict(summary: Summary) -> list[str]:
+    sentences = _of_tuning(summary) if "recommended" in summary else _of_comparison(summary)
+    for system, tuning in summary["tuning"].items():
+        scored = summary["policies"][f"{system}_tuned"]
+        if tuning["fit"]["meets_objective"] and not scored["meets_objective"]:
+            sentences.append(
+                f"{system}_tuned met the objective on the fit days (p95 {_seconds(tuning['fit'])}) but misses it on "
+                f"{_days(summary)} (p95 {_seconds(scored)})."
+            )
+    return sentences
+
+
+def _of_tuning(summary: Summary) -> list[str]:
+    choice, objective = summary["recommended"], summary["objective_p95_wait_s"]
+    figures, fit = summary["policies"][choice["policy"]], summary["tuning"][choice["system"]]["fit"]
+    what = f"{choice['system']} with the settings in {choice['file']}"
+    outcome = f"on {_days(summary)} it {_outcome(figures)}{_against_reference(summary, choice['policy'])}"
+    if objective is not None and not fit["meets_objective"]:
+        first = f"No setting met a p95 wait of {objective:g} s on the fit days; the nearest is {what}: {outcome}."
+    elif objective is not None and not figures["meets_objective"]:
+        first = (
+            f"The cheapest choice on the fit days is {what}, but it misses the {objective:g} s objective: {outcome}."
+        )
+    else:
+        first = f"Run {what}: {outcome}."
+    sentences = [first]
+    if objective is not None and not figures["meets_objective"]:
+        if passing := [name for name, each in summary["policies"].items() if each["meets_objective"]]:
+            cheapest = min(passing, key=lambda name: _bill(summary["policies"][name]))
+            sentences.append(f"In hindsight, the cheapest that meets it on {_days(summary)} is {cheapest}.")
+    for case, stressed in choice["stress"].items():
+        misses = ", and misses the objective" if stressed["meets_objective"] is False else ""
+        sentences.append(f"With {case} it {_outcome(stressed)}{misses}.")
+    return sentences
+
+
+def _of_comparison(summary: Summary) -> list[str]:
+    policies, objective, agent = summary["policies"], summary["objective_p95_wait_s"], summary.get("agent")
+    rivals = [name for name in policies if name != "optimal"] or ["optimal"]
+    if summary["scored"]["per"] == "span":
+        rivals = [name for name in rivals if not policies[name]["out_of_budget_share"]] or rivals
+    if objective is None:
+        best = max(rivals, key=lambda name: policies[name]["return_mean"])
+        first = f"{best} has the best return{' short of the optimum' if 'optimal' in set(policies) - {best} else ''}: "
+        first += number(policies[best]["return_mean"])
+        if share := policies[best]["share_of_optimum"]:
+            first += f", {share:.1%} of the optimum"
+    elif passing := [name for name in rivals if policies[name]["meets_objective"]]:
+        best = min(passing, key=lambda name: _bill(policies[name]))
+        first = f"{best} is the cheapest with a p95 wait within {objective:g} s: it {_outcome(policies[best])}"
+    else:
+        best = min(rivals, key=lambda name: policies[name]["wait_p95_s"])
+        first = f"No policy meets a p95 wait of {objective:g} s; the nearest, {best}, {_outcome(policies[best])}"
+    sentences = [f"{first}{_against_reference(summary, best) if summary['reference'] == 'current' else ''}."]
+    if agent is not None and best != agent:
+        sentences.append(f"The learned policy, {agent}, loses to {best}.")
+    if unclear := [name for name in rivals if name != best and _within_noise(summary, best, name)]:
+        sentences.append(
+            f"The difference in return between {best} and {', '.join(unclear)} is within its 95% interval."
+        )
+    return sentences
+
+
+def _within_noise(summary: Summary, first: str, second: str) -> bool:
+    """Paired intervals exist against the reference alone."""
+    if summary["reference"] not in (first, second):
+        return False
+    figures = summary["policies"][first if second == summary["reference"] else second]
+    return bool(figures["difference_ci95"]) and abs(figures["difference"]) <= figures["difference_ci95"]
+
+
+def _outcome(figures: dict[str, Any]) -> str:
+    monthly = figures["cost_per_30_days"]
+    cost = f"{number(figures['cost'])} an episode" if monthly is None else f"{number(monthly)} per 30 days"
+    broke = ", and runs out of budget" if monthly is not None and figures["out_of_budget_share"] else ""
+    return f"costs {cost} with a p95 wait of {_seconds(figures)}{broke}"
+
+
+def _against_reference(summary: Summary, name: str) -> str:
+    """On what was optimised: the bill under an objective, and otherwise the return."""
+    reference, policies = summary["reference"], summary["policies"]
+    ours, theirs = policies[name], policies[reference]
+    label = "your current policy" if reference == "current" else f"default {reference}"
+    if name == reference or not (_bill(theirs) and theirs["return_mean"]):
+        return ""
+    if summary["objective_p95_wait_s"] is not None:
+        change, misses = (
+            _bill(ours) / _bill(theirs) - 1,
+            "" if theirs["meets_objective"] else " (which misses the objective)",
+        )
+        return f", {abs(change):.1%} {'more' if change > 0 else 'less'} than {label}{misses}"
+    change = ours["difference"] / abs(theirs["return_mean"])
+    if theirs["return_mean"] > 0:
+        return f", for a return {abs(change):.1%} {'above' if change >= 0 else 'below'} that of {label}"
+    return f", {abs(change):.1%} {'less' if change >= 0 else 'more'} in GPUs and waiting together than {label}"
+
+
+def _bill(figures: dict[str, Any]) -> float:
+    return float(figures["cost"] + (figures["unserved_cost"] or 0))
+
+
+def _seconds(figures: dict[str, Any]) -> str:
+    return f"{number(figures['wait_p95_s'])} s"
+
+
+def _days(summary: Summary) -> str:
+    return "the test days" if summary["scored"]["split"] == "test" else "all days, fit days included,"
