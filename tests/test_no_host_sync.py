@@ -1,5 +1,7 @@
 """On the meta device, reading a value raises. The modes below also reject CPU tensors and what would sync on CUDA."""
 
+import random
+
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
@@ -7,7 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from gpusim.agents.learner import Task
+from gpusim.autoscalers.catalogue import build
 from gpusim.training.learners import build_learner
+from tests.autoscalers.random_settings import SYSTEMS, random_settings
 from tests.helpers import problem
 
 
@@ -52,6 +56,20 @@ def test_step_add_sample_and_update_stay_on_the_device(overrides):
             learner.advance(progress)
         learner.buffer.sample(4)
     assert learner.agent.updates > 0
+
+
+@pytest.mark.parametrize("system", SYSTEMS)
+def test_autoscalers_stay_on_the_device(system, monkeypatch):
+    built = problem("env=inference", "device=meta", "env.num_envs=8", "env.step_s=5")
+    env, rng = built.make_env(built.runtime), random.Random(0)
+    with monkeypatch.context() as patch:  # set-up reads the longest window from the device
+        patch.setattr(torch.Tensor, "__int__", lambda _: 9)
+        policy = build([random_settings(system, rng) for _ in range(8)], built.model.params, env.device, (8,))
+    obs = env.reset()
+    with NoTensorsFromTheHost(), OnlyOnDevice():
+        for _ in range(2):
+            obs, *_ = env.step(policy(obs))
+    assert obs["active_gpus"].is_meta
 
 
 @pytest.mark.parametrize(

@@ -23,9 +23,14 @@ class DQNAgent(OffPolicyAgent):
         self.settings, self.levels = settings, levels
         with seeded_weights(seed):
             self.actor = Actor(Architecture(num_features, 1 + levels, settings.hidden, "levels")).to(runtime.device)
-        self.target = copy.deepcopy(self.actor.network).requires_grad_(False)
+        self.target = copy.deepcopy(self.actor).requires_grad_(False)
         self.optimiser = Adam(self.actor.parameters(), settings.learning_rate)
         self._update = runtime.unit(self._gradient_step)
+
+    @property
+    def deployed(self) -> Actor:
+        """The target is an average of recent weights, so its greedy action does not flip with every update."""
+        return self.target
 
     def explore(self, features: Tensor, progress: float) -> Tensor:
         settings = self.settings
@@ -42,11 +47,11 @@ class DQNAgent(OffPolicyAgent):
     def _gradient_step(self, batch: Batch) -> Tensor:
         with torch.no_grad():
             best = self.actor.network(batch.next_features)[:, 1:].argmax(1, keepdim=True)
-            target = batch.returns + batch.discounts * _value_of(self.target(batch.next_features), best)
+            target = batch.returns + batch.discounts * _value_of(self.target.network(batch.next_features), best)
         value = _value_of(self.actor.network(batch.features), self.actor.level_of(batch.actions))
         loss = functional.mse_loss(value, target)
         self.optimiser.minimise(loss)
-        follow(self.target, self.actor.network, self.settings.target_rate)
+        follow(self.target, self.actor, self.settings.target_rate)
         return loss.detach()
 
 

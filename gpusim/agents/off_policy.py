@@ -36,6 +36,11 @@ class OffPolicyAgent(nn.Module, ABC):
         self.generator = runtime.generator(seed, "agent")
         self.updates = 0
 
+    @property
+    def deployed(self) -> Actor:
+        """The actor that is scored and saved."""
+        return self.actor
+
     @abstractmethod
     def explore(self, features: Tensor, progress: float) -> Tensor:
         """features [N, F] -> actions [N, 1] to collect with."""
@@ -77,7 +82,7 @@ class OffPolicyAgent(nn.Module, ABC):
 class OffPolicyLearner:
     def __init__(self, task: Task, agent: OffPolicyAgent, capacity: int) -> None:
         self.task, self.agent = task, agent
-        self.policy = LearnedPolicy(agent.actor, task.codec)
+        self.policy = LearnedPolicy(agent.deployed, task.codec)
         env = task.env
         self._obs = env.get_observations()
         self.buffer = ReplayBuffer(
@@ -94,6 +99,7 @@ class OffPolicyLearner:
                 agent.learn_from(self.buffer, self.task.discount, 1, agent.common.n_steps)
             obs, actions, *_ = self.buffer.sample(agent.common.batch_size)
             agent.optimiser.minimise(agent.actor.cloning_loss(obs["policy"], actions))
+        agent.deployed.load_state_dict(agent.actor.state_dict())
 
     def advance(self, progress: float) -> int:
         task, agent, obs, settings = self.task, self.agent, self._obs, self.agent.common

@@ -1,6 +1,6 @@
 """Ray Serve's default autoscaling policy, as of 2.61."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ from gpusim.settings.rules import RayServeSettings
 from gpusim.sim.observation import Observation
 from gpusim.sim.params import Params
 
-_COMBINE = {"mean": torch.add, "max": torch.maximum, "min": torch.minimum}
+_COMBINE: dict[str, Callable[..., Tensor]] = {"mean": torch.add, "max": torch.maximum, "min": torch.minimum}
 
 
 class RayServe(Controller):

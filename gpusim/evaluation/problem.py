@@ -15,7 +15,7 @@ from gpusim.workloads.build import build_workload
 
 WARM_UP_S = {"inference": 3600.0, "batch": 7 * 86_400.0}
 FIT_EPISODES = 2048
-FIT_WINDOWS, SHORTEST_FIT_WINDOW_S = 16, 6 * 3600
+MOST_WINDOWS, SHORTEST_WINDOW_S = 16, 6 * 3600
 VALIDATION_EPISODES = {"classic": 2048, "inference": 64, "batch": 8}
 
 
@@ -46,16 +46,20 @@ class Problem:
     @cached_property
     def fit(self) -> Scenario:
         """Where the settings of rules are chosen."""
-        if self.model.params.is_classic:
-            return self._episodes("fit", FIT_EPISODES, "fit")
-        whole, step_s = self._span("fit", 1, "fit"), self.settings.env.step_s
-        windows = min(FIT_WINDOWS, int(whole.steps * step_s // SHORTEST_FIT_WINDOW_S))
-        if windows < 2 or self.model.params.jobs is not None or self.model.params.has_budget:
+        return self.quick("fit")
+
+    def quick(self, split: str) -> Scenario:
+        """One draw of a part. A request fleet forgets its past within a warm-up, so its windows run side by side."""
+        params = self.model.params
+        if params.is_classic:
+            return self._episodes(split, FIT_EPISODES, split)
+        whole, part = self._span(split, 1, split), self._part(split)
+        windows = min(MOST_WINDOWS, int(len(part) * params.step_s // SHORTEST_WINDOW_S))
+        if windows < 2 or params.jobs is not None or params.has_budget:
             return whole
-        # Time is serial, but a request fleet forgets its past within a warm-up, so windows can run side by side.
-        steps, warm_up = whole.steps // windows, self._warm_up_steps()
-        origins = torch.arange(windows, device=self.runtime.device) * steps + (whole.steps % windows - warm_up)
-        return replace(whole, draws=windows, steps=steps, warm_up=warm_up, origins=origins % whole.steps)
+        steps, warm_up = len(part) // windows, self._warm_up_steps()
+        origins = part.stop - torch.arange(1, windows + 1, device=self.runtime.device) * steps - warm_up
+        return replace(whole, draws=windows, steps=steps, warm_up=warm_up, origins=origins % part.stop)
 
     @cached_property
     def validation(self) -> Scenario:

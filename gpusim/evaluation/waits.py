@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad, threshold
 
 CARRIED = 128
 BINS_PER_E = 64  # histogram bins are 1.6% wide
@@ -92,7 +93,7 @@ class Waits:
         cuts = torch.cat([cohorts.level, done], 1).sort(1).values
         cohort = torch.searchsorted(cohorts.level, cuts).clamp_max(cohorts.level.shape[1] - 1)
         step = torch.searchsorted(done, cuts)
-        previous_cut = torch.nn.functional.pad(cuts[:, :-1], (1, 0))
+        previous_cut = pad(cuts[:, :-1], (1, 0))
         jobs = (cuts - torch.maximum(previous_cut, (cohorts.level - cohorts.jobs).gather(1, cohort))).clamp_min(0)
         self._record(self._now + step + 1 - cohorts.time.gather(1, cohort), jobs * (step < done.shape[1]))
         return torch.minimum(cohorts.jobs, cohorts.level - done[:, -1:]).clamp_min(0)
@@ -109,7 +110,7 @@ class Waits:
         return _Cohorts(level, time, jobs)
 
     def _record(self, wait: Tensor, jobs: Tensor, always_late: bool = False) -> None:
-        wait, jobs = wait.clamp_min(0).reshape(self.groups, -1), jobs.reshape(self.groups, -1)
+        wait, jobs = threshold(wait, SHORTEST, 0.0).reshape(self.groups, -1), jobs.reshape(self.groups, -1)
         index = (
             ((wait.float() / SHORTEST).clamp_min(0.5).log() * BINS_PER_E + 1).long().clamp(0, self._count.shape[1] - 1)
         )

@@ -8,7 +8,7 @@ from torch import Tensor
 from gpusim.sim.observation import Observation, margin_gpus, queue_gpus
 from gpusim.sim.params import Params, typical
 
-MAX_LEVELS = 33
+MAX_LEVELS = 45
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,9 @@ class Codec:
     queue_gpus: float
 
     @classmethod
-    def of(cls, params: Params, reach: float | None = None) -> "Codec":
-        reach = reach or (4.0 if params.is_classic else 1.5)
-        levels = 17
+    def of(cls, params: Params, reach: float = 1.0) -> "Codec":
+        reach *= 4.0 if params.is_classic else 1.5
+        levels = 25
         if params.is_classic:
             levels = min(2 * math.ceil(reach * math.sqrt(max(typical(params.arrival_rate), 1))) + 1, MAX_LEVELS)
         return cls(params.is_classic, reach, levels, params.slots, params.min_gpus, params.max_gpus, queue_gpus(params))

@@ -107,7 +107,8 @@ def timeline(lines: dict[str, np.ndarray], step_s: float, policies: int) -> Figu
         for key, (name, style) in styles.items()
     ]
     pooled = f"; each point is the peak of {stride * step_s:g} s" if stride > 1 else ""
-    layout = _layout(f"{unit} into the scored span{pooled}", "GPUs") | {"hovermode": "x unified"}
+    layout = _layout(f"{unit} into the scored span{pooled}", "GPUs")
+    layout["hovermode"] = "x unified"
     layout["xaxis"]["anchor"] = "y2"
     layout["yaxis2"] = layout["yaxis"] | {"title": {"text": "waiting"}, "domain": [0, 0.24], "rangemode": "nonnegative"}
     layout["yaxis"] |= {"domain": [0.3, 1], "rangemode": "tozero"}
@@ -115,7 +116,7 @@ def timeline(lines: dict[str, np.ndarray], step_s: float, policies: int) -> Figu
 
 
 def learning_curves(curves: dict[str, list[dict[str, float]]], optimum: float | None) -> Figure:
-    traces = [
+    traces: list[dict[str, Any]] = [
         {
             "x": [point["steps"] for point in curve],
             "y": [point["return_mean"] for point in curve],

@@ -15,7 +15,7 @@ class BufferSettings:
 @settings
 class LearnerSettings:
     hidden: tuple[Count, ...] = (64, 64)
-    reach: Positive | None = None  # how far an action moves the fleet from its anchor; unset: by the env
+    reach: Positive = 1.0  # how far an action can move the fleet from its anchor
     discount: Share | None = None  # unset: by the env
     learning_rate: Positive = 2e-3
     final_learning_rate_share: Share = 0.02
@@ -34,6 +34,7 @@ class OffPolicySettings(LearnerSettings):
 @settings
 class DQNSettings(OffPolicySettings):
     name: Literal["dqn"] = "dqn"
+    reach: Positive = 1.5  # more choices cost a discrete agent no precision
     initial_epsilon: Share = 0.3
     final_epsilon: Share = 0.05
 
@@ -71,6 +72,7 @@ class PPOSettings(LearnerSettings):
 @settings
 class BCSettings(LearnerSettings):
     name: Literal["bc"] = "bc"
+    reach: Positive = 1.5
     batch_size: Count = 512
 
 

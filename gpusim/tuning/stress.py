@@ -16,7 +16,7 @@ def stress(problem: Problem, rule: Rule) -> dict[str, dict[str, Any]]:
         "2x cold start": replace(settings, env=replace(settings.env, cold_start_s=2 * settings.env.cold_start_s)),
     }
     for name, changed in cases.items():
-        scenario = Problem.of(changed, quiet=True).scored
+        scenario = Problem.of(changed, quiet=True).quick(settings.split)
         results[name] = score(
             scenario, build([rule], scenario.params, scenario.runtime.device), settings.slo.p95_wait_s
         ).figures

@@ -71,9 +71,9 @@ def read_keda(document: Fields, signal_of: SignalChooser) -> KedaSettings:
     if not metrics:
         found = ", ".join(str(each["type"].node) for each in spec["triggers"]) or "none"
         raise GpusimError(f"its triggers ({found}) are not simulated; use one of {', '.join(_TRIGGERS)}")
+    given = present(**{key: spec[camel_case(key)].take() for key in _KEDA_KEYS})
     return KedaSettings(
-        **{"min_replica_count": 0, "max_replica_count": 100}
-        | present(**{key: spec[camel_case(key)].take() for key in _KEDA_KEYS}),
+        **present(min_replica_count=0, max_replica_count=100) | given,
         metric=metrics[0],
         other_metrics=tuple(metrics[1:]),
         behavior=_read_behavior(spec["advanced"]["horizontalPodAutoscalerConfig"]["behavior"]),
@@ -169,4 +169,4 @@ def _write_behavior(behavior: Behavior | None) -> dict[str, Any] | None:
             or None,
         )
 
-    return behavior and {"scaleUp": rules(behavior.scale_up), "scaleDown": rules(behavior.scale_down)}
+    return {"scaleUp": rules(behavior.scale_up), "scaleDown": rules(behavior.scale_down)} if behavior else None

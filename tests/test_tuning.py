@@ -1,0 +1,117 @@
+import json
+import math
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+
+from gpusim.autoscalers.catalogue import build
+from gpusim.evaluation.scores import score
+from gpusim.settings.rules import PredictiveSettings, StaticSettings
+from gpusim.tuning.search import tune
+from tests.autoscalers.test_manifests import HPA
+from tests.helpers import problem
+
+QUICK = (
+    "device=cpu",
+    "tune.candidates=32",
+    "eval.draws=2",
+    "env.step_s=30",
+    "eval.warm_up_s=300",
+    "env.cold_start_s=60",
+)
+
+
+def write_load(rates, name="load.csv"):
+    Path(name).write_text("time_s,rps\n" + "".join(f"{300 * index},{rate}\n" for index, rate in enumerate(rates)))
+    return f"workload.path={name}"
+
+
+def test_tune_writes_manifests_that_give_the_same_result(cli):
+    load = write_load([100 + 60 * math.sin(index / 2) for index in range(20)])
+    Path("now.yaml").write_text(HPA)
+    tuned = cli.summary("tune", *QUICK, load, "slo.p95_wait_s=5", "current=now.yaml")
+    assert tuned["reference"] == "current"
+    assert "your current policy" in tuned["verdict"][0]
+    assert "name: llm\n" in Path("run/hpa.yaml").read_text()
+    assert all(each["fit"]["wait_p95_s"] <= 5 for each in tuned["tuning"].values())
+    deployable = {name: each["fit"]["cost"] for name, each in tuned["tuning"].items() if name != "predictive"}
+    assert tuned["recommended"]["system"] == min(deployable, key=deployable.get)
+    assert list(tuned["recommended"]["stress"]) == ["1.5x load", "2x cold start"]
+
+    files = [f"run/{system}.yaml" for system in tuned["tuning"]]
+    again = cli.summary("compare", "env=inference", *QUICK, load, f"policies=[{','.join(files)}]", out="again")
+    for system, file in zip(tuned["tuning"], files, strict=True):
+        for figure in ("return_mean", "wait_p95_s", "scaling_actions"):
+            assert again["policies"][file][figure] == pytest.approx(
+                tuned["policies"][f"{system}_tuned"][figure], rel=1e-12
+            )
+
+
+def test_tuning_chooses_on_the_fit_days_and_admits_a_miss_on_the_test_days(cli):
+    summary = cli.summary("tune", *QUICK, write_load([100] * 7 + [300] * 3), "slo.p95_wait_s=5", "policies=[static]")
+    assert summary["policies"]["static_tuned"]["settings"] == {"gpus": 13}  # 200 busy slots, 16 a GPU
+    assert "misses the 5 s objective" in summary["verdict"][0]
+    assert "met the objective on the fit days" in summary["verdict"][-1]
+
+
+def test_an_objective_out_of_reach_shows_the_nearest(cli):
+    summary = cli.summary(
+        "tune", *QUICK, write_load([100] * 10), "slo.p95_wait_s=5", "env.max_gpus=9", "policies=[static]"
+    )
+    assert summary["verdict"][0].startswith("No setting met")
+    assert summary["policies"]["static_tuned"]["settings"] == {"gpus": 9}
+
+
+def test_the_grid_search_finds_what_trying_every_size_finds():
+    fit = problem(
+        "env=inference", "workload=steps", "workload.days=0.04", "workload.every_s=600", "env.job_arrival_rate=300"
+    ).fit
+    sizes = range(30, 65)
+    returns = [
+        score(fit, build([StaticSettings(gpus=size)], fit.params, "cpu")).figures["return_mean"] for size in sizes
+    ]
+    assert tune(fit, StaticSettings(), 32, None, 0).rule.gpus == sizes[returns.index(max(returns))]
+
+
+def test_windows_side_by_side_total_what_the_whole_span_does():
+    built = problem("env=inference", "workload.days=1", "workload.test_days=0.5", "env.step_s=60", "eval.draws=1")
+    whole, windows = built.scored, built.quick("test")
+    costs = [
+        score(each, build([PredictiveSettings(min_gpus=1)], each.params, "cpu")).figures for each in (whole, windows)
+    ]
+    assert windows.draws == 2
+    assert costs[1]["cost_per_30_days"] == pytest.approx(costs[0]["cost_per_30_days"], rel=0.01)
+
+
+def test_a_step_coarser_than_the_loop_is_reported(cli):
+    result = cli("compare", "env=inference", "workload.days=0.02", "policies=[hpa,kpa]")
+    assert [line.split()[1] for line in result.err.splitlines()] == ["kpa"]
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text, self.links = [], [], []
+        self.feed(Path(path).read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text.append(data)
+
+
+def test_reports_are_self_contained_and_keep_names_as_text(cli):
+    name = "<img src=x onerror=alert(1)><!--<script>"
+    load = write_load([100] * 10, f"{name}.csv")
+    Path(f"{name}.yaml").write_text(HPA.replace("namespace", '"</script><img>"'))
+    summary = cli.summary("compare", "env=inference", *QUICK, load, f"policies=[static,'{name}.yaml']")
+    assert json.loads(cli("trace", load, "out=drawn").out)["total_arrivals"] == 300_000
+    for page in map(Page, ("run/report.html", "drawn/report.html")):
+        assert ("img" in page.tags, page.tags.count("script"), page.links) == (False, 2, ["data:,"])
+        assert any(f"{name}.csv" in text for text in page.text)
+    page = Page("run/report.html")
+    assert summary["verdict"][0] in page.text
+    assert any("\\u0026lt;img" in text for text in page.text)  # chart labels are escaped for Plotly as well
