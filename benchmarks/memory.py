@@ -47,7 +47,8 @@ def main() -> None:
         score_fixed_sizes(days)
         return
     print(
-        f"| Days | Steps x {CLUSTERS} clusters | Peak GB | One float64 a cluster-step would add, GB |\n|---|---|---|---|"
+        f"| Days | Steps x {CLUSTERS} clusters | Peak GB | One float64 a cluster-step would add, GB |\n"
+        "|---|---|---|---|"
     )
     for days in (14, 140):
         steps, _, gigabytes = run_python("-m", "benchmarks.memory", "--days", str(days))

@@ -1,4 +1,4 @@
-"""Seconds of training to 95% and 99% of the optimum on `medium`, beside Stable-Baselines3 and rsl_rl. All run eagerly."""
+"""Seconds to 95% and 99% of the optimum on `medium`, beside Stable-Baselines3 and rsl_rl. All run eagerly."""
 
 import argparse
 import math

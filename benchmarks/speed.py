@@ -1,6 +1,7 @@
 """Cluster-steps, buffer operations and training steps a second, eager and compiled."""
 
 import argparse
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -22,7 +23,8 @@ LOOP_CLUSTERS = 4096  # the loop's rate does not depend on the count, so it stop
 def steps(device: torch.device, sizes: list[int]) -> None:
     print("\nMillions of cluster-steps a second on `hard`\n")
     print(
-        "| Clusters | Python loop | Eager | Compiled | Bare `Poisson.sample` | Compiled / bare |\n|---|---|---|---|---|---|"
+        "| Clusters | Python loop | Eager | Compiled | Bare `Poisson.sample` | Compiled / bare |\n"
+        "|---|---|---|---|---|---|"
     )
     for size in sizes:
         actions, looped = torch.zeros(size, device=device), min(size, LOOP_CLUSTERS)
@@ -48,13 +50,13 @@ def buffer(device: torch.device) -> None:
     step = transition(features, features[:, :1], features[:, 0], features, flags, flags)
     for _ in range(ring.capacity):
         ring.add_transition(step)
-    calls = {
+    calls: dict[str, Callable[[], object]] = {
         "`add_transition`, 1,024 envs": partial(ring.add_transition, step),
         "`sample`, batch 4,096": partial(ring.sample, 4096),
         "`sample_td`, batch 4,096, 3 steps": partial(ring.sample_td, 4096, 0.99, 3),
     }
     print("\n| Buffer of a million transitions | Millions of transitions a second |\n|---|---|")
-    for name, rate in rates({**calls}, device).items():
+    for name, rate in rates(calls, device).items():
         print(f"| {name} | {rate * (envs if 'add' in name else 4096) / 1e6:.3g} |", flush=True)
 
 
@@ -69,7 +71,8 @@ def training(device: torch.device) -> None:
         envs, updates = settings.env.num_envs, getattr(settings.agent, "updates_per_step", 1)
         measured = rates({name: partial(run.learner.advance, 0.5) for name, run in runs.items()}, device, 0.4)
         print(
-            f"| `{agent}` | {' | '.join(f'{rate * envs:,.0f} ({rate * updates:,.0f})' for rate in measured.values())} |",
+            f"| `{agent}` | {' | '.join(f'{rate * envs:,.0f} ({rate * updates:,.0f})' for rate in measured.values())} "
+            "|",
             flush=True,
         )
 

@@ -11,6 +11,7 @@ from typing import Any, Literal, ParamSpec, TypeVar
 import psutil
 import torch
 from tensordict.nn import CudaGraphModule
+from torch.utils._pytree import tree_leaves
 
 from gpusim.errors import GpusimError, log
 
@@ -58,7 +59,9 @@ class Runtime:
                 eager_calls -= 1
                 return function(*args, **kwargs)
             started = time.perf_counter()
-            ready = _compiled(function, graphs and self.device.type == "cuda") if _has_compiler() else function
+            ready = _compiled(function) if _has_compiler() else function
+            if graphs and self.device.type == "cuda":
+                ready = _graphed(ready, self.device)
             result = ready(*args, **kwargs)
             self.compile_seconds += time.perf_counter() - started
             return result
@@ -100,13 +103,26 @@ def _has_compiler() -> bool:
     return found
 
 
-def _compiled(function: Callable[..., R], graphs: bool) -> Callable[..., R]:
+def _compiled(function: Callable[..., R]) -> Callable[..., R]:
     def unit(*args: Any, **kwargs: Any) -> R:
         return function(*args, **kwargs)
 
     # Dynamo caps recompilations per code object, and a process may build any number of envs and agents.
     unit.__code__ = unit.__code__.replace()
     torch._dynamo.config.trace_autograd_ops = True  # lets loss, gradient and optimiser step share one graph
-    compiled = torch.compile(unit, fullgraph=True, dynamic=False)
-    # Unlike mode="reduce-overhead", this wrapper copies its outputs, so a replay never changes what was returned.
-    return CudaGraphModule(compiled, warmup=3) if graphs else compiled  # type: ignore[arg-type]
+    return torch.compile(unit, fullgraph=True, dynamic=False)
+
+
+def _graphed(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
+    """Unlike mode="reduce-overhead", CudaGraphModule copies its outputs, so a replay changes nothing it returned."""
+    graphs: dict[tuple[object, ...], CudaGraphModule] = {}
+
+    def replay(*args: Any) -> Any:
+        # A graph's input buffers have fixed dtypes, and belong to the mode that they were made in.
+        kind = (torch.is_inference_mode_enabled(), *(getattr(leaf, "dtype", leaf) for leaf in tree_leaves(args)))
+        with torch.cuda.device(device):
+            if kind not in graphs:
+                graphs[kind] = CudaGraphModule(function, warmup=3, device=device)
+            return graphs[kind](*args)
+
+    return replay

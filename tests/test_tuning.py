@@ -55,12 +55,21 @@ def test_tuning_chooses_on_the_fit_days_and_admits_a_miss_on_the_test_days(cli):
     assert "met the objective on the fit days" in summary["verdict"][-1]
 
 
+def test_a_current_policy_that_tuning_cannot_beat_is_kept(cli):
+    Path("now.yaml").write_text("kind: Deployment\nspec: {replicas: 7}")
+    summary = cli.summary(
+        "tune", *QUICK, write_load([100] * 5 + [40] * 5), "slo.p95_wait_s=5", "policies=[static]", "current=now.yaml"
+    )
+    assert summary["verdict"][0].startswith("Keep your current policy")
+
+
 def test_an_objective_out_of_reach_shows_the_nearest(cli):
     summary = cli.summary(
         "tune", *QUICK, write_load([100] * 10), "slo.p95_wait_s=5", "env.max_gpus=9", "policies=[static]"
     )
     assert summary["verdict"][0].startswith("No setting met")
     assert summary["policies"]["static_tuned"]["settings"] == {"gpus": 9}
+    assert "needs more than env.max_gpus=9" in summary["warnings"][-1]
 
 
 def test_the_grid_search_finds_what_trying_every_size_finds():
@@ -81,7 +90,8 @@ def test_windows_side_by_side_total_what_the_whole_span_does():
         score(each, build([PredictiveSettings(min_gpus=1)], each.params, "cpu")).figures for each in (whole, windows)
     ]
     assert windows.draws == 2
-    assert costs[1]["cost_per_30_days"] == pytest.approx(costs[0]["cost_per_30_days"], rel=0.01)
+    for figure in ("cost", "cost_per_30_days", "arrivals"):
+        assert costs[1][figure] == pytest.approx(costs[0][figure], rel=0.01)
 
 
 def test_a_step_coarser_than_the_loop_is_reported(cli):

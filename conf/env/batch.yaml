@@ -6,7 +6,7 @@ defaults:
 
 env:
   kind: batch
-  step_s: 60
+  step_s: 300
   window_s: 172800
   job_arrival_rate: 0.002
   cold_start_s: 300

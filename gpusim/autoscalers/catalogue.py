@@ -98,6 +98,14 @@ def limits(rule: Rule, params: Params) -> tuple[int, int]:
 def caveats(rule: Rule, params: Params) -> list[str]:
     """Where the simulation departs from what this rule would really do."""
     name, notes = name_of(rule), []
+    if (
+        isinstance(rule, rules.StaticSettings)
+        and not params.min_gpus <= (rule.gpus or params.min_gpus) <= params.max_gpus
+    ):
+        notes.append(
+            f"static asks for {rule.gpus} GPUs, but env.min_gpus and env.max_gpus hold it to {params.min_gpus} to "
+            f"{params.max_gpus}"
+        )
     if name in _LIMITS:
         controller = _CONTROLLERS[name]
         finest = controller.loop_s * controller.sub_steps_allowed
@@ -105,11 +113,13 @@ def caveats(rule: Rule, params: Params) -> list[str]:
             finest = rule.polling_interval
         if params.step_s > finest:
             notes.append(
-                f"{name} reacts faster than a {params.step_s:g} s step shows; for its full detail use env.step_s={finest:g}"
+                f"{name} reacts faster than a {params.step_s:g} s step shows; "
+                f"for its full detail use env.step_s={finest:g}"
             )
         low, high = limits(rule, params)
         if low < params.min_gpus or high > params.max_gpus:
             notes.append(
-                f"{name} allows {low} to {high} replicas, but env.min_gpus and env.max_gpus hold it to {params.min_gpus} to {params.max_gpus}"
+                f"{name} allows {low} to {high} replicas, but env.min_gpus and env.max_gpus hold it to "
+                f"{params.min_gpus} to {params.max_gpus}"
             )
     return notes

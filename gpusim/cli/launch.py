@@ -77,3 +77,5 @@ def _sweep_job(command: str, job: DictConfig) -> None:
         _run(command, settings)
     except GpusimError as error:  # Hydra would wrap it in a traceback
         sys.exit(f"error: {error}")
+    if command == "train" and not Path(str(settings.out), "summary.json").exists():
+        sys.exit(0)  # a signal stopped this job, and was meant for the whole sweep

@@ -11,6 +11,7 @@ from gpusim.evaluation.problem import Problem
 from gpusim.evaluation.scores import Score, score_all
 from gpusim.optimum.exact import NoExactSolution, Optimum, solve
 from gpusim.policy import Policy
+from gpusim.policy.codec import Codec
 from gpusim.policy.learned import load_policy
 from gpusim.settings.rules import QueueSettings, Rule, StaticSettings
 from gpusim.tuning.search import Tuned, best_number, tune
@@ -53,7 +54,17 @@ class Lineup:
                 self._base(name.removesuffix(TUNED), for_tuning=name.endswith(TUNED))
             else:
                 self.entry(name)
-        _ = self.problem.scored
+        scored, params = self.problem.scored, self.params
+        if (
+            not params.is_classic
+            and (over := (scored.offered_work[scored.warm_up :] > params.max_gpus * params.slots).mean()) > 0.05
+        ):
+            self._note(
+                [
+                    f"the load needs more than env.max_gpus={params.max_gpus} for {over:.0%} of the scored span; "
+                    "raise it unless that limit is real"
+                ]
+            )
 
     def entry(self, name: str) -> Rule | Policy:
         if name in RULES:
@@ -128,6 +139,11 @@ class Lineup:
             policy(problem.make_env(problem.runtime).get_observations())
         except GpusimError as error:
             raise GpusimError(f"{name}: {error}") from None
+        own = Codec.of(self.params)
+        if (own.queue_gpus == 0) != (policy.codec.queue_gpus == 0):
+            raise GpusimError(f"{name} was trained on another kind of env; use the env in its config.yaml")
+        # The network is scale-free, so it takes this env's limits and slots, and keeps only its own action range.
+        policy.codec = dataclasses.replace(own, reach=policy.codec.reach, levels=policy.codec.levels)
         return policy
 
     def _note(self, notes: list[str]) -> None:

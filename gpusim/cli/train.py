@@ -7,7 +7,7 @@ from gpusim.cli import folders
 from gpusim.cli.lineup import Lineup
 from gpusim.cli.results import evaluate, publish
 from gpusim.evaluation.problem import Problem
-from gpusim.files import CHECKPOINT, load_checkpoint
+from gpusim.files import load_checkpoint
 from gpusim.settings.run import RunSettings
 from gpusim.training.loop import Training
 
@@ -16,7 +16,9 @@ def run(settings: RunSettings) -> None:
     folders.check_is_free(settings)
     saved = None
     # A run killed before its first checkpoint has only its settings, and starts again from those.
-    if settings.resume is not None and (Path(settings.resume).expanduser() / CHECKPOINT).exists():
+    if settings.resume is not None and any(
+        path.suffix in (".pt", ".json") for path in Path(settings.resume).expanduser().iterdir()
+    ):
         saved = load_checkpoint(settings.resume)
     problem = Problem.of(settings)
     lineup = Lineup(problem)

@@ -57,9 +57,10 @@ class Problem:
         windows = min(MOST_WINDOWS, int(len(part) * params.step_s // SHORTEST_WINDOW_S))
         if windows < 2 or params.jobs is not None or params.has_budget:
             return whole
-        steps, warm_up = len(part) // windows, self._warm_up_steps()
+        warm_up = min(self._warm_up_steps(), len(part) // 2)
+        steps = (part.stop - max(part.start, warm_up)) // windows
         origins = part.stop - torch.arange(1, windows + 1, device=self.runtime.device) * steps - warm_up
-        return replace(whole, draws=windows, steps=steps, warm_up=warm_up, origins=origins % part.stop)
+        return replace(whole, draws=windows, steps=steps, warm_up=warm_up, origins=origins, side_by_side=True)
 
     @cached_property
     def validation(self) -> Scenario:

@@ -18,13 +18,14 @@ from gpusim.sim.params import UNSERVED_PRICE_FACTOR, Params
 from gpusim.sim.service import waiting_jobs, waiting_slots
 from gpusim.sim.state import State, initial_state
 from gpusim.sim.step import step
-from gpusim.sim.supply import whole_gpus
+from gpusim.sim.supply import is_broke, whole_gpus
 from gpusim.workloads.workload import Demand
 
 Totals = dict[str, Tensor]
 TIMELINE = ("load", "requested", "ready", "queue")
 _DETAILS = ("steps", "arrivals", "dropped", "billed", "changes", "unfinished")
 _HISTORY_ELEMENTS = 2**21  # cluster-steps of queue history held at once
+_SHORT_S = 5.0
 _WAITS_BYTES = 20_000  # a cluster
 
 
@@ -57,7 +58,8 @@ def rollout(
     require_memory(needed, device, "scoring", "lower eval.episodes, eval.draws or tune.candidates")
     eager_s = (scenario.warm_up + scenario.steps) * (5e-4 + 1e-10 * params.working_bytes * clusters)
     eager = _Step(params, policy, details, timeline)
-    compiled = scenario.runtime.expecting(eager_s / 2).unit(eager, graphs=False)
+    # Every rollout is traced afresh, so even compile=true leaves short ones eager.
+    compiled = eager if eager_s < _SHORT_S else scenario.runtime.expecting(eager_s / 2).unit(eager, graphs=False)
 
     state = initial_state(params, shape, device, scenario.opening)
     if not getattr(policy, "reads_features", True):
@@ -122,7 +124,7 @@ class _Step:
         if self.details:
             for name, last in (
                 ("unfinished", waiting_jobs(params, state).double()),
-                ("out_of_budget", state.budget <= 0),
+                ("out_of_budget", is_broke(params, state)),
             ):
                 totals[name] = torch.where(running, last, totals[name]) if params.is_classic else last
             admitted = (

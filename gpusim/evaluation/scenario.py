@@ -29,6 +29,7 @@ class Scenario:
     warm_up: int = 0
     origins: Tensor | None = None  # [draws] where each run begins on the timeline
     part: range | None = None  # of the timeline; a run that reaches its end wraps around
+    side_by_side: bool = False  # the draws are windows of one span, so their totals add up
 
     @cached_property
     def params(self) -> Params:

@@ -49,12 +49,14 @@ def figures_of(scenario: Scenario, result: Rollout, objective_s: float | None) -
     params, waits = scenario.params, result.waits
     assert waits is not None
     totals = result.totals | {"cost": result.totals["billed"] * params.gpu_price}
-    mean = {name: torch.atleast_2d(total).double().mean(1) for name, total in totals.items()}
+    windows = scenario.draws if scenario.side_by_side else 1
+    mean = {name: torch.atleast_2d(total).double().mean(1) * windows for name, total in totals.items()}
+    span_s = scenario.steps * windows * params.step_s
     figures = {
         "return_mean": mean["return"],
         "gpu_hours": mean["billed"] * (params.step_s / HOUR_S),
         "cost": mean["cost"],
-        "cost_per_30_days": None if params.is_classic else mean["cost"] * (MONTH_S / (scenario.steps * params.step_s)),
+        "cost_per_30_days": None if params.is_classic else mean["cost"] * (MONTH_S / span_s),
         "unserved_cost": mean.get("unserved_cost"),
         "utilisation": mean["busy"] / (mean["billed"] * params.slots).clamp_min(1e-300),
         "wait_mean_s": waits.mean() * params.step_s,
@@ -77,6 +79,8 @@ def meets_objective(figures: dict[str, Any], objective_s: float, is_classic: boo
 
 def half_width(samples: np.ndarray, scenario: Scenario) -> float | None:
     """Of the mean's 95% interval. An exact replay of a span has no sampling error; one random draw has no estimate."""
+    if scenario.side_by_side:
+        return None
     if len(samples) == 1:
         return None if scenario.model.workload.is_random or scenario.params.is_classic else 0.0
     return float(stats.t.ppf(0.975, len(samples) - 1) * samples.std(ddof=1) / math.sqrt(len(samples)))

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gpusim.errors import GpusimError
 from gpusim.sim.observation import Observation
-from gpusim.sim.params import Model, Params, typical
+from gpusim.sim.params import DUST, Model, Params, typical
 
 MAX_CELLS = 300_000_000  # worked through over all time steps
 TAIL = 1e-14  # arrival counts less likely than this are left out
@@ -125,7 +125,7 @@ def _running_max(table: Tensor, window: int) -> tuple[Tensor, Tensor]:
 
 def _gpu_steps(budget: Tensor, price: float) -> Tensor:
     """The GPU-steps that end an episode: the last of them may overspend."""
-    return (budget / price - 1e-9).ceil()
+    return (budget / price - DUST).ceil()
 
 
 def _require_solvable(model: Model) -> None:

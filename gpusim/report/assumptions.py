@@ -6,7 +6,7 @@ from gpusim.settings.run import RunSettings
 
 _MODELS = {
     "classic": "The classic model: a job takes one step on one slot, and running out of budget ends the episode.",
-    "inference": "Requests share slots and queue as a fluid, first come first served. Waits shorter than a step are estimates.",
+    "inference": "Requests share slots and queue in order, as a fluid. Waits shorter than a step are estimates.",
     "batch": "Jobs hold whole GPUs and start in strict order, with no backfill. Durations are rounded to whole steps.",
 }
 
@@ -24,10 +24,11 @@ def assumptions(settings: RunSettings, warm_up_s: float) -> dict[str, str]:
         if env.wait_hour_penalty is None
         else f"{_shown(env.wait_hour_penalty)} a waiting job-hour"
     )
+    sizes = f"{env.min_gpus} to {env.max_gpus or 'any number of'}"
     rows = {
         "Model": _MODELS[env.kind],
         "Load": source + (f", scaled {workload.scale:g}x" if workload.scale != 1 else ""),
-        "Fleet": f"{env.min_gpus} to {env.max_gpus or 'any number of'} GPUs, {env.slots_per_gpu} slot(s) each, one GPU a replica",
+        "Fleet": f"{sizes} GPUs, {env.slots_per_gpu} slot(s) each, one GPU a replica",
         "Time": f"{env.step_s:g} s a step; {env.cold_start_s:g} s cold start, rounded up to whole steps and billed",
         "Prices": f"{price}; {penalty}; {_shown(env.job_revenue)} revenue a job",
         "Budget": "none" if env.initial_budget is None else _shown(env.initial_budget),

@@ -20,11 +20,15 @@ def verdict(summary: Summary) -> list[str]:
 
 
 def _of_tuning(summary: Summary) -> list[str]:
-    choice, objective = summary["recommended"], summary["objective_p95_wait_s"]
-    figures, fit = summary["policies"][choice["policy"]], summary["tuning"][choice["system"]]["fit"]
+    choice, objective, policies = summary["recommended"], summary["objective_p95_wait_s"], summary["policies"]
+    figures, fit = policies[choice["policy"]], summary["tuning"][choice["system"]]["fit"]
     what = f"{choice['system']} with the settings in {choice['file']}"
     outcome = f"on {_days(summary)} it {_outcome(figures)}{_against_reference(summary, choice['policy'])}"
-    if objective is not None and not fit["meets_objective"]:
+    if _current_wins(summary, figures):
+        first = (
+            f"Keep your current policy: it {_outcome(policies['current'])}, while tuned {what} is no better: {outcome}."
+        )
+    elif objective is not None and not fit["meets_objective"]:
         first = f"No setting met a p95 wait of {objective:g} s on the fit days; the nearest is {what}: {outcome}."
     elif objective is not None and not figures["meets_objective"]:
         first = (
@@ -32,15 +36,22 @@ def _of_tuning(summary: Summary) -> list[str]:
         )
     else:
         first = f"Run {what}: {outcome}."
-    sentences = [first]
-    if objective is not None and not figures["meets_objective"]:
-        if passing := [name for name, each in summary["policies"].items() if each["meets_objective"]]:
-            cheapest = min(passing, key=lambda name: _bill(summary["policies"][name]))
-            sentences.append(f"In hindsight, the cheapest that meets it on {_days(summary)} is {cheapest}.")
+    sentences, passing = [first], [name for name, each in policies.items() if each["meets_objective"]]
+    if passing and not figures["meets_objective"]:
+        cheapest = min(passing, key=lambda name: _bill(policies[name]))
+        sentences.append(f"In hindsight, the cheapest that meets the objective on {_days(summary)} is {cheapest}.")
     for case, stressed in choice["stress"].items():
         misses = ", and misses the objective" if stressed["meets_objective"] is False else ""
-        sentences.append(f"With {case} it {_outcome(stressed)}{misses}.")
+        sentences.append(f"With {case}, {choice['policy']} {_outcome(stressed)}{misses}.")
     return sentences
+
+
+def _current_wins(summary: Summary, figures: dict[str, Any]) -> bool:
+    if (current := summary["policies"].get("current")) is None:
+        return False
+    if summary["objective_p95_wait_s"] is None:
+        return bool(current["return_mean"] >= figures["return_mean"])
+    return bool(current["meets_objective"] and (_bill(current) <= _bill(figures) or not figures["meets_objective"]))
 
 
 def _of_comparison(summary: Summary) -> list[str]:

@@ -14,6 +14,7 @@ from gpusim.workloads.sizes import JobList, RequestShape
 from gpusim.workloads.workload import Workload
 
 HOUR_S = 3600.0
+DUST = 1e-9  # of a GPU-step
 UNSERVED_PRICE_FACTOR = 2.0  # undone work costs what a half-idle fleet would have paid to do it
 Value = float | Tensor  # the same for all clusters, or float64 [clusters]
 

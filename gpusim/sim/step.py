@@ -9,7 +9,7 @@ from gpusim.sim.load import load_gpus, update_averages
 from gpusim.sim.params import Params
 from gpusim.sim.service import Service, serve_fluid, serve_jobs, waiting_jobs, waiting_slots
 from gpusim.sim.state import State
-from gpusim.sim.supply import scale
+from gpusim.sim.supply import is_broke, scale
 from gpusim.workloads.workload import Demand
 
 
@@ -47,5 +47,5 @@ def step(params: Params, state: State, delta: Tensor, demand: Demand) -> tuple[S
 
     out_of_time = state.time_step >= params.max_steps
     if params.is_classic:  # the clock is part of the task, so its last step is terminal
-        return state, Outcome(reward, out_of_time | (state.budget <= 0), torch.zeros_like(out_of_time), service)
+        return state, Outcome(reward, out_of_time | is_broke(params, state), torch.zeros_like(out_of_time), service)
     return state, Outcome(reward, out_of_time, out_of_time, service)

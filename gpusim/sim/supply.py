@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gpusim.sim.params import Params
+from gpusim.sim.params import DUST, Params
 from gpusim.sim.state import State
 
 
@@ -14,11 +14,18 @@ def whole_gpus(actions: Tensor, params: Params) -> Tensor:
     return actions.clamp(-params.max_gpus, params.max_gpus).int()
 
 
+def is_broke(params: Params, state: State) -> Tensor:
+    """Rounding can leave dust in a budget, such as 1 - 10 x 0.1, and dust must not buy another step."""
+    return state.budget <= DUST * params.gpu_price
+
+
 def scale(params: Params, state: State, delta: Tensor) -> State:
     """Apply a change to the requested GPUs, and move starting ones a step closer to ready."""
     active = (state.active_gpus + delta).clamp(params.min_gpus, params.max_gpus)
     if params.has_budget and not params.is_classic:
-        active = torch.where(state.budget > 0, active, 0)  # a fleet out of money stops, and its queue goes on growing
+        active = torch.where(
+            is_broke(params, state), 0, active
+        )  # a fleet out of money stops, and its queue goes on growing
     if state.ready_within is None:
         return state._replace(active_gpus=active)
     # Capping every row cancels the newest starting GPUs first, and ready ones only after all of those.

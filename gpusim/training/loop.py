@@ -47,6 +47,10 @@ class Training:
         self.learner = build_learner(task, settings, resuming=saved is not None)
         self.progress = Progress()
         if saved is not None:
+            if saved["device"] != self.runtime.device.type:
+                raise GpusimError(
+                    f"the run's random streams exist only on {saved['device']}; resume it with device={saved['device']}"
+                )
             self.env.load_state_dict(saved["env"])
             self.learner.load_state_dict(saved["learner"])
             self.progress = Progress(**saved["progress"])
@@ -87,6 +91,7 @@ class Training:
     def save(self, out: Path) -> None:
         self._checked_metrics()
         contents = {
+            "device": self.runtime.device.type,
             "policy": self.learner.policy.to_saved(),
             "learner": self.learner.state_dict(),
             "env": self.env.state_dict(),

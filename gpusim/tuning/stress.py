@@ -5,19 +5,27 @@ from typing import Any
 
 from gpusim.autoscalers.catalogue import build
 from gpusim.evaluation.problem import Problem
+from gpusim.evaluation.scenario import Scenario
 from gpusim.evaluation.scores import score
 from gpusim.settings.rules import Rule
 
 
 def stress(problem: Problem, rule: Rule) -> dict[str, dict[str, Any]]:
-    settings, results = problem.settings, {}
+    settings = problem.settings
     cases = {
         "1.5x load": replace(settings, workload=replace(settings.workload, scale=1.5 * settings.workload.scale)),
         "2x cold start": replace(settings, env=replace(settings.env, cold_start_s=2 * settings.env.cold_start_s)),
     }
-    for name, changed in cases.items():
-        scenario = Problem.of(changed, quiet=True).quick(settings.split)
-        results[name] = score(
-            scenario, build([rule], scenario.params, scenario.runtime.device), settings.slo.p95_wait_s
-        ).figures
-    return results
+    return {name: _figures(Problem.of(changed, quiet=True), rule) for name, changed in cases.items()}
+
+
+def _figures(problem: Problem, rule: Rule) -> dict[str, Any]:
+    def on(scenario: Scenario) -> dict[str, Any]:
+        policy = build([rule], scenario.params, scenario.runtime.device)
+        return score(scenario, policy, problem.settings.slo.p95_wait_s).figures
+
+    quick = problem.quick(problem.settings.split)
+    figures = on(quick)
+    # Windows side by side would each forget a backlog that outlasts their warm-up.
+    is_overloaded = figures["wait_p99_s"] > quick.warm_up * quick.params.step_s / 10
+    return on(problem.scored) if quick.side_by_side and is_overloaded else figures

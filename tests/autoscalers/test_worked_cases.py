@@ -1,4 +1,4 @@
-"""Cases from the upstream projects' tests and documentation: Kubernetes (H), KEDA (K), Knative (N) and Ray Serve (R)."""
+"""Cases from upstream tests and documentation: Kubernetes (H), KEDA (K), Knative (N) and Ray Serve (R)."""
 
 import pytest
 import torch

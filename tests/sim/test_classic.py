@@ -143,6 +143,11 @@ def test_money_is_exact_at_a_billion():
     assert obs["current_budget"].item() == 1e9 - 17.5
 
 
+def test_rounding_dust_buys_no_step():
+    env = make_env("easy", 1, "cpu", overrides=["env.initial_budget=1", "env.gpu_step_price=0.1"])
+    assert [env.step(torch.zeros(1))[2].item() for _ in range(10)] == [False] * 9 + [True]
+
+
 def test_is_a_vec_env_ready_after_construction():
     env = make_env("medium", 4, "cpu")
     assert isinstance(env, VecEnv)

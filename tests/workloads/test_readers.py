@@ -240,6 +240,9 @@ def binned(name, *values):
         (binned("count", 4, 5) + "10,5\n", {}, [4, 5]),
         ("time_s;count\n0;1.234\n10;2.000\n", {"decimal": "comma"}, [1234, 2000]),
         ("Date,Time,Count\n2024-01-01,23:59,3\n2024-01-02,00:00,1\n", {}, [3, 1]),
+        ("minute,count\n1704067200,3\n1704067260,1\n1704067380,2\n", {"bin_s": 60}, [3, 1, 0, 2]),
+        ("Datum;Uhrzeit;Count\n31.01.2024;12:00;7\n31.01.2024;12:01;3\nSumme;;10\n", {}, [7, 3]),
+        ("Time,a,b\n0,2,\n1,4,\n2,,6\n", {"time_unit": "s", "values": "rate", "gaps": "interpolate"}, [2, 4, 6]),
         ("0,x,7\n60,y,8\n", {"time_unit": "s", "value_column": 2, "values": "count"}, [7, 8]),
     ],
 )
@@ -254,6 +257,15 @@ CLOCKS_GO_BACK = "time,count\n" + "".join(
 
 def test_a_repeated_hour_needs_its_zone(read):
     assert read(CLOCKS_GO_BACK, time_zone="Europe/Berlin", values="count").trace.counts.tolist() == [0, 1, 2, 3, 0, 1]
+
+
+def test_a_series_that_starts_late_is_not_missed(read):
+    rows = "".join(f"{1704067200 + n},1,{'' if n < 2500 else 2}\n" for n in range(3000))
+    assert read("Time,a,b\n" + rows, values="rate").trace.total == 4000
+
+
+def test_a_detected_size_column_can_be_set_aside(read):
+    assert read("time_s,gpu\n0,A100\n7,H100\n", job_gpus=[1]).trace.gpus is None
 
 
 def test_bad_rows_are_reported_with_their_numbers(read):
@@ -272,6 +284,8 @@ def test_bad_rows_are_reported_with_their_numbers(read):
         (binned("requests", 1, 2, 1), "workload.values"),
         (binned("llm", 1, 2, 1), "workload.values"),
         (GRAFANA, "workload.values"),
+        ("time_s,invocations,duration_ms\n0,5,1\n60,7,1\n120,2,1\n", "workload.values"),
+        ("Datum;Zeit;Count\n31.01.2024;12:00;1.234\n31.01.2024;12:01;2.500\n", "workload.decimal"),
         (binned("count", 1, 2, 3, 5, 8, 9), "workload.values"),
         ("time\n01/02/2024 10:00\n01/03/2024 10:00\n", "workload.date_order"),
         (binned("count", '"1,234"', 5), "workload.decimal"),

@@ -41,7 +41,8 @@ class SignalChooser:
         text = " ".join(text.split())[:80]
         if signal is None:
             raise GpusimError(
-                f"it is not clear what the metric '{text}' measures; add current_signal=, one of {', '.join(METRIC_NAMES)} "
+                f"it is not clear what the metric '{text}' measures; "
+                f"add current_signal=, one of {', '.join(METRIC_NAMES)} "
                 "(a list, for several metrics)"
             )
         self.notes.append(f"the metric '{text}' is simulated as {signal}")

@@ -49,7 +49,7 @@ def sum_series(
     else:
         width = settings.bin_s or _interval(every_times)
         findings.detected |= {"bin_s": width, "gaps": rule}
-        parts = [_from_samples(each, kind, width, rule, settings, findings) for each in series]
+        parts = [_from_samples(each, kind, width, rule, len(series) == 1, settings, findings) for each in series]
     edges = np.unique(np.concatenate([part.edges for part in parts]).round(6))
     total = parts[0] if len(parts) == 1 else Bins(edges, sum(part.counts_between(edges) for part in parts))  # type: ignore[arg-type]
     return Bins(total.edges - total.edges[0], total.counts)
@@ -64,8 +64,10 @@ def _without_repeats(series: list[Series], findings: Findings) -> list[Series]:
         if clashes.any():
             at = int(clashes.argmax())
             raise GpusimError(
-                f"rows {each.rows[at - 1]} and {each.rows[at]} give different values for one time; add workload.time_zone= if "
-                "clocks went back there, or workload.bin_s=SECONDS to pool such rows (counts add up, rates are averaged)"
+                f"rows {each.rows[at - 1]} and {each.rows[at]} give different values for one time; "
+                "add workload.time_zone= if "
+                "clocks went back there, or workload.bin_s=SECONDS to pool such rows (counts add up, rates are "
+                "averaged)"
             )
         repeated_rows.append(each.rows[repeats])
         kept.append(each.where(~repeats))
@@ -89,7 +91,7 @@ def _interval(every_times: list[np.ndarray]) -> float:
 
 
 def _from_samples(
-    series: Series, kind: str, width: float, rule: str, settings: WorkloadSettings, findings: Findings
+    series: Series, kind: str, width: float, rule: str, is_alone: bool, settings: WorkloadSettings, findings: Findings
 ) -> Bins:
     """Each sample opens an interval. The last has full width."""
     times, values = series.times, series.values
@@ -116,7 +118,8 @@ def _from_samples(
     missing = np.isnan(filled)
     findings.gaps += runs_of(missing, edges)
     if rule == "interpolate" and not missing.all():
-        filled[missing] = np.interp(edges[:-1][missing], edges[:-1][~missing], filled[~missing])
+        beyond = None if is_alone else 0.0  # one of many series, such as a pod, may not have existed yet
+        filled[missing] = np.interp(edges[:-1][missing], edges[:-1][~missing], filled[~missing], beyond, beyond)
     return Bins(edges, np.nan_to_num(filled) * (np.diff(edges) if kind == "rate" else 1))
 
 

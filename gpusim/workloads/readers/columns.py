@@ -83,7 +83,8 @@ def choose_columns(table: Table, settings: WorkloadSettings, findings: Findings)
     if settings.series is not None:
         raise GpusimError("has a row per event, so there are no series to select; remove workload.series")
     findings.detected |= {f"{role}_column": name for role, name in sizes.items()}
-    return Columns(time, clock, sizes=sizes, unexplained=[] if sizes else numeric)
+    unexplained = [name for name in numeric if not (sizes and _OTHER_WORDS & set(words(name)))]
+    return Columns(time, clock, sizes=sizes, unexplained=unexplained)
 
 
 def _time_columns(table: Table, settings: WorkloadSettings) -> tuple[str, str | None]:
@@ -91,8 +92,14 @@ def _time_columns(table: Table, settings: WorkloadSettings) -> tuple[str, str | 
         cells = table.sample[name].drop_nulls().head(20)
         return len(cells) > 0 and not cells.dtype.is_nested() and sum(map(test, map(str, cells))) > len(cells) / 2
 
+    def is_time_of_day(name: str, before: str | None) -> bool:
+        follows_a_date = (
+            before is not None and holds(before, looks_like_date) and not _is_named(name, _NAMES["duration"])
+        )
+        return holds(name, _is_clock) and (time_rank(name) is not None or follows_a_date)
+
     clocks = [
-        name for name in table.names if holds(name, _is_clock) and (time_rank(name) is not None or not table.has_header)
+        name for name, before in zip(table.names, [None, *table.names], strict=False) if is_time_of_day(name, before)
     ]
     if settings.time_column is not None:
         time = _named(table, settings.time_column, "time")
@@ -128,16 +135,18 @@ def _value_columns(table: Table, time: str, numeric: list[str], settings: Worklo
     ]
     # Grafana's wide form: "Time", then nothing but a column per series.
     filled = [name for name in table.names if name != time and table.sample[name].null_count() < len(table.sample)]
-    is_wide = time == table.names[0] and time.casefold() == "time" and len(numeric) > 1 and numeric == filled
+    is_wide = time.casefold() == "time" and len(table.names) > 2 and numeric == filled
+    is_wide = is_wide and all(_could_be_one_series(name) for name in table.names)
     if settings.series is not None and not (len(load) == 1 and len(filled) > len(numeric)):
         return [name for name in table.names if name in numeric or (name != time and name not in filled)]
-    if is_wide and (load or settings.values is not None) and all(map(_could_be_one_series, numeric)):
+    if is_wide and (load == numeric if load else settings.values is not None):
         return [name for name in table.names if name != time]
-    if len(load) == 1 or (len(numeric) == 1 and settings.values is not None):
+    if not is_wide and (len(load) == 1 or (len(numeric) == 1 and settings.values is not None)):
         return load or numeric
     if load or settings.values is not None:
         raise GpusimError(
-            f"it is not clear which column holds the load; add workload.value_column=, one of {_listed(numeric or table.names)}, "
+            "it is not clear which column holds the load; "
+            f"add workload.value_column=, one of {_listed(numeric or table.names)}, "
             "or 'workload.series=*' to sum them"
         )
     return []

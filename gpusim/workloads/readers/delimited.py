@@ -18,6 +18,7 @@ HEAD_BYTES = 2**18
 SEPARATORS = ("\t", ";", "|", ",")  # a comma comes last, since it also stands inside numbers and dates
 TITLE_ROWS = 50
 _SURPLUS = "__surplus"
+_TOTAL_ROW = re.compile(rb'(?i)\n[\t,;|" ]*(grand )?(totals?|sum|summe|gesamt):?"?[\t,;|][^\n:]*[\s,;|"]*\Z')
 _NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?\s?[a-zA-Z/ ]{0,12}|\d+(-\d+)?:\d\d[\d:.,]*( ?[AaPp][Mm])?")
 
 
@@ -27,6 +28,10 @@ class _Line(NamedTuple):
 
 
 def delimited_table(text: bytes, findings: Findings) -> Table:
+    if total := _TOTAL_ROW.search(text, max(0, len(text) - 4096)):
+        row = text.count(b"\n", 0, total.start()) + 2
+        findings.warnings.append(f"row {row} was left out as a total of the rows above")
+        text = text[: total.start() + 1]
     head = text[:HEAD_BYTES] if len(text) <= HEAD_BYTES else text[:HEAD_BYTES].rpartition(b"\n")[0]
     lines = head.decode(errors="replace").split("\n")[: SAMPLE_ROWS + TITLE_ROWS]
     declared = re.fullmatch(r'"?sep=(.)"?\s*', lines[0], re.IGNORECASE)
@@ -70,8 +75,11 @@ def delimited_table(text: bytes, findings: Findings) -> Table:
 def _split(lines: list[str], separator: str) -> list[_Line]:
     """The rows that are not blank."""
     reader = csv.reader((line.replace("\r", "") for line in lines), delimiter=separator, skipinitialspace=True)
+    rows, first_line = [], 0
     try:
-        rows = [_Line(reader.line_num - 1, [cell.strip() for cell in cells]) for cells in reader]
+        for cells in reader:
+            rows.append(_Line(first_line, [cell.strip() for cell in cells]))
+            first_line = reader.line_num
     except csv.Error as error:
         raise GpusimError(f"row {reader.line_num} cannot be split into cells ({error}); check its quotes") from None
     return [row for row in rows if any(row.cells)]

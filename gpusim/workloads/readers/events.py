@@ -24,12 +24,13 @@ def read_events(table: Table, columns: Columns, settings: WorkloadSettings, find
             "token rates are set, but no token counts were found; add workload.tokens_in_column and tokens_out_column"
         )
     unused = {"duration"} if by_tokens else {"tokens_in", "tokens_out"}
+    unused |= {role for role, key in (("duration", settings.duration_s), ("gpus", settings.job_gpus)) if key}
     sizes = {role: name for role, name in sizes.items() if role not in unused}
     names = [name for name in columns.used if name in (columns.time, columns.clock, *sizes.values())]
     if columns.time in sizes.values():
         raise GpusimError(f"'{columns.time}' cannot hold both the time and a job's size; check the workload's columns")
     frame = with_times(table.load(names), columns, numbers, settings, findings)
-    if columns.unexplained and settings.values is None:
+    if columns.unexplained and settings.values is None and findings.detected["format"] != "sacct":
         _refuse_intervals(frame, columns)
 
     if "gpus" in sizes:
@@ -60,7 +61,7 @@ def read_events(table: Table, columns: Columns, settings: WorkloadSettings, find
 def _refuse_intervals(frame: pl.DataFrame, columns: Columns) -> None:
     """Evenly spaced rows with a number beside them are most likely not one request each."""
     steps = frame[TIME].unique().sort().diff().drop_nulls()
-    if len(steps) and ((steps / steps.median() - 1).abs() < 0.1).sum() >= 0.6 * len(steps):
+    if len(steps) > bool(columns.sizes) and ((steps / steps.median() - 1).abs() < 0.1).sum() >= 0.6 * len(steps):
         pick = "" if len(columns.unexplained) == 1 else " with workload.value_column="
         raise GpusimError(
             f"rows are evenly spaced, so {', '.join(map(repr, columns.unexplained[:6]))} may hold the load; add "
@@ -79,10 +80,21 @@ def _duration_seconds(
     unit = settings.duration_unit or unit_in_name(name)
     if unit is None and findings.detected.get("time_unit", "s") != "s":
         raise GpusimError(
-            f"the times are not in seconds, so the unit of '{name}' is unclear; add workload.duration_unit=s (or ms, ...)"
+            f"the times are not in seconds, so the unit of '{name}' is unclear; "
+            "add workload.duration_unit=s (or ms, ...)"
         )
     findings.detected["duration_unit"] = unit or "s"
-    return numbers.read(frame, name) * SECONDS[unit or "s"]
+    seconds = numbers.read(frame, name) * SECONDS[unit or "s"]
+    if (
+        unit is None
+        and settings.time_unit is None
+        and findings.detected["format"] != "sacct"
+        and seconds.is_not_null().any()
+    ):
+        findings.warnings.append(
+            f"'{name}' is read as seconds, with a median of {seconds.median()!s}; if not, add workload.duration_unit"
+        )
+    return seconds
 
 
 def _filled(frame: pl.DataFrame, name: str, values: pl.Series, most: float, findings: Findings) -> np.ndarray:
@@ -91,7 +103,8 @@ def _filled(frame: pl.DataFrame, name: str, values: pl.Series, most: float, find
     if good.sum() <= len(good) / 2 and not good.all():
         row, cell = frame[ROW].filter(~good)[0], frame[name].filter(~good)[0]
         raise GpusimError(
-            f"row {row}: '{cell or ''}' in '{name}' is not a usable number, like most of that column; correct it or choose another"
+            f"row {row}: '{cell or ''}' in '{name}' is not a usable number, like most of that column; "
+            "correct it, choose another, or set workload.duration_s or workload.job_gpus in its place"
         )
     findings.patch(frame[ROW].filter(~good), f"had a missing, negative or unreadable '{name}', and took the median")
     return np.where(good.to_numpy(), values.to_numpy(), values.filter(good).median())  # type: ignore[arg-type]

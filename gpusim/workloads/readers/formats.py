@@ -40,7 +40,7 @@ def open_table(path: Path, findings: Findings) -> Table:
     text, findings.detected["encoding"] = _as_utf8(data)
     if not re.search(rb"\S", text):
         raise GpusimError("is empty; export it again")
-    if b"\0" in text[:4096]:
+    if text[:4096].count(0) > 4:
         raise GpusimError("is not text, JSON or Parquet; export it as CSV")
     if re.match(rb'\s*(\{\s*["}]|\[\s*[\[{\]])', text):
         return json_table(text, findings)

@@ -24,7 +24,7 @@ def read_intervals(table: Table, columns: Columns, settings: WorkloadSettings, f
     if columns.time in columns.values:
         raise GpusimError(f"'{columns.time}' cannot hold both the time and the load; check workload.value_column")
     frame = with_times(table.load(columns.used), columns, numbers, settings, findings)
-    # Text names a series only where it tells apart rows of one time, or the user selects by it. Otherwise it is a remark.
+    # Text names a series only where it tells apart rows of one time, or the user selects by it.
     is_long = frame[TIME].is_duplicated().any() or settings.series is not None or _is_monitoring(findings)
     labels = columns.labels if is_long else []
     frame = frame.with_columns(__label=_label(labels))

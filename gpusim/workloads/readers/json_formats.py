@@ -3,6 +3,7 @@
 import io
 import itertools
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import polars as pl
@@ -45,22 +46,22 @@ def _is_response(record: dict[str, Any]) -> bool:
 
 
 def _lines_table(text: bytes) -> Table:
-    sample = _records_frame(_parsed_lines(text, SAMPLE_ROWS))
+    sample = _records_frame(list(itertools.islice(_parsed_lines(text), SAMPLE_ROWS)))
 
     def load(names: list[str]) -> pl.DataFrame:
         try:
             frame = pl.scan_ndjson(io.BytesIO(text), schema=dict.fromkeys(names, pl.String))
             return frame.select(map(column, names)).with_row_index(ROW, 1).collect(engine="streaming")
         except pl.exceptions.PolarsError:
-            _parsed_lines(text, None)  # slow, but it names the line
-            raise
+            # Python's parser is slow, but it takes NaN, and names the line that it cannot take.
+            records = ({name: record.get(name) for name in names} for record in _parsed_lines(text))
+            return _records_frame(list(records)).with_row_index(ROW, 1)
 
     return Table(sample, load)
 
 
-def _parsed_lines(text: bytes, limit: int | None) -> list[dict[str, Any]]:
-    records = []
-    for number, line in enumerate(itertools.islice(io.BytesIO(text), limit), 1):
+def _parsed_lines(text: bytes) -> Iterator[dict[str, Any]]:
+    for number, line in enumerate(io.BytesIO(text), 1):
         if line.strip():
             try:
                 record = json.loads(line)
@@ -68,9 +69,7 @@ def _parsed_lines(text: bytes, limit: int | None) -> list[dict[str, Any]]:
                 record = None
             if not isinstance(record, dict):
                 raise GpusimError(f"row {number} is not a whole JSON object; remove or complete it")
-            if limit is not None:
-                records.append(record)
-    return records
+            yield record
 
 
 def _records_frame(records: list[dict[str, Any]]) -> pl.DataFrame:

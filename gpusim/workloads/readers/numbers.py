@@ -19,11 +19,15 @@ _UNIT_WORDS = {
     **dict.fromkeys(("d", "day", "days"), "d"),
 }
 _PREFIXES = {"": 1.0, "k": 1e3, "K": 1e3, "M": 1e6, "Mil": 1e6, "B": 1e9, "Bil": 1e9, "G": 1e9, "T": 1e12, "Tri": 1e12}
-_CELL = r"^(?<digits>[-+]?[\d.,]*\d[.,]?(?:[eE][-+]?\d+)?)(?<prefix>Mil|Bil|Tri|[kKMBGT])?(?<unit>[a-z]+/(?:s|sec|m|min|h)|[a-z]+p[sm])?$"
+_CELL = (
+    r"^(?<digits>[-+]?[\d.,]*\d[.,]?(?:[eE][-+]?\d+)?)"
+    r"(?<prefix>Mil|Bil|Tri|[kKMBGT])?(?<unit>[a-z]+/(?:s|sec|m|min|h)|[a-z]+p[sm])?$"
+)
 _SPACING = r"[\s'\u{2019}\u{202f}]"
 # Spellings that only one decimal mark can explain. "1,234" and "1.234" fit both.
 _ONLY_POINT = r"\.(\d{1,2}|\d{4,})(\D|$)|(^|\D)(0|\d{4,})\.\d|^-?\.\d|,\d{3}[,.]"
 _ONLY_COMMA = r",(\d{1,2}|\d{4,})(\D|$)|(^|\D)(0|\d{4,}),\d|^-?,\d|\.\d{3}[,.]"
+_DATE_OR_ADDRESS = r"\.\d{1,2}\.|\.\d+\.(\d{1,2}|\d{4,})$"
 
 
 def unit_in_name(name: str) -> str | None:
@@ -77,6 +81,7 @@ class NumberReader:
         others = [
             _parts(cells)["digits"] for cells in self.table.sample if cells.dtype == pl.String and is_numeric(cells)
         ]
+        others = [cells for cells in others if not cells.str.contains(_DATE_OR_ADDRESS).any()]
         for evidence in (digits, pl.concat([digits, *others])):
             point, comma = evidence.str.contains(_ONLY_POINT).any(), evidence.str.contains(_ONLY_COMMA).any()
             if point != comma:
@@ -97,7 +102,8 @@ def has_rate_unit(cells: pl.Series) -> bool:
 
 
 def _parts(cells: pl.Series) -> pl.DataFrame:
-    return cells.str.replace_all(_SPACING, "").str.replace("\u2212", "-").str.extract_groups(_CELL).struct.unnest()
+    plain = cells.str.normalize("NFKC").str.replace_all(_SPACING, "").str.replace("\u2212", "-")
+    return plain.str.extract_groups(_CELL).struct.unnest()
 
 
 def clock_seconds(cells: pl.Series) -> pl.Series:

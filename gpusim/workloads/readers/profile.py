@@ -85,7 +85,8 @@ def _warn(
         findings.warnings.append(f"{told(gaps, 'gap(s) between rows')}; check that the log is whole")
     if zero_runs:
         findings.warnings.append(
-            f"{told(zero_runs, 'run(s) of zeros')}; if monitoring was down rather than traffic, add workload.zeros_are_gaps=true"
+            f"{told(zero_runs, 'run(s) of zeros')}; "
+            "if monitoring was down rather than traffic, add workload.zeros_are_gaps=true"
         )
     lead_in = bins.edges[np.searchsorted(bins.counts.cumsum(), 0.005 * bins.total)]
     if lead_in > QUIET_LEAD_IN * trace.span_s:

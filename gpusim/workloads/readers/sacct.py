@@ -5,20 +5,20 @@ import polars as pl
 from gpusim.errors import GpusimError
 from gpusim.settings.workload import WorkloadSettings
 from gpusim.workloads.readers.findings import ROW, Findings
-from gpusim.workloads.readers.table import Table, column
+from gpusim.workloads.readers.table import Table, column, words
 
 _GPU_FIELDS = ("alloctres", "allocgres", "reqtres", "reqgres")
 
 
 def is_sacct(table: Table) -> bool:
-    names = {name.casefold() for name in table.names}
+    names = {_plain(name) for name in table.names}
     return bool({"jobid", "jobidraw"} & names) and bool({"submit", "elapsed", "elapsedraw", "alloctres"} & names)
 
 
 def jobs_table(table: Table, settings: WorkloadSettings, findings: Findings) -> Table:
     """The original columns stay, for overrides to name. Their `gpus` is added."""
     findings.detected["format"] = "sacct"
-    names = {name.casefold(): name for name in table.names}
+    names = {_plain(name): name for name in table.names}
 
     def field(*choices: str) -> pl.Expr | None:
         return next((column(names[choice]).cast(pl.String) for choice in choices if choice in names), None)
@@ -54,6 +54,10 @@ def jobs_table(table: Table, settings: WorkloadSettings, findings: Findings) -> 
     if frame.is_empty():
         raise GpusimError("has no job that ran; check sacct's --starttime")
     return Table.of(frame, table.separator)
+
+
+def _plain(name: str) -> str:
+    return "".join(words(name))
 
 
 def _gpus(resources: pl.Expr) -> pl.Expr:

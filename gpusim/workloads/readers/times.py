@@ -65,10 +65,14 @@ def _from_numbers(
         for unit in ("s", "ms", "us", "ns")
         if (known * SECONDS[unit]).is_between(*EPOCH_RANGE).sum() >= max(1, min(0.8 * len(known), len(known) - 1))
     ]
-    unit = settings.time_unit or unit_in_name(name) or next(iter(epochs), None)
+    # A name such as "minute" says how the rows were grouped. Against an epoch, a finer unit is a contradiction.
+    named = unit_in_name(name)
+    if epochs and named not in epochs:
+        named = epochs[0] if named in (None, "min", "h", "d") else None
+    unit = settings.time_unit or named
     if unit is None:
         raise GpusimError(
-            f"the times in '{name}' are relative and do not show their unit; add workload.time_unit=s (or ms, us, ns, min, h, d)"
+            f"the times in '{name}' do not show their unit; add workload.time_unit=s (or ms, us, ns, min, h, d)"
         )
     findings.detected["time_unit"] = unit
     if unit not in epochs:
@@ -104,7 +108,8 @@ def _from_dates(
             times = times.zip_with(zoned, _in_utc(times, frame, columns, settings.time_zone))
         elif (zoned & times.is_not_null()).any():
             raise GpusimError(
-                f"row {frame[ROW].filter(local)[0]} has no time zone, but others do; add workload.time_zone=UTC, or its zone"
+                f"row {frame[ROW].filter(local)[0]} has no time zone, but others do; "
+                "add workload.time_zone=UTC, or its zone"
             )
         elif not columns.values:
             _note_repeated_hour(times, frame[ROW], findings)
@@ -143,7 +148,8 @@ def _note_repeated_hour(times: pl.Series, rows: pl.Series, findings: Findings) -
     backwards = steps < -60
     if 0 < backwards.sum() <= 2 and steps.filter(backwards).is_between(-3600, -1800).all():
         findings.warnings.append(
-            f"row {rows.filter(backwards)[0]} goes back by about an hour; if daylight saving ended there, add workload.time_zone"
+            f"row {rows.filter(backwards)[0]} goes back by about an hour; "
+            "if daylight saving ended there, add workload.time_zone"
         )
 
 
@@ -162,5 +168,6 @@ def _refuse_strays(frame: pl.DataFrame) -> None:
     if is_stray or gap > 366 * DAY_S:
         row = frame.filter(pl.col(TIME) == times[at if at + 1 == fewer else at + 1])[ROW][0]
         raise GpusimError(
-            f"row {row} lies {gap / DAY_S:,.0f} days from the other rows; correct or remove it, or check workload.time_unit"
+            f"row {row} lies {gap / DAY_S:,.0f} days from the other rows; "
+            "correct or remove it, or check workload.time_unit"
         )
