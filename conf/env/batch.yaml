@@ -14,3 +14,7 @@ env:
   max_gpus: 128
   gpu_hour_price: 2.5
   wait_hour_penalty: 2.5
+
+# A step costs time for every GPU of every candidate.
+tune:
+  candidates: 256

@@ -1,6 +1,6 @@
 """From settings to the env that agents train in and the scenarios that policies are chosen and scored on."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
@@ -53,14 +53,17 @@ class Problem:
         params = self.model.params
         if params.is_classic:
             return self._episodes(split, FIT_EPISODES, split)
-        whole, part = self._span(split, 1, split), self._part(split)
-        windows = min(MOST_WINDOWS, int(len(part) * params.step_s // SHORTEST_WINDOW_S))
-        if windows < 2 or params.jobs is not None or params.has_budget:
-            return whole
-        warm_up = min(self._warm_up_steps(), len(part) // 2)
-        steps = (part.stop - max(part.start, warm_up)) // windows
+        part = self._part(split)
+        # Where there is no past, the start of the part is the warm-up. Else the opening fleet would decide the choice.
+        warm_up = min(self._warm_up_steps(), max(part.start, len(part) // 5))
+        length = part.stop - max(part.start, warm_up)
+        windows = min(MOST_WINDOWS, max(1, int(length * params.step_s // SHORTEST_WINDOW_S)))
+        if params.jobs is not None or params.has_budget:
+            windows = 1
+        steps = length // windows
         origins = part.stop - torch.arange(1, windows + 1, device=self.runtime.device) * steps - warm_up
-        return replace(whole, draws=windows, steps=steps, warm_up=warm_up, origins=origins, side_by_side=True)
+        seed = derive_seed(self.settings.seed, split)
+        return Scenario(self.model, self.runtime, seed, windows, steps, warm_up, origins, range(part.stop), windows > 1)
 
     @cached_property
     def validation(self) -> Scenario:

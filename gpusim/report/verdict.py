@@ -37,8 +37,8 @@ def _of_tuning(summary: Summary) -> list[str]:
     else:
         first = f"Run {what}: {outcome}."
     sentences, passing = [first], [name for name, each in policies.items() if each["meets_objective"]]
-    if passing and not figures["meets_objective"]:
-        cheapest = min(passing, key=lambda name: _bill(policies[name]))
+    cheapest = min(passing, key=lambda name: _bill(policies[name]), default=None)
+    if cheapest and (not figures["meets_objective"] or _bill(policies[cheapest]) < 0.98 * _bill(figures)):
         sentences.append(f"In hindsight, the cheapest that meets the objective on {_days(summary)} is {cheapest}.")
     for case, stressed in choice["stress"].items():
         misses = ", and misses the objective" if stressed["meets_objective"] is False else ""

@@ -25,7 +25,9 @@ def _figures(problem: Problem, rule: Rule) -> dict[str, Any]:
         return score(scenario, policy, problem.settings.slo.p95_wait_s).figures
 
     quick = problem.quick(problem.settings.split)
+    if not quick.side_by_side:
+        return on(problem.scored)
     figures = on(quick)
     # Windows side by side would each forget a backlog that outlasts their warm-up.
     is_overloaded = figures["wait_p99_s"] > quick.warm_up * quick.params.step_s / 10
-    return on(problem.scored) if quick.side_by_side and is_overloaded else figures
+    return on(problem.scored) if is_overloaded else figures

@@ -16,7 +16,7 @@ from gpusim.workloads.workload import Timeline, Workload
 MAX_STEPS = 50_000_000
 MAX_JOB_GPUS = 200_000_000  # summed over a batch trace's jobs
 TEST_SHARE = 0.3
-OPENING_S = 60.0  # a replayed episode opens with a fleet sized for this much recent load
+OPENING_S = 60.0  # a replay opens with a fleet sized for the load of this long, and three cold starts, before it
 COARSE_STEP_RATIO = 1.15
 
 
@@ -77,7 +77,7 @@ def _replay(
             )
         durations, gpus = durations.repeat(copies), gpus.repeat(copies)
         first_job = torch.as_tensor(counts.cumsum() - counts, device=device).long()
-    profile = torch.as_tensor(_recent_mean(counts, math.ceil(OPENING_S / env.step_s)) / mean, device=device)
+    profile = torch.as_tensor(_recent_mean(counts, math.ceil((OPENING_S + 3 * env.cold_start_s) / env.step_s)) / mean, device=device)
     line = Timeline(profile, fit_steps, mean, torch.as_tensor(counts, device=device).int(), offered, first_job)
     if env.kind == "batch" and (short := float((durations < 1).mean())) > 0.1:
         notes += (f"{short:.0%} of the jobs are shorter than a step, and are rounded up to one; lower env.step_s",)
