@@ -34,7 +34,7 @@ def score_fixed_sizes(days: int) -> None:
     from gpusim.evaluation.problem import Problem
     from gpusim.evaluation.rollout import rollout
 
-    overrides = ["env=inference", f"workload.days={days}", "split=all", "eval.draws=1", "device=cpu", "compile=false"]
+    overrides = ["env=inference", f"workload.days={days}", "split=all", "eval.draws=1", "device=cpu", "compile=true"]
     scenario = Problem.of(compose(overrides)).scored
     rollout(scenario, Static(torch.arange(1, CLUSTERS + 1, dtype=torch.int32)[:, None]), candidates=CLUSTERS)
     print(scenario.steps)

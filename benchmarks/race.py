@@ -1,4 +1,4 @@
-"""Seconds to 95% and 99% of the optimum on `medium`, beside Stable-Baselines3 and rsl_rl. All run eagerly."""
+"""Seconds to 95% of the optimum on `medium`, beside Stable-Baselines3 and rsl_rl. All run eagerly."""
 
 import argparse
 import math
@@ -21,6 +21,7 @@ from gpusim.training.loop import Training
 
 OURS = ("dqn", "td3", "sac", "ppo")
 CHOSEN = {"sb3 dqn": 0, "sb3 ppo": 1, "rsl_rl sac": 2}  # the fastest of SETTINGS under --tune
+GOAL = 0.95
 FIRST_CHECK_S, CHECK_GROWTH = 0.02, 1.2
 Curve = list[tuple[float, float]]  # (seconds, share of the optimum)
 
@@ -95,7 +96,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--agents", nargs="+", default=[*OURS, *SETTINGS])
     parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=5)
+    parser.add_argument("--seconds", type=float, default=3)
     parser.add_argument("--plot", type=Path)
     parser.add_argument("--tune", action="store_true", help="time each peer's settings on other seeds")
     options = parser.parse_args()
@@ -103,15 +104,14 @@ def main() -> None:
     if options.tune:
         for name, settings in SETTINGS.items():
             for choice, values in enumerate(settings):
-                times = [seconds_to(0.95, race(name, seed, 0.95, options.seconds, choice)) for seed in (100, 101, 102)]
+                times = [seconds_to(GOAL, race(name, seed, GOAL, options.seconds, choice)) for seed in (100, 101, 102)]
                 print(name, values, summary(times), flush=True)
         return
-    curves = {}
-    print("| Agent | Seconds to 95% | Seconds to 99% |\n|---|---|---|")
+    curves, goal = {}, math.inf if options.plot else GOAL  # only a plot needs runs to go on past the goal
+    print("| Agent | Seconds to 95% |\n|---|---|")
     for name in options.agents:
-        curves[name] = [race(name, seed, math.inf, options.seconds) for seed in range(options.seeds)]
-        cells = [summary([seconds_to(share, curve) for curve in curves[name]]) for share in (0.95, 0.99)]
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+        curves[name] = [race(name, seed, goal, options.seconds) for seed in range(options.seeds)]
+        print(f"| {name} | {summary([seconds_to(GOAL, curve) for curve in curves[name]])} |", flush=True)
     if options.plot:
         plot(curves, options.seconds, options.plot)
 

@@ -77,7 +77,9 @@ def _replay(
             )
         durations, gpus = durations.repeat(copies), gpus.repeat(copies)
         first_job = torch.as_tensor(counts.cumsum() - counts, device=device).long()
-    profile = torch.as_tensor(_recent_mean(counts, math.ceil((OPENING_S + 3 * env.cold_start_s) / env.step_s)) / mean, device=device)
+    profile = torch.as_tensor(
+        _recent_mean(counts, math.ceil((OPENING_S + 3 * env.cold_start_s) / env.step_s)) / mean, device=device
+    )
     line = Timeline(profile, fit_steps, mean, torch.as_tensor(counts, device=device).int(), offered, first_job)
     if env.kind == "batch" and (short := float((durations < 1).mean())) > 0.1:
         notes += (f"{short:.0%} of the jobs are shorter than a step, and are rounded up to one; lower env.step_s",)
