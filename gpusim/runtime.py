@@ -4,8 +4,10 @@ import functools
 import hashlib
 import os
 import shutil
+import sysconfig
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Literal, ParamSpec, TypeVar
 
 import psutil
@@ -100,6 +102,8 @@ def _has_compiler() -> bool:
     found = any(map(shutil.which, [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]))
     if not found:
         log.warning("no C++ compiler found, so running eagerly; install g++ or set CXX for the compiled path")
+    elif not (found := Path(sysconfig.get_path("include"), "Python.h").exists()):
+        log.warning("no Python.h found, so running eagerly; install python3-dev for the compiled path")
     return found
 
 

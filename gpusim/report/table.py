@@ -16,7 +16,11 @@ def table_rows(summary: dict[str, Any], wide: bool = False) -> list[list[str]]:
 
     columns: list[tuple[str, bool, Callable[[Figures], str]]] = [
         ("return", True, lambda p: _with_interval(p["return_mean"], p["return_ci95"])),
-        (f"vs {reference}", len(policies) > 1, lambda p: _with_interval(p["difference"], p["difference_ci95"], "+")),
+        (
+            f"vs {reference}",
+            len(policies) > 1,
+            lambda p: "" if p is policies[reference] else _with_interval(p["difference"], p["difference_ci95"], "+"),
+        ),
         ("of optimum", any_has("share_of_optimum"), lambda p: f"{p['share_of_optimum']:.1%}"),
         ("from bound", any_has("gap_to_bound"), lambda p: f"{p['gap_to_bound']:.1%}"),
         ("GPU cost", not per_episode, lambda p: number(p["cost"])),
