@@ -28,7 +28,9 @@ class RewardShaping:
         busy = next_obs["busy_slots"].float()
         needed = load_gpus(self.params, next_obs["incoming_jobs"], busy, torch.zeros_like(busy))
         margin = margin_gpus(obs["load_averages"][..., -2])
-        return (reward + needed * self.gpu_price) / (margin * (10 * self.unit))
+        waste = (reward + needed * self.gpu_price) / (margin * self.unit)
+        # One shortage costs as much as hours of idling, and would swamp a squared loss. The logarithm understates it.
+        return waste.sign() * torch.log1p(waste.abs()) / 10
 
     def _prospects(self, obs: Observation) -> tuple[Tensor, Tensor]:
         """The jobs that time still allows, and those that money does. Each is 0 once it has run out."""

@@ -43,6 +43,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except GpusimError as error:
         print("error:", *str(error).splitlines(), file=sys.stderr)
         return 2
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        return 0
     except OSError as error:
         print(f"error: {error}; check the path, its permissions and the free disk space", file=sys.stderr)
         return 2

@@ -1,5 +1,6 @@
 """Build the learner that the settings name."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from gpusim.agents.bc import BCLearner
@@ -28,6 +29,11 @@ def build_learner(task: Task, settings: RunSettings, resuming: bool = False) -> 
                 raise GpusimError("agent=bc learns from a file; add train.demonstrations=FILE (see `gpusim record`)")
             return BCLearner(task, agent, Demonstrations.load(Path(path), task.env))
         case DQNSettings():
+            # A random release takes a whole cold start to undo, so epsilon is a chance per cold start.
+            steps = 1 + task.env.model.params.cold_start
+            agent = replace(
+                agent, initial_epsilon=agent.initial_epsilon / steps, final_epsilon=agent.final_epsilon / steps
+            )
             off_policy = DQNAgent(task.num_features, task.codec.levels, agent, task.runtime, task.seed)
         case TD3Settings():
             off_policy = TD3Agent(task.num_features, agent, task.runtime, task.seed)
