@@ -52,6 +52,7 @@ def test_tuning_chooses_on_the_fit_days_and_admits_a_miss_on_the_test_days(cli):
     summary = cli.summary("tune", *QUICK, write_load([100] * 7 + [300] * 3), "slo.p95_wait_s=5", "policies=[static]")
     assert summary["policies"]["static_tuned"]["settings"] == {"gpus": 13}  # 200 busy slots, 16 a GPU
     assert "misses the 5 s objective" in summary["verdict"][0]
+    assert "200% more arrivals" in summary["warnings"][-1]
     assert "met the objective on the fit days" in summary["verdict"][-1]
 
 

@@ -54,17 +54,7 @@ class Lineup:
                 self._base(name.removesuffix(TUNED), for_tuning=name.endswith(TUNED))
             else:
                 self.entry(name)
-        scored, params = self.problem.scored, self.params
-        if (
-            not params.is_classic
-            and (over := (scored.offered_work[scored.warm_up :] > params.max_gpus * params.slots).mean()) > 0.05
-        ):
-            self._note(
-                [
-                    f"the load needs more than env.max_gpus={params.max_gpus} for {over:.0%} of the scored span; "
-                    "raise it unless that limit is real"
-                ]
-            )
+        self._note(self.problem.caveats())
 
     def entry(self, name: str) -> Rule | Policy:
         if name in RULES:

@@ -48,6 +48,25 @@ class Problem:
         """Where the settings of rules are chosen."""
         return self.quick("fit")
 
+    def caveats(self) -> list[str]:
+        """What about the scored load would mislead a reader of the results."""
+        scored, params, line, notes = self.scored, self.model.params, self.model.workload.timeline, []
+        if params.is_classic or line is None:
+            return notes
+        work = scored.offered_work[scored.warm_up :]
+        if (over := (work > params.max_gpus * params.slots).mean()) > 0.05:
+            notes.append(
+                f"the load needs more than env.max_gpus={params.max_gpus} for {over:.0%} of the scored span; "
+                "raise it unless that limit is real"
+            )
+        change = float(line.profile[line.fit_steps :].mean() / line.profile[: line.fit_steps].mean()) - 1
+        if self.settings.split == "test" and abs(change) > 0.15:
+            notes.append(
+                f"the test days have {abs(change):.0%} {'more' if change > 0 else 'fewer'} arrivals an hour than the "
+                "fit days, and the cost per 30 days extends the test days alone"
+            )
+        return notes
+
     def quick(self, split: str) -> Scenario:
         """One draw of a part. A request fleet forgets its past within a warm-up, so its windows run side by side."""
         params = self.model.params
