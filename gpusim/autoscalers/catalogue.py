@@ -45,7 +45,7 @@ def build(
         return Static(column(lambda each: each.gpus, torch.int32))
     if name == "queue":
         return QueueRule(column(lambda each: each.extra_gpus, torch.int32), params.slots)
-    return _CONTROLLERS[name](settings, params, device, shape)
+    return _CONTROLLERS[name](column, params)
 
 
 def target_at(utilisation: float, signal: str, params: Params) -> float:

@@ -12,6 +12,7 @@ from gpusim.sim.observation import Observation
 from gpusim.sim.params import Params
 
 S = TypeVar("S")
+P = TypeVar("P")
 Memory = dict[str, Tensor]
 EPSILON_S = 1e-6
 MAX_SUB_STEPS = 4
@@ -28,6 +29,15 @@ class Columns(Generic[S]):
         return torch.tensor([value(each) for each in self.settings], dtype=dtype, device=self.device).reshape(
             self.shape
         )
+
+    def part(self, get: Callable[[S], P]) -> "Columns[P]":
+        return Columns([get(each) for each in self.settings], self.shape, self.device)
+
+    def each_of(self, get: Callable[[S], Sequence[P]]) -> "list[Columns[P]]":
+        """For a list in the settings. Shorter lists repeat their entries, which changes no minimum or maximum."""
+        lists = [get(each) for each in self.settings]
+        padded = ([each[index % len(each)] for each in lists] for index in range(max(map(len, lists))))
+        return [Columns(entries, self.shape, self.device) for entries in padded]
 
     def choice(self, name: Callable[[S], str]) -> "Choice":
         names = dict.fromkeys(map(name, self.settings))

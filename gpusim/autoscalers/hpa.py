@@ -1,7 +1,6 @@
 """Kubernetes' Horizontal Pod Autoscaler, with both of its algorithms. Arithmetic is float64 in upstream's order."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -37,26 +36,15 @@ class Hpa(Controller):
     loop_s = 15.0
     sub_steps_allowed = MAX_SUB_STEPS
 
-    def __init__(
-        self,
-        settings: Sequence[HpaSettings],
-        params: Params,
-        device: torch.device,
-        shape: tuple[int, ...] | None = None,
-    ) -> None:
+    def __init__(self, column: Columns[HpaSettings], params: Params) -> None:
         super().__init__(params)
-        column = Columns(settings, shape, device)
         self.least = column(lambda each: each.min_replicas, torch.int32)
         self.most = column(lambda each: each.max_replicas, torch.int32)
         self.algorithm = column.choice(lambda each: "plain" if each.behavior is None else "behavior")
-        # Settings with fewer metrics repeat one, which changes nothing.
-        self.metrics = [
-            _Metric(Columns([each.metrics[index % len(each.metrics)] for each in settings], shape, device))
-            for index in range(max(len(each.metrics) for each in settings))
-        ]
-        behaviors = [each.behavior or _DEFAULT_BEHAVIOR for each in settings]
-        self.up = _Direction("up", Columns([each.scale_up for each in behaviors], shape, device), self.tick_s)
-        self.down = _Direction("down", Columns([each.scale_down for each in behaviors], shape, device), self.tick_s)
+        self.metrics = [_Metric(metric) for metric in column.each_of(lambda each: each.metrics)]
+        behavior = column.part(lambda each: each.behavior or _DEFAULT_BEHAVIOR)
+        self.up = _Direction("up", behavior.part(lambda each: each.scale_up), self.tick_s)
+        self.down = _Direction("down", behavior.part(lambda each: each.scale_down), self.tick_s)
         # Without a behavior, a recommendation exactly one window old still counts.
         plain_oldest = math.floor(DEFAULT_WINDOW_S["down"] / self.tick_s)
         self.down.oldest = self.down.oldest.masked_fill(
@@ -156,10 +144,8 @@ class _Direction:
         self.is_up, self.tolerance = name == "up", column(lambda each: each.tolerance)
         self.oldest = column(lambda each: ticks_back(each.stabilization_window_seconds), torch.int64)
         self.select = column.choice(lambda each: each.select_policy)
-        lists = [each.policies or DEFAULT_POLICIES[name] for each in column.settings]
         self.policies = []
-        for index in range(max(map(len, lists))):
-            policy = Columns([each[index % len(each)] for each in lists], column.shape, column.device)
+        for policy in column.each_of(lambda each: each.policies or DEFAULT_POLICIES[name]):
             period = policy(lambda each: ticks_back(each.period_seconds), torch.int64)
             self.policies.append((policy.choice(lambda each: each.type), policy(lambda each: each.value), period))
         self.change_rows = max(rows_for(period) for _, _, period in self.policies)

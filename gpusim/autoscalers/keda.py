@@ -1,7 +1,6 @@
 """KEDA's ScaledObject: its own loop moves between zero and one, and an HPA does the rest."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -17,16 +16,9 @@ class Keda(Controller):
     loop_s = Hpa.loop_s
     sub_steps_allowed = MAX_SUB_STEPS
 
-    def __init__(
-        self,
-        settings: Sequence[KedaSettings],
-        params: Params,
-        device: torch.device,
-        shape: tuple[int, ...] | None = None,
-    ) -> None:
+    def __init__(self, column: Columns[KedaSettings], params: Params) -> None:
         super().__init__(params)
-        column = Columns(settings, shape, device)
-        self.hpa = Hpa([each.hpa for each in settings], params, device, shape)
+        self.hpa = Hpa(column.part(lambda each: each.hpa), params)
         self.least = column(lambda each: each.min_replica_count, torch.int32)
         self.has_idle_mode = column(lambda each: each.idle_replica_count is not None, torch.bool)
         self.polling_interval = column(lambda each: each.polling_interval)

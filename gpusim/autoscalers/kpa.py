@@ -1,7 +1,6 @@
 """Knative's Pod Autoscaler."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -35,15 +34,8 @@ def per_pod_target(settings: KpaSettings) -> float:
 class Kpa(Controller):
     loop_s = 2.0
 
-    def __init__(
-        self,
-        settings: Sequence[KpaSettings],
-        params: Params,
-        device: torch.device,
-        shape: tuple[int, ...] | None = None,
-    ) -> None:
+    def __init__(self, column: Columns[KpaSettings], params: Params) -> None:
         super().__init__(params)
-        column = Columns(settings, shape, device)
         self.least = column(lambda each: each.min_scale, torch.int32)
         self.most = column(lambda each: each.max_scale or MOST, torch.int32)
         self.metric = column.choice(lambda each: "arrival_rate" if each.metric == "rps" else "concurrency")

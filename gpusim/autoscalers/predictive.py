@@ -1,7 +1,6 @@
 """The strong baseline: size the fleet for the load expected one cold start ahead, and for the backlog."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -18,15 +17,9 @@ IDLE_GPUS = 0.01  # a smoothed load never quite reaches zero
 class Predictive(Controller):
     loop_s = math.inf
 
-    def __init__(
-        self,
-        settings: Sequence[PredictiveSettings],
-        params: Params,
-        device: torch.device,
-        shape: tuple[int, ...] | None = None,
-    ) -> None:
+    def __init__(self, column: Columns[PredictiveSettings], params: Params) -> None:
         super().__init__(params)
-        column, step_s = Columns(settings, shape, device), params.step_s
+        step_s = params.step_s
         self.least = column(lambda each: each.min_gpus)
         self.level_rate = column(lambda each: -math.expm1(-step_s / each.smoothing_s))
         self.trend_rate = column(lambda each: -math.expm1(-step_s / each.trend_s))

@@ -1,6 +1,6 @@
 """Ray Serve's default autoscaling policy, as of 2.61."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -26,15 +26,8 @@ _COMBINE: dict[str, Callable[..., Tensor]] = {"mean": torch.add, "max": torch.ma
 class RayServe(Controller):
     loop_s = 10.0  # metrics are pushed this often. Decisions are made every step: upstream's loop takes 0.1 s
 
-    def __init__(
-        self,
-        settings: Sequence[RayServeSettings],
-        params: Params,
-        device: torch.device,
-        shape: tuple[int, ...] | None = None,
-    ) -> None:
+    def __init__(self, column: Columns[RayServeSettings], params: Params) -> None:
         super().__init__(params)
-        column = Columns(settings, shape, device)
         self.least = column(lambda each: each.min_replicas)
         self.most = column(lambda each: each.max_replicas)
         self.target = column(lambda each: each.target_ongoing_requests)
