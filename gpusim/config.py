@@ -164,6 +164,7 @@ def _explain_invalid(error: pydantic.ValidationError) -> str:
     if problem["type"] == "unexpected_keyword_argument":
         return _unknown_key(".".join(path))
     message = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    message = "write a list, as in [a,b]" if problem["type"] == "tuple_type" else message
     key = next((key for end in range(len(path), 0, -1) if (key := ".".join(path[:end])) in known), None)
     if key is None:
         return message if problem["type"] == "value_error" else f"{'.'.join(path)} is not valid: {message}"

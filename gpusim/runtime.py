@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import os
+import re
 import shutil
 import sysconfig
 import time
@@ -74,7 +75,7 @@ class Runtime:
 def resolve_device(name: str | torch.device) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
-    if str(name).split(":")[0] not in ("cpu", "cuda", "meta"):
+    if not re.fullmatch(r"cpu|meta|cuda(:\d{1,2})?", str(name)):
         raise GpusimError(f"device={name} is not supported; use device=auto, cpu, cuda or cuda:N")
     device = torch.device(name)
     if device.type != "cuda":

@@ -196,6 +196,8 @@ def test_without_a_compiler_it_says_so_once_and_runs_eagerly(monkeypatch, caplog
         (["policies=[statik]"], "neither a run folder"),
         (["env=inference", "policies=[optimal]"], "no exact optimum"),
         (["device=cuda:99"], "use device=cpu"),
+        (["device=cuda:x"], "not supported"),
+        (["policies=static"], "write a list"),
         (["seed"], "key=value"),
         (["seed=1,2"], "--multirun"),
         (["--seed=1"], "key=value"),

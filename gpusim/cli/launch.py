@@ -49,6 +49,8 @@ def launch(command: str, arguments: list[str]) -> None:
 
 
 def _run(command: str, settings: RunSettings) -> None:
+    if settings.device == "meta":
+        raise GpusimError("device=meta holds no values, and serves tests only; use device=auto, cpu or cuda")
     importlib.import_module(f"gpusim.cli.{command}").run(settings)
 
 

@@ -57,8 +57,6 @@ def _current_wins(summary: Summary, figures: dict[str, Any]) -> bool:
 def _of_comparison(summary: Summary) -> list[str]:
     policies, objective, agent = summary["policies"], summary["objective_p95_wait_s"], summary.get("agent")
     rivals = [name for name in policies if name != "optimal"] or ["optimal"]
-    if summary["scored"]["per"] == "span":
-        rivals = [name for name in rivals if not policies[name]["out_of_budget_share"]] or rivals
     if objective is None:
         best = max(rivals, key=lambda name: policies[name]["return_mean"])
         first = f"{best} has the best return{' short of the optimum' if 'optimal' in set(policies) - {best} else ''}: "
@@ -109,10 +107,11 @@ def _against_reference(summary: Summary, name: str) -> str:
             "" if theirs["meets_objective"] else " (which misses the objective)",
         )
         return f", {abs(change):.1%} {'more' if change > 0 else 'less'} than {label}{misses}"
-    change = ours["difference"] / abs(theirs["return_mean"])
-    if theirs["return_mean"] > 0:
-        return f", for a return {abs(change):.1%} {'above' if change >= 0 else 'below'} that of {label}"
-    return f", {abs(change):.1%} {'less' if change >= 0 else 'more'} in GPUs and waiting together than {label}"
+    gain = ours["difference"]
+    if summary["scored"]["per"] == "episode" or max(ours["return_mean"], theirs["return_mean"]) > 0:  # there is revenue
+        return f", for a return {number(abs(gain))} {'above' if gain >= 0 else 'below'} that of {label}"
+    change = abs(gain / theirs["return_mean"])
+    return f", {change:.1%} {'less' if gain >= 0 else 'more'} in GPUs and waiting together than {label}"
 
 
 def _bill(figures: dict[str, Any]) -> float:

@@ -52,7 +52,7 @@ class _Trials:
         """[trials, 2]. With an objective: the cheapest that meet it, then the rest by their wait. Else by return."""
         figures, is_classic = self.figures, self.fit.params.is_classic
         if self.objective_s is None:
-            return np.stack([(figures["out_of_budget_share"] > 0) & (not is_classic), -figures["return_mean"]], 1)
+            return np.stack([np.zeros(len(self.rules)), -figures["return_mean"]], 1)
         misses = ~meets_objective(figures, self.objective_s, is_classic)
         return np.stack([misses * (1 + figures["wait_p95_s"]), figures["cost"] + figures.get("unserved_cost", 0)], 1)
 
