@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from gpusim.agents.baseline import LinearFeatureBaseline, calculate_gae_advantages
     from gpusim.agents.dqn import DQN
     from gpusim.buffer import ReplayBuffer
     from gpusim.config import make_env
@@ -16,14 +17,26 @@ if TYPE_CHECKING:
     from gpusim.sim.env import ClusterEnv
 
 __version__ = "0.1.0"
-__all__ = ["DQN", "ClusterEnv", "GaussianNoise", "GpusimError", "ReplayBuffer", "load_policy", "make_env"]
+__all__ = [
+    "DQN",
+    "ClusterEnv",
+    "GaussianNoise",
+    "GpusimError",
+    "LinearFeatureBaseline",
+    "ReplayBuffer",
+    "calculate_gae_advantages",
+    "load_policy",
+    "make_env",
+]
 
 _HOMES = {
     "ClusterEnv": "sim.env",
     "DQN": "agents.dqn",
     "GaussianNoise": "exploration",
     "GpusimError": "errors",
+    "LinearFeatureBaseline": "agents.baseline",
     "ReplayBuffer": "buffer",
+    "calculate_gae_advantages": "agents.baseline",
     "load_policy": "policy.learned",
     "make_env": "config",
 }

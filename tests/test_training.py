@@ -70,6 +70,7 @@ def test_fleets_train(cli, kind):
         ["agent=td3", "agent.n_steps=3"],
         ["agent=sac", "env.job_arrival_rate={low:2,high:6}"],
         ["agent=ppo"],
+        ["agent=pg", "env.max_steps=8"],
         ["agent=bc"],
         ["env=batch", "workload.days=0.1"],
     ],

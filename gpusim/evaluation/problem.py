@@ -50,14 +50,14 @@ class Problem:
 
     def caveats(self) -> list[str]:
         """What about the scored load would mislead a reader of the results."""
-        scored, params, line, notes = self.scored, self.model.params, self.model.workload.timeline, []
+        scored, params, line = self.scored, self.model.params, self.model.workload.timeline
         if line is None:
-            return notes
+            return []
         if params.is_classic:
             shortest = min(line.fit_steps, len(self._part(self.settings.split)))
             repeats = f"a part of the load has only {shortest} steps, and repeats to fill an episode; lower env.step_s"
             return [repeats] if shortest < scored.steps else []
-        work = scored.offered_work[scored.warm_up :]
+        notes, work = [], scored.offered_work[scored.warm_up :]
         if (over := (work > params.max_gpus * params.slots).mean()) > 0.05:
             notes.append(
                 f"the load needs more than env.max_gpus={params.max_gpus} for {over:.0%} of the scored span; "

@@ -70,6 +70,14 @@ class PPOSettings(LearnerSettings):
 
 
 @settings
+class PGSettings(LearnerSettings):
+    name: Literal["pg"] = "pg"
+    learning_rate: Positive = 5e-3
+    gae_lambda: Share = 0.5
+    initial_stddev: Positive = 0.2
+
+
+@settings
 class BCSettings(LearnerSettings):
     name: Literal["bc"] = "bc"
     reach: Positive = 1.5
@@ -77,5 +85,5 @@ class BCSettings(LearnerSettings):
 
 
 AgentSettings = Annotated[
-    DQNSettings | TD3Settings | SACSettings | PPOSettings | BCSettings, Field(discriminator="name")
+    DQNSettings | TD3Settings | SACSettings | PPOSettings | PGSettings | BCSettings, Field(discriminator="name")
 ]

@@ -32,6 +32,7 @@ class ClusterEnv(VecEnv):
 
     num_actions = 1
     device: torch.device
+    max_episode_length: int
 
     def __init__(self, model: Model, num_envs: int, runtime: Runtime, seed: int = 0) -> None:
         size = model.params.working_bytes * num_envs
@@ -42,15 +43,13 @@ class ClusterEnv(VecEnv):
         self._runtime = runtime
         self._source = Source(model, num_envs, runtime.generator(seed, "env"), self.device)
         self._advance = runtime.unit(self._transition, eager_s=3e-4 + 1e-10 * size)
-        self.reset()
+        self._carry = self._opened(torch.zeros(num_envs, dtype=torch.bool, device=self.device))
 
     def reset(self, seed: int | None = None) -> TensorDict:
         """Start every cluster's episode again. A `seed` restarts the random stream too."""
         if seed is not None:
             self._source = Source(self.model, self.num_envs, self._runtime.generator(seed, "env"), self.device)
-        restart = self._source.restart()
-        clean = torch.zeros(self.num_envs, dtype=torch.bool, device=self.device)
-        self._carry = _Carry(self._first_state(restart), restart.drawn, clean)
+        self._carry = self._opened(self._carry.saw_bad_input)
         return self.get_observations()
 
     def get_observations(self) -> TensorDict:
@@ -82,8 +81,9 @@ class ClusterEnv(VecEnv):
         return self._pack(obs), reward, done, extras
 
     def raise_if_bad_input(self) -> None:
-        """A step cannot wait on the device, so it treats bad values as 0 and sets a flag. This reads the flag."""
+        """A step cannot wait on the device, so it treats bad values as 0 and sets a flag. This reads and clears it."""
         if self._carry.saw_bad_input.any():
+            self._carry = self._carry._replace(saw_bad_input=torch.zeros_like(self._carry.saw_bad_input))
             raise GpusimError(
                 "the env was given a NaN or infinite action, or arrivals that are not a count, and used 0; "
                 "check the policy, or lower agent.learning_rate"
@@ -122,6 +122,10 @@ class ClusterEnv(VecEnv):
         }
         carry = _Carry(state, drawn, carry.saw_bad_input | ~actions.isfinite())
         return carry, observe(self._params(drawn), state), outcome.reward.float(), outcome.done, extras
+
+    def _opened(self, saw_bad_input: Tensor) -> _Carry:
+        restart = self._source.restart()
+        return _Carry(self._first_state(restart), restart.drawn, saw_bad_input)
 
     def _first_state(self, restart: Restart) -> State:
         return initial_state(self._params(restart.drawn), (self.num_envs,), self.device, restart.opening)

@@ -8,11 +8,20 @@ from gpusim.agents.demonstrations import Demonstrations
 from gpusim.agents.dqn import DQNAgent
 from gpusim.agents.learner import Learner, Task
 from gpusim.agents.off_policy import OffPolicyAgent, OffPolicyLearner
+from gpusim.agents.pg import PGLearner
 from gpusim.agents.ppo import PPOLearner
 from gpusim.agents.sac import SACAgent
 from gpusim.agents.td3 import TD3Agent
 from gpusim.errors import GpusimError
-from gpusim.settings.agent import BCSettings, DQNSettings, OffPolicySettings, PPOSettings, SACSettings, TD3Settings
+from gpusim.settings.agent import (
+    BCSettings,
+    DQNSettings,
+    OffPolicySettings,
+    PGSettings,
+    PPOSettings,
+    SACSettings,
+    TD3Settings,
+)
 from gpusim.settings.run import RunSettings
 
 
@@ -24,6 +33,8 @@ def build_learner(task: Task, settings: RunSettings, resuming: bool = False) -> 
     match agent:
         case PPOSettings():
             return PPOLearner(task, agent)
+        case PGSettings():
+            return PGLearner(task, agent)
         case BCSettings():
             if path is None:
                 raise GpusimError("agent=bc learns from a file; add train.demonstrations=FILE (see `gpusim record`)")

@@ -39,7 +39,7 @@ def optimal_file(tmp_path_factory):
     return path
 
 
-@pytest.mark.parametrize("agent", ["dqn", "td3", "sac", "ppo", "bc"])
+@pytest.mark.parametrize("agent", ["dqn", "td3", "sac", "ppo", "pg", "bc"])
 def test_every_learner_solves_a_trivial_task(agent, device, optimal_file):
     extra = [f"train.demonstrations={optimal_file}"] if agent == "bc" else []
     steps = {"bc": 150_000, "ppo": 160_000, "td3": 48_000}.get(agent, 32_000)

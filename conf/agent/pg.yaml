@@ -1,0 +1,7 @@
+# @package _global_
+# Policy gradient on whole episodes, with a linear baseline.
+defaults:
+  - base_pg
+
+train:
+  total_steps: 4_000_000
