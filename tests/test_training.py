@@ -116,6 +116,13 @@ def test_a_killed_run_resumes(cli):
     )
 
 
+def test_a_run_does_not_resume_on_a_changed_trace(cli):
+    Path("load.csv").write_text("time_s,count\n0,900\n200,700\n")
+    cli.summary("train", *QUICK, "workload.path=load.csv", "policies=[]")
+    Path("load.csv").write_text("time_s,count\n0,800\n200,700\n")
+    assert "trace has changed" in cli.error("train", "resume=run", "train.total_steps=4096")
+
+
 class RunsCode:
     def __reduce__(self):
         return Path.touch, (Path("code-ran"),)

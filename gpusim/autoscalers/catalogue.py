@@ -106,6 +106,10 @@ def caveats(rule: Rule, params: Params) -> list[str]:
             f"static asks for {rule.gpus} GPUs, but env.min_gpus and env.max_gpus hold it to {params.min_gpus} to "
             f"{params.max_gpus}"
         )
+    if isinstance(rule, rules.KpaSettings) and rule.container_concurrency not in (0, params.slots):
+        notes.append(
+            f"containerConcurrency is {rule.container_concurrency}, but env.slots_per_gpu is {params.slots}; match them"
+        )
     if name in _LIMITS:
         controller = _CONTROLLERS[name]
         finest = controller.loop_s * controller.sub_steps_allowed

@@ -9,26 +9,11 @@ from typing import Any
 
 import yaml
 
-from gpusim import config
 from gpusim.errors import GpusimError
 from gpusim.settings.run import RunSettings
 
 CONFIG = "config.yaml"
 CONFIG_VERSION = 1
-_FREE_ON_RESUME = (
-    "resume",
-    "out",
-    "device",
-    "compile",
-    "split",
-    "policies",
-    "train.",
-    "eval.",
-    "slo.",
-    "rules.",
-    "tune.",
-    "current",
-)
 
 
 def check_is_free(settings: RunSettings) -> None:
@@ -66,9 +51,9 @@ def create(settings: RunSettings, label: str) -> Path:
 
 def settings_yaml(settings: RunSettings) -> str:
     plain = json.loads(json.dumps(dataclasses.asdict(settings)))  # tuples become lists
-    for group, key in (("workload", "path"), ("train", "demonstrations")):
-        if plain[group][key] is not None:
-            plain[group][key] = str(Path(plain[group][key]).expanduser().resolve())
+    for group, key in ((plain["workload"], "path"), (plain["train"], "demonstrations"), (plain, "current")):
+        if group[key] is not None:  # so that the run resumes from any folder
+            group[key] = str(Path(group[key]).expanduser().resolve())
     return yaml.safe_dump(plain, sort_keys=False, allow_unicode=True)
 
 
@@ -87,43 +72,6 @@ def stored_settings(run: str) -> dict[str, Any]:
             f"{path} has format version {version}, and this gpusim reads {CONFIG_VERSION}; upgrade gpusim"
         )
     return stored
-
-
-def resumed_settings(overrides: list[str]) -> RunSettings:
-    """A resumed run keeps its settings. Those that shape its state may be repeated, but not changed."""
-    given = config.parse_overrides(overrides)
-    run = str(Path(given["resume"]).parent if Path(given["resume"]).is_file() else given["resume"])
-    stored = stored_settings(run)
-    if any(not key.startswith(_FREE_ON_RESUME) for key in given):
-        asked = yaml.safe_load(settings_yaml(config.compose(_with_groups(overrides, stored))))
-        for key in given:
-            if not key.startswith(_FREE_ON_RESUME) and _at(asked, key) != _at(stored, key):
-                raise GpusimError(f"{key} differs from the run in {run}, and cannot change on resume; leave it out")
-    for key, value in (given | {"resume": run, "out": given.get("out", run)}).items():
-        if key.startswith(_FREE_ON_RESUME):
-            *groups, name = key.split(".")
-            node = _at(stored, ".".join(groups)) if groups else stored
-            if not isinstance(node, dict):
-                raise GpusimError(f"unknown setting {key}; list the settings with --cfg job")
-            node[name] = value
-    if "train.total_steps" in given and "train.max_seconds" not in given:
-        stored["train"]["max_seconds"] = None
-    return config.validate(stored)
-
-
-def _with_groups(overrides: list[str], stored: dict[str, Any]) -> list[str]:
-    """So that a repeated `agent.x=` is looked up in the run's own agent."""
-    return (
-        overrides
-        if any(each.startswith("agent=") for each in overrides)
-        else [f"agent={stored['agent']['name']}", *overrides]
-    )
-
-
-def _at(node: Any, key: str) -> Any:
-    for part in key.split("."):
-        node = node.get(part) if isinstance(node, dict) else None
-    return node
 
 
 def _resumes_in_place(settings: RunSettings) -> bool:

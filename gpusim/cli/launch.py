@@ -14,7 +14,8 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig
 
 from gpusim import config
-from gpusim.cli.folders import resumed_settings, settings_yaml
+from gpusim.cli.folders import check_is_free, settings_yaml
+from gpusim.cli.resume import resumed_settings
 from gpusim.errors import GpusimError
 from gpusim.settings.run import RunSettings
 
@@ -60,8 +61,7 @@ def _sweep(command: str, overrides: list[str], config_dir: str | None) -> None:
     jobs = config.expand_sweep(overrides, config_dir)
     if any(job.resume for job in jobs) or len({job.out for job in jobs}) > 1:
         raise GpusimError("a sweep takes one out= and no resume=; each job gets a numbered folder under out")
-    if jobs[0].out is not None and Path(jobs[0].out).exists() and any(Path(jobs[0].out).iterdir()):
-        raise GpusimError(f"{jobs[0].out} already holds files; choose another out=")
+    check_is_free(jobs[0])
     task = functools.update_wrapper(functools.partial(_sweep_job, command), _sweep_job)
     callers, extra = sys.argv, [] if config_dir is None else ["--config-dir", config_dir]
     sys.argv = ["gpusim", "--multirun", *extra, *overrides]

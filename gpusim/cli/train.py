@@ -14,12 +14,7 @@ from gpusim.training.loop import Training
 
 def run(settings: RunSettings) -> None:
     folders.check_is_free(settings)
-    saved = None
-    # A run killed before its first checkpoint has only its settings, and starts again from those.
-    if settings.resume is not None and any(
-        path.suffix in (".pt", ".json") for path in Path(settings.resume).expanduser().iterdir()
-    ):
-        saved = load_checkpoint(settings.resume)
+    saved = load_checkpoint(settings.resume) if settings.resume and _has_results(settings.resume) else None
     problem = Problem.of(settings)
     lineup = Lineup(problem)
     others = lineup.baselines() if settings.policies is None else settings.policies
@@ -33,3 +28,8 @@ def run(settings: RunSettings) -> None:
         publish(out, lineup, summary | {"agent": agent, "steps": progress.steps}, scores, {agent: progress.curve})
     else:
         print(f"Stopped and saved. Continue with: gpusim train resume={out}", file=sys.stderr)
+
+
+def _has_results(run: str) -> bool:
+    """A run killed before its first checkpoint has only its settings, and starts again from those."""
+    return any(path.suffix in (".pt", ".json") for path in Path(run).expanduser().iterdir())

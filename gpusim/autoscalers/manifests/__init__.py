@@ -78,13 +78,10 @@ def _interpret(documents: list[Fields], signal_of: SignalChooser) -> Manifest:
         raise GpusimError("a KEDA ScaledJob is not simulated; give a ScaledObject")
     found = [(system, each, part) for each in documents for system, part in _autoscalers_in(each)]
     found = [entry for entry in found if entry[0] != "static"] or found
-    if len(found) != 1:
-        what = (
-            f"{len(found)} autoscalers; keep only one"
-            if found
-            else "no HPA, ScaledObject, Knative annotations or autoscaling_config; paste one"
-        )
-        raise GpusimError(f"holds {what}")
+    if not found:
+        raise GpusimError("holds no HPA, ScaledObject, Knative annotations or autoscaling_config; paste one")
+    if len(found) > 1:
+        raise GpusimError(f"holds {len(found)} autoscalers; keep only one")
     system, document, part = found[0]
     config_map = next((each for each in documents if each["metadata"]["name"].node == knative.CONFIG_MAP), Fields(None))
     rule: Rule
@@ -108,7 +105,8 @@ def _interpret(documents: list[Fields], signal_of: SignalChooser) -> Manifest:
     ignored = []
     for each in documents:
         kind, name = each["kind"].take(), each["metadata"]["name"].take()
-        each["apiVersion"].take(), each["spec"]["scaleTargetRef"].take()
+        for identity in (each["apiVersion"], each["spec"]["scaleTargetRef"]):
+            identity.take()
         is_read = each is document or (each is config_map and system == "kpa")
         ignored += each.ignored() if is_read else [f"the {kind or 'document'} {name or ''}".strip()]
     notes = signal_of.notes + ([f"ignored: {', '.join(ignored)}"] if ignored else [])

@@ -1,0 +1,43 @@
+"""The settings of a resumed run."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from gpusim import config
+from gpusim.cli.folders import settings_yaml, stored_settings
+from gpusim.errors import GpusimError
+from gpusim.settings.run import RunSettings
+
+_SCORING = ("split", "policies", "current", "eval.", "slo.", "rules.", "tune.")
+_FREE_ON_RESUME = ("resume", "out", "device", "compile", "train.", *_SCORING)
+
+
+def resumed_settings(overrides: list[str]) -> RunSettings:
+    """A resumed run keeps its settings. Those that shape its state may be repeated, but not changed."""
+    given = config.parse_overrides(overrides)
+    run = str(Path(given["resume"]).parent if Path(given["resume"]).is_file() else given["resume"])
+    stored = stored_settings(run)
+    if any(not key.startswith(_FREE_ON_RESUME) for key in given):
+        own_agent = [] if "agent" in given else [f"agent={stored['agent']['name']}"]
+        asked = yaml.safe_load(settings_yaml(config.compose([*own_agent, *overrides])))
+        for key in given:
+            if not key.startswith(_FREE_ON_RESUME) and _at(asked, key) != _at(stored, key):
+                raise GpusimError(f"{key} differs from the run in {run}, and cannot change on resume; leave it out")
+    for key, value in (given | {"resume": run, "out": given.get("out", run)}).items():
+        if key.startswith(_FREE_ON_RESUME):
+            *groups, name = key.split(".")
+            node = _at(stored, ".".join(groups)) if groups else stored
+            if not isinstance(node, dict):
+                raise GpusimError(f"unknown setting {key}; list the settings with --cfg job")
+            node[name] = value
+    if "train.total_steps" in given and "train.max_seconds" not in given:
+        stored["train"]["max_seconds"] = None
+    return config.validate(stored)
+
+
+def _at(node: Any, key: str) -> Any:
+    for part in key.split("."):
+        node = node.get(part) if isinstance(node, dict) else None
+    return node
