@@ -174,7 +174,7 @@ def _explain_invalid(error: pydantic.ValidationError) -> str:
 def _unknown_key(key: str) -> str:
     if key.startswith("agent.") and key in _all_keys():
         return f"the chosen agent has no setting {key}; remove it, or choose another agent="
-    close = difflib.get_close_matches(key, [*_all_keys(), *GROUPS], n=1)
+    close = difflib.get_close_matches(key, [*_all_keys(), *GROUPS], n=1, cutoff=0.7)
     return f"unknown setting {key}; " + (f"did you mean {close[0]}?" if close else "list the settings with --cfg job")
 
 

@@ -5,6 +5,8 @@ import logging
 import sys
 from collections.abc import Sequence
 
+from tqdm import tqdm
+
 from gpusim import __version__
 from gpusim.errors import GpusimError, log
 
@@ -19,6 +21,7 @@ COMMANDS = {
         "env=inference workload.path=load.csv slo.p95_wait_s=5 out=runs/c",
     ),
     "trace": ("Print what is read from a traffic file, as JSON.", "workload.path=load.csv"),
+    "export": ("Write a run's policy as one ONNX file.", "run=runs/a"),
     "record": ("Record a policy's steps as a demonstration file.", "env=medium record.policy=optimal out=optimal.npz"),
 }
 _OPTIONS = """\
@@ -28,14 +31,17 @@ options:
   --multirun, -m    run once for each combination of values, as in seed=0,1,2"""
 
 
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(f"warning: {record.getMessage()}", sys.stderr)  # on a line of its own, even under a progress bar
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     command, *rest = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if command in ("-h", "--help", "--version") or (command in COMMANDS and {"-h", "--help"} & set(rest)):
         print(f"gpusim {__version__}" if command == "--version" else _help(command))
         return 0
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("warning: %(message)s"))
-    log.handlers, log.propagate = [handler], False
+    log.handlers, log.propagate = [_Warnings()], False
     try:
         if command not in COMMANDS:
             raise GpusimError(f"there is no command '{command}'; choose from {', '.join(COMMANDS)}")

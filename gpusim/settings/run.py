@@ -51,6 +51,7 @@ class RunSettings:
     compile: bool | Literal["auto"] = "auto"
     out: str | None = None
     resume: str | None = None
+    run: str | None = None  # the run to export
     split: Literal["test", "all"] = "test"
     policies: tuple[str, ...] | None = None
     current: str | None = None  # the YAML of the autoscaler that runs today

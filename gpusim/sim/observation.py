@@ -71,7 +71,7 @@ def _classic_features(params: Params, obs: Observation) -> list[Tensor]:
     queue = obs["queue_size"].float()
     steps_left = _float(params.max_steps) - obs["time_step"].float()
     # In slot-steps, and capped so that no budget, or a free GPU, stays finite.
-    affordable = (obs["current_budget"].float() * (params.slots / _float(params.gpu_price + 1e-30))).clamp(0, 1e30)
+    affordable = (obs["current_budget"].float() * (params.slots / _float(params.gpu_price + 1e-30))).clamp(0.0, 1e30)
     spare = affordable - queue - rate  # left over if this step served everything in sight
     columns = [
         (queue * per_deviation * 0.5).clamp_max(8),

@@ -51,8 +51,7 @@ class Training:
                 raise GpusimError(
                     f"the run's random streams exist only on {saved['device']}; resume it with device={saved['device']}"
                 )
-            if saved["load"] != self._load_signature():
-                raise GpusimError("the trace has changed since the run began; restore it, or start a new run")
+            problem.model.workload.require_unchanged(saved["load"])
             self.env.load_state_dict(saved["env"])
             self.learner.load_state_dict(saved["learner"])
             self.progress = Progress(**saved["progress"])
@@ -94,17 +93,13 @@ class Training:
         self._checked_metrics()
         contents = {
             "device": self.runtime.device.type,
-            "load": self._load_signature(),
+            "load": self.problem.model.workload.signature,
             "policy": self.learner.policy.to_saved(),
             "learner": self.learner.state_dict(),
             "env": self.env.state_dict(),
             "progress": dataclasses.asdict(self.progress),
         }
         save_checkpoint(out, contents)
-
-    def _load_signature(self) -> str:
-        line = self.problem.model.workload.timeline
-        return "" if line is None else f"{len(line.profile)} steps at {line.mean_rate or 0:.9g}"
 
     def _log(self, writer: SummaryWriter) -> str:
         progress, metrics = self.progress, self._checked_metrics()

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gpusim.errors import GpusimError
 from gpusim.workloads.poisson import SeededPoisson
 from gpusim.workloads.sizes import JobList, RequestShape
 
@@ -57,6 +58,15 @@ class Workload:
     @property
     def is_random(self) -> bool:
         return self.timeline is None or self.timeline.counts is None
+
+    @property
+    def signature(self) -> str:
+        line = self.timeline
+        return "" if line is None else f"{len(line.profile)} steps at {line.mean_rate or 0:.9g}"
+
+    def require_unchanged(self, signature: str) -> None:
+        if signature != self.signature:
+            raise GpusimError("the trace has changed since the run began; restore it, or start a new run")
 
     def draw(self, rate: Tensor, position: Tensor | None, generator: torch.Generator) -> Demand:
         """Draw demand at the mean `rate`, at each `position` of the timeline if there is one."""

@@ -1,0 +1,82 @@
+import json
+import re
+import time
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+
+import gpusim
+from gpusim.files import load_checkpoint
+
+DOCS = Path(__file__).parents[1] / "docs" / "export.md"
+QUICK = (
+    "device=cpu",
+    "env.num_envs=50",
+    "agent.hidden=[16]",
+    "eval.episodes=16",
+    "train.total_steps=500",
+    "train.log_lines=1",
+    "policies=[]",
+)
+FLEET = ("workload.days=0.3", "env.max_steps=30")
+
+
+def exported(cli, env, agent, *overrides):
+    extra = ["train.demonstrations=file.npz"] * (agent == "bc")
+    if extra:
+        cli("record", "record.steps=2", "out=file.npz")
+    cli.summary("train", *QUICK, f"env={env}", f"agent={agent}", *overrides, *extra)
+    saved = load_checkpoint("run")  # a barely trained policy does one thing everywhere, which would prove little
+    generator = torch.Generator().manual_seed(0)
+    for weight in saved["policy"]["weights"].values():
+        weight.normal_(0, 0.3, generator=generator)
+    torch.save(saved, "run/checkpoint.pt")
+    assert cli("export", "run=run").code == 0
+    return onnxruntime.InferenceSession("run/policy.onnx")
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("hard", "dqn"),
+        ("medium", "bc"),
+        ("easy", "pg", "env.cold_start_s=2", "env.job_arrival_rate={low:1,high:20}"),
+        ("hard", "ppo"),
+        ("inference", "td3", *FLEET, "env.initial_budget=9"),
+        ("batch", "sac", *FLEET),
+    ],
+    ids=lambda case: " ".join(case[:2]),
+)
+def test_onnxruntime_gives_the_live_actions_on_1000_visited_states(cli, case):
+    session, policy = exported(cli, *case), gpusim.load_policy("run")
+    names = json.loads(session.get_modelmeta().custom_metadata_map["inputs"])
+    env = gpusim.make_env(case[0], 50, "cpu", 1, list(case[2:]))
+    obs, sizes = env.step(torch.zeros(50))[0], set()
+    memory = obs.get("load_averages", None)
+    for _ in range(20):
+        obs = env.step(policy(obs))[0]
+        inputs = {name: np.asarray(memory if name == "load_averages" else obs[name], np.float32) for name in names}
+        wanted, *memories = session.run(None, inputs)
+        assert wanted.tolist() == (obs["active_gpus"] + policy(obs)).tolist()
+        memory, sizes = next(iter(memories), None), sizes | set(wanted.tolist())
+    assert len(sizes) > 5
+    assert b"gpusim/" not in Path("run/policy.onnx").read_bytes()
+    assert "already exists" in cli.error("export", "run=run")
+
+
+def test_the_documented_control_loop_follows_the_load(cli, monkeypatch):
+    exported(cli, "inference", "dqn", *FLEET)
+    namespace, arrivals, sizes = {}, iter([1200] * 3 + [12_000] * 20), []
+    exec(re.search(r"```python\n(.*?)```", DOCS.read_text(), re.DOTALL)[1], namespace)
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+
+    def measure():
+        return {"active_gpus": 12, "ready_gpus": 12, "waiting_slots": 0, "incoming_jobs": next(arrivals)}
+
+    with pytest.raises(StopIteration):
+        namespace["control"]("run/policy.onnx", measure, sizes.append)
+    assert 10 - 6 <= sizes[0] <= 10 + 9  # the load is 10 GPUs and then 100, and the action reaches this far around it
+    assert 100 - 37 <= sizes[-1] <= 100 + 58
