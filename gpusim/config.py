@@ -103,8 +103,9 @@ def validate(config: DictConfig | dict[str, Any]) -> RunSettings:
 def _register_defaults() -> None:
     """Give Hydra the dataclasses' defaults as plain nodes, so that each default is written once."""
     store, defaults = ConfigStore.instance(), dataclasses.asdict(RunSettings())
-    store.store("base", {key: value for key, value in defaults.items() if key not in GROUPS})
-    for group in ("env", "workload", "buffer"):
+    # The env's defaults come first of all, so that an agent's file can change them.
+    store.store("base", {key: value for key, value in defaults.items() if key == "env" or key not in GROUPS})
+    for group in ("workload", "buffer"):
         store.store("base", defaults[group], group=group, package=group)
     for agent in typing.get_args(typing.get_args(AgentSettings)[0]):
         store.store(f"base_{agent().name}", dataclasses.asdict(agent()), group="agent", package="agent")

@@ -68,6 +68,34 @@ class GaussianNoise:
         self.last_timestep = state["last_timestep"]
 
 
+class WarmUpSampling:
+    """Samples a Gaussian policy, except that the collector on the real env, rank 0, acts uniformly at first."""
+
+    def __init__(
+        self,
+        low: float | Tensor = -1.0,
+        high: float | Tensor = 1.0,
+        *,
+        random_timesteps: int = 8000,
+        rank: int = 0,
+        generator: torch.Generator | None = None,
+    ) -> None:
+        self.low, self.high, self.generator = low, high, generator
+        self.random_timesteps = random_timesteps if rank == 0 else 0
+        self.last_timestep = 0
+
+    def __call__(self, mean: Tensor, stddev: Tensor, explore: bool = True, timestep: int | None = None) -> Tensor:
+        """mean [B, ...] -> actions. `timestep` sets the counter."""
+        now = self.last_timestep = self.last_timestep if timestep is None else timestep
+        if not explore:
+            return mean
+        if timestep is None:
+            self.last_timestep += len(mean)
+        if now < self.random_timesteps:
+            return _uniform_like(mean, self.low, self.high, self.generator)
+        return mean + stddev * torch.empty_like(mean).normal_(generator=self.generator)
+
+
 def _uniform_like(
     actions: Tensor, low: float | Tensor, high: float | Tensor, generator: torch.Generator | None
 ) -> Tensor:

@@ -51,7 +51,7 @@ class Adam(nn.Module):
 
     def minimise(self, loss: Tensor) -> None:
         # The fused kernel pairs elements by their place in memory.
-        gradients = [gradient.contiguous() for gradient in torch.autograd.grad(loss, self.weights)]
+        gradients = [each.contiguous() for each in torch.autograd.grad(loss, self.weights, materialize_grads=True)]
         compiling = torch.compiler.is_compiling()
         with torch.no_grad():
             adam(

@@ -47,21 +47,25 @@ def exported(cli, env, agent, *overrides):
         ("hard", "ppo"),
         ("inference", "td3", *FLEET, "env.initial_budget=9"),
         ("batch", "sac", *FLEET),
+        ("inference", "bptt", *FLEET),
+        ("easy", "mbmpo", "agent.repeats=1", "agent.outer_steps=1", "agent.model_hidden=[]"),
+        ("inference", "dqn", *FLEET, "agent.encoder=cnn"),
+        ("hard", "td3", "agent.encoder=cnn"),
     ],
     ids=lambda case: " ".join(case[:2]),
 )
 def test_onnxruntime_gives_the_live_actions_on_1000_visited_states(cli, case):
     session, policy = exported(cli, *case), gpusim.load_policy("run")
     names = json.loads(session.get_modelmeta().custom_metadata_map["inputs"])
-    env = gpusim.make_env(case[0], 50, "cpu", 1, list(case[2:]))
-    obs, sizes = env.step(torch.zeros(50))[0], set()
-    memory = obs.get("load_averages", None)
+    env = gpusim.make_env(case[0], 50, "cpu", 1, [each for each in case[2:] if not each.startswith("agent.")])
+    obs, sizes = env.reset(), set()
+    memory = {each.name: np.zeros((50, *each.shape[1:])) for each in session.get_inputs() if len(each.shape) > 1}
     for _ in range(20):
-        obs = env.step(policy(obs))[0]
-        inputs = {name: np.asarray(memory if name == "load_averages" else obs[name], np.float32) for name in names}
+        inputs = {name: np.asarray(memory[name] if name in memory else obs[name], np.float32) for name in names}
         wanted, *memories = session.run(None, inputs)
         assert wanted.tolist() == (obs["active_gpus"] + policy(obs)).tolist()
-        memory, sizes = next(iter(memories), None), sizes | set(wanted.tolist())
+        memory, sizes = dict(zip(memory, memories, strict=True)), sizes | set(wanted.tolist())
+        obs = env.step(policy(obs))[0]
     assert len(sizes) > 5
     assert b"gpusim/" not in Path("run/policy.onnx").read_bytes()
     assert "already exists" in cli.error("export", "run=run")

@@ -45,6 +45,7 @@ CASES = [
     ["agent=dqn", "env.job_arrival_rate={low:1,high:9}", "env.max_steps={low:2,high:5}"],
     ["agent=dqn", "env=inference", "workload.durations=lognormal", "env.queue_limit=50", "env.initial_budget=10"],
     ["agent=dqn", "env=batch"],
+    ["agent=sac", "agent.encoder=cnn"],
 ]
 
 
@@ -56,6 +57,15 @@ def test_step_add_sample_and_update_stay_on_the_device(overrides):
             learner.advance(progress)
         learner.buffer.sample(4)
     assert learner.agent.updates > 0
+
+
+def test_back_propagation_through_the_fluid_stays_on_the_device():
+    built = problem("env=inference", "device=meta", "env.num_envs=8", "env.cold_start_s=15", "agent.window=1")
+    learner = build_learner(
+        Task.of(built.make_env(built.runtime), built.settings.agent, built.runtime, 0), built.settings
+    )
+    with NoTensorsFromTheHost(), OnlyOnDevice():
+        assert learner.advance(0.5) == 8 * 16
 
 
 @pytest.mark.parametrize("system", SYSTEMS)

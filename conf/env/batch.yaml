@@ -1,7 +1,6 @@
 # @package _global_
 # Long jobs that hold whole GPUs, first come first served.
 defaults:
-  - base
   - override /workload: daily
 
 env:

@@ -1,6 +1,3 @@
-defaults:
-  - base
-
 max_steps: 50
 initial_budget: 1000
 job_arrival_rate: 2

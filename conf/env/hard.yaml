@@ -1,6 +1,3 @@
-defaults:
-  - base
-
 max_steps: 200
 initial_budget: 500
 job_arrival_rate: 12

@@ -1,8 +1,8 @@
 # @package _global_
 # Short requests that share the slots of a GPU.
 defaults:
-  - base
   - override /workload: daily
+  - override /agent: bptt
 
 env:
   kind: inference

@@ -1,6 +1,3 @@
-defaults:
-  - base
-
 max_steps: 100
 initial_budget: 800
 job_arrival_rate: 5

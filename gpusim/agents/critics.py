@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from gpusim.agents.off_policy import Batch
-from gpusim.networks import Adam, follow, mlp
+from gpusim.networks import Adam, follow
+from gpusim.policy.cnn import network
 from gpusim.settings.agent import OffPolicySettings
 
 ACTION_GAIN = 4.0  # values turn sharply with the action, which one input among many would be slow to show
@@ -16,7 +17,7 @@ class TwinCritics(nn.Module):
     def __init__(self, num_features: int, settings: OffPolicySettings, device: torch.device) -> None:
         super().__init__()
         self.target_rate = settings.target_rate
-        self.network = mlp(num_features + 1, 1, settings.hidden, copies=2).to(device)
+        self.network = network(settings.encoder, num_features + 1, 1, settings.hidden, copies=2).to(device)
         self.target = copy.deepcopy(self.network).requires_grad_(False)
         self.optimiser = Adam(self.network.parameters(), settings.learning_rate)
 

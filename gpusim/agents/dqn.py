@@ -22,7 +22,8 @@ class DQNAgent(OffPolicyAgent):
         super().__init__(settings, runtime, seed)
         self.settings, self.levels = settings, levels
         with seeded_weights(seed):
-            self.actor = Actor(Architecture(num_features, 1 + levels, settings.hidden, "levels")).to(runtime.device)
+            architecture = Architecture(num_features, 1 + levels, settings.hidden, "levels", settings.encoder)
+            self.actor = Actor(architecture).to(runtime.device)
         self.target = copy.deepcopy(self.actor).requires_grad_(False)
         self.optimiser = Adam(self.actor.parameters(), settings.learning_rate)
         self._update = runtime.unit(self._gradient_step)
@@ -81,6 +82,8 @@ class DQN:
     ) -> None:
         if action_size < 2:
             raise GpusimError(f"action_size must be at least 2, not {action_size}")
+        if "encoder" in settings:
+            raise GpusimError("DQN takes plain states, and has no history to encode; remove encoder=")
         self.epsilon, runtime = epsilon, Runtime(device)
         self.agent = DQNAgent(state_size, action_size, DQNSettings(**settings), runtime, seed)
         example = {"policy": torch.zeros(1, state_size)}

@@ -8,9 +8,11 @@ from rsl_rl.storage import RolloutStorage
 from torch import Tensor, nn
 
 from gpusim.agents.demonstrations import Demonstrations
+from gpusim.agents.forecasting import Forecaster
 from gpusim.agents.learner import Task, learning_rate_share
 from gpusim.buffer import ReplayBuffer
 from gpusim.networks import Adam
+from gpusim.policy.cnn import HistoryCNN
 from gpusim.policy.learned import Actor, LearnedPolicy
 from gpusim.runtime import Runtime, derive_seed
 from gpusim.settings.agent import OffPolicySettings
@@ -35,6 +37,7 @@ class OffPolicyAgent(nn.Module, ABC):
         self.common, self.runtime = settings, runtime
         self.generator = runtime.generator(seed, "agent")
         self.updates = 0
+        self.forecaster: Forecaster | None = None
 
     @property
     def deployed(self) -> Actor:
@@ -85,10 +88,14 @@ class OffPolicyLearner:
         self.policy = LearnedPolicy(agent.deployed, task.codec)
         env = task.env
         self._obs = env.get_observations()
+        self._losses = {"loss": torch.zeros((), device=env.device)}
+        inputs = self._obs["policy"]
+        if isinstance(agent.actor.network, HistoryCNN):
+            agent.forecaster = Forecaster(task, agent.actor.network, agent.optimiser.base_rate)
+            inputs = agent.forecaster.follow(self._obs)
         self.buffer = ReplayBuffer(
-            env.num_envs, capacity, {"policy": self._obs["policy"]}, (1,), env.device, derive_seed(task.seed, "buffer")
+            env.num_envs, capacity, {"policy": inputs}, (1,), env.device, derive_seed(task.seed, "buffer")
         )
-        self._loss = torch.zeros((), device=env.device)
 
     def warm_start(self, demonstrations: Demonstrations) -> None:
         """Fill the buffer, fit the values to it, and pull the policy towards the demonstrated actions."""
@@ -103,26 +110,23 @@ class OffPolicyLearner:
 
     def advance(self, progress: float) -> int:
         task, agent, obs, settings = self.task, self.agent, self._obs, self.agent.common
+        forecaster = agent.forecaster
+        inputs = obs["policy"] if forecaster is None else forecaster.follow(obs)
         with torch.no_grad():
-            actions = agent.explore(obs["policy"], progress)
+            actions = agent.explore(inputs, progress)
         self._obs, reward, done, extras = task.env.step(task.codec.decode(obs, actions))
-        self.buffer.add_transition(
-            transition(
-                obs["policy"],
-                actions,
-                task.shape_reward(obs, reward, extras["final_obs"]),
-                extras["final_obs"]["policy"],
-                done,
-                extras["time_outs"],
-            )
-        )
+        final = extras["final_obs"]
+        next_inputs = final["policy"] if forecaster is None else forecaster.peek(final)
+        reward = task.shape_reward(obs, reward, final)
+        self.buffer.add_transition(transition(inputs, actions, reward, next_inputs, done, extras["time_outs"]))
         if progress >= settings.random_share:
             agent.follow_schedules(progress)
-            self._loss = agent.learn_from(self.buffer, task.discount, settings.updates_per_step, settings.n_steps)
+            loss = agent.learn_from(self.buffer, task.discount, settings.updates_per_step, settings.n_steps)
+            self._losses = {"loss": loss} | ({} if forecaster is None else {"forecast_loss": forecaster.fit()})
         return task.env.num_envs
 
     def metrics(self) -> dict[str, Tensor]:
-        return {"loss": self._loss, "learning_rate": self.agent.optimiser.learning_rate}
+        return self._losses | {"learning_rate": self.agent.optimiser.learning_rate}
 
     def state_dict(self) -> dict[str, Any]:
         return {"agent": self.agent.state_dict(), "buffer": self.buffer.state_dict(), "obs": dict(self._obs)}

@@ -22,7 +22,7 @@ class SACAgent(OffPolicyAgent):
         super().__init__(settings, runtime, seed)
         self.settings, device = settings, runtime.device
         with seeded_weights(seed):
-            self.actor = Actor(Architecture(num_features, 2, settings.hidden, "tanh")).to(device)
+            self.actor = Actor(Architecture(num_features, 2, settings.hidden, "tanh", settings.encoder)).to(device)
             self.critics = TwinCritics(num_features, settings, device)
         self.log_temperature = nn.Parameter(torch.full((), math.log(settings.initial_temperature), device=device))
         self.register_buffer("target_entropy", torch.full((), settings.initial_entropy, device=device))

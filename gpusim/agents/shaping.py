@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from gpusim.sim.load import load_gpus
-from gpusim.sim.observation import Observation, margin_gpus
+from gpusim.sim.observation import Observation, margin_gpus, soften
 from gpusim.sim.params import Params, typical
 
 
@@ -30,7 +30,7 @@ class RewardShaping:
         margin = margin_gpus(obs["load_averages"][..., -2])
         waste = (reward + needed * self.gpu_price) / (margin * self.unit)
         # One shortage costs as much as hours of idling, and would swamp a squared loss. The logarithm understates it.
-        return waste.sign() * torch.log1p(waste.abs()) / 10
+        return soften(waste) / 10
 
     def _prospects(self, obs: Observation) -> tuple[Tensor, Tensor]:
         """The jobs that time still allows, and those that money does. Each is 0 once it has run out."""

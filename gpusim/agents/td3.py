@@ -24,7 +24,9 @@ class TD3Agent(OffPolicyAgent):
         super().__init__(settings, runtime, seed)
         self.settings = settings
         with seeded_weights(seed):
-            self.actor = Actor(Architecture(num_features, 1, settings.hidden, "tanh")).to(runtime.device)
+            self.actor = Actor(Architecture(num_features, 1, settings.hidden, "tanh", settings.encoder)).to(
+                runtime.device
+            )
             self.critics = TwinCritics(num_features, settings, runtime.device)
         self.target_actor = copy.deepcopy(self.actor).requires_grad_(False)
         self.optimiser = Adam(self.actor.parameters(), settings.learning_rate / 2)

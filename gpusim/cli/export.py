@@ -23,4 +23,4 @@ def run(settings: RunSettings) -> None:
     model.workload.require_unchanged(load_checkpoint(settings.run)["load"])
     path.parent.mkdir(parents=True, exist_ok=True)
     export_onnx(policy, model, path)
-    print(f"Wrote {path}, with the inputs {', '.join(input_names(model.params))}")
+    print(f"Wrote {path}, with the inputs {', '.join(input_names(policy, model.params))}")

@@ -10,9 +10,11 @@ from torch.nn import functional
 
 from gpusim.errors import GpusimError
 from gpusim.files import load_checkpoint
-from gpusim.networks import mlp
+from gpusim.policy.cnn import network
 from gpusim.policy.codec import Codec
+from gpusim.policy.history import History, with_view
 from gpusim.runtime import resolve_device
+from gpusim.settings.agent import Encoder
 from gpusim.sim.observation import Observation
 
 
@@ -28,6 +30,7 @@ class Architecture:
     outputs: int
     hidden: tuple[int, ...]
     head: Literal["levels", "tanh", "linear"]
+    encoder: Encoder = "mlp"
 
 
 class Actor(nn.Module):
@@ -36,7 +39,7 @@ class Actor(nn.Module):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.architecture = architecture
-        self.network = mlp(architecture.inputs, architecture.outputs, architecture.hidden)
+        self.network = network(architecture.encoder, architecture.inputs, architecture.outputs, architecture.hidden)
 
     def forward(self, features: Tensor) -> Tensor:
         outputs = self.network(features)
@@ -57,11 +60,12 @@ class Actor(nn.Module):
 
 
 class LearnedPolicy(nn.Module):
-    """`policy(obs)` gives the GPUs that each cluster should add."""
+    """`policy(obs)` gives the GPUs that each cluster should add. With a history CNN, show it every step in order."""
 
     def __init__(self, actor: Actor, codec: Codec) -> None:
         super().__init__()
         self.actor, self.codec = actor, codec
+        self.history = History() if actor.architecture.encoder == "cnn" else None
 
     @torch.no_grad()
     def forward(self, obs: Observation) -> Tensor:
@@ -70,6 +74,8 @@ class LearnedPolicy(nn.Module):
             raise GpusimError("this policy was trained on another kind of env; use the env in its run's config.yaml")
         if features.device != next(self.parameters()).device:
             self.to(features.device)
+        if self.history is not None:
+            features = with_view(self.history.follow(obs, self.codec.slots), features)
         return self.codec.decode(obs, self.actor(features))
 
     def to_saved(self) -> dict[str, Any]:

@@ -6,6 +6,8 @@ from pydantic import Field
 
 from gpusim.settings.fields import Count, NonNegative, Positive, Share, Whole, settings
 
+Encoder = Literal["mlp", "cnn"]
+
 
 @settings
 class BufferSettings:
@@ -23,6 +25,7 @@ class LearnerSettings:
 
 @settings
 class OffPolicySettings(LearnerSettings):
+    encoder: Encoder = "mlp"  # cnn: also read the recent history of the load
     batch_size: Count = 512
     updates_per_step: Count = 4
     n_steps: Count = 1
@@ -78,6 +81,41 @@ class PGSettings(LearnerSettings):
 
 
 @settings
+class BPTTSettings(LearnerSettings):
+    name: Literal["bptt"] = "bptt"
+    hidden: tuple[Count, ...] = (32, 32)
+    learning_rate: Positive = 1e-2
+    window: Count = 4  # cold starts of decisions that one gradient step learns from
+    tail: Count = 3  # cold starts simulated beyond those, in which they pay off
+    load_spread: Positive = (
+        4.0  # training fleets get from 1/this to this times the load, so that none is learned by heart
+    )
+
+
+@settings
+class MBMPOSettings(LearnerSettings):
+    name: Literal["mbmpo"] = "mbmpo"
+    hidden: tuple[Count, ...] = (32, 32)
+    learning_rate: Positive = 1e-3  # of the outer step
+    final_learning_rate_share: Share = 0.1
+    random_share: Share = 0.1  # of the run, in which the real env gets uniform actions
+    models: Count = 5
+    model_hidden: tuple[Count, ...] = (64, 64)
+    tasks: Count = 10
+    episodes_per_task: Count = 20
+    inner_learning_rate: NonNegative = 1e-3
+    outer_steps: Count = 8
+    repeats: Count = 10  # rounds of imagined episodes for each batch of real ones
+    clip: Positive = 0.5
+    gae_lambda: Share = 0.5
+    initial_stddev: Positive = 0.2
+
+    def __post_init__(self) -> None:
+        if self.tasks % self.models:
+            raise ValueError("every model needs as many tasks; make agent.tasks a multiple of agent.models")
+
+
+@settings
 class BCSettings(LearnerSettings):
     name: Literal["bc"] = "bc"
     reach: Positive = 1.5
@@ -85,5 +123,6 @@ class BCSettings(LearnerSettings):
 
 
 AgentSettings = Annotated[
-    DQNSettings | TD3Settings | SACSettings | PPOSettings | PGSettings | BCSettings, Field(discriminator="name")
+    DQNSettings | TD3Settings | SACSettings | PPOSettings | PGSettings | MBMPOSettings | BPTTSettings | BCSettings,
+    Field(discriminator="name"),
 ]

@@ -20,7 +20,8 @@ def load_gpus(params: Params, incoming_jobs: Tensor, busy_slots: Tensor, waiting
 
 
 def opening_averages(load: Tensor) -> Tensor:
-    return torch.stack([load] * len(HORIZONS) + [torch.zeros_like(load)]).float()
+    """Never all zeros, which an exported policy takes for its first call."""
+    return torch.stack([load] * len(HORIZONS) + [torch.full_like(load, 1e-6)]).float()
 
 
 def update_averages(averages: Tensor, load: Tensor, cold_start: int) -> Tensor:

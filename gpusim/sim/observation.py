@@ -102,11 +102,15 @@ def _fleet_features(params: Params, obs: Observation) -> list[Tensor]:
         surprise * 10,
         (load + 1).rsqrt(),
     ]
-    # Linear near 0 and logarithmic far from it, so that an outage stays in range.
-    columns = [column.sign() * torch.log1p(column.abs()) for column in columns]
+    columns = [soften(column) for column in columns]
     if params.has_budget:
         columns.append((obs["current_budget"] / params.initial_budget).float().clamp(0, 1))
     return columns
+
+
+def soften(value: Tensor) -> Tensor:
+    """Linear near 0 and logarithmic far from it, so that an outage stays in range."""
+    return value.sign() * torch.log1p(value.abs())
 
 
 def margin_gpus(load: Tensor) -> Tensor:

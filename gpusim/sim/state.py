@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gpusim.sim.load import opening_averages
+from gpusim.sim.load import load_gpus, opening_averages
 from gpusim.sim.params import Params, Value
 from gpusim.workloads.workload import Opening
 
@@ -63,7 +63,7 @@ def initial_state(
     if params.cold_start:
         extra["ready_within"] = gpus.repeat(params.cold_start + 1, *[1] * len(shape))
     if not params.is_classic:
-        extra["load_averages"] = opening_averages(load)
+        extra["load_averages"] = opening_averages(load_gpus(params, incoming, busy, full(0.0)))
     if params.requests is not None:
         extra |= {"draining": full(0.0), "in_flight": full(0.0)}
     if params.jobs is not None:

@@ -4,9 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from gpusim.agents.bc import BCLearner
+from gpusim.agents.bptt import BPTTLearner
 from gpusim.agents.demonstrations import Demonstrations
 from gpusim.agents.dqn import DQNAgent
 from gpusim.agents.learner import Learner, Task
+from gpusim.agents.mbmpo.learner import MBMPOLearner
 from gpusim.agents.off_policy import OffPolicyAgent, OffPolicyLearner
 from gpusim.agents.pg import PGLearner
 from gpusim.agents.ppo import PPOLearner
@@ -15,7 +17,9 @@ from gpusim.agents.td3 import TD3Agent
 from gpusim.errors import GpusimError
 from gpusim.settings.agent import (
     BCSettings,
+    BPTTSettings,
     DQNSettings,
+    MBMPOSettings,
     OffPolicySettings,
     PGSettings,
     PPOSettings,
@@ -29,12 +33,18 @@ def build_learner(task: Task, settings: RunSettings, resuming: bool = False) -> 
     agent, path = settings.agent, settings.train.demonstrations
     if path is not None and not isinstance(agent, OffPolicySettings | BCSettings):
         raise GpusimError(f"agent={agent.name} cannot use demonstrations; choose dqn, td3, sac or bc")
+    if path is not None and isinstance(agent, OffPolicySettings) and agent.encoder == "cnn":
+        raise GpusimError("agent.encoder=cnn cannot use demonstrations; remove one of the two")
     off_policy: OffPolicyAgent
     match agent:
         case PPOSettings():
             return PPOLearner(task, agent)
         case PGSettings():
             return PGLearner(task, agent)
+        case MBMPOSettings():
+            return MBMPOLearner(task, agent)
+        case BPTTSettings():
+            return BPTTLearner(task, agent)
         case BCSettings():
             if path is None:
                 raise GpusimError("agent=bc learns from a file; add train.demonstrations=FILE (see `gpusim record`)")

@@ -12,18 +12,11 @@ from gpusim.evaluation.rollout import rollout
 from gpusim.networks import Adam, mlp
 from gpusim.optimum.exact import solve
 from gpusim.training.loop import Training
-from tests.helpers import problem
+from tests.helpers import problem, trained
 
 # Waiting costs ten times what a GPU does, so the best fleet is well above the codec's anchor.
 TRIVIAL = ("env=easy", "env.max_steps=5", "env.wait_step_penalty=10", "env.gpu_step_price=1", "eval.episodes=4096")
 SMALL = ("env.num_envs=128", "agent.hidden=[32,32]")
-
-
-def trained(*overrides):
-    training = Training(problem(*overrides))
-    while training.share_done < 1:
-        training.advance()
-    return training
 
 
 def share_of_optimum(training):
@@ -39,10 +32,10 @@ def optimal_file(tmp_path_factory):
     return path
 
 
-@pytest.mark.parametrize("agent", ["dqn", "td3", "sac", "ppo", "pg", "bc"])
+@pytest.mark.parametrize("agent", ["dqn", "td3", "sac", "ppo", "pg", "mbmpo", "bc"])
 def test_every_learner_solves_a_trivial_task(agent, device, optimal_file):
     extra = [f"train.demonstrations={optimal_file}"] if agent == "bc" else []
-    steps = {"bc": 150_000, "ppo": 160_000, "td3": 48_000}.get(agent, 32_000)
+    steps = {"mbmpo": 1280, "bc": 150_000, "ppo": 160_000, "td3": 48_000}.get(agent, 32_000)
     overrides = (*TRIVIAL, *SMALL, f"agent={agent}", f"device={device}", f"train.total_steps={steps}", *extra)
     assert share_of_optimum(Training(problem(*overrides))) < 0.9
     assert share_of_optimum(trained(*overrides)) > 0.95

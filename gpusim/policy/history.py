@@ -1,0 +1,65 @@
+"""A policy's memory of recent load, and the view of it at three resolutions that the history CNN reads."""
+
+import torch
+from torch import Tensor
+
+from gpusim.sim.observation import Observation, margin_gpus, soften
+
+STRIDES = (1, 4, 16)  # steps averaged into one point of each timeframe
+WINDOW = 20
+CHANNELS = 2  # load, and what waits
+STEPS = STRIDES[-1] * WINDOW
+VIEW_SHAPE = (len(STRIDES), WINDOW, CHANNELS)
+
+
+def measure(obs: Observation, slots: int) -> Tensor:
+    """-> [*B, CHANNELS], in GPUs."""
+    if "load_averages" in obs:
+        return torch.stack([obs["load_averages"][..., 0], obs["waiting_slots"].float() / slots], -1)
+    return torch.stack([obs["incoming_jobs"], obs["queue_size"]], -1).float() / slots
+
+
+def remember(history: Tensor, latest: Tensor, is_first: Tensor) -> Tensor:
+    """history [*B, steps, CHANNELS], oldest first. A first step has no past, and stands in for it."""
+    latest = latest[..., None, :]
+    return torch.where(is_first[..., None, None], latest, torch.cat([history[..., 1:, :], latest], -2))
+
+
+def recent_load(history: Tensor) -> Tensor:
+    """-> [*B], the level that a view is relative to."""
+    return history[..., -STRIDES[1] :, 0].mean(-1)
+
+
+def view(history: Tensor) -> Tensor:
+    """-> [*B, *VIEW_SHAPE], of order 1 at any fleet size. Every point ends at a fixed lag, so it shows no clock."""
+    frames = [history[..., -stride * WINDOW :, :].unflatten(-2, (WINDOW, stride)).mean(-2) for stride in STRIDES]
+    load, waiting = torch.stack(frames, -3).unbind(-1)
+    level = recent_load(history)[..., None, None]
+    return soften(torch.stack([load - level, waiting], -1) / margin_gpus(level)[..., None])
+
+
+def with_view(history: Tensor, features: Tensor) -> Tensor:
+    """The network's input: the flattened view, and then the features."""
+    return torch.cat([view(history).flatten(-3), features], -1)
+
+
+class History:
+    """Follows a batch of clusters. Showing it the same step twice changes nothing."""
+
+    def __init__(self, steps: int = STEPS) -> None:
+        self.steps = steps
+        self.values: Tensor | None = None  # [*B, steps, CHANNELS]
+        self.time_step: Tensor | None = None
+
+    def after(self, obs: Observation, slots: int) -> Tensor:
+        """The history that ends with `obs`, without keeping it."""
+        latest, now = measure(obs, slots), obs["time_step"]
+        if self.values is None or self.time_step is None or self.time_step.shape != now.shape:
+            return latest[..., None, :].expand(*now.shape, self.steps, CHANNELS).contiguous()
+        values, before = self.values.to(now.device), self.time_step.to(now.device)
+        is_repeat = (now == before) & (now > 0)
+        return torch.where(is_repeat[..., None, None], values, remember(values, latest, now != before + 1))
+
+    def follow(self, obs: Observation, slots: int) -> Tensor:
+        self.values, self.time_step = self.after(obs, slots), obs["time_step"]
+        return self.values
