@@ -10,9 +10,10 @@ if TYPE_CHECKING:
     from gpusim.agents.baseline import LinearFeatureBaseline, calculate_gae_advantages
     from gpusim.agents.dqn import DQN
     from gpusim.buffer import ReplayBuffer
-    from gpusim.config import make_env
+    from gpusim.config import make_env, make_evaluator
     from gpusim.errors import GpusimError
-    from gpusim.exploration import GaussianNoise
+    from gpusim.evaluation.evaluator import Evaluator
+    from gpusim.exploration import GaussianNoise, WarmUpSampling
     from gpusim.policy.learned import load_policy
     from gpusim.sim.env import ClusterEnv
 
@@ -20,25 +21,31 @@ __version__ = "0.1.0"
 __all__ = [
     "DQN",
     "ClusterEnv",
+    "Evaluator",
     "GaussianNoise",
     "GpusimError",
     "LinearFeatureBaseline",
     "ReplayBuffer",
+    "WarmUpSampling",
     "calculate_gae_advantages",
     "load_policy",
     "make_env",
+    "make_evaluator",
 ]
 
 _HOMES = {
     "ClusterEnv": "sim.env",
     "DQN": "agents.dqn",
+    "Evaluator": "evaluation.evaluator",
     "GaussianNoise": "exploration",
     "GpusimError": "errors",
     "LinearFeatureBaseline": "agents.baseline",
     "ReplayBuffer": "buffer",
+    "WarmUpSampling": "exploration",
     "calculate_gae_advantages": "agents.baseline",
     "load_policy": "policy.learned",
     "make_env": "config",
+    "make_evaluator": "config",
 }
 
 

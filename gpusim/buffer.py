@@ -211,7 +211,10 @@ class ReplayBuffer(RolloutStorage):
         return torch.randint(rows * self.num_envs, (batch_size,), generator=self.generator, device=self.dones.device)
 
     def _gather(self, name: str, index: Tensor) -> Tensor:
-        return self._flat[name].index_select(0, index)
+        field = self._flat[name]
+        if field.shape[1:] == (1,):  # a vector is indexed several times faster than a column
+            return field[:, 0].index_select(0, index)[:, None]
+        return field.index_select(0, index)
 
     def _gather_obs(self, prefix: str, index: Tensor) -> TensorDict:
         rows: dict[Any, Any] = {key: self._gather(f"{prefix}.{key}", index) for key in self._keys}

@@ -28,6 +28,8 @@ from gpusim.settings.run import RunSettings
 if TYPE_CHECKING:
     import torch
 
+    from gpusim.evaluation.evaluator import Evaluator
+    from gpusim.evaluation.problem import Problem
     from gpusim.sim.env import ClusterEnv
 
 _PACKAGE = Path(__file__).resolve().parent
@@ -47,14 +49,29 @@ def make_env(
     overrides: Sequence[str] = (),
 ) -> "ClusterEnv":
     """Build the env `name`. `overrides` takes the command line's keys; unset arguments take the config's defaults."""
+    problem = _problem({"env": name, "env.num_envs": num_envs, "device": device, "seed": seed}, overrides)
+    return problem.make_env(problem.runtime)
+
+
+def make_evaluator(
+    name: str = "medium",
+    device: "str | torch.device | None" = None,
+    seed: int | None = None,
+    overrides: Sequence[str] = (),
+) -> "Evaluator":
+    """Score policies on the held-out arrivals of the env `name`. The arguments are those of `make_env`."""
+    from gpusim.evaluation.evaluator import Evaluator
+
+    problem = _problem({"env": name, "device": device, "seed": seed}, overrides)
+    return Evaluator(problem.scored, problem.settings.slo.p95_wait_s)
+
+
+def _problem(given: dict[str, Any], overrides: Sequence[str]) -> "Problem":
     from gpusim.evaluation.problem import Problem
 
     if isinstance(overrides, str):
         raise GpusimError(f"overrides must be a list of strings; write overrides=[{overrides!r}]")
-    given = {"env": name, "env.num_envs": num_envs, "device": device, "seed": seed}
-    settings = compose([*(f"{key}={value}" for key, value in given.items() if value is not None), *overrides])
-    problem = Problem.of(settings)
-    return problem.make_env(problem.runtime)
+    return Problem.of(compose([*(f"{key}={value}" for key, value in given.items() if value is not None), *overrides]))
 
 
 def compose(overrides: Sequence[str] = (), config_dir: str | None = None) -> RunSettings:

@@ -1,13 +1,15 @@
 """Where tensors live, how code is compiled, and where random streams come from."""
 
+import ctypes
 import functools
 import hashlib
 import os
+import platform
 import re
 import shutil
 import sysconfig
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal, ParamSpec, TypeVar
 
@@ -98,6 +100,17 @@ def require_memory(size: int, device: torch.device, what: str, fix: str) -> None
         raise GpusimError(f"{what} needs {size / 2**30:,.1f} GiB, but {device} has {free / 2**30:,.1f} GiB free; {fix}")
 
 
+def keep_freed_memory() -> None:
+    """Have glibc reuse up to 2 GiB of freed memory, for the whole process.
+
+    It otherwise maps every block over 32 MiB afresh, and a step then spends two thirds of its time in page faults.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # malloc.h
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+
+
 @functools.cache
 def _has_compiler() -> bool:
     found = any(map(shutil.which, [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]))
@@ -115,7 +128,12 @@ def _compiled(function: Callable[..., R]) -> Callable[..., R]:
     # Dynamo caps recompilations per code object, and a process may build any number of envs and agents.
     unit.__code__ = unit.__code__.replace()
     torch._dynamo.config.trace_autograd_ops = True  # lets loss, gradient and optimiser step share one graph
-    return torch.compile(unit, fullgraph=True, dynamic=False)
+    return torch.compile(unit, fullgraph=True, dynamic=False, options={"guard_filter_fn": _worth_checking})
+
+
+def _worth_checking(guards: Sequence[Any]) -> list[bool]:
+    """Checking that gpusim's and torch's own globals are unchanged would cost as much as a step of 4,096 clusters."""
+    return [not re.search(r"G\['__import_(gpusim|torch)(_dot_|')", guard.name) for guard in guards]
 
 
 def _graphed(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:

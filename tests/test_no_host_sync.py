@@ -40,7 +40,7 @@ def learner_on(device, *overrides):
 
 CASES = [
     ["agent=dqn"],
-    ["agent=td3"],
+    ["agent=td3", "env.sampler=table"],
     ["agent=sac"],
     ["agent=dqn", "env.job_arrival_rate={low:1,high:9}", "env.max_steps={low:2,high:5}"],
     ["agent=dqn", "env=inference", "workload.durations=lognormal", "env.queue_limit=50", "env.initial_budget=10"],

@@ -73,7 +73,7 @@ def test_fleets_train(cli, kind):
         ["agent=pg", "env.max_steps=8"],
         ["agent=bc"],
         ["agent=dqn", "agent.encoder=cnn", "env.sampler=table"],
-        ["agent=mbmpo", "env.max_steps=40", "agent.repeats=1", "agent.outer_steps=1", "agent.model_hidden=[]"],
+        ["agent=mbmpo", "env.max_steps=32", "agent.repeats=1", "agent.outer_steps=1", "agent.model_hidden=[]"],
         ["env=inference", "workload.days=0.1", "env.cold_start_s=30", "agent.window=1", "agent.tail=1"],
         ["env=batch", "workload.days=0.1"],
     ],

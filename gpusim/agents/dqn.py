@@ -40,7 +40,7 @@ class DQNAgent(OffPolicyAgent):
 
     def epsilon_greedy(self, features: Tensor, epsilon: float) -> Tensor:
         coin, choice = self.uniform(2, len(features), 1)
-        return torch.where(coin < epsilon, self.actor.action_of((choice * self.levels).floor()), self.actor(features))
+        return torch.where(coin < epsilon, self.actor.action_of((choice * self.levels).floor()), self.act(features))
 
     def update(self, batch: Batch) -> Tensor:
         return self._update(batch)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from rsl_rl.storage import RolloutStorage
+from tensordict import TensorDict
 from torch import Tensor, nn
 
 from gpusim.agents.demonstrations import Demonstrations
@@ -38,11 +39,16 @@ class OffPolicyAgent(nn.Module, ABC):
         self.generator = runtime.generator(seed, "agent")
         self.updates = 0
         self.forecaster: Forecaster | None = None
+        self.act = runtime.unit(self._act)
 
     @property
     def deployed(self) -> Actor:
         """The actor that is scored and saved."""
         return self.actor
+
+    def _act(self, features: Tensor, *noise: Tensor) -> Tensor:
+        """The pure part of `explore`. Its random numbers and schedules stay outside the compiled unit."""
+        return self.actor(features)
 
     @abstractmethod
     def explore(self, features: Tensor, progress: float) -> Tensor:
@@ -88,6 +94,7 @@ class OffPolicyLearner:
         self.policy = LearnedPolicy(agent.deployed, task.codec)
         env = task.env
         self._obs = env.get_observations()
+        self._decode, self._shape = task.runtime.unit(task.codec.decode), task.runtime.unit(task.shape_reward)
         self._losses = {"loss": torch.zeros((), device=env.device)}
         inputs = self._obs["policy"]
         if isinstance(agent.actor.network, HistoryCNN):
@@ -114,10 +121,10 @@ class OffPolicyLearner:
         inputs = obs["policy"] if forecaster is None else forecaster.follow(obs)
         with torch.no_grad():
             actions = agent.explore(inputs, progress)
-        self._obs, reward, done, extras = task.env.step(task.codec.decode(obs, actions))
+        self._obs, reward, done, extras = task.env.step(self._decode(_measurements(obs), actions))
         final = extras["final_obs"]
         next_inputs = final["policy"] if forecaster is None else forecaster.peek(final)
-        reward = task.shape_reward(obs, reward, final)
+        reward = self._shape(_measurements(obs), reward, _measurements(final))
         self.buffer.add_transition(transition(inputs, actions, reward, next_inputs, done, extras["time_outs"]))
         if progress >= settings.random_share:
             agent.follow_schedules(progress)
@@ -135,6 +142,11 @@ class OffPolicyLearner:
         self.agent.load_state_dict(saved["agent"])
         self.buffer.load_state_dict(saved["buffer"])
         self._obs = self._obs.update(saved["obs"])  # saved, since eager and compiled features can differ by a bit
+
+
+def _measurements(obs: TensorDict) -> dict[str, Tensor]:
+    """A compiled unit checks a plain dict faster, and a CUDA graph need not copy the features in."""
+    return {name: value for name, value in obs.items() if name != "policy"}  # type: ignore[misc]
 
 
 def transition(

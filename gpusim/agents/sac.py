@@ -33,7 +33,10 @@ class SACAgent(OffPolicyAgent):
     def explore(self, features: Tensor, progress: float) -> Tensor:
         if progress < self.settings.random_share:
             return self.uniform(len(features), 1) * 2 - 1
-        return self.sample(features, self.noise(len(features), 1))[0]
+        return self.act(features, self.noise(len(features), 1))
+
+    def _act(self, features: Tensor, *noise: Tensor) -> Tensor:
+        return self.sample(features, *noise)[0]
 
     def sample(self, features: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """-> actions [B, 1] from the squashed Gaussian, and their log-probabilities [B, 1]."""

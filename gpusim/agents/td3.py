@@ -42,7 +42,7 @@ class TD3Agent(OffPolicyAgent):
         self._update_critics, self._update_both = runtime.unit(self._critic_step), runtime.unit(self._full_step)
 
     def explore(self, features: Tensor, progress: float) -> Tensor:
-        return self.exploration(self.actor(features), timestep=round(progress * RUN))[0]
+        return self.exploration(self.act(features), timestep=round(progress * RUN))[0]
 
     def update(self, batch: Batch) -> Tensor:
         actors_turn = (self.updates + 1) % self.settings.policy_delay == 0

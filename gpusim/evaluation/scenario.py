@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpusim.evaluation.stepper import FUSED_STEPS, Stepper
+from gpusim.policy import Policy
 from gpusim.runtime import Runtime
 from gpusim.sim.params import Model, Params
 from gpusim.sim.service import offer_work
@@ -48,6 +50,18 @@ class Scenario:
             return None
         return self.model.workload.open_at(self.origins, self.runtime.generator(self.seed, "opening"))
 
+    def stepper(self, policy: Policy, shape: tuple[int, ...], details: bool, timeline: bool) -> Stepper:
+        """The last one is kept, so that scoring one policy again and again compiles it once."""
+        key = (id(policy), shape, details, timeline)
+        if key not in self._last_stepper:
+            self._last_stepper.clear()
+            self._last_stepper[key] = Stepper(self.params, policy, shape, details, timeline)
+        return self._last_stepper[key]
+
+    @cached_property
+    def _last_stepper(self) -> dict[object, Stepper]:
+        return {}
+
     def first(self, draws: int) -> "Scenario":
         origins = None if self.origins is None else self.origins[:draws]
         return dataclasses.replace(self, draws=min(draws, self.draws), origins=origins)
@@ -57,6 +71,8 @@ class Scenario:
         device, generator = self.runtime.device, self.runtime.generator(self.seed, "arrivals")
         rate = torch.zeros(self.draws, dtype=torch.float64, device=device) + self.params.arrival_rate
         length = min(BLOCK_STEPS, max(1, BLOCK_ELEMENTS // self.draws))
+        if self.params.is_classic and length > FUSED_STEPS:
+            length -= length % FUSED_STEPS
         for begin, end in ((-self.warm_up, 0), (0, self.steps)):
             for first in range(begin, end, length):
                 elapsed = torch.arange(first, min(first + length, end), device=device) + self.warm_up

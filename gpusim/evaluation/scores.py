@@ -10,8 +10,9 @@ import torch
 from scipy import stats
 from torch import Tensor
 
-from gpusim.evaluation.rollout import TIMELINE, Rollout, rollout
+from gpusim.evaluation.rollout import Rollout, rollout
 from gpusim.evaluation.scenario import Scenario
+from gpusim.evaluation.stepper import TIMELINE
 from gpusim.policy import Policy
 from gpusim.sim.observation import Observation
 from gpusim.sim.params import HOUR_S
@@ -28,7 +29,7 @@ class Score:
 
 
 def score(scenario: Scenario, policy: Policy, objective_s: float | None = None) -> Score:
-    return _scores(scenario, rollout(scenario, policy, objective_s=objective_s), objective_s)[0]
+    return scores_of(scenario, rollout(scenario, policy, objective_s=objective_s), objective_s)[0]
 
 
 def score_all(
@@ -40,7 +41,7 @@ def score_all(
     for group in [policies] if together else [[each] for each in policies]:
         rows = sum(rows for _, rows in group)
         result = rollout(scenario, _Abreast(group), candidates=rows, objective_s=objective_s, timeline=True)
-        scores += _scores(scenario, result, objective_s)
+        scores += scores_of(scenario, result, objective_s)
     return scores
 
 
@@ -86,7 +87,7 @@ def half_width(samples: np.ndarray, scenario: Scenario) -> float | None:
     return float(stats.t.ppf(0.975, len(samples) - 1) * samples.std(ddof=1) / math.sqrt(len(samples)))
 
 
-def _scores(scenario: Scenario, result: Rollout, objective_s: float | None) -> list[Score]:
+def scores_of(scenario: Scenario, result: Rollout, objective_s: float | None) -> list[Score]:
     columns, scores = figures_of(scenario, result, objective_s), []
     for row, returns in enumerate(torch.atleast_2d(result.totals["return"]).cpu().numpy()):
         figures: dict[str, Any] = {

@@ -14,7 +14,7 @@ class EnvSettings:
 
     kind: Literal["classic", "inference", "batch"] = "classic"
     num_envs: Count = 512
-    sampler: Literal["torch"] = "torch"
+    sampler: Literal["torch", "table"] = "torch"  # table: several times faster, for steady rates in the classic model
 
     step_s: Positive = 1.0
     max_steps: PerCluster | None = None

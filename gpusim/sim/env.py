@@ -8,20 +8,23 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from gpusim.errors import GpusimError
-from gpusim.runtime import Runtime, require_memory
+from gpusim.runtime import Runtime, keep_freed_memory, require_memory
 from gpusim.sim.observation import observe
 from gpusim.sim.params import Model, Params
 from gpusim.sim.source import Restart, Source
 from gpusim.sim.state import State, initial_state, reset_where
 from gpusim.sim.step import step
-from gpusim.sim.supply import whole_gpus
+from gpusim.sim.supply import is_finite, whole_gpus
 from gpusim.workloads.workload import Demand
+
+HUGE_BATCH = 2**20
 
 
 class _Carry(NamedTuple):
     state: State
     drawn: dict[str, Tensor]  # this episode's values of the parameters given as ranges
-    saw_bad_input: Tensor  # bool [num_envs]
+    saw_bad_input: Tensor  # float32 [num_envs], 0 or 1
+    stream: Tensor | None  # of the table sampler
 
 
 class ClusterEnv(VecEnv):
@@ -37,13 +40,15 @@ class ClusterEnv(VecEnv):
     def __init__(self, model: Model, num_envs: int, runtime: Runtime, seed: int = 0) -> None:
         size = model.params.working_bytes * num_envs
         require_memory(size, runtime.device, f"env.num_envs={num_envs}", "use fewer clusters")
+        if runtime.device.type == "cpu" and num_envs > HUGE_BATCH:
+            keep_freed_memory()
         self.model, self.num_envs, self.device = model, num_envs, runtime.device
         self.max_episode_length = model.longest_episode
         self.cfg = {"num_envs": num_envs, "seed": seed}
         self._runtime = runtime
         self._source = Source(model, num_envs, runtime.generator(seed, "env"), self.device)
         self._advance = runtime.unit(self._transition, eager_s=3e-4 + 1e-10 * size)
-        self._carry = self._opened(torch.zeros(num_envs, dtype=torch.bool, device=self.device))
+        self._carry = self._opened(torch.zeros(num_envs, device=self.device))
 
     def reset(self, seed: int | None = None) -> TensorDict:
         """Start every cluster's episode again. A `seed` restarts the random stream too."""
@@ -70,15 +75,15 @@ class ClusterEnv(VecEnv):
         """
         actions, carry = self._per_cluster(actions, "actions"), self._carry
         if arrivals is None:
-            demand = self._source.demand(carry.state, carry.drawn)
+            demand = self._source.demand(carry.state, carry.drawn) if carry.stream is None else None
         else:
             arrivals = self._per_cluster(arrivals, "arrivals")
             valid = (arrivals >= 0) & (arrivals.double() < 2**31) & (arrivals % 1 == 0)
-            carry = carry._replace(saw_bad_input=carry.saw_bad_input | ~valid)
+            carry = carry._replace(saw_bad_input=torch.where(valid, carry.saw_bad_input, 1.0))
             demand = Demand(torch.where(valid, arrivals, 0).int())
         self._carry, obs, reward, done, extras = self._advance(carry, actions, demand, self._source.restart())
-        extras["final_obs"] = self._pack(extras["final_obs"])
-        return self._pack(obs), reward, done, extras
+        extras["final_obs"], extras["time_outs"] = self._pack(extras["final_obs"]), extras["time_outs"].view(torch.bool)
+        return self._pack(obs), reward, done.view(torch.bool), extras
 
     def raise_if_bad_input(self) -> None:
         """A step cannot wait on the device, so it treats bad values as 0 and sets a flag. This reads and clears it."""
@@ -99,33 +104,39 @@ class ClusterEnv(VecEnv):
 
     def state_dict(self) -> dict[str, Any]:
         self.raise_if_bad_input()
-        return {"state": self._carry.state._asdict(), "drawn": self._carry.drawn, "source": self._source.state_dict()}
+        state, drawn, _, stream = self._carry
+        return {"state": state._asdict(), "drawn": drawn, "stream": stream, "source": self._source.state_dict()}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         state = {name: value.to(self.device) for name, value in saved["state"].items() if value is not None}
         drawn = {name: value.to(self.device) for name, value in saved["drawn"].items()}
-        self._carry = self._carry._replace(state=State(**state), drawn=drawn)
+        stream = None if saved["stream"] is None else saved["stream"].to(self.device)
+        self._carry = self._carry._replace(state=State(**state), drawn=drawn, stream=stream)
         self._source.load_state_dict(saved["source"])
 
     def _transition(
-        self, carry: _Carry, actions: Tensor, demand: Demand, restart: Restart
+        self, carry: _Carry, actions: Tensor, demand: Demand | None, restart: Restart
     ) -> tuple[_Carry, dict[str, Tensor], Tensor, Tensor, dict[str, Any]]:
-        params = self._params(carry.drawn)
+        params, stream = self._params(carry.drawn), carry.stream
+        if demand is None:
+            assert self.model.table is not None and stream is not None
+            demand = Demand(self.model.table.draw(stream, self.num_envs))
+            stream = stream + torch.arange(2, device=self.device)
         final, outcome = step(params, carry.state, whole_gpus(actions, params), demand)
         state = reset_where(outcome.done, self._first_state(restart), final)
         drawn = {name: torch.where(outcome.done, restart.drawn[name], old) for name, old in carry.drawn.items()}
         extras = {
             "final_obs": observe(params, final),
-            "time_outs": outcome.time_out,
+            "time_outs": _as_bytes(outcome.time_out),
             "jobs_processed": outcome.service.served,
             "total_reward": final.total_reward,
         }
-        carry = _Carry(state, drawn, carry.saw_bad_input | ~actions.isfinite())
-        return carry, observe(self._params(drawn), state), outcome.reward.float(), outcome.done, extras
+        carry = _Carry(state, drawn, torch.where(is_finite(actions), carry.saw_bad_input, 1.0), stream)
+        return carry, observe(self._params(drawn), state), outcome.reward.float(), _as_bytes(outcome.done), extras
 
     def _opened(self, saw_bad_input: Tensor) -> _Carry:
         restart = self._source.restart()
-        return _Carry(self._first_state(restart), restart.drawn, saw_bad_input)
+        return _Carry(self._first_state(restart), restart.drawn, saw_bad_input, self._source.new_stream())
 
     def _first_state(self, restart: Restart) -> State:
         return initial_state(self._params(restart.drawn), (self.num_envs,), self.device, restart.opening)
@@ -147,3 +158,8 @@ class ClusterEnv(VecEnv):
             values = values.float()
         values = values.detach() if values.requires_grad else values
         return values[:, 0] if values.dim() == 2 else values
+
+
+def _as_bytes(mask: Tensor) -> Tensor:
+    """Compiled CPU code stores bytes with vector instructions, and bools one by one."""
+    return torch.where(mask, 1.0, 0.0).to(torch.uint8)

@@ -10,6 +10,7 @@ from torch import Tensor
 from gpusim.errors import GpusimError
 from gpusim.settings.env import EnvSettings
 from gpusim.settings.fields import PerCluster, Range, extremes
+from gpusim.workloads.poisson_table import PoissonTable
 from gpusim.workloads.sizes import JobList, RequestShape
 from gpusim.workloads.workload import Workload
 
@@ -67,6 +68,7 @@ class Model:
     ranges: dict[str, Range]
     workload: Workload
     longest_episode: int
+    table: PoissonTable | None = None  # an env draws its arrivals from this, inside its step
 
     def draw_ranges(self, count: int, generator: torch.Generator, device: torch.device) -> dict[str, Tensor]:
         drawn = {}
@@ -114,7 +116,12 @@ def build_model(env: EnvSettings, workload: Workload, device: torch.device, scal
         requests=workload.requests,
         jobs=workload.jobs,
     )
-    return Model(params, {name: span for name, span in values.items() if isinstance(span, Range)}, workload, longest)
+    ranges = {name: span for name, span in values.items() if isinstance(span, Range)}
+    if env.sampler == "torch":
+        return Model(params, ranges, workload, longest)
+    if line is not None or "arrival_rate" in ranges:
+        raise GpusimError("env.sampler=table needs a classic env with steady arrival rates; use env.sampler=torch")
+    return Model(params, ranges, workload, longest, PoissonTable.of(params.arrival_rate, device))
 
 
 def typical(value: Value) -> float:

@@ -53,6 +53,13 @@ class Source:
             opening = model.workload.open_at(position, self.generator)
         return Restart(model.draw_ranges(self.clusters, self.generator, self.device), opening)
 
+    def new_stream(self) -> Tensor | None:
+        """A random key, and step 0, for the table sampler."""
+        if self.model.table is None:
+            return None
+        key = torch.randint(2**62, (1,), generator=self.generator, device=self.device)
+        return torch.cat([key, torch.zeros_like(key)])
+
     def state_dict(self) -> dict[str, Any]:
         return {"generator": self.generator.get_state(), "block": self._block[self._cursor :].clone()}
 

@@ -9,7 +9,7 @@ from gpusim.sim.load import load_gpus, update_averages
 from gpusim.sim.params import Params
 from gpusim.sim.service import Service, serve_fluid, serve_jobs, waiting_jobs, waiting_slots
 from gpusim.sim.state import State
-from gpusim.sim.supply import is_broke, scale
+from gpusim.sim.supply import money_left, scale
 from gpusim.workloads.workload import Demand
 
 
@@ -45,7 +45,9 @@ def step(params: Params, state: State, delta: Tensor, demand: Demand) -> tuple[S
         load = load_gpus(params, state.incoming_jobs, state.busy_slots, waiting_slots(params, state))
         state = state._replace(load_averages=update_averages(state.load_averages, load, params.cold_start))
 
-    out_of_time = state.time_step >= params.max_steps
+    # `done` is a single float32 comparison: any other mask is widened lane by lane where it selects among float64s.
+    steps_left = (params.max_steps - state.time_step).float()
     if params.is_classic:  # the clock is part of the task, so its last step is terminal
-        return state, Outcome(reward, out_of_time | is_broke(params, state), torch.zeros_like(out_of_time), service)
-    return state, Outcome(reward, out_of_time, out_of_time, service)
+        done = torch.minimum(steps_left, money_left(params, state).float()) <= 0
+        return state, Outcome(reward, done, torch.zeros_like(done), service)
+    return state, Outcome(reward, steps_left <= 0, steps_left <= 0, service)

@@ -92,9 +92,13 @@ def drawn_arrivals(rate, steps, clusters, device="cpu", seed=0, overrides=()):
     return torch.stack([env.step(idle)[3]["final_obs"]["incoming_jobs"] for _ in range(steps)]).cpu().numpy()
 
 
+SAMPLERS = pytest.mark.parametrize("sampler", [["env.sampler=torch"], ["env.sampler=table"]], ids=" ".join)
+
+
+@SAMPLERS
 @pytest.mark.parametrize("rate", [0.3, 5, 12, 30, 50, 2000])
-def test_arrivals_are_poisson_and_uncorrelated(rate, device):
-    arrivals = drawn_arrivals(rate, 300, 1024, device)
+def test_arrivals_are_poisson_and_uncorrelated(rate, sampler, device):
+    arrivals = drawn_arrivals(rate, 300, 1024, device, overrides=sampler)
     cuts = np.unique(stats.poisson.ppf([1e-4, 1e-3, *np.linspace(0.02, 0.98, 25), 1 - 1e-3, 1 - 1e-4], rate))
     expected = np.diff(stats.poisson.cdf(cuts, rate), prepend=0, append=1) * arrivals.size
     observed = np.bincount(np.searchsorted(cuts, arrivals.ravel()), minlength=len(expected))
@@ -107,15 +111,17 @@ def test_arrivals_are_poisson_and_uncorrelated(rate, device):
         assert abs(np.corrcoef(first.ravel(), second.ravel())[0, 1]) < 4 / math.sqrt(first.size)
 
 
-def test_the_seed_alone_sets_the_arrivals():
-    first, before = drawn_arrivals(5, 5, 16), torch.manual_seed(123).get_state()
-    assert (first == drawn_arrivals(5, 5, 16)).all()
-    assert (first != drawn_arrivals(5, 5, 16, seed=1)).any()
+@SAMPLERS
+def test_the_seed_alone_sets_the_arrivals(sampler):
+    first, before = drawn_arrivals(5, 5, 16, overrides=sampler), torch.manual_seed(123).get_state()
+    assert (first == drawn_arrivals(5, 5, 16, overrides=sampler)).all()
+    assert (first != drawn_arrivals(5, 5, 16, seed=1, overrides=sampler)).any()
     assert torch.equal(before, torch.get_rng_state())
 
 
-def test_each_cluster_has_its_own_rate():
-    assert drawn_arrivals("[0,3,40]", 1000, 3).mean(0) == pytest.approx([0, 3, 40], rel=0.05)
+@SAMPLERS
+def test_each_cluster_has_its_own_rate(sampler):
+    assert drawn_arrivals("[400,0,3]", 1000, 3, overrides=sampler).mean(0) == pytest.approx([400, 0, 3], rel=0.05)
 
 
 def test_ranges_are_drawn_at_each_reset():

@@ -1,0 +1,31 @@
+"""Scoring from Python."""
+
+from typing import Any
+
+from torch import Tensor
+
+from gpusim.evaluation.rollout import rollout
+from gpusim.evaluation.scenario import Scenario
+from gpusim.evaluation.scores import scores_of
+from gpusim.policy import Policy
+
+
+class Evaluator:
+    """Scores policies on fixed arrivals, the ones that `gpusim compare` uses. Build one with `gpusim.make_evaluator`.
+
+    With `candidates`, a policy is shown a batch `[candidates, draws]` whose rows share their arrivals, so a rule with
+    settings shaped `[candidates, 1]` tries them all at once.
+    """
+
+    def __init__(self, scenario: Scenario, objective_s: float | None) -> None:
+        self._scenario, self._objective_s = scenario, objective_s
+
+    def returns(self, policy: Policy, candidates: int | None = None) -> Tensor:
+        """The return of each draw, `[draws]` or `[candidates, draws]`. This is the fast path."""
+        return rollout(self._scenario, policy, candidates=candidates, details=False).totals["return"]
+
+    def figures(self, policy: Policy, candidates: int = 1) -> list[dict[str, Any]]:
+        """For each candidate, the figures of a policy in `summary.json`: return, cost, waits and the rest."""
+        rows = None if candidates == 1 else candidates
+        result = rollout(self._scenario, policy, candidates=rows, objective_s=self._objective_s)
+        return [score.figures for score in scores_of(self._scenario, result, self._objective_s)]

@@ -1,0 +1,36 @@
+import pytest
+import torch
+
+import gpusim
+from gpusim.autoscalers.simple import QueueRule
+
+
+def test_candidates_share_their_arrivals_and_match_compare(cli):
+    overrides = ["eval.episodes=64"]
+    evaluator = gpusim.make_evaluator("hard", "cpu", overrides=overrides)
+    rules = QueueRule(torch.tensor([[3], [12]]))
+    assert torch.equal(evaluator.returns(rules, 2)[1], evaluator.returns(QueueRule(12)))
+    listed = cli.summary(
+        "compare", "env=hard", "device=cpu", "rules.queue.extra_gpus=12", "policies=[queue]", *overrides
+    )
+    figures = evaluator.figures(rules, 2)[1]
+    assert figures == pytest.approx({name: listed["policies"]["queue"][name] for name in figures})
+
+
+def test_fused_steps_give_the_eager_returns_and_compile_once(device, monkeypatch):
+    graphs, compile_ = [], torch.compile
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    if device == "cpu":  # trace whole graphs, and spare the suite the C++ compiler
+        monkeypatch.setattr(torch, "compile", lambda *args, **keywords: compile_(*args, **keywords, backend=backend))
+    evaluator = gpusim.make_evaluator("hard", device, overrides=["eval.episodes=8", "env.max_steps=33", "compile=true"])
+    extra = torch.tensor([[1], [5], [12]], device=device)
+    rules = QueueRule(extra)
+    eager, fused = (evaluator.returns(rules, 3) for _ in range(2))
+    assert torch.equal(eager, fused)
+    extra.copy_(extra.flip(0))
+    assert torch.equal(evaluator.returns(rules, 3), eager.flip(0))
+    assert len(graphs) == (device == "cpu")
