@@ -1,92 +1,82 @@
-"""Cluster-steps, buffer operations and training steps a second, eager and compiled."""
+"""Every speed figure, beside its peers in the same run. Writes speed.json and speed.png."""
 
 import argparse
-from collections.abc import Callable
-from functools import partial
+import json
+from pathlib import Path
+from typing import Any
 
-import torch
-from torch.distributions import Poisson
-
-from benchmarks.python_loop import RATE, PythonLoop
-from benchmarks.timing import machine, rates
-from gpusim import ReplayBuffer, make_env
-from gpusim.agents.off_policy import transition
-from gpusim.config import compose
-from gpusim.evaluation.problem import Problem
+from benchmarks import replaying, scoring, stepping
+from benchmarks.timing import Clock, Rates, machine
 from gpusim.runtime import resolve_device
-from gpusim.training.loop import Training
 
-MODES = {"eager": "compile=false", "compiled": "compile=true"}
-LOOP_CLUSTERS = 4096  # the loop's rate does not depend on the count, so it stops growing here
-
-
-def steps(device: torch.device, sizes: list[int]) -> None:
-    print("\nMillions of cluster-steps a second on `hard`\n")
-    print(
-        "| Clusters | Python loop | Eager | Compiled | Bare `Poisson.sample` | Compiled / bare |\n"
-        "|---|---|---|---|---|---|"
-    )
-    for size in sizes:
-        actions, looped = torch.zeros(size, device=device), min(size, LOOP_CLUSTERS)
-        calls = {
-            name: partial(make_env("hard", size, device, overrides=[mode]).step, actions)
-            for name, mode in MODES.items()
-        }
-        bare = Poisson(torch.full((size,), RATE, device=device), validate_args=False)
-        rate = rates(
-            {**calls, "bare": bare.sample, "loop": partial(PythonLoop(looped).step, [0] * looped)}, device, 0.4
-        )
-        cells = [f"{rate[name] * (looped if name == 'loop' else size) / 1e6:.3g}" for name in ("loop", *MODES, "bare")]
-        print(f"| {size:,} | {' | '.join(cells)} | {rate['compiled'] / rate['bare']:.0%} |", flush=True)
+PARTS = ("steps", "start-up", "scaling", "scoring", "replay")
+LARGE, SMALL = 65_536, 4096
+HEADLINE = f"Cluster-steps a second, {LARGE:,} clusters"
 
 
-def buffer(device: torch.device) -> None:
-    envs, features, flags = (
-        1024,
-        torch.randn(1024, 7, device=device),
-        torch.zeros(1024, dtype=torch.bool, device=device),
-    )
-    ring = ReplayBuffer(envs, 1024, {"policy": features}, (1,), device)
-    step = transition(features, features[:, :1], features[:, 0], features, flags, flags)
-    for _ in range(ring.capacity):
-        ring.add_transition(step)
-    calls: dict[str, Callable[[], object]] = {
-        "`add_transition`, 1,024 envs": partial(ring.add_transition, step),
-        "`sample`, batch 4,096": partial(ring.sample, 4096),
-        "`sample_td`, batch 4,096, 3 steps": partial(ring.sample_td, 4096, 0.99, 3),
-    }
-    print("\n| Buffer of a million transitions | Millions of transitions a second |\n|---|---|")
-    for name, rate in rates(calls, device).items():
-        print(f"| {name} | {rate * (envs if 'add' in name else 4096) / 1e6:.3g} |", flush=True)
+def measure(clock: Clock, parts: list[str], azure_trace: Path | None) -> dict[str, Any]:
+    skipped: dict[str, str] = {}
+    results: dict[str, Any] = {"machine": machine(clock.device), "rates": {}, "skipped": skipped}
+
+    def record(title: str, rates: Rates) -> None:
+        results["rates"][title], ours = rates, next(iter(rates.values()))["median"]
+        print(f"\n| {title} | Median | Lowest | Highest | First row / this |\n|---|---|---|---|---|")
+        for name, rate in rates.items():
+            cells = " | ".join(f"{value:,.{1 if value < 100 else 0}f}" for value in rate.values())
+            print(f"| {name} | {cells} | {ours / rate['median']:,.2f} |", flush=True)
+
+    if "steps" in parts:
+        for clusters in (LARGE, SMALL):
+            record(f"Cluster-steps a second, {clusters:,} clusters", stepping.steps(clock, clusters, skipped))
+        if "start-up" in parts:
+            names = [name for name in results["rates"][HEADLINE] if name != stepping.BARE]
+            results["start_up"] = {name: stepping.start_up(name, LARGE, clock.device) for name in names}
+    if "scaling" in parts:
+        results["scaling"] = stepping.scaling(clock, [2**16, 2**20, 2**22])
+        results["traffic"] = stepping.traffic(clock)
+    if "scoring" in parts:
+        record("Cluster-steps a second, 1,024 rules x 64 episodes", scoring.threshold_rules(clock, skipped))
+        if azure_trace is None:
+            skipped["HPA beside SimPy"] = "give --azure-trace"
+        else:
+            record("HPA settings a second, on an hour of traffic", scoring.hpa_settings(clock, azure_trace))
+    if "replay" in parts:
+        record("Transitions sampled a second", replaying.sampling(clock, skipped))
+        for agent in ("dqn", "td3"):
+            record(f"{agent.upper()} updates a second", replaying.updating(clock, agent, skipped))
+    return results
 
 
-def training(device: torch.device) -> None:
-    print("\n| Training on `medium`: steps (updates) a second | Eager | Compiled |\n|---|---|---|")
-    for agent in ("dqn", "td3", "sac"):
-        runs = {
-            name: Training(Problem.of(compose([f"agent={agent}", f"device={device}", mode])))
-            for name, mode in MODES.items()
-        }
-        settings = runs["eager"].problem.settings
-        envs, updates = settings.env.num_envs, getattr(settings.agent, "updates_per_step", 1)
-        measured = rates({name: partial(run.learner.advance, 0.5) for name, run in runs.items()}, device, 0.4)
-        print(
-            f"| `{agent}` | {' | '.join(f'{rate * envs:,.0f} ({rate * updates:,.0f})' for rate in measured.values())} "
-            "|",
-            flush=True,
-        )
+def plot(results: dict[str, Any], path: Path) -> None:
+    from matplotlib import pyplot
+
+    rates = {name: rate for name, rate in results["rates"][HEADLINE].items() if name != stepping.BARE}
+    names = sorted(rates, key=lambda name: rates[name]["median"])
+    median, lowest, highest = ([rates[name][key] / 1e6 for name in names] for key in ("median", "lowest", "highest"))
+    figure, axes = pyplot.subplots(figsize=(8, 3.4), layout="constrained")
+    axes.barh(names, median, color=["#2563eb" if name in stepping.OURS else "#9ca3af" for name in names])
+    axes.hlines(names, lowest, highest, color="black", linewidth=1)
+    for name, value, end in zip(names, median, highest, strict=True):
+        axes.annotate(f"{value:.3g}", (end, name), (4, 0), textcoords="offset points", va="center")
+    axes.set_xlabel(f"Millions of cluster-steps a second at {LARGE:,} clusters: median, lowest and highest")
+    axes.set_title(results["machine"], fontsize=10)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--clusters", nargs="+", type=int, default=[1, 64, 4096, 65_536, 1_048_576])
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS), help="start-up needs steps too")
+    parser.add_argument("--azure-trace", type=Path, help="Azure's 2023 LLM conversation trace, as published")
+    parser.add_argument("--out", type=Path, default=Path("runs/speed"))
     options = parser.parse_args()
-    device = resolve_device(options.device)
-    print(machine(device))
-    steps(device, options.clusters)
-    buffer(device)
-    training(device)
+    options.out.mkdir(parents=True, exist_ok=True)
+    results = measure(Clock(resolve_device(options.device)), options.parts, options.azure_trace)
+    (options.out / "speed.json").write_text(json.dumps(results, indent=2) + "\n")
+    print("", json.dumps({key: value for key, value in results.items() if key != "rates"}, indent=2), sep="\n")
+    if "steps" in options.parts:
+        plot(results, options.out / "speed.png")
 
 
 if __name__ == "__main__":

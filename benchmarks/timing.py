@@ -3,43 +3,52 @@
 import platform
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
+Contenders = Mapping[str, tuple[Callable[[], Any], float]]  # a call, and the work that it does
+Rates = dict[str, dict[str, float]]
 
-def rates(
-    calls: dict[str, Callable[[], object]], device: torch.device, seconds: float = 0.2, rounds: int = 5
-) -> dict[str, float]:
-    """Median calls a second. The contenders take turns, so that a slow spell of the machine falls on all of them."""
-    samples: dict[str, list[float]] = {name: [] for name in calls}
-    for call in calls.values():
-        for _ in range(4):  # compile, and capture CUDA graphs
-            call()
-    for _ in range(rounds):
-        for name, call in calls.items():
-            _wait_for(device)
-            count, started = 0, time.perf_counter()
-            while time.perf_counter() - started < seconds:
-                call()
-                count += 1
-            _wait_for(device)
-            samples[name].append(count / (time.perf_counter() - started))
-    return {name: statistics.median(each) for name, each in samples.items()}
+
+class Clock(NamedTuple):
+    device: torch.device
+    seconds: float = 0.1
+    rounds: int = 25
+
+    def rates(self, contenders: Contenders) -> Rates:
+        """Work a second. The contenders take turns, so that a slow spell of the machine falls on all of them."""
+        samples: dict[str, list[float]] = {name: [] for name in contenders}
+        for call, _ in contenders.values():
+            for _ in range(5):  # compile, and capture CUDA graphs
+                self.wait_for(call())
+        with torch.compiler.set_stance("fail_on_recompile"):
+            for _ in range(self.rounds):
+                for name, (call, work) in contenders.items():
+                    time.sleep(0.02)  # lets the last contender's threads stop spinning
+                    count, result, started = 0, None, time.perf_counter()
+                    while count == 0 or time.perf_counter() - started < self.seconds:
+                        count, result = count + 1, call()
+                    self.wait_for(result)
+                    samples[name].append(count * work / (time.perf_counter() - started))
+        return {
+            name: {"median": statistics.median(each), "lowest": min(each), "highest": max(each)}
+            for name, each in samples.items()
+        }
+
+    def wait_for(self, result: Any) -> None:
+        if hasattr(result, "block_until_ready"):
+            result.block_until_ready()
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
 
 
 def machine(device: torch.device) -> str:
     info = Path("/proc/cpuinfo")
-    names = (
-        [line.split(":")[1].strip() for line in info.read_text().splitlines() if "model name" in line]
-        if info.exists()
-        else []
-    )
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else next(iter(names), platform.processor())
+    lines = info.read_text().splitlines() if info.exists() else []
+    cpu = next((line.split(":")[1].strip() for line in lines if "model name" in line), platform.processor())
+    cpu += f" ({torch.backends.cpu.get_cpu_capability()})"
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu
     return f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}"
-
-
-def _wait_for(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)

@@ -108,8 +108,11 @@ class JobFleet:
         return np.diff(times, append=self.env.now) @ sizes
 
 
-def simulate(kind, jobs, sizes, step_s, cold_start_s, slots=1):
-    """jobs: (arrival, duration, GPUs) in order; sizes: the fleet size asked for in each step -> (GPU-hours, waits)."""
+def simulate(kind, jobs, sizes, step_s, cold_start_s, slots=1, autoscaler=None):
+    """jobs: (arrival, duration, GPUs) in order; sizes: the fleet size asked for in each step -> (GPU-hours, waits).
+
+    A scalar `autoscaler` of requests replaces every size but the first.
+    """
     env = simpy.Environment()
     fleet = (RequestFleet if kind == "inference" else JobFleet)(env, int(sizes[0]), cold_start_s, slots)
 
@@ -121,6 +124,10 @@ def simulate(kind, jobs, sizes, step_s, cold_start_s, slots=1):
 
     def scaler():
         for size in sizes:
+            if autoscaler and env.now:
+                ready = [gpu for gpu in fleet.active if gpu.status == "ready"]
+                load = {"concurrency": len(fleet.queue) + sum(gpu.running for gpu in ready)}
+                size = autoscaler(env.now, len(fleet.active), len(ready), load)
             fleet.resize(int(size))
             yield env.timeout(step_s)
 

@@ -1,16 +1,23 @@
-"""The `hard` preset as a plain Python loop over clusters, with the outputs of `ClusterEnv.step` bar the features."""
+"""A plain Python loop over clusters, with the outputs of `ClusterEnv.step` bar the features."""
 
 import math
 import random
+from typing import Any
 
-MAX_STEPS, BUDGET, RATE = 200, 500.0, 12.0
+import numpy as np
+
+from benchmarks.peers import BUDGET, FIELDS, MAX_STEPS, RATE
+
 State = tuple[int, int, int, float, int, float]  # time, GPUs, queue, budget, incoming jobs, total reward
 START: State = (0, 1, 0, BUDGET, 0, 0.0)
 
 
 class PythonLoop:
-    def __init__(self, clusters: int, seed: int = 0) -> None:
-        self.states, self.random = [START] * clusters, random.Random(seed).random
+    def __init__(self, clusters: int, device: object) -> None:
+        self.states, self.random = [START] * clusters, random.Random(0).random
+
+    def hold(self, actions: np.ndarray) -> None:
+        self.actions = actions.astype(int).tolist()
 
     def poisson(self) -> int:
         """By inversion: one uniform draw."""
@@ -20,8 +27,8 @@ class PythonLoop:
             chance *= RATE / count
         return count
 
-    def step(self, actions: list[int]) -> list[tuple[State, float, bool, State, int]]:
-        results = []
+    def step(self) -> None:
+        actions, results = self.actions, []
         for index, (time, gpus, queue, budget, _, total) in enumerate(self.states):
             gpus, incoming = max(0, gpus + actions[index]), self.poisson()
             served = min(gpus, queue + incoming)
@@ -31,4 +38,9 @@ class PythonLoop:
             done = final[0] >= MAX_STEPS or final[3] <= 0
             self.states[index] = START if done else final
             results.append((self.states[index], reward, done, final, served))
-        return results
+        self.results = results
+
+    def last(self) -> dict[str, Any]:
+        _, reward, done, final, served = zip(*self.results, strict=True)
+        fields = dict(zip((*FIELDS, "total_reward"), zip(*final, strict=True), strict=True))
+        return fields | {"reward": reward, "done": done, "jobs_processed": served}

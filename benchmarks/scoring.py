@@ -1,0 +1,81 @@
+"""Scoring many settings of a rule at once, on shared arrivals."""
+
+import dataclasses
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import polars
+import torch
+
+from benchmarks.peers import MAX_STEPS, Unavailable
+from benchmarks.stepping import stepper
+from benchmarks.timing import Clock, Rates
+from gpusim import Evaluator, make_evaluator
+from gpusim.autoscalers import catalogue
+from gpusim.config import compose
+from gpusim.evaluation.problem import Problem
+from gpusim.settings.rules import HpaSettings
+from gpusim.sim.observation import Observation
+from tests.autoscalers.scalar import ScalarHpa
+from tests.event_simulation import simulate
+from tests.fleet_cases import write_jobs
+
+SETTINGS, EPISODES = 1024, 64
+STEP_S, COLD_START_S, SLOTS = 15, 180, 16
+
+
+class Thresholds:
+    """Add a GPU when the queue passes one threshold, and release one when more than another are idle."""
+
+    reads_features = False
+
+    def __init__(self, device: torch.device) -> None:
+        index = torch.arange(SETTINGS, dtype=torch.int32, device=device)[:, None]
+        self.waiting, self.idle = index // 32, index % 32
+
+    def __call__(self, obs: Observation) -> torch.Tensor:
+        is_idle = obs["active_gpus"] - obs["busy_slots"] > self.idle
+        return torch.where(obs["queue_size"] > self.waiting, 1, torch.where(is_idle, -1, 0))
+
+
+def threshold_rules(clock: Clock, skipped: dict[str, str]) -> Rates:
+    """In cluster-steps. The budget is lifted, so that every episode runs to its end and every counted step is live."""
+    overrides = ["compile=true", f"eval.episodes={EPISODES}", "env.initial_budget=1e9"]
+    score = partial(
+        make_evaluator("hard", clock.device, overrides=overrides).returns, Thresholds(clock.device), SETTINGS
+    )
+    contenders = {"gpusim": (score, SETTINGS * EPISODES * MAX_STEPS)}
+    try:
+        contenders["C thread"] = (stepper("C thread", 65_536, clock.device), 65_536)  # type: ignore[assignment]
+    except Unavailable as reason:
+        skipped["C thread beside scoring"] = str(reason)
+    return clock.rates(contenders)
+
+
+def hpa_settings(clock: Clock, azure_trace: Path) -> Rates:
+    """In settings, each scored with its cost and wait percentiles on the hour of Azure's conversation trace."""
+    table = polars.read_csv(azure_trace, try_parse_dates=True)
+    times = (table["TIMESTAMP"] - table["TIMESTAMP"][0]).dt.total_microseconds().to_numpy() / 1e6
+    durations = (table["ContextTokens"] / 5000 + table["GeneratedTokens"] / 40).to_numpy()
+    jobs = (times, durations, np.ones(len(times)))
+    overrides = ["env=inference", f"device={clock.device}", "split=all", "compile=true"]
+    with tempfile.TemporaryDirectory() as folder:
+        problem = Problem.of(compose([*overrides, f"workload.path={write_jobs(Path(folder, 'jobs.csv'), jobs)}"]), True)
+    params = problem.model.params
+    base = catalogue.resolve(HpaSettings(), params)
+    rules = [
+        dataclasses.replace(base, metric=dataclasses.replace(base.metric, target=float(target)))
+        for target in np.linspace(0.3, 0.95, SETTINGS) * SLOTS
+    ]
+    score = partial(Evaluator(problem.scored, None).figures, catalogue.build(rules, params, clock.device), SETTINGS)
+    middle, requests = SETTINGS // 2, list(zip(*(column.tolist() for column in jobs), strict=True))
+
+    def events() -> tuple[float, np.ndarray]:
+        opening = int(np.ceil(problem.scored.offered_work[:16].mean() / SLOTS / 0.8))
+        sizes = [opening] * problem.scored.steps
+        return simulate("inference", requests, sizes, STEP_S, COLD_START_S, SLOTS, ScalarHpa(rules[middle], STEP_S))
+
+    np.testing.assert_allclose(score()[middle]["gpu_hours"], events()[0], rtol=0.1)
+    return clock.rates({"gpusim": (score, SETTINGS), "SimPy": (events, 1)})

@@ -1,0 +1,100 @@
+"""`env.step` beside its peers: speed, start-up, memory, and how they scale."""
+
+import json
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from itertools import accumulate
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from torch.distributions import Poisson
+from torch.utils._pytree import tree_leaves
+
+from benchmarks.memory import run_python
+from benchmarks.peers import PEERS, RATE, Unavailable, check
+from benchmarks.timing import Clock, Rates
+from gpusim import make_env
+
+OURS = {
+    "gpusim, table": ["compile=true", "env.sampler=table"],
+    "gpusim, torch": ["compile=true"],
+    "gpusim, torch, eager": ["compile=false"],
+}
+BARE = "bare Poisson.sample"
+
+
+def stepper(name: str, clusters: int, device: torch.device) -> Callable[[], Any]:
+    if name in OURS:
+        return partial(make_env("hard", clusters, device, overrides=OURS[name]).step, torch.zeros(clusters).to(device))
+    if name == BARE:
+        return Poisson(torch.full((clusters,), RATE, device=device), validate_args=False).sample
+    peer = PEERS[name](clusters, device)
+    peer.hold(np.zeros(clusters, np.float32))
+    return peer.step
+
+
+def steps(clock: Clock, clusters: int, skipped: dict[str, str]) -> Rates:
+    names = [*OURS, BARE]
+    for name, build in PEERS.items():
+        try:
+            check(build(clusters, clock.device), clusters)
+            names.append(name)
+        except (ImportError, Unavailable) as reason:
+            skipped[f"{name} at {clusters:,} clusters"] = str(reason)
+    return clock.rates({name: (stepper(name, clusters, clock.device), clusters) for name in names})
+
+
+def start_up(name: str, clusters: int, device: torch.device) -> dict[str, float]:
+    """In a fresh process, with nothing in the compiler's cache."""
+    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=cache):
+        output, _, gigabytes = run_python("-m", __name__, name, str(clusters), str(device))
+    return {"first_step_s": json.loads(output), "process_peak_gb": gigabytes}
+
+
+def scaling(clock: Clock, sizes: list[int]) -> dict[int, dict[str, float]]:
+    calls = {size: stepper("gpusim, table", size, clock.device) for size in sizes}
+    rates = clock.rates({str(size): (call, size) for size, call in calls.items()})
+    return {
+        size: rates[str(size)] | {"peak_bytes": _peak_bytes(call, clock.device) / size} for size, call in calls.items()
+    }
+
+
+def traffic(clock: Clock) -> dict[str, float]:
+    """The bytes that a step must read and write for one cluster, and the bytes a second that a large copy moves."""
+    env = make_env("hard", 1, clock.device, overrides=["compile=false", "env.sampler=table"])
+    obs, reward, done, extras = env.step(torch.zeros(1))
+    outputs = tree_leaves([dict(obs), reward, done, extras | {"final_obs": dict(extras["final_obs"])}])
+    needed = sum(obs[name].nbytes for name in ("time_step", "active_gpus", "queue_size", "current_budget"))
+    needed += reward.nbytes + 2 * extras["total_reward"].nbytes  # the action; the running total, read and written
+    source, target = torch.ones(2, 2**26, device=clock.device)
+    copy = clock.rates({"copy": (partial(target.copy_, source), 2 * source.nbytes)})["copy"]["median"]
+    written = sum({each.data_ptr(): each.nbytes for each in outputs}.values())
+    return {"bytes_per_cluster_step": needed + written, "copy_bytes_per_s": copy}
+
+
+def _peak_bytes(call: Callable[[], Any], device: torch.device) -> int:
+    """Of tensors, while a caller holds one step's results and takes the next."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        _ = call(), call()
+        return torch.cuda.max_memory_allocated(device) - before
+    with torch.profiler.profile(profile_memory=True) as profile:
+        _ = call(), call()
+    changes = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate(event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())))
+
+
+if __name__ == "__main__":
+    where, began = torch.device(sys.argv[3]), time.perf_counter()
+    step = stepper(sys.argv[1], int(sys.argv[2]), where)
+    Clock(where).wait_for(step())
+    print(time.perf_counter() - began)
+    for _ in range(20):
+        step()
