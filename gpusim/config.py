@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import re
+import sys
 import typing
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from gpusim.evaluation.evaluator import Evaluator
     from gpusim.evaluation.problem import Problem
     from gpusim.sim.env import ClusterEnv
+    from gpusim.workloads.shapes import Shape
 
 _PACKAGE = Path(__file__).resolve().parent
 CONF_DIR = next(path for path in (_PACKAGE / "conf", _PACKAGE.parent / "conf") if path.is_dir())
@@ -47,9 +49,14 @@ def make_env(
     device: "str | torch.device | None" = None,
     seed: int | None = None,
     overrides: Sequence[str] = (),
+    *,
+    workload: "Shape | None" = None,
 ) -> "ClusterEnv":
-    """Build the env `name`. `overrides` takes the command line's keys; unset arguments take the config's defaults."""
-    problem = _problem({"env": name, "env.num_envs": num_envs, "device": device, "seed": seed}, overrides)
+    """Build the env `name`. `overrides` takes the command line's keys; unset arguments take the config's defaults.
+
+    `workload` is a load of your own: a function from an array of seconds to the arrival rate then, in any unit.
+    """
+    problem = _problem({"env": name, "env.num_envs": num_envs, "device": device, "seed": seed}, overrides, workload)
     return problem.make_env(problem.runtime)
 
 
@@ -58,20 +65,23 @@ def make_evaluator(
     device: "str | torch.device | None" = None,
     seed: int | None = None,
     overrides: Sequence[str] = (),
+    *,
+    workload: "Shape | None" = None,
 ) -> "Evaluator":
     """Score policies on the held-out arrivals of the env `name`. The arguments are those of `make_env`."""
     from gpusim.evaluation.evaluator import Evaluator
 
-    problem = _problem({"env": name, "device": device, "seed": seed}, overrides)
+    problem = _problem({"env": name, "device": device, "seed": seed}, overrides, workload)
     return Evaluator(problem.scored, problem.settings.slo.p95_wait_s)
 
 
-def _problem(given: dict[str, Any], overrides: Sequence[str]) -> "Problem":
+def _problem(given: dict[str, Any], overrides: Sequence[str], shape: "Shape | None") -> "Problem":
     from gpusim.evaluation.problem import Problem
 
     if isinstance(overrides, str):
         raise GpusimError(f"overrides must be a list of strings; write overrides=[{overrides!r}]")
-    return Problem.of(compose([*(f"{key}={value}" for key, value in given.items() if value is not None), *overrides]))
+    settings = compose([*(f"{key}={value}" for key, value in given.items() if value is not None), *overrides])
+    return Problem.of(settings, shape=shape)
 
 
 def compose(overrides: Sequence[str] = (), config_dir: str | None = None) -> RunSettings:
@@ -150,7 +160,9 @@ def _search_path(config_dir: str | None) -> list[str]:
         return []
     if not Path(config_dir).is_dir():
         raise GpusimError(f"there is no folder {config_dir}; check --config-dir")
-    return [f"hydra.searchpath=[{_quoted(f'file://{Path(config_dir).resolve()}')}]"]
+    if (folder := str(Path(config_dir).resolve())) not in sys.path:
+        sys.path.append(folder)  # so that a `_target_` can name a module that lies there
+    return [f"hydra.searchpath=[{_quoted(f'file://{folder}')}]"]
 
 
 def _quoted(text: str) -> str:
@@ -161,6 +173,8 @@ def explain(error: Exception) -> str:
     first_line = str(error).strip().splitlines()[0]
     if isinstance(error, OverrideParseException):
         return f"cannot read '{error.override}'; write key=value, with quotes around a value that has symbols in it"
+    if match := re.search(r"Could not find 'hydra/launcher/(joblib|submitit)", first_line):
+        return f"that launcher is not installed; run: pip install 'gpusim[{match[1]}]'"
     if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
         group, _, name = error.missing_cfg_file.partition("/")
         return (

@@ -1,9 +1,22 @@
 """How gpusim tells a user that something is wrong."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 log = logging.getLogger("gpusim")
 
 
 class GpusimError(ValueError):
     """A problem the user can fix. The message is one line that names the cause and the fix."""
+
+
+@contextmanager
+def needs_extra(name: str) -> Iterator[None]:
+    """For the imports of a package that comes with the extra of the same name."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != name:
+            raise
+        raise ModuleNotFoundError(f"this needs {name}; run: pip install 'gpusim[{name}]'", name=name) from None

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
+from gpusim.ranks import ALONE
+
 
 def mlp(inputs: int, outputs: int, hidden: Sequence[int], copies: int | None = None) -> nn.Sequential:
     """With `copies`, that many independent networks run as one: [B, inputs] -> [copies, B, outputs]."""
@@ -42,6 +44,7 @@ class Adam(nn.Module):
     def __init__(self, weights: Iterable[Tensor], learning_rate: float) -> None:
         super().__init__()
         self.weights, self.base_rate = list(weights), learning_rate
+        self.ranks = ALONE  # whose gradients are averaged
         self.means = [torch.zeros_like(weight) for weight in self.weights]
         self.squares = [torch.zeros_like(weight) for weight in self.weights]
         self.counts = [weight.new_zeros(()) for weight in self.weights]
@@ -52,6 +55,7 @@ class Adam(nn.Module):
     def minimise(self, loss: Tensor) -> None:
         # The fused kernel pairs elements by their place in memory.
         gradients = [each.contiguous() for each in torch.autograd.grad(loss, self.weights, materialize_grads=True)]
+        gradients = self.ranks.mean(gradients)
         compiling = torch.compiler.is_compiling()
         with torch.no_grad():
             adam(

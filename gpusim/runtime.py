@@ -19,6 +19,7 @@ from tensordict.nn import CudaGraphModule
 from torch.utils._pytree import tree_leaves
 
 from gpusim.errors import GpusimError, log
+from gpusim.ranks import ALONE, Ranks
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -29,20 +30,25 @@ COMPILE_PAYS_AFTER_S = 30.0  # eager seconds in one function that justify compil
 class Runtime:
     """A device and a compile mode, shared by everything in a run."""
 
-    def __init__(self, device: str | torch.device = "auto", compile: bool | Literal["auto"] = False) -> None:
+    def __init__(
+        self, device: str | torch.device = "auto", compile: bool | Literal["auto"] = False, ranks: Ranks = ALONE
+    ) -> None:
         self.device = resolve_device(device)
-        self.compile = compile
+        self.compile, self.ranks = compile, ranks
         self.compile_seconds = 0.0
 
     def generator(self, seed: int, purpose: str) -> torch.Generator:
-        """A stream on the device, independent of the streams for other purposes."""
+        """A stream on the device, independent of the streams for other purposes and ranks."""
         device = "cpu" if self.device.type == "meta" else self.device
-        return torch.Generator(device).manual_seed(derive_seed(seed, purpose))
+        return torch.Generator(device).manual_seed(self.seed_for(seed, purpose))
+
+    def seed_for(self, seed: int, purpose: str) -> int:
+        return derive_seed(seed, f"{purpose}/{self.ranks.rank}" if self.ranks.rank else purpose)
 
     def expecting(self, eager_seconds: float) -> "Runtime":
         """Settle `auto` for work whose length is known in advance."""
         pays = eager_seconds > COMPILE_PAYS_AFTER_S
-        return Runtime(self.device, pays if self.compile == "auto" else self.compile)
+        return Runtime(self.device, pays if self.compile == "auto" else self.compile, self.ranks)
 
     def unit(self, function: Callable[P, R], *, eager_s: float = 1e-3, graphs: bool = True) -> Callable[P, R]:
         """Run `function` as one compiled unit, replayed as a CUDA graph on CUDA, or leave it eager.
@@ -65,7 +71,7 @@ class Runtime:
                 return function(*args, **kwargs)
             started = time.perf_counter()
             ready = _compiled(function) if _has_compiler() else function
-            if graphs and self.device.type == "cuda":
+            if graphs and self.device.type == "cuda" and self.ranks.size == 1:
                 ready = _graphed(ready, self.device)
             result = ready(*args, **kwargs)
             self.compile_seconds += time.perf_counter() - started
@@ -111,14 +117,20 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
 
 
+def missing_compiler() -> str | None:
+    """What `torch.compile` lacks, and the fix."""
+    if not any(map(shutil.which, [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"])):
+        return "no C++ compiler found, so running eagerly; install g++ or set CXX for the compiled path"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "no Python.h found, so running eagerly; install python3-dev for the compiled path"
+    return None
+
+
 @functools.cache
 def _has_compiler() -> bool:
-    found = any(map(shutil.which, [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]))
-    if not found:
-        log.warning("no C++ compiler found, so running eagerly; install g++ or set CXX for the compiled path")
-    elif not (found := Path(sysconfig.get_path("include"), "Python.h").exists()):
-        log.warning("no Python.h found, so running eagerly; install python3-dev for the compiled path")
-    return found
+    if missing := missing_compiler():
+        log.warning(missing)
+    return missing is None
 
 
 def _compiled(function: Callable[..., R]) -> Callable[..., R]:

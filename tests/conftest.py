@@ -14,6 +14,10 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():

@@ -169,8 +169,11 @@ def test_max_seconds_replaces_total_steps(cli):
     assert load_checkpoint("run")["progress"]["seconds"] >= 0.3
 
 
-def test_multirun_gives_each_job_its_folder_and_seed(cli):
-    assert cli("train", "--multirun", *QUICK, "policies=[]", "seed=0,1", "out=sweep").code == 0
+@pytest.mark.parametrize(
+    "launcher", [[], ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]], ids=["basic", "joblib"]
+)
+def test_multirun_gives_each_job_its_folder_and_seed(cli, launcher):
+    assert cli("train", "--multirun", *QUICK, *launcher, "policies=[]", "seed=0,1", "out=sweep").code == 0
     alone = cli.summary("train", *QUICK, "policies=[]", "seed=1")
     assert [json.loads(Path(f"sweep/{job}/summary.json").read_text()) == alone for job in (0, 1)] == [False, True]
     assert "env.num_envs=0" in cli.error("train", "--multirun", "env.num_envs=4,0")

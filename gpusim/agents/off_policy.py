@@ -15,7 +15,7 @@ from gpusim.buffer import ReplayBuffer
 from gpusim.networks import Adam
 from gpusim.policy.cnn import HistoryCNN
 from gpusim.policy.learned import Actor, LearnedPolicy
-from gpusim.runtime import Runtime, derive_seed
+from gpusim.runtime import Runtime
 from gpusim.settings.agent import OffPolicySettings
 
 
@@ -59,9 +59,11 @@ class OffPolicyAgent(nn.Module, ABC):
         """One gradient step. Returns the value loss."""
 
     def follow_schedules(self, progress: float) -> None:
-        for optimiser in self.modules():
-            if isinstance(optimiser, Adam):
-                optimiser.learning_rate.fill_(optimiser.base_rate * learning_rate_share(self.common, progress))
+        for optimiser in self.optimisers():
+            optimiser.learning_rate.fill_(optimiser.base_rate * learning_rate_share(self.common, progress))
+
+    def optimisers(self) -> list[Adam]:
+        return [module for module in self.modules() if isinstance(module, Adam)]
 
     def learn_from(self, buffer: ReplayBuffer, discount: float, updates: int, n_steps: int) -> Tensor:
         """Returns the last loss. All the batches are sampled at once, which spreads the sampler's fixed cost."""
@@ -100,8 +102,10 @@ class OffPolicyLearner:
         if isinstance(agent.actor.network, HistoryCNN):
             agent.forecaster = Forecaster(task, agent.actor.network, agent.optimiser.base_rate)
             inputs = agent.forecaster.follow(self._obs)
+        for optimiser in agent.optimisers():  # equal first weights and equal gradients keep the ranks equal
+            optimiser.ranks = task.runtime.ranks
         self.buffer = ReplayBuffer(
-            env.num_envs, capacity, {"policy": inputs}, (1,), env.device, derive_seed(task.seed, "buffer")
+            env.num_envs, capacity, {"policy": inputs}, (1,), env.device, task.runtime.seed_for(task.seed, "buffer")
         )
 
     def warm_start(self, demonstrations: Demonstrations) -> None:

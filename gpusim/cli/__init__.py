@@ -23,11 +23,12 @@ COMMANDS = {
     "trace": ("Print what is read from a traffic file, as JSON.", "workload.path=load.csv"),
     "export": ("Write a run's policy as one ONNX file.", "run=runs/a"),
     "record": ("Record a policy's steps as a demonstration file.", "env=medium record.policy=optimal out=optimal.npz"),
+    "doctor": ("Check that torch, the device and the compiler work.", "device=cuda"),
 }
 _OPTIONS = """\
 options:
   --cfg job         print every setting with its value, and stop
-  --config-dir DIR  also look for env, workload, buffer and agent files in DIR
+  --config-dir DIR  also look in DIR for config files, and for the modules that they name
   --multirun, -m    run once for each combination of values, as in seed=0,1,2"""
 
 
@@ -45,7 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if command not in COMMANDS:
             raise GpusimError(f"there is no command '{command}'; choose from {', '.join(COMMANDS)}")
-        importlib.import_module("gpusim.cli.launch").launch(command, rest)
+        return importlib.import_module("gpusim.cli.launch").launch(command, rest)
     except GpusimError as error:
         print("error:", *str(error).splitlines(), file=sys.stderr)
         return 2
@@ -59,7 +60,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
     finally:
         log.handlers, log.propagate = [], True
-    return 0
 
 
 def _help(command: str) -> str:

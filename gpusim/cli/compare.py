@@ -18,5 +18,4 @@ def run(settings: RunSettings) -> None:
     lineup.check(names)
     out = folders.create(settings, "compare")
     summary, scores = evaluate(lineup, names, {})
-    runs = [name for name in names if name != "optimal" and summary["policies"][name]["settings"] is None]
-    publish(out, lineup, summary, scores, {name: load_checkpoint(name)["progress"]["curve"] for name in runs})
+    publish(out, lineup, summary, scores, {name: load_checkpoint(name)["progress"]["curve"] for name in lineup.runs})

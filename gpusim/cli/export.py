@@ -19,7 +19,7 @@ def run(settings: RunSettings) -> None:
     if path.exists():
         raise GpusimError(f"{path} already exists; choose another out=")
     policy = load_policy(settings.run)
-    model = Problem.of(config.validate(stored_settings(settings.run) | {"device": "cpu"}), quiet=True).model
+    model = Problem.of(config.validate(stored_settings(settings.run, settings) | {"device": "cpu"}), quiet=True).model
     model.workload.require_unchanged(load_checkpoint(settings.run)["load"])
     path.parent.mkdir(parents=True, exist_ok=True)
     export_onnx(policy, model, path)

@@ -57,7 +57,8 @@ def settings_yaml(settings: RunSettings) -> str:
     return yaml.safe_dump(plain, sort_keys=False, allow_unicode=True)
 
 
-def stored_settings(run: str) -> dict[str, Any]:
+def stored_settings(run: str, given: RunSettings) -> dict[str, Any]:
+    """A run folder may come from anyone, so it cannot name code to run: plug-ins come from `given`, the command's."""
     path = Path(run).expanduser() / CONFIG
     if not path.is_file():
         raise GpusimError(f"there is no {path}; give the folder that `gpusim train` wrote")
@@ -71,7 +72,13 @@ def stored_settings(run: str) -> dict[str, Any]:
         raise GpusimError(
             f"{path} has format version {version}, and this gpusim reads {CONFIG_VERSION}; upgrade gpusim"
         )
-    return stored
+    workload = stored.get("workload")
+    if isinstance(workload, dict) and workload.get("plugin") not in (None, given.workload.plugin):
+        raise GpusimError(
+            f"{run} used a workload plug-in, and a run folder never names code to run; "
+            "repeat the --config-dir and the workload settings that it was trained with"
+        )
+    return stored | {"plugins": given.plugins}
 
 
 def _resumes_in_place(settings: RunSettings) -> bool:

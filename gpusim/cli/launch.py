@@ -25,7 +25,8 @@ class _Parser(argparse.ArgumentParser):
         raise GpusimError(f"{message}; settings are written key=value, and --help lists the options")
 
 
-def launch(command: str, arguments: list[str]) -> None:
+def launch(command: str, arguments: list[str]) -> int:
+    """Returns the exit status."""
     parser = _Parser(add_help=False)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--cfg", "-c", choices=["job"])
@@ -36,23 +37,21 @@ def launch(command: str, arguments: list[str]) -> None:
         options.overrides.insert(0, "env=inference")
     if options.multirun:
         _sweep(command, options.overrides, options.config_dir)
-        return
+        return 0
     is_resume = any(override.startswith("resume=") and override != "resume=null" for override in options.overrides)
     if is_resume and command != "train":
         raise GpusimError("only `gpusim train` can resume; remove resume=")
-    settings = (
-        resumed_settings(options.overrides) if is_resume else config.compose(options.overrides, options.config_dir)
-    )
+    settings = (resumed_settings if is_resume else config.compose)(options.overrides, options.config_dir)
     if options.cfg:
         print(settings_yaml(settings), end="")
-    else:
-        _run(command, settings)
+        return 0
+    return _run(command, settings)
 
 
-def _run(command: str, settings: RunSettings) -> None:
+def _run(command: str, settings: RunSettings) -> int:
     if settings.device == "meta":
         raise GpusimError("device=meta holds no values, and serves tests only; use device=auto, cpu or cuda")
-    importlib.import_module(f"gpusim.cli.{command}").run(settings)
+    return importlib.import_module(f"gpusim.cli.{command}").run(settings) or 0
 
 
 def _sweep(command: str, overrides: list[str], config_dir: str | None) -> None:

@@ -10,9 +10,10 @@ from gpusim.errors import GpusimError, log
 from gpusim.evaluation.problem import Problem
 from gpusim.evaluation.scores import Score, score_all
 from gpusim.optimum.exact import NoExactSolution, Optimum, solve
+from gpusim.plugins import instantiate
 from gpusim.policy import Policy
 from gpusim.policy.codec import Codec
-from gpusim.policy.learned import load_policy
+from gpusim.policy.learned import LearnedPolicy, load_policy
 from gpusim.settings.rules import QueueSettings, Rule, StaticSettings
 from gpusim.tuning.search import Tuned, best_number, tune
 
@@ -24,6 +25,7 @@ class Lineup:
     def __init__(self, problem: Problem) -> None:
         self.problem, self.settings, self.params = problem, problem.settings, problem.model.params
         self.tuned: dict[str, Tuned] = {}  # by the rule's name
+        self.runs: dict[str, LearnedPolicy] = {}  # by the folder's name
         self.notes = list(problem.model.workload.notes)
 
     @cached_property
@@ -49,6 +51,9 @@ class Lineup:
         """Fail on bad input before any long work, and before a folder is made."""
         if len(set(names)) < len(names):
             raise GpusimError("a policy is listed twice; list each once")
+        for name in self.settings.plugins:
+            if name.removesuffix(TUNED) in (*RULES, "optimal", "current", self.settings.agent.name):
+                raise GpusimError(f"the plug-in '{name}' has the name of one of gpusim's own policies; rename it")
         for name in names:
             if name.removesuffix(TUNED) in RULES:
                 self._base(name.removesuffix(TUNED), for_tuning=name.endswith(TUNED))
@@ -63,6 +68,8 @@ class Lineup:
             return best_number(self.problem.fit, rule) if is_open else rule  # type: ignore[arg-type]
         if name.removesuffix(TUNED) in RULES:
             return self.tune(name.removesuffix(TUNED)).rule
+        if name in self.settings.plugins:
+            return instantiate(self.settings.plugins[name])
         if name == "optimal":
             if isinstance(self._solution, NoExactSolution):
                 raise self._solution
@@ -71,7 +78,11 @@ class Lineup:
             if self.current is None:
                 raise GpusimError("there is no current policy; add current=FILE, your autoscaler's YAML")
             return self.current.rule
-        return self._manifest(name).rule if Path(name).suffix in (".yaml", ".yml", ".json") else self._saved_run(name)
+        if Path(name).suffix in (".yaml", ".yml", ".json"):
+            return self._manifest(name).rule
+        if name not in self.runs:
+            self.runs[name] = self._saved_run(name)
+        return self.runs[name]
 
     def policy(self, name: str) -> Policy:
         entry = self.entry(name)
@@ -118,7 +129,7 @@ class Lineup:
         self._note(catalogue.caveats(rule, self.params))
         return rule
 
-    def _saved_run(self, name: str) -> Policy:
+    def _saved_run(self, name: str) -> LearnedPolicy:
         if not Path(name).expanduser().exists():
             raise GpusimError(
                 f"'{name}' is neither a run folder nor one of {', '.join(RULES)}, optimal; check the name"

@@ -14,14 +14,16 @@ _SCORING = ("split", "policies", "current", "eval.", "slo.", "rules.", "tune.")
 _FREE_ON_RESUME = ("resume", "out", "device", "compile", "train.", *_SCORING)
 
 
-def resumed_settings(overrides: list[str]) -> RunSettings:
+def resumed_settings(overrides: list[str], config_dir: str | None) -> RunSettings:
     """A resumed run keeps its settings. Those that shape its state may be repeated, but not changed."""
     given = config.parse_overrides(overrides)
     run = str(Path(given["resume"]).parent if Path(given["resume"]).is_file() else given["resume"])
-    stored = stored_settings(run)
+    of_plugins = [each for each in overrides if each.lstrip("+").startswith(("workload", "plugins"))]
+    stored = stored_settings(run, config.compose(of_plugins, config_dir))
+    given = {key: value for key, value in given.items() if not key.startswith("plugins")}
     if any(not key.startswith(_FREE_ON_RESUME) for key in given):
         own_agent = [] if "agent" in given else [f"agent={stored['agent']['name']}"]
-        asked = yaml.safe_load(settings_yaml(config.compose([*own_agent, *overrides])))
+        asked = yaml.safe_load(settings_yaml(config.compose([*own_agent, *overrides], config_dir)))
         for key in given:
             if not key.startswith(_FREE_ON_RESUME) and _at(asked, key) != _at(stored, key):
                 raise GpusimError(f"{key} differs from the run in {run}, and cannot change on resume; leave it out")

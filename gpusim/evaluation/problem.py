@@ -12,6 +12,7 @@ from gpusim.settings.run import RunSettings
 from gpusim.sim.env import ClusterEnv
 from gpusim.sim.params import Model, build_model
 from gpusim.workloads.build import build_workload
+from gpusim.workloads.shapes import Shape
 
 WARM_UP_S = {"inference": 3600.0, "batch": 7 * 86_400.0}
 FIT_EPISODES = 2048
@@ -26,9 +27,9 @@ class Problem:
     model: Model
 
     @classmethod
-    def of(cls, settings: RunSettings, quiet: bool = False) -> "Problem":
+    def of(cls, settings: RunSettings, quiet: bool = False, shape: Shape | None = None) -> "Problem":
         runtime = Runtime(settings.device, settings.compile)
-        workload = build_workload(settings.workload, settings.env, runtime.device)
+        workload = build_workload(settings.workload, settings.env, runtime.device, shape)
         for note in () if quiet else workload.notes:
             log.warning(note)
         return cls(settings, runtime, build_model(settings.env, workload, runtime.device, settings.workload.scale))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gpusim.errors import GpusimError, log
 from gpusim.policy import Policy
 from gpusim.runtime import Runtime
 from gpusim.sim.load import load_gpus
@@ -35,23 +36,27 @@ class Stepper:
         # Fused steps keep the state in registers. Larger steps gain little, and compile for as many times longer.
         self.fused = FUSED_STEPS if params.is_classic and not (details or self.reads_features) else 1
         self._compiled: Callable[[State, Totals, Demand], tuple[State, Totals, list[Record]]] | None = None
-        self._eager_s = 0.0
+        self._eager_s, self._may_compile = 0.0, True
 
     def prepare(self, runtime: Runtime, state: State, eager_s: float) -> None:
         """Before a run of about `eager_s`. Tracing takes seconds, so even compile=true leaves one short run eager."""
         is_first, self._eager_s = self._eager_s == 0, self._eager_s + eager_s
         runtime = runtime.expecting(self._eager_s / 2)
-        if self._compiled is None and runtime.compile and not (is_first and eager_s < SHORT_S):
+        if self._compiled is None and self._may_compile and runtime.compile and not (is_first and eager_s < SHORT_S):
             self._compiled = runtime.unit(self._steps, graphs=False)
         if self._compiled is not None:
             self.policy(observe(self.params, state, self.reads_features))  # sets up its memory before it is traced
 
     def advance(self, state: State, totals: Totals, demand: Demand) -> tuple[State, Totals, list[Record]]:
         """demand [steps, draws]"""
-        steps, done, records = len(demand.jobs), 0, []
+        steps, done, records = len(demand.jobs), 0, list[Record]()
         while self._compiled is not None and done + self.fused <= steps:
-            state, totals, new = self._compiled(state, totals, demand.at(slice(done, done + self.fused)))
-            done, records = done + self.fused, records + new
+            try:
+                state, totals, new = self._compiled(state, totals, demand.at(slice(done, done + self.fused)))
+                done, records = done + self.fused, records + new
+            except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
+                log.warning(f"this policy is scored eagerly, as it does not compile: {str(error).splitlines()[0]}")
+                self._compiled, self._may_compile = None, False
         state, totals, new = self._steps(state, totals, demand.at(slice(done, steps)))
         return state, totals, records + new
 
@@ -65,6 +70,8 @@ class Stepper:
     def _step(self, state: State, totals: Totals, demand: Demand) -> tuple[State, Totals, Record]:
         params, before, running = self.params, state, totals["running"]
         actions = self.policy(observe(params, state, self.reads_features))
+        if not isinstance(actions, Tensor) or actions.numel() != running.numel():
+            raise GpusimError(f"a policy must return a GPU delta for each cluster, in a tensor {list(running.shape)}")
         actions = actions.reshape(running.shape)
         state, outcome = step(params, state, whole_gpus(actions, params), demand)
         service = outcome.service

@@ -13,7 +13,8 @@ _MODELS = {
 
 def assumptions(settings: RunSettings, warm_up_s: float) -> dict[str, str]:
     env, workload = settings.env, settings.workload
-    source = workload.path or f"built-in '{workload.kind}' at a mean rate of {_shown(env.job_arrival_rate)}"
+    shape = f"built-in '{workload.kind}'" if workload.plugin is None else workload.plugin["_target_"]
+    source = workload.path or f"{shape} at a mean rate of {_shown(env.job_arrival_rate)}"
     price = (
         f"{_shown(env.gpu_step_price)} a GPU-step"
         if env.gpu_hour_price is None

@@ -5,7 +5,7 @@ import math
 from typing import Annotated, Any, TypeVar, dataclass_transform
 
 import pydantic
-from pydantic import Field, PlainValidator
+from pydantic import AfterValidator, Field, PlainValidator
 
 T = TypeVar("T")
 
@@ -51,6 +51,15 @@ def _per_cluster(value: Any) -> "float | tuple[float, ...] | Range":
 
 
 PerCluster = Annotated[float | tuple[float, ...] | Range, PlainValidator(_per_cluster)]
+
+
+def _plugin(node: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(node.get("_target_"), str):
+        raise ValueError("name a class, as in _target_: module.Class")
+    return node
+
+
+Plugin = Annotated[dict[str, Any], AfterValidator(_plugin)]  # `_target_`, and the arguments to call it with
 
 
 def extremes(value: PerCluster) -> tuple[float, float]:

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from gpusim.settings.agent import AgentSettings, BufferSettings, DQNSettings
 from gpusim.settings.env import EnvSettings
-from gpusim.settings.fields import Count, NonNegative, Positive, Whole, settings
+from gpusim.settings.fields import Count, NonNegative, Plugin, Positive, Whole, settings
 from gpusim.settings.rules import RuleSettings, Signal
 from gpusim.settings.workload import WorkloadSettings
 
@@ -54,6 +54,7 @@ class RunSettings:
     run: str | None = None  # the run to export
     split: Literal["test", "all"] = "test"
     policies: tuple[str, ...] | None = None
+    plugins: dict[str, Plugin] = field(default_factory=dict)  # the user's own policies, by name
     current: str | None = None  # the YAML of the autoscaler that runs today
     current_signal: Signal | tuple[Signal, ...] | None = None  # what its metrics measure
 

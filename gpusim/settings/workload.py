@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from gpusim.settings.fields import Column, Count, NonNegative, Positive, Share, settings
+from gpusim.settings.fields import Column, Count, NonNegative, Plugin, Positive, Share, settings
 
 
 @settings
@@ -19,6 +19,7 @@ class WorkloadSettings:
     peak: Positive = 3.0  # a burst's, step's or spike's rate over the base rate
     every_s: Positive = 7200.0
     lasts_s: Positive = 600.0
+    plugin: Plugin | None = None  # the user's own shape, in place of that of `kind`
 
     # Job sizes, where the trace gives none.
     duration_s: Positive | None = None
@@ -52,6 +53,8 @@ class WorkloadSettings:
             raise ValueError("workload=trace needs a file; add workload.path=FILE")
         if self.kind != "trace" and self.path:
             raise ValueError(f"workload={self.kind} reads no file; use workload=trace or remove workload.path")
+        if self.kind == "trace" and self.plugin:
+            raise ValueError("a load comes from a file or from workload.plugin; remove one of the two")
         if (self.tokens_in_per_s is None) != (self.tokens_out_per_s is None):
             raise ValueError("set both workload.tokens_in_per_s and workload.tokens_out_per_s")
         if self.job_gpus == ():

@@ -50,11 +50,15 @@ class ClusterEnv(VecEnv):
         self._advance = runtime.unit(self._transition, eager_s=3e-4 + 1e-10 * size)
         self._carry = self._opened(torch.zeros(num_envs, device=self.device))
 
-    def reset(self, seed: int | None = None) -> TensorDict:
-        """Start every cluster's episode again. A `seed` restarts the random stream too."""
+    def reset(self, seed: int | None = None, *, where: Tensor | None = None) -> TensorDict:
+        """Start the episodes again: all, or those `where` a mask is true. A `seed` restarts the random stream too."""
         if seed is not None:
             self._source = Source(self.model, self.num_envs, self._runtime.generator(seed, "env"), self.device)
-        self._carry = self._opened(self._carry.saw_bad_input)
+        old, new = self._carry, self._opened(self._carry.saw_bad_input)
+        if where is not None:
+            state, drawn = _restarted(self._per_cluster(where, "the mask's values") > 0, new.state, new.drawn, old)
+            new = new._replace(state=state, drawn=drawn)
+        self._carry = new
         return self.get_observations()
 
     def get_observations(self) -> TensorDict:
@@ -123,8 +127,7 @@ class ClusterEnv(VecEnv):
             demand = Demand(self.model.table.draw(stream, self.num_envs))
             stream = stream + torch.arange(2, device=self.device)
         final, outcome = step(params, carry.state, whole_gpus(actions, params), demand)
-        state = reset_where(outcome.done, self._first_state(restart), final)
-        drawn = {name: torch.where(outcome.done, restart.drawn[name], old) for name, old in carry.drawn.items()}
+        state, drawn = _restarted(outcome.done, self._first_state(restart), restart.drawn, carry._replace(state=final))
         extras = {
             "final_obs": observe(params, final),
             "time_outs": _as_bytes(outcome.time_out),
@@ -158,6 +161,11 @@ class ClusterEnv(VecEnv):
             values = values.float()
         values = values.detach() if values.requires_grad else values
         return values[:, 0] if values.dim() == 2 else values
+
+
+def _restarted(mask: Tensor, first: State, drawn: dict[str, Tensor], old: _Carry) -> tuple[State, dict[str, Tensor]]:
+    mixed = {name: torch.where(mask, drawn[name], value) for name, value in old.drawn.items()}
+    return reset_where(mask, first, old.state), mixed
 
 
 def _as_bytes(mask: Tensor) -> Tensor:

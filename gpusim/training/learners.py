@@ -35,6 +35,8 @@ def build_learner(task: Task, settings: RunSettings, resuming: bool = False) -> 
         raise GpusimError(f"agent={agent.name} cannot use demonstrations; choose dqn, td3, sac or bc")
     if path is not None and isinstance(agent, OffPolicySettings) and agent.encoder == "cnn":
         raise GpusimError("agent.encoder=cnn cannot use demonstrations; remove one of the two")
+    if task.runtime.ranks.size > 1 and not isinstance(agent, OffPolicySettings):
+        raise GpusimError(f"agent={agent.name} trains in one process; drop torchrun, or choose dqn, td3 or sac")
     off_policy: OffPolicyAgent
     match agent:
         case PPOSettings():

@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +18,13 @@ from gpusim.errors import GpusimError
 from gpusim.evaluation.problem import Problem
 from gpusim.evaluation.scores import score
 from gpusim.files import save_checkpoint
+from gpusim.ranks import ALONE, Ranks
+from gpusim.runtime import Runtime
 from gpusim.training.learners import build_learner
 
 EAGER_S_PER_ITERATION = 5e-3  # of an off-policy learner; only decides compile=auto
 COMPILED_SAVING = 0.4  # the share of that time which compiling saves on a CPU; a GPU's eager time is all overhead
+BAR_FORMAT = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
 LOGGED_FIGURES = ("return_mean", "out_of_budget_share", "unfinished")
 
 
@@ -35,13 +38,15 @@ class Progress:
 class Training:
     """Building one checks the settings and allocates everything, and writes nothing."""
 
-    def __init__(self, problem: Problem, optimum: float | None = None, saved: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self, problem: Problem, optimum: float | None = None, saved: dict[str, Any] | None = None, ranks: Ranks = ALONE
+    ) -> None:
         self.problem, self.optimum, settings = problem, optimum, problem.settings
-        self.settings = settings.train
-        seconds = self.settings.max_seconds or self.settings.total_steps / settings.env.num_envs * EAGER_S_PER_ITERATION
-        self.runtime = problem.runtime.expecting(
-            seconds * (COMPILED_SAVING if problem.runtime.device.type == "cpu" else 3)
-        )
+        self.settings, self.ranks = settings.train, ranks
+        iterations = self.settings.total_steps / (settings.env.num_envs * ranks.size)
+        seconds, device = self.settings.max_seconds or iterations * EAGER_S_PER_ITERATION, problem.runtime.device
+        saving = seconds * (COMPILED_SAVING if device.type == "cpu" else 3)
+        self.runtime = Runtime(device, settings.compile, ranks).expecting(saving)
         self.env = problem.make_env(self.runtime)
         task = Task.of(self.env, settings.agent, self.runtime, settings.seed)
         self.learner = build_learner(task, settings, resuming=saved is not None)
@@ -52,8 +57,12 @@ class Training:
                     f"the run's random streams exist only on {saved['device']}; resume it with device={saved['device']}"
                 )
             problem.model.workload.require_unchanged(saved["load"])
-            self.env.load_state_dict(saved["env"])
-            self.learner.load_state_dict(saved["learner"])
+            if (count := len(saved["ranks"])) != ranks.size:
+                raise GpusimError(
+                    f"the run has the clusters and buffers of {count} process(es); resume it with as many"
+                )
+            self.env.load_state_dict(saved["ranks"][ranks.rank]["env"])
+            self.learner.load_state_dict(saved["ranks"][ranks.rank]["learner"])
             self.progress = Progress(**saved["progress"])
 
     @property
@@ -62,22 +71,28 @@ class Training:
             return self.progress.seconds / self.settings.max_seconds
         return self.progress.steps / self.settings.total_steps
 
-    def run(self, out: Path) -> bool:
-        """Returns False if a signal stopped the run early. Either way the checkpoint is up to date."""
-        bar_format = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+    def run(self, out: Path | None) -> bool:
+        """Returns False if a signal stopped the run early. Either way the checkpoint is up to date.
+
+        Only rank 0 has an `out`, and writes.
+        """
+        settings, progress, name = self.settings, self.progress, self.problem.settings.agent.name
         with (
             _stop_requests() as stop,
-            SummaryWriter(str(out), purge_step=self.progress.steps + 1) as writer,
-            tqdm(desc=self.problem.settings.agent.name, total=1.0, bar_format=bar_format, mininterval=0.5) as bar,
+            nullcontext() if out is None else SummaryWriter(str(out), purge_step=progress.steps + 1) as writer,
+            tqdm(desc=name, total=1.0, bar_format=BAR_FORMAT, mininterval=0.5, disable=out is None) as bar,
         ):
             self.save(out)
-            saved_at = time.monotonic()
-            while self.share_done < 1 and not stop.is_set():
-                lines_before = int(self.share_done * self.settings.log_lines)
+            saved_at, stopping = time.monotonic(), 0.0
+            while self.share_done < 1 and not stopping:
+                lines_before = int(self.share_done * settings.log_lines)
                 self.advance()
-                if int(self.share_done * self.settings.log_lines) > lines_before:
+                progress.seconds, unsaved_s, stopping = self.ranks.largest(
+                    progress.seconds, time.monotonic() - saved_at, stop.is_set()
+                )
+                if writer is not None and int(self.share_done * settings.log_lines) > lines_before:
                     bar.set_postfix_str(self._log(writer), refresh=False)
-                if time.monotonic() - saved_at >= self.settings.checkpoint_s:
+                if unsaved_s >= settings.checkpoint_s:
                     self.save(out)
                     saved_at = time.monotonic()
                 bar.update(min(self.share_done, 1.0) - bar.n)
@@ -86,20 +101,21 @@ class Training:
 
     def advance(self) -> None:
         started = time.perf_counter() - self.runtime.compile_seconds
-        self.progress.steps += self.learner.advance(self.share_done)
+        self.progress.steps += self.learner.advance(self.share_done) * self.ranks.size
         self.progress.seconds += time.perf_counter() - self.runtime.compile_seconds - started
 
-    def save(self, out: Path) -> None:
+    def save(self, out: Path | None) -> None:
         self._checked_metrics()
-        contents = {
-            "device": self.runtime.device.type,
-            "load": self.problem.model.workload.signature,
-            "policy": self.learner.policy.to_saved(),
-            "learner": self.learner.state_dict(),
-            "env": self.env.state_dict(),
-            "progress": dataclasses.asdict(self.progress),
-        }
-        save_checkpoint(out, contents)
+        everyone = self.ranks.gather({"learner": self.learner.state_dict(), "env": self.env.state_dict()})
+        if out is not None:
+            contents = {
+                "device": self.runtime.device.type,
+                "load": self.problem.model.workload.signature,
+                "policy": self.learner.policy.to_saved(),
+                "ranks": everyone,
+                "progress": dataclasses.asdict(self.progress),
+            }
+            save_checkpoint(out, contents)
 
     def _log(self, writer: SummaryWriter) -> str:
         progress, metrics = self.progress, self._checked_metrics()

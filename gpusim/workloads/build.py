@@ -6,9 +6,10 @@ import numpy as np
 import torch
 
 from gpusim.errors import GpusimError
+from gpusim.plugins import instantiate
 from gpusim.settings.env import EnvSettings
 from gpusim.settings.workload import WorkloadSettings
-from gpusim.workloads.shapes import DAY_S, relative_rate
+from gpusim.workloads.shapes import DAY_S, Shape, own_rate, relative_rate
 from gpusim.workloads.sizes import POOL, JobList, RequestShape, sample_durations_s, sample_gpus
 from gpusim.workloads.trace import Bins, Events, Trace
 from gpusim.workloads.workload import Timeline, Workload
@@ -20,16 +21,24 @@ OPENING_S = 60.0  # a replay opens with a fleet sized for the load of this long,
 COARSE_STEP_RATIO = 1.15
 
 
-def build_workload(settings: WorkloadSettings, env: EnvSettings, device: torch.device) -> Workload:
+def build_workload(
+    settings: WorkloadSettings, env: EnvSettings, device: torch.device, shape: Shape | None = None
+) -> Workload:
+    """`shape` is the caller's own, in place of the one in the settings."""
+    if shape is None and settings.plugin is not None:
+        shape = instantiate(settings.plugin)
     if settings.kind == "trace":
+        if shape is not None:
+            raise GpusimError("a load comes from a file or from workload=, not both; remove workload.path")
         from gpusim.workloads.readers import read_trace  # polars is slow to import, and only traces need it
 
         reading = read_trace(settings)
         return workload_of(reading.trace, settings, env, device, reading.warnings)
-    if settings.kind == "poisson" and env.kind == "classic":
+    if settings.kind == "poisson" and env.kind == "classic" and shape is None:
         return Workload()
     steps = _steps_in(settings.days * DAY_S, env.step_s)
-    profile = relative_rate(settings, (np.arange(steps) + 0.5) * env.step_s)
+    seconds = (np.arange(steps) + 0.5) * env.step_s
+    profile = relative_rate(settings, seconds) if shape is None else own_rate(shape, seconds)
     line = Timeline(torch.as_tensor(profile / profile.mean(), device=device), _fit_steps(steps, settings, env.step_s))
     return Workload(line, *_sizes(*_sampled_sizes(settings, env, POOL), env, device))
 

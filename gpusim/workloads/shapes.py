@@ -1,10 +1,21 @@
 """Synthetic load, as functions of time in seconds, so that the step does not change them."""
 
+from collections.abc import Callable
+
 import numpy as np
 
+from gpusim.errors import GpusimError
 from gpusim.settings.workload import WorkloadSettings
 
 DAY_S = 86_400.0
+Shape = Callable[[np.ndarray], np.ndarray]  # seconds -> the arrival rate, in any unit
+
+
+def own_rate(shape: Shape, seconds: np.ndarray) -> np.ndarray:
+    rate = np.asarray(shape(seconds), dtype=float)
+    if rate.shape != seconds.shape or not np.isfinite(rate).all() or rate.min() < 0 or not rate.any():
+        raise GpusimError("a workload must give a finite rate of 0 or more for each time, and not only zeros; check it")
+    return rate
 
 
 def relative_rate(settings: WorkloadSettings, seconds: np.ndarray) -> np.ndarray:

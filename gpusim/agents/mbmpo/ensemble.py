@@ -45,7 +45,7 @@ class Ensemble(nn.Module):
         def errors(rows: Tensor) -> Tensor:
             return ((self(inputs[rows]) - targets[rows]) / self.target_scale).square().mean((1, 2))
 
-        weights = list(self.network.parameters())
+        weights: list[Tensor] = list(self.network.parameters())
         optimiser, best = Adam(weights, LEARNING_RATE), [weight.detach().clone() for weight in weights]
         lowest = errors(held_out).detach()
         misses = torch.zeros_like(lowest)

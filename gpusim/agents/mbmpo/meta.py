@@ -26,7 +26,7 @@ def adapt(policy: GaussianPolicy, first: Samples, rate: float) -> Weights:
     def loss(weights: Weights, samples: Samples) -> Tensor:
         return -(_ratios(policy, weights, samples) * samples.advantages).mean()
 
-    weights = dict(policy.named_parameters())
+    weights: Weights = dict(policy.named_parameters())
     gradients = vmap(grad(loss), in_dims=(None, 0))(weights, first)
     return {name: weight - rate * gradients[name] for name, weight in weights.items()}
 

@@ -1,0 +1,51 @@
+"""TorchRL's `EnvBase`, on the env's own device."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+
+from gpusim.adapters import FEATURE_LIMIT
+from gpusim.errors import needs_extra
+from gpusim.policy.codec import Codec
+from gpusim.sim.env import ClusterEnv
+
+with needs_extra("torchrl"):
+    from torchrl.data import Bounded, Categorical, Composite, Unbounded
+    from torchrl.envs import EnvBase
+
+__all__ = ["TorchRLEnv"]
+
+
+class TorchRLEnv(EnvBase):
+    """`observation` is the features. The measurements keep their own names."""
+
+    def __init__(self, env: ClusterEnv) -> None:
+        count, device = env.num_envs, env.device
+        super().__init__(device=device, batch_size=torch.Size([count]))
+        self._clusters, self._codec, self._obs = env, Codec.of(env.model.params), env.get_observations()
+        specs = {name: Unbounded(each.shape, device, each.dtype) for name, each in self._obs.exclude("policy").items()}
+        specs["observation"] = Bounded(-FEATURE_LIMIT, FEATURE_LIMIT, self._obs["policy"].shape, device)
+        self.observation_spec = Composite(specs, shape=(count,), device=device)
+        self.action_spec = Bounded(-1.0, 1.0, (count, 1), device)
+        self.reward_spec = Unbounded((count, 1), device)
+        flags = {name: Categorical(2, (count, 1), device, torch.bool) for name in ("done", "terminated", "truncated")}
+        self.done_spec = Composite(flags, shape=(count,), device=device)
+
+    def _reset(self, tensordict: TensorDictBase | None = None, **unused: Any) -> TensorDict:
+        chosen = None if tensordict is None else tensordict.get("_reset", None)
+        self._obs = self._clusters.reset(where=None if chosen is None else chosen.reshape(-1))
+        return self._packed(self._obs)
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDict:
+        self._obs, reward, done, extras = self._clusters.step(self._codec.decode(self._obs, tensordict["action"]))
+        truncated = extras["time_outs"]
+        outcome = {"reward": reward, "done": done, "terminated": done & ~truncated, "truncated": truncated}
+        return self._packed(extras["final_obs"]).update({name: each[:, None] for name, each in outcome.items()})
+
+    def _set_seed(self, seed: int | None) -> None:
+        self._obs = self._clusters.reset(seed)
+
+    def _packed(self, obs: TensorDict) -> TensorDict:
+        """Copies: TorchRL writes into what it is given, and some of these tensors are the clusters' state."""
+        return obs.clone().rename_key_("policy", "observation").contiguous()

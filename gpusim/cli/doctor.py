@@ -1,0 +1,129 @@
+"""`gpusim doctor`"""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from gpusim import __version__
+from gpusim.agents.dqn import DQN
+from gpusim.agents.learner import seeded_weights
+from gpusim.config import make_env
+from gpusim.errors import GpusimError
+from gpusim.networks import Adam, mlp
+from gpusim.policy.cnn import HistoryCNN
+from gpusim.policy.history import VIEW_SHAPE
+from gpusim.runtime import Runtime, missing_compiler, resolve_device
+from gpusim.settings.run import RunSettings
+
+REINSTALL = "reinstall torch for this machine's driver, or use device=cpu"
+Finding = tuple[bool, str]  # whether the check passed, and what was measured
+
+
+def run(settings: RunSettings) -> int:
+    print(f"gpusim {__version__}, torch {torch.__version__}, CUDA {torch.version.cuda or 'not built in'}")
+    for index in range(torch.cuda.device_count()):
+        gpu = torch.cuda.get_device_properties(index)
+        print(f"cuda:{index} is {gpu.name}, with {gpu.total_memory / 2**30:.1f} GiB")
+    try:
+        device = resolve_device(settings.device)
+    except GpusimError as error:
+        _say("FAIL", "GPU", str(error))
+        for name in CHECKS:
+            _say("SKIP", name, "there is no device to run on; mend the line above")
+        return 1
+    if device.type == "cuda":
+        _say("PASS", "GPU", f"the checks run on {device}")
+    else:
+        remedy = "use device=cuda" if torch.cuda.is_available() else "for one, install its driver and torch for CUDA"
+        _say("SKIP", "GPU", f"none is in use, so the checks run on the CPU; {remedy}")
+
+    failed = False
+    for name, (check, remedy) in CHECKS.items():
+        if check is compiler and (why := missing_compiler() if settings.compile else "compile=false; remove it"):
+            _say("SKIP", name, why)
+            continue
+        try:
+            passed, measured = check(device)
+        except Exception as error:  # a broken installation can raise anything
+            passed, measured = False, f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        _say("PASS" if passed else "FAIL", name, measured if passed else f"{measured}; {remedy}")
+        failed |= not passed
+    return int(failed)
+
+
+def matrix_product(device: torch.device) -> Finding:
+    left, right = _normal("cpu", 2, 256, 256)
+    error = float((torch.matmul(left.to(device), right.to(device)).cpu() - left.double() @ right.double()).abs().max())
+    return error < 0.1, f"off by at most {error:.1e} from the CPU's in float64"  # leaves room for TF32
+
+
+def learning(device: torch.device) -> Finding:
+    with seeded_weights(0):
+        network = mlp(4, 1, [32]).to(device)
+    inputs, optimiser, losses = _normal(device, 256, 4), Adam(network.parameters(), 1e-2), []
+    for _ in range(100):
+        loss = (network(inputs) - inputs.sum(1, keepdim=True).sin()).square().mean()
+        optimiser.minimise(loss)
+        losses.append(loss.detach())
+    fall = 1 - float(losses[-1] / losses[0])
+    return fall > 0.1, f"a small network's loss fell by {fall:.0%} in 100 steps"
+
+
+def dqn(device: torch.device) -> Finding:
+    agent, states = DQN(4, 3, capacity=64, device=device), _normal(device, 64, 4)
+    before = nn.utils.parameters_to_vector(agent.agent.actor.parameters()).detach()
+    agent.remember(states, agent.act(states), states[:, 0], states.roll(1, 0), states[:, 1] > 1)
+    loss = agent.replay()
+    change = float((nn.utils.parameters_to_vector(agent.agent.actor.parameters()).detach() - before).abs().max())
+    return math.isfinite(loss) and change > 0, f"replay gave a loss of {loss:.3g} and moved a weight by {change:.1e}"
+
+
+def cnn(device: torch.device) -> Finding:
+    with seeded_weights(0):
+        network = HistoryCNN(3, 5, [16]).to(device)
+    reading = network.read(_normal(device, 8, *VIEW_SHAPE), _normal(device, 8, 3))
+    gradients = torch.autograd.grad([each.square().sum() for each in reading], list(network.parameters()))
+    good = sum(bool(each.isfinite().all() & each.any()) for each in gradients)
+    return good == len(gradients), f"{good} of {len(gradients)} weight tensors got a finite gradient other than 0"
+
+
+def arrivals(device: torch.device) -> Finding:
+    """At a rate where a CUDA sampler's successive draws are most in doubt. Each limit is five standard errors."""
+    rate, idle = 30, torch.zeros(1024, device=device)
+    env = make_env("easy", len(idle), device, overrides=[f"env.job_arrival_rate={rate}", "compile=false"])
+    drawn = torch.stack([env.step(idle)[3]["final_obs"]["incoming_jobs"] for _ in range(300)]).double()
+    mean, variance, limit = float(drawn.mean()), float(drawn.var()), 5 / math.sqrt(drawn.numel())
+    lag = float(torch.corrcoef(torch.stack([drawn[1:].flatten(), drawn[:-1].flatten()]))[0, 1])
+    errors = ((mean - rate) / math.sqrt(rate), (variance - rate) / math.sqrt(2 * rate**2 + rate), lag)
+    measured = f"at rate {rate}: mean {mean:.2f}, variance {variance:.2f}, lag-1 correlation {lag:+.4f}"
+    return all(abs(error) < limit for error in errors), measured
+
+
+def compiler(device: torch.device) -> Finding:
+    def function(values: torch.Tensor) -> torch.Tensor:
+        return (values.sin() * 2).clamp_min(0)
+
+    compiled = Runtime(device, compile=True).unit(function)
+    # Several calls, so that a CUDA graph is captured and replayed.
+    error = max(float((compiled(row) - function(row)).abs().max()) for row in _normal(device, 6, 64))
+    return error < 1e-4, f"compiled code is off by at most {error:.1e} from eager"
+
+
+CHECKS: dict[str, tuple[Callable[[torch.device], Finding], str]] = {
+    "matrix product": (matrix_product, REINSTALL),
+    "learning": (learning, REINSTALL),
+    "DQN": (dqn, REINSTALL),
+    "history CNN": (cnn, REINSTALL),
+    "arrivals": (arrivals, f"use env.sampler=table, or {REINSTALL}"),
+    "torch.compile": (compiler, "check the C++ compiler, and Triton on CUDA, or use compile=false"),
+}
+
+
+def _normal(device: torch.device | str, *shape: int) -> torch.Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device)
+
+
+def _say(verdict: str, name: str, text: str) -> None:
+    print(f"{verdict}  {name}: {text}", flush=True)

@@ -1,0 +1,91 @@
+import importlib
+import sys
+
+import gymnasium
+import numpy as np
+import pytest
+import stable_baselines3
+import torch
+from gymnasium.utils.env_checker import check_env
+from gymnasium.vector import AutoresetMode
+from stable_baselines3.common import env_checker
+from torchrl.collectors import Collector
+from torchrl.envs import StepCounter, TransformedEnv, check_env_specs
+
+import gpusim
+import gpusim.adapters.gymnasium
+from gpusim.adapters.torchrl import TorchRLEnv
+
+SHORT = ["env.max_steps=7", "workload.days=0.2"]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("name", ["easy", "medium", "hard", "inference", "batch"])
+def test_each_librarys_checker_passes(name, device):
+    env = gymnasium.make(f"gpusim/{name.title()}-v0", overrides=SHORT, device=device).unwrapped
+    check_env(env)
+    env_checker.check_env(env)
+    check_env_specs(TorchRLEnv(gpusim.make_env(name, 3, device, overrides=SHORT)))
+
+
+@pytest.mark.parametrize(("name", "is_terminal"), [("Hard", True), ("Inference", False)])
+def test_the_vector_env_acts_as_gymnasiums_own_vectoriser_does(name, is_terminal):
+    make = {"id": f"gpusim/{name}-v0", "num_envs": 1, "overrides": SHORT}
+    native = gymnasium.make_vec(**make)
+    wrapped = gymnasium.make_vec(
+        **make, vectorization_mode="sync", vector_kwargs={"autoreset_mode": native.metadata["autoreset_mode"]}
+    )
+    assert native.metadata["autoreset_mode"] == AutoresetMode.SAME_STEP
+    np.testing.assert_array_equal(native.reset(seed=3)[0], wrapped.reset(seed=3)[0])
+    for action in np.linspace(-1, 1, 7, dtype=np.float32).reshape(-1, 1, 1):
+        (obs, *ours, info), (_, *theirs, their_info) = native.step(action), wrapped.step(action)
+        np.testing.assert_array_equal(ours, theirs)
+    assert (ours[1], ours[2]) == (is_terminal, not is_terminal)
+    assert obs in native.observation_space and info.keys() == their_info.keys() and info["time_step"] == 0
+    np.testing.assert_array_equal(info["final_obs"][0], their_info["final_obs"][0])
+
+
+def test_rewards_follow_from_the_measurements():
+    envs = gymnasium.make_vec("gpusim/Medium-v0", 64)
+    _, before = envs.reset(seed=0)
+    _, reward, *_, after = envs.step(np.linspace(-1, 1, 64))
+    served = before["queue_size"] + after["incoming_jobs"] - after["queue_size"]
+    np.testing.assert_array_equal(reward, 5 * served - 2.5 * after["active_gpus"] - after["queue_size"])
+    assert (np.diff(after["active_gpus"]) >= 0).all() and after["active_gpus"][[0, -1]].tolist() == [0, 14]
+    with pytest.raises(gpusim.GpusimError, match="finite"):
+        envs.step(np.full(64, np.nan))
+
+
+def test_stable_baselines3_trains_on_it():
+    model = stable_baselines3.PPO("MlpPolicy", gymnasium.make("gpusim/Easy-v0"), n_steps=128, seed=0, device="cpu")
+    before = model.policy.parameters_to_vector()
+    model.learn(256)
+    assert [episode["l"] for episode in model.ep_info_buffer] == [50] * 5
+    assert not np.array_equal(before, model.policy.parameters_to_vector())
+
+
+@pytest.mark.parametrize(("limit", "length", "flag"), [(9, 7, "terminated"), (4, 4, "truncated")])
+def test_a_torchrl_collector_sees_whole_episodes(device, limit, length, flag):
+    env = TransformedEnv(TorchRLEnv(gpusim.make_env("hard", 5, device, overrides=SHORT)), StepCounter(limit))
+    (batch,) = Collector(env, None, frames_per_batch=100, total_frames=100)
+    clock = (torch.arange(20, device=device) % length).expand(5, -1)
+    assert batch["observation"].device.type == device
+    assert torch.equal(batch["time_step"], clock) and torch.equal(batch["next", "time_step"], clock + 1)
+    assert torch.equal(batch["next", flag][..., 0], clock == length - 1)
+
+
+def test_a_reset_can_leave_some_clusters_running():
+    env = gpusim.make_env("easy", 2, "cpu", overrides=["env.job_arrival_rate={low:1,high:9}"])
+    before = env.step(torch.ones(2))[0]
+    after = env.reset(where=torch.tensor([True, False]))
+    assert after["time_step"].tolist() == [0, 1]
+    assert (after["expected_jobs"] == before["expected_jobs"]).tolist() == [False, True]
+
+
+@pytest.mark.parametrize("library", ["gymnasium", "torchrl"])
+def test_a_missing_library_names_its_extra(library, monkeypatch):
+    for name in [name for name in sys.modules if name.partition(".")[0] == library]:
+        monkeypatch.setitem(sys.modules, name, None)
+    monkeypatch.delitem(sys.modules, f"gpusim.adapters.{library}")
+    with pytest.raises(ModuleNotFoundError, match=rf"pip install 'gpusim\[{library}\]'"):
+        importlib.import_module(f"gpusim.adapters.{library}")

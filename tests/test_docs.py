@@ -1,0 +1,97 @@
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from gpusim.config import _all_keys
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+QUICK = ("train.total_steps=64", "env.num_envs=32", "train.log_lines=1", "eval.episodes=16", "policies=[]")
+
+
+def blocks(page, language):
+    return re.findall(rf"```(?:{language})\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def follow(page):
+    """Save each block that opens with a file's name, and run the other Python blocks."""
+    namespace = {}
+    for block in blocks(page, "python|yaml"):
+        if name := re.match(r"# (\S+\.(py|yaml))\n", block):
+            Path(name[1]).parent.mkdir(parents=True, exist_ok=True)
+            Path(name[1]).write_text(block)
+        else:
+            exec(block, namespace)
+    return namespace
+
+
+def commands(page):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("gpusim ")]
+
+
+@pytest.fixture
+def folder(cli, monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    yield
+    for module in ("mine", "mine.fleet", "fleet"):
+        sys.modules.pop(module, None)
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/api.md", "docs/adapters.md", "docs/demonstrations.md"])
+def test_python_examples_run(cli, name):
+    if 'load_policy("runs/a")' in "".join(blocks(ROOT / name, "python")):
+        cli.summary("train", "env=hard", *QUICK, out="runs/a")
+    assert len(follow(ROOT / name)) > 1
+
+
+def test_own_classes_give_the_same_figures_from_python_and_from_config(cli, folder):
+    page = ROOT / "docs/extending.md"
+    from_python = follow(page)["figures"][4]  # a share of 0.2
+    (command,) = commands(page)
+    listed = cli.summary(*command[:-1], "device=cpu", "plugins.headroom.share=0.2")["policies"]["headroom"]
+    assert listed["return_mean"] == pytest.approx(from_python["return_mean"])
+    assert "cannot import fleet.Nothing" in cli.error(*command, "plugins.headroom._target_=fleet.Nothing")
+    assert "cannot build" in cli.error(*command, "+workload.plugin.minute=1")
+
+
+def test_a_run_folder_cannot_name_code_to_run(cli, folder):
+    Path("mine/workload").mkdir(parents=True)
+    Path("mine/fleet.py").write_text("import numpy\nflat = lambda: numpy.ones_like")
+    Path("mine/workload/flat.yaml").write_text("defaults: [base]\ndays: 0.01\nplugin: {_target_: fleet.flat}")
+    own = ("--config-dir", "mine", "workload=flat")
+    cli.summary("train", *own, *QUICK)
+    assert cli("train", "resume=run", *own, "train.total_steps=128").code == 0
+    assert "never names code" in cli.error("train", "resume=run")
+    config = Path("run/config.yaml")
+    config.write_text(config.read_text().replace("fleet.flat", "os.mkdir\n    path: code-ran"))
+    assert "never names code" in cli.error("export", "run=run", *own)
+    assert not Path("code-ran").exists()
+
+
+def test_the_walk_through_ends_in_a_cheaper_manifest(cli):
+    page = ROOT / "docs/walkthrough.md"
+    follow(page)
+    Path("load.csv").write_text("".join(Path("load.csv").read_text().splitlines(keepends=True)[:360]))
+    trace, tune, compare = commands(page)
+    assert [cli(*command, "tune.candidates=32").code for command in (trace, tune)] == [0, 0]
+    before, after = cli.summary(*compare)["policies"].values()
+    assert after["cost"] < before["cost"]
+
+
+def test_every_setting_is_documented():
+    quoted = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", "".join(page.read_text() for page in PAGES)))))
+    assert [key for key in _all_keys() if not key.startswith("rules.") and key.split(".")[-1] not in quoted] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-").lower() for each in headings]

@@ -1,0 +1,52 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import torch
+
+from gpusim.files import load_checkpoint
+
+SMALL = ("device=cpu", "agent=td3", "env.num_envs=16", "agent.hidden=[8]", "agent.batch_size=16", "eval.episodes=16")
+
+
+def torchrun(*arguments):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *address, "-m", "gpusim", "train"]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    return subprocess.Popen([*command, *arguments], env=os.environ | loopback, stderr=subprocess.PIPE, text=True)
+
+
+def steps_saved():
+    return load_checkpoint("run")["progress"]["steps"] if Path("run/checkpoint.pt").exists() else 0
+
+
+def test_two_ranks_stay_equal_and_resume_after_one_dies(cli):
+    with torchrun(*SMALL, "policies=[]", "train.max_seconds=100", "train.checkpoint_s=0.2", "out=run") as job:
+        while job.poll() is None and not steps_saved():
+            time.sleep(0.1)
+        next(rank for rank in psutil.Process(job.pid).children() if rank.environ()["RANK"] == "1").kill()
+        errors = job.communicate(timeout=60)[1]
+    assert job.returncode != 0 and "error: another rank has stopped" in errors
+    assert "2 process" in cli.error("train", "resume=run")
+
+    total = steps_saved() + 50 * 32
+    with torchrun("resume=run", f"train.total_steps={total}", "train.log_lines=1") as job:
+        errors = job.communicate(timeout=120)[1]
+    assert job.returncode == 0, errors
+    assert json.loads(Path("run/summary.json").read_text())["steps"] == total
+    assert len(list(Path("run").glob("events.*"))) == 2  # rank 0's, from each launch
+
+    ranks = load_checkpoint("run")["ranks"]
+    first, second = (dict(rank["learner"]["agent"]) for rank in ranks)
+    own, other = first.pop("_extra_state"), second.pop("_extra_state")
+    assert own["updates"] >= 200 and not torch.equal(own["generator"], other["generator"])
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert not torch.equal(*(rank["env"]["state"]["incoming_jobs"] for rank in ranks))
+    assert not torch.equal(*(rank["learner"]["buffer"]["generator"] for rank in ranks))
