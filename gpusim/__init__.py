@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from gpusim.agents.baseline import LinearFeatureBaseline, calculate_gae_advantages
     from gpusim.agents.dqn import DQN
     from gpusim.buffer import ReplayBuffer
-    from gpusim.config import make_env, make_evaluator
+    from gpusim.config.factories import make_env, make_evaluator
     from gpusim.errors import GpusimError
     from gpusim.evaluation.evaluator import Evaluator
     from gpusim.exploration import GaussianNoise, WarmUpSampling
@@ -44,8 +44,8 @@ _HOMES = {
     "WarmUpSampling": "exploration",
     "calculate_gae_advantages": "agents.baseline",
     "load_policy": "policy.learned",
-    "make_env": "config",
-    "make_evaluator": "config",
+    "make_env": "config.factories",
+    "make_evaluator": "config.factories",
 }
 
 

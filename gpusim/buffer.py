@@ -10,7 +10,8 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from gpusim.errors import GpusimError
-from gpusim.runtime import require_memory, resolve_device
+from gpusim.runtime import resolve_device
+from gpusim.runtime.memory import require_memory
 
 Observations = Mapping[str, Tensor] | TensorDict
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from gpusim.config import _all_keys
+from gpusim.config.messages import all_keys
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -84,7 +84,7 @@ def test_the_walk_through_ends_in_a_cheaper_manifest(cli):
 
 def test_every_setting_is_documented():
     quoted = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", "".join(page.read_text() for page in PAGES)))))
-    assert [key for key in _all_keys() if not key.startswith("rules.") and key.split(".")[-1] not in quoted] == []
+    assert [key for key in all_keys() if not key.startswith("rules.") and key.split(".")[-1] not in quoted] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -14,7 +14,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import gpusim
 from gpusim.agents.off_policy import OffPolicyLearner
 from gpusim.files import load_checkpoint
-from gpusim.runtime import Runtime, _has_compiler
+from gpusim.runtime import Runtime
+from gpusim.runtime.compiling import has_compiler
 from gpusim.training.loop import Training
 
 QUICK = (
@@ -181,10 +182,10 @@ def test_multirun_gives_each_job_its_folder_and_seed(cli, launcher):
 
 def test_without_a_compiler_it_says_so_once_and_runs_eagerly(monkeypatch, caplog):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    _has_compiler.cache_clear()
+    has_compiler.cache_clear()
     runtime = Runtime("cpu", compile=True)
     assert [runtime.unit(torch.compiler.is_compiling)() for _ in range(2)] == [False, False]
-    _has_compiler.cache_clear()
+    has_compiler.cache_clear()
     assert len(caplog.records) == 1
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from gpusim.adapters import FEATURE_LIMIT
-from gpusim.config import make_env
+from gpusim.config.factories import make_env
 from gpusim.errors import GpusimError, needs_extra
 from gpusim.policy.codec import Codec
 

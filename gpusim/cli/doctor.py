@@ -9,12 +9,13 @@ from torch import nn
 from gpusim import __version__
 from gpusim.agents.dqn import DQN
 from gpusim.agents.learner import seeded_weights
-from gpusim.config import make_env
+from gpusim.config.factories import make_env
 from gpusim.errors import GpusimError
 from gpusim.networks import Adam, mlp
 from gpusim.policy.cnn import HistoryCNN
 from gpusim.policy.history import VIEW_SHAPE
-from gpusim.runtime import Runtime, missing_compiler, resolve_device
+from gpusim.runtime import Runtime, resolve_device
+from gpusim.runtime.compiling import missing_compiler
 from gpusim.settings.run import RunSettings
 
 REINSTALL = "reinstall torch for this machine's driver, or use device=cpu"

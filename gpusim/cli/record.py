@@ -6,7 +6,7 @@ from gpusim.agents.demonstrations import Demonstrations
 from gpusim.cli.lineup import Lineup
 from gpusim.errors import GpusimError
 from gpusim.evaluation.problem import Problem
-from gpusim.runtime import require_memory
+from gpusim.runtime.memory import require_memory
 from gpusim.settings.run import RunSettings
 
 BYTES_PER_TRANSITION = 600

@@ -12,7 +12,7 @@ from gpusim.evaluation.scenario import Scenario
 from gpusim.evaluation.stepper import FUSED_STEPS, Totals
 from gpusim.evaluation.waits import QueueHistory, Waits
 from gpusim.policy import Policy
-from gpusim.runtime import require_memory
+from gpusim.runtime.memory import require_memory
 from gpusim.sim.params import UNSERVED_PRICE_FACTOR, Params
 from gpusim.sim.service import waiting_jobs
 from gpusim.sim.state import State, initial_state

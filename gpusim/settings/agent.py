@@ -1,6 +1,6 @@
 """The `agent` and `buffer` groups. Schedules are fractions of the run, so that they fit a run of any length."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
@@ -126,3 +126,4 @@ AgentSettings = Annotated[
     DQNSettings | TD3Settings | SACSettings | PPOSettings | PGSettings | MBMPOSettings | BPTTSettings | BCSettings,
     Field(discriminator="name"),
 ]
+AGENTS = get_args(get_args(AgentSettings)[0])

@@ -8,7 +8,8 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from gpusim.errors import GpusimError
-from gpusim.runtime import Runtime, keep_freed_memory, require_memory
+from gpusim.runtime import Runtime
+from gpusim.runtime.memory import keep_freed_memory, require_memory
 from gpusim.sim.observation import observe
 from gpusim.sim.params import Model, Params
 from gpusim.sim.source import Restart, Source

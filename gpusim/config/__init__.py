@@ -1,14 +1,12 @@
-"""From Hydra overrides to checked settings, and from settings to an env."""
+"""From Hydra overrides to checked settings."""
 
 import dataclasses
-import difflib
 import re
 import sys
-import typing
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import hydra
 import pydantic
@@ -18,70 +16,21 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from gpusim.config.messages import GROUPS, explain, explain_invalid
 from gpusim.errors import GpusimError
-from gpusim.settings.agent import AgentSettings
+from gpusim.settings.agent import AGENTS
 from gpusim.settings.run import RunSettings
 
-if TYPE_CHECKING:
-    import torch
-
-    from gpusim.evaluation.evaluator import Evaluator
-    from gpusim.evaluation.problem import Problem
-    from gpusim.sim.env import ClusterEnv
-    from gpusim.workloads.shapes import Shape
-
-_PACKAGE = Path(__file__).resolve().parent
+_PACKAGE = Path(__file__).resolve().parents[1]
 CONF_DIR = next(path for path in (_PACKAGE / "conf", _PACKAGE.parent / "conf") if path.is_dir())
-GROUPS = ("env", "workload", "buffer", "agent")
 # Values of these keys are the user's own text, such as "load (1).csv", and never Hydra syntax.
 _TEXT_KEY = re.compile(
     r"out|resume|run|current|record\.policy|train\.demonstrations|workload\.(path|series|\w+_column)"
 )
-
-
-def make_env(
-    name: str = "medium",
-    num_envs: int | None = None,
-    device: "str | torch.device | None" = None,
-    seed: int | None = None,
-    overrides: Sequence[str] = (),
-    *,
-    workload: "Shape | None" = None,
-) -> "ClusterEnv":
-    """Build the env `name`. `overrides` takes the command line's keys; unset arguments take the config's defaults.
-
-    `workload` is a load of your own: a function from an array of seconds to the arrival rate then, in any unit.
-    """
-    problem = _problem({"env": name, "env.num_envs": num_envs, "device": device, "seed": seed}, overrides, workload)
-    return problem.make_env(problem.runtime)
-
-
-def make_evaluator(
-    name: str = "medium",
-    device: "str | torch.device | None" = None,
-    seed: int | None = None,
-    overrides: Sequence[str] = (),
-    *,
-    workload: "Shape | None" = None,
-) -> "Evaluator":
-    """Score policies on the held-out arrivals of the env `name`. The arguments are those of `make_env`."""
-    from gpusim.evaluation.evaluator import Evaluator
-
-    problem = _problem({"env": name, "device": device, "seed": seed}, overrides, workload)
-    return Evaluator(problem.scored, problem.settings.slo.p95_wait_s)
-
-
-def _problem(given: dict[str, Any], overrides: Sequence[str], shape: "Shape | None") -> "Problem":
-    from gpusim.evaluation.problem import Problem
-
-    if isinstance(overrides, str):
-        raise GpusimError(f"overrides must be a list of strings; write overrides=[{overrides!r}]")
-    settings = compose([*(f"{key}={value}" for key, value in given.items() if value is not None), *overrides])
-    return Problem.of(settings, shape=shape)
 
 
 def compose(overrides: Sequence[str] = (), config_dir: str | None = None) -> RunSettings:
@@ -124,7 +73,7 @@ def validate(config: DictConfig | dict[str, Any]) -> RunSettings:
     try:
         return pydantic.TypeAdapter(RunSettings).validate_python(plain)
     except pydantic.ValidationError as error:
-        raise GpusimError(_explain_invalid(error)) from None
+        raise GpusimError(explain_invalid(error)) from None
 
 
 def _register_defaults() -> None:
@@ -134,7 +83,7 @@ def _register_defaults() -> None:
     store.store("base", {key: value for key, value in defaults.items() if key == "env" or key not in GROUPS})
     for group in ("workload", "buffer"):
         store.store("base", defaults[group], group=group, package=group)
-    for agent in typing.get_args(typing.get_args(AgentSettings)[0]):
+    for agent in AGENTS:
         store.store(f"base_{agent().name}", dataclasses.asdict(agent()), group="agent", package="agent")
     OmegaConf.register_new_resolver("sweep_folder", lambda out, default: out or default, replace=True)
 
@@ -167,56 +116,6 @@ def _search_path(config_dir: str | None) -> list[str]:
 
 def _quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
-
-
-def explain(error: Exception) -> str:
-    first_line = str(error).strip().splitlines()[0]
-    if isinstance(error, OverrideParseException):
-        return f"cannot read '{error.override}'; write key=value, with quotes around a value that has symbols in it"
-    if match := re.search(r"Could not find 'hydra/launcher/(joblib|submitit)", first_line):
-        return f"that launcher is not installed; run: pip install 'gpusim[{match[1]}]'"
-    if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
-        group, _, name = error.missing_cfg_file.partition("/")
-        return (
-            f"there is no {group}={name}; choose from {', '.join(o for o in error.options if not o.startswith('base'))}"
-        )
-    if match := re.match(r"Could not override '(.+?)'", first_line):
-        return _unknown_key(match[1])
-    if first_line.startswith("Ambiguous value"):
-        return f"{first_line}; add --multirun to sweep, or write a list as [a,b]"
-    return first_line
-
-
-def _explain_invalid(error: pydantic.ValidationError) -> str:
-    problem = error.errors()[0]
-    known = set(_all_keys())
-    path = [str(part) for part in problem["loc"]]
-    if path[:1] == ["agent"]:
-        del path[1:2]  # the tag of the union
-    if problem["type"] == "unexpected_keyword_argument":
-        return _unknown_key(".".join(path))
-    message = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-    message = "write a list, as in [a,b]" if problem["type"] == "tuple_type" else message
-    key = next((key for end in range(len(path), 0, -1) if (key := ".".join(path[:end])) in known), None)
-    if key is None:
-        return message if problem["type"] == "value_error" else f"{'.'.join(path)} is not valid: {message}"
-    return f"{key}={problem['input']} is not valid: {message}"
-
-
-def _unknown_key(key: str) -> str:
-    if key.startswith("agent.") and key in _all_keys():
-        return f"the chosen agent has no setting {key}; remove it, or choose another agent="
-    close = difflib.get_close_matches(key, [*_all_keys(), *GROUPS], n=1, cutoff=0.7)
-    return f"unknown setting {key}; " + (f"did you mean {close[0]}?" if close else "list the settings with --cfg job")
-
-
-def _all_keys() -> list[str]:
-    def keys(node: dict[str, Any], prefix: str) -> Iterator[str]:
-        for name, value in node.items():
-            yield from keys(value, f"{prefix}{name}.") if isinstance(value, dict) else [prefix + name]
-
-    agents = typing.get_args(typing.get_args(AgentSettings)[0])
-    return [key for agent in agents for key in keys(dataclasses.asdict(RunSettings(agent=agent())), "")]
 
 
 _register_defaults()
