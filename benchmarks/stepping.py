@@ -1,5 +1,6 @@
 """`env.step` beside its peers: speed, start-up, memory, and how they scale."""
 
+import importlib
 import json
 import os
 import sys
@@ -12,6 +13,7 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
+import psutil
 import torch
 from torch.distributions import Poisson
 from torch.utils._pytree import tree_leaves
@@ -51,10 +53,11 @@ def steps(clock: Clock, clusters: int, skipped: dict[str, str]) -> Rates:
 
 
 def start_up(name: str, clusters: int, device: torch.device) -> dict[str, float]:
-    """In a fresh process, with nothing in the compiler's cache."""
+    """In a fresh process, with nothing in the compiler's cache. Neither figure counts the imports."""
     with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=cache):
         output, _, gigabytes = run_python("-m", __name__, name, str(clusters), str(device))
-    return {"first_step_s": json.loads(output), "process_peak_gb": gigabytes}
+    seconds, after_imports = json.loads(output)
+    return {"first_step_s": seconds, "peak_mb": gigabytes * 1e3 - after_imports / 1e6}
 
 
 def scaling(clock: Clock, sizes: list[int]) -> dict[int, dict[str, float]]:
@@ -92,9 +95,11 @@ def _peak_bytes(call: Callable[[], Any], device: torch.device) -> int:
 
 
 if __name__ == "__main__":
-    where, began = torch.device(sys.argv[3]), time.perf_counter()
+    for module in ("scipy.stats", "torch._dynamo", *["jax"] * sys.argv[1].startswith("JAX")):
+        importlib.import_module(module)
+    where, resident, began = torch.device(sys.argv[3]), psutil.Process().memory_info().rss, time.perf_counter()
     step = stepper(sys.argv[1], int(sys.argv[2]), where)
     Clock(where).wait_for(step())
-    print(time.perf_counter() - began)
+    print(json.dumps([time.perf_counter() - began, resident]))
     for _ in range(20):
         step()

@@ -1,9 +1,16 @@
 """Users' own classes, named in their config by `_target_`."""
 
 import pkgutil
+import sys
+from pathlib import Path
 from typing import Any
 
 from gpusim.errors import GpusimError
+
+
+def make_importable(folder: str) -> None:
+    if (path := str(Path(folder).resolve())) not in sys.path:
+        sys.path.append(path)
 
 
 def instantiate(node: dict[str, Any]) -> Any:

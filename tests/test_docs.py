@@ -55,6 +55,7 @@ def test_own_classes_give_the_same_figures_from_python_and_from_config(cli, fold
     listed = cli.summary(*command[:-1], "device=cpu", "plugins.headroom.share=0.2")["policies"]["headroom"]
     assert listed["return_mean"] == pytest.approx(from_python["return_mean"])
     assert "cannot import fleet.Nothing" in cli.error(*command, "plugins.headroom._target_=fleet.Nothing")
+    assert "this env lacks" in cli.error(*command, "env=easy")
     assert "cannot build" in cli.error(*command, "+workload.plugin.minute=1")
 
 

@@ -15,7 +15,7 @@ FAULTS = [
     ("history CNN", HistoryCNN, "read", lambda self, view, others: READ(self, view * torch.nan, others)),
     ("arrivals", torch, "poisson", lambda rate, generator: POISSON(rate * 1.01, generator)),
     ("arrivals", torch, "poisson", lambda rate, generator: POISSON(rate / 2, generator) * 2),
-    ("arrivals", torch, "poisson", lambda rate, generator: (half := POISSON(rate / 2, generator)) + half.roll(1, 0)),
+    ("arrivals", torch, "poisson", lambda rate, generator: POISSON(rate, torch.Generator().manual_seed(0))),
     ("torch.compile", torch, "compile", lambda function, **options: lambda values: function(values) + 1),
     ("torch.compile", torch, "compile", lambda function, **options: 1 / 0),
 ]
@@ -45,5 +45,6 @@ def test_a_missing_gpu_fails_only_when_it_is_asked_for(cli, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setenv("CXX", "no-such-compiler")
     asked, left_open = cli("doctor", "device=cuda"), cli("doctor")
+    assert "not supported" in cli("doctor", "device=gpu").err
     assert (asked.code, verdicts(asked)["GPU"]) == (1, "FAIL")
     assert (left_open.code, verdicts(left_open)["GPU"], verdicts(left_open)["torch.compile"]) == (0, "SKIP", "SKIP")

@@ -43,7 +43,7 @@ class Unavailable(Exception):
 
 
 def check(peer: Peer, clusters: int, steps: int = 40) -> None:
-    """Give gpusim the peer's arrivals and the same actions. Every output must be equal, through resets."""
+    """Give gpusim the peer's arrivals and the same actions. All that `last` gives must be equal, through resets."""
     env, rng, resets = (
         gpusim.make_env("hard", clusters, "cpu", overrides=["compile=false"]),
         np.random.default_rng(0),

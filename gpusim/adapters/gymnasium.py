@@ -10,6 +10,7 @@ from gpusim.adapters import FEATURE_LIMIT
 from gpusim.config.factories import make_env
 from gpusim.errors import GpusimError, needs_extra
 from gpusim.policy.codec import Codec
+from gpusim.workloads.shapes import Shape
 
 with needs_extra("gymnasium"):
     import gymnasium
@@ -28,9 +29,17 @@ class GymVectorEnv(VectorEnv):
     metadata = {"autoreset_mode": AutoresetMode.SAME_STEP, "render_modes": []}  # noqa: RUF012
 
     def __init__(
-        self, num_envs: int = 1, name: str = "medium", device: str = "cpu", overrides: Sequence[str] = (), **more: Any
+        self,
+        num_envs: int = 1,
+        name: str = "medium",
+        device: str = "cpu",
+        overrides: Sequence[str] = (),
+        workload: Shape | None = None,
+        render_mode: None = None,
     ) -> None:
-        self.num_envs, self._env = num_envs, make_env(name, num_envs, device, overrides=overrides, **more)
+        if render_mode is not None:
+            raise GpusimError("a cluster has nothing to draw; remove render_mode")
+        self.num_envs, self._env = num_envs, make_env(name, num_envs, device, overrides=overrides, workload=workload)
         self._codec, self._obs = Codec.of(self._env.model.params), self._env.get_observations()
         self.single_observation_space = Box(-FEATURE_LIMIT, FEATURE_LIMIT, self._obs["policy"].shape[1:])
         self.single_action_space = Box(-1.0, 1.0, (1,))

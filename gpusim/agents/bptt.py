@@ -10,6 +10,7 @@ from gpusim.agents.learner import Task, learning_rate_share, seeded_weights
 from gpusim.errors import GpusimError
 from gpusim.networks import Adam
 from gpusim.policy.learned import Actor, Architecture, LearnedPolicy
+from gpusim.runtime.memory import require_memory
 from gpusim.settings.agent import BPTTSettings
 from gpusim.sim.observation import margin_gpus, observe
 from gpusim.sim.source import Source
@@ -49,6 +50,9 @@ class BPTTLearner:
         self.state = self._opening()
         self.steps = settings.window * max(self.params.cold_start, 4)
         self.tail = settings.tail * max(self.params.cold_start, 4)
+        self.transitions = (self.steps + self.tail) * env.num_envs
+        held = self.transitions * (600 + 8 * self.params.cold_start)  # bytes that the backward pass keeps
+        require_memory(held, env.device, "agent=bptt", "lower env.num_envs, or raise env.step_s")
         self._cost = torch.zeros((), device=env.device)
 
     def advance(self, progress: float) -> int:
@@ -68,7 +72,7 @@ class BPTTLearner:
         unsquashed = self.actor.network(features[: self.steps])
         self.optimiser.learning_rate.fill_(self.settings.learning_rate * learning_rate_share(self.settings, progress))
         self.optimiser.minimise((unsquashed.tanh() * slopes + SATURATION_PENALTY * unsquashed.square()).mean())
-        return nudges.numel()
+        return self.transitions
 
     def window_cost(self, demands: list[Demand], nudges: Tensor) -> tuple[Tensor, Tensor, State]:
         """nudges [steps, fleets, 1] are added to the actions -> cost [fleets], features [steps, fleets, F], state."""

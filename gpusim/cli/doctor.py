@@ -1,6 +1,7 @@
 """`gpusim doctor`"""
 
 import math
+import re
 from collections.abc import Callable
 
 import torch
@@ -30,6 +31,8 @@ def run(settings: RunSettings) -> int:
     try:
         device = resolve_device(settings.device)
     except GpusimError as error:
+        if not re.fullmatch(r"cuda(:\d+)?", settings.device):
+            raise
         _say("FAIL", "GPU", str(error))
         for name in CHECKS:
             _say("SKIP", name, "there is no device to run on; mend the line above")
@@ -91,15 +94,14 @@ def cnn(device: torch.device) -> Finding:
 
 
 def arrivals(device: torch.device) -> Finding:
-    """At a rate where a CUDA sampler's successive draws are most in doubt. Each limit is five standard errors."""
-    rate, idle = 30, torch.zeros(1024, device=device)
-    env = make_env("easy", len(idle), device, overrides=[f"env.job_arrival_rate={rate}", "compile=false"])
-    drawn = torch.stack([env.step(idle)[3]["final_obs"]["incoming_jobs"] for _ in range(300)]).double()
-    mean, variance, limit = float(drawn.mean()), float(drawn.var()), 5 / math.sqrt(drawn.numel())
-    lag = float(torch.corrcoef(torch.stack([drawn[1:].flatten(), drawn[:-1].flatten()]))[0, 1])
-    errors = ((mean - rate) / math.sqrt(rate), (variance - rate) / math.sqrt(2 * rate**2 + rate), lag)
-    measured = f"at rate {rate}: mean {mean:.2f}, variance {variance:.2f}, lag-1 correlation {lag:+.4f}"
-    return all(abs(error) < limit for error in errors), measured
+    """Where a CUDA sampler is most in doubt: a call for each step, at rates of 30 to 50. Limits are five errors."""
+    idle = torch.zeros(1024, device=device)
+    env = make_env("easy", len(idle), device, overrides=["env.job_arrival_rate={low:30,high:50}", "compile=false"])
+    steps = [env.step(idle)[3]["final_obs"] for _ in range(300)]
+    scores = torch.stack([(obs["incoming_jobs"] - obs["expected_jobs"]) / obs["expected_jobs"].sqrt() for obs in steps])
+    mean, variance, lag = float(scores.mean()), float(scores.var()), float((scores[1:] * scores[:-1]).mean())
+    passed = all(abs(error) < 5 / math.sqrt(scores.numel()) for error in (mean, (variance - 1) / math.sqrt(2), lag))
+    return passed, f"standardised, they have mean {mean:+.4f}, variance {variance:.4f} and lag-1 correlation {lag:+.4f}"
 
 
 def compiler(device: torch.device) -> Finding:
@@ -117,7 +119,7 @@ CHECKS: dict[str, tuple[Callable[[torch.device], Finding], str]] = {
     "learning": (learning, REINSTALL),
     "DQN": (dqn, REINSTALL),
     "history CNN": (cnn, REINSTALL),
-    "arrivals": (arrivals, f"use env.sampler=table, or {REINSTALL}"),
+    "arrivals": (arrivals, REINSTALL),
     "torch.compile": (compiler, "check the C++ compiler, and Triton on CUDA, or use compile=false"),
 }
 

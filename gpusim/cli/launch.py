@@ -17,6 +17,7 @@ from gpusim import config
 from gpusim.cli.folders import check_is_free, settings_yaml
 from gpusim.cli.resume import resumed_settings
 from gpusim.errors import GpusimError
+from gpusim.plugins import make_importable
 from gpusim.settings.run import RunSettings
 
 
@@ -61,7 +62,7 @@ def _sweep(command: str, overrides: list[str], config_dir: str | None) -> None:
     if any(job.resume for job in jobs) or len({job.out for job in jobs}) > 1:
         raise GpusimError("a sweep takes one out= and no resume=; each job gets a numbered folder under out")
     check_is_free(jobs[0])
-    task = functools.update_wrapper(functools.partial(_sweep_job, command), _sweep_job)
+    task = functools.update_wrapper(functools.partial(_sweep_job, command, config_dir), _sweep_job)
     callers, extra = sys.argv, [] if config_dir is None else ["--config-dir", config_dir]
     sys.argv = ["gpusim", "--multirun", *extra, *overrides]
     try:
@@ -72,7 +73,9 @@ def _sweep(command: str, overrides: list[str], config_dir: str | None) -> None:
         sys.argv = callers
 
 
-def _sweep_job(command: str, job: DictConfig) -> None:
+def _sweep_job(command: str, config_dir: str | None, job: DictConfig) -> None:
+    if config_dir is not None:  # a launcher may have started a new interpreter
+        make_importable(config_dir)
     settings = dataclasses.replace(config.validate(job), out=HydraConfig.get().runtime.output_dir)
     try:
         _run(command, settings)

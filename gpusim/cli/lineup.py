@@ -4,6 +4,8 @@ import dataclasses
 from functools import cached_property
 from pathlib import Path
 
+from torch import Tensor
+
 from gpusim.autoscalers import catalogue
 from gpusim.autoscalers.manifests import Manifest, read_manifest
 from gpusim.errors import GpusimError, log
@@ -69,7 +71,7 @@ class Lineup:
         if name.removesuffix(TUNED) in RULES:
             return self.tune(name.removesuffix(TUNED)).rule
         if name in self.settings.plugins:
-            return instantiate(self.settings.plugins[name])
+            return self._plugin(name)
         if name == "optimal":
             if isinstance(self._solution, NoExactSolution):
                 raise self._solution
@@ -128,6 +130,17 @@ class Lineup:
         rule = catalogue.resolve(rule, self.params)
         self._note(catalogue.caveats(rule, self.params))
         return rule
+
+    def _plugin(self, name: str) -> Policy:
+        """A throwaway copy is tried on one observation, so that a mistake shows before any long work."""
+        obs, node = self.problem.make_env(self.problem.runtime).get_observations(), self.settings.plugins[name]
+        try:
+            actions = instantiate(node)(dict(obs))
+        except KeyError as error:
+            raise GpusimError(f"{name} reads obs[{error}], which this env lacks; choose another env=") from None
+        if not isinstance(actions, Tensor) or actions.numel() != len(obs):
+            raise GpusimError(f"{name} gave no tensor with a GPU delta for each cluster; check what it returns")
+        return instantiate(node)
 
     def _saved_run(self, name: str) -> LearnedPolicy:
         if not Path(name).expanduser().exists():

@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,6 +21,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from gpusim.config.messages import GROUPS, explain, explain_invalid
 from gpusim.errors import GpusimError
+from gpusim.plugins import make_importable
 from gpusim.settings.agent import AGENTS
 from gpusim.settings.run import RunSettings
 
@@ -109,9 +109,8 @@ def _search_path(config_dir: str | None) -> list[str]:
         return []
     if not Path(config_dir).is_dir():
         raise GpusimError(f"there is no folder {config_dir}; check --config-dir")
-    if (folder := str(Path(config_dir).resolve())) not in sys.path:
-        sys.path.append(folder)  # so that a `_target_` can name a module that lies there
-    return [f"hydra.searchpath=[{_quoted(f'file://{folder}')}]"]
+    make_importable(config_dir)
+    return [f"hydra.searchpath=[{_quoted(f'file://{Path(config_dir).resolve()}')}]"]
 
 
 def _quoted(text: str) -> str:

@@ -22,7 +22,7 @@ class Evaluator:
 
     def returns(self, policy: Policy, candidates: int | None = None) -> Tensor:
         """The return of each draw, `[draws]` or `[candidates, draws]`. This is the fast path."""
-        return rollout(self._scenario, policy, candidates=candidates, details=False).totals["return"]
+        return rollout(self._scenario, policy, candidates=candidates, details=False).totals["return"].clone()
 
     def figures(self, policy: Policy, candidates: int = 1) -> list[dict[str, Any]]:
         """For each candidate, the figures of a policy in `summary.json`: return, cost, waits and the rest."""

@@ -45,6 +45,8 @@ def rollout(
     With `candidates`, the batch is [candidates, draws] and every row sees the same arrivals: that is how a rule whose
     settings are tensors [candidates, 1] tries them all at once.
     """
+    if candidates is not None and candidates < 1:
+        raise GpusimError(f"candidates must be at least 1, not {candidates}")
     params, device = scenario.params, scenario.runtime.device
     shape = (scenario.draws,) if candidates is None else (candidates, scenario.draws)
     clusters = math.prod(shape)

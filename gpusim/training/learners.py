@@ -14,7 +14,7 @@ from gpusim.agents.pg import PGLearner
 from gpusim.agents.ppo import PPOLearner
 from gpusim.agents.sac import SACAgent
 from gpusim.agents.td3 import TD3Agent
-from gpusim.errors import GpusimError
+from gpusim.errors import GpusimError, log
 from gpusim.settings.agent import (
     BCSettings,
     BPTTSettings,
@@ -26,7 +26,9 @@ from gpusim.settings.agent import (
     SACSettings,
     TD3Settings,
 )
-from gpusim.settings.run import RunSettings
+from gpusim.settings.run import RunSettings, TrainSettings
+
+FEW_UPDATES = 100
 
 
 def build_learner(task: Task, settings: RunSettings, resuming: bool = False) -> Learner:
@@ -46,7 +48,7 @@ def build_learner(task: Task, settings: RunSettings, resuming: bool = False) -> 
         case MBMPOSettings():
             return MBMPOLearner(task, agent)
         case BPTTSettings():
-            return BPTTLearner(task, agent)
+            return _bptt(task, agent, settings.train)
         case BCSettings():
             if path is None:
                 raise GpusimError("agent=bc learns from a file; add train.demonstrations=FILE (see `gpusim record`)")
@@ -65,4 +67,12 @@ def build_learner(task: Task, settings: RunSettings, resuming: bool = False) -> 
     learner = OffPolicyLearner(task, off_policy, settings.buffer.capacity)
     if path is not None and not resuming:
         learner.warm_start(Demonstrations.load(Path(path), task.env))
+    return learner
+
+
+def _bptt(task: Task, agent: BPTTSettings, train: TrainSettings) -> Learner:
+    """Its window is measured in cold starts, so a fine step leaves a run of the usual length few updates."""
+    learner = BPTTLearner(task, agent)
+    if train.max_seconds is None and (updates := -(-train.total_steps // learner.transitions)) < FEW_UPDATES:
+        log.warning(f"agent=bptt will make only {updates} update(s); raise train.total_steps, or lower env.num_envs")
     return learner

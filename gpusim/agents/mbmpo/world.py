@@ -29,6 +29,8 @@ class World(nn.Module):
             raise GpusimError(
                 f"agent=mbmpo needs one known reward, but {min(varying)} differs by cluster; set one value"
             )
+        if model.params.queue_limit is not None:
+            raise GpusimError("agent=mbmpo cannot price drops, which are not observed; remove env.queue_limit")
         self.task, self.params, self.generator = task, model.params, generator
         self.measured = [name for name in ("queue_size", "waiting_slots", "busy_slots", "ready_gpus") if name in obs]
         self.predicted = self.measured + ["current_budget"] * self.params.has_budget
@@ -86,7 +88,11 @@ class World(nn.Module):
 
     def _reward(self, obs: Observation, after: Observation) -> Tensor:
         params, served = self.params, obs["queue_size"] + after["incoming_jobs"] - after["queue_size"]
-        paid = after["active_gpus"] * params.gpu_price + after["queue_size"] * params.wait_penalty
+        # A released GPU is billed while it runs a long job. Those that drain of requests are unseen, and left out.
+        billed = (
+            after["active_gpus"] if params.jobs is None else torch.maximum(after["active_gpus"], after["busy_slots"])
+        )
+        paid = billed * params.gpu_price + after["queue_size"] * params.wait_penalty
         return (served * params.job_revenue - paid).float()
 
     def _inputs(self, obs: Observation, gpus: Tensor, incoming: Tensor) -> Tensor:
