@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -52,12 +53,10 @@ def steps(clock: Clock, clusters: int, skipped: dict[str, str]) -> Rates:
     return clock.rates({name: (stepper(name, clusters, clock.device), clusters) for name in names})
 
 
-def start_up(name: str, clusters: int, device: torch.device) -> dict[str, float]:
+def start_up(name: str, clusters: int, device: torch.device) -> dict[str, float | None]:
     """In a fresh process, with nothing in the compiler's cache. Neither figure counts the imports."""
     with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=cache):
-        output, _, gigabytes = run_python("-m", __name__, name, str(clusters), str(device))
-    seconds, after_imports = json.loads(output)
-    return {"first_step_s": seconds, "peak_mb": gigabytes * 1e3 - after_imports / 1e6}
+        return json.loads(run_python("-m", __name__, name, str(clusters), str(device))[0])
 
 
 def scaling(clock: Clock, sizes: list[int]) -> dict[int, dict[str, float]]:
@@ -100,6 +99,9 @@ if __name__ == "__main__":
     where, resident, began = torch.device(sys.argv[3]), psutil.Process().memory_info().rss, time.perf_counter()
     step = stepper(sys.argv[1], int(sys.argv[2]), where)
     Clock(where).wait_for(step())
-    print(json.dumps([time.perf_counter() - began, resident]))
+    seconds = time.perf_counter() - began
     for _ in range(20):
         step()
+    status = Path("/proc/self/status")  # getrusage would report the parent's peak
+    peak = int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024 if status.exists() else None
+    print(json.dumps({"first_step_s": seconds, "peak_mb": peak and (peak - resident) / 1e6}))

@@ -69,6 +69,7 @@ class BPTTLearner:
         # With the slope of the cost in each action known, the weights' gradient takes one pass over the whole window.
         (slopes,) = torch.autograd.grad(cost.sum(), nudges)
         slopes = slopes[: self.steps].clamp(-LARGEST_SLOPE, LARGEST_SLOPE)
+        slopes = slopes / (slopes.abs().mean() + 1e-8)  # or one fleet-wide shortage would stall Adam for most of a run
         unsquashed = self.actor.network(features[: self.steps])
         self.optimiser.learning_rate.fill_(self.settings.learning_rate * learning_rate_share(self.settings, progress))
         self.optimiser.minimise((unsquashed.tanh() * slopes + SATURATION_PENALTY * unsquashed.square()).mean())

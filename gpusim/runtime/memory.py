@@ -21,7 +21,7 @@ def require_memory(size: int, device: torch.device, what: str, fix: str) -> None
 def keep_freed_memory() -> None:
     """Have glibc reuse up to 2 GiB of freed memory, for the whole process.
 
-    It otherwise maps every block over 32 MiB afresh, and a step then spends two thirds of its time in page faults.
+    It otherwise hands a large step's tensors back to the system, and page faults take up to two thirds of the next.
     """
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4  # malloc.h

@@ -18,7 +18,7 @@ from gpusim.sim.step import step
 from gpusim.sim.supply import is_finite, whole_gpus
 from gpusim.workloads.workload import Demand
 
-HUGE_BATCH = 2**20
+LARGE_BATCH = 2**15
 
 
 class _Carry(NamedTuple):
@@ -41,7 +41,7 @@ class ClusterEnv(VecEnv):
     def __init__(self, model: Model, num_envs: int, runtime: Runtime, seed: int = 0) -> None:
         size = model.params.working_bytes * num_envs
         require_memory(size, runtime.device, f"env.num_envs={num_envs}", "use fewer clusters")
-        if runtime.device.type == "cpu" and num_envs > HUGE_BATCH:
+        if runtime.device.type == "cpu" and num_envs > LARGE_BATCH:
             keep_freed_memory()
         self.model, self.num_envs, self.device = model, num_envs, runtime.device
         self.max_episode_length = model.longest_episode
