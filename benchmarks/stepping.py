@@ -69,15 +69,15 @@ def scaling(clock: Clock, sizes: list[int]) -> dict[int, dict[str, float]]:
 
 def traffic(clock: Clock) -> dict[str, float]:
     """The bytes that a step must read and write for one cluster, and the bytes a second that a large copy moves."""
-    env = make_env("hard", 1, clock.device, overrides=["compile=false", "env.sampler=table"])
-    obs, reward, done, extras = env.step(torch.zeros(1))
+    env = make_env("hard", 1024, clock.device, overrides=["compile=false", "env.sampler=table"])
+    obs, reward, done, extras = env.step(torch.zeros(1024))
     outputs = tree_leaves([dict(obs), reward, done, extras | {"final_obs": dict(extras["final_obs"])}])
     needed = sum(obs[name].nbytes for name in ("time_step", "active_gpus", "queue_size", "current_budget"))
     needed += reward.nbytes + 2 * extras["total_reward"].nbytes  # the action; the running total, read and written
     source, target = torch.ones(2, 2**26, device=clock.device)
     copy = clock.rates({"copy": (partial(target.copy_, source), 2 * source.nbytes)})["copy"]["median"]
-    written = sum({each.data_ptr(): each.nbytes for each in outputs}.values())
-    return {"bytes_per_cluster_step": needed + written, "copy_bytes_per_s": copy}
+    written = sum({each.data_ptr(): each.untyped_storage().nbytes() for each in outputs}.values())
+    return {"bytes_per_cluster_step": (needed + written) // 1024, "copy_bytes_per_s": copy}
 
 
 def _peak_bytes(call: Callable[[], Any], device: torch.device) -> int:

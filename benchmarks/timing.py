@@ -16,7 +16,7 @@ Rates = dict[str, dict[str, float]]
 class Clock(NamedTuple):
     device: torch.device
     seconds: float = 0.1
-    rounds: int = 25
+    rounds: int = 45
 
     def rates(self, contenders: Contenders) -> Rates:
         """Work a second. The contenders take turns, so that a slow spell of the machine falls on all of them."""

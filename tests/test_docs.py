@@ -41,7 +41,9 @@ def folder(cli, monkeypatch):
         sys.modules.pop(module, None)
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/api.md", "docs/adapters.md", "docs/demonstrations.md"])
+@pytest.mark.parametrize(
+    "name", ["README.md", "docs/api.md", "docs/adapters.md", "docs/demonstrations.md", "docs/performance.md"]
+)
 def test_python_examples_run(cli, name):
     if 'load_policy("runs/a")' in "".join(blocks(ROOT / name, "python")):
         cli.summary("train", "env=hard", *QUICK, out="runs/a")

@@ -41,12 +41,15 @@ class Runtime:
         pays = eager_seconds > COMPILE_PAYS_AFTER_S
         return Runtime(self.device, pays if self.compile == "auto" else self.compile, self.ranks)
 
-    def unit(self, function: Callable[P, R], *, eager_s: float = 1e-3, graphs: bool = True) -> Callable[P, R]:
+    def unit(
+        self, function: Callable[P, R], *, eager_s: float = 1e-3, graphs: bool = True, check_indices: bool = True
+    ) -> Callable[P, R]:
         """Run `function` as one compiled unit, replayed as a CUDA graph on CUDA, or leave it eager.
 
         Under `auto` the function runs eagerly until it has earned its compile time, at an estimated `eager_s` a call.
         Counting calls, not reading a clock, keeps the switch reproducible. `graphs=False` is for functions that rebind
-        Python attributes, which a graph replay would skip.
+        Python attributes, which a graph replay would skip. `check_indices=False` is for those whose indices cannot be
+        out of range.
         """
         if self.compile is False:
             return function
@@ -61,7 +64,7 @@ class Runtime:
                 eager_calls -= 1
                 return function(*args, **kwargs)
             started = time.perf_counter()
-            ready = compiled(function) if has_compiler() else function
+            ready = compiled(function, check_indices) if has_compiler() else function
             if graphs and self.device.type == "cuda" and self.ranks.size == 1:
                 ready = graphed(ready, self.device)
             result = ready(*args, **kwargs)

@@ -34,14 +34,16 @@ def has_compiler() -> bool:
     return missing is None
 
 
-def compiled(function: Callable[..., R]) -> Callable[..., R]:
+def compiled(function: Callable[..., R], check_indices: bool) -> Callable[..., R]:
     def unit(*args: Any, **kwargs: Any) -> R:
         return function(*args, **kwargs)
 
     # Dynamo caps recompilations per code object, and a process may build any number of envs and agents.
     unit.__code__ = unit.__code__.replace()
     torch._dynamo.config.trace_autograd_ops = True  # lets loss, gradient and optimiser step share one graph
-    return torch.compile(unit, fullgraph=True, dynamic=False, options={"guard_filter_fn": _worth_checking})
+    options: dict[str, Any] = {"guard_filter_fn": _worth_checking, "size_asserts": False}  # the guards check sizes
+    options["assert_indirect_indexing"] = check_indices
+    return torch.compile(unit, fullgraph=True, dynamic=False, options=options)
 
 
 def _worth_checking(guards: Sequence[Any]) -> list[bool]:

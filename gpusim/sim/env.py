@@ -48,7 +48,8 @@ class ClusterEnv(VecEnv):
         self.cfg = {"num_envs": num_envs, "seed": seed}
         self._runtime = runtime
         self._source = Source(model, num_envs, runtime.generator(seed, "env"), self.device)
-        self._advance = runtime.unit(self._transition, eager_s=3e-4 + 1e-10 * size)
+        # Only the table is indexed in a classic step, and through a mask.
+        self._advance = runtime.unit(self._transition, eager_s=3e-4 + 1e-10 * size, check_indices=model.table is None)
         self._carry = self._opened(torch.zeros(num_envs, device=self.device))
 
     def reset(self, seed: int | None = None, *, where: Tensor | None = None) -> TensorDict:
@@ -125,7 +126,7 @@ class ClusterEnv(VecEnv):
         params, stream = self._params(carry.drawn), carry.stream
         if demand is None:
             assert self.model.table is not None and stream is not None
-            demand = Demand(self.model.table.draw(stream, self.num_envs))
+            demand = Demand(self.model.table.draw(stream))
             stream = stream + torch.arange(2, device=self.device)
         final, outcome = step(params, carry.state, whole_gpus(actions, params), demand)
         state, drawn = _restarted(outcome.done, self._first_state(restart), restart.drawn, carry._replace(state=final))

@@ -25,7 +25,8 @@ def observe(params: Params, state: State, with_features: bool = True) -> dict[st
     if params.cold_start or not params.is_classic:
         obs["ready_gpus"] = state.ready_gpus
     if params.is_classic:
-        obs["expected_jobs"] = torch.zeros_like(state.time_step, dtype=torch.float32) + _float(params.arrival_rate)
+        rate = state.time_step.new_zeros((), dtype=torch.float32) + _float(params.arrival_rate)
+        obs["expected_jobs"] = rate.expand_as(state.time_step)  # a shared rate is written once
     else:
         obs["waiting_slots"] = waiting_slots(params, state)
     if state.load_averages is not None:

@@ -121,7 +121,7 @@ def build_model(env: EnvSettings, workload: Workload, device: torch.device, scal
         return Model(params, ranges, workload, longest)
     if line is not None or "arrival_rate" in ranges:
         raise GpusimError("env.sampler=table needs a classic env with steady arrival rates; use env.sampler=torch")
-    return Model(params, ranges, workload, longest, PoissonTable.of(params.arrival_rate, device))
+    return Model(params, ranges, workload, longest, PoissonTable.of(params.arrival_rate, env.num_envs, device))
 
 
 def typical(value: Value) -> float:

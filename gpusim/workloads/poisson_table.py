@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributions import Poisson
 
 from gpusim.errors import GpusimError
+from gpusim.runtime.memory import require_memory
 from gpusim.workloads.threefry import threefry
 
 BITS = 63  # of a draw. Every count's chance is kept to a multiple of 2^-63
@@ -18,12 +19,13 @@ class PoissonTable(NamedTuple):
     """A draw's low bits pick a column. The others, against the column's threshold, pick the column or its alias."""
 
     entries: Tensor  # int64 [rates x columns]: the threshold in the high bits, the alias in the low ones
+    clusters: Tensor  # int32 [clusters]: 0, 1, ... Loading them is faster than a compiled `arange`
     columns: int  # a power of two
     lowest: Tensor | int  # the count that column 0 stands for, by cluster
     first_entry: Tensor | int  # of each cluster's table
 
     @classmethod
-    def of(cls, rate: Tensor | float, device: torch.device) -> "PoissonTable":
+    def of(cls, rate: Tensor | float, clusters: int, device: torch.device) -> "PoissonTable":
         rates, table_of = torch.as_tensor(rate, dtype=torch.float64).cpu().unique(return_inverse=True)
         reach = 10 * rates.sqrt() + 12  # less than 2^-63 of the probability lies beyond
         lowest = (rates - reach).floor().clamp_min(0)
@@ -33,15 +35,16 @@ class PoissonTable(NamedTuple):
         counts = lowest[:, None] + torch.arange(columns)
         chances = Poisson(rates[:, None], validate_args=False).log_prob(counts).exp()
         entries = torch.tensor([entry for row in chances.tolist() for entry in _alias_entries(row)], device=device)
+        require_memory(4 * clusters, device, f"env.num_envs={clusters}", "use fewer clusters")
+        numbers = torch.arange(clusters, dtype=torch.int32, device=device)
         if len(rates) == 1:
-            return cls(entries, columns, int(lowest), 0)
-        return cls(entries, columns, lowest[table_of].int().to(device), (table_of * columns).to(device))
+            return cls(entries, numbers, columns, int(lowest), 0)
+        return cls(entries, numbers, columns, lowest[table_of].int().to(device), (table_of * columns).to(device))
 
-    def draw(self, stream: Tensor, clusters: int) -> Tensor:
+    def draw(self, stream: Tensor) -> Tensor:
         """int32 [clusters]. `stream` is int64 [2], a key and a step number: each pair gives its own draws."""
         key, step = stream.unbind()
-        cluster = torch.arange(clusters, dtype=torch.int32, device=stream.device)
-        low, high = threefry((key.int(), ((key >> 32) + (step >> 32)).int()), (cluster, step.int()))
+        low, high = threefry((key.int(), ((key >> 32) + (step >> 32)).int()), (self.clusters, step.int()))
         bits = ((high & (2**31 - 1)).long() << 32) | (low.long() & (2**32 - 1))
         mask = self.columns - 1
         column = bits & mask

@@ -29,7 +29,7 @@ def test_threefry_gives_the_published_answers(words, device):
 @example(0.0)
 @example(12.0)
 def test_the_table_holds_every_chance_far_into_the_tails(rate):
-    table, weights = PoissonTable.of(rate, torch.device("cpu")), Counter()
+    table, weights = PoissonTable.of(rate, 1, torch.device("cpu")), Counter()
     for column, entry in enumerate(table.entries.tolist()):
         kept, alias = divmod(entry, table.columns)
         weights[column] += kept
