@@ -55,7 +55,7 @@ class Scenario:
         key = (id(policy), shape, details, timeline)
         if key not in self._last_stepper:
             self._last_stepper.clear()
-            self._last_stepper[key] = Stepper(self.params, policy, shape, details, timeline)
+            self._last_stepper[key] = Stepper(self.params, policy, details, timeline)
         return self._last_stepper[key]
 
     @cached_property

@@ -30,10 +30,10 @@ class Record(NamedTuple):
 
 
 class Stepper:
-    def __init__(self, params: Params, policy: Policy, shape: tuple[int, ...], details: bool, timeline: bool) -> None:
-        self.params, self.policy, self.shape, self.details, self.timeline = params, policy, shape, details, timeline
+    def __init__(self, params: Params, policy: Policy, details: bool, timeline: bool) -> None:
+        self.params, self.policy, self.details, self.timeline = params, policy, details, timeline
         self.reads_features = getattr(policy, "reads_features", True)
-        # Fused steps keep the state in registers. Larger steps gain little, and compile for as many times longer.
+        # Fused steps keep the state in registers. Only small ones are fused, since compile time grows with each.
         self.fused = FUSED_STEPS if params.is_classic and not (details or self.reads_features) else 1
         self._compiled: Callable[[State, Totals, Demand], tuple[State, Totals, list[Record]]] | None = None
         self._eager_s, self._may_compile = 0.0, True

@@ -34,3 +34,13 @@ def test_fused_steps_give_the_eager_returns_and_compile_once(device, monkeypatch
     extra.copy_(extra.flip(0))
     assert torch.equal(evaluator.returns(rules, 3), eager.flip(0))
     assert len(graphs) == (device == "cpu")
+
+
+def test_a_policy_that_does_not_compile_is_scored_eagerly(caplog):
+    def branching(obs):
+        return 12 - obs["active_gpus"] if obs["queue_size"].sum() > 3 else torch.ones_like(obs["active_gpus"])
+
+    evaluator = gpusim.make_evaluator("hard", "cpu", overrides=["eval.episodes=4", "compile=true"])
+    eager, *later = (evaluator.returns(branching) for _ in range(3))
+    assert all(torch.equal(eager, each) for each in later)
+    assert caplog.text.count("scored eagerly") == 1
