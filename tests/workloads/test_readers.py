@@ -307,7 +307,7 @@ def test_bad_rows_are_reported_with_their_numbers(read):
         (json.dumps({"data": {"resultType": "vector", "result": [{"metric": {}, "value": [1, "1"]}]}}), "query_range"),
         (json.dumps({"MetricDataResults": CLOUDWATCH, "NextToken": "more"}), "incomplete"),
         ("[[1, 2]]", "not a list of records"),
-        (gzip.compress(GRAFANA.encode())[:-9], "truncated"),
+        (gzip.compress(GRAFANA.encode(), mtime=0)[:-9], "truncated"),
         (b"PK\x03\x04", "spreadsheet"),
         ("time\n", "no rows"),
         ("\n", "is empty"),
