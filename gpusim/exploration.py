@@ -54,9 +54,8 @@ class GaussianNoise:
         if self.last_timestep < self.random_timesteps:
             actions = _uniform_like(actions, self.low, self.high, self.generator)
         else:
-            noise = torch.empty_like(actions).normal_(generator=self.generator)
-            actions = (actions + noise * (self.scale(self.last_timestep) * self.stddev)).clamp_min(self.low)
-            actions = actions.clamp_max(self.high)
+            actions = normal_around(actions, self.scale(self.last_timestep) * self.stddev, self.generator)
+            actions = actions.clamp_min(self.low).clamp_max(self.high)
         if timestep is None:
             self.last_timestep += len(actions)
         return actions, log_probs
@@ -93,7 +92,11 @@ class WarmUpSampling:
             self.last_timestep += len(mean)
         if now < self.random_timesteps:
             return _uniform_like(mean, self.low, self.high, self.generator)
-        return mean + stddev * torch.empty_like(mean).normal_(generator=self.generator)
+        return normal_around(mean, stddev, self.generator)
+
+
+def normal_around(mean: Tensor, stddev: float | Tensor, generator: torch.Generator | None) -> Tensor:
+    return mean + stddev * torch.empty_like(mean).normal_(generator=generator)
 
 
 def _uniform_like(

@@ -59,7 +59,7 @@ class _Deployed(nn.Module):
 def export_onnx(policy: LearnedPolicy, model: Model, path: Path) -> None:
     params = model.params
     for name in ("max_steps", "gpu_price") if params.is_classic else ("initial_budget",):
-        if name in model.ranges or isinstance(getattr(params, name), Tensor):
+        if name in model.varying:
             raise GpusimError(f"the run's {name} differs by cluster, and a file holds one; train with a single value")
     names = input_names(policy, params)
     outputs = ["wanted_gpus", *(f"next_{name}" for name in MEMORY_SHAPES if name in names)]

@@ -52,6 +52,10 @@ class Adam(nn.Module):
             self.register_buffer(f"state_{index}", tensor)
         self.register_buffer("learning_rate", self.weights[0].new_full((), learning_rate))
 
+    def scale_rate(self, share: float) -> None:
+        """Learn at this share of the first rate."""
+        self.learning_rate.fill_(self.base_rate * share)
+
     def minimise(self, loss: Tensor) -> None:
         # The fused kernel pairs elements by their place in memory.
         gradients = [each.contiguous() for each in torch.autograd.grad(loss, self.weights, materialize_grads=True)]

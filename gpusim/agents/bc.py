@@ -30,7 +30,7 @@ class BCLearner:
         self._loss = torch.zeros((), device=device)
 
     def advance(self, progress: float) -> int:
-        self.optimiser.learning_rate.fill_(self.settings.learning_rate * learning_rate_share(self.settings, progress))
+        self.optimiser.scale_rate(learning_rate_share(self.settings, progress))
         obs, actions, *_ = self.buffer.sample(self.settings.batch_size)
         self._loss = self._update(obs["policy"], actions)
         return self.settings.batch_size

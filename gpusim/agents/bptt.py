@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gpusim.agents.learner import Task, learning_rate_share, seeded_weights
+from gpusim.agents.learner import SATURATION_PENALTY, Task, learning_rate_share, seeded_weights
 from gpusim.errors import GpusimError
 from gpusim.networks import Adam
 from gpusim.policy.learned import Actor, Architecture, LearnedPolicy
@@ -18,7 +18,6 @@ from gpusim.sim.state import State, initial_state, reset_where
 from gpusim.sim.step import step
 from gpusim.workloads.workload import Demand
 
-SATURATION_PENALTY = 1e-3  # a saturated tanh passes no gradient, and would never recover
 LARGEST_SLOPE = 3000.0  # in GPU-steps per margin; a feedback loop can blow up the gradient of a rare window
 
 
@@ -71,7 +70,7 @@ class BPTTLearner:
         slopes = slopes[: self.steps].clamp(-LARGEST_SLOPE, LARGEST_SLOPE)
         slopes = slopes / (slopes.abs().mean() + 1e-8)  # or one fleet-wide shortage would stall Adam for most of a run
         unsquashed = self.actor.network(features[: self.steps])
-        self.optimiser.learning_rate.fill_(self.settings.learning_rate * learning_rate_share(self.settings, progress))
+        self.optimiser.scale_rate(learning_rate_share(self.settings, progress))
         self.optimiser.minimise((unsquashed.tanh() * slopes + SATURATION_PENALTY * unsquashed.square()).mean())
         return self.transitions
 

@@ -15,6 +15,9 @@ from gpusim.runtime import Runtime, derive_seed
 from gpusim.settings.agent import LearnerSettings
 from gpusim.sim.env import ClusterEnv
 
+RUN = 10**9  # exploration counts in billionths of the run, whether steps or seconds measure it
+SATURATION_PENALTY = 1e-3  # a saturated tanh passes no gradient, and would never recover
+
 
 class Learner(Protocol):
     policy: LearnedPolicy

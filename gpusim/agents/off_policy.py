@@ -60,7 +60,7 @@ class OffPolicyAgent(nn.Module, ABC):
 
     def follow_schedules(self, progress: float) -> None:
         for optimiser in self.optimisers():
-            optimiser.learning_rate.fill_(optimiser.base_rate * learning_rate_share(self.common, progress))
+            optimiser.scale_rate(learning_rate_share(self.common, progress))
 
     def optimisers(self) -> list[Adam]:
         return [module for module in self.modules() if isinstance(module, Adam)]

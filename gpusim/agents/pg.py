@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from gpusim.agents.baseline import in_whole_episode
 from gpusim.agents.gaussian import GaussianPolicy, collect, log_probability, standard_advantages
 from gpusim.agents.learner import Task, learning_rate_share
+from gpusim.exploration import normal_around
 from gpusim.networks import Adam
 from gpusim.policy.learned import LearnedPolicy
 from gpusim.settings.agent import PGSettings
@@ -27,14 +28,14 @@ class PGLearner:
         features = obs["policy"]
         advantages = standard_advantages(features, rewards, dones, self.task.discount, self.settings.gae_lambda)
         loss = -(log_probability(actions, *self.gaussian(features)) * advantages).sum() / in_whole_episode(dones).sum()
-        self.optimiser.learning_rate.fill_(self.settings.learning_rate * learning_rate_share(self.settings, progress))
+        self.optimiser.scale_rate(learning_rate_share(self.settings, progress))
         self.optimiser.minimise(loss)
         self._loss = loss.detach()
         return dones.numel()
 
     def _sample(self, features: Tensor) -> Tensor:
         mean, log_stddev = self.gaussian(features)
-        return mean + log_stddev.exp() * torch.empty_like(mean).normal_(generator=self._generator)
+        return normal_around(mean, log_stddev.exp(), self._generator)
 
     def metrics(self) -> dict[str, Tensor]:
         return {"loss": self._loss, "stddev": self.gaussian.log_stddev.detach().exp()}

@@ -7,16 +7,13 @@ import torch
 from torch import Tensor
 
 from gpusim.agents.critics import TwinCritics
-from gpusim.agents.learner import seeded_weights
+from gpusim.agents.learner import RUN, SATURATION_PENALTY, seeded_weights
 from gpusim.agents.off_policy import Batch, OffPolicyAgent
 from gpusim.exploration import GaussianNoise
 from gpusim.networks import Adam, follow
 from gpusim.policy.learned import Actor, Architecture
 from gpusim.runtime import Runtime
 from gpusim.settings.agent import TD3Settings
-
-RUN = 10**9  # the noise counts in billionths of the run, whether steps or seconds measure it
-SATURATION_PENALTY = 1e-3  # a saturated tanh passes no gradient, and would never recover
 
 
 class TD3Agent(OffPolicyAgent):

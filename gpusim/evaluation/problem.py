@@ -108,8 +108,7 @@ class Problem:
     def _span(self, split: str, draws: int, purpose: str) -> Scenario:
         settings, part = self.settings, self._part(split)
         warm_up = min(self._warm_up_steps(), part.start)
-        differ = self.model.ranges or any(isinstance(value, torch.Tensor) for value in self.model.params)
-        draws = draws if self.model.workload.is_random or differ else 1
+        draws = draws if self.model.workload.is_random or self.model.varying else 1
         origins = torch.full((draws,), part.start - warm_up, device=self.runtime.device)
         seed = derive_seed(settings.seed, purpose)
         return Scenario(self.model, self.runtime, seed, draws, len(part), warm_up, origins, range(part.stop))

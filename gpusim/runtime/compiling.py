@@ -47,7 +47,7 @@ def compiled(function: Callable[..., R], check_indices: bool) -> Callable[..., R
 
 
 def _worth_checking(guards: Sequence[Any]) -> list[bool]:
-    """Checking that gpusim's and torch's own globals are unchanged would cost as much as a step of 4,096 clusters."""
+    """Checking that gpusim's and torch's own globals are unchanged would add a tenth to a step of 4,096 clusters."""
     return [not re.search(r"G\['__import_(gpusim|torch)(_dot_|')", guard.name) for guard in guards]
 
 

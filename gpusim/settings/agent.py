@@ -87,9 +87,7 @@ class BPTTSettings(LearnerSettings):
     learning_rate: Positive = 1e-2
     window: Count = 4  # cold starts of decisions that one gradient step learns from
     tail: Count = 3  # cold starts simulated beyond those, in which they pay off
-    load_spread: Positive = (
-        4.0  # training fleets get from 1/this to this times the load, so that none is learned by heart
-    )
+    load_spread: Positive = 4.0  # training fleets get from 1/this to this times the load
 
 
 @settings

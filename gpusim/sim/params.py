@@ -70,6 +70,11 @@ class Model:
     longest_episode: int
     table: PoissonTable | None = None  # an env draws its arrivals from this, inside its step
 
+    @property
+    def varying(self) -> set[str]:
+        """The parameters that differ by cluster, as a range or as a list."""
+        return {*self.ranges, *(name for name, value in self.params._asdict().items() if isinstance(value, Tensor))}
+
     def draw_ranges(self, count: int, generator: torch.Generator, device: torch.device) -> dict[str, Tensor]:
         drawn = {}
         for name, span in self.ranges.items():

@@ -6,15 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from gpusim.agents.gaussian import GaussianPolicy, collect, log_probability, standard_advantages
-from gpusim.agents.learner import Task, learning_rate_share
+from gpusim.agents.learner import RUN, Task, learning_rate_share
 from gpusim.agents.mbmpo.meta import Samples, Weights, adapt, distribution, outer_loss
 from gpusim.agents.mbmpo.world import World
-from gpusim.exploration import WarmUpSampling
+from gpusim.exploration import WarmUpSampling, normal_around
 from gpusim.networks import Adam
 from gpusim.policy.learned import LearnedPolicy
 from gpusim.settings.agent import MBMPOSettings
-
-RUN = 10**9  # the warm-up counts in billionths of the run, whether steps or seconds measure it
 
 
 class MBMPOLearner:
@@ -38,7 +36,7 @@ class MBMPOLearner:
 
         episodes = collect(self.task, act)
         self._model_error = self.world.learn(episodes)
-        self.optimiser.learning_rate.fill_(settings.learning_rate * learning_rate_share(settings, progress))
+        self.optimiser.scale_rate(learning_rate_share(settings, progress))
         for _ in range(settings.repeats):
             first, second = self.imagine_both()
             for _ in range(settings.outer_steps):
@@ -59,7 +57,7 @@ class MBMPOLearner:
     def _imagine(self, weights: Weights) -> Samples:
         def act(features: Tensor) -> Tensor:
             mean, log_stddev = distribution(self.gaussian, weights, features)
-            return mean + log_stddev.exp() * torch.empty_like(mean).normal_(generator=self._generator)
+            return normal_around(mean, log_stddev.exp(), self._generator)
 
         settings = self.settings
         features, actions, rewards, dones = self.world.imagine(act, settings.tasks, settings.episodes_per_task)

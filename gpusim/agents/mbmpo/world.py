@@ -24,8 +24,7 @@ class World(nn.Module):
     def __init__(self, task: Task, settings: MBMPOSettings, generator: torch.Generator) -> None:
         super().__init__()
         model, obs = task.env.model, task.env.get_observations()
-        varying = {*model.ranges, *(name for name, value in model.params._asdict().items() if torch.is_tensor(value))}
-        if varying := varying - {"arrival_rate"}:
+        if varying := model.varying - {"arrival_rate"}:
             raise GpusimError(
                 f"agent=mbmpo needs one known reward, but {min(varying)} differs by cluster; set one value"
             )
