@@ -1,0 +1,114 @@
+"""What a release is asked to do. `record.py` stores its answers, and the tests ask today's code the same."""
+
+import hashlib
+import importlib
+import inspect
+
+import torch
+
+import gpusim
+
+SMALL = ("device=cpu", "env.num_envs=4", "agent.hidden=[8]", "buffer.capacity=8", "train.log_lines=1")
+SMALL += ("eval.episodes=16", "eval.draws=1", "policies=[]")
+FLEET = ("workload.days=0.1", "env.max_steps=30")
+REPLAY = ("agent.batch_size=16", "train.total_steps=80")
+
+# A run for each family of agent and kind of env: the env, the env's overrides, and the agent's.
+RUNS = {
+    "dqn": ("hard", ["env.sampler=table"], ["agent=dqn", *REPLAY]),
+    "dqn-trace": ("easy", ["workload.path=requests.csv", "env.max_steps=20"], ["agent=dqn", *REPLAY]),
+    "td3-cnn": ("inference", [*FLEET, "env.initial_budget=9"], ["agent=td3", "agent.encoder=cnn", *REPLAY]),
+    "sac": ("batch", ["workload.days=0.5", "env.max_gpus=32"], ["agent=sac", *REPLAY]),
+    "ppo": (
+        "medium",
+        ["env.cold_start_s=2", "env.job_arrival_rate={low:2,high:9}"],
+        ["agent=ppo", "train.total_steps=128"],
+    ),
+    "pg": ("batch", ["workload.days=0.5", "env.max_steps=12"], ["agent=pg", "train.total_steps=96"]),
+    "mbmpo": (
+        "easy",
+        ["env.max_steps=8"],
+        ["agent=mbmpo", "agent.repeats=1", "agent.outer_steps=1", "agent.model_hidden=[]", "train.total_steps=32"],
+    ),
+    "bptt": (
+        "inference",
+        ["workload.path=rates.csv", "workload.duration_s=2", "workload.durations=lognormal", "env.cold_start_s=30"],
+        ["agent=bptt", "agent.window=1", "agent.tail=1", "train.total_steps=96"],
+    ),
+    "bc": ("medium", [], ["agent=bc", "train.demonstrations=optimal.npz", "train.total_steps=1024"]),
+}
+EXPORTED = ("dqn", "td3-cnn", "sac", "bptt")
+
+RULES = "static,queue,hpa,keda,kpa,ray_serve,predictive"
+COMMON = ("device=cpu", "compile=false", "eval.episodes=128", "eval.draws=2")
+COMMANDS = {
+    **{name: ("compare", f"env={name}", f"policies=[{RULES},optimal]") for name in ("easy", "medium", "hard")},
+    "easy, tuned": ("compare", "env=easy", "policies=[hpa_tuned,static_tuned]", "tune.candidates=16"),
+    "inference": ("compare", "env=inference", "workload=bursts", "workload.days=0.15", f"policies=[{RULES}]"),
+    "inference, with limits": (
+        *("compare", "env=inference", "workload=steps", "workload.days=0.15", "workload.durations=exponential"),
+        *("env.queue_limit=500", "env.initial_budget=40", "slo.p95_wait_s=20", "policies=[hpa,predictive]"),
+    ),
+    "batch": ("compare", "env=batch", "workload.days=2", "slo.p95_wait_s=900", f"policies=[{RULES}]"),
+    "tune": (
+        *("tune", "workload.path=rates.csv", "workload.duration_s=2", "slo.p95_wait_s=5", "tune.candidates=16"),
+        "policies=[hpa,static]",
+    ),
+}
+
+
+def train_arguments(name):
+    env, env_overrides, agent_overrides = RUNS[name]
+    return ["train", f"env={env}", *agent_overrides, *SMALL, *env_overrides]
+
+
+def make_env(name):
+    env, overrides, _ = RUNS[name]
+    return gpusim.make_env(env, 4, "cpu", 1, ["compile=false", *overrides])
+
+
+def fleet_sizes(name, steps=25):
+    """[steps, clusters] that the stored policy asks for."""
+    env, policy = make_env(name), gpusim.load_policy(name)
+    obs, sizes = env.reset(), []
+    for _ in range(steps):
+        obs, _, _, extras = env.step(policy(obs))
+        sizes.append(extras["final_obs"]["active_gpus"].tolist())
+    return sizes
+
+
+def weight_sums(run):
+    return [weight.double().abs().sum().item() for weight in gpusim.load_policy(run).parameters()]
+
+
+def episode_digest(preset, sampler):
+    """Of every measurement and reward over 300 steps. Features are left out: `rsqrt` differs between processors."""
+    env = gpusim.make_env(preset, 16, "cpu", 3, ["compile=false", f"env.sampler={sampler}"])
+    digest = hashlib.sha256()
+    for actions in torch.randint(-3, 5, (300, 16), generator=torch.Generator().manual_seed(0)):
+        obs, reward, done, extras = env.step(actions)
+        keys = ("time_step", "active_gpus", "queue_size", "current_budget", "incoming_jobs", "busy_slots")
+        seen = [each[key] for each in (obs, extras["final_obs"]) for key in keys]
+        for values in (*seen, reward, done, extras["jobs_processed"], extras["total_reward"]):
+            digest.update(values.contiguous().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def observation_types(env_name):
+    obs, _, _, extras = gpusim.make_env(env_name, 2, "cpu").step(torch.zeros(2))
+    return {key: f"{value.dtype} {list(value.shape)}" for key, value in {**obs, **extras}.items() if key != "final_obs"}
+
+
+def signatures():
+    """The parameters of every public function, class and method."""
+    public = {name: getattr(gpusim, name) for name in gpusim.__all__}
+    for module in map(importlib.import_module, ("gpusim.adapters.gymnasium", "gpusim.adapters.torchrl")):
+        public |= {name: getattr(module, name) for name in module.__all__}
+    for owner, cls in list(public.items()):
+        for name, member in vars(cls).items() if inspect.isclass(cls) else ():
+            if inspect.isfunction(member) and (name in ("__init__", "__call__") or not name.startswith("_")):
+                public[f"{owner}.{name}"] = member
+    return {
+        name: list(inspect.signature(each).parameters) if inspect.isfunction(each) else []
+        for name, each in public.items()
+    }

@@ -1,0 +1,92 @@
+"""What a release offered keeps working, and what it stored keeps opening."""
+
+import json
+import shutil
+from pathlib import Path
+
+import onnxruntime
+import pytest
+import torch
+
+import gpusim.cli
+from gpusim.config.messages import all_keys
+from tests.released import cases
+
+STORED = Path(__file__).parents[1] / "data" / "release-0.1.0"
+ANSWERS = json.loads((STORED / "answers.json").read_text())
+
+
+@pytest.fixture
+def stored(cli):
+    shutil.copytree(STORED, ".", dirs_exist_ok=True)
+    return cli
+
+
+def assert_still_holds(new, old, where="summary"):
+    """Keys may be added. Sentences may be reworded."""
+    if isinstance(old, dict):
+        for key in old:
+            assert key in new, f"{where}.{key} is gone"
+            if key not in ("gpusim", "verdict", "warnings"):
+                assert_still_holds(new[key], old[key], f"{where}.{key}")
+    elif isinstance(old, list):
+        assert len(new) == len(old), where
+        for index, pair in enumerate(zip(new, old, strict=True)):
+            assert_still_holds(*pair, f"{where}[{index}]")
+    else:
+        assert new == (pytest.approx(old, rel=1e-9, abs=1e-9) if isinstance(old, float) else old), where
+
+
+def test_every_name_parameter_command_and_key_remains():
+    signatures = cases.signatures()
+    for name, parameters in ANSWERS["signatures"].items():
+        assert signatures[name][: len(parameters)] == parameters, name
+    assert set(ANSWERS["commands"]) <= set(gpusim.cli.COMMANDS)
+    assert set(ANSWERS["config_keys"]) <= set(all_keys())
+    for env, types in ANSWERS["observations"].items():
+        assert types.items() <= cases.observation_types(env).items()
+
+
+@pytest.mark.parametrize("case", ANSWERS["episodes"])
+def test_classic_episodes_are_the_same_bit_for_bit(case):
+    assert cases.episode_digest(*case.split()) == ANSWERS["episodes"][case]
+
+
+@pytest.mark.parametrize("name", ANSWERS["summaries"])
+def test_commands_give_the_same_figures(stored, name):
+    assert_still_holds(stored.summary(*cases.COMMANDS[name], *cases.COMMON), ANSWERS["summaries"][name])
+
+
+@pytest.mark.parametrize("name", ANSWERS["runs"])
+def test_a_stored_run_acts_the_same_and_resumes(stored, name):
+    assert cases.fleet_sizes(name) == ANSWERS["runs"][name]["fleet_sizes"]
+    before = json.loads(Path(name, "summary.json").read_text())
+    after = stored.summary("train", f"resume={name}", f"train.total_steps={2 * before['steps']}")
+    assert before.keys() <= after.keys()
+    assert cases.weight_sums("run") == pytest.approx(ANSWERS["runs"][name]["resumed_weights"], rel=1e-4)
+
+
+@pytest.mark.parametrize("name", cases.EXPORTED)
+def test_a_stored_run_exports_the_same_function(stored, name):
+    assert stored("export", f"run={name}", "out=new.onnx").code == 0
+    old, new = map(onnxruntime.InferenceSession, (f"{name}/policy.onnx", "new.onnx"))
+    assert old.get_modelmeta().custom_metadata_map.items() <= new.get_modelmeta().custom_metadata_map.items()
+    generator = torch.Generator().manual_seed(0)
+    inputs = {
+        each.name: torch.randint(1, 20, (64, *each.shape[1:]), generator=generator).float().numpy()
+        for each in old.get_inputs()
+    }
+    torch.testing.assert_close(new.run(None, inputs), old.run(None, inputs))
+
+
+@pytest.mark.parametrize("name", ANSWERS["rewards_after_env_state"])
+def test_a_stored_env_state_continues(stored, name):
+    env = cases.make_env(name)
+    env.load_state_dict(torch.load(f"{name}/env.pt"))
+    rewards = [env.step(-torch.ones(4))[1].tolist() for _ in range(30)]
+    torch.testing.assert_close(rewards, ANSWERS["rewards_after_env_state"][name])
+
+
+def test_a_stored_demonstration_file_trains_the_same_policy(stored):
+    stored.summary(*cases.train_arguments("bc"))
+    assert cases.weight_sums("run") == pytest.approx(cases.weight_sums("bc"), rel=1e-4)
