@@ -13,8 +13,8 @@ from benchmarks.peer_agents import SETTINGS, run_peer
 from benchmarks.timing import machine
 from gpusim.agents.learner import Task
 from gpusim.config import compose
-from gpusim.evaluation.problem import Problem
-from gpusim.evaluation.rollout import rollout
+from gpusim.evaluation.problem import Problem, build_problem
+from gpusim.evaluation.rollout import RETURNS, rollout
 from gpusim.optimum.exact import solve
 from gpusim.policy import Policy
 from gpusim.training.loop import Training
@@ -31,7 +31,7 @@ class Referee:
 
     def __init__(self, problem: Problem, goal: float, limit_s: float) -> None:
         self.scenario, self.goal, self.limit_s = problem.validation.first(1024), goal, limit_s
-        self.optimum = self._mean_return(solve(problem.model, problem.runtime.device))  # on the same arrivals
+        self.optimum = self._mean_return(solve(problem.spec, problem.runtime.device))  # on the same arrivals
         self.curve: Curve = []
         self._started: float | None = None
 
@@ -45,7 +45,7 @@ class Referee:
         return self.curve[-1][0] < self.limit_s and math.isinf(seconds_to(self.goal, self.curve))
 
     def _mean_return(self, policy: Policy) -> float:
-        return float(rollout(self.scenario, policy, details=False).totals["return"].mean())
+        return float(rollout(self.scenario, policy, RETURNS).totals["return"].mean())
 
 
 def seconds_to(share: float, curve: Curve) -> float:
@@ -58,14 +58,14 @@ def seconds_to(share: float, curve: Curve) -> float:
 
 def race(name: str, seed: int, goal: float, limit_s: float, choice: int | None = None) -> Curve:
     agent = name if name in OURS else "sac" if "sac" in name else "dqn"
-    problem = Problem.of(compose(["env=medium", f"agent={agent}", f"seed={seed}", "device=cpu", "compile=false"]))
+    problem = build_problem(compose(["env=medium", f"agent={agent}", f"seed={seed}", "device=cpu", "compile=false"]))
     referee = Referee(problem, goal, limit_s)
     if name in OURS:
         training = Training(problem)
         while referee(training.learner.policy):
             training.advance()
     else:
-        task = Task.of(problem.make_env(problem.runtime), problem.settings.agent, problem.runtime, seed)
+        task = Task.of(problem.make_env(), problem.settings.agent, problem.runtime, seed)
         run_peer(name, task, SETTINGS[name][CHOSEN[name] if choice is None else choice], referee)
     return referee.curve
 

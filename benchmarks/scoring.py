@@ -15,9 +15,9 @@ from benchmarks.timing import Clock, Rates
 from gpusim import Evaluator, make_evaluator
 from gpusim.autoscalers import catalogue
 from gpusim.config import compose
-from gpusim.evaluation.problem import Problem
+from gpusim.evaluation.problem import build_problem
 from gpusim.settings.rules import HpaSettings
-from gpusim.sim.observation import Observation
+from gpusim.sim.service import Observation
 from tests.autoscalers.scalar import ScalarHpa
 from tests.event_simulation import simulate
 from tests.fleet_cases import write_jobs
@@ -62,18 +62,18 @@ def hpa_settings(clock: Clock, azure_trace: Path) -> Rates:
     jobs = (times, durations, np.ones(len(times)))
     overrides = ["env=inference", f"device={clock.device}", "split=all", "compile=true"]
     with tempfile.TemporaryDirectory() as folder:
-        problem = Problem.of(compose([*overrides, f"workload.path={write_jobs(Path(folder, 'jobs.csv'), jobs)}"]), True)
-    params = problem.model.params
+        problem = build_problem(compose([*overrides, f"workload.path={write_jobs(Path(folder, 'jobs.csv'), jobs)}"]))
+    params = problem.spec.params
     base = catalogue.resolve(HpaSettings(), params)
     rules = [
         dataclasses.replace(base, metric=dataclasses.replace(base.metric, target=float(target)))
         for target in np.linspace(0.3, 0.95, SETTINGS) * SLOTS
     ]
-    score = partial(Evaluator(problem.scored, None).figures, catalogue.build(rules, params, clock.device), SETTINGS)
+    score = partial(Evaluator(problem.scored).figures, catalogue.build(rules, params, clock.device), SETTINGS)
     middle, requests = SETTINGS // 2, list(zip(*(column.tolist() for column in jobs), strict=True))
 
     def events() -> tuple[float, np.ndarray]:
-        opening = int(np.ceil(problem.scored.offered_work[:16].mean() / SLOTS / 0.8))
+        opening = int(np.ceil(durations[times < 16 * STEP_S].sum() / (16 * STEP_S) / SLOTS / 0.8))
         sizes = [opening] * problem.scored.steps
         return simulate("inference", requests, sizes, STEP_S, COLD_START_S, SLOTS, ScalarHpa(rules[middle], STEP_S))
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from gpusim.agents.baseline import LinearFeatureBaseline, calculate_gae_advantages
     from gpusim.agents.dqn import DQN
+    from gpusim.api import compare, make_env, make_evaluator, make_policy, read_trace, train, tune
     from gpusim.buffer import ReplayBuffer
-    from gpusim.config.factories import make_env, make_evaluator
     from gpusim.errors import GpusimError
     from gpusim.evaluation.evaluator import Evaluator
     from gpusim.exploration import GaussianNoise, WarmUpSampling
@@ -28,9 +28,14 @@ __all__ = [
     "ReplayBuffer",
     "WarmUpSampling",
     "calculate_gae_advantages",
+    "compare",
     "load_policy",
     "make_env",
     "make_evaluator",
+    "make_policy",
+    "read_trace",
+    "train",
+    "tune",
 ]
 
 _HOMES = {
@@ -44,8 +49,7 @@ _HOMES = {
     "WarmUpSampling": "exploration",
     "calculate_gae_advantages": "agents.baseline",
     "load_policy": "policy.learned",
-    "make_env": "config.factories",
-    "make_evaluator": "config.factories",
+    **dict.fromkeys(("compare", "make_env", "make_evaluator", "make_policy", "read_trace", "train", "tune"), "api"),
 }
 
 

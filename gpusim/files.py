@@ -10,10 +10,11 @@ from typing import IO, Any
 import torch
 
 from gpusim.errors import GpusimError
+from gpusim.migrations import checkpoint_from_v1
 
 CHECKPOINT = "checkpoint.pt"
 CHECKPOINT_FORMAT = "gpusim-checkpoint"
-CHECKPOINT_VERSION = 1
+CHECKPOINT_VERSION = 2
 
 
 @contextmanager
@@ -35,7 +36,7 @@ def write_text(path: Path, text: str) -> None:
         file.write(text.encode())
 
 
-def check_version(path: Path, found: Any, supported: int) -> None:
+def check_version(path: Path | str, found: Any, supported: int) -> None:
     if not isinstance(found, int) or not 1 <= found <= supported:
         raise GpusimError(f"{path} has format version {found}, and this gpusim reads up to {supported}; upgrade gpusim")
 
@@ -65,4 +66,4 @@ def load_checkpoint(run: str | Path) -> dict[str, Any]:
     if not isinstance(contents, dict) or contents.get("format") != CHECKPOINT_FORMAT:
         raise GpusimError(f"{path} is not a gpusim checkpoint; give the folder that `gpusim train` wrote")
     check_version(path, contents.get("version"), CHECKPOINT_VERSION)
-    return contents
+    return checkpoint_from_v1(contents) if contents["version"] == 1 else contents

@@ -78,6 +78,6 @@ class Adam(nn.Module):
 
 
 @torch.no_grad()
-def follow(target: nn.Module, source: nn.Module, rate: float) -> None:
+def polyak_update(target: nn.Module, source: nn.Module, rate: float) -> None:
     """Move a target network's weights towards the source's."""
     torch._foreach_lerp_(list(target.parameters()), list(source.parameters()), rate)

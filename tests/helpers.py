@@ -1,11 +1,15 @@
+import torch
+
+from gpusim.autoscalers.simple import QueueRule, Static
 from gpusim.config import compose
-from gpusim.evaluation.problem import Problem
+from gpusim.evaluation.problem import build_problem
+from gpusim.policy.rule import RulePolicy
 from gpusim.training.loop import Training
 
 
 def problem(*overrides):
     """Eager and on the CPU, unless the overrides say otherwise."""
-    return Problem.of(compose(["device=cpu", "compile=false", *overrides]), quiet=True)
+    return build_problem(compose(["device=cpu", "compile=false", *overrides]))
 
 
 def trained(*overrides):
@@ -13,3 +17,12 @@ def trained(*overrides):
     while training.share_done < 1:
         training.advance()
     return training
+
+
+def static(gpus):
+    """`gpus` is a number, or a tensor [candidates, 1]."""
+    return RulePolicy(Static(), torch.as_tensor(gpus))
+
+
+def queue_rule(extra_gpus, slots=1):
+    return RulePolicy(QueueRule(slots), torch.as_tensor(extra_gpus))

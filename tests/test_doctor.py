@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from gpusim.agents.dqn import DQNAgent
-from gpusim.cli import doctor
+from gpusim.experiments import doctor
 from gpusim.networks import Adam
 from gpusim.policy.cnn import HistoryCNN
 

@@ -34,7 +34,7 @@ class NoTensorsFromTheHost(TorchFunctionMode):
 
 def learner_on(device, *overrides):
     built = problem(f"device={device}", "env.num_envs=8", "buffer.capacity=4", "agent.n_steps=3", *overrides)
-    env = built.make_env(built.runtime)
+    env = built.make_env()
     return env, build_learner(Task.of(env, built.settings.agent, built.runtime, 0), built.settings)
 
 
@@ -61,20 +61,16 @@ def test_step_add_sample_and_update_stay_on_the_device(overrides):
 
 def test_back_propagation_through_the_fluid_stays_on_the_device():
     built = problem("env=inference", "device=meta", "env.num_envs=8", "env.cold_start_s=15", "agent.window=1")
-    learner = build_learner(
-        Task.of(built.make_env(built.runtime), built.settings.agent, built.runtime, 0), built.settings
-    )
+    learner = build_learner(Task.of(built.make_env(), built.settings.agent, built.runtime, 0), built.settings)
     with NoTensorsFromTheHost(), OnlyOnDevice():
         assert learner.advance(0.5) == 8 * 16
 
 
 @pytest.mark.parametrize("system", SYSTEMS)
-def test_autoscalers_stay_on_the_device(system, monkeypatch):
+def test_autoscalers_stay_on_the_device(system):
     built = problem("env=inference", "device=meta", "env.num_envs=8", "env.step_s=5")
-    env, rng = built.make_env(built.runtime), random.Random(0)
-    with monkeypatch.context() as patch:  # set-up reads the longest window from the device
-        patch.setattr(torch.Tensor, "__int__", lambda _: 9)
-        policy = build([random_settings(system, rng) for _ in range(8)], built.model.params, env.device, (8,))
+    env, rng = built.make_env(), random.Random(0)
+    policy = build([random_settings(system, rng) for _ in range(8)], built.spec.params, env.device, shape=(8,))
     obs = env.reset()
     with NoTensorsFromTheHost(), OnlyOnDevice():
         for _ in range(2):

@@ -14,14 +14,14 @@ from tests.helpers import problem
 @pytest.mark.parametrize(("preset", "value"), [("easy", 174.542), ("medium", 628.676), ("hard", 464.630)])
 def test_presets_and_their_simulated_means(preset, value, device):
     built = problem(f"env={preset}", f"device={device}", "eval.episodes=8192")
-    optimum = solve(built.model, built.runtime.device)
+    optimum = solve(built.spec, built.runtime.device)
     assert optimum.value == pytest.approx(value, abs=5e-4)
     figures = score(built.scored, optimum).figures
     assert abs(figures["return_mean"] - value) < 1.7 * figures["return_ci95"]
 
 
 def test_a_limit_on_gpus_binds_only_when_it_is_low():
-    values = [solve(problem("env=hard", f"env.max_gpus={limit}").model, "cpu").value for limit in (32, 64)]
+    values = [solve(problem("env=hard", f"env.max_gpus={limit}").spec, "cpu").value for limit in (32, 64)]
     assert values[0] < 464.629 < values[1] < 464.631
 
 
@@ -65,12 +65,12 @@ def test_matches_brute_force(steps, budget, rate, revenue, price, penalty, limit
     values = (steps, budget, rate, revenue, price, penalty, limits[0], limits[1] or "null")
     built = problem(*(f"env.{key}={value}" for key, value in zip(keys, values, strict=True)))
     expected = brute_force(steps, budget, rate, revenue, price, penalty, range(limits[0], (limits[1] or 15) + 1))
-    assert solve(built.model, "cpu").value == pytest.approx(expected, abs=1e-6)
+    assert solve(built.spec, "cpu").value == pytest.approx(expected, abs=1e-6)
 
 
 def test_a_queue_that_is_never_worth_serving_has_a_closed_form():
     built = problem("env.job_revenue=0", "env.wait_step_penalty=0.001", "env.max_steps=300", "env.initial_budget=1e9")
-    assert solve(built.model, "cpu").value == pytest.approx(-0.001 * 5 * 300 * 301 / 2)
+    assert solve(built.spec, "cpu").value == pytest.approx(-0.001 * 5 * 300 * 301 / 2)
 
 
 @pytest.mark.parametrize(
@@ -86,4 +86,4 @@ def test_a_queue_that_is_never_worth_serving_has_a_closed_form():
 )
 def test_says_when_there_is_no_exact_solution(override, reason):
     with pytest.raises(NoExactSolution, match=reason):
-        solve(problem(override).model, "cpu")
+        solve(problem(override).spec, "cpu")

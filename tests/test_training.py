@@ -143,7 +143,7 @@ def test_bad_checkpoints(cli):
     for saved, message in (
         ({"model": torch.ones(1)}, "not a gpusim"),
         (RunsCode(), "not a gpusim"),
-        (contents | {"version": 2}, "upgrade"),
+        (contents | {"version": 99}, "upgrade"),
     ):
         torch.save(saved, path)
         assert message in cli.error("train", "resume=run")
@@ -184,7 +184,7 @@ def test_without_a_compiler_it_says_so_once_and_runs_eagerly(monkeypatch, caplog
     monkeypatch.setenv("CXX", "no-such-compiler")
     has_compiler.cache_clear()
     runtime = Runtime("cpu", compile=True)
-    assert [runtime.unit(torch.compiler.is_compiling)() for _ in range(2)] == [False, False]
+    assert [runtime.compile_fn(torch.compiler.is_compiling)() for _ in range(2)] == [False, False]
     has_compiler.cache_clear()
     assert len(caplog.records) == 1
 

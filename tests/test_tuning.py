@@ -56,12 +56,21 @@ def test_tuning_chooses_on_the_fit_days_and_admits_a_miss_on_the_test_days(cli):
     assert "met the objective on the fit days" in summary["verdict"][-1]
 
 
-def test_a_current_policy_that_tuning_cannot_beat_is_kept(cli):
-    Path("now.yaml").write_text("kind: Deployment\nspec: {replicas: 7}")
-    summary = cli.summary(
-        "tune", *QUICK, write_load([100] * 5 + [40] * 5), "slo.p95_wait_s=5", "policies=[static]", "current=now.yaml"
-    )
-    assert summary["verdict"][0].startswith("Keep your current policy")
+@pytest.mark.parametrize(
+    ("fit_rate", "test_rate", "policy", "verdict"),
+    [
+        (100, 100, "current", "Keep your current policy"),
+        (100, 200, "current", "The cheapest choice on the fit days is your current policy, but it misses"),
+        (150, 100, "static_tuned", "Run static"),  # only hindsight would keep the current policy
+    ],
+)
+def test_the_fit_days_alone_decide_whether_the_current_policy_is_kept(cli, fit_rate, test_rate, policy, verdict):
+    Path("now.yaml").write_text("kind: Deployment\nspec: {replicas: 13}")  # the least for 100 requests a second
+    load = write_load([fit_rate] * 7 + [test_rate] * 3)
+    summary = cli.summary("tune", *QUICK, load, "slo.p95_wait_s=5", "policies=[static]", "current=now.yaml")
+    recommended = summary["recommended"]
+    assert (recommended["policy"], summary["verdict"][0][: len(verdict)]) == (policy, verdict)
+    assert Path("run", recommended["file"]).read_text() == recommended["yaml"]
 
 
 def test_an_objective_out_of_reach_shows_the_nearest(cli):
@@ -74,19 +83,20 @@ def test_an_objective_out_of_reach_shows_the_nearest(cli):
 
 
 def test_the_grid_search_finds_what_trying_every_size_finds():
-    fit = problem(
+    built = problem(
         "env=inference", "workload=steps", "workload.days=0.04", "workload.every_s=600", "env.job_arrival_rate=300"
-    ).fit
+    )
+    fit = built.fit
     sizes = range(30, 65)
     returns = [
         score(fit, build([StaticSettings(gpus=size)], fit.params, "cpu")).figures["return_mean"] for size in sizes
     ]
-    assert tune(fit, StaticSettings(), 32, None, 0).rule.gpus == sizes[returns.index(max(returns))]
+    assert tune(built, StaticSettings()).rule.gpus == sizes[returns.index(max(returns))]
 
 
 def test_windows_side_by_side_total_what_the_whole_span_does():
     built = problem("env=inference", "workload.days=1", "workload.test_days=0.5", "env.step_s=60", "eval.draws=1")
-    whole, windows = built.scored, built.quick("test")
+    whole, windows = built.scored, built.sample("test")
     costs = [
         score(each, build([PredictiveSettings(min_gpus=1)], each.params, "cpu")).figures for each in (whole, windows)
     ]

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from gpusim.adapters import FEATURE_LIMIT
-from gpusim.config.factories import make_env
+from gpusim.api import make_env
 from gpusim.errors import GpusimError, needs_extra
 from gpusim.policy.codec import Codec
 from gpusim.workloads.shapes import Shape
@@ -40,7 +40,7 @@ class GymVectorEnv(VectorEnv):
         if render_mode is not None:
             raise GpusimError("a cluster has nothing to draw; remove render_mode")
         self.num_envs, self._env = num_envs, make_env(name, num_envs, device, overrides=overrides, workload=workload)
-        self._codec, self._obs = Codec.of(self._env.model.params), self._env.get_observations()
+        self._codec, self._obs = Codec.of(self._env.model), self._env.get_observations()
         self.single_observation_space = Box(-FEATURE_LIMIT, FEATURE_LIMIT, self._obs["policy"].shape[1:])
         self.single_action_space = Box(-1.0, 1.0, (1,))
         self.observation_space = batch_space(self.single_observation_space, num_envs)

@@ -23,7 +23,7 @@ class TorchRLEnv(EnvBase):
     def __init__(self, env: ClusterEnv) -> None:
         count, device = env.num_envs, env.device
         super().__init__(device=device, batch_size=torch.Size([count]))
-        self._clusters, self._codec, self._obs = env, Codec.of(env.model.params), env.get_observations()
+        self._clusters, self._codec, self._obs = env, Codec.of(env.model), env.get_observations()
         specs = {name: Unbounded(each.shape, device, each.dtype) for name, each in self._obs.exclude("policy").items()}
         specs["observation"] = Bounded(-FEATURE_LIMIT, FEATURE_LIMIT, self._obs["policy"].shape, device)
         self.observation_spec = Composite(specs, shape=(count,), device=device)

@@ -68,8 +68,8 @@ def calculate_gae_advantages(
     baseline = LinearFeatureBaseline()
     baseline.fit(obs, time_steps, returns, is_whole)
     values = torch.where(is_whole, baseline.predict(obs, time_steps), 0.0)
-    surprises = rewards + discount * values.roll(-1, -2) * (goes_on & is_whole) - values
-    return _sum_backwards(surprises, goes_on.double() * (discount * gae_lambda)), returns
+    td_errors = rewards + discount * values.roll(-1, -2) * (goes_on & is_whole) - values
+    return _sum_backwards(td_errors, goes_on.double() * (discount * gae_lambda)), returns
 
 
 def in_whole_episode(dones: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ class BCLearner:
         example = {"policy": torch.zeros(clusters, task.num_features)}
         self.buffer = ReplayBuffer(clusters, steps, example, (1,), device, derive_seed(task.seed, "buffer"))
         demonstrations.add_to(self.buffer, task)
-        self._update = task.runtime.unit(self._gradient_step)
+        self._update = task.runtime.compile_fn(self._gradient_step)
         self._loss = torch.zeros((), device=device)
 
     def advance(self, progress: float) -> int:

@@ -11,14 +11,17 @@ from gpusim.errors import GpusimError
 from gpusim.networks import Adam
 from gpusim.policy.learned import Actor, Architecture, LearnedPolicy
 from gpusim.runtime.memory import require_memory
+from gpusim.runtime.scan import scan
+from gpusim.runtime.trees import from_named_tensors, map_tensors, named_tensors, tree_where
 from gpusim.settings.agent import BPTTSettings
-from gpusim.sim.observation import margin_gpus, observe
+from gpusim.sim.params import cost_unit
 from gpusim.sim.source import Source
-from gpusim.sim.state import State, initial_state, reset_where
+from gpusim.sim.state import State, initial_state, observe
 from gpusim.sim.step import step
-from gpusim.workloads.workload import Demand
+from gpusim.sim.view import headroom_unit
+from gpusim.workloads.demand import Arrivals, Cursor
 
-LARGEST_SLOPE = 3000.0  # in GPU-steps per margin; a feedback loop can blow up the gradient of a rare window
+MAX_ACTION_GRAD = 3000.0  # in GPU-steps per unit of headroom; a feedback loop can blow up the gradient of a rare window
 
 
 class BPTTLearner:
@@ -30,7 +33,7 @@ class BPTTLearner:
 
     def __init__(self, task: Task, settings: BPTTSettings) -> None:
         env = task.env
-        if env.model.params.requests is None:
+        if not env.model.params.service.differentiable:
             raise GpusimError("agent=bptt needs the fluid model of env=inference; for this env choose agent=dqn")
         self.task, self.settings = task, settings
         with seeded_weights(task.seed):
@@ -41,75 +44,70 @@ class BPTTLearner:
         self._trained = nn.ModuleList([self.actor, self.optimiser])
         self._source = Source(env.model, env.num_envs, task.runtime.generator(task.seed, "agent"), env.device)
         self._drawn = self._source.restart().drawn  # a fleet keeps its draw of the ranges for the whole run
-        if env.model.workload.is_random:  # a replayed log has only the load that it has
+        if env.model.demand.is_random:  # a replayed log has only the load that it has
             powers = torch.linspace(-1, 1, env.num_envs, dtype=torch.float64, device=env.device)
             rate = self._drawn.get("arrival_rate", env.model.params.arrival_rate)
             self._drawn["arrival_rate"] = rate * settings.load_spread**powers
-        self.params = env.model.params._replace(**self._drawn)  # type: ignore[arg-type]
-        self.state = self._opening()
-        self.steps = settings.window * max(self.params.cold_start, 4)
-        self.tail = settings.tail * max(self.params.cold_start, 4)
+        self.params = env.model.params.with_values(self._drawn)
+        self.state, self._cursor = self._new_episodes()
+        self.steps = settings.window * max(self.params.supply.cold_start, 4)
+        self.tail = settings.tail * max(self.params.supply.cold_start, 4)
         self.transitions = (self.steps + self.tail) * env.num_envs
-        held = self.transitions * (600 + 8 * self.params.cold_start)  # bytes that the backward pass keeps
+        held = self.transitions * (600 + 8 * self.params.supply.cold_start)  # bytes that the backward pass keeps
         require_memory(held, env.device, "agent=bptt", "lower env.num_envs, or raise env.step_s")
-        self._cost = torch.zeros((), device=env.device)
+        self._cost, self._cost_unit = torch.zeros((), device=env.device), cost_unit(env.model.params)
 
     def advance(self, progress: float) -> int:
         if self.params.has_budget:  # only money makes a fleet's life finite
-            self.state = reset_where(self.state.time_step >= self.params.max_steps, self._opening(), self.state)
-        demands = [
-            self._source.demand(self.state._replace(time_step=self.state.time_step + ahead), self._drawn)
-            for ahead in range(self.steps + self.tail)
-        ]
-        nudges = torch.zeros(len(demands), self.task.env.num_envs, 1, device=self._cost.device, requires_grad=True)
-        cost, features, state = self.window_cost(demands, nudges)
-        self.state, self._cost = _detached(state), cost.detach().mean() / len(demands)
+            has_ended = self.state.time_step >= self.params.max_steps
+            self.state, self._cursor = tree_where(has_ended, self._new_episodes(), (self.state, self._cursor))
+        steps = self.steps + self.tail
+        self._cursor, arrivals = scan(self._draw_step, self._cursor, None, range(steps))
+        action_offsets = torch.zeros(steps, self.task.env.num_envs, 1, device=self._cost.device, requires_grad=True)
+        cost, features, state = self.window_cost(arrivals, action_offsets)
+        self.state, self._cost = map_tensors(Tensor.detach, state), cost.detach().mean() / steps
 
-        # With the slope of the cost in each action known, the weights' gradient takes one pass over the whole window.
-        (slopes,) = torch.autograd.grad(cost.sum(), nudges)
-        slopes = slopes[: self.steps].clamp(-LARGEST_SLOPE, LARGEST_SLOPE)
-        slopes = slopes / (slopes.abs().mean() + 1e-8)  # or one fleet-wide shortage would stall Adam for most of a run
+        # With the cost's gradient in each action known, the weights' gradient takes one pass over the whole window.
+        (action_grads,) = torch.autograd.grad(cost.sum(), action_offsets)
+        action_grads = action_grads[: self.steps].clamp(-MAX_ACTION_GRAD, MAX_ACTION_GRAD)
+        # Without normalising, one fleet-wide shortage would stall Adam for most of a run.
+        action_grads = action_grads / (action_grads.abs().mean() + 1e-8)
         unsquashed = self.actor.network(features[: self.steps])
         self.optimiser.scale_rate(learning_rate_share(self.settings, progress))
-        self.optimiser.minimise((unsquashed.tanh() * slopes + SATURATION_PENALTY * unsquashed.square()).mean())
+        self.optimiser.minimise((unsquashed.tanh() * action_grads + SATURATION_PENALTY * unsquashed.square()).mean())
         return self.transitions
 
-    def window_cost(self, demands: list[Demand], nudges: Tensor) -> tuple[Tensor, Tensor, State]:
-        """nudges [steps, fleets, 1] are added to the actions -> cost [fleets], features [steps, fleets, F], state."""
+    def window_cost(self, arrivals: Arrivals, action_offsets: Tensor) -> tuple[Tensor, Tensor, State]:
+        """action_offsets [steps, fleets, 1] -> cost [fleets], features [steps, fleets, F], and the final state."""
         self._frozen.load_state_dict(self.actor.state_dict())
-        state, seen = self.state, []
-        for demand, nudge in zip(demands, nudges.unbind(), strict=True):
-            state, features = self._differentiable_step(state, demand, nudge)
-            seen.append(features)
+        state, features = scan(self._differentiable_step, self.state, None, (arrivals, action_offsets))
         assert self.state.load_averages is not None
-        # One unit for the run, not one a fleet: a dollar at the peak counts as much as a dollar at night.
-        unit = self.task.shape_reward.unit * margin_gpus(self.state.load_averages[0]).mean()
-        return (self.state.total_reward - state.total_reward) / unit, torch.stack(seen), state
+        # All fleets share one unit, so that money at the peak counts as much as money at night.
+        unit = self._cost_unit * headroom_unit(self.state.load_averages[0]).mean()
+        return (self.state.total_reward - state.total_reward) / unit, features, state
 
-    def _differentiable_step(self, state: State, demand: Demand, nudge: Tensor) -> tuple[State, Tensor]:
-        obs = observe(self.params, state)
-        wanted = self.task.codec.wanted_gpus(obs, self._frozen(obs["policy"]) + nudge)
+    def _draw_step(self, cursor: Cursor, *_: object) -> tuple[Cursor, Arrivals]:
+        return self._source.next(cursor, self._drawn)
+
+    def _differentiable_step(self, state: State, _: None, inputs: tuple[Arrivals, Tensor]) -> tuple[State, Tensor]:
+        (arrivals, action_offset), obs = inputs, observe(self.params, state)
+        wanted = self.task.codec.wanted_gpus(obs, self._frozen(obs["policy"]) + action_offset)
         wanted = wanted + (wanted.round() - wanted).detach()  # whole GPUs, with the gradient of divisible ones
-        return step(self.params, state, wanted - state.active_gpus, demand)[0], obs["policy"].detach()
+        return step(self.params, state, wanted - obs["active_gpus"], arrivals)[0], obs["policy"].detach()
 
-    def _opening(self) -> State:
-        env = self.task.env
-        state = initial_state(self.params, (env.num_envs,), env.device, self._source.restart().opening)
-        ready_within = None if state.ready_within is None else state.ready_within.float()
-        return state._replace(active_gpus=state.active_gpus.float(), ready_within=ready_within)
+    def _new_episodes(self) -> tuple[State, Cursor]:
+        env, restart = self.task.env, self._source.restart()
+        state = initial_state(self.params, (env.num_envs,), env.device, restart.start)
+        return state._replace(supply=map_tensors(Tensor.float, state.supply)), restart.cursor
 
     def metrics(self) -> dict[str, Tensor]:
         return {"loss": self._cost, "learning_rate": self.optimiser.learning_rate}
 
     def state_dict(self) -> dict[str, Any]:
-        state = {name: value for name, value in self.state._asdict().items() if value is not None}
+        state = named_tensors((self.state, self._cursor))
         return {"trained": self._trained.state_dict(), "state": state, "source": self._source.state_dict()}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self._trained.load_state_dict(saved["trained"])
         self._source.load_state_dict(saved["source"])
-        self.state = State(**{name: value.to(self.task.env.device) for name, value in saved["state"].items()})
-
-
-def _detached(state: State) -> State:
-    return State(*(None if field is None else field.detach() for field in state))  # type: ignore[arg-type]
+        self.state, self._cursor = from_named_tensors(saved["state"], (self.state, self._cursor))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from gpusim.agents.off_policy import Batch
-from gpusim.networks import Adam, follow
+from gpusim.networks import Adam, polyak_update
 from gpusim.policy.cnn import network
 from gpusim.settings.agent import OffPolicySettings
 
@@ -32,7 +32,7 @@ class TwinCritics(nn.Module):
             target = batch.returns + batch.discounts * next_value
         loss = (self(batch.features, batch.actions) - target).square().mean()
         self.optimiser.minimise(loss)
-        follow(self.target, self.network, self.target_rate)
+        polyak_update(self.target, self.network, self.target_rate)
         return loss.detach()
 
 

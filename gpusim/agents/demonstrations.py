@@ -11,13 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpusim.agents.collect import collect
 from gpusim.agents.learner import Task
 from gpusim.buffer import ReplayBuffer
 from gpusim.errors import GpusimError, log
 from gpusim.files import atomic_write, check_version
 from gpusim.policy import Policy
 from gpusim.sim.env import ClusterEnv
-from gpusim.sim.observation import complete, features
+from gpusim.sim.params import Params
+from gpusim.sim.service import Observation
+from gpusim.sim.state import features
 
 VERSION = 1
 _OUTCOMES = ("rewards", "dones", "time_outs")
@@ -38,16 +41,15 @@ class Demonstrations:
 
     @classmethod
     def record(cls, env: ClusterEnv, policy: Policy, steps: int) -> "Demonstrations":
-        obs, rows = env.reset(), []
-        for _ in range(steps):
-            actions = policy(obs).reshape(-1).float().round()
-            next_obs, reward, done, extras = env.step(actions)
-            rows.append((obs, actions, extras["final_obs"], reward, done, extras["time_outs"]))
-            obs = next_obs
+        def act(obs: Observation) -> tuple[Tensor, Tensor]:
+            deltas = policy(obs).reshape(-1).float().round()
+            return deltas, deltas
+
+        env.reset()
+        obs, deltas, next_obs, *outcomes = collect(env, act, steps)
         env.raise_if_bad_input()
-        seen, deltas, final, *outcomes = (torch.stack(column) for column in zip(*rows, strict=True))
-        before, after = (dict(group.exclude("policy")) for group in (seen, final))  # type: ignore[attr-defined]
-        return cls(before, deltas, after, dict(zip(_OUTCOMES, outcomes, strict=True)))
+        del obs["policy"], next_obs["policy"]  # a file holds measurements, from which any release can derive features
+        return cls(obs, deltas, next_obs, dict(zip(_OUTCOMES, outcomes, strict=True)))
 
     def save(self, path: Path) -> None:
         tensors = {"actions": self.actions, **self.outcomes, **self.obs}
@@ -81,7 +83,7 @@ class Demonstrations:
             }
             if prefix and not given:
                 return {}
-            obs = complete(env.model.params, given)
+            obs = _complete(env.model.params, given)
             if missing := [prefix + key for key in example if key not in obs]:
                 raise GpusimError(f"{path} lacks {', '.join(missing)}; add them, or use the env it was recorded on")
             return {key: obs[key].to(like.dtype) for key, like in example.items()}
@@ -111,6 +113,14 @@ class Demonstrations:
             rewards = recut(task.shape_reward(self.obs, self.outcomes["rewards"], self.next_obs))
         obs = {"policy": recut(features(params, self.obs))}
         buffer.add_bulk(obs, recut(actions.clamp(-1, 1)), next_obs, rewards, recut(dones), time_outs=recut(time_outs))
+
+
+def _complete(params: Params, logged: dict[str, Tensor]) -> dict[str, Tensor]:
+    if not {"queue_size", "incoming_jobs"} <= set(logged):
+        return logged
+    if not params.has_budget:
+        logged = {"current_budget": torch.full_like(logged["queue_size"], torch.inf)} | logged
+    return params.view.complete(params, logged)
 
 
 def _read_arrays(path: Path) -> dict[str, np.ndarray]:

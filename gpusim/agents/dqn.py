@@ -11,7 +11,7 @@ from gpusim.agents.learner import between, seeded_weights
 from gpusim.agents.off_policy import Batch, OffPolicyAgent
 from gpusim.buffer import ReplayBuffer
 from gpusim.errors import GpusimError
-from gpusim.networks import Adam, follow
+from gpusim.networks import Adam, polyak_update
 from gpusim.policy.learned import Actor, Architecture
 from gpusim.runtime import Runtime, derive_seed
 from gpusim.settings.agent import DQNSettings
@@ -26,7 +26,7 @@ class DQNAgent(OffPolicyAgent):
             self.actor = Actor(architecture).to(runtime.device)
         self.target = copy.deepcopy(self.actor).requires_grad_(False)
         self.optimiser = Adam(self.actor.parameters(), settings.learning_rate)
-        self._update = runtime.unit(self._gradient_step)
+        self._update = runtime.compile_fn(self._gradient_step)
 
     @property
     def deployed(self) -> Actor:
@@ -52,7 +52,7 @@ class DQNAgent(OffPolicyAgent):
         value = _value_of(self.actor.network(batch.features), self.actor.level_of(batch.actions))
         loss = functional.mse_loss(value, target)
         self.optimiser.minimise(loss)
-        follow(self.target, self.actor, self.settings.target_rate)
+        polyak_update(self.target, self.actor, self.settings.target_rate)
         return loss.detach()
 
 

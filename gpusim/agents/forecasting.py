@@ -10,10 +10,11 @@ from gpusim.agents.learner import Task
 from gpusim.networks import Adam
 from gpusim.policy.cnn import FORECASTS, HistoryCNN
 from gpusim.policy.history import STEPS, History, recent_load, view, with_view
-from gpusim.sim.observation import Observation, margin_gpus, soften
+from gpusim.sim.service import Observation
+from gpusim.sim.view import headroom_unit, symlog
 
 HORIZON = 24  # steps
-TURN = 0.1  # in margins: how far a peak stands above both ends of the horizon
+TURN = 0.1  # in units of headroom: how far a peak stands above both ends of the horizon
 RATE_SHARE = 0.25  # of the agent's learning rate: the forecasts shape the encoder, and must not overrule its task
 
 
@@ -22,18 +23,18 @@ class Forecaster(nn.Module):
 
     def __init__(self, task: Task, cnn: HistoryCNN, learning_rate: float) -> None:
         super().__init__()
-        self._history, self._slots, self._num_features = History(STEPS + HORIZON), task.codec.slots, task.num_features
+        self._history, self._anchor, self._num_features = History(STEPS + HORIZON), task.codec.anchor, task.num_features
         self._read = cnn.read  # not a submodule: the agent saves the weights
         weights = [weight for part in (cnn.convolutions, cnn.embed, cnn.auxiliary) for weight in part.parameters()]
         self.optimiser = Adam(weights, learning_rate * RATE_SHARE)
 
     def follow(self, obs: Observation) -> Tensor:
         """-> the network's input for `obs`."""
-        return with_view(self._history.follow(obs, self._slots), obs["policy"])
+        return with_view(self._history.follow(obs, self._anchor), obs["policy"])
 
     def peek(self, final_obs: Observation) -> Tensor:
         """The same, for an observation that a reset may replace."""
-        return with_view(self._history.after(final_obs, self._slots), final_obs["policy"])
+        return with_view(self._history.after(final_obs, self._anchor), final_obs["policy"])
 
     def fit(self) -> Tensor:
         """One gradient step on every cluster whose episode is older than the horizon. Returns the loss."""
@@ -58,7 +59,7 @@ class Forecaster(nn.Module):
 def hindsight(history: Tensor) -> tuple[Tensor, Tensor]:
     """What the last `HORIZON` steps of [N, steps, channels] brought: load [N, FORECASTS], and (peak, trough) [N, 2]."""
     level = recent_load(history[:, :-HORIZON])[:, None]
-    change = (history[:, -HORIZON:, 0].unflatten(1, (FORECASTS, -1)).mean(2) - level) / margin_gpus(level)
+    change = (history[:, -HORIZON:, 0].unflatten(1, (FORECASTS, -1)).mean(2) - level) / headroom_unit(level)
     inner, last = change[:, :-1], change[:, -1]
     turns = [inner.amax(1) > last.clamp_min(0) + TURN, inner.amin(1) < last.clamp_max(0) - TURN]
-    return soften(change), torch.stack(turns, 1).float()
+    return symlog(change), torch.stack(turns, 1).float()

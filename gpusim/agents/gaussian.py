@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from gpusim.agents.baseline import calculate_gae_advantages, in_whole_episode
+from gpusim.agents.collect import Transitions, collect
 from gpusim.agents.learner import Task, seeded_weights
 from gpusim.policy.learned import Actor, Architecture
 from gpusim.settings.agent import MBMPOSettings, PGSettings
-from gpusim.sim.observation import Observation
+from gpusim.sim.service import Observation
 
 
 class GaussianPolicy(nn.Module):
@@ -41,24 +41,13 @@ def standard_advantages(features: Tensor, rewards: Tensor, dones: Tensor, discou
     return (centred / ((centred.square().sum((-2, -1), keepdim=True) / count).sqrt() + 1e-8)).float()
 
 
-class Episodes(NamedTuple):
-    """Each [steps, envs, ...]. Every env starts an episode at step 0, and ends at least one."""
+def collect_episodes(task: Task, act: Callable[[Tensor], Tensor]) -> Transitions:
+    """With shaped rewards. Every env starts an episode at step 0, and ends at least one."""
 
-    obs: Observation
-    actions: Tensor
-    next_obs: Observation
-    rewards: Tensor  # shaped
-    dones: Tensor
-
-
-@torch.no_grad()
-def collect(task: Task, act: Callable[[Tensor], Tensor]) -> Episodes:
-    env, steps = task.env, []
-    obs = env.get_observations()
-    for _ in range(env.max_episode_length):
+    def act_on_features(obs: Observation) -> tuple[Tensor, Tensor]:
         actions = act(obs["policy"])
-        next_obs, reward, done, extras = env.step(task.codec.decode(obs, actions))
-        steps.append((obs, actions, extras["final_obs"], task.shape_reward(obs, reward, extras["final_obs"]), done))
-        obs = next_obs
-    env.reset()  # the next batch starts at the start of an episode too
-    return Episodes(*(torch.stack(column) for column in zip(*steps, strict=True)))  # type: ignore[arg-type]
+        return actions, task.codec.decode(obs, actions)
+
+    steps = collect(task.env, act_on_features, task.env.max_episode_length)
+    task.env.reset()  # the next batch starts at the start of an episode too
+    return steps._replace(rewards=task.shape_reward(steps.obs, steps.rewards, steps.next_obs))

@@ -8,12 +8,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from gpusim.agents.shaping import RewardShaping
 from gpusim.policy.codec import Codec
 from gpusim.policy.learned import LearnedPolicy
 from gpusim.runtime import Runtime, derive_seed
 from gpusim.settings.agent import LearnerSettings
 from gpusim.sim.env import ClusterEnv
+from gpusim.sim.view import Shaping
 
 RUN = 10**9  # exploration counts in billionths of the run, whether steps or seconds measure it
 SATURATION_PENALTY = 1e-3  # a saturated tanh passes no gradient, and would never recover
@@ -39,7 +39,7 @@ class Task:
 
     env: ClusterEnv
     codec: Codec
-    shape_reward: RewardShaping
+    shape_reward: Shaping  # for learning only: every reported figure uses the env's own reward
     discount: float
     num_features: int
     runtime: Runtime
@@ -48,10 +48,11 @@ class Task:
     @classmethod
     def of(cls, env: ClusterEnv, settings: LearnerSettings, runtime: Runtime, seed: int) -> "Task":
         params = env.model.params
-        horizon = 20 + 2 * params.cold_start  # a decision shows its worth within a couple of cold starts
+        horizon = 20 + 2 * params.supply.cold_start  # a decision shows its worth within a couple of cold starts
         discount = 1 - 1 / horizon if settings.discount is None else settings.discount
         num_features = env.get_observations()["policy"].shape[-1]
-        return cls(env, Codec.of(params, settings.reach), RewardShaping(params), discount, num_features, runtime, seed)
+        codec, shaping = Codec.of(env.model, settings.reach), params.view.shaping(params)
+        return cls(env, codec, shaping, discount, num_features, runtime, seed)
 
 
 def between(start: float, end: float, progress: float) -> float:

@@ -39,7 +39,7 @@ class OffPolicyAgent(nn.Module, ABC):
         self.generator = runtime.generator(seed, "agent")
         self.updates = 0
         self.forecaster: Forecaster | None = None
-        self.act = runtime.unit(self._act)
+        self.act = runtime.compile_fn(self._act)
 
     @property
     def deployed(self) -> Actor:
@@ -96,7 +96,10 @@ class OffPolicyLearner:
         self.policy = LearnedPolicy(agent.deployed, task.codec)
         env = task.env
         self._obs = env.get_observations()
-        self._decode, self._shape = task.runtime.unit(task.codec.decode), task.runtime.unit(task.shape_reward)
+        self._decode, self._shape = (
+            task.runtime.compile_fn(task.codec.decode),
+            task.runtime.compile_fn(task.shape_reward),
+        )
         self._losses = {"loss": torch.zeros((), device=env.device)}
         inputs = self._obs["policy"]
         if isinstance(agent.actor.network, HistoryCNN):

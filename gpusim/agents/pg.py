@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from gpusim.agents.baseline import in_whole_episode
-from gpusim.agents.gaussian import GaussianPolicy, collect, log_probability, standard_advantages
+from gpusim.agents.gaussian import GaussianPolicy, collect_episodes, log_probability, standard_advantages
 from gpusim.agents.learner import Task, learning_rate_share
 from gpusim.exploration import normal_around
 from gpusim.networks import Adam
@@ -24,7 +24,7 @@ class PGLearner:
         self._loss = torch.zeros((), device=task.env.device)
 
     def advance(self, progress: float) -> int:
-        obs, actions, _, rewards, dones = collect(self.task, self._sample)
+        obs, actions, _, rewards, dones, _ = collect_episodes(self.task, self._sample)
         features = obs["policy"]
         advantages = standard_advantages(features, rewards, dones, self.task.discount, self.settings.gae_lambda)
         loss = -(log_probability(actions, *self.gaussian(features)) * advantages).sum() / in_whole_episode(dones).sum()

@@ -10,7 +10,7 @@ from gpusim.agents.critics import TwinCritics
 from gpusim.agents.learner import RUN, SATURATION_PENALTY, seeded_weights
 from gpusim.agents.off_policy import Batch, OffPolicyAgent
 from gpusim.exploration import GaussianNoise
-from gpusim.networks import Adam, follow
+from gpusim.networks import Adam, polyak_update
 from gpusim.policy.learned import Actor, Architecture
 from gpusim.runtime import Runtime
 from gpusim.settings.agent import TD3Settings
@@ -36,7 +36,10 @@ class TD3Agent(OffPolicyAgent):
             scale_schedule=[(share * RUN, scale) for share, scale in settings.scale_schedule or ()],
             generator=self.generator,
         )
-        self._update_critics, self._update_both = runtime.unit(self._critic_step), runtime.unit(self._full_step)
+        self._update_critics, self._update_both = (
+            runtime.compile_fn(self._critic_step),
+            runtime.compile_fn(self._full_step),
+        )
 
     def explore(self, features: Tensor, progress: float) -> Tensor:
         return self.exploration(self.act(features), timestep=round(progress * RUN))[0]
@@ -55,7 +58,7 @@ class TD3Agent(OffPolicyAgent):
         unsquashed = self.actor.network(batch.features)
         value = self.critics(batch.features, unsquashed.tanh()).mean()
         self.optimiser.minimise(SATURATION_PENALTY * unsquashed.square().mean() - value)
-        follow(self.target_actor, self.actor, self.settings.target_rate)
+        polyak_update(self.target_actor, self.actor, self.settings.target_rate)
         return loss
 
     def get_extra_state(self) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""Rule-based autoscalers, batched so that every cluster can hold different settings."""
+"""RuleSettings-based autoscalers, batched so that every cluster can hold different settings."""

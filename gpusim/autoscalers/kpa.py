@@ -1,28 +1,119 @@
 """Knative's Pod Autoscaler."""
 
 import math
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gpusim.autoscalers.controller import (
-    EPSILON_S,
-    Columns,
-    Controller,
-    Memory,
-    keep_where,
-    mean_over,
-    push,
-    read,
-    register,
-    rows_for,
-)
+from gpusim.autoscalers.batched import BatchedSettings, Choice, choose
+from gpusim.autoscalers.controller import EPSILON_S, MOST, Controller
+from gpusim.autoscalers.windows import init_window, mean_over, push, read
+from gpusim.policy.rule import RulePolicy
+from gpusim.runtime.trees import tree_where
 from gpusim.settings.rules import KpaSettings
-from gpusim.sim.observation import Observation
 from gpusim.sim.params import Params
+from gpusim.sim.service import Observation, ready_gpus
 
 PROGRESS_DEADLINE_S = 600.0 + 30.0
-MOST = 2**30
+
+
+class KpaBatch(NamedTuple):
+    min_scale: Tensor  # int32
+    max_scale: Tensor  # int32
+    signal: Choice
+    target: Tensor  # for each pod
+    window_s: Tensor
+    panic_window_s: Tensor
+    panic_threshold: Tensor  # wanted over ready pods
+    max_up_rate: Tensor
+    max_down_rate: Tensor
+    activation_scale: Tensor  # 0: none
+    down_delay: Tensor  # int64 earlier ticks whose recommendation still holds
+    may_reach_zero: Tensor  # bool
+    zero_delay_s: Tensor
+
+
+class KpaMemory(NamedTuple):
+    sums: Tensor  # float64 [rows, *B] window of the signal
+    highest: Tensor  # int32 [rows, *B] window of recommendations
+    panic_at: Tensor  # float64 [*B] seconds: when the threshold was last crossed
+    panic_peak: Tensor  # float64 [*B] pods: the most asked for in this panic
+    active_since: Tensor  # float64 [*B] seconds
+    inactive_since: Tensor  # float64 [*B] seconds; infinite while active
+
+
+@dataclass(frozen=True)
+class Kpa(Controller):
+    signal_rows: int
+    delay_rows: int
+
+    loop_s = 2.0
+
+    def init(self, settings: KpaBatch, obs: Observation) -> KpaMemory:
+        ready = ready_gpus(obs)
+        zero = torch.zeros_like(ready, dtype=torch.float64)
+        return KpaMemory(
+            sums=init_window(self.signal_rows, zero),
+            highest=init_window(self.delay_rows, torch.zeros_like(ready)),
+            # With pods already running it cannot know why, so it starts in panic and holds them.
+            panic_at=torch.where(ready > 1, zero, -math.inf),
+            panic_peak=zero + ready * (ready > 1),
+            active_since=zero,
+            inactive_since=zero + math.inf,
+        )
+
+    def decide(
+        self, settings: KpaBatch, memory: KpaMemory, now: Tensor, requested: Tensor, ready: Tensor, obs: Observation
+    ) -> tuple[Tensor, KpaMemory]:
+        value = choose(settings.signal, lambda name: self.signal(obs, name))
+        memory = KpaMemory(push(memory.sums, value, torch.add), *memory[1:])
+        stable, panic = (
+            mean_over(memory.sums, torch.minimum(window_s, now + self.step_s) / self.step_s).round(decimals=6)
+            for window_s in (settings.window_s, settings.panic_window_s)
+        )
+        wanted, ticked = recommend(settings, memory, now, ready, stable, panic)
+        result, ticked = _scale_to_zero(settings, ticked, now, requested, ready, wanted)
+        if self.step_s >= self.loop_s:
+            return result, ticked
+        due = self.is_due(now, self.loop_s) | ((requested == 0) & (value > 0))
+        return tree_where(due, (result, ticked), (requested, memory))
+
+
+def recommend(
+    settings: KpaBatch, memory: KpaMemory, now: Tensor, ready: Tensor, stable: Tensor, panic: Tensor
+) -> tuple[Tensor, KpaMemory]:
+    """From the means over the two windows to a pod count within min and max scale."""
+    pods = ready.clamp_min(1).double()
+    floor, ceiling = (pods / settings.max_down_rate).floor(), (pods * settings.max_up_rate).ceil()
+    raw_stable, raw_panic = (stable / settings.target).ceil(), (panic / settings.target).ceil()
+    stable_pods, panic_pods = (
+        torch.maximum(raw.clamp(floor, ceiling), settings.activation_scale * (raw > 0))
+        for raw in (raw_stable, raw_panic)
+    )
+
+    panic_at = torch.where(raw_panic / pods >= settings.panic_threshold, now, memory.panic_at)
+    in_panic = now - panic_at <= settings.window_s + EPSILON_S
+    peak = torch.maximum(memory.panic_peak, torch.maximum(stable_pods, panic_pods)) * in_panic
+    highest = push(memory.highest, torch.where(in_panic, peak, stable_pods).clamp_max(MOST).int(), torch.maximum)
+    wanted = read(highest, settings.down_delay).clamp(settings.min_scale, settings.max_scale)
+    return wanted, KpaMemory(memory.sums, highest, panic_at, peak, memory.active_since, memory.inactive_since)
+
+
+def _scale_to_zero(
+    settings: KpaBatch, memory: KpaMemory, now: Tensor, requested: Tensor, ready: Tensor, wanted: Tensor
+) -> tuple[Tensor, KpaMemory]:
+    is_wanted, was_inactive = wanted > 0, memory.inactive_since < math.inf
+    active_since = torch.where(is_wanted & (was_inactive | (requested == 0)), now, memory.active_since)
+    active_for = now - active_since + EPSILON_S
+    first_pod_starts = (requested > 0) & (ready == 0) & (active_for < PROGRESS_DEADLINE_S)
+    is_inactive = ~is_wanted & settings.may_reach_zero & ~first_pod_starts & (active_for >= settings.window_s)
+    inactive_since = torch.where(is_inactive, torch.minimum(memory.inactive_since, now), math.inf)
+    has_waited = now - inactive_since + EPSILON_S >= settings.zero_delay_s
+    goes_to_zero = settings.may_reach_zero & ((requested == 0) | has_waited)
+    result = torch.where(is_wanted, wanted, torch.where(first_pod_starts, requested, (~goes_to_zero).int()))
+    return result, KpaMemory(*memory[:-2], active_since, inactive_since)
 
 
 def per_pod_target(settings: KpaSettings) -> float:
@@ -31,82 +122,29 @@ def per_pod_target(settings: KpaSettings) -> float:
     return max(0.01, min(settings.target, cap or math.inf) * settings.target_utilization_percentage / 100)
 
 
-class Kpa(Controller):
-    loop_s = 2.0
+def build(batch: BatchedSettings[KpaSettings], params: Params) -> RulePolicy:
+    def down_delay(each: KpaSettings) -> int:
+        return max(0, math.ceil(each.scale_down_delay / Kpa.tick_s(params.step_s)) - 1)
 
-    def __init__(self, column: Columns[KpaSettings], params: Params) -> None:
-        super().__init__(params)
-        self.least = column(lambda each: each.min_scale, torch.int32)
-        self.most = column(lambda each: each.max_scale or MOST, torch.int32)
-        self.metric = column.choice(lambda each: "arrival_rate" if each.metric == "rps" else "concurrency")
-        self.target, self.window = column(per_pod_target), column(lambda each: each.window)
-        self.panic_window = column(
-            lambda each: max(1, math.floor(each.window * each.panic_window_percentage / 100 + 0.5))
-        )
-        self.threshold = column(lambda each: each.panic_threshold_percentage / 100)
-        self.up_rate = column(lambda each: each.max_scale_up_rate)
-        self.down_rate = column(lambda each: each.max_scale_down_rate)
-        self.activation = column(lambda each: each.activation_scale if each.activation_scale > 1 else 0)
-        self.delay = column(lambda each: max(0, math.ceil(each.scale_down_delay / self.tick_s) - 1), torch.int64)
-        self.may_sleep = column(lambda each: each.enable_scale_to_zero, torch.bool)
-        self.linger = column(lambda each: max(each.scale_to_zero_grace_period, each.scale_to_zero_pod_retention_period))
-        self._metric_rows, self._delay_rows = rows_for(self.window / params.step_s, 2), rows_for(self.delay)
+    def panic_window_s(each: KpaSettings) -> int:
+        return max(1, math.floor(each.window * each.panic_window_percentage / 100 + 0.5))
 
-    def start(self, requested: Tensor, ready: Tensor) -> Memory:
-        zero = torch.zeros_like(requested, dtype=torch.float64)
-        return {
-            "sums": register(self._metric_rows, zero),
-            "recent": register(self._delay_rows, torch.zeros_like(requested)),
-            # With pods already running it cannot know why, so it starts in panic and holds them.
-            "panic_at": torch.where(ready > 1, zero, -math.inf),
-            "peak": zero + ready * (ready > 1),
-            "active_since": zero,
-            "inactive_since": zero + math.inf,
-        }
-
-    def decide(
-        self, memory: Memory, now: Tensor, requested: Tensor, ready: Tensor, obs: Observation
-    ) -> tuple[Tensor, Memory]:
-        value, step_s = self.metric(lambda name: self.signal(obs, name)), self.params.step_s
-        memory = memory | {"sums": push(memory["sums"], value, torch.add)}
-        stable, panic = (
-            mean_over(memory["sums"], torch.minimum(window, now + step_s) / step_s).round(decimals=6)
-            for window in (self.window, self.panic_window)
-        )
-        wanted, ticked = self.recommend(memory, now, ready, stable, panic)
-        result, ticked = self._scale_to_zero(ticked, now, requested, ready, wanted)
-        if step_s >= self.loop_s:
-            return result, ticked
-        due = self.is_due(now, self.loop_s) | ((requested == 0) & (value > 0))
-        return torch.where(due, result, requested), keep_where(due, ticked, memory)
-
-    def recommend(
-        self, memory: Memory, now: Tensor, ready: Tensor, stable: Tensor, panic: Tensor
-    ) -> tuple[Tensor, Memory]:
-        """From the means over the two windows to a pod count within min and max scale."""
-        pods = ready.clamp_min(1).double()
-        floor, ceiling = (pods / self.down_rate).floor(), (pods * self.up_rate).ceil()
-        for_stable, for_panic = (stable / self.target).ceil(), (panic / self.target).ceil()
-        calm, alarmed = (
-            torch.maximum(raw.clamp(floor, ceiling), self.activation * (raw > 0)) for raw in (for_stable, for_panic)
-        )
-
-        panic_at = torch.where(for_panic / pods >= self.threshold, now, memory["panic_at"])
-        in_panic = now - panic_at <= self.window + EPSILON_S
-        peak = torch.maximum(memory["peak"], torch.maximum(calm, alarmed)) * in_panic
-        recent = push(memory["recent"], torch.where(in_panic, peak, calm).clamp_max(MOST).int(), torch.maximum)
-        wanted = read(recent, self.delay).clamp(self.least, self.most)
-        return wanted, memory | {"panic_at": panic_at, "peak": peak, "recent": recent}
-
-    def _scale_to_zero(
-        self, memory: Memory, now: Tensor, requested: Tensor, ready: Tensor, wanted: Tensor
-    ) -> tuple[Tensor, Memory]:
-        is_wanted, was_inactive = wanted > 0, memory["inactive_since"] < math.inf
-        active_since = torch.where(is_wanted & (was_inactive | (requested == 0)), now, memory["active_since"])
-        active_for = now - active_since + EPSILON_S
-        first_pod_starts = (requested > 0) & (ready == 0) & (active_for < PROGRESS_DEADLINE_S)
-        is_inactive = ~is_wanted & self.may_sleep & ~first_pod_starts & (active_for >= self.window)
-        inactive_since = torch.where(is_inactive, torch.minimum(memory["inactive_since"], now), math.inf)
-        sleeps = self.may_sleep & ((requested == 0) | (now - inactive_since + EPSILON_S >= self.linger))
-        result = torch.where(is_wanted, wanted, torch.where(first_pod_starts, requested, (~sleeps).int()))
-        return result, memory | {"active_since": active_since, "inactive_since": inactive_since}
+    settings = KpaBatch(
+        min_scale=batch.tensor(lambda each: each.min_scale, torch.int32),
+        max_scale=batch.tensor(lambda each: each.max_scale or MOST, torch.int32),
+        signal=batch.choice(lambda each: "arrival_rate" if each.metric == "rps" else "concurrency"),
+        target=batch.tensor(per_pod_target),
+        window_s=batch.tensor(lambda each: each.window),
+        panic_window_s=batch.tensor(panic_window_s),
+        panic_threshold=batch.tensor(lambda each: each.panic_threshold_percentage / 100),
+        max_up_rate=batch.tensor(lambda each: each.max_scale_up_rate),
+        max_down_rate=batch.tensor(lambda each: each.max_scale_down_rate),
+        activation_scale=batch.tensor(lambda each: each.activation_scale if each.activation_scale > 1 else 0),
+        down_delay=batch.tensor(down_delay, torch.int64),
+        may_reach_zero=batch.tensor(lambda each: each.enable_scale_to_zero, torch.bool),
+        zero_delay_s=batch.tensor(
+            lambda each: max(each.scale_to_zero_grace_period, each.scale_to_zero_pod_retention_period)
+        ),
+    )
+    signal_rows = batch.largest(lambda each: max(1, max(each.window, panic_window_s(each)) / params.step_s)) + 1
+    return RulePolicy(Kpa(params.step_s, params.service.slots, signal_rows, batch.largest(down_delay) + 1), settings)

@@ -1,48 +1,73 @@
 """The strong baseline: size the fleet for the load expected one cold start ahead, and for the backlog."""
 
 import math
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gpusim.autoscalers.controller import Columns, Controller, Memory
+from gpusim.autoscalers.batched import BatchedSettings
+from gpusim.policy.rule import Rule, RulePolicy
 from gpusim.settings.rules import PredictiveSettings
-from gpusim.sim.load import load_gpus
-from gpusim.sim.observation import Observation
 from gpusim.sim.params import Params
+from gpusim.sim.service import Observation, Service, waiting_slots
 
 IDLE_GPUS = 0.01  # a smoothed load never quite reaches zero
 
 
-class Predictive(Controller):
-    loop_s = math.inf
+class PredictiveBatch(NamedTuple):
+    min_gpus: Tensor
+    level_rate: Tensor  # the three rates are shares of the way to the target that one step covers
+    trend_rate: Tensor
+    release_rate: Tensor
+    lead: Tensor  # steps of the trend that the forecast adds
+    factor: Tensor  # 1 + headroom
+    spare_gpus: Tensor
+    gpus_per_waiting: Tensor
 
-    def __init__(self, column: Columns[PredictiveSettings], params: Params) -> None:
-        super().__init__(params)
-        step_s = params.step_s
-        self.least = column(lambda each: each.min_gpus)
-        self.level_rate = column(lambda each: -math.expm1(-step_s / each.smoothing_s))
-        self.trend_rate = column(lambda each: -math.expm1(-step_s / each.trend_s))
-        self.release_rate = column(lambda each: -math.expm1(-step_s / each.release_s))
-        self.lead = column(lambda each: each.trend_share * (params.cold_start + 1))
-        self.factor, self.spare = column(lambda each: 1 + each.headroom), column(lambda each: each.spare_gpus)
-        # Long jobs that wait are already part of the load.
-        per_request = 0.0 if params.jobs is not None else params.job_work * step_s / params.slots
-        self.per_waiting = column(lambda each: per_request / each.backlog_s)
 
-    def start(self, requested: Tensor, ready: Tensor) -> Memory:
-        zero = torch.zeros_like(requested, dtype=torch.float64)
-        return {"level": zero, "slope": zero, "held": zero + requested}
+class PredictiveMemory(NamedTuple):
+    level: Tensor  # float64 [*B] the smoothed load, in GPUs
+    trend: Tensor  # float64 [*B] its change a step
+    size: Tensor  # float64 [*B] GPUs, before rounding
 
-    def decide(
-        self, memory: Memory, now: Tensor, requested: Tensor, ready: Tensor, obs: Observation
-    ) -> tuple[Tensor, Memory]:
-        waiting = self.signal(obs, "waiting")
-        load = load_gpus(self.params, obs["incoming_jobs"].double(), obs["busy_slots"], waiting).double()
-        before = torch.where(now == 0, load, memory["level"])
-        level = torch.lerp(before, load, self.level_rate)
-        slope = torch.lerp(memory["slope"], level - before, self.trend_rate)
-        wanted = (level + self.lead * slope) * self.factor + self.spare + waiting * self.per_waiting
-        held = torch.maximum(wanted, torch.lerp(memory["held"], wanted, self.release_rate))  # up at once, down slowly
-        size = torch.maximum((held - IDLE_GPUS).ceil(), torch.maximum(self.least, (waiting > 0).double()))
-        return size.clamp_max(self.params.max_gpus).int(), {"level": level, "slope": slope, "held": held}
+
+@dataclass(frozen=True)
+class Predictive(Rule):
+    service: Service
+    max_gpus: int
+
+    def init(self, settings: PredictiveBatch, obs: Observation) -> PredictiveMemory:
+        load = self._load(obs)
+        return PredictiveMemory(load, torch.zeros_like(load), obs["active_gpus"].double())
+
+    def act(
+        self, settings: PredictiveBatch, memory: PredictiveMemory, obs: Observation
+    ) -> tuple[Tensor, PredictiveMemory]:
+        waiting = waiting_slots(obs).double()
+        level = torch.lerp(memory.level, self._load(obs), settings.level_rate)
+        trend = torch.lerp(memory.trend, level - memory.level, settings.trend_rate)
+        forecast = level + settings.lead * trend
+        wanted = forecast * settings.factor + settings.spare_gpus + waiting * settings.gpus_per_waiting
+        size = torch.maximum(wanted, torch.lerp(memory.size, wanted, settings.release_rate))  # up at once, down slowly
+        gpus = torch.maximum((size - IDLE_GPUS).ceil(), torch.maximum(settings.min_gpus, (waiting > 0).double()))
+        return gpus.clamp_max(self.max_gpus).int() - obs["active_gpus"], PredictiveMemory(level, trend, size)
+
+    def _load(self, obs: Observation) -> Tensor:
+        return self.service.load({**obs, "incoming_jobs": obs["incoming_jobs"].double()}).double()
+
+
+def build(batch: BatchedSettings[PredictiveSettings], params: Params) -> RulePolicy:
+    step_s = params.step_s
+    settings = PredictiveBatch(
+        min_gpus=batch.tensor(lambda each: each.min_gpus),
+        level_rate=batch.tensor(lambda each: -math.expm1(-step_s / each.smoothing_s)),
+        trend_rate=batch.tensor(lambda each: -math.expm1(-step_s / each.trend_s)),
+        release_rate=batch.tensor(lambda each: -math.expm1(-step_s / each.release_s)),
+        lead=batch.tensor(lambda each: each.trend_share * (params.supply.cold_start + 1)),
+        factor=batch.tensor(lambda each: 1 + each.headroom),
+        spare_gpus=batch.tensor(lambda each: each.spare_gpus),
+        gpus_per_waiting=batch.tensor(lambda each: params.service.waiting_work * step_s / each.backlog_s),
+    )
+    return RulePolicy(Predictive(params.service, params.supply.max_gpus), settings)

@@ -1,87 +1,123 @@
 """Ray Serve's default autoscaling policy, as of 2.61."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gpusim.autoscalers.controller import (
-    EPSILON_S,
-    Columns,
-    Controller,
-    Memory,
-    mean_over,
-    push,
-    read,
-    register,
-    rows_for,
-)
+from gpusim.autoscalers.batched import BatchedSettings, Choice, choose
+from gpusim.autoscalers.controller import EPSILON_S, Controller
+from gpusim.autoscalers.windows import init_window, mean_over, push, read
+from gpusim.policy.rule import RulePolicy
+from gpusim.runtime.trees import tree_where
 from gpusim.settings.rules import RayServeSettings
-from gpusim.sim.observation import Observation
 from gpusim.sim.params import Params
+from gpusim.sim.service import Observation
 
 _COMBINE: dict[str, Callable[..., Tensor]] = {"mean": torch.add, "max": torch.maximum, "min": torch.minimum}
 
 
+class RayServeBatch(NamedTuple):
+    min_replicas: Tensor
+    max_replicas: Tensor
+    target: Tensor  # ongoing requests a replica
+    up_delay_s: Tensor
+    down_delay_s: Tensor
+    zero_delay_s: Tensor
+    up_factor: Tensor
+    down_factor: Tensor
+    look_back: Tensor  # steps
+    aggregation: Choice
+
+
+class Timer(NamedTuple):
+    """A change is adopted once it has been wanted for a whole delay."""
+
+    direction: Tensor  # float64 [*B] 1 for up, -1 for down, 0 for none
+    since: Tensor  # float64 [*B] seconds
+
+
+class RayServeMemory(NamedTuple):
+    windows: dict[str, Tensor]  # float64 [rows, *B] of ongoing requests, for each aggregation in use
+    reported: Tensor  # float64 [*B] the aggregate that replicas last pushed
+    timer: Timer
+
+
+@dataclass(frozen=True)
 class RayServe(Controller):
+    rows: int
+
     loop_s = 10.0  # metrics are pushed this often. Decisions are made every step: upstream's loop takes 0.1 s
 
-    def __init__(self, column: Columns[RayServeSettings], params: Params) -> None:
-        super().__init__(params)
-        self.least = column(lambda each: each.min_replicas)
-        self.most = column(lambda each: each.max_replicas)
-        self.target = column(lambda each: each.target_ongoing_requests)
-        self.up_delay = column(lambda each: each.upscale_delay_s)
-        self.down_delay = column(lambda each: each.downscale_delay_s)
-        self.zero_delay = column(
-            lambda each: (
-                each.downscale_delay_s if each.downscale_to_zero_delay_s is None else each.downscale_to_zero_delay_s
-            )
+    def init(self, settings: RayServeBatch, obs: Observation) -> RayServeMemory:
+        zero = torch.zeros_like(obs["active_gpus"], dtype=torch.float64)
+        return RayServeMemory(
+            {how: init_window(self.rows, zero) for how in settings.aggregation}, zero, Timer(zero, zero)
         )
-        self.up_factor = column(lambda each: each.upscaling_factor)
-        self.down_factor = column(lambda each: each.downscaling_factor)
-        self.look_back = column(lambda each: each.look_back_period_s) / params.step_s
-        self.aggregation = column.choice(lambda each: each.aggregation_function)
-        self._rows = rows_for(self.look_back, 3)
-
-    def start(self, requested: Tensor, ready: Tensor) -> Memory:
-        zero = torch.zeros_like(requested, dtype=torch.float64)
-        histories = {name: register(self._rows, zero) for name in self.aggregation.masks}
-        return histories | {"pushed": zero, "direction": zero, "since": zero}
 
     def decide(
-        self, memory: Memory, now: Tensor, requested: Tensor, ready: Tensor, obs: Observation
-    ) -> tuple[Tensor, Memory]:
+        self,
+        settings: RayServeBatch,
+        memory: RayServeMemory,
+        now: Tensor,
+        requested: Tensor,
+        ready: Tensor,
+        obs: Observation,
+    ) -> tuple[Tensor, RayServeMemory]:
         value = self.signal(obs, "concurrency")
-        histories = {name: push(memory[name], value, _COMBINE[name]) for name in self.aggregation.masks}
-        steps = torch.minimum(self.look_back, obs["time_step"] + 1)
+        windows = {how: push(window, value, _COMBINE[how]) for how, window in memory.windows.items()}
+        steps = torch.minimum(settings.look_back, obs["time_step"] + 1)
 
-        def aggregated(name: str) -> Tensor:
-            if name == "mean":
-                return mean_over(histories[name], steps)
-            return read(histories[name], (steps - EPSILON_S).ceil().long().clamp_min(1) - 1)
+        def aggregated(how: str) -> Tensor:
+            if how == "mean":
+                return mean_over(windows[how], steps)
+            return read(windows[how], (steps - EPSILON_S).ceil().long().clamp_min(1) - 1)
 
         due = self.is_due(now, self.loop_s) | ((ready == 0) & (value > 0))
-        pushed = torch.where(due, self.aggregation(aggregated), memory["pushed"])
-        return self.tick(memory | histories | {"pushed": pushed}, now, requested, ready, pushed)
+        reported = torch.where(due, choose(settings.aggregation, aggregated), memory.reported)
+        result, timer = tick(settings, memory.timer, now, requested, ready, reported)
+        return result, RayServeMemory(windows, reported, timer)
 
-    def tick(
-        self, memory: Memory, now: Tensor, requested: Tensor, ready: Tensor, ongoing: Tensor
-    ) -> tuple[Tensor, Memory]:
-        current, running = requested.double(), ready.double()
-        raw = running * (ongoing / (self.target * running.clamp_min(1)))  # upstream's order, with its rounding
-        wanted = (running + torch.where(raw > running, self.up_factor, self.down_factor) * (raw - running)).ceil()
-        wanted = torch.where((raw.ceil() < running) & (wanted == running), running - 1, wanted).clamp_min(0)
 
-        is_cold = running == 0  # then there is no delay, and the timer is left alone
-        direction = (wanted - current).sign()
-        since = torch.where(direction == memory["direction"], memory["since"], now)
-        delay = torch.where(direction > 0, self.up_delay, torch.where(current > 1, self.down_delay, self.zero_delay))
-        adopts = now - since + EPSILON_S >= delay
-        result = torch.where(adopts, torch.maximum(wanted, (current > 1).double()), current)
-        result = torch.where(is_cold, torch.maximum(self.up_factor.ceil() * (ongoing > 0), current), result)
-        timer = {
-            "direction": torch.where(is_cold, memory["direction"], direction * ~adopts),
-            "since": torch.where(is_cold, memory["since"], since),
-        }
-        return result.clamp(self.least, self.most).int(), memory | timer
+def tick(
+    settings: RayServeBatch, timer: Timer, now: Tensor, requested: Tensor, ready: Tensor, ongoing: Tensor
+) -> tuple[Tensor, Timer]:
+    current, running = requested.double(), ready.double()
+    raw = running * (ongoing / (settings.target * running.clamp_min(1)))  # upstream's order, with its rounding
+    wanted = (running + torch.where(raw > running, settings.up_factor, settings.down_factor) * (raw - running)).ceil()
+    wanted = torch.where((raw.ceil() < running) & (wanted == running), running - 1, wanted).clamp_min(0)
+
+    direction = (wanted - current).sign()
+    since = torch.where(direction == timer.direction, timer.since, now)
+    down_delay_s = torch.where(current > 1, settings.down_delay_s, settings.zero_delay_s)
+    adopts = now - since + EPSILON_S >= torch.where(direction > 0, settings.up_delay_s, down_delay_s)
+    result = torch.where(adopts, torch.maximum(wanted, (current > 1).double()), current)
+
+    # With no replica running there is no delay, and the timer is left alone.
+    from_zero = torch.maximum(settings.up_factor.ceil() * (ongoing > 0), current)
+    result, timer = tree_where(running == 0, (from_zero, timer), (result, Timer(direction * ~adopts, since)))
+    return result.clamp(settings.min_replicas, settings.max_replicas).int(), timer
+
+
+def build(batch: BatchedSettings[RayServeSettings], params: Params) -> RulePolicy:
+    def zero_delay_s(each: RayServeSettings) -> float:
+        return each.downscale_delay_s if each.downscale_to_zero_delay_s is None else each.downscale_to_zero_delay_s
+
+    def look_back(each: RayServeSettings) -> float:
+        return each.look_back_period_s / params.step_s
+
+    settings = RayServeBatch(
+        min_replicas=batch.tensor(lambda each: each.min_replicas),
+        max_replicas=batch.tensor(lambda each: each.max_replicas),
+        target=batch.tensor(lambda each: each.target_ongoing_requests),
+        up_delay_s=batch.tensor(lambda each: each.upscale_delay_s),
+        down_delay_s=batch.tensor(lambda each: each.downscale_delay_s),
+        zero_delay_s=batch.tensor(zero_delay_s),
+        up_factor=batch.tensor(lambda each: each.upscaling_factor),
+        down_factor=batch.tensor(lambda each: each.downscaling_factor),
+        look_back=batch.tensor(look_back),
+        aggregation=batch.choice(lambda each: each.aggregation_function),
+    )
+    return RulePolicy(RayServe(params.step_s, params.service.slots, max(1, batch.largest(look_back)) + 1), settings)

@@ -1,31 +1,39 @@
-"""Rules with no memory. A setting is a number, or a tensor [candidates, 1] to try many at once."""
+"""Rules with no memory, whose one setting is a number of GPUs."""
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-from gpusim.sim.observation import Observation
+from gpusim.autoscalers.batched import BatchedSettings
+from gpusim.policy.rule import Rule, RulePolicy
+from gpusim.settings.rules import QueueSettings, StaticSettings
+from gpusim.sim.params import Params
+from gpusim.sim.service import Observation, waiting_slots
 
 
 @dataclass(frozen=True)
-class Static:
-    gpus: int | Tensor
-    reads_features = False
-
-    def __call__(self, obs: Observation) -> Tensor:
-        return self.gpus - obs["active_gpus"]
+class Static(Rule):
+    def act(self, settings: Tensor, memory: None, obs: Observation) -> tuple[Tensor, None]:
+        return settings - obs["active_gpus"], None
 
 
 @dataclass(frozen=True)
-class QueueRule:
+class QueueRule(Rule):
     """Enough GPUs for what is waiting, and a fixed number more."""
 
-    extra_gpus: int | Tensor
-    slots: int = 1
-    reads_features = False
+    slots: int
 
-    def __call__(self, obs: Observation) -> Tensor:
-        waiting = obs.get("waiting_slots", obs["queue_size"])
+    def act(self, settings: Tensor, memory: None, obs: Observation) -> tuple[Tensor, None]:
+        waiting = waiting_slots(obs)
         if self.slots > 1 or waiting.is_floating_point():
             waiting = (waiting / self.slots).ceil()
-        return waiting + self.extra_gpus - obs["active_gpus"]
+        return waiting + settings - obs["active_gpus"], None
+
+
+def build_static(batch: BatchedSettings[StaticSettings], params: Params) -> RulePolicy:
+    return RulePolicy(Static(), batch.tensor(lambda each: each.gpus, torch.int32))
+
+
+def build_queue(batch: BatchedSettings[QueueSettings], params: Params) -> RulePolicy:
+    return RulePolicy(QueueRule(params.service.slots), batch.tensor(lambda each: each.extra_gpus, torch.int32))

@@ -1,4 +1,4 @@
-"""The `gpusim` command. Each subcommand is a module with a `run(settings)`, imported only when it is used."""
+"""The `gpusim` command. It parses and prints; `gpusim.experiments` does the work."""
 
 import importlib
 import logging

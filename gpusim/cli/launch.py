@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import functools
-import importlib
 import sys
 from pathlib import Path
 from typing import NoReturn
@@ -14,9 +13,10 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig
 
 from gpusim import config
-from gpusim.cli.folders import check_is_free, settings_yaml
-from gpusim.cli.resume import resumed_settings
+from gpusim.cli import commands
+from gpusim.config.resume import is_resume, resumed_settings
 from gpusim.errors import GpusimError
+from gpusim.experiments.folders import check_is_free, settings_yaml
 from gpusim.plugins import make_importable
 from gpusim.settings.run import RunSettings
 
@@ -39,10 +39,10 @@ def launch(command: str, arguments: list[str]) -> int:
     if options.multirun:
         _sweep(command, options.overrides, options.config_dir)
         return 0
-    is_resume = any(override.startswith("resume=") and override != "resume=null" for override in options.overrides)
-    if is_resume and command != "train":
+    resumes = is_resume(options.overrides)
+    if resumes and command != "train":
         raise GpusimError("only `gpusim train` can resume; remove resume=")
-    settings = (resumed_settings if is_resume else config.compose)(options.overrides, options.config_dir)
+    settings = (resumed_settings if resumes else config.compose)(options.overrides, options.config_dir)
     if options.cfg:
         print(settings_yaml(settings), end="")
         return 0
@@ -52,7 +52,7 @@ def launch(command: str, arguments: list[str]) -> int:
 def _run(command: str, settings: RunSettings) -> int:
     if settings.device == "meta":
         raise GpusimError("device=meta holds no values, and serves tests only; use device=auto, cpu or cuda")
-    return importlib.import_module(f"gpusim.cli.{command}").run(settings) or 0
+    return getattr(commands, command)(settings) or 0
 
 
 def _sweep(command: str, overrides: list[str], config_dir: str | None) -> None:

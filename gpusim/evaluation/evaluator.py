@@ -1,10 +1,12 @@
 """Scoring from Python."""
 
+import dataclasses
 from typing import Any
 
 from torch import Tensor
 
-from gpusim.evaluation.rollout import rollout
+from gpusim.evaluation.objective import Target
+from gpusim.evaluation.rollout import FIGURES, RETURNS, rollout
 from gpusim.evaluation.scenario import Scenario
 from gpusim.evaluation.scores import scores_of
 from gpusim.policy import Policy
@@ -17,15 +19,18 @@ class Evaluator:
     settings shaped `[candidates, 1]` tries them all at once.
     """
 
-    def __init__(self, scenario: Scenario, objective_s: float | None) -> None:
-        self._scenario, self._objective_s = scenario, objective_s
+    def __init__(self, scenario: Scenario, objective_s: float | None = None) -> None:
+        """`objective_s` is a p95 wait to judge by, in place of the scenario's own objective."""
+        if objective_s is not None:
+            scenario = dataclasses.replace(scenario, objective=(Target("wait", 0.95, objective_s),))
+        self._scenario = scenario
 
     def returns(self, policy: Policy, candidates: int | None = None) -> Tensor:
         """The return of each draw, `[draws]` or `[candidates, draws]`. This is the fast path."""
-        return rollout(self._scenario, policy, candidates=candidates, details=False).totals["return"].clone()
+        return rollout(self._scenario, policy, RETURNS, candidates).totals["return"].clone()
 
     def figures(self, policy: Policy, candidates: int = 1) -> list[dict[str, Any]]:
         """For each candidate, the figures of a policy in `summary.json`: return, cost, waits and the rest."""
         rows = None if candidates == 1 else candidates
-        result = rollout(self._scenario, policy, candidates=rows, objective_s=self._objective_s)
-        return [score.figures for score in scores_of(self._scenario, result, self._objective_s)]
+        result = rollout(self._scenario, policy, FIGURES, rows)
+        return [score.figures for score in scores_of(self._scenario, result)]

@@ -1,123 +1,157 @@
-"""Run a policy through a scenario and total what happens."""
+"""Run a policy through a scenario, and tally what happens."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_structure
 
 from gpusim.errors import GpusimError
+from gpusim.evaluation.objective import LateCounts
 from gpusim.evaluation.scenario import Scenario
-from gpusim.evaluation.stepper import FUSED_STEPS, Totals
-from gpusim.evaluation.waits import QueueHistory, Waits
+from gpusim.evaluation.scored_step import (
+    FINAL_TOTALS,
+    SUMMED_TOTALS,
+    Carry,
+    Record,
+    TimelinePoint,
+    Totals,
+    Wanted,
+    scored_step,
+    see,
+)
 from gpusim.policy import Policy
+from gpusim.policy.rule import RulePolicy, as_rule
 from gpusim.runtime.memory import require_memory
-from gpusim.sim.params import UNSERVED_PRICE_FACTOR, Params
-from gpusim.sim.service import waiting_jobs
-from gpusim.sim.state import State, initial_state
-from gpusim.workloads.workload import Demand
+from gpusim.runtime.scan import Scan
+from gpusim.runtime.trees import map_tensors
+from gpusim.sim.state import initial_state, measure, with_averages
+from gpusim.sim.waits import Waits
+from gpusim.workloads.demand import Arrivals
 
-_DETAILS = ("steps", "arrivals", "dropped", "billed", "changes", "unfinished", "out_of_budget")
-_HISTORY_ELEMENTS = 2**21  # cluster-steps of queue history held at once
-_WAITS_BYTES = 20_000  # a cluster
+RETURNS = Wanted()
+COUNTS = Wanted(totals=True, late_counts=True)  # enough to judge an objective
+FIGURES = Wanted(totals=True, late_counts=True, waits=True)
+EVERYTHING = Wanted(totals=True, late_counts=True, waits=True, timeline=True)
+WAITS_BYTES = 20_000  # for each cluster
+KEPT_SCANS = 32
 
 
 @dataclass(frozen=True)
 class Rollout:
     totals: Totals  # each [draws], or [candidates, draws]
+    late: list[LateCounts]  # for each target of the objective
     waits: Waits | None  # pooled over draws
-    timeline: Tensor | None  # [steps, TIMELINE, candidates], of the first draw
+    timeline: TimelinePoint | None  # each [steps, candidates], of the first draw
 
 
 @torch.inference_mode()
-def rollout(
-    scenario: Scenario,
-    policy: Policy,
-    *,
-    candidates: int | None = None,
-    details: bool = True,
-    objective_s: float | None = None,
-    timeline: bool = False,
-) -> Rollout:
-    """Totals always hold `return`. `details` adds the waits and every other total.
+def rollout(scenario: Scenario, policy: Policy, wanted: Wanted = FIGURES, candidates: int | None = None) -> Rollout:
+    """With `candidates`, the batch is [candidates, draws] and every row sees the same arrivals.
 
-    With `candidates`, the batch is [candidates, draws] and every row sees the same arrivals: that is how a rule whose
-    settings are tensors [candidates, 1] tries them all at once.
+    That is how a rule whose settings are tensors [candidates, 1] tries them all at once.
     """
     if candidates is not None and candidates < 1:
         raise GpusimError(f"candidates must be at least 1, not {candidates}")
-    params, device = scenario.params, scenario.runtime.device
-    shape = (scenario.draws,) if candidates is None else (candidates, scenario.draws)
-    clusters = math.prod(shape)
-    needed = (params.working_bytes + _WAITS_BYTES * details) * clusters
-    require_memory(needed, device, "scoring", "lower eval.episodes, eval.draws or tune.candidates")
-    eager_s = (scenario.warm_up + scenario.steps) * (5e-4 + 1e-10 * params.working_bytes * clusters)
-    stepper = scenario.stepper(policy, shape, details, timeline)
+    policy, params = as_rule(policy), scenario.params
+    wanted = wanted._replace(late_counts=wanted.late_counts and bool(scenario.objective))
+    batch = (scenario.draws,) if candidates is None else (candidates, scenario.draws)
+    clusters = math.prod(batch)
+    needed = (params.working_bytes + WAITS_BYTES * wanted.waits) * clusters
+    require_memory(needed, scenario.runtime.device, "scoring", "lower eval.episodes, eval.draws or tune.candidates")
+    scan = _scan_for(scenario, policy, wanted)
+    scan.expect(scenario.warm_up + scenario.steps, eager_s=5e-4 + 1e-10 * params.working_bytes * clusters)
 
-    state = initial_state(params, shape, device, scenario.opening)
-    if not stepper.reads_features:
-        state = state._replace(load_averages=None)
-    budget, state = state.budget, state._replace(budget=state.budget + math.inf)  # a warm-up is free
-    stepper.prepare(scenario.runtime, state, eager_s)
-    totals, series = _zero_totals(state, details), []
-    waits = _new_waits(scenario, candidates or 1, objective_s) if details else None
-    longest = 2 * FUSED_STEPS if params.is_classic else max(32, _HISTORY_ELEMENTS // clusters)
-    for first, demand in _pieces(scenario, longest):
-        if first == 0:
-            state, totals = state._replace(budget=budget), _after_warm_up(params, state, totals, details)
-        state, totals, records = stepper.advance(state, totals, demand)
-        histories, points = zip(*records, strict=True)
-        if first >= 0 and waits is not None:
-            waits.add(
-                QueueHistory(*(torch.stack(each).flatten(1).T.contiguous() for each in zip(*histories, strict=True)))
-            )
-        if first >= 0 and timeline:
-            series.append(torch.stack(points))
-        if params.is_classic and totals["running"].sum() == 0:
+    carry, constants = _first_carry(scenario, policy, wanted, batch), (policy.settings, params.per_cluster())
+    tally, inherited = _Tally(scenario, wanted, carry.running), None
+    if scenario.warm_up:
+        warm = carry._replace(state=carry.state._replace(budget=carry.state.budget + math.inf))  # a warm-up is free
+        for arrivals in _pieces(scenario, clusters, is_warm_up=True):
+            warm, _ = scan(warm, constants, arrivals, batch)
+        inherited = measure(params, warm.state)["queue_size"].double()
+        totals = carry.totals | {"bad_actions": warm.totals["bad_actions"]}
+        carry = Carry(warm.state._replace(budget=carry.state.budget), warm.memory, carry.running, totals)
+    for arrivals in _pieces(scenario, clusters, is_warm_up=False):
+        carry, record = scan(carry, constants, arrivals, batch)
+        tally.add(record)
+        if scenario.per == "episode" and not carry.running.any():
             break
-    _finish(scenario, totals, waits)
-    return Rollout(totals, waits, torch.cat(series) if timeline else None)
 
-
-def _pieces(scenario: Scenario, longest: int) -> Iterator[tuple[int, Demand]]:
-    for first, block in scenario.blocks():
-        for start in range(0, len(block.jobs), longest):
-            yield first + start, block.at(slice(start, start + longest))
-
-
-def _new_waits(scenario: Scenario, groups: int, objective_s: float | None) -> Waits:
-    params = scenario.params
-    objective = None if objective_s is None else objective_s / params.step_s
-    longest = max(scenario.steps + 1, params.drop_wait)
-    return Waits(groups, scenario.draws, longest, objective, params.requests is None, scenario.runtime.device)
-
-
-def _zero_totals(state: State, details: bool) -> Totals:
-    names = ("return", "busy", "busy_in_warm_up", "inherited", "bad_action", *(_DETAILS if details else ()))
-    totals = {name: torch.zeros_like(state.total_reward) for name in names}
-    return totals | {"running": torch.ones_like(state.total_reward)}
-
-
-def _after_warm_up(params: Params, state: State, warm_up: Totals, details: bool) -> Totals:
-    carried = {"busy_in_warm_up": warm_up["busy"], "inherited": waiting_jobs(params, state).double()}
-    return _zero_totals(state, details) | carried | {"bad_action": warm_up["bad_action"]}
-
-
-def _finish(scenario: Scenario, totals: Totals, waits: Waits | None) -> None:
-    params = scenario.params
-    if totals["bad_action"].any():
+    totals = dict(carry.totals)
+    if totals["bad_actions"].any():
         raise GpusimError("the policy gave a NaN or infinite action; check it, or train it again")
-    if waits is not None:
-        if params.queue_limit is not None:
-            waits.add_dropped(totals["dropped"], params.drop_wait)
-        waits.finish(totals["steps"].flatten())
-    if params.is_classic:
-        return
-    # Work that was due but dropped or put off is charged, so that not doing it is no saving.
-    due = torch.as_tensor(scenario.offered_work.sum(0), device=scenario.runtime.device)
-    owed = due - totals["busy"] - totals["busy_in_warm_up"]
-    owed_gpu_steps = torch.where(owed > 1e-9 * due, owed, 0.0) / params.slots
-    totals["unserved_cost"] = owed_gpu_steps * (UNSERVED_PRICE_FACTOR * params.gpu_price)
-    # Jobs held back during the warm-up earn nothing in the scored span.
-    totals["return"] = totals["return"] - totals["unserved_cost"] - totals["inherited"] * params.job_revenue
+    if "busy_slots" in totals:
+        work_done = totals["busy_slots"] + (warm.totals["busy_slots"] if scenario.warm_up else 0)
+        if (charge := scenario.unserved_cost(work_done)) is not None:
+            totals |= {"unserved_cost": charge, "return": totals["return"] - charge}
+    if inherited is not None:  # jobs held back during the warm-up earn nothing in the scored span
+        totals["return"] = totals["return"] - inherited * params.job_revenue
+    return tally.result(totals)
+
+
+def _scan_for(scenario: Scenario, policy: RulePolicy, wanted: Wanted) -> Scan:
+    """Equal rules share a scan, so that a second batch of candidates compiles nothing."""
+    rule, scans = policy.rule, scenario.scans
+    key = (rule, tree_structure(policy.settings), wanted)
+    if key not in scans:
+        if len(scans) == KEPT_SCANS:
+            del scans[next(iter(scans))]
+        # Unrolled steps keep the state in registers. Only small ones are unrolled, since compile time grows with each.
+        unroll = scenario.unroll if wanted == RETURNS and not rule.reads_features else 1
+        body = partial(scored_step, rule, scenario.spec.params, wanted)
+        scans[key] = Scan(scenario.runtime, body, is_pure=rule.is_pure, unroll=unroll)
+    return scans[key]
+
+
+def _first_carry(scenario: Scenario, policy: RulePolicy, wanted: Wanted, batch: tuple[int, ...]) -> Carry:
+    state = initial_state(scenario.params, batch, scenario.runtime.device, scenario.start)
+    if not policy.reads_features:
+        state = with_averages(state, None)
+    memory = policy.rule.init(policy.settings, see(policy.rule, scenario.params, state))
+    names = ["return", "bad_actions", *["busy_slots"] * (wanted.totals or scenario.per == "span")]
+    names += [*SUMMED_TOTALS, *FINAL_TOTALS] * wanted.totals
+    totals = {name: torch.zeros_like(state.total_reward) for name in names}
+    return Carry(state, memory, torch.ones_like(state.total_reward), totals)
+
+
+def _pieces(scenario: Scenario, clusters: int, is_warm_up: bool) -> Iterator[Arrivals]:
+    longest = scenario.piece_steps(clusters)
+    for first, block in scenario.blocks():
+        if (first < 0) == is_warm_up:
+            yield from (block.at(slice(start, start + longest)) for start in range(0, len(block.jobs), longest))
+
+
+class _Tally:
+    """Takes the scan's outputs a piece at a time, so that memory does not grow with steps x clusters."""
+
+    def __init__(self, scenario: Scenario, wanted: Wanted, like: Tensor) -> None:
+        self.scoring, zeros = scenario.spec.scoring, torch.zeros_like(like).flatten()
+        self.late = [
+            LateCounts(target, self.scoring.waits, scenario.params.step_s, scenario.steps, zeros)
+            for target in (scenario.objective if wanted.late_counts else ())
+        ]
+        self.waits: Waits | None = None
+        if wanted.waits:
+            longest = max(scenario.steps + 1, self.scoring.drop_wait)
+            self.waits = self.scoring.waits(len(zeros) // scenario.draws, scenario.draws, longest, zeros.device)
+        self.points: list[TimelinePoint] = []
+
+    def add(self, record: Record) -> None:
+        if record.queue is not None:
+            history, dropped = map_tensors(lambda each: each.flatten(1), (record.queue, record.dropped))
+            for counts in self.late:
+                counts.add(history, dropped)
+            if self.waits is not None:
+                self.waits.add(history)
+        if record.point is not None:
+            self.points.append(map_tensors(lambda each: each[..., 0].reshape(len(each), -1).clone(), record.point))
+
+    def result(self, totals: Totals) -> Rollout:
+        if self.waits is not None:
+            self.waits.add_dropped(totals["dropped"], self.scoring.drop_wait)
+            self.waits.finish(totals["steps"].flatten())
+        timeline = map_tensors(lambda *pieces: torch.cat(pieces), *self.points) if self.points else None
+        return Rollout(totals, self.late, self.waits, timeline)

@@ -3,111 +3,143 @@
 import dataclasses
 from collections.abc import Iterator
 from functools import cached_property
+from typing import ClassVar, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gpusim.evaluation.stepper import FUSED_STEPS, Stepper
-from gpusim.policy import Policy
+from gpusim.evaluation.objective import Objective
 from gpusim.runtime import Runtime
-from gpusim.sim.params import Model, Params
-from gpusim.sim.service import offer_work
-from gpusim.workloads.workload import Demand, Opening
+from gpusim.runtime.scan import Scan
+from gpusim.runtime.trees import map_tensors
+from gpusim.sim.params import Params
+from gpusim.sim.scoring import UNSERVED_PRICE_FACTOR, SpanScoring
+from gpusim.sim.spec import EnvSpec
+from gpusim.workloads.demand import Arrivals, Cursor, EpisodeStart, advance
 
 BLOCK_ELEMENTS = 2**20
 BLOCK_STEPS = 512
+UNROLLED_STEPS = 10  # divides the length of every preset; 25 compiles to slower code
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Scenario:
-    """`draws` independent runs of `warm_up` unscored steps and then `steps` scored ones."""
+    """`draws` independent episodes of up to `steps` steps. Figures are means over them."""
 
-    model: Model
+    spec: EnvSpec
     runtime: Runtime
+    objective: Objective
     seed: int
     draws: int
     steps: int
-    warm_up: int = 0
-    origins: Tensor | None = None  # [draws] where each run begins on the timeline
-    part: range | None = None  # of the timeline; a run that reaches its end wraps around
-    side_by_side: bool = False  # the draws are windows of one span, so their totals add up
+    origins: Tensor | None = None  # int64 [draws] where each run begins on the timeline
+    part: range = range(0)  # of the timeline; a run that reaches its end wraps around
+    warm_up: int = 0  # unscored steps before the scored ones
+    parallel_windows: bool = False  # the draws are consecutive windows of one span, so their totals add up
+    scans: dict[object, Scan] = dataclasses.field(default_factory=dict)  # compiled code, kept for the next policy
+
+    per: ClassVar[Literal["episode", "span"]] = "episode"
+    unroll: ClassVar[int] = UNROLLED_STEPS
 
     @cached_property
     def params(self) -> Params:
         """With one value per draw for each parameter that differs by cluster."""
-        params, device = self.model.params, self.runtime.device
+        params, device = self.spec.params, self.runtime.device
         index = torch.arange(self.draws, device=device)
-        listed = {
-            name: value[index % len(value)] for name, value in params._asdict().items() if isinstance(value, Tensor)
-        }
-        drawn = self.model.draw_ranges(self.draws, self.runtime.generator(self.seed, "ranges"), device)
-        return params._replace(**listed, **drawn)  # type: ignore[arg-type]
+        listed = {name: value[index % len(value)] for name, value in params.per_cluster().items()}
+        drawn = self.spec.draw_ranges(self.draws, self.runtime.generator(self.seed, "ranges"), device)
+        return params.with_values(listed | drawn)
 
     @cached_property
-    def opening(self) -> Opening | None:
-        if self.origins is None:
-            return None
-        return self.model.workload.open_at(self.origins, self.runtime.generator(self.seed, "opening"))
-
-    def stepper(self, policy: Policy, shape: tuple[int, ...], details: bool, timeline: bool) -> Stepper:
-        """The last one is kept, so that scoring one policy again and again compiles it once."""
-        key = (id(policy), shape, details, timeline)
-        if key not in self._last_stepper:
-            self._last_stepper.clear()
-            self._last_stepper[key] = Stepper(self.params, policy, details, timeline)
-        return self._last_stepper[key]
-
-    @cached_property
-    def _last_stepper(self) -> dict[object, Stepper]:
-        return {}
+    def start(self) -> EpisodeStart:
+        return self.spec.demand.init(self.origins, self.runtime.generator(self.seed, "opening"))[1]
 
     def first(self, draws: int) -> "Scenario":
         origins = None if self.origins is None else self.origins[:draws]
-        return dataclasses.replace(self, draws=min(draws, self.draws), origins=origins)
+        return dataclasses.replace(self, draws=min(draws, self.draws), origins=origins, scans={})
 
-    def blocks(self) -> Iterator[tuple[int, Demand]]:
-        """(first step, demand [steps, draws]), the same on every pass. Warm-up steps are negative."""
-        device, generator = self.runtime.device, self.runtime.generator(self.seed, "arrivals")
-        rate = torch.zeros(self.draws, dtype=torch.float64, device=device) + self.params.arrival_rate
+    def blocks(self) -> Iterator[tuple[int, Arrivals]]:
+        """(first step, arrivals [steps, draws]), the same on every pass. Warm-up steps are negative."""
+        generator, cursor = self.runtime.generator(self.seed, "arrivals"), Cursor(self.origins)
+        rate = torch.zeros(self.draws, dtype=torch.float64, device=self.runtime.device) + self.params.arrival_rate
+        for first, steps in self._block_bounds():
+            cursor, arrivals = self.spec.demand.draw(cursor, rate, steps, self.part, generator)
+            yield first, arrivals
+
+    def piece_steps(self, clusters: int) -> int:
+        """How many steps to scan at a time. Episodes may all end early, which is checked after each piece."""
+        return 2 * self.unroll
+
+    def times_s(self, steps: int) -> np.ndarray:
+        """When each of the first draw's scored steps starts, counted from the start of the timeline."""
+        if self.origins is None:
+            return np.arange(steps) * self.params.step_s
+        positions = advance(Cursor(self.origins[:1] + self.warm_up), steps, self.part)[1]
+        return positions[:, 0].cpu().numpy() * self.params.step_s
+
+    def peak_slots(self) -> float:
+        return max(float(arrivals.jobs.max()) for _, arrivals in self.blocks())
+
+    def unserved_cost(self, work_done: Tensor) -> Tensor | None:
+        """An episode's return is the model's own, with no charge for what is left at its end."""
+        return None
+
+    def bound(self) -> float | None:
+        return None
+
+    def _block_bounds(self) -> Iterator[tuple[int, int]]:
         length = min(BLOCK_STEPS, max(1, BLOCK_ELEMENTS // self.draws))
-        if self.params.is_classic and length > FUSED_STEPS:
-            length -= length % FUSED_STEPS
+        length -= length % self.unroll if length > self.unroll else 0
         for begin, end in ((-self.warm_up, 0), (0, self.steps)):
-            for first in range(begin, end, length):
-                elapsed = torch.arange(first, min(first + length, end), device=device) + self.warm_up
-                position = None
-                if self.origins is not None and self.part is not None:
-                    position = (self.origins - self.part.start + elapsed[:, None]) % len(self.part) + self.part.start
-                yield first, self.model.workload.draw(rate.expand(len(elapsed), -1), position, generator)
+            yield from ((first, min(length, end - first)) for first in range(begin, end, length))
+
+
+class Span(Scenario):
+    """`draws` runs over a stretch of a fleet's load. Figures are totals over it."""
+
+    per = "span"
+    unroll = 1
+
+    @property
+    def scoring(self) -> SpanScoring:
+        assert isinstance(self.spec.scoring, SpanScoring)
+        return self.spec.scoring
 
     @cached_property
-    def arrivals(self) -> np.ndarray:
+    def arrivals(self) -> Arrivals:
         """[warm_up + steps, draws]"""
-        return torch.cat([demand.jobs for _, demand in self.blocks()]).cpu().numpy()
+        return map_tensors(lambda *blocks: torch.cat(blocks), *(arrivals for _, arrivals in super().blocks()))
 
     @cached_property
-    def offered_work(self) -> np.ndarray:
-        """[warm_up + steps, draws] slots that a fleet would keep busy if nothing ever waited."""
-        if self.params.jobs is not None:
-            return np.stack([self._offered_by_jobs(draw) for draw in range(self.draws)], 1)
-        assert self.params.requests is not None
-        in_flight, rows = torch.zeros(self.draws, dtype=torch.float64, device=self.runtime.device), []
-        for _, demand in self.blocks():
-            block = []
-            for index in range(len(demand.jobs)):
-                offered, in_flight = offer_work(self.params.requests, in_flight, demand.at(index))
-                block.append(offered)
-            rows.append(torch.stack(block))
-        return torch.cat(rows).cpu().numpy()
+    def offered_work(self) -> Tensor:
+        """float64 [warm_up + steps, draws] slots that a fleet would keep busy if nothing ever waited."""
+        return self.scoring.offered_work(self.runtime, self.arrivals, self.start)
 
-    def _offered_by_jobs(self, draw: int) -> np.ndarray:
-        jobs, device = self.params.jobs, self.runtime.device
-        assert jobs is not None and self.opening is not None
-        arrived = torch.as_tensor(np.append(0, self.arrivals[:, draw].cumsum()), device=device)
-        units = jobs.units_before(self.opening.first_job[draw] + arrived)
-        begin = torch.repeat_interleave(units.diff())
-        end = begin + jobs.steps_of(units[0] + torch.arange(len(begin), device=device))
-        steps = len(self.arrivals)
-        change = begin.bincount(minlength=steps) - end.clamp_max(steps).bincount(minlength=steps + 1)[:steps]
-        return change.cumsum(0).double().cpu().numpy()
+    def blocks(self) -> Iterator[tuple[int, Arrivals]]:
+        for first, steps in self._block_bounds():
+            yield first, self.arrivals.at(slice(self.warm_up + first, self.warm_up + first + steps))
+
+    def piece_steps(self, clusters: int) -> int:
+        return max(32, 2 * BLOCK_ELEMENTS // clusters)
+
+    def peak_slots(self) -> float:
+        return float(self.offered_work.max())
+
+    def unserved_cost(self, work_done: Tensor) -> Tensor:
+        """Work that was due but dropped or put off is charged, so that not doing it is no saving."""
+        due = self.offered_work.sum(0)
+        owed = torch.where(due - work_done > 1e-9 * due, due - work_done, 0.0)
+        return owed / self.params.service.slots * (UNSERVED_PRICE_FACTOR * self.params.gpu_price)
+
+    def bound(self) -> float:
+        return float(np.mean(self.bounds()))
+
+    def bounds(self) -> list[float]:
+        """For each draw, a return that no policy can beat."""
+        offered, jobs = (each[self.warm_up :].T.cpu().numpy() for each in (self.offered_work, self.arrivals.jobs))
+        bounds = []
+        for draw in range(self.draws):
+            own = {name: float(values[draw]) for name, values in self.params.per_cluster().items()}
+            bounds.append(self.scoring.bound(self.params._replace(**own), offered[draw], jobs[draw]))  # type: ignore[arg-type]
+        return bounds

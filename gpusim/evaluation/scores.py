@@ -7,115 +7,107 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy import stats
+from scipy import special
 from torch import Tensor
 
-from gpusim.evaluation.rollout import Rollout, rollout
+from gpusim.evaluation.objective import LateCounts
+from gpusim.evaluation.rollout import EVERYTHING, Rollout, rollout
 from gpusim.evaluation.scenario import Scenario
-from gpusim.evaluation.stepper import TIMELINE
 from gpusim.policy import Policy
-from gpusim.sim.observation import Observation
+from gpusim.policy.rule import as_rule, stack
 from gpusim.sim.params import HOUR_S
 
 MONTH_S = 30 * 86_400
-ABREAST_CLUSTERS = 1024  # up to here a step's cost is nearly all overhead, which policies can share
+STACKED_CLUSTERS = 1024  # up to here an eager step's cost is nearly all overhead, which policies can share
 
 
 @dataclass(frozen=True)
 class Score:
     returns: np.ndarray  # [draws], kept for paired comparisons
     figures: dict[str, Any]
-    timeline: dict[str, np.ndarray]
+    timeline: dict[str, np.ndarray]  # time_s and the fields of `TimelinePoint`, each [steps]; or empty
 
 
-def score(scenario: Scenario, policy: Policy, objective_s: float | None = None) -> Score:
-    return scores_of(scenario, rollout(scenario, policy, objective_s=objective_s), objective_s)[0]
+def score(scenario: Scenario, policy: Policy) -> Score:
+    return scores_of(scenario, rollout(scenario, policy))[0]
 
 
-def score_all(
-    scenario: Scenario, policies: Sequence[tuple[Policy, int]], objective_s: float | None = None
-) -> list[Score]:
+def score_all(scenario: Scenario, policies: Sequence[tuple[Policy, int]]) -> list[Score]:
     """Each policy comes with the number of settings it holds, and gets that many scores, with timelines."""
-    together = scenario.draws * sum(rows for _, rows in policies) <= ABREAST_CLUSTERS
+    rules = [(as_rule(policy), rows) for policy, rows in policies]
+    together = scenario.draws * sum(rows for _, rows in rules) <= STACKED_CLUSTERS
     scores = []
-    for group in [policies] if together else [[each] for each in policies]:
-        rows = sum(rows for _, rows in group)
-        result = rollout(scenario, _Abreast(group), candidates=rows, objective_s=objective_s, timeline=True)
-        scores += scores_of(scenario, result, objective_s)
+    for group in [rules] if together else [[each] for each in rules]:
+        scores += scores_of(scenario, rollout(scenario, stack(group), EVERYTHING, sum(rows for _, rows in group)))
     return scores
 
 
-def figures_of(scenario: Scenario, result: Rollout, objective_s: float | None) -> dict[str, np.ndarray | None]:
-    """Each [candidates]; None where a figure does not apply."""
-    params, waits = scenario.params, result.waits
-    assert waits is not None
-    totals = result.totals | {"cost": result.totals["billed"] * params.gpu_price}
-    windows = scenario.draws if scenario.side_by_side else 1
-    mean = {name: torch.atleast_2d(total).double().mean(1) * windows for name, total in totals.items()}
-    span_s = scenario.steps * windows * params.step_s
-    figures = {
-        "return_mean": mean["return"],
-        "gpu_hours": mean["billed"] * (params.step_s / HOUR_S),
-        "cost": mean["cost"],
-        "cost_per_30_days": None if params.is_classic else mean["cost"] * (MONTH_S / span_s),
-        "unserved_cost": mean.get("unserved_cost"),
-        "utilisation": mean["busy"] / (mean["billed"] * params.slots).clamp_min(1e-300),
-        "wait_mean_s": waits.mean() * params.step_s,
-        **{f"wait_p{rank}_s": waits.quantile(rank / 100) * params.step_s for rank in (50, 95, 99)},
-        "late_share": None if objective_s is None else waits.late_share(),
-        "arrivals": mean["arrivals"],
-        "dropped": mean["dropped"],
-        "unfinished": mean["unfinished"],
-        "out_of_budget_share": mean["out_of_budget"],
-        "scaling_actions": mean["changes"],
-    }
-    return {name: None if values is None else values.cpu().numpy() for name, values in figures.items()}
-
-
-def meets_objective(figures: dict[str, Any], objective_s: float, is_classic: bool) -> Any:
-    """A fleet that drops over 5% of its requests, or runs out of money, misses whatever its waits."""
-    in_time = (figures["wait_p95_s"] <= objective_s) & (figures["dropped"] <= 0.05 * figures["arrivals"])
-    return in_time & (is_classic | (figures["out_of_budget_share"] == 0))
-
-
-def half_width(samples: np.ndarray, scenario: Scenario) -> float | None:
-    """Of the mean's 95% interval. An exact replay of a span has no sampling error; one random draw has no estimate."""
-    if scenario.side_by_side:
-        return None
-    if len(samples) == 1:
-        return None if scenario.model.workload.is_random or scenario.params.is_classic else 0.0
-    return float(stats.t.ppf(0.975, len(samples) - 1) * samples.std(ddof=1) / math.sqrt(len(samples)))
-
-
-def scores_of(scenario: Scenario, result: Rollout, objective_s: float | None) -> list[Score]:
-    columns, scores = figures_of(scenario, result, objective_s), []
+def scores_of(scenario: Scenario, result: Rollout) -> list[Score]:
+    columns, scores = figures_of(scenario, result), []
     for row, returns in enumerate(torch.atleast_2d(result.totals["return"]).cpu().numpy()):
-        figures: dict[str, Any] = {
-            name: None if values is None else float(values[row]) for name, values in columns.items()
-        }
+        figures = {name: None if values is None else values[row].item() for name, values in columns.items()}
         figures = {"return_mean": figures["return_mean"], "return_ci95": half_width(returns, scenario)} | figures
-        figures["meets_objective"] = (
-            None if objective_s is None else meets_objective(figures, objective_s, scenario.params.is_classic)
-        )
         timeline = {}
         if result.timeline is not None:
-            lines = result.timeline[: int(result.totals["steps"][row, 0]), :, row].T.cpu().numpy()
-            timeline = dict(zip(TIMELINE, lines, strict=True))
+            steps = int(torch.atleast_2d(result.totals["steps"])[row, 0])
+            timeline = {name: values[:steps, row].cpu().numpy() for name, values in result.timeline._asdict().items()}
+            timeline["time_s"] = scenario.times_s(steps)
         scores.append(Score(returns, figures, timeline))
     return scores
 
 
-class _Abreast:
-    """Gives each policy its own rows of the batch."""
+def figures_of(scenario: Scenario, result: Rollout) -> dict[str, np.ndarray | None]:
+    """Each [candidates]; None where a figure does not apply. Waits are there if the rollout tallied them."""
+    params, waits, is_span = scenario.params, result.waits, scenario.per == "span"
+    windows = scenario.draws if scenario.parallel_windows else 1
+    mean = {name: torch.atleast_2d(total).mean(1) * windows for name, total in result.totals.items()}
+    figures: dict[str, Tensor | None] = {
+        "return_mean": mean["return"],
+        "gpu_hours": mean["billed_gpus"] * (params.step_s / HOUR_S),
+        "cost": mean["cost"],
+        "cost_per_30_days": mean["cost"] * (MONTH_S / (scenario.steps * windows * params.step_s)) if is_span else None,
+        "unserved_cost": mean.get("unserved_cost"),
+        "utilisation": mean["busy_slots"] / (mean["billed_gpus"] * params.service.slots).clamp_min(1e-300),
+    }
+    if waits is not None:
+        figures["wait_mean_s"] = waits.mean() * params.step_s
+        figures |= {f"wait_p{rank}_s": waits.quantile(rank / 100) * params.step_s for rank in (50, 95, 99)}
+    figures |= {
+        "late_share": _late_share(result.late[0], scenario) if result.late else None,
+        "arrivals": mean["arrivals"],
+        "dropped": mean["dropped"],
+        "unfinished": mean["unfinished"],
+        "out_of_budget_share": mean["out_of_budget"],
+        "scaling_actions": mean["scaling_actions"],
+        "meets_objective": None,
+    }
+    if result.late:
+        # A spent budget merely ends an episode. A fleet that runs out has stopped serving, whatever its waits so far.
+        stayed_up = mean["out_of_budget"] <= (0 if is_span else math.inf)
+        figures["meets_objective"] = stayed_up & (overshoot(scenario, result) <= 0)
+    return {name: None if values is None else values.cpu().numpy() for name, values in figures.items()}
 
-    def __init__(self, policies: Sequence[tuple[Policy, int]]) -> None:
-        self.policies = policies
-        self.reads_features = any(getattr(policy, "reads_features", True) for policy, _ in policies)
 
-    def __call__(self, obs: Observation) -> Tensor:
-        actions, first = [], 0
-        for policy, rows in self.policies:
-            own = first if rows == 1 else slice(first, first + rows)
-            actions.append(policy({key: value[own] for key, value in obs.items()}).reshape(rows, -1))
-            first += rows
-        return torch.cat(actions)
+def overshoot(scenario: Scenario, result: Rollout) -> Tensor:
+    """[candidates] the late share less the share allowed, in the worst window of the worst target."""
+    worst = []
+    for counts in result.late:
+        late, arrivals = (each.unflatten(1, (-1, scenario.draws)) for each in (counts.late, counts.arrivals))
+        if counts.target.window_s is None or not scenario.parallel_windows:  # the draws cover the same windows
+            late, arrivals = late.sum(2, keepdim=True), arrivals.sum(2, keepdim=True)
+        worst.append((late / arrivals.clamp_min(1e-300)).amax((0, 2)) - (1 - counts.target.quantile))
+    return torch.stack(worst).amax(0)
+
+
+def half_width(samples: np.ndarray, scenario: Scenario) -> float | None:
+    """Of the mean's 95% interval. An exact replay of a span has no sampling error; one random draw has no estimate."""
+    if scenario.parallel_windows:
+        return None
+    if len(samples) == 1:
+        return None if scenario.spec.demand.is_random or scenario.per == "episode" else 0.0
+    return float(special.stdtrit(len(samples) - 1, 0.975) * samples.std(ddof=1) / math.sqrt(len(samples)))
+
+
+def _late_share(counts: LateCounts, scenario: Scenario) -> Tensor:
+    late, arrivals = (each.sum(0).view(-1, scenario.draws).sum(1) for each in (counts.late, counts.arrivals))
+    return late / arrivals.clamp_min(1e-300)

@@ -1,1 +1,1 @@
-"""The best possible: exact for the classic model, and a hindsight bound for fleets."""
+"""The best possible policy, where it can be computed exactly."""

@@ -12,8 +12,9 @@ from scipy import stats
 from torch import Tensor
 
 from gpusim.errors import GpusimError
-from gpusim.sim.observation import Observation
-from gpusim.sim.params import DUST, Model, Params, typical
+from gpusim.sim.params import BUDGET_EPSILON, Params, typical
+from gpusim.sim.service import Observation
+from gpusim.sim.spec import EnvSpec
 
 MAX_CELLS = 300_000_000  # worked through over all time steps
 TAIL = 1e-14  # arrival counts less likely than this are left out
@@ -40,16 +41,18 @@ class Optimum:
         return wanted + (obs["queue_size"] - queue) - obs["active_gpus"]
 
 
-def solve(model: Model, device: torch.device) -> Optimum:
-    params = model.params
-    _require_solvable(model)
-    rate, steps = typical(params.arrival_rate), model.longest_episode
+def solve(spec: EnvSpec, device: torch.device) -> Optimum:
+    params = spec.params
+    _require_solvable(spec)
+    rate, steps = typical(params.arrival_rate), spec.longest_episode
     most_arrivals = int(stats.poisson.isf(TAIL, rate)) if rate else 0
     most_in_episode = int(stats.poisson.isf(TAIL, rate * steps)) if rate else 0
 
     # A budget that covers every job, every idle GPU and all the revenue at stake is neither reached nor worth burning.
     price, budget = typical(params.gpu_price), typical(params.initial_budget)
-    ample = (price + typical(params.job_revenue)) * most_in_episode + price * steps * (most_arrivals + params.min_gpus)
+    ample = (price + typical(params.job_revenue)) * most_in_episode + price * steps * (
+        most_arrivals + params.supply.min_gpus
+    )
     gpu_steps = (
         None if price == 0 or budget > ample else int(_gpu_steps(torch.tensor(budget, dtype=torch.float64), price))
     )
@@ -69,7 +72,9 @@ def _induct(
 ) -> tuple[float, Tensor]:
     rate, revenue = typical(params.arrival_rate), typical(params.job_revenue)
     price, penalty = typical(params.gpu_price), typical(params.wait_penalty)
-    most_spare = max(most_arrivals, gpu_steps or 0, params.min_gpus)  # more GPUs than this over the queue never help
+    most_spare = max(
+        most_arrivals, gpu_steps or 0, params.supply.min_gpus
+    )  # more GPUs than this over the queue never help
 
     queue = torch.arange(longest_queue + 1)
     shortfall = torch.arange(-most_spare, longest_queue + 1)  # d = q - g
@@ -84,13 +89,13 @@ def _induct(
     else:
         column_after = (shortfall[:, None] + torch.arange(-longest_queue, gpu_steps + 1)).clamp(0, gpu_steps)
         diagonal = torch.arange(gpu_steps + 1) - queue[:, None] + longest_queue
-    row = (queue + most_spare - params.min_gpus)[:, None]  # the largest d open to each queue
+    row = (queue + most_spare - params.supply.min_gpus)[:, None]  # the largest d open to each queue
 
     values = torch.zeros(diagonal.shape, dtype=torch.float64)
     gpus = torch.empty((steps, *values.shape), dtype=torch.int32)
     for time in reversed(range(steps)):
         worth = immediate[:, None] + (moves @ values).gather(1, column_after)  # [d, k]
-        best, choice = _running_max(worth, params.max_gpus - params.min_gpus + 1)
+        best, choice = _running_max(worth, params.supply.max_gpus - params.supply.min_gpus + 1)
         values = from_queue[:, None] + best[row, diagonal]
         gpus[time] = queue[:, None] - shortfall[choice[row, diagonal]]
         if gpu_steps is not None:
@@ -125,17 +130,17 @@ def _running_max(table: Tensor, window: int) -> tuple[Tensor, Tensor]:
 
 def _gpu_steps(budget: Tensor, price: float) -> Tensor:
     """The GPU-steps that end an episode: the last of them may overspend."""
-    return (budget / price - DUST).ceil()
+    return (budget / price - BUDGET_EPSILON).ceil()
 
 
-def _require_solvable(model: Model) -> None:
-    params = model.params
+def _require_solvable(spec: EnvSpec) -> None:
+    params = spec.params
     obstacles = {
-        "fleets": not params.is_classic,
-        "a trace or a changing load": model.workload.timeline is not None,
-        "a cold start": params.cold_start > 0,
-        "several slots a GPU": params.slots > 1,
-        "settings that differ by cluster": bool(model.ranges) or any(isinstance(value, Tensor) for value in params),
+        "fleets": not spec.scoring.has_exact_optimum,
+        "a trace or a changing load": spec.timeline is not None,
+        "a cold start": params.supply.cold_start > 0,
+        "several slots a GPU": params.service.slots > 1,
+        "settings that differ by cluster": bool(spec.varying),
     }
     for obstacle, present in obstacles.items():
         if present:

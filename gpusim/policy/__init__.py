@@ -1,10 +1,10 @@
-"""The one protocol that rules, agents and the optimum share."""
+"""What rules, agents and the optimum have in common."""
 
 from collections.abc import Callable
 
 from torch import Tensor
 
-from gpusim.sim.observation import Observation
+from gpusim.sim.service import Observation
 
 Policy = Callable[[Observation], Tensor]
 """Maps an observation to the GPUs that each cluster should add.

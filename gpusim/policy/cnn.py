@@ -19,7 +19,7 @@ FORECASTS = 3  # the mean load over each third of the horizon
 class Reading(NamedTuple):
     outputs: Tensor  # logits or values
     features: Tensor  # [*B, EMBEDDING]
-    load: Tensor  # [*B, FORECASTS] change in load, in margins
+    load: Tensor  # [*B, FORECASTS] change in load, in units of headroom
     turns: Tensor  # [*B, 2] logits that a peak, and a trough, is near
 
 

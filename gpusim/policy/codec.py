@@ -1,14 +1,14 @@
 """Between GPU deltas, which the env speaks, and actions in [-1, 1], in which agents learn."""
 
-import math
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
-from gpusim.sim.observation import Observation, margin_gpus, queue_gpus
-from gpusim.sim.params import Params, typical
-
-MAX_LEVELS = 45
+from gpusim.sim.service import Observation
+from gpusim.sim.services import kind_named
+from gpusim.sim.spec import EnvSpec
+from gpusim.sim.view import Anchor
 
 
 @dataclass(frozen=True)
@@ -18,25 +18,26 @@ class Codec:
     Action 0 is therefore already a fair policy, and the same action means much the same at any load.
     """
 
-    classic: bool
-    reach: float  # classic: in standard deviations of a step's arrivals; fleets: in margins
+    kind: str  # of service
+    anchor: Anchor
+    reach: float  # of a full action, in the anchor's own unit
     levels: int  # how many evenly spaced actions a discrete agent chooses among
-    slots: int
     min_gpus: int
     max_gpus: int
-    queue_gpus: float
 
     @classmethod
-    def of(cls, params: Params, reach: float = 1.0) -> "Codec":
-        reach *= 4.0 if params.is_classic else 1.5
-        levels = 25
-        if params.is_classic:
-            levels = min(2 * math.ceil(reach * math.sqrt(max(typical(params.arrival_rate), 1))) + 1, MAX_LEVELS)
-        return cls(params.is_classic, reach, levels, params.slots, params.min_gpus, params.max_gpus, queue_gpus(params))
+    def of(cls, spec: EnvSpec, reach: float = 1.0) -> "Codec":
+        view, supply = spec.params.view, spec.params.supply
+        return cls(spec.kind, view.anchor, *view.action_range(spec.params, reach), supply.min_gpus, supply.max_gpus)
+
+    @classmethod
+    def from_saved(cls, saved: dict[str, Any]) -> "Codec":
+        fields: dict[str, Any] = saved | {"anchor": kind_named(saved["kind"]).anchor(**saved["anchor"])}
+        return cls(**fields)
 
     def wanted_gpus(self, obs: Observation, actions: Tensor) -> Tensor:
         """actions [*B, 1] -> the fleet size [*B], not yet rounded."""
-        anchor, span = self._anchor_and_span(obs)
+        anchor, span = self.anchor.locate(obs, self.reach)
         return (anchor + actions[..., 0].clamp(-1, 1) * span).clamp(self.min_gpus, self.max_gpus)
 
     def decode(self, obs: Observation, actions: Tensor) -> Tensor:
@@ -45,15 +46,6 @@ class Codec:
 
     def encode(self, obs: Observation, deltas: Tensor) -> Tensor:
         """deltas [*B] -> actions [*B, 1], which lie outside [-1, 1] where a delta is beyond reach."""
-        anchor, span = self._anchor_and_span(obs)
+        anchor, span = self.anchor.locate(obs, self.reach)
         wanted = (obs["active_gpus"] + deltas.round()).clamp(self.min_gpus, self.max_gpus)
         return ((wanted - anchor) / span).float()[..., None]
-
-    def _anchor_and_span(self, obs: Observation) -> tuple[Tensor, Tensor]:
-        if self.classic:
-            rate = obs["expected_jobs"]
-            span = (self.reach * rate.clamp_min(1).sqrt()).ceil()
-            return (obs["queue_size"] + rate.round()) / self.slots, span / self.slots
-        load = obs["load_averages"][..., 0]
-        margin = margin_gpus(load)
-        return load + 0.5 * margin + obs["waiting_slots"].float() * self.queue_gpus, self.reach * margin

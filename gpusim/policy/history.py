@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from gpusim.sim.observation import Observation, margin_gpus, soften
+from gpusim.sim.service import Observation
+from gpusim.sim.view import Anchor, headroom_unit, symlog
 
 STRIDES = (1, 4, 16)  # steps averaged into one point of each timeframe
 WINDOW = 20
@@ -12,15 +13,8 @@ STEPS = STRIDES[-1] * WINDOW
 VIEW_SHAPE = (len(STRIDES), WINDOW, CHANNELS)
 
 
-def measure(obs: Observation, slots: int) -> Tensor:
-    """-> [*B, CHANNELS], in GPUs."""
-    if "load_averages" in obs:
-        return torch.stack([obs["load_averages"][..., 0], obs["waiting_slots"].float() / slots], -1)
-    return torch.stack([obs["incoming_jobs"], obs["queue_size"]], -1).float() / slots
-
-
 def remember(history: Tensor, latest: Tensor, is_first: Tensor) -> Tensor:
-    """history [*B, steps, CHANNELS], oldest first. A first step has no past, and stands in for it."""
+    """history [*B, steps, CHANNELS], oldest first. A first step has no past, so its values fill the history."""
     latest = latest[..., None, :]
     return torch.where(is_first[..., None, None], latest, torch.cat([history[..., 1:, :], latest], -2))
 
@@ -35,7 +29,7 @@ def view(history: Tensor) -> Tensor:
     frames = [history[..., -stride * WINDOW :, :].unflatten(-2, (WINDOW, stride)).mean(-2) for stride in STRIDES]
     load, waiting = torch.stack(frames, -3).unbind(-1)
     level = recent_load(history)[..., None, None]
-    return soften(torch.stack([load - level, waiting], -1) / margin_gpus(level)[..., None])
+    return symlog(torch.stack([load - level, waiting], -1) / headroom_unit(level)[..., None])
 
 
 def with_view(history: Tensor, features: Tensor) -> Tensor:
@@ -51,15 +45,15 @@ class History:
         self.values: Tensor | None = None  # [*B, steps, CHANNELS]
         self.time_step: Tensor | None = None
 
-    def after(self, obs: Observation, slots: int) -> Tensor:
+    def after(self, obs: Observation, anchor: Anchor) -> Tensor:
         """The history that ends with `obs`, without keeping it."""
-        latest, now = measure(obs, slots), obs["time_step"]
+        latest, now = anchor.load_and_queue(obs), obs["time_step"]
         if self.values is None or self.time_step is None or self.time_step.shape != now.shape:
             return latest[..., None, :].expand(*now.shape, self.steps, CHANNELS).contiguous()
         values, before = self.values.to(now.device), self.time_step.to(now.device)
         is_repeat = (now == before) & (now > 0)
         return torch.where(is_repeat[..., None, None], values, remember(values, latest, now != before + 1))
 
-    def follow(self, obs: Observation, slots: int) -> Tensor:
-        self.values, self.time_step = self.after(obs, slots), obs["time_step"]
+    def follow(self, obs: Observation, anchor: Anchor) -> Tensor:
+        self.values, self.time_step = self.after(obs, anchor), obs["time_step"]
         return self.values

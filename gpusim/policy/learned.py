@@ -15,7 +15,7 @@ from gpusim.policy.codec import Codec
 from gpusim.policy.history import History, with_view
 from gpusim.runtime import resolve_device
 from gpusim.settings.agent import Encoder
-from gpusim.sim.observation import Observation
+from gpusim.sim.service import Observation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,12 +70,12 @@ class LearnedPolicy(nn.Module):
     @torch.no_grad()
     def forward(self, obs: Observation) -> Tensor:
         features = obs["policy"]
-        if features.shape[-1] != self.actor.architecture.inputs or self.codec.classic != ("expected_jobs" in obs):
+        if features.shape[-1] != self.actor.architecture.inputs or self.codec.anchor.required_key not in obs:
             raise GpusimError("this policy was trained on another kind of env; use the env in its run's config.yaml")
         if features.device != next(self.parameters()).device:
             self.to(features.device)
         if self.history is not None:
-            features = with_view(self.history.follow(obs, self.codec.slots), features)
+            features = with_view(self.history.follow(obs, self.codec.anchor), features)
         return self.codec.decode(obs, self.actor(features))
 
     def to_saved(self) -> dict[str, Any]:
@@ -88,8 +88,11 @@ class LearnedPolicy(nn.Module):
 
 def load_policy(run: str | Path, device: str | torch.device = "cpu") -> LearnedPolicy:
     """Open the policy of a run folder. It follows the observations it is given to their device."""
-    saved = load_checkpoint(run)["policy"]
+    return policy_from_saved(load_checkpoint(run)["policy"], device)
+
+
+def policy_from_saved(saved: dict[str, Any], device: str | torch.device = "cpu") -> LearnedPolicy:
     with torch.device("meta"):  # initial weights would only use up the caller's random stream
         actor = Actor(Architecture(**saved["architecture"]))
     actor.load_state_dict(saved["weights"], assign=True)
-    return LearnedPolicy(actor, Codec(**saved["codec"])).to(resolve_device(device)).requires_grad_(False)
+    return LearnedPolicy(actor, Codec.from_saved(saved["codec"])).to(resolve_device(device)).requires_grad_(False)

@@ -1,19 +1,15 @@
 """What a result rests on, in words."""
 
+from gpusim.evaluation.problem import Problem
 from gpusim.report.table import duration
 from gpusim.settings.fields import PerCluster, extremes
-from gpusim.settings.run import RunSettings
-
-_MODELS = {
-    "classic": "The classic model: a job takes one step on one slot, and running out of budget ends the episode.",
-    "inference": "Requests share slots and queue in order, as a fluid. Waits shorter than a step are estimates.",
-    "batch": "Jobs hold whole GPUs and start in strict order, with no backfill. Durations are rounded to whole steps.",
-}
 
 
-def assumptions(settings: RunSettings, warm_up_s: float) -> dict[str, str]:
+def assumptions(problem: Problem) -> dict[str, str]:
+    settings, scored = problem.settings, problem.scored
     env, workload = settings.env, settings.workload
-    shape = f"built-in '{workload.kind}'" if workload.plugin is None else workload.plugin["_target_"]
+    shape = f"built-in '{workload.kind}'" if problem.spec.workload.shape is None else "your own shape"
+    shape = shape if workload.plugin is None else workload.plugin["_target_"]
     source = workload.path or f"{shape} at a mean rate of {_shown(env.job_arrival_rate)}"
     price = (
         f"{_shown(env.gpu_step_price)} a GPU-step"
@@ -27,7 +23,7 @@ def assumptions(settings: RunSettings, warm_up_s: float) -> dict[str, str]:
     )
     sizes = f"{env.min_gpus} to {env.max_gpus or 'any number of'}"
     rows = {
-        "Model": _MODELS[env.kind],
+        "Model": problem.spec.scoring.description,
         "Load": source + (f", scaled {workload.scale:g}x" if workload.scale != 1 else ""),
         "Fleet": f"{sizes} GPUs, {env.slots_per_gpu} slot(s) each, one GPU a replica",
         "Time": f"{env.step_s:g} s a step; {env.cold_start_s:g} s cold start, rounded up to whole steps and billed",
@@ -35,14 +31,14 @@ def assumptions(settings: RunSettings, warm_up_s: float) -> dict[str, str]:
         "Budget": "none" if env.initial_budget is None else _shown(env.initial_budget),
         "Seed": str(settings.seed),
     }
-    if env.kind != "classic":
+    if scored.per == "span":
         part = "the last 30%" if workload.test_days is None else f"the last {workload.test_days:g} days"
-        scored = (
-            f"{part}, after {duration(warm_up_s)} of warm-up"
+        span = (
+            f"{part}, after {duration(scored.warm_up * env.step_s)} of warm-up"
             if settings.split == "test"
             else "the whole span, fit part included"
         )
-        rows["Scored on"] = f"{scored}. Dropped and unfinished work is charged at twice the GPU price."
+        rows["Scored on"] = f"{span}. Dropped and unfinished work is charged at twice the GPU price."
         rows["Left out"] = (
             "Metric scrape delays, node provisioning, failures, and any slowdown of a GPU as its slots fill."
         )

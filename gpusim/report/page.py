@@ -9,14 +9,16 @@ from plotly.offline import get_plotlyjs
 
 from gpusim import __version__
 from gpusim.report import charts
-from gpusim.report.assumptions import assumptions
 from gpusim.report.table import caption, duration, number, table_rows
-from gpusim.settings.run import RunSettings
 from gpusim.workloads.trace import Bins
 
 
 def results_page(
-    summary: dict[str, Any], timelines: dict[str, dict[str, np.ndarray]], curves: dict[str, Any], settings: RunSettings
+    summary: dict[str, Any],
+    timelines: dict[str, dict[str, np.ndarray]],
+    curves: dict[str, Any],
+    assumptions: dict[str, str],
+    step_s: float,
 ) -> str:
     recommended = summary.get("recommended", {})
     names = sorted(timelines, key=lambda name: name != recommended.get("policy"))
@@ -31,8 +33,8 @@ def results_page(
         caption=caption(summary),
         figures=figures,
         timeline_names=names,
-        timelines=[charts.timeline(timelines[name], settings.env.step_s, len(names)) for name in names],
-        assumptions=assumptions(settings, summary["scored"]["warm_up_s"]),
+        timelines=[charts.timeline(timelines[name], step_s, len(names)) for name in names],
+        assumptions=assumptions,
         warnings=summary["warnings"],
     )
 

@@ -30,7 +30,7 @@ def summarise(
         "bound": bound,
         "reference": reference,
         "scored": {
-            "per": "episode" if scenario.params.is_classic else "span",
+            "per": scenario.per,
             "draws": scenario.draws,
             "span_s": scenario.steps * scenario.params.step_s,
             "warm_up_s": scenario.warm_up * scenario.params.step_s,

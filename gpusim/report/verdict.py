@@ -7,7 +7,7 @@ from gpusim.report.table import number
 Summary = dict[str, Any]
 
 
-def verdict(summary: Summary) -> list[str]:
+def with_verdict(summary: Summary) -> Summary:
     sentences = _of_tuning(summary) if "recommended" in summary else _of_comparison(summary)
     for system, tuning in summary["tuning"].items():
         scored = summary["policies"][f"{system}_tuned"]
@@ -16,24 +16,23 @@ def verdict(summary: Summary) -> list[str]:
                 f"{system}_tuned met the objective on the fit days (p95 {_seconds(tuning['fit'])}) but misses it on "
                 f"{_days(summary)} (p95 {_seconds(scored)})."
             )
-    return sentences
+    return summary | {"verdict": sentences}
 
 
 def _of_tuning(summary: Summary) -> list[str]:
     choice, objective, policies = summary["recommended"], summary["objective_p95_wait_s"], summary["policies"]
-    figures, fit = policies[choice["policy"]], summary["tuning"][choice["system"]]["fit"]
-    what = f"{choice['system']} with the settings in {choice['file']}"
+    figures, misses_fit = policies[choice["policy"]], choice["fit"]["meets_objective"] is False
+    is_current = choice["policy"] == "current"
+    what = "your current policy" if is_current else f"{choice['system']} with the settings in {choice['file']}"
     outcome = f"on {_days(summary)} it {_outcome(figures)}{_against_reference(summary, choice['policy'])}"
-    if _current_wins(summary, figures):
-        first = (
-            f"Keep your current policy: it {_outcome(policies['current'])}, while tuned {what} is no better: {outcome}."
-        )
-    elif objective is not None and not fit["meets_objective"]:
+    if misses_fit:
         first = f"No setting met a p95 wait of {objective:g} s on the fit days; the nearest is {what}: {outcome}."
-    elif objective is not None and not figures["meets_objective"]:
+    elif figures["meets_objective"] is False:
         first = (
             f"The cheapest choice on the fit days is {what}, but it misses the {objective:g} s objective: {outcome}."
         )
+    elif is_current:
+        first = f"Keep your current policy, which no tuned setting beat on the fit days: {outcome}."
     else:
         first = f"Run {what}: {outcome}."
     sentences, passing = [first], [name for name, each in policies.items() if each["meets_objective"]]
@@ -44,14 +43,6 @@ def _of_tuning(summary: Summary) -> list[str]:
         misses = ", and misses the objective" if stressed["meets_objective"] is False else ""
         sentences.append(f"With {case}, {choice['policy']} {_outcome(stressed)}{misses}.")
     return sentences
-
-
-def _current_wins(summary: Summary, figures: dict[str, Any]) -> bool:
-    if (current := summary["policies"].get("current")) is None:
-        return False
-    if summary["objective_p95_wait_s"] is None:
-        return bool(current["return_mean"] >= figures["return_mean"])
-    return bool(current["meets_objective"] and (_bill(current) <= _bill(figures) or not figures["meets_objective"]))
 
 
 def _of_comparison(summary: Summary) -> list[str]:

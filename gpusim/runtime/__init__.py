@@ -36,12 +36,12 @@ class Runtime:
     def seed_for(self, seed: int, purpose: str) -> int:
         return derive_seed(seed, f"{purpose}/{self.ranks.rank}" if self.ranks.rank else purpose)
 
-    def expecting(self, eager_seconds: float) -> "Runtime":
+    def resolve_auto_compile(self, eager_seconds: float) -> "Runtime":
         """Settle `auto` for work whose length is known in advance."""
         pays = eager_seconds > COMPILE_PAYS_AFTER_S
         return Runtime(self.device, pays if self.compile == "auto" else self.compile, self.ranks)
 
-    def unit(
+    def compile_fn(
         self, function: Callable[P, R], *, eager_s: float = 1e-3, graphs: bool = True, check_indices: bool = True
     ) -> Callable[P, R]:
         """Run `function` as one compiled unit, replayed as a CUDA graph on CUDA, or leave it eager.

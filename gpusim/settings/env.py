@@ -1,5 +1,6 @@
 """The `env` group."""
 
+import math
 from typing import Literal
 
 from gpusim.settings.fields import Count, NonNegative, PerCluster, Positive, Whole, extremes, settings
@@ -12,7 +13,7 @@ MAX_COLD_START_STEPS = 10_000
 class EnvSettings:
     """A `PerCluster` value is a number, a list with one entry per cluster, or `{low, high}`, drawn at each reset."""
 
-    kind: Literal["classic", "inference", "batch"] = "classic"
+    kind: str = "classic"  # of service: classic, inference or batch
     num_envs: Count = 512
     sampler: Literal["torch", "table"] = "torch"  # table: several times faster, for steady rates in the classic model
 
@@ -47,15 +48,14 @@ class EnvSettings:
             raise ValueError("env.initial_budget must be above 0; set it to null for no budget")
         if self.cold_start_s / self.step_s > MAX_COLD_START_STEPS:
             raise ValueError(f"env.cold_start_s spans over {MAX_COLD_START_STEPS} steps; raise env.step_s")
-        if self.queue_limit is not None and self.kind != "inference":
-            raise ValueError("env.queue_limit applies to env=inference only; remove it")
-        if self.kind == "batch" and (self.slots_per_gpu != 1 or self.max_gpus is None):
-            raise ValueError("batch jobs hold whole GPUs of a bounded fleet; set env.slots_per_gpu=1 and env.max_gpus")
-        if self.kind != "classic":
-            if self.gpu_hour_price is None or self.wait_hour_penalty is None:
-                raise ValueError("fleets are priced by the hour; set env.gpu_hour_price and env.wait_hour_penalty")
-            if (self.gpu_step_price, self.wait_step_penalty) != (2.5, 1.0):
-                raise ValueError("per-step prices are for the classic presets; use env.gpu_hour_price and its penalty")
+
+    @property
+    def cold_start_steps(self) -> int:
+        return math.ceil(self.cold_start_s / self.step_s - 1e-9)
+
+    @property
+    def episode_steps(self) -> PerCluster:
+        return self.max_steps or float(max(1, round(self.window_s / self.step_s)))
 
     @property
     def gpu_limit(self) -> int:

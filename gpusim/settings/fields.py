@@ -66,3 +66,9 @@ def extremes(value: PerCluster) -> tuple[float, float]:
     if isinstance(value, Range):
         return value.low, value.high
     return (min(value), max(value)) if isinstance(value, tuple) else (value, value)
+
+
+def scaled(value: PerCluster, factor: float) -> PerCluster:
+    if isinstance(value, Range):
+        return Range(value.low * factor, value.high * factor)
+    return tuple(each * factor for each in value) if isinstance(value, tuple) else value * factor

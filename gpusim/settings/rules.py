@@ -138,11 +138,13 @@ class PredictiveSettings:
     release_s: Positive = 300.0  # time constant of scaling down
 
 
-Rule = StaticSettings | QueueSettings | HpaSettings | KedaSettings | KpaSettings | RayServeSettings | PredictiveSettings
+RuleSettings = (
+    StaticSettings | QueueSettings | HpaSettings | KedaSettings | KpaSettings | RayServeSettings | PredictiveSettings
+)
 
 
 @settings
-class RuleSettings:
+class Rules:
     static: StaticSettings = field(default_factory=StaticSettings)
     queue: QueueSettings = field(default_factory=QueueSettings)
     hpa: HpaSettings = field(default_factory=HpaSettings)

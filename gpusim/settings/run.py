@@ -8,7 +8,7 @@ from pydantic import Field
 from gpusim.settings.agent import AgentSettings, BufferSettings, DQNSettings
 from gpusim.settings.env import EnvSettings
 from gpusim.settings.fields import Count, NonNegative, Plugin, Positive, Whole, settings
-from gpusim.settings.rules import RuleSettings, Signal
+from gpusim.settings.rules import Rules, Signal
 from gpusim.settings.workload import WorkloadSettings
 
 
@@ -65,6 +65,6 @@ class RunSettings:
     train: TrainSettings = field(default_factory=TrainSettings)
     eval: EvalSettings = field(default_factory=EvalSettings)
     slo: ObjectiveSettings = field(default_factory=ObjectiveSettings)
-    rules: RuleSettings = field(default_factory=RuleSettings)
+    rules: Rules = field(default_factory=Rules)
     tune: TuneSettings = field(default_factory=TuneSettings)
     record: RecordSettings = field(default_factory=RecordSettings)

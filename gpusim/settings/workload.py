@@ -4,6 +4,13 @@ from typing import Literal
 
 from gpusim.settings.fields import Column, Count, NonNegative, Plugin, Positive, Share, settings
 
+# The keys that change what is read from a file. The others apply to a trace that has already been read.
+READING_KEYS = {
+    *("path", "time_column", "time_unit", "date_order", "time_zone", "decimal", "duration_column", "duration_unit"),
+    *("gpus_column", "tokens_in_column", "tokens_out_column", "tokens_in_per_s", "tokens_out_per_s"),
+    *("value_column", "values", "series", "bin_s", "gaps", "zeros_are_gaps"),
+}
+
 
 @settings
 class WorkloadSettings:

@@ -1,1 +1,1 @@
-"""The simulator: parameters, state, a pure step, and a thin stateful env around them."""
+"""The simulator: services and supply, a pure step over them, and a thin stateful env."""

@@ -8,24 +8,34 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from gpusim.errors import GpusimError
+from gpusim.files import check_version
+from gpusim.migrations import env_from_v1
 from gpusim.runtime import Runtime
 from gpusim.runtime.memory import keep_freed_memory, require_memory
-from gpusim.sim.observation import observe
-from gpusim.sim.params import Model, Params
+from gpusim.runtime.trees import from_named_tensors, map_tensors, named_tensors, tree_where
+from gpusim.settings.run import RunSettings
 from gpusim.sim.source import Restart, Source
-from gpusim.sim.state import State, initial_state, reset_where
-from gpusim.sim.step import step
-from gpusim.sim.supply import is_finite, whole_gpus
-from gpusim.workloads.workload import Demand
+from gpusim.sim.spec import EnvSpec
+from gpusim.sim.state import State, initial_state, observe
+from gpusim.sim.step import episode_ends, is_finite, step, whole_gpus
+from gpusim.workloads.demand import Arrivals, Cursor
 
 LARGE_BATCH = 2**15
+STATE_VERSION = 2
+
+
+class Episodes(NamedTuple):
+    """All that a reset replaces."""
+
+    state: State
+    cursor: Cursor
+    drawn: dict[str, Tensor]  # float64 [clusters] this episode's value of each parameter that is given as a range
 
 
 class _Carry(NamedTuple):
-    state: State
-    drawn: dict[str, Tensor]  # this episode's values of the parameters given as ranges
-    saw_bad_input: Tensor  # float32 [num_envs], 0 or 1
-    stream: Tensor | None  # of the table sampler
+    episodes: Episodes
+    saw_bad_input: Tensor  # float32 [clusters], 0 or 1
+    stream: Tensor | None  # int64 [2] the table sampler's key and step
 
 
 class ClusterEnv(VecEnv):
@@ -38,33 +48,37 @@ class ClusterEnv(VecEnv):
     device: torch.device
     max_episode_length: int
 
-    def __init__(self, model: Model, num_envs: int, runtime: Runtime, seed: int = 0) -> None:
+    def __init__(
+        self, model: EnvSpec, num_envs: int, runtime: Runtime, seed: int = 0, settings: RunSettings | None = None
+    ) -> None:
         size = model.params.working_bytes * num_envs
         require_memory(size, runtime.device, f"env.num_envs={num_envs}", "use fewer clusters")
         if runtime.device.type == "cpu" and num_envs > LARGE_BATCH:
             keep_freed_memory()
-        self.model, self.num_envs, self.device = model, num_envs, runtime.device
+        self.model, self.num_envs, self.runtime, self.device = model, num_envs, runtime, runtime.device
+        self.settings = settings  # that it was made from, for `make_policy`
         self.max_episode_length = model.longest_episode
         self.cfg = {"num_envs": num_envs, "seed": seed}
-        self._runtime = runtime
         self._source = Source(model, num_envs, runtime.generator(seed, "env"), self.device)
-        # Only the table is indexed in a classic step, and through a mask.
-        self._advance = runtime.unit(self._transition, eager_s=3e-4 + 1e-10 * size, check_indices=model.table is None)
-        self._carry = self._opened(torch.zeros(num_envs, device=self.device))
+        # The table is indexed through a mask, so its indices cannot be out of range.
+        self._advance = runtime.compile_fn(
+            self._transition, eager_s=3e-4 + 1e-10 * size, check_indices=model.table is None
+        )
+        episodes = self._new_episodes(self._source.restart())
+        self._carry = _Carry(episodes, torch.zeros(num_envs, device=self.device), self._source.new_stream())
 
     def reset(self, seed: int | None = None, *, where: Tensor | None = None) -> TensorDict:
         """Start the episodes again: all, or those `where` a mask is true. A `seed` restarts the random stream too."""
         if seed is not None:
-            self._source = Source(self.model, self.num_envs, self._runtime.generator(seed, "env"), self.device)
-        old, new = self._carry, self._opened(self._carry.saw_bad_input)
+            self._source = Source(self.model, self.num_envs, self.runtime.generator(seed, "env"), self.device)
+        episodes = self._new_episodes(self._source.restart())
         if where is not None:
-            state, drawn = _restarted(self._per_cluster(where, "the mask's values") > 0, new.state, new.drawn, old)
-            new = new._replace(state=state, drawn=drawn)
-        self._carry = new
+            episodes = tree_where(self._per_cluster(where, "the mask's values") > 0, episodes, self._carry.episodes)
+        self._carry = _Carry(episodes, self._carry.saw_bad_input, self._source.new_stream())
         return self.get_observations()
 
     def get_observations(self) -> TensorDict:
-        return self._pack(observe(self._params(self._carry.drawn), self._carry.state))
+        return self._pack(self._observe(self._carry.episodes))
 
     def step(
         self, actions: Tensor, arrivals: Tensor | None = None
@@ -80,14 +94,17 @@ class ClusterEnv(VecEnv):
             `jobs_processed` and `total_reward` (the episode's so far).
         """
         actions, carry = self._per_cluster(actions, "actions"), self._carry
-        if arrivals is None:
-            demand = self._source.demand(carry.state, carry.drawn) if carry.stream is None else None
-        else:
+        incoming, (state, cursor, drawn) = None, carry.episodes
+        if arrivals is not None:
             arrivals = self._per_cluster(arrivals, "arrivals")
             valid = (arrivals >= 0) & (arrivals.double() < 2**31) & (arrivals % 1 == 0)
-            carry = carry._replace(saw_bad_input=torch.where(valid, carry.saw_bad_input, 1.0))
-            demand = Demand(torch.where(valid, arrivals, 0).int())
-        self._carry, obs, reward, done, extras = self._advance(carry, actions, demand, self._source.restart())
+            incoming = Arrivals(torch.where(valid, arrivals, 0).int())
+            cursor = map_tensors(lambda position: position + 1, cursor)
+            carry = _Carry(Episodes(state, cursor, drawn), torch.where(valid, carry.saw_bad_input, 1.0), carry.stream)
+        elif carry.stream is None:
+            cursor, incoming = self._source.next(cursor, drawn)
+            carry = _Carry(Episodes(state, cursor, drawn), carry.saw_bad_input, None)
+        self._carry, obs, reward, done, extras = self._advance(carry, actions, incoming, self._source.restart())
         extras["final_obs"], extras["time_outs"] = self._pack(extras["final_obs"]), extras["time_outs"].view(torch.bool)
         return self._pack(obs), reward, done.view(torch.bool), extras
 
@@ -102,52 +119,55 @@ class ClusterEnv(VecEnv):
 
     @property
     def episode_length_buf(self) -> Tensor:
-        return self._carry.state.time_step
+        return self._carry.episodes.state.time_step
 
     @episode_length_buf.setter
     def episode_length_buf(self, steps: Tensor) -> None:
-        self._carry = self._carry._replace(state=self._carry.state._replace(time_step=steps.int()))
+        episodes = self._carry.episodes
+        state = episodes.state._replace(time_step=steps.int())
+        self._carry = self._carry._replace(episodes=episodes._replace(state=state))
 
     def state_dict(self) -> dict[str, Any]:
         self.raise_if_bad_input()
-        state, drawn, _, stream = self._carry
-        return {"state": state._asdict(), "drawn": drawn, "stream": stream, "source": self._source.state_dict()}
+        state, source = named_tensors(self._carry.episodes), self._source.state_dict()
+        return {"version": STATE_VERSION, "state": state, "stream": self._carry.stream, "source": source}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        state = {name: value.to(self.device) for name, value in saved["state"].items() if value is not None}
-        drawn = {name: value.to(self.device) for name, value in saved["drawn"].items()}
+        saved = saved if "version" in saved else env_from_v1(saved)
+        check_version("the env's saved state", saved["version"], STATE_VERSION)
+        episodes = from_named_tensors(saved["state"], self._carry.episodes)
         stream = None if saved["stream"] is None else saved["stream"].to(self.device)
-        self._carry = self._carry._replace(state=State(**state), drawn=drawn, stream=stream)
+        self._carry = _Carry(episodes, self._carry.saw_bad_input, stream)
         self._source.load_state_dict(saved["source"])
 
     def _transition(
-        self, carry: _Carry, actions: Tensor, demand: Demand | None, restart: Restart
+        self, carry: _Carry, actions: Tensor, arrivals: Arrivals | None, restart: Restart
     ) -> tuple[_Carry, dict[str, Tensor], Tensor, Tensor, dict[str, Any]]:
-        params, stream = self._params(carry.drawn), carry.stream
-        if demand is None:
+        (state, cursor, drawn), stream = carry.episodes, carry.stream
+        if arrivals is None:
             assert self.model.table is not None and stream is not None
-            demand = Demand(self.model.table.draw(stream))
+            arrivals = Arrivals(self.model.table.draw(stream))
             stream = stream + torch.arange(2, device=self.device)
-        final, outcome = step(params, carry.state, whole_gpus(actions, params), demand)
-        state, drawn = _restarted(outcome.done, self._first_state(restart), restart.drawn, carry._replace(state=final))
+        params = self.model.params.with_values(drawn)
+        state, outcome = step(params, state, whole_gpus(actions, params), arrivals)
+        done, time_out = episode_ends(params, state.time_step, state.budget)
+        episodes = tree_where(done, self._new_episodes(restart), Episodes(state, cursor, drawn))
         extras = {
-            "final_obs": observe(params, final),
-            "time_outs": _as_bytes(outcome.time_out),
-            "jobs_processed": outcome.service.served,
-            "total_reward": final.total_reward,
+            "final_obs": observe(params, state),
+            "time_outs": _as_bytes(time_out),
+            "jobs_processed": outcome.served.jobs,
+            "total_reward": state.total_reward,
         }
-        carry = _Carry(state, drawn, torch.where(is_finite(actions), carry.saw_bad_input, 1.0), stream)
-        return carry, observe(self._params(drawn), state), outcome.reward.float(), _as_bytes(outcome.done), extras
+        carry = _Carry(episodes, torch.where(is_finite(actions), carry.saw_bad_input, 1.0), stream)
+        return carry, self._observe(episodes), outcome.reward.float(), _as_bytes(done), extras
 
-    def _opened(self, saw_bad_input: Tensor) -> _Carry:
-        restart = self._source.restart()
-        return _Carry(self._first_state(restart), restart.drawn, saw_bad_input, self._source.new_stream())
+    def _new_episodes(self, restart: Restart) -> Episodes:
+        params = self.model.params.with_values(restart.drawn)
+        state = initial_state(params, (self.num_envs,), self.device, restart.start)
+        return Episodes(state, restart.cursor, restart.drawn)
 
-    def _first_state(self, restart: Restart) -> State:
-        return initial_state(self._params(restart.drawn), (self.num_envs,), self.device, restart.opening)
-
-    def _params(self, drawn: dict[str, Any]) -> Params:
-        return self.model.params._replace(**drawn) if drawn else self.model.params
+    def _observe(self, episodes: Episodes) -> dict[str, Tensor]:
+        return observe(self.model.params.with_values(episodes.drawn), episodes.state)
 
     def _pack(self, obs: dict[Any, Any]) -> TensorDict:
         # The checked constructor would cost more than the whole compiled step of a few thousand clusters.
@@ -163,11 +183,6 @@ class ClusterEnv(VecEnv):
             values = values.float()
         values = values.detach() if values.requires_grad else values
         return values[:, 0] if values.dim() == 2 else values
-
-
-def _restarted(mask: Tensor, first: State, drawn: dict[str, Tensor], old: _Carry) -> tuple[State, dict[str, Tensor]]:
-    mixed = {name: torch.where(mask, drawn[name], value) for name, value in old.drawn.items()}
-    return reset_where(mask, first, old.state), mixed
 
 
 def _as_bytes(mask: Tensor) -> Tensor:

@@ -1,47 +1,33 @@
-"""The constants of the dynamics, in steps, from settings in seconds and hours."""
+"""The constants of the dynamics, in steps."""
 
 import math
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gpusim.errors import GpusimError
-from gpusim.settings.env import EnvSettings
-from gpusim.settings.fields import PerCluster, Range, extremes
-from gpusim.workloads.poisson_table import PoissonTable
-from gpusim.workloads.sizes import JobList, RequestShape
-from gpusim.workloads.workload import Workload
+if TYPE_CHECKING:
+    from gpusim.sim.service import Service
+    from gpusim.sim.supply import Supply
+    from gpusim.sim.view import AgentView
 
 HOUR_S = 3600.0
-DUST = 1e-9  # of a GPU-step
-UNSERVED_PRICE_FACTOR = 2.0  # undone work costs what a half-idle fleet would have paid to do it
+BUDGET_EPSILON = 1e-9  # of a GPU-step
 Value = float | Tensor  # the same for all clusters, or float64 [clusters]
 
 
 class Params(NamedTuple):
-    max_steps: Value
-    initial_budget: Value
+    max_steps: Value  # in an episode
+    initial_budget: Value  # infinite where there is none
     arrival_rate: Value  # mean jobs a step
-    job_revenue: Value
+    job_revenue: Value  # a job served
     gpu_price: Value  # a GPU-step
     wait_penalty: Value  # a waiting job-step
 
-    step_s: float = 1.0
-    cold_start: int = 0
-    slots: int = 1
-    min_gpus: int = 0
-    max_gpus: int = 2**24
-    initial_gpus: int | None = 1
-    queue_limit: int | None = None
-    drop_wait: float = 0.0
-    requests: RequestShape | None = None
-    jobs: JobList | None = None
-
-    @property
-    def is_classic(self) -> bool:
-        return self.requests is None and self.jobs is None
+    step_s: float
+    service: "Service"
+    supply: "Supply"
+    view: "AgentView"
 
     @property
     def has_budget(self) -> bool:
@@ -50,83 +36,19 @@ class Params(NamedTuple):
     @property
     def working_bytes(self) -> int:
         """Roughly what one cluster needs during a step."""
-        return 256 + 16 * self.cold_start + (0 if self.jobs is None else 40 * self.max_gpus)
+        return 256 + 16 * self.supply.cold_start + self.service.state_bytes
 
-    @property
-    def job_work(self) -> float:
-        """Slot-steps that the mean job needs."""
-        if self.jobs is not None:
-            return self.jobs.mean_work
-        return 1.0 if self.requests is None else self.requests.mean
+    def per_cluster(self) -> dict[str, Tensor]:
+        """The parameters that differ by cluster."""
+        return {name: value for name, value in zip(self._fields, self, strict=True) if isinstance(value, Tensor)}
 
-
-@dataclass(frozen=True)
-class Model:
-    """Everything that defines a problem. Parameters named in `ranges` are drawn at each reset."""
-
-    params: Params
-    ranges: dict[str, Range]
-    workload: Workload
-    longest_episode: int
-    table: PoissonTable | None = None  # an env draws its arrivals from this, inside its step
-
-    @property
-    def varying(self) -> set[str]:
-        """The parameters that differ by cluster, as a range or as a list."""
-        return {*self.ranges, *(name for name, value in self.params._asdict().items() if isinstance(value, Tensor))}
-
-    def draw_ranges(self, count: int, generator: torch.Generator, device: torch.device) -> dict[str, Tensor]:
-        drawn = {}
-        for name, span in self.ranges.items():
-            uniform = torch.rand(count, generator=generator, device=device, dtype=torch.float64)
-            if name == "max_steps":
-                drawn[name] = (span.low + uniform * (span.high + 1 - span.low)).floor()
-            else:
-                drawn[name] = span.low + uniform * (span.high - span.low)
-        return drawn
+    def with_values(self, values: dict[str, Tensor]) -> "Params":
+        return self._replace(**values) if values else self  # type: ignore[arg-type]
 
 
-def build_model(env: EnvSettings, workload: Workload, device: torch.device, scale: float = 1.0) -> Model:
-    """`scale` multiplies `env.job_arrival_rate`; a trace comes already scaled."""
-    line, hours = workload.timeline, env.step_s / HOUR_S
-    rate = _times(env.job_arrival_rate, scale * (1.0 if env.kind == "classic" else env.step_s))
-    max_steps = env.max_steps or float(max(1, round(env.window_s / env.step_s)))
-    if line is not None and env.kind != "classic" and extremes(max_steps)[1] > line.fit_steps:
-        max_steps = float(line.fit_steps)
-    values: dict[str, PerCluster] = {
-        "max_steps": max_steps,
-        "initial_budget": env.initial_budget or math.inf,
-        "arrival_rate": rate if line is None or line.mean_rate is None else line.mean_rate,
-        "job_revenue": env.job_revenue,
-        "gpu_price": env.gpu_step_price if env.gpu_hour_price is None else _times(env.gpu_hour_price, hours),
-        "wait_penalty": env.wait_step_penalty
-        if env.wait_hour_penalty is None
-        else _times(env.wait_hour_penalty, hours),
-    }
-    longest = int(extremes(max_steps)[1])
-    if extremes(values["arrival_rate"])[1] * (longest if env.kind == "classic" else 10) > 2**30:
-        raise GpusimError(
-            "the queue could outgrow 32-bit counts; lower env.job_arrival_rate, env.max_steps or env.step_s"
-        )
-    params = Params(
-        **{name: _value(value, env.num_envs, device) for name, value in values.items()},
-        step_s=env.step_s,
-        cold_start=math.ceil(env.cold_start_s / env.step_s - 1e-9),
-        slots=env.slots_per_gpu,
-        min_gpus=env.min_gpus,
-        max_gpus=env.gpu_limit,
-        initial_gpus=env.initial_gpus,
-        queue_limit=env.queue_limit,
-        drop_wait=env.drop_wait_s / env.step_s,
-        requests=workload.requests,
-        jobs=workload.jobs,
-    )
-    ranges = {name: span for name, span in values.items() if isinstance(span, Range)}
-    if env.sampler == "torch":
-        return Model(params, ranges, workload, longest)
-    if line is not None or "arrival_rate" in ranges:
-        raise GpusimError("env.sampler=table needs a classic env with steady arrival rates; use env.sampler=torch")
-    return Model(params, ranges, workload, longest, PoissonTable.of(params.arrival_rate, env.num_envs, device))
+def money_left(params: Params, budget: Tensor) -> Tensor:
+    """Rounding can leave a trace of a spent budget, as in 1 - 10 x 0.1, which must not buy another step."""
+    return budget - BUDGET_EPSILON * params.gpu_price
 
 
 def typical(value: Value) -> float:
@@ -134,17 +56,13 @@ def typical(value: Value) -> float:
     return float(value.mean()) if isinstance(value, Tensor) else value
 
 
-def _times(value: PerCluster, factor: float) -> PerCluster:
-    if isinstance(value, Range):
-        return Range(value.low * factor, value.high * factor)
-    return tuple(each * factor for each in value) if isinstance(value, tuple) else value * factor
+def cost_unit(params: Params) -> float:
+    """A typical amount of money in one step, to scale rewards by."""
+    return typical(params.gpu_price) or typical(params.wait_penalty) or typical(params.job_revenue) or 1.0
 
 
-def _value(value: PerCluster, clusters: int, device: torch.device) -> Value:
-    if isinstance(value, Range):
-        return (value.low + value.high) / 2
-    if not isinstance(value, tuple):
-        return value
-    if len(value) != clusters:
-        raise GpusimError(f"a per-cluster list has {len(value)} entries for {clusters} clusters; match env.num_envs")
-    return torch.tensor(value, dtype=torch.float64, device=device)
+def full_like(clusters: Tensor, value: Value, dtype: torch.dtype = torch.float64) -> Tensor:
+    """`value` for each cluster."""
+    if isinstance(value, Tensor):
+        return (torch.zeros_like(clusters, dtype=value.dtype) + value).to(dtype)
+    return torch.full_like(clusters, value, dtype=dtype)

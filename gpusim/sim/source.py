@@ -1,13 +1,12 @@
-"""An env's own random stream: its arrivals, and the starts of its episodes."""
+"""The random stream of clusters in training: their arrivals, and the starts of their episodes."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gpusim.sim.params import Model, Value
-from gpusim.sim.state import State
-from gpusim.workloads.workload import Demand, Opening
+from gpusim.sim.spec import EnvSpec
+from gpusim.workloads.demand import Arrivals, Cursor, EpisodeStart
 
 BLOCK_ELEMENTS = 2**20
 BLOCK_STEPS = 256
@@ -16,58 +15,52 @@ BLOCK_STEPS = 256
 class Restart(NamedTuple):
     """What each cluster would start its next episode with."""
 
-    drawn: dict[str, Tensor]
-    opening: Opening | None
+    cursor: Cursor
+    start: EpisodeStart
+    drawn: dict[str, Tensor]  # float64 [clusters] for each parameter that is given as a range
 
 
 class Source:
-    """Draws happen here, outside the compiled step, which cannot take a generator."""
+    """It stays within the fit part. Draws happen here, outside the compiled step, which cannot take a generator."""
 
-    def __init__(self, model: Model, clusters: int, generator: torch.Generator, device: torch.device) -> None:
-        self.model, self.clusters, self.generator, self.device = model, clusters, generator, device
-        self._block = torch.empty((0, clusters), dtype=torch.int32, device=device)
-        self._cursor = 0
+    def __init__(self, spec: EnvSpec, clusters: int, generator: torch.Generator, device: torch.device) -> None:
+        self.spec, self.clusters, self.generator, self.device = spec, clusters, generator, device
+        self._part = range(0) if spec.timeline is None else spec.timeline.part("fit")
+        self._rate = torch.zeros((), dtype=torch.float64, device=device) + spec.params.arrival_rate
+        self._rate = self._rate.expand(clusters)
+        self._block = torch.empty((0, clusters), dtype=torch.int32, device=device)  # arrivals drawn ahead
+        self._used = 0  # rows of the block
 
-    def demand(self, state: State, drawn: dict[str, Tensor]) -> Demand:
-        workload = self.model.workload
-        rate = drawn.get("arrival_rate", self.model.params.arrival_rate)
-        if workload.timeline is not None:
-            assert state.origin is not None
-            position = (state.origin + state.time_step) % workload.timeline.fit_steps
-            return workload.draw(self._for_each(rate), position, self.generator)
-        if "arrival_rate" in drawn:  # it changes at resets, whose times depend on actions
-            return workload.draw(self._for_each(rate), None, self.generator)
-        if self._cursor == len(self._block):
+    def next(self, cursor: Cursor, drawn: dict[str, Tensor]) -> tuple[Cursor, Arrivals]:
+        """One step's arrivals. Where a reset can change the rate they are drawn step by step, or else in blocks."""
+        demand = self.spec.demand
+        if self._part or "arrival_rate" in drawn:
+            cursor, block = demand.draw(cursor, drawn.get("arrival_rate", self._rate), 1, self._part, self.generator)
+            return cursor, block.at(0)
+        if self._used == len(self._block):
             steps = min(BLOCK_STEPS, max(1, BLOCK_ELEMENTS // self.clusters))
-            self._block = workload.draw(self._for_each(rate).expand(steps, -1), None, self.generator).jobs
-            self._cursor = 0
-        self._cursor += 1
-        return Demand(self._block[self._cursor - 1])
+            self._block, self._used = demand.draw(cursor, self._rate, steps, self._part, self.generator)[1].jobs, 0
+        self._used += 1
+        return cursor, Arrivals(self._block[self._used - 1])
 
     def restart(self) -> Restart:
-        """Random windows lie in the fit part, so that training never sees the test part."""
-        model, opening = self.model, None
-        if model.workload.timeline is not None:
-            starts = max(1, model.workload.timeline.fit_steps - model.longest_episode + 1)
-            position = torch.randint(starts, (self.clusters,), generator=self.generator, device=self.device)
-            opening = model.workload.open_at(position, self.generator)
-        return Restart(model.draw_ranges(self.clusters, self.generator, self.device), opening)
+        spec, origins = self.spec, None
+        if self._part:
+            starts = max(1, len(self._part) - spec.longest_episode + 1)
+            origins = torch.randint(starts, (self.clusters,), generator=self.generator, device=self.device)
+        cursor, start = spec.demand.init(origins, self.generator)
+        return Restart(cursor, start, spec.draw_ranges(self.clusters, self.generator, self.device))
 
     def new_stream(self) -> Tensor | None:
         """A random key, and step 0, for the table sampler."""
-        if self.model.table is None:
+        if self.spec.table is None:
             return None
         key = torch.randint(2**62, (1,), generator=self.generator, device=self.device)
         return torch.cat([key, torch.zeros_like(key)])
 
     def state_dict(self) -> dict[str, Any]:
-        return {"generator": self.generator.get_state(), "block": self._block[self._cursor :].clone()}
+        return {"generator": self.generator.get_state(), "block": self._block[self._used :].clone()}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.generator.set_state(saved["generator"])
-        self._block, self._cursor = saved["block"].to(self.device), 0
-
-    def _for_each(self, value: Value) -> Tensor:
-        if isinstance(value, Tensor):
-            return value
-        return torch.full((1,), value, dtype=torch.float64, device=self.device).expand(self.clusters)
+        self._block, self._used = saved["block"].to(self.device), 0

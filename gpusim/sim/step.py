@@ -5,49 +5,58 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gpusim.sim.load import load_gpus, update_averages
 from gpusim.sim.params import Params
-from gpusim.sim.service import Service, serve_fluid, serve_jobs, waiting_jobs, waiting_slots
-from gpusim.sim.state import State
-from gpusim.sim.supply import money_left, scale
-from gpusim.workloads.workload import Demand
+from gpusim.sim.service import Served
+from gpusim.sim.state import State, measure, with_averages
+from gpusim.sim.supply import Bill
+from gpusim.workloads.demand import Arrivals
 
 
 class Outcome(NamedTuple):
-    reward: Tensor  # float64
-    done: Tensor
-    time_out: Tensor  # done only because a window of a longer load ended
-    service: Service
+    reward: Tensor  # float64 [*B]
+    served: Served
+    bill: Bill
 
 
-def step(params: Params, state: State, delta: Tensor, demand: Demand) -> tuple[State, Outcome]:
-    """Scale, serve, bill. `delta` is whole GPUs in the state's batch shape; `demand` broadcasts against it."""
-    was_ready = state.ready_gpus
-    state = scale(params, state, delta)
-    if params.jobs is None:
-        state, service = serve_fluid(params, state, demand, was_ready)
-    else:
-        state, service = serve_jobs(params, state, demand)
+def step(params: Params, state: State, delta: Tensor, arrivals: Arrivals) -> tuple[State, Outcome]:
+    """Scale, serve, bill. `delta` is whole GPUs [*B], and `arrivals` broadcast against it."""
+    supply, service = params.supply, params.service
+    was_ready = supply.measure(state.supply).ready
+    provisioned = supply.provision(params, state.supply, delta, service.held_gpus(state.service), state.budget)
+    queue, served = service.serve(state.service, supply.measure(provisioned), was_ready, arrivals)
+    bill = supply.bill(params, provisioned, served.draining)
+    reward = served.jobs.double() * params.job_revenue - bill.cost - served.waiting * params.wait_penalty
 
-    waiting = waiting_jobs(params, state).double()
-    if service.dropped is not None:
-        waiting = waiting + service.dropped * params.drop_wait
-    cost = service.billed_gpus.double() * params.gpu_price
-    reward = service.served.double() * params.job_revenue - cost - waiting * params.wait_penalty
-
-    state = state._replace(
+    after = State(
         time_step=state.time_step + 1,
-        incoming_jobs=demand.jobs.expand_as(delta),
-        budget=state.budget - cost,
+        incoming_jobs=arrivals.jobs.expand_as(delta),
+        budget=state.budget - bill.cost,
         total_reward=state.total_reward + reward,
+        supply=provisioned,
+        service=queue,
+        load_averages=None,
     )
     if state.load_averages is not None:
-        load = load_gpus(params, state.incoming_jobs, state.busy_slots, waiting_slots(params, state))
-        state = state._replace(load_averages=update_averages(state.load_averages, load, params.cold_start))
+        after = with_averages(after, params.view.update_averages(state.load_averages, measure(params, after)))
+    return after, Outcome(reward, served, bill)
 
-    # `done` is a single float32 comparison: any other mask is widened lane by lane where it selects among float64s.
-    steps_left = (params.max_steps - state.time_step).float()
-    if params.is_classic:  # the clock is part of the task, so its last step is terminal
-        done = torch.minimum(steps_left, money_left(params, state).float()) <= 0
-        return state, Outcome(reward, done, torch.zeros_like(done), service)
-    return state, Outcome(reward, steps_left <= 0, steps_left <= 0, service)
+
+def episode_ends(params: Params, time_step: Tensor, budget: Tensor) -> tuple[Tensor, Tensor]:
+    """-> done, and whether that is only a time-out: a window of a longer load has ended."""
+    steps_left = (params.max_steps - time_step).float()
+    terminated = params.service.terminated(params, steps_left, budget)
+    if terminated is None:
+        return steps_left <= 0, steps_left <= 0
+    return terminated, torch.zeros_like(terminated)
+
+
+def is_finite(values: Tensor) -> Tensor:
+    """One comparison, which compiles to a vector instruction. `isfinite` and `nan_to_num` compile to scalar loops."""
+    return values.abs() < torch.inf
+
+
+def whole_gpus(actions: Tensor, params: Params) -> Tensor:
+    """Round deltas to int32. NaN and infinity count as 0."""
+    if actions.is_floating_point():
+        actions = torch.where(is_finite(actions), actions, 0.0).round()
+    return actions.clamp(-params.supply.max_gpus, params.supply.max_gpus).int()

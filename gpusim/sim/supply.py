@@ -1,44 +1,91 @@
-"""From requested GPUs to ready ones."""
+"""`Supply`: from the GPUs that a policy asks for to those that serve, and to the bill."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from gpusim.sim.params import DUST, Params
-from gpusim.sim.state import State
+from gpusim.sim.params import Params, Value, full_like, money_left
+
+OPENING_UTILISATION = 0.8
 
 
-def is_finite(values: Tensor) -> Tensor:
-    """One comparison, which compiles to a vector instruction. `isfinite` and `nan_to_num` compile to scalar loops."""
-    return values.abs() < torch.inf
+class Fleet(NamedTuple):
+    requested: Tensor  # int32 [*B] GPUs that are starting or ready
+    ready: Tensor  # int32 [*B] GPUs that take new work
 
 
-def whole_gpus(actions: Tensor, params: Params) -> Tensor:
-    """Round deltas to int32. NaN and infinity count as 0."""
-    if actions.is_floating_point():
-        actions = torch.where(is_finite(actions), actions, 0.0).round()
-    return actions.clamp(-params.max_gpus, params.max_gpus).int()
+class Bill(NamedTuple):
+    gpus: Tensor  # [*B] starting + ready + draining
+    cost: Tensor  # float64 [*B] for this step
 
 
-def money_left(params: Params, state: State) -> Tensor:
-    """Rounding can leave dust in a budget, such as 1 - 10 x 0.1, and dust must not buy another step."""
-    return state.budget - DUST * params.gpu_price
+class Supply(Protocol):
+    """Its state is a tree of tensors of its own, with the cluster axes `B` last."""
+
+    @property
+    def cold_start(self) -> int:
+        """Steps from asking for a GPU until it serves."""
+
+    @property
+    def min_gpus(self) -> int: ...
+
+    @property
+    def max_gpus(self) -> int: ...
+
+    def init(self, load: Value, clusters: Tensor) -> Any:
+        """A ready fleet for the opening `load`, in GPUs. `clusters` gives the batch shape and the device."""
+
+    def provision(self, params: Params, state: Any, delta: Tensor, held: Tensor | None, budget: Tensor) -> Any:
+        """Change the requested GPUs by `delta`, and move starting ones a step closer. `held` GPUs still run work."""
+
+    def measure(self, state: Any) -> Fleet: ...
+
+    def bill(self, params: Params, state: Any, draining: Tensor | None) -> Bill:
+        """`draining` GPUs were released, but ran work during this step."""
 
 
-def is_broke(params: Params, state: State) -> Tensor:
-    return money_left(params, state) <= 0
+class OnDemandState(NamedTuple):
+    active_gpus: Tensor  # int32 [*B] starting + ready
+    ready_within: Tensor | None  # int32 [cold_start + 1, *B] GPUs ready within 0, 1, ... steps; None: no cold start
 
 
-def scale(params: Params, state: State, delta: Tensor) -> State:
-    """Apply a change to the requested GPUs, and move starting ones a step closer to ready."""
-    active = (state.active_gpus + delta).clamp(params.min_gpus, params.max_gpus)
-    if params.has_budget and not params.is_classic:
-        active = torch.where(is_broke(params, state), 0, active)  # the fleet stops, and its queue goes on growing
-    if state.ready_within is None:
-        return state._replace(active_gpus=active)
-    # Capping every row cancels the newest starting GPUs first, and ready ones only after all of those.
-    ready_within = torch.cat([torch.minimum(state.ready_within[1:], active), active[None]])
-    if state.steps_left is not None:
-        # A draining GPU that still runs a long job is taken back with no cold start.
-        running = (state.steps_left > 0).sum(-1, dtype=torch.int32)
-        ready_within = torch.maximum(ready_within, torch.minimum(running, active))
-    return state._replace(active_gpus=active, ready_within=ready_within)
+@dataclass(frozen=True)
+class OnDemand:
+    """Any number of GPUs within the limits, at one price, each billed from the moment that it is requested."""
+
+    cold_start: int = 0
+    min_gpus: int = 0
+    max_gpus: int = 2**24
+    initial_gpus: int | None = None  # None: enough for the opening load
+    stops_when_broke: bool = False  # a spent budget releases every GPU
+
+    def init(self, load: Value, clusters: Tensor) -> OnDemandState:
+        if self.initial_gpus is None:
+            wanted = (full_like(clusters, load) / OPENING_UTILISATION).ceil().clamp_min(1)
+            gpus = wanted.clamp(self.min_gpus, self.max_gpus).int()
+        else:
+            gpus = full_like(clusters, min(max(self.initial_gpus, self.min_gpus), self.max_gpus), torch.int32)
+        return OnDemandState(gpus, gpus.expand(self.cold_start + 1, *gpus.shape).clone() if self.cold_start else None)
+
+    def provision(
+        self, params: Params, state: OnDemandState, delta: Tensor, held: Tensor | None, budget: Tensor
+    ) -> OnDemandState:
+        active = (state.active_gpus + delta).clamp(self.min_gpus, self.max_gpus)
+        if self.stops_when_broke:
+            active = torch.where(money_left(params, budget) <= 0, 0, active)
+        if state.ready_within is None:
+            return OnDemandState(active, None)
+        # Capping every row cancels the newest starting GPUs first, and ready ones only after all of those.
+        ready_within = torch.cat([torch.minimum(state.ready_within[1:], active), active[None]])
+        if held is not None:  # a released GPU that still runs work is taken back with no cold start
+            ready_within = torch.maximum(ready_within, torch.minimum(held, active))
+        return OnDemandState(active, ready_within)
+
+    def measure(self, state: OnDemandState) -> Fleet:
+        return Fleet(state.active_gpus, state.active_gpus if state.ready_within is None else state.ready_within[0])
+
+    def bill(self, params: Params, state: OnDemandState, draining: Tensor | None) -> Bill:
+        gpus = state.active_gpus if draining is None else state.active_gpus + draining
+        return Bill(gpus, gpus.double() * params.gpu_price)

@@ -55,7 +55,7 @@ def build_learner(task: Task, settings: RunSettings, resuming: bool = False) -> 
             return BCLearner(task, agent, Demonstrations.load(Path(path), task.env))
         case DQNSettings():
             # A random release takes a whole cold start to undo, so epsilon is a chance per cold start.
-            steps = 1 + task.env.model.params.cold_start
+            steps = 1 + task.env.model.params.supply.cold_start
             agent = replace(
                 agent, initial_epsilon=agent.initial_epsilon / steps, final_epsilon=agent.final_epsilon / steps
             )

@@ -46,17 +46,18 @@ class Training:
         iterations = self.settings.total_steps / (settings.env.num_envs * ranks.size)
         seconds, device = self.settings.max_seconds or iterations * EAGER_S_PER_ITERATION, problem.runtime.device
         saving = seconds * (COMPILED_SAVING if device.type == "cpu" else 3)
-        self.runtime = Runtime(device, settings.compile, ranks).expecting(saving)
+        self.runtime = Runtime(device, settings.compile, ranks).resolve_auto_compile(saving)
         self.env = problem.make_env(self.runtime)
         task = Task.of(self.env, settings.agent, self.runtime, settings.seed)
         self.learner = build_learner(task, settings, resuming=saved is not None)
         self.progress = Progress()
+        self.last_checkpoint: dict[str, Any] = {}
         if saved is not None:
             if saved["device"] != self.runtime.device.type:
                 raise GpusimError(
                     f"the run's random streams exist only on {saved['device']}; resume it with device={saved['device']}"
                 )
-            problem.model.workload.require_unchanged(saved["load"])
+            problem.spec.require_same_load(saved["load"])
             if (count := len(saved["ranks"])) != ranks.size:
                 raise GpusimError(
                     f"the run has the clusters and buffers of {count} process(es); resume it with as many"
@@ -74,13 +75,14 @@ class Training:
     def run(self, out: Path | None) -> bool:
         """Returns False if a signal stopped the run early. Either way the checkpoint is up to date.
 
-        Only rank 0 has an `out`, and writes.
+        With no `out`, nothing is written. Only rank 0 may have one, and only it logs.
         """
         settings, progress, name = self.settings, self.progress, self.problem.settings.agent.name
+        is_leader = self.ranks.rank == 0
         with (
             _stop_requests() as stop,
             nullcontext() if out is None else SummaryWriter(str(out), purge_step=progress.steps + 1) as writer,
-            tqdm(desc=name, total=1.0, bar_format=BAR_FORMAT, mininterval=0.5, disable=out is None) as bar,
+            tqdm(desc=name, total=1.0, bar_format=BAR_FORMAT, mininterval=0.5, disable=not is_leader) as bar,
         ):
             self.save(out)
             saved_at, stopping = time.monotonic(), 0.0
@@ -90,7 +92,7 @@ class Training:
                 progress.seconds, unsaved_s, stopping = self.ranks.largest(
                     progress.seconds, time.monotonic() - saved_at, stop.is_set()
                 )
-                if writer is not None and int(self.share_done * settings.log_lines) > lines_before:
+                if is_leader and int(self.share_done * settings.log_lines) > lines_before:
                     bar.set_postfix_str(self._log(writer), refresh=False)
                 if unsaved_s >= settings.checkpoint_s:
                     self.save(out)
@@ -105,19 +107,20 @@ class Training:
         self.progress.seconds += time.perf_counter() - self.runtime.compile_seconds - started
 
     def save(self, out: Path | None) -> None:
+        """Every rank must call this. Only rank 0 gets the states of all."""
         self._checked_metrics()
-        everyone = self.ranks.gather({"learner": self.learner.state_dict(), "env": self.env.state_dict()})
+        self.last_checkpoint = {
+            "device": self.runtime.device.type,
+            "load": self.problem.spec.load_signature,
+            "trained_dates": self.problem.spec.fit_dates,
+            "policy": self.learner.policy.to_saved(),
+            "ranks": self.ranks.gather({"learner": self.learner.state_dict(), "env": self.env.state_dict()}),
+            "progress": dataclasses.asdict(self.progress),
+        }
         if out is not None:
-            contents = {
-                "device": self.runtime.device.type,
-                "load": self.problem.model.workload.signature,
-                "policy": self.learner.policy.to_saved(),
-                "ranks": everyone,
-                "progress": dataclasses.asdict(self.progress),
-            }
-            save_checkpoint(out, contents)
+            save_checkpoint(out, self.last_checkpoint)
 
-    def _log(self, writer: SummaryWriter) -> str:
+    def _log(self, writer: SummaryWriter | None) -> str:
         progress, metrics = self.progress, self._checked_metrics()
         figures = score(self.problem.validation, self.learner.policy).figures
         point = {name: figures[name] for name in LOGGED_FIGURES}
@@ -125,12 +128,13 @@ class Training:
         if self.optimum is not None and self.optimum > 0:
             point["share_of_optimum"] = point["return_mean"] / self.optimum
             line += f" ({point['share_of_optimum']:.1%} of optimum)"
-        if self.problem.model.params.has_budget:
+        if self.problem.spec.params.has_budget:
             line += f", {point['out_of_budget_share']:.0%} out of budget"
         metrics["steps_per_s"] = progress.steps / progress.seconds
         for group, values in (("validation", point), ("train", metrics)):
             for name, value in values.items():
-                writer.add_scalar(f"{group}/{name}", value, progress.steps)
+                if writer is not None:
+                    writer.add_scalar(f"{group}/{name}", value, progress.steps)
         progress.curve.append({"steps": progress.steps, "seconds": progress.seconds, **point})
         return f"{line}, {point['unfinished']:.1f} unserved"
 

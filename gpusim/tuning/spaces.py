@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from gpusim.autoscalers.catalogue import limits, target_at
 from gpusim.settings import rules
-from gpusim.settings.rules import Behavior, Metric, Rule, ScalingPolicy, ScalingRules
+from gpusim.settings.rules import Behavior, Metric, RuleSettings, ScalingPolicy, ScalingRules
 from gpusim.sim.params import Params
 
 T = TypeVar("T")
@@ -42,9 +42,9 @@ class _Point:
         return target_at(self.logarithmic(low, high, 3), signal, self.params)
 
 
-def settings_at(base: Rule, coordinates: Iterable[float], params: Params, peak_gpus: int) -> Rule:
+def settings_at(base: RuleSettings, coordinates: Iterable[float], params: Params, peak_gpus: int) -> RuleSettings:
     point = _Point(coordinates, params, peak_gpus)
-    floor = point.floor(max(params.min_gpus, isinstance(base, rules.HpaSettings)), limits(base, params)[1])
+    floor = point.floor(max(params.supply.min_gpus, isinstance(base, rules.HpaSettings)), limits(base, params)[1])
     changes: dict[str, Any]
     match base:
         case rules.HpaSettings():

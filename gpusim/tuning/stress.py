@@ -4,30 +4,36 @@ from dataclasses import replace
 from typing import Any
 
 from gpusim.autoscalers.catalogue import build
-from gpusim.evaluation.problem import Problem
+from gpusim.errors import GpusimError
+from gpusim.evaluation.problem import Problem, build_problem
 from gpusim.evaluation.scenario import Scenario
 from gpusim.evaluation.scores import score
-from gpusim.settings.rules import Rule
+from gpusim.settings.env import MAX_COLD_START_STEPS
+from gpusim.settings.rules import RuleSettings
 
 
-def stress(problem: Problem, rule: Rule) -> dict[str, dict[str, Any]]:
+def stress_cases(problem: Problem) -> dict[str, Problem]:
+    """They share the problem's open workload. Building them checks their settings."""
     settings = problem.settings
+    if 2 * settings.env.cold_start_s / settings.env.step_s > MAX_COLD_START_STEPS:
+        raise GpusimError(
+            f"tune also tries twice env.cold_start_s, which spans over {MAX_COLD_START_STEPS} steps; raise env.step_s"
+        )
     cases = {
         "1.5x load": replace(settings, workload=replace(settings.workload, scale=1.5 * settings.workload.scale)),
         "2x cold start": replace(settings, env=replace(settings.env, cold_start_s=2 * settings.env.cold_start_s)),
     }
-    return {name: _figures(Problem.of(changed, quiet=True), rule) for name, changed in cases.items()}
+    return {name: build_problem(changed, problem.spec.workload) for name, changed in cases.items()}
 
 
-def _figures(problem: Problem, rule: Rule) -> dict[str, Any]:
+def stressed_figures(case: Problem, rule: RuleSettings) -> dict[str, Any]:
     def on(scenario: Scenario) -> dict[str, Any]:
-        policy = build([rule], scenario.params, scenario.runtime.device)
-        return score(scenario, policy, problem.settings.slo.p95_wait_s).figures
+        return score(scenario, build([rule], scenario.params, scenario.runtime.device)).figures
 
-    quick = problem.quick(problem.settings.split)
-    if not quick.side_by_side:
-        return on(problem.scored)
-    figures = on(quick)
+    windows = case.sample(case.settings.split)
+    if not windows.parallel_windows:
+        return on(case.scored)
+    figures = on(windows)
     # Windows side by side would each forget a backlog that outlasts their warm-up.
-    is_overloaded = figures["wait_p99_s"] > quick.warm_up * quick.params.step_s / 10
-    return on(problem.scored) if is_overloaded else figures
+    is_overloaded = figures["wait_p99_s"] > windows.warm_up * windows.params.step_s / 10
+    return on(case.scored) if is_overloaded else figures

@@ -1,17 +1,24 @@
-"""A trace as it was read, in seconds from its start, before it is cut into steps."""
+"""A traffic file as it was read, in seconds from its first row, before it is cut into steps."""
 
-from dataclasses import dataclass
+import dataclasses
+import datetime
+from typing import Any
 
 import numpy as np
 
+from gpusim.settings.workload import WorkloadSettings
 
-@dataclass(frozen=True)
-class Events:
-    """A row per request or job."""
 
-    times: np.ndarray  # [n] sorted, from 0
-    durations: np.ndarray | None = None
+@dataclasses.dataclass(frozen=True)
+class Requests:
+    """A row per request or job, in order of arrival. Each array is [requests], or None if the file has no such data."""
+
+    times: np.ndarray  # seconds, from 0
+    durations: np.ndarray | None = None  # seconds
     gpus: np.ndarray | None = None
+    tokens_in: np.ndarray | None = None
+    tokens_out: np.ndarray | None = None
+    imputed: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # by field: rows that took its median
 
     @property
     def span_s(self) -> float:
@@ -24,13 +31,32 @@ class Events:
     def counts_between(self, edges: np.ndarray) -> np.ndarray:
         return np.histogram(self.times, edges)[0]
 
+    def imputed_from_first(self, count: int) -> "Requests":
+        """Take the medians over the first `count` rows alone, so that those rows owe nothing to later ones."""
+        columns: dict[str, Any] = {}
+        for name, rows in self.imputed.items():
+            values = columns[name] = getattr(self, name).copy()
+            known = np.delete(values[:count], rows[rows < count])
+            if len(known):
+                values[rows] = np.ceil(np.median(known)) if name == "gpus" else np.median(known)
+        return dataclasses.replace(self, **columns)
 
-@dataclass(frozen=True)
+    def timed_by_tokens(self, settings: WorkloadSettings) -> "Requests":
+        """With durations from the token counts, if the settings give token rates."""
+        if settings.tokens_in_per_s is None or settings.tokens_out_per_s is None:
+            return self
+        assert self.tokens_in is not None and self.tokens_out is not None
+        durations = self.tokens_in / settings.tokens_in_per_s + self.tokens_out / settings.tokens_out_per_s
+        return dataclasses.replace(self, durations=durations)
+
+
+@dataclasses.dataclass(frozen=True)
 class Bins:
     """A row per interval. Arrivals are spread evenly within each."""
 
-    edges: np.ndarray  # [n + 1] from 0
-    counts: np.ndarray  # [n]
+    edges: np.ndarray  # [bins + 1] seconds, from 0
+    counts: np.ndarray  # [bins] arrivals
+    interpolated: tuple[tuple[float, float], ...] = ()  # (start, length) of each gap that was filled from both ends
 
     @property
     def span_s(self) -> float:
@@ -43,5 +69,45 @@ class Bins:
     def counts_between(self, edges: np.ndarray) -> np.ndarray:
         return np.diff(np.interp(edges, self.edges, np.append(0, self.counts.cumsum()))).clip(0)
 
+    def held_until(self, time_s: float) -> "Bins":
+        """Where an interpolated gap reaches `time_s`, hold the last known rate until then, and borrow no later one."""
+        starts = [start for start, length in self.interpolated if start < time_s <= start + length + 1e-6]
+        if not starts:
+            return self
+        first, end = np.searchsorted(self.edges, [min(starts) - 1e-6, time_s - 1e-6])
+        widths, counts = np.diff(self.edges), self.counts.copy()
+        counts[first:end] = widths[first:end] * (counts[first - 1] / widths[first - 1] if first else 0.0)
+        return dataclasses.replace(self, counts=counts)
 
-Trace = Events | Bins
+
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    """What `gpusim.read_trace` returns."""
+
+    bins: Bins
+    requests: Requests | None  # where the file has a row per request
+    summary: dict[str, Any]  # what `gpusim trace` prints
+    settings: WorkloadSettings  # that it was read with
+
+    @property
+    def total_arrivals(self) -> float:
+        return self.summary["total_arrivals"]
+
+    @property
+    def span_s(self) -> float:
+        return self.summary["span_s"]
+
+    @property
+    def warnings(self) -> list[str]:
+        return self.summary["warnings"]
+
+    @property
+    def start_s(self) -> float | None:
+        """The first row's Unix time, if the file has dates. One with no zone is taken as UTC."""
+        if (start := self.summary["detected"]["start"]) is None:
+            return None
+        date = datetime.datetime.fromisoformat(start)
+        return date.replace(tzinfo=date.tzinfo or datetime.UTC).timestamp()
+
+    def __repr__(self) -> str:
+        return f"Trace({self.summary['path']!r}: {self.total_arrivals:,.0f} arrivals over {self.span_s:,.0f} s)"

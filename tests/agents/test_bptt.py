@@ -3,9 +3,9 @@ import torch
 
 from gpusim import GpusimError
 from gpusim.config import compose
-from gpusim.evaluation.rollout import rollout
+from gpusim.evaluation.rollout import RETURNS, rollout
 from gpusim.training.loop import Training
-from gpusim.workloads.workload import Demand
+from gpusim.workloads.demand import Arrivals
 from tests.helpers import problem, trained
 
 STEADY = ("env=inference", "workload=poisson", "workload.days=0.1", "env.cold_start_s=30", "env.max_steps=100")
@@ -24,8 +24,8 @@ def test_it_differentiates_the_cost_that_the_env_charges():
     obs = env.reset()
     for counts in arrivals:
         obs, _, _, extras = env.step(learner.policy(obs), arrivals=counts)
-    _, _, state = learner.window_cost([Demand(counts) for counts in arrivals], torch.zeros(30, 8, 1))
-    assert state.backlog.any()
+    _, _, state = learner.window_cost(Arrivals(arrivals), torch.zeros(30, 8, 1))
+    assert state.service.backlog.any()
     torch.testing.assert_close(state.total_reward, extras["total_reward"], rtol=1e-6, atol=0)
 
 
@@ -35,7 +35,7 @@ def test_under_a_steady_load_it_learns_to_drop_its_headroom(device, load, needed
     overrides += (f"device={device}", "env.num_envs=32", "train.total_steps=45_000")
 
     def cost_over_need(training):
-        returns = rollout(training.problem.validation, training.learner.policy, details=False).totals["return"]
+        returns = rollout(training.problem.validation, training.learner.policy, RETURNS).totals["return"]
         return -returns.mean().item() / (needed * 2.5 * 100 * 15 / 3600)
 
     assert cost_over_need(trained(*overrides)) - 1 < 0.7 * (cost_over_need(Training(problem(*overrides))) - 1)

@@ -6,6 +6,7 @@ import torch
 
 from gpusim.agents.forecasting import HORIZON, hindsight
 from gpusim.policy.history import STEPS, History, view
+from gpusim.sim.services.classic import QueueAnchor
 from gpusim.training.loop import Training
 from tests.helpers import problem, trained
 
@@ -18,7 +19,7 @@ def test_the_view_matches_a_scalar_reference_across_a_reset():
         time_step = index if index < 400 else index - 400
         obs = {name: torch.tensor([value]) for name, value in (("time_step", time_step), ("incoming_jobs", load))}
         for _ in range(2):  # a step shown twice counts once
-            seen = view(history.follow(obs | {"queue_size": torch.zeros(1)}, slots=1))
+            seen = view(history.follow(obs | {"queue_size": torch.zeros(1)}, QueueAnchor(slots=1)))
     past = [loads[400]] * (STEPS - 100) + loads[400:]
     level = np.mean(past[-4:])
     for frame, stride in enumerate((1, 4, 16)):

@@ -7,12 +7,11 @@ import torch
 from gpusim import DQN, GpusimError
 from gpusim.agents.demonstrations import Demonstrations
 from gpusim.agents.learner import Task
-from gpusim.autoscalers.simple import QueueRule
-from gpusim.evaluation.rollout import rollout
+from gpusim.evaluation.rollout import RETURNS, rollout
 from gpusim.networks import Adam, mlp
 from gpusim.optimum.exact import solve
 from gpusim.training.loop import Training
-from tests.helpers import problem, trained
+from tests.helpers import problem, queue_rule, trained
 
 # Waiting costs ten times what a GPU does, so the best fleet is well above the codec's anchor.
 TRIVIAL = ("env=easy", "env.max_steps=5", "env.wait_step_penalty=10", "env.gpu_step_price=1", "eval.episodes=4096")
@@ -21,14 +20,14 @@ SMALL = ("env.num_envs=128", "agent.hidden=[32,32]")
 
 def share_of_optimum(training):
     built = training.problem
-    returns = rollout(built.scored, training.learner.policy, details=False).totals["return"]
-    return returns.mean().item() / solve(built.model, "cpu").value
+    returns = rollout(built.scored, training.learner.policy, RETURNS).totals["return"]
+    return returns.mean().item() / solve(built.spec, "cpu").value
 
 
 @pytest.fixture(scope="module")
 def optimal_file(tmp_path_factory):
     built, path = problem(*TRIVIAL, "env.num_envs=50"), tmp_path_factory.mktemp("demonstrations") / "optimal.npz"
-    Demonstrations.record(built.make_env(built.runtime), solve(built.model, "cpu"), 61).save(path)
+    Demonstrations.record(built.make_env(), solve(built.spec, "cpu"), 61).save(path)
     return path
 
 
@@ -60,8 +59,8 @@ def test_recut_demonstrations_never_join_two_clusters(optimal_file):
 
 def test_a_log_of_ones_own_needs_only_measurements(tmp_path):
     built = problem("env=inference", "env.num_envs=1", "env.job_arrival_rate=5", "workload=poisson")
-    env = built.make_env(built.runtime)
-    recorded = Demonstrations.record(env, QueueRule(2, 16), 40)
+    env = built.make_env()
+    recorded = Demonstrations.record(env, queue_rule(2, 16), 40)
     logged = {key: recorded.obs[key][:, 0] for key in ("active_gpus", "ready_gpus", "queue_size", "incoming_jobs")}
     np.savez(tmp_path / "log.npz", actions=recorded.actions[:, 0], **logged)
     loaded = Demonstrations.load(tmp_path / "log.npz", env)
@@ -139,7 +138,7 @@ def test_the_compiled_update_equals_the_eager_one(agent, device, monkeypatch):
 @pytest.mark.parametrize("env_name", ["hard", "inference"])
 def test_the_codec_round_trips_and_shaping_keeps_the_ranking(env_name):
     built = problem(f"env={env_name}", "env.num_envs=64", "env.max_steps=6")
-    env = built.make_env(built.runtime)
+    env = built.make_env()
     task, obs, generator = (
         Task.of(env, built.settings.agent, built.runtime, 0),
         env.reset(),

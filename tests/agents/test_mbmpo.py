@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from gpusim import GpusimError
-from gpusim.agents.gaussian import collect
+from gpusim.agents.gaussian import collect_episodes
 from gpusim.agents.mbmpo.meta import Samples, outer_loss
 from gpusim.exploration import WarmUpSampling
 from gpusim.training.loop import Training
@@ -16,7 +16,9 @@ def learner():
     small = ("env.num_envs=64", "env.max_steps=12", "env.initial_budget=60", "agent.hidden=[4]", "agent.tasks=5")
     learner = Training(problem("env=easy", "agent=mbmpo", *small)).learner
     generator = torch.Generator().manual_seed(0)
-    learner.world.learn(collect(learner.task, lambda rows: torch.rand(len(rows), 1, generator=generator) * 2 - 1))
+    learner.world.learn(
+        collect_episodes(learner.task, lambda rows: torch.rand(len(rows), 1, generator=generator) * 2 - 1)
+    )
     return learner
 
 
@@ -50,7 +52,7 @@ def test_imagined_episodes_earn_what_real_ones_do(learner):
 
     _, _, rewards, dones = learner.world.imagine(act, tasks=5, episodes=400)
     imagined = (rewards * (dones.cumsum(1) - dones.int() == 0)).sum(1).mean(1)
-    real = [collect(learner.task, act) for _ in range(16)]
+    real = [collect_episodes(learner.task, act) for _ in range(16)]
     earned = torch.cat([(each.rewards * (each.dones.cumsum(0) - each.dones.int() == 0)).sum(0) for each in real])
     assert (imagined - earned.mean()).abs().max() < 0.3 * earned.std()  # 64 recorded episodes: 0.125 is one error
 

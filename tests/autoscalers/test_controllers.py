@@ -33,9 +33,9 @@ def fleet_and_policy(system, step_s):
     rng = random.Random(step_s)
     settings = [random_settings(system, rng) for _ in range(CLUSTERS)]
     return (
-        built.make_env(built.runtime),
+        built.make_env(),
         settings,
-        build(settings, built.model.params, built.runtime.device, (CLUSTERS,)),
+        build(settings, built.spec.params, built.runtime.device, shape=(CLUSTERS,)),
     )
 
 

@@ -7,9 +7,10 @@ import yaml
 from gpusim import GpusimError
 from gpusim.autoscalers.manifests import read_manifest, write_manifest
 from gpusim.settings import rules
-from gpusim.sim.params import Params
 from tests.autoscalers.random_settings import SYSTEMS, random_settings
+from tests.helpers import problem
 
+PARAMS = problem().spec.params
 HPA = """\
 apiVersion: apps/v1
 kind: Deployment
@@ -86,7 +87,7 @@ def test_exported_yaml_reads_back_the_same(read, system):
     rng = random.Random(0)
     for _ in range(25):
         settings = random_settings(system, rng)
-        assert read(write_manifest(settings, Params(*[1.0] * 6))).rule == settings
+        assert read(write_manifest(settings, PARAMS)).rule == settings
 
 
 @pytest.mark.parametrize(
@@ -180,6 +181,4 @@ def test_what_is_not_simulated_is_refused_by_name(read, text, message):
 
 def test_a_name_stays_text_in_a_manifest():
     name = "x\nkind: Secret # <b>"
-    assert yaml.safe_load(write_manifest(rules.StaticSettings(gpus=2), Params(*[1.0] * 6), name))["metadata"] == {
-        "name": name
-    }
+    assert yaml.safe_load(write_manifest(rules.StaticSettings(gpus=2), PARAMS, name))["metadata"] == {"name": name}

@@ -4,10 +4,13 @@ import pytest
 import torch
 
 from gpusim.autoscalers.catalogue import build, resolve
+from gpusim.autoscalers.kpa import recommend
+from gpusim.autoscalers.ray_serve import tick as ray_tick
 from gpusim.settings.rules import HpaSettings, KedaSettings, KpaSettings, RayServeSettings
-from gpusim.sim.params import Params
+from tests.helpers import problem
 
 CPU = torch.device("cpu")
+PARAMS = problem("env.max_gpus=10000").spec.params
 
 
 def one(value, dtype=torch.float64):
@@ -18,9 +21,9 @@ class Bench:
     """One controller, a step at a time, with the replica counts and the metric given by the test."""
 
     def __init__(self, settings, replicas, step_s=15):
-        params = Params(*[1.0] * 6, step_s=step_s, max_gpus=10_000)
+        params = PARAMS._replace(step_s=step_s)
         self.controller, self.replicas, self.step = build([resolve(settings, params)], params, CPU), replicas, 0
-        self.memory = self.controller.start(one(replicas, torch.int32), one(1, torch.int32))
+        self.memory = self.controller.rule.init(self.controller.settings, {"active_gpus": one(1, torch.int32)})
 
     def __call__(self, metric, ready=None, replicas=None, times=1):
         for _ in range(times):
@@ -36,14 +39,15 @@ class Bench:
         return self.replicas
 
     def kpa(self, now, ready, stable, panic):
-        wanted, self.memory = self.controller.recommend(
-            self.memory, one(now), one(ready, torch.int32), one(stable), one(panic)
+        wanted, self.memory = recommend(
+            self.controller.settings, self.memory, one(now), one(ready, torch.int32), one(stable), one(panic)
         )
         return wanted.item()
 
     def ray(self, now, ongoing, ready=None):
         counts = (one(value, torch.int32) for value in (self.replicas, self.replicas if ready is None else ready))
-        result, self.memory = self.controller.tick(self.memory, one(now), *counts, one(ongoing))
+        result, timer = ray_tick(self.controller.settings, self.memory.timer, one(now), *counts, one(ongoing))
+        self.memory = self.memory._replace(timer=timer)
         self.replicas = result.item()
         return self.replicas
 

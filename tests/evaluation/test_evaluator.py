@@ -2,14 +2,14 @@ import pytest
 import torch
 
 import gpusim
-from gpusim.autoscalers.simple import QueueRule
+from tests.helpers import queue_rule
 
 
 def test_candidates_share_their_arrivals_and_match_compare(cli):
     overrides = ["eval.episodes=64"]
     evaluator = gpusim.make_evaluator("hard", "cpu", overrides=overrides)
-    rules = QueueRule(torch.tensor([[3], [12]]))
-    assert torch.equal(evaluator.returns(rules, 2)[1], evaluator.returns(QueueRule(12)))
+    rules = queue_rule(torch.tensor([[3], [12]]))
+    assert torch.equal(evaluator.returns(rules, 2)[1], evaluator.returns(queue_rule(12)))
     listed = cli.summary(
         "compare", "env=hard", "device=cpu", "rules.queue.extra_gpus=12", "policies=[queue]", *overrides
     )
@@ -28,7 +28,7 @@ def test_fused_steps_give_the_eager_returns_and_compile_once(device, monkeypatch
         monkeypatch.setattr(torch, "compile", lambda unit, options, **modes: compile_(unit, **modes, backend=backend))
     evaluator = gpusim.make_evaluator("hard", device, overrides=["eval.episodes=8", "env.max_steps=33", "compile=true"])
     extra = torch.tensor([[1], [5], [12]], device=device)
-    rules = QueueRule(extra)
+    rules = queue_rule(extra)
     eager, fused = (evaluator.returns(rules, 3) for _ in range(2))
     assert torch.equal(eager, fused)
     extra.copy_(extra.flip(0))

@@ -45,14 +45,14 @@ def read(tmp_path):
     ],
 )
 def test_public_traces(traces, name, keys, expected):
-    description = read_file(traces / name, **keys).description
+    description = read_file(traces / name, **keys).summary
     assert {key: description[key] for key in expected} == pytest.approx(expected, abs=0.5, rel=0)
     if "servegen" in name:
         assert description["zero_runs"]["total_s"] == 37 * 600
 
 
 def test_public_prometheus_result(traces):
-    assert len(read_file(traces / "prometheus/201907281200.json", values="rate").description["detected"]["series"]) == 9
+    assert len(read_file(traces / "prometheus/201907281200.json", values="rate").summary["detected"]["series"]) == 9
 
 
 START = datetime(2024, 1, 12, 22, 50, tzinfo=UTC)
@@ -117,13 +117,13 @@ def test_a_random_trace_in_a_random_dialect_reads_back(tmp_path, write, seed, bi
     (tmp_path / "load").write_bytes(write("rps" if binned else "duration_s", seconds, values))
     reading = read_file(tmp_path / "load")
     if binned:
-        assert (reading.trace.edges[:-1], reading.trace.counts) == (
+        assert (reading.bins.edges[:-1], reading.bins.counts) == (
             pytest.approx(seconds),
             pytest.approx(values * 1800),
         )
     else:
-        assert (reading.trace.times, reading.trace.durations) == (pytest.approx(seconds), pytest.approx(values))
-    assert reading.description["rows_dropped"] == []
+        assert (reading.requests.times, reading.requests.durations) == (pytest.approx(seconds), pytest.approx(values))
+    assert reading.summary["rows_dropped"] == []
 
 
 GRAFANA = '"Time","api","web"\r\n1704067200000,1200,2\r\n1704067260000,1500.5,\r\n1704067320000,900,4\r\n'
@@ -176,12 +176,12 @@ SAME_TWO_SERIES = {
 @pytest.mark.parametrize("source", SAME_TWO_SERIES)
 def test_monitoring_exports_are_summed_or_selected(read, source):
     summed = read(SAME_TWO_SERIES[source], values="rate")
-    assert summed.trace.counts == pytest.approx(np.array([1202, 1500.5, 904]) * 60)
-    assert (summed.description["span_s"], summed.description["detected"]["series_combined"]) == (180, "sum")
+    assert summed.bins.counts == pytest.approx(np.array([1202, 1500.5, 904]) * 60)
+    assert (summed.summary["span_s"], summed.summary["detected"]["series_combined"]) == (180, "sum")
     selector = "job=web,zone=a" if "prometheus" in source else "web"
     assert read(
         SAME_TWO_SERIES[source], values="rate", series=selector, gaps="interpolate"
-    ).trace.counts == pytest.approx([120, 180, 240])
+    ).bins.counts == pytest.approx([120, 180, 240])
 
 
 def test_records_in_json_and_parquet(read, tmp_path):
@@ -195,7 +195,7 @@ def test_records_in_json_and_parquet(read, tmp_path):
     )
     frame.write_parquet(tmp_path / "jobs")
     for contents in ((tmp_path / "jobs").read_bytes(), frame.write_ndjson(), frame.write_json()):
-        trace = read(contents).trace
+        trace = read(contents).requests
         assert (trace.times.tolist(), trace.gpus.tolist(), trace.durations.tolist()) == (
             [0, 2.5, 7],
             [2, 4, 1],
@@ -215,9 +215,9 @@ SACCT = """JobID|JobName|Submit|Start|End|Elapsed|AllocTRES
 @pytest.mark.parametrize("ending", ["\n", "|\n"])
 def test_sacct(read, ending):
     reading = read(SACCT.replace("\n", ending))
-    trace = reading.trace
+    trace = reading.requests
     assert (trace.times.tolist(), trace.durations.tolist(), trace.gpus.tolist()) == ([0, 600], [93_600, 90], [2, 4])
-    assert sorted(row for entry in reading.description["rows_dropped"] for row in entry["first_rows"]) == [3, 5, 6]
+    assert sorted(row for entry in reading.summary["rows_dropped"] for row in entry["first_rows"]) == [3, 5, 6]
 
 
 def binned(name, *values):
@@ -247,7 +247,7 @@ def binned(name, *values):
     ],
 )
 def test_rules_for_intervals(read, contents, keys, counts):
-    assert read(contents, **keys).trace.counts == pytest.approx(counts)
+    assert read(contents, **keys).bins.counts == pytest.approx(counts)
 
 
 CLOCKS_GO_BACK = "time,count\n" + "".join(
@@ -256,25 +256,25 @@ CLOCKS_GO_BACK = "time,count\n" + "".join(
 
 
 def test_a_repeated_hour_needs_its_zone(read):
-    assert read(CLOCKS_GO_BACK, time_zone="Europe/Berlin", values="count").trace.counts.tolist() == [0, 1, 2, 3, 0, 1]
+    assert read(CLOCKS_GO_BACK, time_zone="Europe/Berlin", values="count").bins.counts.tolist() == [0, 1, 2, 3, 0, 1]
 
 
 def test_a_series_that_starts_late_is_not_missed(read):
     rows = "".join(f"{1704067200 + n},1,{'' if n < 2500 else 2}\n" for n in range(3000))
-    assert read("Time,a,b\n" + rows, values="rate").trace.total == 4000
+    assert read("Time,a,b\n" + rows, values="rate").bins.total == 4000
 
 
 def test_a_detected_size_column_can_be_set_aside(read):
-    assert read("time_s,gpu\n0,A100\n7,H100\n", job_gpus=[1]).trace.gpus is None
+    assert read("time_s,gpu\n0,A100\n7,H100\n", job_gpus=[1]).requests.gpus is None
 
 
 def test_bad_rows_are_reported_with_their_numbers(read):
     reading = read(
         "Export\n\ntime,duration\n2024-01-01 00:00:00,1\n\nsoon,2\n2024-01-01 00:00:07,-3\n2024-01-01 00:00:09,5\n2024-01-01 00:00:10,9\n"
     )
-    assert reading.trace.durations.tolist() == [1, 5, 5, 9]
-    assert [reading.description[key][0]["first_rows"] for key in ("rows_dropped", "rows_patched")] == [[6], [7]]
-    assert [reading.description[key] for key in ("rows_read", "rows_used")] == [5, 4]
+    assert reading.requests.durations.tolist() == [1, 5, 5, 9]
+    assert [reading.summary[key][0]["first_rows"] for key in ("rows_dropped", "rows_patched")] == [[6], [7]]
+    assert [reading.summary[key] for key in ("rows_read", "rows_used")] == [5, 4]
 
 
 @pytest.mark.parametrize(

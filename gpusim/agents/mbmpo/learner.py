@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gpusim.agents.gaussian import GaussianPolicy, collect, log_probability, standard_advantages
+from gpusim.agents.gaussian import GaussianPolicy, collect_episodes, log_probability, standard_advantages
 from gpusim.agents.learner import RUN, Task, learning_rate_share
 from gpusim.agents.mbmpo.meta import Samples, Weights, adapt, distribution, outer_loss
 from gpusim.agents.mbmpo.world import World
@@ -34,7 +34,7 @@ class MBMPOLearner:
             mean, log_stddev = self.gaussian(features)
             return self._sample(mean, log_stddev.exp(), timestep=round(progress * RUN))
 
-        episodes = collect(self.task, act)
+        episodes = collect_episodes(self.task, act)
         self._model_error = self.world.learn(episodes)
         self.optimiser.scale_rate(learning_rate_share(settings, progress))
         for _ in range(settings.repeats):

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gpusim.agents.gaussian import Episodes
+from gpusim.agents.collect import Transitions
 from gpusim.agents.learner import Task, seeded_weights
 from gpusim.agents.mbmpo.ensemble import Ensemble
 from gpusim.errors import GpusimError
 from gpusim.settings.agent import MBMPOSettings
-from gpusim.sim.load import load_gpus, update_averages
-from gpusim.sim.observation import Observation, features
-from gpusim.sim.params import DUST
+from gpusim.sim.service import Observation
+from gpusim.sim.state import features
+from gpusim.sim.step import episode_ends
 
 KEPT_TRANSITIONS = 200_000
 
@@ -23,14 +23,14 @@ class World(nn.Module):
 
     def __init__(self, task: Task, settings: MBMPOSettings, generator: torch.Generator) -> None:
         super().__init__()
-        model, obs = task.env.model, task.env.get_observations()
-        if varying := model.varying - {"arrival_rate"}:
+        spec, obs = task.env.model, task.env.get_observations()
+        if varying := spec.varying - {"arrival_rate"}:
             raise GpusimError(
                 f"agent=mbmpo needs one known reward, but {min(varying)} differs by cluster; set one value"
             )
-        if model.params.queue_limit is not None:
+        if spec.scoring.drop_wait:
             raise GpusimError("agent=mbmpo cannot price drops, which are not observed; remove env.queue_limit")
-        self.task, self.params, self.generator = task, model.params, generator
+        self.task, self.params, self.generator = task, spec.params, generator
         self.measured = [name for name in ("queue_size", "waiting_slots", "busy_slots", "ready_gpus") if name in obs]
         self.predicted = self.measured + ["current_budget"] * self.params.has_budget
         with seeded_weights(task.seed):
@@ -40,7 +40,7 @@ class World(nn.Module):
         self.to(task.env.device)
         self._real: dict[str, Tensor] = {}  # each [recorded episodes, ...]
 
-    def learn(self, episodes: Episodes) -> Tensor:
+    def learn(self, episodes: Transitions) -> Tensor:
         """Keep real episodes, and fit the models to all that are kept. Returns their mean held-out error."""
         obs, after = episodes.obs, episodes.next_obs
         changes = torch.stack([(after[name] - obs[name]).float() for name in self.predicted], -1)
@@ -62,9 +62,7 @@ class World(nn.Module):
         for incoming in recorded[picks].unbind(-1):
             actions = act(obs["policy"])
             after = self._respond(obs, self.task.codec.wanted_gpus(obs, actions).round(), incoming)
-            done = after["time_step"] >= self.params.max_steps
-            if self.params.is_classic:
-                done = done | (after["current_budget"] <= DUST * self.params.gpu_price)
+            done, _ = episode_ends(self.params, after["time_step"], after["current_budget"])
             reward = self.task.shape_reward(obs, self._reward(obs, after), after)
             steps.append((obs["policy"], actions, reward, done & ~over))
             obs, over = after, over | done
@@ -80,18 +78,13 @@ class World(nn.Module):
             # Counts stay whole and finite, even where a model runs away with itself.
             after[name] = value if name == "current_budget" else value.clamp(0, 2**24).round()
         if "load_averages" in obs:
-            load = load_gpus(self.params, incoming, after["busy_slots"], after["waiting_slots"])
-            averages = update_averages(obs["load_averages"].movedim(-1, 0), load, self.params.cold_start)
+            averages = self.params.view.update_averages(obs["load_averages"].movedim(-1, 0), after)
             after["load_averages"] = averages.movedim(0, -1)
         return after | {"policy": features(self.params, after)}
 
     def _reward(self, obs: Observation, after: Observation) -> Tensor:
         params, served = self.params, obs["queue_size"] + after["incoming_jobs"] - after["queue_size"]
-        # A released GPU is billed while it runs a long job. Those that drain of requests are unseen, and left out.
-        billed = (
-            after["active_gpus"] if params.jobs is None else torch.maximum(after["active_gpus"], after["busy_slots"])
-        )
-        paid = billed * params.gpu_price + after["queue_size"] * params.wait_penalty
+        paid = params.view.billed_gpus(after) * params.gpu_price + after["queue_size"] * params.wait_penalty
         return (served * params.job_revenue - paid).float()
 
     def _inputs(self, obs: Observation, gpus: Tensor, incoming: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from gpusim.autoscalers.manifests.fields import Fields
 from gpusim.autoscalers.manifests.signals import SignalChooser
 from gpusim.errors import GpusimError
 from gpusim.settings import rules
-from gpusim.settings.rules import Rule, Signal
+from gpusim.settings.rules import RuleSettings, Signal
 from gpusim.sim.params import Params
 
 MAX_BYTES = 2**20
@@ -33,12 +33,13 @@ _HEADERS = {
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
-    rule: Rule
+    rule: RuleSettings
     workload: str
     notes: list[str]
+    text: str  # the file as it was read
 
 
-def write_manifest(rule: Rule, params: Params, workload: str = DEFAULT_WORKLOAD) -> str:
+def write_manifest(rule: RuleSettings, params: Params, workload: str = DEFAULT_WORKLOAD) -> str:
     match rule:
         case rules.HpaSettings():
             documents = [kubernetes.write_hpa(rule, workload)]
@@ -47,7 +48,7 @@ def write_manifest(rule: Rule, params: Params, workload: str = DEFAULT_WORKLOAD)
         case rules.KpaSettings():
             documents = knative.write_kpa(rule, workload)
         case rules.RayServeSettings():
-            documents = [ray.write_ray_serve(rule, workload, params.slots)]
+            documents = [ray.write_ray_serve(rule, workload, params.service.slots)]
         case rules.StaticSettings():
             documents = [
                 {
@@ -65,7 +66,7 @@ def write_manifest(rule: Rule, params: Params, workload: str = DEFAULT_WORKLOAD)
 
 def read_manifest(path: str, signals: Sequence[Signal] = ()) -> Manifest:
     try:
-        return _interpret(_documents(Path(path).expanduser()), SignalChooser(list(signals)))
+        return _interpret(_read_text(Path(path).expanduser()), SignalChooser(list(signals)))
     except GpusimError as error:
         raise GpusimError(f"{path}: {error}") from None
     except pydantic.ValidationError as error:
@@ -73,7 +74,8 @@ def read_manifest(path: str, signals: Sequence[Signal] = ()) -> Manifest:
         raise GpusimError(f"{path}: {problem['loc'][0]}={problem['input']} is not valid: {problem['msg']}") from None
 
 
-def _interpret(documents: list[Fields], signal_of: SignalChooser) -> Manifest:
+def _interpret(text: str, signal_of: SignalChooser) -> Manifest:
+    documents = _documents(text)
     if any(each["kind"].node == "ScaledJob" for each in documents):
         raise GpusimError("a KEDA ScaledJob is not simulated; give a ScaledObject")
     found = [(system, each, part) for each in documents for system, part in _autoscalers_in(each)]
@@ -84,7 +86,7 @@ def _interpret(documents: list[Fields], signal_of: SignalChooser) -> Manifest:
         raise GpusimError(f"holds {len(found)} autoscalers; keep only one")
     system, document, part = found[0]
     config_map = next((each for each in documents if each["metadata"]["name"].node == knative.CONFIG_MAP), Fields(None))
-    rule: Rule
+    rule: RuleSettings
     match system:
         case "hpa":
             rule = kubernetes.read_hpa(part, signal_of)
@@ -97,7 +99,7 @@ def _interpret(documents: list[Fields], signal_of: SignalChooser) -> Manifest:
         case "static":
             rule = rules.StaticSettings(gpus=part["spec"]["replicas"].take())
         case _:
-            rule = getattr(rules.RuleSettings(**{system: part["rules"][system].take()}), system)
+            rule = getattr(rules.Rules(**{system: part["rules"][system].take()}), system)
     if signal_of.given:
         raise GpusimError("has fewer metrics to name than current_signal lists; shorten or remove it")
 
@@ -110,7 +112,7 @@ def _interpret(documents: list[Fields], signal_of: SignalChooser) -> Manifest:
         is_read = each is document or (each is config_map and system == "kpa")
         ignored += each.ignored() if is_read else [f"the {kind or 'document'} {name or ''}".strip()]
     notes = signal_of.notes + ([f"ignored: {', '.join(ignored)}"] if ignored else [])
-    return Manifest(rule, str(next(filter(None, names), DEFAULT_WORKLOAD)), notes)
+    return Manifest(rule, str(next(filter(None, names), DEFAULT_WORKLOAD)), notes, text)
 
 
 def _autoscalers_in(document: Fields) -> Iterator[tuple[str, Fields]]:
@@ -144,14 +146,17 @@ def _descendants(fields: Fields) -> Iterator[Fields]:
         pending += each.children()
 
 
-def _documents(path: Path) -> list[Fields]:
+def _read_text(path: Path) -> str:
     if not path.is_file():
         raise GpusimError("there is no such file; check the path")
     if path.stat().st_size > MAX_BYTES:
         raise GpusimError("is too large for an autoscaler's config; keep only the autoscaler")
     data = path.read_bytes()
     text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
-    text = textwrap.dedent(re.sub(r"(?m)^\s*```.*$", "", text.replace("\r\n", "\n").replace("\u00a0", " ")))
+    return textwrap.dedent(re.sub(r"(?m)^\s*```.*$", "", text.replace("\r\n", "\n").replace("\u00a0", " ")))
+
+
+def _documents(text: str) -> list[Fields]:
     if re.search(r"\{\{-?\s*(\.Values|include|if)\b", text):
         raise GpusimError("is a Helm template; render it with `helm template` first")
     try:

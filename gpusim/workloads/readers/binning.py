@@ -52,7 +52,9 @@ def sum_series(
         parts = [_from_samples(each, kind, width, rule, len(series) == 1, settings, findings) for each in series]
     edges = np.unique(np.concatenate([part.edges for part in parts]).round(6))
     total = parts[0] if len(parts) == 1 else Bins(edges, sum(part.counts_between(edges) for part in parts))  # type: ignore[arg-type]
-    return Bins(total.edges - total.edges[0], total.counts)
+    gaps = findings.gaps if rule == "interpolate" and kind != "counter" else []
+    interpolated = tuple((start - total.edges[0], length) for start, length in gaps)
+    return Bins(total.edges - total.edges[0], total.counts, interpolated)
 
 
 def _without_repeats(series: list[Series], findings: Findings) -> list[Series]:

@@ -1,5 +1,8 @@
 """Tables with a row per request or job."""
 
+import contextlib
+from typing import NamedTuple
+
 import numpy as np
 import polars as pl
 
@@ -10,20 +13,27 @@ from gpusim.workloads.readers.findings import ROW, Findings
 from gpusim.workloads.readers.numbers import SECONDS, NumberReader, clock_seconds, unit_in_name
 from gpusim.workloads.readers.table import Table
 from gpusim.workloads.readers.times import TIME, with_times
-from gpusim.workloads.trace import Events
+from gpusim.workloads.trace import Requests
 
 MAX_DURATION_S = 3650 * 86_400
 MAX_JOB_GPUS = 2**24
+MAX_TOKENS = 1e12
+TOKENS = ("tokens_in", "tokens_out")
 
 
-def read_events(table: Table, columns: Columns, settings: WorkloadSettings, findings: Findings) -> Events:
+class _Filled(NamedTuple):
+    values: np.ndarray
+    is_bad: np.ndarray  # the rows that took the median
+
+
+def read_events(table: Table, columns: Columns, settings: WorkloadSettings, findings: Findings) -> Requests:
     sizes, numbers = dict(columns.sizes), NumberReader(table, settings.decimal)
     by_tokens = settings.tokens_in_per_s is not None
-    if by_tokens and not {"tokens_in", "tokens_out"} <= set(sizes):
+    if by_tokens and not set(TOKENS) <= set(sizes):
         raise GpusimError(
             "token rates are set, but no token counts were found; add workload.tokens_in_column and tokens_out_column"
         )
-    unused = {"duration"} if by_tokens else {"tokens_in", "tokens_out"}
+    unused = {"duration"} if by_tokens else {role for role in TOKENS if sizes.get(role) == columns.time}
     unused |= {role for role, key in (("duration", settings.duration_s), ("gpus", settings.job_gpus)) if key}
     sizes = {role: name for role, name in sizes.items() if role not in unused}
     names = [name for name in columns.used if name in (columns.time, columns.clock, *sizes.values())]
@@ -37,25 +47,25 @@ def read_events(table: Table, columns: Columns, settings: WorkloadSettings, find
         frame = findings.drop(frame, numbers.read(frame, sizes["gpus"]) == 0, "the job needs no GPU")
         if frame.is_empty():
             raise GpusimError(f"no job in '{sizes['gpus']}' needs a GPU; check workload.gpus_column")
-    durations = gpus = None
-    if by_tokens:
-        assert settings.tokens_in_per_s and settings.tokens_out_per_s
-        read, written = (
-            _filled(frame, sizes[role], numbers.read(frame, sizes[role]), 1e12, findings)
-            for role in ("tokens_in", "tokens_out")
-        )
-        durations = read / settings.tokens_in_per_s + written / settings.tokens_out_per_s
-    elif "duration" in sizes:
+    fields: dict[str, _Filled] = {}
+    for role in (role for role in TOKENS if role in sizes):
+        # Counts that nothing uses yet are kept if they can be read, and are no reason to refuse the file or to warn.
+        with contextlib.suppress(*() if by_tokens else (GpusimError,)):
+            counts = numbers.read(frame, sizes[role])
+            fields[role] = _filled(frame, sizes[role], counts, MAX_TOKENS, findings if by_tokens else Findings())
+    if "duration" in sizes:
         seconds = _duration_seconds(frame, sizes["duration"], numbers, settings, findings)
-        durations = _filled(frame, sizes["duration"], seconds, MAX_DURATION_S, findings)
+        fields["durations"] = _filled(frame, sizes["duration"], seconds, MAX_DURATION_S, findings)
     if "gpus" in sizes:
-        shares = _filled(frame, sizes["gpus"], numbers.read(frame, sizes["gpus"]), MAX_JOB_GPUS, findings)
+        shares, is_bad = _filled(frame, sizes["gpus"], numbers.read(frame, sizes["gpus"]), MAX_JOB_GPUS, findings)
         findings.patch(frame[ROW].filter(shares % 1 > 0), "asked for part of a GPU, which was rounded up")
-        gpus = np.ceil(shares).astype(np.int64)
+        fields["gpus"] = _Filled(np.ceil(shares).astype(np.int64), is_bad)
 
     times = frame[TIME].to_numpy()
     order = np.argsort(times, kind="stable")  # ties keep the file's order, which decides who is served first
-    return Events(times[order] - times.min(), *(None if sizes is None else sizes[order] for sizes in (durations, gpus)))
+    imputed = {name: np.flatnonzero(field.is_bad[order]) for name, field in fields.items() if field.is_bad.any()}
+    in_order = {name: field.values[order] for name, field in fields.items()}
+    return Requests(times[order] - times.min(), **in_order, imputed=imputed).timed_by_tokens(settings)
 
 
 def _refuse_intervals(frame: pl.DataFrame, columns: Columns) -> None:
@@ -97,7 +107,7 @@ def _duration_seconds(
     return seconds
 
 
-def _filled(frame: pl.DataFrame, name: str, values: pl.Series, most: float, findings: Findings) -> np.ndarray:
+def _filled(frame: pl.DataFrame, name: str, values: pl.Series, most: float, findings: Findings) -> _Filled:
     """The request did arrive, so a bad size takes the median of the good ones."""
     good = values.is_between(0, most).fill_null(False)
     if good.sum() <= len(good) / 2 and not good.all():
@@ -107,4 +117,5 @@ def _filled(frame: pl.DataFrame, name: str, values: pl.Series, most: float, find
             "correct it, choose another, or set workload.duration_s or workload.job_gpus in its place"
         )
     findings.patch(frame[ROW].filter(~good), f"had a missing, negative or unreadable '{name}', and took the median")
-    return np.where(good.to_numpy(), values.to_numpy(), values.filter(good).median())  # type: ignore[arg-type]
+    is_bad = ~good.to_numpy()
+    return _Filled(np.where(is_bad, values.filter(good).median(), values.to_numpy()), is_bad)  # type: ignore[arg-type]

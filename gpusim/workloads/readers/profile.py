@@ -8,14 +8,14 @@ import numpy as np
 from gpusim.errors import GpusimError
 from gpusim.workloads.readers.binning import runs_of
 from gpusim.workloads.readers.findings import Findings
-from gpusim.workloads.trace import Bins, Events, Trace
+from gpusim.workloads.trace import Bins, Requests
 
 WINDOWS_S = (1, 10, 60, 600, 3600, 86_400)
 QUIET_LEAD_IN = 0.1  # share of the span
 
 
-def as_bins(trace: Trace) -> Bins:
-    """Events are counted in the shortest round window that holds ten on average."""
+def as_bins(trace: Requests | Bins) -> Bins:
+    """Requests are counted in the shortest round window that holds ten on average."""
     if isinstance(trace, Bins):
         return trace
     window = next((each for each in WINDOWS_S if each * trace.total >= 10 * trace.span_s), WINDOWS_S[-1])
@@ -23,13 +23,12 @@ def as_bins(trace: Trace) -> Bins:
     return Bins(edges, trace.counts_between(edges).astype(float))
 
 
-def describe(trace: Trace, findings: Findings) -> dict[str, Any]:
+def describe(trace: Requests | Bins, bins: Bins, findings: Findings) -> dict[str, Any]:
     if trace.span_s == 0 and trace.total > 1:
         raise GpusimError("every row of the trace has the same time; check workload.time_column")
-    bins = as_bins(trace)
     widths = np.diff(bins.edges)
     rates, mean_rate = bins.counts / widths, bins.total / bins.span_s
-    if isinstance(trace, Events):
+    if isinstance(trace, Requests):
         pauses = np.diff(trace.times)
         is_long = pauses > max(60.0, 0.02 * trace.span_s, 20 * trace.span_s / trace.total)
         gaps, zero_runs = runs_of(is_long, trace.times), []
@@ -59,7 +58,7 @@ def describe(trace: Trace, findings: Findings) -> dict[str, Any]:
         "gaps": _stretches(gaps),
         "zero_runs": _stretches(zero_runs),
     }
-    if isinstance(trace, Events) and trace.durations is not None:
+    if isinstance(trace, Requests) and trace.durations is not None:
         description["mean_duration_s"] = float(trace.durations.mean())
         if trace.gpus is not None:
             description |= {
@@ -70,7 +69,11 @@ def describe(trace: Trace, findings: Findings) -> dict[str, Any]:
 
 
 def _warn(
-    trace: Trace, bins: Bins, gaps: list[tuple[float, float]], zero_runs: list[tuple[float, float]], findings: Findings
+    trace: Requests | Bins,
+    bins: Bins,
+    gaps: list[tuple[float, float]],
+    zero_runs: list[tuple[float, float]],
+    findings: Findings,
 ) -> None:
     def told(stretches: list[tuple[float, float]], what: str) -> str:
         start, length = max(stretches, key=lambda stretch: stretch[1])

@@ -1,8 +1,9 @@
-"""`gpusim doctor`"""
+"""Checks that torch, the device and the compiler work."""
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Literal, NamedTuple
 
 import torch
 from torch import nn
@@ -10,51 +11,59 @@ from torch import nn
 from gpusim import __version__
 from gpusim.agents.dqn import DQN
 from gpusim.agents.learner import seeded_weights
-from gpusim.config.factories import make_env
 from gpusim.errors import GpusimError
+from gpusim.evaluation.problem import build_problem
 from gpusim.networks import Adam, mlp
 from gpusim.policy.cnn import HistoryCNN
 from gpusim.policy.history import VIEW_SHAPE
 from gpusim.runtime import Runtime, resolve_device
 from gpusim.runtime.compiling import missing_compiler
+from gpusim.settings.env import EnvSettings
+from gpusim.settings.fields import Range
 from gpusim.settings.run import RunSettings
 
 REINSTALL = "reinstall torch for this machine's driver, or use device=cpu"
 Finding = tuple[bool, str]  # whether the check passed, and what was measured
 
 
-def run(settings: RunSettings) -> int:
-    print(f"gpusim {__version__}, torch {torch.__version__}, CUDA {torch.version.cuda or 'not built in'}")
+class Line(NamedTuple):
+    verdict: Literal["PASS", "FAIL", "SKIP"]
+    name: str
+    text: str
+
+
+def describe_machine() -> list[str]:
+    lines = [f"gpusim {__version__}, torch {torch.__version__}, CUDA {torch.version.cuda or 'not built in'}"]
     for index in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)
-        print(f"cuda:{index} is {gpu.name}, with {gpu.total_memory / 2**30:.1f} GiB")
+        lines.append(f"cuda:{index} is {gpu.name}, with {gpu.total_memory / 2**30:.1f} GiB")
+    return lines
+
+
+def run_checks(settings: RunSettings) -> Iterator[Line]:
     try:
         device = resolve_device(settings.device)
     except GpusimError as error:
         if not re.fullmatch(r"cuda(:\d+)?", settings.device):
             raise
-        _say("FAIL", "GPU", str(error))
-        for name in CHECKS:
-            _say("SKIP", name, "there is no device to run on; mend the line above")
-        return 1
+        yield Line("FAIL", "GPU", str(error))
+        yield from (Line("SKIP", name, "there is no device to run on; mend the line above") for name in CHECKS)
+        return
     if device.type == "cuda":
-        _say("PASS", "GPU", f"the checks run on {device}")
+        yield Line("PASS", "GPU", f"the checks run on {device}")
     else:
         remedy = "use device=cuda" if torch.cuda.is_available() else "for one, install its driver and torch for CUDA"
-        _say("SKIP", "GPU", f"none is in use, so the checks run on the CPU; {remedy}")
+        yield Line("SKIP", "GPU", f"none is in use, so the checks run on the CPU; {remedy}")
 
-    failed = False
     for name, (check, remedy) in CHECKS.items():
         if check is compiler and (why := missing_compiler() if settings.compile else "compile=false; remove it"):
-            _say("SKIP", name, why)
+            yield Line("SKIP", name, why)
             continue
         try:
             passed, measured = check(device)
         except Exception as error:  # a broken installation can raise anything
             passed, measured = False, f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-        _say("PASS" if passed else "FAIL", name, measured if passed else f"{measured}; {remedy}")
-        failed |= not passed
-    return int(failed)
+        yield Line("PASS", name, measured) if passed else Line("FAIL", name, f"{measured}; {remedy}")
 
 
 def matrix_product(device: torch.device) -> Finding:
@@ -94,9 +103,13 @@ def cnn(device: torch.device) -> Finding:
 
 
 def arrivals(device: torch.device) -> Finding:
-    """Where a CUDA sampler is most in doubt: a call for each step, at rates of 30 to 50. Limits are five errors."""
+    """Where a CUDA sampler is most in doubt: a call for each step, at rates of 30 to 50.
+
+    Tolerance: five standard errors.
+    """
     idle = torch.zeros(1024, device=device)
-    env = make_env("easy", len(idle), device, overrides=["env.job_arrival_rate={low:30,high:50}", "compile=false"])
+    clusters = EnvSettings(num_envs=len(idle), max_steps=50.0, job_arrival_rate=Range(30, 50))
+    env = build_problem(RunSettings(device=str(device), compile=False, env=clusters)).make_env()
     steps = [env.step(idle)[3]["final_obs"] for _ in range(300)]
     scores = torch.stack([(obs["incoming_jobs"] - obs["expected_jobs"]) / obs["expected_jobs"].sqrt() for obs in steps])
     mean, variance, lag = float(scores.mean()), float(scores.var()), float((scores[1:] * scores[:-1]).mean())
@@ -108,7 +121,7 @@ def compiler(device: torch.device) -> Finding:
     def function(values: torch.Tensor) -> torch.Tensor:
         return (values.sin() * 2).clamp_min(0)
 
-    compiled = Runtime(device, compile=True).unit(function)
+    compiled = Runtime(device, compile=True).compile_fn(function)
     # Several calls, so that a CUDA graph is captured and replayed.
     error = max(float((compiled(row) - function(row)).abs().max()) for row in _normal(device, 6, 64))
     return error < 1e-4, f"compiled code is off by at most {error:.1e} from eager"
@@ -126,7 +139,3 @@ CHECKS: dict[str, tuple[Callable[[torch.device], Finding], str]] = {
 
 def _normal(device: torch.device | str, *shape: int) -> torch.Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device)
-
-
-def _say(verdict: str, name: str, text: str) -> None:
-    print(f"{verdict}  {name}: {text}", flush=True)

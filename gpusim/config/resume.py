@@ -6,20 +6,24 @@ from typing import Any
 import yaml
 
 from gpusim import config
-from gpusim.cli.folders import settings_yaml, stored_settings
 from gpusim.errors import GpusimError
+from gpusim.experiments.folders import settings_yaml, stored_settings
 from gpusim.settings.run import RunSettings
 
 _SCORING = ("split", "policies", "current", "eval.", "slo.", "rules.", "tune.")
 _FREE_ON_RESUME = ("resume", "out", "device", "compile", "train.", *_SCORING)
 
 
-def resumed_settings(overrides: list[str], config_dir: str | None) -> RunSettings:
+def is_resume(overrides: list[str]) -> bool:
+    return any(override.startswith("resume=") and override != "resume=null" for override in overrides)
+
+
+def resumed_settings(overrides: list[str], config_dir: str | None = None, has_workload: bool = False) -> RunSettings:
     """A resumed run keeps its settings. Those that shape its state may be repeated, but not changed."""
     given = config.parse_overrides(overrides)
     run = str(Path(given["resume"]).parent if Path(given["resume"]).is_file() else given["resume"])
     of_plugins = [each for each in overrides if each.lstrip("+").startswith(("workload", "plugins"))]
-    stored = stored_settings(run, config.compose(of_plugins, config_dir))
+    stored = stored_settings(run, config.compose(of_plugins, config_dir), lacks_workload=not has_workload)
     given = {key: value for key, value in given.items() if not key.startswith("plugins")}
     if any(not key.startswith(_FREE_ON_RESUME) for key in given):
         own_agent = [] if "agent" in given else [f"agent={stored['agent']['name']}"]

@@ -25,8 +25,14 @@ def check_is_free(settings: RunSettings) -> None:
         raise GpusimError(f"{out} already exists and is not an empty folder; choose another out={fix}")
 
 
-def create(settings: RunSettings, label: str) -> Path:
-    """Make the folder and write the settings in it."""
+def new_file(name: str | Path) -> Path:
+    if (path := Path(name).expanduser()).exists():
+        raise GpusimError(f"{path} already exists; choose another out=")
+    return path
+
+
+def create(settings: RunSettings, label: str, python_workload: bool = False) -> Path:
+    """Make the folder and write the settings in it. `python_workload`: the load is a function that they cannot name."""
     if settings.out is not None:
         out = Path(settings.out).expanduser()
         out.mkdir(parents=True, exist_ok=True)
@@ -38,7 +44,8 @@ def create(settings: RunSettings, label: str) -> Path:
                 break
             except FileExistsError:
                 continue
-    text = f"format_version: {CONFIG_VERSION}\n{settings_yaml(settings)}"
+    text = f"format_version: {CONFIG_VERSION}\n" + "python_workload: true\n" * python_workload
+    text += settings_yaml(settings)
     if _resumes_in_place(settings):
         from gpusim.files import write_text
 
@@ -57,8 +64,7 @@ def settings_yaml(settings: RunSettings) -> str:
     return yaml.safe_dump(plain, sort_keys=False, allow_unicode=True)
 
 
-def stored_settings(run: str, given: RunSettings) -> dict[str, Any]:
-    """A run folder may come from anyone, so it cannot name code to run: plug-ins come from `given`, the command's."""
+def read_config(run: str | Path) -> dict[str, Any]:
     path = Path(run).expanduser() / CONFIG
     if not path.is_file():
         raise GpusimError(f"there is no {path}; give the folder that `gpusim train` wrote")
@@ -72,6 +78,17 @@ def stored_settings(run: str, given: RunSettings) -> dict[str, Any]:
         raise GpusimError(
             f"{path} has format version {version}, and this gpusim reads {CONFIG_VERSION}; upgrade gpusim"
         )
+    return stored
+
+
+def stored_settings(run: str, given: RunSettings, lacks_workload: bool = False) -> dict[str, Any]:
+    """A run folder may come from anyone, so it cannot name code to run: plug-ins come from `given`, the command's.
+
+    `lacks_workload`: the caller needs the run's load, and has no Python function for it.
+    """
+    stored = read_config(run)
+    if stored.pop("python_workload", False) and lacks_workload:
+        raise GpusimError(f"{run} was trained on a Python function; resume it with gpusim.train and the same workload=")
     workload = stored.get("workload")
     if isinstance(workload, dict) and workload.get("plugin") not in (None, given.workload.plugin):
         raise GpusimError(

@@ -1,0 +1,73 @@
+"""Each command runs its experiment and prints the result. Imports are late, so that bad settings fail at once."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gpusim import config
+from gpusim.errors import GpusimError
+from gpusim.experiments.folders import new_file, stored_settings
+from gpusim.settings.run import RunSettings
+
+if TYPE_CHECKING:
+    from gpusim.experiments.result import Result
+
+
+def train(settings: RunSettings) -> None:
+    from gpusim.experiments.train import Stopped, train
+
+    try:
+        _show(train(settings, always_save=True))
+    except Stopped as stopped:
+        print(f"Stopped and saved. Continue with: gpusim train resume={stopped.folder}", file=sys.stderr)
+
+
+def compare(settings: RunSettings) -> None:
+    from gpusim.experiments.compare import compare
+
+    _show(compare(settings, always_save=True))
+
+
+def tune(settings: RunSettings) -> None:
+    from gpusim.experiments.tune import tune
+
+    _show(tune(settings, always_save=True))
+
+
+def trace(settings: RunSettings) -> None:
+    from gpusim.experiments.trace import as_json, trace
+
+    print(as_json(trace(settings)))
+
+
+def export(settings: RunSettings) -> None:
+    if settings.run is None:
+        raise GpusimError("there is nothing to export; add run=FOLDER, which `gpusim train` wrote")
+    path = new_file(settings.out or Path(settings.run, "policy.onnx"))
+    trained_with = config.validate(stored_settings(settings.run, settings) | {"device": "cpu"})
+    from gpusim.experiments.export import export
+
+    print(f"Wrote {path}, with the inputs {', '.join(export(settings.run, trained_with, path))}")
+
+
+def record(settings: RunSettings) -> None:
+    from gpusim.experiments.record import record
+
+    path, transitions = record(settings)
+    print(f"Wrote {transitions:,} transitions of {settings.record.policy} to {path}")
+
+
+def doctor(settings: RunSettings) -> int:
+    from gpusim.experiments.doctor import describe_machine, run_checks
+
+    print(*describe_machine(), sep="\n")
+    failed = False
+    for verdict, name, text in run_checks(settings):
+        print(f"{verdict}  {name}: {text}", flush=True)
+        failed |= verdict == "FAIL"
+    return int(failed)
+
+
+def _show(result: "Result | None") -> None:
+    if result is not None and result.folder is not None:
+        print(result, f"Report: {result.folder / 'report.html'}", sep="\n")

@@ -1,0 +1,19 @@
+"""Write a run's policy as one ONNX file."""
+
+from pathlib import Path
+
+from gpusim.evaluation.problem import build_problem
+from gpusim.export import export_onnx, input_names
+from gpusim.files import load_checkpoint
+from gpusim.policy.learned import policy_from_saved
+from gpusim.settings.run import RunSettings
+
+
+def export(run: str, trained_with: RunSettings, path: Path) -> list[str]:
+    """-> the names of the file's inputs."""
+    saved, problem = load_checkpoint(run), build_problem(trained_with)
+    problem.spec.require_same_load(saved["load"])
+    policy = policy_from_saved(saved["policy"])
+    path.parent.mkdir(parents=True, exist_ok=True)
+    export_onnx(policy, problem.make_env(), path)
+    return input_names(policy, problem.spec.params)

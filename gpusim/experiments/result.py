@@ -1,0 +1,85 @@
+"""What an experiment returns, and how that becomes a run folder."""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gpusim.experiments import folders
+from gpusim.files import save_checkpoint, write_text
+from gpusim.policy.learned import LearnedPolicy
+from gpusim.report.page import results_page
+from gpusim.report.table import as_text
+from gpusim.report.timeline import timeline_columns, timeline_csv
+from gpusim.settings.run import RunSettings
+
+if TYPE_CHECKING:
+    import polars
+
+Curve = list[dict[str, float]]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Contents:
+    """What a run folder is written from, besides the summary."""
+
+    settings: RunSettings
+    python_workload: bool
+    assumptions: dict[str, str]
+    timelines: dict[str, dict[str, np.ndarray]]  # by policy
+    curves: dict[str, Curve]  # by policy
+    manifests: dict[str, str] = dataclasses.field(default_factory=dict)  # by file name
+    checkpoint: dict[str, Any] | None = None
+
+
+class Result:
+    """`summary` is the dict that `summary.json` holds. `folder` is where the result was last written, or None."""
+
+    def __init__(self, summary: dict[str, Any], contents: Contents) -> None:
+        self.summary: dict[str, Any] = json.loads(json.dumps(summary, allow_nan=False))
+        self.folder: Path | None = None
+        self._contents = contents
+
+    @property
+    def timeline(self) -> "polars.DataFrame":
+        """A row for each policy and scored step of the first draw: time_s, policy, load, requested, ready, queue."""
+        import polars  # slow to import, and nothing else here needs it
+
+        return polars.DataFrame(timeline_columns(self._contents.timelines))
+
+    def save(self, out: str | os.PathLike[str]) -> Path:
+        """Write what the command writes, into a new or empty folder."""
+        contents = self._contents
+        settings = dataclasses.replace(contents.settings, out=os.fspath(out), resume=None)
+        folders.check_is_free(settings)
+        folder = folders.create(settings, "", contents.python_workload)
+        if contents.checkpoint is not None:
+            save_checkpoint(folder, contents.checkpoint)
+        write_result(self, folder)
+        return folder
+
+    def __repr__(self) -> str:
+        return "\n".join([as_text(self.summary), "", *self.summary["verdict"]])
+
+
+class TrainResult(Result):
+    """`policy` is what `load_policy` would give. `curve` has a point for each log line."""
+
+    def __init__(self, summary: dict[str, Any], contents: Contents, policy: LearnedPolicy, curve: Curve) -> None:
+        super().__init__(summary, contents)
+        self.policy, self.curve = policy, curve
+
+
+def write_result(result: Result, folder: Path) -> None:
+    """The summary goes last, so that a folder with a summary is complete."""
+    contents, summary = result._contents, result.summary
+    page = results_page(
+        summary, contents.timelines, contents.curves, contents.assumptions, contents.settings.env.step_s
+    )
+    files = contents.manifests | {"timeline.csv": timeline_csv(contents.timelines), "report.html": page}
+    for name, text in (files | {"summary.json": json.dumps(summary, indent=2) + "\n"}).items():
+        write_text(folder / name, text)
+    result.folder = folder

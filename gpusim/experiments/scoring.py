@@ -1,0 +1,78 @@
+"""Score a lineup on the held-out arrivals. `train`, `compare` and `tune` all end this way."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from gpusim.autoscalers import catalogue
+from gpusim.evaluation.problem import Problem
+from gpusim.evaluation.scores import Score, score_all
+from gpusim.experiments import folders
+from gpusim.experiments.lineup import Entry, Lineup
+from gpusim.experiments.result import Contents
+from gpusim.policy import Policy
+from gpusim.report.assumptions import assumptions
+from gpusim.report.summary import summarise
+from gpusim.settings.rules import RuleSettings
+
+
+def claim_folder(problem: Problem, label: str, always_save: bool) -> Path | None:
+    """The run folder, with its settings in it: `out`, or with `always_save` a new one under runs/."""
+    if problem.settings.out is None and not always_save:
+        return None
+    return folders.create(problem.settings, label, _has_python_workload(problem))
+
+
+def score_lineup(lineup: Lineup, names: Sequence[str], given: dict[str, Policy]) -> tuple[dict[str, Any], Contents]:
+    """-> the summary, short of its verdict. Differences are from the user's current policy, or else from the first."""
+    problem, entries = lineup.problem, dict[str, Entry](given)
+    layout = "{desc} {n}/{total} |{bar}| {elapsed}"
+    with tqdm(total=len(names) + 1, leave=False, disable=None, bar_format=layout) as bar:
+        for name in names:
+            bar.set_description_str(f"preparing {name}")
+            entries[name] = lineup.entry(name)
+            bar.update()
+        bar.set_description_str("scoring")
+        scores, bound = _score(problem, entries), problem.scored.bound()
+
+    reference = "current" if "current" in scores else next(iter(scores))
+    summary = summarise(problem.scored, scores, lineup.optimum, bound, reference)
+    for name, entry in entries.items():
+        summary["policies"][name]["settings"] = dataclasses.asdict(entry) if isinstance(entry, RuleSettings) else None
+    summary["scored"]["split"] = problem.settings.split
+    summary["objective_p95_wait_s"] = problem.settings.slo.p95_wait_s
+    summary["tuning"] = {
+        name: {"tried": tuned.tried, "fit": tuned.fit, "frontier": tuned.frontier}
+        for name, tuned in lineup.tuned.items()
+    }
+    contents = Contents(
+        settings=problem.settings,
+        python_workload=_has_python_workload(problem),
+        assumptions=assumptions(problem),
+        timelines={name: score.timeline for name, score in scores.items()},
+        curves=lineup.curves,
+    )
+    return summary | {"warnings": lineup.notes}, contents
+
+
+def _score(problem: Problem, entries: dict[str, Entry]) -> dict[str, Score]:
+    """Settings of one rule run as one batch."""
+    batches: dict[object, dict[str, Any]] = {}
+    for name, entry in entries.items():
+        batches.setdefault(type(entry) if isinstance(entry, RuleSettings) else name, {})[name] = entry
+    policies: list[tuple[Policy, int]] = []
+    for batch in batches.values():
+        first, *_ = members = list(batch.values())
+        is_rule = isinstance(first, RuleSettings)
+        policy = catalogue.build(members, problem.spec.params, problem.runtime.device) if is_rule else first
+        policies.append((policy, len(members)))
+    order = [name for batch in batches.values() for name in batch]
+    scores = dict(zip(order, score_all(problem.scored, policies), strict=True))
+    return {name: scores[name] for name in entries}
+
+
+def _has_python_workload(problem: Problem) -> bool:
+    return problem.spec.workload.shape is not None and problem.settings.workload.plugin is None

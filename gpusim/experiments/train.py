@@ -1,0 +1,60 @@
+"""Train an agent, and score it beside the rules."""
+
+import copy
+import dataclasses
+from pathlib import Path
+
+from gpusim.evaluation.problem import build_problem
+from gpusim.experiments import folders
+from gpusim.experiments.lineup import Lineup
+from gpusim.experiments.result import TrainResult, write_result
+from gpusim.experiments.scoring import claim_folder, score_lineup
+from gpusim.files import load_checkpoint
+from gpusim.policy.learned import policy_from_saved
+from gpusim.ranks import joined
+from gpusim.report.verdict import with_verdict
+from gpusim.settings.run import RunSettings
+from gpusim.training.loop import Training
+from gpusim.workloads.workload import OwnWorkload
+
+
+class Stopped(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM ended training early. If the run has a folder, its checkpoint is up to date."""
+
+    def __init__(self, folder: Path | None) -> None:
+        super().__init__("Stopped." if folder is None else f"Stopped and saved in {folder}.")
+        self.folder = folder
+
+
+def train(settings: RunSettings, workload: OwnWorkload = None, always_save: bool = False) -> TrainResult | None:
+    """Under `torchrun`, only rank 0 scores and gets a result."""
+    folders.check_is_free(settings)  # before joining: rank 0 cannot go on to make the folder until all have looked
+    saved = load_checkpoint(settings.resume) if settings.resume and _has_results(settings.resume) else None
+    with joined(settings.device) as ranks:
+        problem = build_problem(settings, workload)
+        if ranks.rank > 0:
+            Training(problem, None, saved, ranks).run(None)
+            return None
+        lineup, agent = Lineup(problem), settings.agent.name
+        others = lineup.baselines() if settings.policies is None else settings.policies
+        lineup.check(others)
+        if settings.split == "all" and problem.spec.timeline is not None:
+            lineup.note([f"with split=all, {agent} is scored on the days that it trains on too, which flatters it"])
+        training = Training(problem, lineup.optimum, saved, ranks)
+        folder = claim_folder(problem, agent, always_save)
+        if not training.run(folder):
+            raise Stopped(folder)
+
+    summary, contents = score_lineup(lineup, others, {agent: training.learner.policy})
+    summary, curve = summary | {"agent": agent, "steps": training.progress.steps}, training.progress.curve
+    contents = dataclasses.replace(contents, curves={agent: curve}, checkpoint=training.last_checkpoint)
+    policy = policy_from_saved(copy.deepcopy(training.last_checkpoint["policy"]), problem.runtime.device)
+    result = TrainResult(with_verdict(summary), contents, policy, curve)
+    if folder is not None:
+        write_result(result, folder)
+    return result
+
+
+def _has_results(run: str) -> bool:
+    """A run killed before its first checkpoint has only its settings, and starts again from those."""
+    return any(path.suffix in (".pt", ".json") for path in Path(run).expanduser().iterdir())

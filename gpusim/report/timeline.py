@@ -1,0 +1,28 @@
+"""The timeline as a table: a row for each policy and scored step of the first draw."""
+
+import csv
+import io
+from typing import Any
+
+import numpy as np
+
+COLUMNS = ("time_s", "policy", "load", "requested", "ready", "queue")
+DECIMALS = 4
+
+
+def timeline_columns(timelines: dict[str, dict[str, np.ndarray]]) -> dict[str, list[Any]]:
+    columns: dict[str, list[Any]] = {name: [] for name in COLUMNS}
+    for policy, lines in timelines.items():
+        columns["policy"] += [policy] * len(lines["time_s"])
+        for name, values in lines.items():
+            columns[name] += (
+                values if name in ("requested", "ready") else values.astype(float).round(DECIMALS)
+            ).tolist()
+    return columns
+
+
+def timeline_csv(timelines: dict[str, dict[str, np.ndarray]]) -> str:
+    text = io.StringIO()
+    rows = zip(*timeline_columns(timelines).values(), strict=True)
+    csv.writer(text, lineterminator="\n").writerows([COLUMNS, *rows])
+    return text.getvalue()

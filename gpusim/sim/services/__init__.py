@@ -1,0 +1,35 @@
+"""The kinds of service, and the one place that chooses among them."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from gpusim.errors import GpusimError
+from gpusim.settings.env import EnvSettings
+from gpusim.sim.services import classic, fleet, fluid, jobs
+from gpusim.sim.spec import EnvSpec, Parts
+from gpusim.sim.view import Anchor
+from gpusim.workloads.workload import Workload
+
+
+class Kind(NamedTuple):
+    build: Callable[[EnvSettings, Workload, torch.device], Parts]
+    anchor: Callable[..., Anchor]  # rebuilds a saved policy's anchor from its fields
+
+
+KINDS = {
+    "classic": Kind(classic.build, classic.QueueAnchor),
+    "inference": Kind(fluid.build, fleet.LoadAnchor),
+    "batch": Kind(jobs.build, fleet.LoadAnchor),
+}
+
+
+def kind_named(name: str) -> Kind:
+    if name not in KINDS:
+        raise GpusimError(f"env.kind={name} is not valid; choose from {', '.join(KINDS)}")
+    return KINDS[name]
+
+
+def build_spec(env: EnvSettings, workload: Workload, device: torch.device) -> EnvSpec:
+    return EnvSpec.of(kind_named(env.kind).build(env, workload, device), env, workload, device)

@@ -1,0 +1,201 @@
+"""Short requests (`inference`): they share the slots of a GPU, and their work queues as a fluid."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpusim.errors import GpusimError
+from gpusim.runtime import Runtime
+from gpusim.runtime.scan import Scan
+from gpusim.settings.env import EnvSettings
+from gpusim.sim.params import Params, Value, full_like
+from gpusim.sim.scoring import SpanScoring
+from gpusim.sim.service import Observation, Served, Service
+from gpusim.sim.services.fleet import FleetView, fleet_parts
+from gpusim.sim.services.fluid_bound import least_cost
+from gpusim.sim.spec import Parts
+from gpusim.sim.supply import Fleet
+from gpusim.sim.waits import FluidWaits
+from gpusim.workloads.demand import Arrivals, EpisodeStart, build_demand
+from gpusim.workloads.sizes import BuiltInSizes, request_sizes
+from gpusim.workloads.timeline import MAX_STEPS, RequestLog, build_timeline
+from gpusim.workloads.workload import Workload
+
+BUILT_IN = BuiltInSizes(duration_s=2.0)
+NEGLIGIBLE = 1e-3  # of a request or a GPU: geometric tails end here, so that an idle fleet is exactly idle
+COARSE_STEP_RATIO = 1.15
+
+
+def build(env: EnvSettings, workload: Workload, device: torch.device) -> Parts:
+    timeline = build_timeline(workload, env)
+    sizes = request_sizes(workload, timeline, BUILT_IN)
+    durations, notes, offered = sizes.durations_s / env.step_s, list(sizes.notes), None
+    if durations[: sizes.fit_rows].max() <= 0:
+        raise GpusimError("every request in the fit part lasts 0 s; check workload.duration_column, or set duration_s")
+    shape = RequestShape.of(durations[: sizes.fit_rows], env.slots_per_gpu)
+    if timeline.log is not None:
+        offered = _work_by_step(timeline.log, durations)
+        notes += _coarse_step_notes(timeline.log, durations.mean(), env.step_s)
+
+    service = Fluid(env.slots_per_gpu, shape, env.queue_limit, env.drop_wait_s / env.step_s)
+    scoring = SpanScoring(
+        description="Requests share slots and queue in order, as a fluid. Waits shorter than a step are estimates.",
+        waits=FluidWaits,
+        validation_episodes=64,
+        drop_wait=0.0 if env.queue_limit is None else service.drop_wait,
+        warm_up_s=3600.0,
+        parallel_windows=True,
+        offered_work=service.offered_work,
+        bound=service.bound,
+    )
+    demand = build_demand(timeline, device, draw_work=shape.draw_work, offered=offered)
+    return fleet_parts(env, FleetView(service, env.cold_start_steps), scoring, demand, timeline, notes)
+
+
+@dataclass(frozen=True)
+class RequestShape:
+    """What the fluid model needs to know of request durations. Times are in steps."""
+
+    mean: float
+    variation: float  # squared coefficient of variation
+    first_share: float  # of a request's work, the part that falls in the step it arrives in
+    later_share: float  # of the work left after that, the part that falls in each later step
+    residual: float  # mean time left of a request that is running at a random moment
+    drain: float  # mean time until the last request on a full GPU ends
+
+    @classmethod
+    def of(cls, durations: np.ndarray, slots: int) -> "RequestShape":
+        mean = durations.mean()
+        residual = (durations**2).mean() / (2 * mean)
+        first_share = np.where(durations < 1, durations - durations**2 / 2, 0.5).mean() / mean
+        # Work is delayed by `residual` steps on average; the geometric tail keeps that mean.
+        later_share = min(1.0, (1 - first_share) / residual)
+        grid = np.linspace(0, durations.max(), 4097)
+        survival = 1 - np.searchsorted(np.sort(durations), grid[:-1], side="right") / len(durations)
+        residual_cdf = (survival.cumsum() - survival / 2) / survival.sum()
+        drain = max(residual, (1 - residual_cdf**slots).sum() * grid[1])
+        variation = 0.0 if durations.min() == durations.max() else durations.var() / mean**2
+        return cls(*map(float, (mean, variation, first_share, later_share, residual, drain)))
+
+    def draw_work(self, jobs: Tensor, generator: torch.Generator) -> Tensor | None:
+        """The summed durations of `jobs` requests, as a lognormal with the sum's exact mean and variance."""
+        if self.variation == 0:
+            return None
+        count = jobs.double()
+        log_variance = torch.log1p(self.variation / count.clamp_min(1))
+        noise = torch.randn(jobs.shape, generator=generator, device=jobs.device, dtype=torch.float64)
+        return count * self.mean * torch.exp(noise * log_variance.sqrt() - log_variance / 2)
+
+    def spread(self, in_flight: Tensor, arrivals: Arrivals) -> tuple[Tensor, Tensor]:
+        """Spread each request's work over its duration -> the work due later, and the work due in this step."""
+        if arrivals.offered is not None:
+            return in_flight, arrivals.offered
+        work = arrivals.jobs.double() * self.mean if arrivals.work is None else arrivals.work
+        later = work * (1 - self.first_share) + in_flight * (1 - self.later_share)
+        later = torch.where(later > NEGLIGIBLE * self.mean, later, 0.0)
+        return later, work + in_flight - later
+
+
+class FluidState(NamedTuple):
+    backlog: Tensor  # float64 [*B] slot-steps of work that is due and waits
+    busy_slots: Tensor  # float64 [*B] the mean over the last step
+    in_flight: Tensor  # float64 [*B] slot-steps that arrived requests need in later steps
+    draining: Tensor  # float64 [*B] released GPUs that still run requests
+
+
+class Fluid(Service):
+    differentiable = True
+
+    def __init__(self, slots: int, shape: RequestShape, queue_limit: int | None, drop_wait: float) -> None:
+        self.slots, self.job_work, self.waiting_work = slots, shape.mean, shape.mean / slots
+        self.shape, self.queue_limit, self.drop_wait = shape, queue_limit, drop_wait
+
+    def opening(self, params: Params, start: EpisodeStart) -> tuple[Value, Value]:
+        """A fleet opens in the middle of its traffic, and its first measurements say so."""
+        assert start.level is not None
+        load = params.arrival_rate * self.job_work / self.slots * start.level
+        return load, (load * (self.slots / self.job_work)).round()
+
+    def init(self, load: Value, gpus: Tensor, start: EpisodeStart) -> FluidState:
+        busy, zeros = gpus.double().clamp_max(load) * self.slots, full_like(gpus, 0.0)
+        return FluidState(zeros, busy, zeros.clone(), zeros.clone())
+
+    def serve(
+        self, state: FluidState, fleet: Fleet, was_ready: Tensor, arrivals: Arrivals
+    ) -> tuple[FluidState, Served]:
+        """The backlog grows by the work offered, and shrinks by the slots of ready and draining GPUs."""
+        shape = self.shape
+        in_flight, offered = shape.spread(state.in_flight, arrivals)
+        mean_draining, draining = self._drain(state, fleet.ready, was_ready)
+        capacity = fleet.ready * self.slots + mean_draining * (self.slots * shape.residual / shape.drain)
+        backlog = state.backlog + offered
+        busy = torch.minimum(backlog, capacity)
+        backlog, dropped = backlog - busy, None
+        if self.queue_limit is not None:
+            admitted = backlog.clamp_max(self.queue_limit * shape.mean)
+            backlog, dropped = admitted, (backlog - admitted) / shape.mean
+        waiting = backlog / shape.mean if dropped is None else backlog / shape.mean + dropped * self.drop_wait
+        served = Served(busy / shape.mean, waiting, busy, backlog, capacity, mean_draining, dropped)
+        return FluidState(backlog, busy, in_flight, draining), served
+
+    def measure(self, params: Params, state: FluidState, fleet: Fleet) -> dict[str, Tensor]:
+        queue = state.backlog / self.shape.mean
+        return {"queue_size": queue, "waiting_slots": queue, "busy_slots": state.busy_slots, "ready_gpus": fleet.ready}
+
+    def load(self, obs: Observation) -> Tensor:
+        return obs["incoming_jobs"] * (self.job_work / self.slots)
+
+    def offered_work(self, runtime: Runtime, arrivals: Arrivals, start: EpisodeStart) -> Tensor:
+        if arrivals.offered is not None:
+            return arrivals.offered
+        spread = Scan(runtime, lambda in_flight, _, step: self.shape.spread(in_flight, step), is_pure=True)
+        nothing = full_like(arrivals.jobs[0], 0.0)
+        spread.expect(len(arrivals.jobs), eager_s=3e-5)
+        return spread(nothing, None, arrivals, nothing.shape)[1]
+
+    def bound(self, params: Params, offered: np.ndarray, arrivals: np.ndarray) -> float:
+        drop_wait = None if self.queue_limit is None else self.drop_wait
+        cost = least_cost(params, offered, self.shape.residual, drop_wait)
+        return float(params.job_revenue) * offered.sum() / self.job_work - cost
+
+    def _drain(self, state: FluidState, ready: Tensor, was_ready: Tensor) -> tuple[Tensor, Tensor]:
+        """-> the mean number of GPUs that drain during this step, and the number at its end."""
+        share_in_use = (state.busy_slots / was_ready.clamp_min(1)).clamp_max(1)
+        draining = state.draining + (was_ready - ready).clamp_min(0) * share_in_use
+        kept = math.exp(-1 / self.shape.drain)
+        left = draining * kept
+        return draining * (self.shape.drain * (1 - kept)), torch.where(left > NEGLIGIBLE, left, 0.0)
+
+
+def _work_by_step(log: RequestLog, durations: np.ndarray) -> np.ndarray:
+    """The slot-steps in each step if every request ran from the moment it arrived."""
+    steps = len(log.counts)
+
+    def running_since(times: np.ndarray) -> np.ndarray:
+        step = times.clip(max=steps).astype(np.int64)
+        whole = np.bincount(step, log.copies, steps + 1).cumsum()
+        return (whole - np.bincount(step, log.copies * (times - step), steps + 1))[:steps]
+
+    work = running_since(log.times) - running_since(log.times + durations)
+    return np.where(work > 1e-9, work, 0.0)
+
+
+def _coarse_step_notes(log: RequestLog, duration: float, step_s: float) -> list[str]:
+    """A fluid averages over a step, so it misses bursts that are shorter than a step but outlast a request."""
+    parts = min(8, int(1 / max(duration, 1e-9)))
+    if parts < 2 or log.times[-1] * parts > MAX_STEPS:
+        return []
+    coarse, fine = (np.bincount((log.times * each).astype(np.int64), log.copies) * each for each in (1, parts))
+    coarse_peak, fine_peak = (
+        np.quantile(rates, 0.95, weights=rates, method="inverted_cdf") for rates in (coarse, fine)
+    )
+    if fine_peak <= COARSE_STEP_RATIO * coarse_peak:
+        return []
+    return [
+        f"load peaks {fine_peak / coarse_peak:.1f}x higher within a step than a {step_s:g} s step shows, so waits "
+        f"are rough; try env.step_s={step_s / parts:.2g}"
+    ]

@@ -1,0 +1,46 @@
+"""The least that a fluid's work can cost, to a controller that knows the future and can buy fractions of a GPU."""
+
+import numpy as np
+
+from gpusim.errors import GpusimError
+from gpusim.sim.params import Params
+from gpusim.sim.scoring import UNSERVED_PRICE_FACTOR, smallest_fleet
+
+PIECE_STEPS = 30_000  # longer spans are solved in pieces, each from a free start, which only loosens the bound
+
+
+def least_cost(params: Params, work: np.ndarray, residual: float, drop_wait: float | None) -> float:
+    """work [steps] in slot-steps. A released GPU works on for `residual` steps. Drops need a `drop_wait`."""
+    pieces = np.array_split(work, -(-len(work) // PIECE_STEPS))
+    return sum(_solve(params, piece, residual, drop_wait, piece is pieces[-1]) for piece in pieces)
+
+
+def _solve(params: Params, work: np.ndarray, residual: float, drop_wait: float | None, is_last: bool) -> float:
+    """A linear programme over ready GPUs, GPUs that turn ready, backlog and drops."""
+    from scipy import optimize, sparse  # slow to import, and an env has no need of them
+
+    service, supply, steps, price = params.service, params.supply, len(work), float(params.gpu_price)
+    load = work / service.slots  # in GPU-steps, as are backlog and drops
+    jobs = service.slots / service.job_work  # in one GPU-step
+    unserved = UNSERVED_PRICE_FACTOR * price + jobs * float(params.job_revenue)
+
+    backlog_cost = np.full(steps, jobs * float(params.wait_penalty))
+    backlog_cost[-1] += unserved * is_last
+    costs = [
+        np.full(steps, price),
+        price * np.arange(steps).clip(max=supply.cold_start),  # starts before the span were billed before it
+        backlog_cost,
+        np.full(steps, unserved + jobs * float(params.wait_penalty) * (drop_wait or 0)),
+    ]
+    same = sparse.identity(steps, format="csr")
+    change = same - sparse.eye(steps, k=-1)
+    constraints = sparse.bmat([[change, -same, None, None], [-same, None, -change, -same]], format="csr")
+    # Draining GPUs work too, so where the fleet is near its limit they can take it past max_gpus.
+    most_ready = supply.max_gpus * (1 + residual / max(supply.cold_start, 1))
+    limits = [(smallest_fleet(params), most_ready), (0, np.inf), (0, np.inf), (0, 0 if drop_wait is None else np.inf)]
+    result = optimize.linprog(
+        np.concatenate(costs), constraints, np.append(np.zeros(steps), -load), bounds=np.repeat(limits, steps, axis=0)
+    )
+    if not result.success:
+        raise GpusimError(f"the hindsight bound could not be solved ({result.message}); check the prices for extremes")
+    return float(result.fun)

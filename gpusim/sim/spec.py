@@ -1,0 +1,123 @@
+"""Everything that defines an env, from settings in seconds and hours."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from gpusim.errors import GpusimError
+from gpusim.settings.env import EnvSettings
+from gpusim.settings.fields import PerCluster, Range, extremes, scaled
+from gpusim.sim.params import HOUR_S, Params, Value
+from gpusim.sim.scoring import Scoring
+from gpusim.sim.service import Service
+from gpusim.sim.supply import Supply
+from gpusim.sim.view import AgentView
+from gpusim.workloads.demand import Demand
+from gpusim.workloads.poisson_table import PoissonTable
+from gpusim.workloads.timeline import Timeline
+from gpusim.workloads.workload import Workload
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parts:
+    """What a service module builds."""
+
+    service: Service
+    supply: Supply
+    view: AgentView
+    scoring: Scoring
+    demand: Demand
+    timeline: Timeline | None  # None: a steady rate, without end
+    max_steps: PerCluster
+    rate_steps: float  # the length of a step, in the unit of time that env.job_arrival_rate is given in
+    backlog_steps: float  # the arrivals of this many steps must fit in a 32-bit count
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class EnvSpec:
+    kind: str
+    params: Params
+    ranges: dict[str, Range]  # the parameters that are drawn at each reset
+    workload: Workload
+    timeline: Timeline | None
+    demand: Demand
+    scoring: Scoring
+    longest_episode: int
+    table: PoissonTable | None  # if set, an env draws its arrivals from this, inside its step
+    notes: tuple[str, ...]  # what a reader of the results should know about the input
+
+    @classmethod
+    def of(cls, parts: Parts, env: EnvSettings, workload: Workload, device: torch.device) -> "EnvSpec":
+        line, hours = parts.timeline, env.step_s / HOUR_S
+        rate = scaled(env.job_arrival_rate, workload.settings.scale * parts.rate_steps)
+        values: dict[str, PerCluster] = {
+            "max_steps": parts.max_steps,
+            "initial_budget": env.initial_budget or math.inf,
+            "arrival_rate": rate if line is None or line.mean_rate is None else line.mean_rate,
+            "job_revenue": env.job_revenue,
+            "gpu_price": env.gpu_step_price if env.gpu_hour_price is None else scaled(env.gpu_hour_price, hours),
+            "wait_penalty": env.wait_step_penalty,
+        }
+        if env.wait_hour_penalty is not None:
+            values["wait_penalty"] = scaled(env.wait_hour_penalty, hours)
+        if extremes(values["arrival_rate"])[1] * parts.backlog_steps > 2**30:
+            raise GpusimError(
+                "the queue could outgrow 32-bit counts; lower env.job_arrival_rate, env.max_steps or env.step_s"
+            )
+        on_device = {name: _on_device(value, env.num_envs, device) for name, value in values.items()}
+        params = Params(**on_device, step_s=env.step_s, service=parts.service, supply=parts.supply, view=parts.view)
+        ranges = {name: span for name, span in values.items() if isinstance(span, Range)}
+
+        table = None
+        if env.sampler == "table":
+            if line is not None or "arrival_rate" in ranges:
+                raise GpusimError(
+                    "env.sampler=table needs a classic env with steady arrival rates; use env.sampler=torch"
+                )
+            table = PoissonTable.of(params.arrival_rate, env.num_envs, device)
+        notes = (*(workload.trace.warnings if workload.trace else ()), *parts.notes)
+        longest = int(extremes(parts.max_steps)[1])
+        return cls(env.kind, params, ranges, workload, line, parts.demand, parts.scoring, longest, table, notes)
+
+    @property
+    def varying(self) -> set[str]:
+        """The parameters that differ by cluster, as a range or as a list."""
+        return {*self.ranges, *self.params.per_cluster()}
+
+    @property
+    def load_signature(self) -> str:
+        return "" if self.timeline is None else self.timeline.signature
+
+    @property
+    def fit_dates(self) -> tuple[float, float] | None:
+        """The Unix times at which the fit part begins and ends, if the trace has dates."""
+        trace = self.workload.trace
+        if trace is None or trace.start_s is None or self.timeline is None:
+            return None
+        return trace.start_s, trace.start_s + self.timeline.fit_steps * self.params.step_s
+
+    def require_same_load(self, signature: str) -> None:
+        if signature != self.load_signature:
+            raise GpusimError("the trace has changed since the run began; restore it, or start a new run")
+
+    def draw_ranges(self, count: int, generator: torch.Generator, device: torch.device) -> dict[str, torch.Tensor]:
+        drawn = {}
+        for name, span in self.ranges.items():
+            uniform = torch.rand(count, generator=generator, device=device, dtype=torch.float64)
+            if name == "max_steps":
+                drawn[name] = (span.low + uniform * (span.high + 1 - span.low)).floor()
+            else:
+                drawn[name] = span.low + uniform * (span.high - span.low)
+        return drawn
+
+
+def _on_device(value: PerCluster, clusters: int, device: torch.device) -> Value:
+    if isinstance(value, Range):
+        return (value.low + value.high) / 2
+    if not isinstance(value, tuple):
+        return value
+    if len(value) != clusters:
+        raise GpusimError(f"a per-cluster list has {len(value)} entries for {clusters} clusters; match env.num_envs")
+    return torch.tensor(value, dtype=torch.float64, device=device)

@@ -1,0 +1,138 @@
+"""`Demand`: what arrives in each step. It never depends on actions, so any number of policies can share one draw."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpusim.workloads.poisson import SeededPoisson
+from gpusim.workloads.timeline import Timeline
+
+DrawWork = Callable[[Tensor, torch.Generator], Tensor | None]  # arrivals -> the work that they bring
+
+
+class Arrivals(NamedTuple):
+    """One step, [clusters], or a block, [steps, clusters]."""
+
+    jobs: Tensor  # int32
+    work: Tensor | None = None  # float64 slot-steps that these jobs bring in all; None: the mean for each
+    offered: Tensor | None = None  # float64 slot-steps that fall in this very step, where a log gives them exactly
+
+    def at(self, index: Any) -> "Arrivals":
+        return Arrivals(*(None if field is None else field[index] for field in self))  # type: ignore[arg-type]
+
+
+class EpisodeStart(NamedTuple):
+    """What a service needs to know of the moment at which an episode starts."""
+
+    level: Tensor | None = None  # float64 [clusters] the arrival rate then, over the mean rate; None: the mean
+    first_request: Tensor | None = None  # int64 [clusters] the next request to arrive, as an index in the list of all
+
+
+class Cursor(NamedTuple):
+    """The state of a demand."""
+
+    position: Tensor | None = None  # int64 [clusters] the next step on the timeline; None where there is none
+
+
+class Demand(Protocol):
+    @property
+    def is_random(self) -> bool:
+        """Whether two draws from one position can differ."""
+
+    def init(self, origins: Tensor | None, generator: torch.Generator) -> tuple[Cursor, EpisodeStart]:
+        """Start an episode at each of `origins`, int64 [clusters] steps into the timeline."""
+
+    def draw(
+        self, cursor: Cursor, rate: Tensor, steps: int, part: range, generator: torch.Generator
+    ) -> tuple[Cursor, Arrivals]:
+        """The next block, at the mean `rate` [clusters] a step. At the end of `part` it wraps around to the start."""
+
+
+class SteadyDemand:
+    """Poisson arrivals at a constant rate, with no timeline."""
+
+    is_random = True
+
+    def init(self, origins: Tensor | None, generator: torch.Generator) -> tuple[Cursor, EpisodeStart]:
+        return Cursor(), EpisodeStart()
+
+    def draw(
+        self, cursor: Cursor, rate: Tensor, steps: int, part: range, generator: torch.Generator
+    ) -> tuple[Cursor, Arrivals]:
+        return cursor, Arrivals(SeededPoisson(rate, generator).sample((steps,)).int())
+
+
+@dataclass(frozen=True, eq=False)
+class PoissonDemand:
+    """Poisson arrivals at a rate that follows a timeline."""
+
+    profile: Tensor  # float64 [steps] the arrival rate over the mean rate
+    draw_work: DrawWork | None
+    pool: int | None  # requests in the list that episodes take theirs from, each from a random place
+    is_random = True
+
+    def init(self, origins: Tensor | None, generator: torch.Generator) -> tuple[Cursor, EpisodeStart]:
+        assert origins is not None
+        first = None
+        if self.pool is not None:
+            first = torch.randint(self.pool, origins.shape, generator=generator, device=origins.device)
+        return Cursor(origins), EpisodeStart(self.profile[origins], first)
+
+    def draw(
+        self, cursor: Cursor, rate: Tensor, steps: int, part: range, generator: torch.Generator
+    ) -> tuple[Cursor, Arrivals]:
+        cursor, positions = advance(cursor, steps, part)
+        jobs = SeededPoisson(rate * self.profile[positions], generator).sample().int()
+        return cursor, Arrivals(jobs, None if self.draw_work is None else self.draw_work(jobs, generator))
+
+
+@dataclass(frozen=True, eq=False)
+class ReplayedDemand:
+    """The arrivals of a request log, exactly."""
+
+    profile: Tensor  # float64 [steps] the recent arrival rate over the mean rate
+    arrivals: Arrivals  # each [steps]
+    arrived_before: Tensor  # int64 [steps] requests
+    is_random = False
+
+    def init(self, origins: Tensor | None, generator: torch.Generator) -> tuple[Cursor, EpisodeStart]:
+        return Cursor(origins), EpisodeStart(self.profile[origins], self.arrived_before[origins])
+
+    def draw(
+        self, cursor: Cursor, rate: Tensor, steps: int, part: range, generator: torch.Generator
+    ) -> tuple[Cursor, Arrivals]:
+        cursor, positions = advance(cursor, steps, part)
+        return cursor, self.arrivals.at(positions)
+
+
+def build_demand(
+    timeline: Timeline | None,
+    device: torch.device,
+    *,
+    draw_work: DrawWork | None = None,
+    pool: int | None = None,
+    offered: np.ndarray | None = None,
+) -> Demand:
+    """The keywords are what a service adds to the counts: `draw_work` and `pool` to a draw, `offered` to a log."""
+    if timeline is None:
+        return SteadyDemand()
+    profile = torch.as_tensor(timeline.profile, device=device)
+    if timeline.log is None:
+        return PoissonDemand(profile, draw_work, pool)
+    counts = torch.as_tensor(timeline.log.counts, device=device).long()
+    arrivals = Arrivals(counts.int(), offered=None if offered is None else torch.as_tensor(offered, device=device))
+    return ReplayedDemand(profile, arrivals, counts.cumsum(0) - counts)
+
+
+def advance(cursor: Cursor, steps: int, part: range) -> tuple[Cursor, Tensor]:
+    """-> the cursor after `steps`, and the positions [steps, clusters] that it passes."""
+    assert cursor.position is not None
+    positions = cursor.position[None]
+    if steps > 1:
+        positions = positions + torch.arange(steps, device=positions.device)[:, None]
+    positions = (positions - part.start) % len(part) + part.start if part.start else positions % len(part)
+    return Cursor(cursor.position + steps), positions
