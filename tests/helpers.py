@@ -25,4 +25,4 @@ def static(gpus):
 
 
 def queue_rule(extra_gpus, slots=1):
-    return RulePolicy(QueueRule(slots), torch.as_tensor(extra_gpus))
+    return RulePolicy(QueueRule(), (torch.as_tensor(extra_gpus), torch.tensor(slots).double() if slots > 1 else None))

@@ -25,11 +25,11 @@ def step(xp: Any, state: dict[str, Any], action: Any, incoming: Any) -> tuple[di
     final = dict(zip(FIELDS, values, strict=True)) | {"total_reward": state["total_reward"] + reward}
     done = (final["time_step"] >= MAX_STEPS) | (final["current_budget"] <= 0)
     state = {name: xp.where(done, START[name], value) for name, value in final.items()}
-    extras = final | {"policy": _features(xp, final), "reward": reward, "done": done, "jobs_processed": served}
-    return state, {"policy": _features(xp, state)}, extras | {"time_outs": xp.zeros_like(done)}
+    extras = final | {"policy": features(xp, final), "reward": reward, "done": done, "jobs_processed": served}
+    return state, {"policy": features(xp, state)}, extras | {"time_outs": xp.zeros_like(done)}
 
 
-def _features(xp: Any, state: dict[str, Any]) -> Any:
+def features(xp: Any, state: dict[str, Any]) -> Any:
     """-> [features, ...]"""
     queue, incoming, time = (state[name].astype("float32") for name in ("queue_size", "incoming_jobs", "time_step"))
     scale, left, affordable = 0.5 / RATE**0.5, MAX_STEPS - time, xp.maximum(state["current_budget"] * 0.4, 0)

@@ -11,12 +11,16 @@ import torch
 from benchmarks.peers import RATE, Unavailable, arrays
 
 
+def jax_device(device: torch.device) -> Any:
+    try:
+        return jax.devices(device.type)[device.index or 0]
+    except RuntimeError:
+        raise Unavailable(f"this JAX has no {device.type} backend") from None
+
+
 class JaxClusters:
     def __init__(self, clusters: int, device: torch.device, use_table: bool) -> None:
-        try:
-            self.device = jax.devices(device.type)[device.index or 0]
-        except RuntimeError:
-            raise Unavailable(f"this JAX has no {device.type} backend") from None
+        self.device = jax_device(device)
         table = arrays.alias_table()
 
         def step(key: Any, state: Any, actions: Any) -> Any:

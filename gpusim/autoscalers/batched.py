@@ -26,6 +26,10 @@ class BatchedSettings(Generic[S]):
     def tensor(self, get: Callable[[S], Any], dtype: torch.dtype = torch.float64) -> Tensor:
         return torch.tensor([get(each) for each in self.candidates], dtype=dtype, device=self.device).view(self.shape)
 
+    def divisor(self, number: float) -> Tensor:
+        """CUDA divides by a plain number as a product with its reciprocal, so that ceil(21 / 7) can be 4."""
+        return self.tensor(lambda each: number)
+
     def largest(self, get: Callable[[S], float]) -> int:
         return max(0, *(int(get(each)) for each in (*self.candidates, *self.space)))
 

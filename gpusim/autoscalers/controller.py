@@ -56,11 +56,17 @@ class Controller(Rule):
         """Whether a multiple of `period` fell in the sub-step that ends at `now`."""
         return (now + EPSILON_S) % period < self.sub_step_s
 
-    def signal(self, obs: Observation, name: str) -> Tensor:
+    def signal(self, obs: Observation, name: str, step_s: Tensor) -> Tensor:
         """Summed over the fleet, in float64. Long jobs count by the GPUs they hold or want."""
         if name == "arrival_rate":
-            return obs["incoming_jobs"].double() / self.step_s
-        running, waiting = obs["busy_slots"].double(), waiting_slots(obs).double()
-        if name == "utilisation":
-            return running * (100 / self.slots)
-        return waiting + running if name == "concurrency" else {"waiting": waiting, "running": running}[name]
+            return obs["incoming_jobs"].double() / step_s
+        if name == "concurrency":
+            return concurrency(obs)
+        if name == "waiting":
+            return waiting_slots(obs).double()
+        running = obs["busy_slots"].double()
+        return running * (100 / self.slots) if name == "utilisation" else running
+
+
+def concurrency(obs: Observation) -> Tensor:
+    return waiting_slots(obs).double() + obs["busy_slots"].double()

@@ -33,11 +33,13 @@ class MetricBatch(NamedTuple):
     aggregate: Choice
     target: Tensor  # in thousandths, as Kubernetes counts
     activation_threshold: Tensor
+    step_s: Tensor
 
 
 class PolicyBatch(NamedTuple):
     type: Choice
-    value: Tensor  # pods, or percent
+    pods: Tensor
+    share: Tensor  # the percent over 100
     period: Tensor  # int64 earlier syncs that count against the limit
 
 
@@ -102,7 +104,7 @@ class Hpa(Controller):
         return largest.clamp_max(MOST).int()
 
     def value(self, metric: MetricBatch, obs: Observation, ready: Tensor) -> Tensor:
-        total = choose(metric.signal, lambda name: self.signal(obs, name))
+        total = choose(metric.signal, lambda name: self.signal(obs, name, metric.step_s))
         return choose(metric.aggregate, lambda how: total if how == "sum" else total / ready.clamp_min(1))
 
 
@@ -164,8 +166,8 @@ def _rate_limit(direction: DirectionBatch, changes: Tensor, current: Tensor, is_
 
         def by_type(kind: str) -> Tensor:
             if kind == "Pods":
-                return base + policy.value if is_up else base - policy.value
-            return (base * (1 + policy.value / 100)).ceil() if is_up else (base * (1 - policy.value / 100)).trunc()
+                return base + policy.pods if is_up else base - policy.pods
+            return (base * (1 + policy.share)).ceil() if is_up else (base * (1 - policy.share)).trunc()
 
         return choose(policy.type, by_type)
 
@@ -191,7 +193,7 @@ def build(batch: BatchedSettings[HpaSettings], params: Params) -> RulePolicy:
         min_replicas=batch.tensor(lambda each: each.min_replicas, torch.int32),
         max_replicas=batch.tensor(lambda each: each.max_replicas, torch.int32),
         algorithm=batch.choice(lambda each: "plain" if each.behavior is None else "behavior"),
-        metrics=tuple(map(_metric, batch.each_of(lambda each: each.metrics))),
+        metrics=tuple(_metric(metric, params.step_s) for metric in batch.each_of(lambda each: each.metrics)),
         up=up,
         down=down,
     )
@@ -199,13 +201,14 @@ def build(batch: BatchedSettings[HpaSettings], params: Params) -> RulePolicy:
     return RulePolicy(Hpa(params.step_s, params.service.slots, rows), settings)
 
 
-def _metric(batch: BatchedSettings[Metric]) -> MetricBatch:
+def _metric(batch: BatchedSettings[Metric], step_s: float) -> MetricBatch:
     return MetricBatch(
         signal=batch.choice(lambda each: each.signal),
         type=batch.choice(lambda each: each.type),
         aggregate=batch.choice(lambda each: "sum" if each.type == "Pods" else each.aggregate),
         target=(batch.tensor(lambda each: each.target) * 1000).round(),
         activation_threshold=batch.tensor(lambda each: each.activation_threshold),
+        step_s=batch.divisor(step_s),
     )
 
 
@@ -237,7 +240,8 @@ def _direction(name: str, batch: BatchedSettings[HpaSettings], tick_s: float) ->
         policies=tuple(
             PolicyBatch(
                 type=policy.choice(lambda each: each.type),
-                value=policy.tensor(lambda each: each.value),
+                pods=policy.tensor(lambda each: each.value),
+                share=policy.tensor(lambda each: each.value / 100),
                 period=policy.tensor(period, torch.int64),
             )
             for policy in policies

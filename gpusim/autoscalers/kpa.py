@@ -33,6 +33,7 @@ class KpaBatch(NamedTuple):
     down_delay: Tensor  # int64 earlier ticks whose recommendation still holds
     may_reach_zero: Tensor  # bool
     zero_delay_s: Tensor
+    step_s: Tensor
 
 
 class KpaMemory(NamedTuple):
@@ -67,10 +68,10 @@ class Kpa(Controller):
     def decide(
         self, settings: KpaBatch, memory: KpaMemory, now: Tensor, requested: Tensor, ready: Tensor, obs: Observation
     ) -> tuple[Tensor, KpaMemory]:
-        value = choose(settings.signal, lambda name: self.signal(obs, name))
+        value = choose(settings.signal, lambda name: self.signal(obs, name, settings.step_s))
         memory = KpaMemory(push(memory.sums, value, torch.add), *memory[1:])
         stable, panic = (
-            mean_over(memory.sums, torch.minimum(window_s, now + self.step_s) / self.step_s).round(decimals=6)
+            mean_over(memory.sums, torch.minimum(window_s, now + self.step_s) / settings.step_s).round(decimals=6)
             for window_s in (settings.window_s, settings.panic_window_s)
         )
         wanted, ticked = recommend(settings, memory, now, ready, stable, panic)
@@ -145,6 +146,7 @@ def build(batch: BatchedSettings[KpaSettings], params: Params) -> RulePolicy:
         zero_delay_s=batch.tensor(
             lambda each: max(each.scale_to_zero_grace_period, each.scale_to_zero_pod_retention_period)
         ),
+        step_s=batch.divisor(params.step_s),
     )
     signal_rows = batch.largest(lambda each: max(1, max(each.window, panic_window_s(each)) / params.step_s)) + 1
     return RulePolicy(Kpa(params.step_s, params.service.slots, signal_rows, batch.largest(down_delay) + 1), settings)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gpusim.autoscalers.batched import BatchedSettings, Choice, choose
-from gpusim.autoscalers.controller import EPSILON_S, Controller
+from gpusim.autoscalers.controller import EPSILON_S, Controller, concurrency
 from gpusim.autoscalers.windows import init_window, mean_over, push, read
 from gpusim.policy.rule import RulePolicy
 from gpusim.runtime.trees import tree_where
@@ -66,7 +66,7 @@ class RayServe(Controller):
         ready: Tensor,
         obs: Observation,
     ) -> tuple[Tensor, RayServeMemory]:
-        value = self.signal(obs, "concurrency")
+        value = concurrency(obs)
         windows = {how: push(window, value, _COMBINE[how]) for how, window in memory.windows.items()}
         steps = torch.minimum(settings.look_back, obs["time_step"] + 1)
 

@@ -22,13 +22,10 @@ class Static(Rule):
 class QueueRule(Rule):
     """Enough GPUs for what is waiting, and a fixed number more."""
 
-    slots: int
-
-    def act(self, settings: Tensor, memory: None, obs: Observation) -> tuple[Tensor, None]:
-        waiting = waiting_slots(obs)
-        if self.slots > 1 or waiting.is_floating_point():
-            waiting = (waiting / self.slots).ceil()
-        return waiting + settings - obs["active_gpus"], None
+    def act(self, settings: tuple[Tensor, Tensor | None], memory: None, obs: Observation) -> tuple[Tensor, None]:
+        (extra_gpus, slots), waiting = settings, waiting_slots(obs)  # no slots: one a GPU
+        gpus = waiting if slots is None else waiting / slots
+        return (gpus.ceil() if gpus.is_floating_point() else gpus) + extra_gpus - obs["active_gpus"], None
 
 
 def build_static(batch: BatchedSettings[StaticSettings], params: Params) -> RulePolicy:
@@ -36,4 +33,5 @@ def build_static(batch: BatchedSettings[StaticSettings], params: Params) -> Rule
 
 
 def build_queue(batch: BatchedSettings[QueueSettings], params: Params) -> RulePolicy:
-    return RulePolicy(QueueRule(params.service.slots), batch.tensor(lambda each: each.extra_gpus, torch.int32))
+    slots = batch.divisor(params.service.slots) if params.service.slots > 1 else None
+    return RulePolicy(QueueRule(), (batch.tensor(lambda each: each.extra_gpus, torch.int32), slots))

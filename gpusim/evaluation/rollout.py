@@ -25,6 +25,7 @@ from gpusim.evaluation.scored_step import (
 )
 from gpusim.policy import Policy
 from gpusim.policy.rule import RulePolicy, as_rule
+from gpusim.progress import Advance, ignore
 from gpusim.runtime.memory import require_memory
 from gpusim.runtime.scan import Scan
 from gpusim.runtime.trees import map_tensors
@@ -49,7 +50,13 @@ class Rollout:
 
 
 @torch.inference_mode()
-def rollout(scenario: Scenario, policy: Policy, wanted: Wanted = FIGURES, candidates: int | None = None) -> Rollout:
+def rollout(
+    scenario: Scenario,
+    policy: Policy,
+    wanted: Wanted = FIGURES,
+    candidates: int | None = None,
+    advance: Advance = ignore,
+) -> Rollout:
     """With `candidates`, the batch is [candidates, draws] and every row sees the same arrivals.
 
     That is how a rule whose settings are tensors [candidates, 1] tries them all at once.
@@ -63,7 +70,7 @@ def rollout(scenario: Scenario, policy: Policy, wanted: Wanted = FIGURES, candid
     needed = (params.working_bytes + WAITS_BYTES * wanted.waits) * clusters
     require_memory(needed, scenario.runtime.device, "scoring", "lower eval.episodes, eval.draws or tune.candidates")
     scan = _scan_for(scenario, policy, wanted)
-    scan.expect(scenario.warm_up + scenario.steps, eager_s=5e-4 + 1e-10 * params.working_bytes * clusters)
+    scan.expect(scenario.warm_up + scenario.steps, eager_s=eager_step_s(scenario, clusters))
 
     carry, constants = _first_carry(scenario, policy, wanted, batch), (policy.settings, params.per_cluster())
     tally, inherited = _Tally(scenario, wanted, carry.running), None
@@ -77,6 +84,7 @@ def rollout(scenario: Scenario, policy: Policy, wanted: Wanted = FIGURES, candid
     for arrivals in _pieces(scenario, clusters, is_warm_up=False):
         carry, record = scan(carry, constants, arrivals, batch)
         tally.add(record)
+        advance(len(arrivals.jobs) / scenario.steps)
         if scenario.per == "episode" and not carry.running.any():
             break
 
@@ -92,9 +100,15 @@ def rollout(scenario: Scenario, policy: Policy, wanted: Wanted = FIGURES, candid
     return tally.result(totals)
 
 
+def eager_step_s(scenario: Scenario, clusters: int) -> float:
+    """A rough estimate, for deciding whether to compile."""
+    return 1e-3 + 4e-10 * scenario.params.working_bytes * clusters
+
+
 def _scan_for(scenario: Scenario, policy: RulePolicy, wanted: Wanted) -> Scan:
     """Equal rules share a scan, so that a second batch of candidates compiles nothing."""
     rule, scans = policy.rule, scenario.scans
+    wanted = wanted._replace(waits=False, late_counts=wanted.late_counts or wanted.waits)  # one record serves both
     key = (rule, tree_structure(policy.settings), wanted)
     if key not in scans:
         if len(scans) == KEPT_SCANS:

@@ -2,21 +2,23 @@
 
 import dataclasses
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from gpusim.evaluation.objective import Objective
+from gpusim.progress import Advance, ignore
 from gpusim.runtime import Runtime
 from gpusim.runtime.scan import Scan
 from gpusim.runtime.trees import map_tensors
 from gpusim.sim.params import Params
 from gpusim.sim.scoring import UNSERVED_PRICE_FACTOR, SpanScoring
 from gpusim.sim.spec import EnvSpec
-from gpusim.workloads.demand import Arrivals, Cursor, EpisodeStart, advance
+from gpusim.workloads.demand import Arrivals, Cursor, EpisodeStart, next_positions
 
 BLOCK_ELEMENTS = 2**20
 BLOCK_STEPS = 512
@@ -68,14 +70,14 @@ class Scenario:
             yield first, arrivals
 
     def piece_steps(self, clusters: int) -> int:
-        """How many steps to scan at a time. Episodes may all end early, which is checked after each piece."""
+        """How many steps to scan at a time. After each piece, a rollout checks whether every episode has ended."""
         return 2 * self.unroll
 
     def times_s(self, steps: int) -> np.ndarray:
         """When each of the first draw's scored steps starts, counted from the start of the timeline."""
         if self.origins is None:
             return np.arange(steps) * self.params.step_s
-        positions = advance(Cursor(self.origins[:1] + self.warm_up), steps, self.part)[1]
+        positions = next_positions(Cursor(self.origins[:1] + self.warm_up), steps, self.part)[1]
         return positions[:, 0].cpu().numpy() * self.params.step_s
 
     def peak_slots(self) -> float:
@@ -85,7 +87,7 @@ class Scenario:
         """An episode's return is the model's own, with no charge for what is left at its end."""
         return None
 
-    def bound(self) -> float | None:
+    def bound(self, advance: Advance = ignore) -> float | None:
         return None
 
     def _block_bounds(self) -> Iterator[tuple[int, int]]:
@@ -117,11 +119,12 @@ class Span(Scenario):
         return self.scoring.offered_work(self.runtime, self.arrivals, self.start)
 
     def blocks(self) -> Iterator[tuple[int, Arrivals]]:
-        for first, steps in self._block_bounds():
-            yield first, self.arrivals.at(slice(self.warm_up + first, self.warm_up + first + steps))
+        if self.warm_up:
+            yield -self.warm_up, self.arrivals.at(slice(self.warm_up))
+        yield 0, self.arrivals.at(slice(self.warm_up, None))
 
     def piece_steps(self, clusters: int) -> int:
-        return max(32, 2 * BLOCK_ELEMENTS // clusters)
+        return min(BLOCK_STEPS, max(32, 2 * BLOCK_ELEMENTS // clusters))
 
     def peak_slots(self) -> float:
         return float(self.offered_work.max())
@@ -132,14 +135,28 @@ class Span(Scenario):
         owed = torch.where(due - work_done > 1e-9 * due, due - work_done, 0.0)
         return owed / self.params.service.slots * (UNSERVED_PRICE_FACTOR * self.params.gpu_price)
 
-    def bound(self) -> float:
-        return float(np.mean(self.bounds()))
+    def bound(self, advance: Advance = ignore) -> float:
+        return float(np.mean(self.bounds(advance)))
 
-    def bounds(self) -> list[float]:
+    def bounds(self, advance: Advance = ignore) -> list[float]:
         """For each draw, a return that no policy can beat."""
         offered, jobs = (each[self.warm_up :].T.cpu().numpy() for each in (self.offered_work, self.arrivals.jobs))
+
+        def of_draw(draw: int) -> float:
+            own: dict[str, Any] = {name: float(values[draw]) for name, values in self.params.per_cluster().items()}
+            return self.scoring.bound(self.params.with_values(own), offered[draw], jobs[draw])
+
         bounds = []
-        for draw in range(self.draws):
-            own = {name: float(values[draw]) for name, values in self.params.per_cluster().items()}
-            bounds.append(self.scoring.bound(self.params._replace(**own), offered[draw], jobs[draw]))  # type: ignore[arg-type]
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            for bound in pool.map(of_draw, range(self.draws)):
+                bounds.append(bound)
+                advance(1 / self.draws)
         return bounds
+
+    def every(self, stride: int) -> "Span":
+        """Every `stride`th draw, with the same arrivals, and sharing this one's compiled code."""
+        assert self.origins is not None
+        subset = dataclasses.replace(self, draws=len(self.origins[::stride]), origins=self.origins[::stride])
+        for name in ("params", "start", "arrivals", "offered_work"):  # fills the caches, which would draw anew
+            vars(subset)[name] = map_tensors(lambda values: values[..., ::stride], getattr(self, name))
+        return subset

@@ -13,7 +13,7 @@ from gpusim.sim.waits import QueueHistory
 from gpusim.workloads.demand import Arrivals
 
 Totals = dict[str, Tensor]  # each float64 [*B]
-SUMMED_TOTALS = ("steps", "arrivals", "dropped", "billed_gpus", "cost", "scaling_actions")
+SUMMED_TOTALS = ("steps", "arrivals", "dropped", "billed_gpus", "cost", "waiting", "scaling_actions")
 FINAL_TOTALS = ("unfinished", "out_of_budget")  # as they stood at an episode's last step
 
 
@@ -67,7 +67,7 @@ def scored_step(
     obs = see(rule, params, carry.state)
     actions, memory = rule.act(settings, carry.memory, obs)
     state, (reward, served, bill) = step(params, carry.state, whole_gpus(actions, params), arrivals)
-    steps_left = (params.max_steps - state.time_step).float()
+    steps_left = params.max_steps - state.time_step
     terminated = params.service.terminated(params, steps_left, state.budget)
 
     def while_running(value: Tensor) -> Tensor:
@@ -83,6 +83,7 @@ def scored_step(
         after = measure(params, state)
     if wanted.totals:
         added |= {"steps": running, "arrivals": state.incoming_jobs, "billed_gpus": bill.gpus, "cost": bill.cost}
+        added["waiting"] = served.waiting
         added["scaling_actions"] = after["active_gpus"] != obs["active_gpus"]
         if served.dropped is not None:
             added["dropped"] = served.dropped

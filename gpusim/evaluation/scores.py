@@ -11,10 +11,11 @@ from scipy import special
 from torch import Tensor
 
 from gpusim.evaluation.objective import LateCounts
-from gpusim.evaluation.rollout import EVERYTHING, Rollout, rollout
+from gpusim.evaluation.rollout import EVERYTHING, Rollout, eager_step_s, rollout
 from gpusim.evaluation.scenario import Scenario
 from gpusim.policy import Policy
 from gpusim.policy.rule import as_rule, stack
+from gpusim.progress import Advance, ignore, part_of
 from gpusim.sim.params import HOUR_S
 
 MONTH_S = 30 * 86_400
@@ -32,14 +33,23 @@ def score(scenario: Scenario, policy: Policy) -> Score:
     return scores_of(scenario, rollout(scenario, policy))[0]
 
 
-def score_all(scenario: Scenario, policies: Sequence[tuple[Policy, int]]) -> list[Score]:
+def score_all(scenario: Scenario, policies: Sequence[tuple[Policy, int]], advance: Advance = ignore) -> list[Score]:
     """Each policy comes with the number of settings it holds, and gets that many scores, with timelines."""
-    rules = [(as_rule(policy), rows) for policy, rows in policies]
-    together = scenario.draws * sum(rows for _, rows in rules) <= STACKED_CLUSTERS
-    scores = []
-    for group in [rules] if together else [[each] for each in rules]:
-        scores += scores_of(scenario, rollout(scenario, stack(group), EVERYTHING, sum(rows for _, rows in group)))
-    return scores
+    rules, runtime = [(as_rule(policy), rows) for policy, rows in policies], scenario.runtime
+    eager_s = scenario.steps * eager_step_s(scenario, scenario.draws)
+    compiles = runtime.compile_pays(eager_s, runtime.has_native_kernels)
+    # Pure rules that will be compiled run one by one. Small batches of the others share the overhead of each step.
+    stacked = [index for index, (policy, _) in enumerate(rules) if not (compiles and policy.rule.is_pure)]
+    if len(stacked) < 2 or scenario.draws * sum(rules[index][1] for index in stacked) > STACKED_CLUSTERS:
+        stacked = []
+    scores: dict[int, list[Score]] = {}
+    for group in [*[stacked] * bool(stacked), *([index] for index in range(len(rules)) if index not in stacked)]:
+        members = [rules[index] for index in group]
+        policy, rows = members[0] if len(members) == 1 else (stack(members), sum(rows for _, rows in members))
+        share = part_of(advance, len(group) / len(rules))
+        results = iter(scores_of(scenario, rollout(scenario, policy, EVERYTHING, None if rows == 1 else rows, share)))
+        scores |= {index: [next(results) for _ in range(rules[index][1])] for index in group}
+    return [score for index in range(len(rules)) for score in scores[index]]
 
 
 def scores_of(scenario: Scenario, result: Rollout) -> list[Score]:

@@ -56,7 +56,9 @@ def run_checks(settings: RunSettings) -> Iterator[Line]:
         yield Line("SKIP", "GPU", f"none is in use, so the checks run on the CPU; {remedy}")
 
     for name, (check, remedy) in CHECKS.items():
-        if check is compiler and (why := missing_compiler() if settings.compile else "compile=false; remove it"):
+        native = check is compiled_step and Runtime(device).has_native_kernels
+        why = missing_compiler(device, native) if settings.compile else "compile=false; remove it"
+        if check in (compiler, compiled_step) and why:
             yield Line("SKIP", name, why)
             continue
         try:
@@ -127,6 +129,16 @@ def compiler(device: torch.device) -> Finding:
     return error < 1e-4, f"compiled code is off by at most {error:.1e} from eager"
 
 
+def compiled_step(device: torch.device) -> Finding:
+    clusters = EnvSettings(num_envs=100, sampler="table", max_steps=5.0, initial_budget=40.0, job_arrival_rate=5.0)
+    settings = (RunSettings(device=str(device), compile=mode, env=clusters) for mode in (False, True))
+    envs, wrong = [build_problem(each).make_env() for each in settings], 0
+    for actions in _normal(device, 12, 100) * 3:
+        eager, compiled = (env.step(actions)[1] for env in envs)
+        wrong += int(((eager - compiled).abs() > 1e-4).sum())
+    return wrong == 0, f"{wrong} of 1,200 rewards differ from the eager step's"
+
+
 CHECKS: dict[str, tuple[Callable[[torch.device], Finding], str]] = {
     "matrix product": (matrix_product, REINSTALL),
     "learning": (learning, REINSTALL),
@@ -134,6 +146,7 @@ CHECKS: dict[str, tuple[Callable[[torch.device], Finding], str]] = {
     "history CNN": (cnn, REINSTALL),
     "arrivals": (arrivals, REINSTALL),
     "torch.compile": (compiler, "check the C++ compiler, and Triton on CUDA, or use compile=false"),
+    "compiled step": (compiled_step, "check the C++ compiler, or use compile=false"),
 }
 
 

@@ -19,9 +19,11 @@ from gpusim.plugins import instantiate
 from gpusim.policy import Policy
 from gpusim.policy.codec import Codec
 from gpusim.policy.learned import LearnedPolicy, policy_from_saved
+from gpusim.progress import Advance, ignore
 from gpusim.report.table import duration
 from gpusim.settings.rules import QueueSettings, RuleSettings, StaticSettings
-from gpusim.tuning.search import Tuned, best_number, tune
+from gpusim.tuning.search import best_number, tune
+from gpusim.tuning.trials import Tuned
 
 RULES = tuple(catalogue.NAMES.values())
 TUNED = "_tuned"
@@ -73,9 +75,10 @@ class Lineup:
                 self.entry(name)
         self.note([*self._overlaps, *self.problem.caveats()])
 
-    def entry(self, name: str) -> Entry:
+    def entry(self, name: str, advance: Advance = ignore) -> Entry:
+        """`advance` follows the search, where the name is that of a tuned rule."""
         if name not in self._entries:
-            self._entries[name] = self._look_up(name)
+            self._entries[name] = self._look_up(name, advance)
         return self._entries[name]
 
     def policy(self, name: str) -> Policy:
@@ -88,14 +91,14 @@ class Lineup:
                 self.notes.append(note)
                 log.warning(note)
 
-    def _look_up(self, name: str) -> Entry:
+    def _look_up(self, name: str, advance: Advance) -> Entry:
         if name in RULES:
             rule = self._base(name)
             if isinstance(rule, StaticSettings | QueueSettings) and None in dataclasses.astuple(rule):
                 return best_number(self.problem.fit, rule)
             return rule
         if (system := name.removesuffix(TUNED)) in RULES:
-            self.tuned[system] = tune(self.problem, self._base(system, for_tuning=True))
+            self.tuned[system] = tune(self.problem, self._base(system, for_tuning=True), advance)
             return self.tuned[system].rule
         if name in self.settings.plugins:
             return self._plugin(name)

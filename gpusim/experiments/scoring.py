@@ -5,15 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from gpusim.autoscalers import catalogue
 from gpusim.evaluation.problem import Problem
 from gpusim.evaluation.scores import Score, score_all
 from gpusim.experiments import folders
-from gpusim.experiments.lineup import Entry, Lineup
+from gpusim.experiments.lineup import TUNED, Entry, Lineup
 from gpusim.experiments.result import Contents
 from gpusim.policy import Policy
+from gpusim.progress import Advance, part_of, progress
 from gpusim.report.assumptions import assumptions
 from gpusim.report.summary import summarise
 from gpusim.settings.rules import RuleSettings
@@ -29,14 +28,15 @@ def claim_folder(problem: Problem, label: str, always_save: bool) -> Path | None
 def score_lineup(lineup: Lineup, names: Sequence[str], given: dict[str, Policy]) -> tuple[dict[str, Any], Contents]:
     """-> the summary, short of its verdict. Differences are from the user's current policy, or else from the first."""
     problem, entries = lineup.problem, dict[str, Entry](given)
-    layout = "{desc} {n}/{total} |{bar}| {elapsed}"
-    with tqdm(total=len(names) + 1, leave=False, disable=None, bar_format=layout) as bar:
+    searches = sum(name.endswith(TUNED) for name in names)
+    with progress("tuning") as shown:
         for name in names:
-            bar.set_description_str(f"preparing {name}")
-            entries[name] = lineup.entry(name)
-            bar.update()
-        bar.set_description_str("scoring")
-        scores, bound = _score(problem, entries), problem.scored.bound()
+            shown.note = name.removesuffix(TUNED)
+            entries[name] = lineup.entry(name, part_of(shown.advance, 1 / max(searches, 1)))
+    with progress("scoring") as shown:
+        scores = _score(problem, entries, shown.advance)
+    with progress("hindsight bound") as shown:
+        bound = problem.scored.bound(shown.advance)
 
     reference = "current" if "current" in scores else next(iter(scores))
     summary = summarise(problem.scored, scores, lineup.optimum, bound, reference)
@@ -58,7 +58,7 @@ def score_lineup(lineup: Lineup, names: Sequence[str], given: dict[str, Policy])
     return summary | {"warnings": lineup.notes}, contents
 
 
-def _score(problem: Problem, entries: dict[str, Entry]) -> dict[str, Score]:
+def _score(problem: Problem, entries: dict[str, Entry], advance: Advance) -> dict[str, Score]:
     """Settings of one rule run as one batch."""
     batches: dict[object, dict[str, Any]] = {}
     for name, entry in entries.items():
@@ -70,7 +70,7 @@ def _score(problem: Problem, entries: dict[str, Entry]) -> dict[str, Score]:
         policy = catalogue.build(members, problem.spec.params, problem.runtime.device) if is_rule else first
         policies.append((policy, len(members)))
     order = [name for batch in batches.values() for name in batch]
-    scores = dict(zip(order, score_all(problem.scored, policies), strict=True))
+    scores = dict(zip(order, score_all(problem.scored, policies, advance), strict=True))
     return {name: scores[name] for name in entries}
 
 

@@ -12,8 +12,9 @@ from gpusim.experiments.result import Result, write_result
 from gpusim.experiments.scoring import claim_folder, score_lineup
 from gpusim.report.verdict import with_verdict
 from gpusim.settings.run import RunSettings
-from gpusim.tuning.search import Tuned, try_one
+from gpusim.tuning.search import try_one
 from gpusim.tuning.stress import stress_cases, stressed_figures
+from gpusim.tuning.trials import Tuned
 from gpusim.workloads.workload import OwnWorkload
 
 DEPLOYABLE = ("hpa", "keda", "kpa", "ray_serve", "static")

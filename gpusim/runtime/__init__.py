@@ -2,20 +2,23 @@
 
 import hashlib
 import re
+import sys
 import time
-from collections.abc import Callable
-from typing import Literal, ParamSpec, TypeVar
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 
-from gpusim.errors import GpusimError
+from gpusim.errors import GpusimError, log
 from gpusim.ranks import ALONE, Ranks
-from gpusim.runtime.compiling import compiled, graphed, has_compiler
+from gpusim.runtime.compiling import compiled, graphed, missing_compiler
+from gpusim.runtime.native.kernel import native_map
 
-P = ParamSpec("P")
-R = TypeVar("R")
+F = TypeVar("F", bound=Callable[..., Any])
 
-COMPILE_PAYS_AFTER_S = 30.0  # eager seconds in one function that justify compiling it
+# About how long compiling takes. It pays for work that would take longer than this eagerly.
+NATIVE_COMPILE_S, TORCH_COMPILE_S = 1.5, 30.0
 
 
 class Runtime:
@@ -27,6 +30,7 @@ class Runtime:
         self.device = resolve_device(device)
         self.compile, self.ranks = compile, ranks
         self.compile_seconds = 0.0
+        self.expected_calls: float | None = None
 
     def generator(self, seed: int, purpose: str) -> torch.Generator:
         """A stream on the device, independent of the streams for other purposes and ranks."""
@@ -36,42 +40,82 @@ class Runtime:
     def seed_for(self, seed: int, purpose: str) -> int:
         return derive_seed(seed, f"{purpose}/{self.ranks.rank}" if self.ranks.rank else purpose)
 
-    def resolve_auto_compile(self, eager_seconds: float) -> "Runtime":
-        """Settle `auto` for work whose length is known in advance."""
-        pays = eager_seconds > COMPILE_PAYS_AFTER_S
-        return Runtime(self.device, pays if self.compile == "auto" else self.compile, self.ranks)
+    @property
+    def has_native_kernels(self) -> bool:
+        return self.device.type == "cpu" and sys.platform != "win32"
 
-    def compile_fn(
-        self, function: Callable[P, R], *, eager_s: float = 1e-3, graphs: bool = True, check_indices: bool = True
-    ) -> Callable[P, R]:
-        """Run `function` as one compiled unit, replayed as a CUDA graph on CUDA, or leave it eager.
+    def compile_pays(self, eager_s: float, native: bool = False) -> bool:
+        """The one place that decides whether to compile work that would take `eager_s` eagerly."""
+        if self.compile != "auto":
+            return self.compile
+        return eager_s > (NATIVE_COMPILE_S if native else TORCH_COMPILE_S)
 
-        Under `auto` the function runs eagerly until it has earned its compile time, at an estimated `eager_s` a call.
-        Counting calls, not reading a clock, keeps the switch reproducible. `graphs=False` is for functions that rebind
-        Python attributes, which a graph replay would skip. `check_indices=False` is for those whose indices cannot be
-        out of range.
+    def expecting_calls(self, calls: float) -> "Runtime":
+        """For a run whose length is known, so that each function compiles at once or never."""
+        runtime = Runtime(self.device, self.compile, self.ranks)
+        runtime.expected_calls = calls
+        return runtime
+
+    def compile_fn(self, function: F, *, eager_s: float = 1e-3, is_pure: bool = False, check_indices: bool = True) -> F:
+        """`function` as compiled code, replayed as a graph on CUDA. Its arguments are trees of tensors.
+
+        Under `auto` it runs eagerly until compiling pays, at an estimated saving of `eager_s` a call. Counting calls,
+        not reading a clock, keeps the switch reproducible. `is_pure` is as in `Scan`, and every tensor must then end
+        in the axis of clusters, or be one number. `check_indices=False` promises that none is out of range.
         """
-        if self.compile is False:
-            return function
-        eager_calls = int(COMPILE_PAYS_AFTER_S / eager_s) if self.compile == "auto" else 0
-        ready: Callable[..., R] | None = None
+        native = is_pure and self.has_native_kernels
 
-        def call(*args: P.args, **kwargs: P.kwargs) -> R:
-            nonlocal eager_calls, ready
-            if ready is not None:
-                return ready(*args, **kwargs)
-            if eager_calls > 0:
-                eager_calls -= 1
-                return function(*args, **kwargs)
-            started = time.perf_counter()
-            ready = compiled(function, check_indices) if has_compiler() else function
-            if graphs and self.device.type == "cuda" and self.ranks.size == 1:
-                ready = graphed(ready, self.device)
-            result = ready(*args, **kwargs)
-            self.compile_seconds += time.perf_counter() - started
+        def through_torch() -> Callable[..., Any]:
+            fused = compiled(function, check_indices)
+            return graphed(fused, self.device) if self.device.type == "cuda" and self.ranks.size == 1 else fused
+
+        fast = self.first_that_works([*[partial(native_map, function)] * native, through_torch], function, must=True)
+        if self.compile != "auto" or self.expected_calls is not None:
+            return cast(F, fast if self.compile_pays((self.expected_calls or 0) * eager_s, native) else function)
+        calls = 0
+
+        def call(*args: Any) -> Any:
+            nonlocal calls
+            calls += 1
+            return (fast if self.compile_pays(calls * eager_s, native) else function)(*args)
+
+        return cast(F, call)
+
+    def first_that_works(
+        self, compilers: Sequence[Callable[[], Callable[..., Any]]], eager: Callable[..., Any], must: bool
+    ) -> Callable[..., Any]:
+        """Try each compiler in turn, and then run eagerly with a warning. With `must`, compile=true fails instead."""
+        untried, current = list(compilers), None
+
+        def call(*args: Any) -> Any:
+            nonlocal current
+            if current is eager:
+                return eager(*args)
+            started = time.perf_counter() if current is None else None
+            try:
+                current = current or untried.pop(0)()
+                result = current(*args)
+            except (GpusimError, MemoryError, torch.OutOfMemoryError):
+                raise
+            except Exception as error:  # compilers fail in many ways, and before the function has changed anything
+                current, missing = None, missing_compiler(self.device)
+                if untried and not missing:
+                    return call(*args)
+                current, result = eager, eager(*args)  # a fault of the function's own is raised here, as it is
+                reason = missing or next(iter(str(error).strip().splitlines()), type(error).__name__)
+                if must and self.compile is True and not missing:
+                    raise GpusimError(f"compiling failed ({reason}); use compile=auto to run eagerly then") from error
+                _warn_once(f"running eagerly, as compiling failed: {reason}")
+            if started is not None:
+                self.compile_seconds += time.perf_counter() - started
             return result
 
         return call
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning(message)
 
 
 def resolve_device(name: str | torch.device) -> torch.device:

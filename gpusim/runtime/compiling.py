@@ -1,7 +1,6 @@
-"""A function as one compiled graph, and as a CUDA graph."""
+"""A function as one graph of torch.compile, and as a CUDA graph."""
 
-import functools
-import os
+import importlib.util
 import re
 import shutil
 import sysconfig
@@ -11,43 +10,42 @@ from typing import Any, TypeVar
 
 import torch
 from tensordict.nn import CudaGraphModule
-from torch.utils._pytree import tree_leaves
 
-from gpusim.errors import log
+from gpusim.runtime.native.library import cxx
+from gpusim.runtime.trees import layout_of, rebuilder, tensors_in
 
 R = TypeVar("R")
 
 
-def missing_compiler() -> str | None:
-    """What `torch.compile` lacks, and the fix."""
-    if not any(map(shutil.which, [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"])):
-        return "no C++ compiler found, so running eagerly; install g++ or set CXX for the compiled path"
+def missing_compiler(device: torch.device, native: bool = False) -> str | None:
+    """What torch.compile lacks on this device, or with `native` what gpusim's own CPU kernels lack; and the fix."""
+    if not shutil.which(cxx()):
+        return f"the C++ compiler {cxx()} was not found; install it, or set CXX"
+    if native:
+        return None
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
-        return "no Python.h found, so running eagerly; install python3-dev for the compiled path"
+        return "Python.h was not found; install python3-dev"
+    if device.type == "cuda" and importlib.util.find_spec("triton") is None:
+        return "Triton was not found; run: pip install triton"
+    if device.type == "cuda" and (version := torch.cuda.get_device_capability(device)[0]) < 7:
+        return f"Triton needs compute capability 7, and this GPU has {version}; use compile=false"
     return None
 
 
-@functools.cache
-def has_compiler() -> bool:
-    if missing := missing_compiler():
-        log.warning(missing)
-    return missing is None
-
-
-def compiled(function: Callable[..., R], check_indices: bool) -> Callable[..., R]:
-    def unit(*args: Any, **kwargs: Any) -> R:
-        return function(*args, **kwargs)
+def compiled(function: Callable[..., R], check_indices: bool = True) -> Callable[..., R]:
+    def traced(*args: Any) -> R:
+        return function(*args)
 
     # Dynamo caps recompilations per code object, and a process may build any number of envs and agents.
-    unit.__code__ = unit.__code__.replace()
+    traced.__code__ = traced.__code__.replace()
     torch._dynamo.config.trace_autograd_ops = True  # lets loss, gradient and optimiser step share one graph
     options: dict[str, Any] = {"guard_filter_fn": _worth_checking, "size_asserts": False}  # the guards check sizes
     options["assert_indirect_indexing"] = check_indices
-    return torch.compile(unit, fullgraph=True, dynamic=False, options=options)
+    return torch.compile(traced, fullgraph=True, dynamic=False, options=options)
 
 
 def _worth_checking(guards: Sequence[Any]) -> list[bool]:
-    """Checking that gpusim's and torch's own globals are unchanged would add a tenth to a step of 4,096 clusters."""
+    """Checking that gpusim's and torch's own globals are unchanged would add a tenth to a small call."""
     return [not re.search(r"G\['__import_(gpusim|torch)(_dot_|')", guard.name) for guard in guards]
 
 
@@ -56,11 +54,12 @@ def graphed(function: Callable[..., Any], device: torch.device) -> Callable[...,
     graphs: dict[tuple[object, ...], CudaGraphModule] = {}
 
     def replay(*args: Any) -> Any:
-        # A graph's input buffers have fixed dtypes, and belong to the mode that they were made in.
-        kind = (torch.is_inference_mode_enabled(), *(getattr(leaf, "dtype", leaf) for leaf in tree_leaves(args)))
+        # A graph's buffers have fixed shapes and types, and belong to the mode that they were made in.
+        kind = (torch.is_inference_mode_enabled(), *layout_of(args))
         with torch.cuda.device(device):
             if kind not in graphs:
-                graphs[kind] = CudaGraphModule(function, warmup=3, device=device)
-            return graphs[kind](*args)
+                rebuild = rebuilder(args)
+                graphs[kind] = CudaGraphModule(lambda *flat: function(*rebuild(iter(flat))), warmup=3, device=device)
+            return graphs[kind](*tensors_in(args))
 
     return replay

@@ -3,7 +3,7 @@
 In every state the cluster axes come last, so a mask over clusters broadcasts against any leaf.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -37,3 +37,39 @@ def from_named_tensors(saved: Mapping[str, Tensor], like: T) -> T:
 def _name(path: KeyPath) -> str:
     last: Any = path[-1]
     return str(last.name if hasattr(last, "name") else last.key)
+
+
+# The functions below serve compiled calls. torch's own would take longer than a step of a few thousand clusters.
+
+
+def leaves_of(tree: Any) -> list[Tensor | None]:
+    if tree is None or isinstance(tree, Tensor):
+        return [tree]
+    leaves: list[Tensor | None] = []
+    for child in tree.values() if isinstance(tree, dict) else tree:
+        if isinstance(child, (tuple, dict)):
+            leaves += leaves_of(child)
+        else:
+            leaves.append(child)
+    return leaves
+
+
+def layout_of(tree: Any) -> list[object]:
+    return [leaf if leaf is None else (leaf.dtype, leaf.shape) for leaf in leaves_of(tree)]
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves_of(tree) if leaf is not None]
+
+
+def rebuilder(tree: Any) -> Callable[[Iterator[Tensor]], Any]:
+    """-> a function that puts tensors in the places of this tree's."""
+    if tree is None:
+        return lambda tensors: None
+    if isinstance(tree, Tensor):
+        return next
+    if isinstance(tree, dict):
+        fields = {key: rebuilder(child) for key, child in tree.items()}
+        return lambda tensors: {key: rebuild(tensors) for key, rebuild in fields.items()}
+    kind, children = type(tree), [rebuilder(child) for child in tree]
+    return lambda tensors: tuple.__new__(kind, [rebuild(tensors) for rebuild in children])

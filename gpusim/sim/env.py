@@ -14,11 +14,13 @@ from gpusim.runtime import Runtime
 from gpusim.runtime.memory import keep_freed_memory, require_memory
 from gpusim.runtime.trees import from_named_tensors, map_tensors, named_tensors, tree_where
 from gpusim.settings.run import RunSettings
+from gpusim.sim.params import Params
 from gpusim.sim.source import Restart, Source
 from gpusim.sim.spec import EnvSpec
 from gpusim.sim.state import State, initial_state, observe
 from gpusim.sim.step import episode_ends, is_finite, step, whole_gpus
-from gpusim.workloads.demand import Arrivals, Cursor
+from gpusim.workloads.demand import Arrivals, Cursor, next_positions
+from gpusim.workloads.poisson_table import Stream
 
 LARGE_BATCH = 2**15
 STATE_VERSION = 2
@@ -34,8 +36,13 @@ class Episodes(NamedTuple):
 
 class _Carry(NamedTuple):
     episodes: Episodes
-    saw_bad_input: Tensor  # float32 [clusters], 0 or 1
-    stream: Tensor | None  # int64 [2] the table sampler's key and step
+    saw_bad_input: Tensor  # bool [clusters]
+    stream: Stream | None  # of the table sampler
+
+
+class _Constants(NamedTuple):
+    listed: dict[str, Tensor]  # float64 [clusters] each parameter that is given as a list
+    numbers: Tensor | None  # int32 [clusters] 0, 1, ... for the table sampler
 
 
 class ClusterEnv(VecEnv):
@@ -57,28 +64,33 @@ class ClusterEnv(VecEnv):
             keep_freed_memory()
         self.model, self.num_envs, self.runtime, self.device = model, num_envs, runtime, runtime.device
         self.settings = settings  # that it was made from, for `make_policy`
+        self._batch_size = torch.Size([num_envs])
         self.max_episode_length = model.longest_episode
         self.cfg = {"num_envs": num_envs, "seed": seed}
         self._source = Source(model, num_envs, runtime.generator(seed, "env"), self.device)
+        numbers = None if model.table is None else torch.arange(num_envs, dtype=torch.int32, device=self.device)
+        self._constants = _Constants(model.params.per_cluster(), numbers)
         # The table is indexed through a mask, so its indices cannot be out of range.
         self._advance = runtime.compile_fn(
-            self._transition, eager_s=3e-4 + 1e-10 * size, check_indices=model.table is None
+            self._transition, eager_s=5e-4 + 2e-10 * size, is_pure=True, check_indices=model.table is None
         )
-        episodes = self._new_episodes(self._source.restart())
-        self._carry = _Carry(episodes, torch.zeros(num_envs, device=self.device), self._source.new_stream())
+        episodes = self._new_episodes(model.params, self._source.restart(), num_envs)
+        self._carry = _Carry(
+            episodes, torch.zeros(num_envs, dtype=torch.bool, device=self.device), self._source.new_stream()
+        )
 
     def reset(self, seed: int | None = None, *, where: Tensor | None = None) -> TensorDict:
         """Start the episodes again: all, or those `where` a mask is true. A `seed` restarts the random stream too."""
         if seed is not None:
             self._source = Source(self.model, self.num_envs, self.runtime.generator(seed, "env"), self.device)
-        episodes = self._new_episodes(self._source.restart())
+        episodes = self._new_episodes(self.model.params, self._source.restart(), self.num_envs)
         if where is not None:
             episodes = tree_where(self._per_cluster(where, "the mask's values") > 0, episodes, self._carry.episodes)
         self._carry = _Carry(episodes, self._carry.saw_bad_input, self._source.new_stream())
         return self.get_observations()
 
     def get_observations(self) -> TensorDict:
-        return self._pack(self._observe(self._carry.episodes))
+        return self._pack(_observe(self.model.params, self._carry.episodes))
 
     def step(
         self, actions: Tensor, arrivals: Tensor | None = None
@@ -100,13 +112,15 @@ class ClusterEnv(VecEnv):
             valid = (arrivals >= 0) & (arrivals.double() < 2**31) & (arrivals % 1 == 0)
             incoming = Arrivals(torch.where(valid, arrivals, 0).int())
             cursor = map_tensors(lambda position: position + 1, cursor)
-            carry = _Carry(Episodes(state, cursor, drawn), torch.where(valid, carry.saw_bad_input, 1.0), carry.stream)
+            carry = _Carry(Episodes(state, cursor, drawn), carry.saw_bad_input | ~valid, carry.stream)
         elif carry.stream is None:
             cursor, incoming = self._source.next(cursor, drawn)
             carry = _Carry(Episodes(state, cursor, drawn), carry.saw_bad_input, None)
-        self._carry, obs, reward, done, extras = self._advance(carry, actions, incoming, self._source.restart())
-        extras["final_obs"], extras["time_outs"] = self._pack(extras["final_obs"]), extras["time_outs"].view(torch.bool)
-        return self._pack(obs), reward, done.view(torch.bool), extras
+        self._carry, obs, reward, done, extras = self._advance(
+            carry, actions, incoming, self._source.restart(), self._constants
+        )
+        extras["final_obs"] = self._pack(extras["final_obs"])
+        return self._pack(obs), reward, done, extras
 
     def raise_if_bad_input(self) -> None:
         """A step cannot wait on the device, so it treats bad values as 0 and sets a flag. This reads and clears it."""
@@ -130,48 +144,54 @@ class ClusterEnv(VecEnv):
     def state_dict(self) -> dict[str, Any]:
         self.raise_if_bad_input()
         state, source = named_tensors(self._carry.episodes), self._source.state_dict()
-        return {"version": STATE_VERSION, "state": state, "stream": self._carry.stream, "source": source}
+        stream = self._carry.stream and torch.stack(self._carry.stream)
+        return {"version": STATE_VERSION, "state": state, "stream": stream, "source": source}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         saved = saved if "version" in saved else env_from_v1(saved)
         check_version("the env's saved state", saved["version"], STATE_VERSION)
         episodes = from_named_tensors(saved["state"], self._carry.episodes)
-        stream = None if saved["stream"] is None else saved["stream"].to(self.device)
+        stream = None if saved["stream"] is None else Stream(*saved["stream"].to(self.device))
         self._carry = _Carry(episodes, self._carry.saw_bad_input, stream)
         self._source.load_state_dict(saved["source"])
 
     def _transition(
-        self, carry: _Carry, actions: Tensor, arrivals: Arrivals | None, restart: Restart
+        self, carry: _Carry, actions: Tensor, arrivals: Arrivals | None, restart: Restart, constants: _Constants
     ) -> tuple[_Carry, dict[str, Tensor], Tensor, Tensor, dict[str, Any]]:
         (state, cursor, drawn), stream = carry.episodes, carry.stream
         if arrivals is None:
-            assert self.model.table is not None and stream is not None
-            arrivals = Arrivals(self.model.table.draw(stream))
-            stream = stream + torch.arange(2, device=self.device)
-        params = self.model.params.with_values(drawn)
+            assert stream is not None and constants.numbers is not None
+            cursor, arrivals = self._draw_from_table(stream, cursor, constants.numbers)
+            stream = Stream(stream.key, stream.step + 1)
+        shared = self.model.params.with_values(constants.listed)
+        params = shared.with_values(drawn)
         state, outcome = step(params, state, whole_gpus(actions, params), arrivals)
         done, time_out = episode_ends(params, state.time_step, state.budget)
-        episodes = tree_where(done, self._new_episodes(restart), Episodes(state, cursor, drawn))
+        episodes = tree_where(done, self._new_episodes(shared, restart, len(done)), Episodes(state, cursor, drawn))
         extras = {
             "final_obs": observe(params, state),
-            "time_outs": _as_bytes(time_out),
+            "time_outs": time_out,
             "jobs_processed": outcome.served.jobs,
             "total_reward": state.total_reward,
         }
-        carry = _Carry(episodes, torch.where(is_finite(actions), carry.saw_bad_input, 1.0), stream)
-        return carry, self._observe(episodes), outcome.reward.float(), _as_bytes(done), extras
+        carry = _Carry(episodes, carry.saw_bad_input | ~is_finite(actions), stream)
+        return carry, _observe(shared, episodes), outcome.reward.float(), done, extras
 
-    def _new_episodes(self, restart: Restart) -> Episodes:
-        params = self.model.params.with_values(restart.drawn)
-        state = initial_state(params, (self.num_envs,), self.device, restart.start)
+    def _draw_from_table(self, stream: Stream, cursor: Cursor, numbers: Tensor) -> tuple[Cursor, Arrivals]:
+        table, timeline = self.model.table, self.model.timeline
+        assert table is not None
+        rate_index = numbers if isinstance(self.model.params.arrival_rate, Tensor) else None
+        if timeline is not None:
+            cursor, (rate_index,) = next_positions(cursor, 1, timeline.part("fit"))
+        return cursor, Arrivals(table.draw(stream, numbers, rate_index))
+
+    def _new_episodes(self, params: Params, restart: Restart, clusters: int) -> Episodes:
+        state = initial_state(params.with_values(restart.drawn), (clusters,), self.device, restart.start)
         return Episodes(state, restart.cursor, restart.drawn)
-
-    def _observe(self, episodes: Episodes) -> dict[str, Tensor]:
-        return observe(self.model.params.with_values(episodes.drawn), episodes.state)
 
     def _pack(self, obs: dict[Any, Any]) -> TensorDict:
         # The checked constructor would cost more than the whole compiled step of a few thousand clusters.
-        return TensorDict._new_unsafe(obs, batch_size=torch.Size([self.num_envs]), device=self.device, nested=False)
+        return TensorDict._new_unsafe(obs, batch_size=self._batch_size, device=self.device, nested=False)
 
     def _per_cluster(self, values: Any, name: str) -> Tensor:
         if not isinstance(values, Tensor) or values.device != self.device:
@@ -185,6 +205,5 @@ class ClusterEnv(VecEnv):
         return values[:, 0] if values.dim() == 2 else values
 
 
-def _as_bytes(mask: Tensor) -> Tensor:
-    """Compiled CPU code stores bytes with vector instructions, and bools one by one."""
-    return torch.where(mask, 1.0, 0.0).to(torch.uint8)
+def _observe(params: Params, episodes: Episodes) -> dict[str, Tensor]:
+    return observe(params.with_values(episodes.drawn), episodes.state)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gpusim.sim.spec import EnvSpec
 from gpusim.workloads.demand import Arrivals, Cursor, EpisodeStart
+from gpusim.workloads.poisson_table import Stream
 
 BLOCK_ELEMENTS = 2**20
 BLOCK_STEPS = 256
@@ -18,6 +19,9 @@ class Restart(NamedTuple):
     cursor: Cursor
     start: EpisodeStart
     drawn: dict[str, Tensor]  # float64 [clusters] for each parameter that is given as a range
+
+
+ALWAYS_THE_SAME = Restart(Cursor(), EpisodeStart(), {})
 
 
 class Source:
@@ -45,18 +49,20 @@ class Source:
 
     def restart(self) -> Restart:
         spec, origins = self.spec, None
+        if not (self._part or spec.ranges):
+            return ALWAYS_THE_SAME
         if self._part:
             starts = max(1, len(self._part) - spec.longest_episode + 1)
             origins = torch.randint(starts, (self.clusters,), generator=self.generator, device=self.device)
         cursor, start = spec.demand.init(origins, self.generator)
         return Restart(cursor, start, spec.draw_ranges(self.clusters, self.generator, self.device))
 
-    def new_stream(self) -> Tensor | None:
+    def new_stream(self) -> Stream | None:
         """A random key, and step 0, for the table sampler."""
         if self.spec.table is None:
             return None
-        key = torch.randint(2**62, (1,), generator=self.generator, device=self.device)
-        return torch.cat([key, torch.zeros_like(key)])
+        key = torch.randint(2**62, (1,), generator=self.generator, device=self.device)[0]
+        return Stream(key, torch.zeros_like(key))
 
     def state_dict(self) -> dict[str, Any]:
         return {"generator": self.generator.get_state(), "block": self._block[self._used :].clone()}

@@ -70,13 +70,7 @@ class EnvSpec:
         params = Params(**on_device, step_s=env.step_s, service=parts.service, supply=parts.supply, view=parts.view)
         ranges = {name: span for name, span in values.items() if isinstance(span, Range)}
 
-        table = None
-        if env.sampler == "table":
-            if line is not None or "arrival_rate" in ranges:
-                raise GpusimError(
-                    "env.sampler=table needs a classic env with steady arrival rates; use env.sampler=torch"
-                )
-            table = PoissonTable.of(params.arrival_rate, env.num_envs, device)
+        table = _rate_table(params, parts, ranges, device) if env.sampler == "table" else None
         notes = (*(workload.trace.warnings if workload.trace else ()), *parts.notes)
         longest = int(extremes(parts.max_steps)[1])
         return cls(env.kind, params, ranges, workload, line, parts.demand, parts.scoring, longest, table, notes)
@@ -111,6 +105,16 @@ class EnvSpec:
             else:
                 drawn[name] = span.low + uniform * (span.high - span.low)
         return drawn
+
+
+def _rate_table(params: Params, parts: Parts, ranges: dict[str, Range], device: torch.device) -> PoissonTable:
+    """With a rate for each cluster, or for each step of the fit part."""
+    line, rate = parts.timeline, params.arrival_rate
+    if "arrival_rate" in ranges or not parts.demand.is_plain_poisson or (line and isinstance(rate, torch.Tensor)):
+        raise GpusimError(
+            "env.sampler=table needs Poisson arrivals of equal size, at a finite set of rates; use env.sampler=torch"
+        )
+    return PoissonTable.of(rate if line is None else torch.as_tensor(line.profile[: line.fit_steps]) * rate, device)
 
 
 def _on_device(value: PerCluster, clusters: int, device: torch.device) -> Value:

@@ -43,7 +43,7 @@ def step(params: Params, state: State, delta: Tensor, arrivals: Arrivals) -> tup
 
 def episode_ends(params: Params, time_step: Tensor, budget: Tensor) -> tuple[Tensor, Tensor]:
     """-> done, and whether that is only a time-out: a window of a longer load has ended."""
-    steps_left = (params.max_steps - time_step).float()
+    steps_left = params.max_steps - time_step
     terminated = params.service.terminated(params, steps_left, budget)
     if terminated is None:
         return steps_left <= 0, steps_left <= 0
@@ -51,7 +51,7 @@ def episode_ends(params: Params, time_step: Tensor, budget: Tensor) -> tuple[Ten
 
 
 def is_finite(values: Tensor) -> Tensor:
-    """One comparison, which compiles to a vector instruction. `isfinite` and `nan_to_num` compile to scalar loops."""
+    """One comparison, where `torch.isfinite` makes several."""
     return values.abs() < torch.inf
 
 

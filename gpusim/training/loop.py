@@ -11,20 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
-from tqdm import tqdm
 
 from gpusim.agents.learner import Task
 from gpusim.errors import GpusimError
 from gpusim.evaluation.problem import Problem
 from gpusim.evaluation.scores import score
 from gpusim.files import save_checkpoint
+from gpusim.progress import progress as show_progress
 from gpusim.ranks import ALONE, Ranks
 from gpusim.runtime import Runtime
 from gpusim.training.learners import build_learner
 
 EAGER_S_PER_ITERATION = 5e-3  # of an off-policy learner; only decides compile=auto
-COMPILED_SAVING = 0.4  # the share of that time which compiling saves on a CPU; a GPU's eager time is all overhead
-BAR_FORMAT = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
 LOGGED_FIGURES = ("return_mean", "out_of_budget_share", "unfinished")
 
 
@@ -44,9 +42,9 @@ class Training:
         self.problem, self.optimum, settings = problem, optimum, problem.settings
         self.settings, self.ranks = settings.train, ranks
         iterations = self.settings.total_steps / (settings.env.num_envs * ranks.size)
-        seconds, device = self.settings.max_seconds or iterations * EAGER_S_PER_ITERATION, problem.runtime.device
-        saving = seconds * (COMPILED_SAVING if device.type == "cpu" else 3)
-        self.runtime = Runtime(device, settings.compile, ranks).resolve_auto_compile(saving)
+        if self.settings.max_seconds is not None:
+            iterations = self.settings.max_seconds / EAGER_S_PER_ITERATION
+        self.runtime = Runtime(problem.runtime.device, settings.compile, ranks).expecting_calls(iterations)
         self.env = problem.make_env(self.runtime)
         task = Task.of(self.env, settings.agent, self.runtime, settings.seed)
         self.learner = build_learner(task, settings, resuming=saved is not None)
@@ -82,7 +80,7 @@ class Training:
         with (
             _stop_requests() as stop,
             nullcontext() if out is None else SummaryWriter(str(out), purge_step=progress.steps + 1) as writer,
-            tqdm(desc=name, total=1.0, bar_format=BAR_FORMAT, mininterval=0.5, disable=not is_leader) as bar,
+            show_progress(name, min(self.share_done, 1.0)) if is_leader else nullcontext() as shown,
         ):
             self.save(out)
             saved_at, stopping = time.monotonic(), 0.0
@@ -92,12 +90,13 @@ class Training:
                 progress.seconds, unsaved_s, stopping = self.ranks.largest(
                     progress.seconds, time.monotonic() - saved_at, stop.is_set()
                 )
-                if is_leader and int(self.share_done * settings.log_lines) > lines_before:
-                    bar.set_postfix_str(self._log(writer), refresh=False)
+                if shown is not None:
+                    if int(self.share_done * settings.log_lines) > lines_before:
+                        shown.note = self._log(writer)
+                    shown.advance(self.share_done - shown.done)
                 if unsaved_s >= settings.checkpoint_s:
                     self.save(out)
                     saved_at = time.monotonic()
-                bar.update(min(self.share_done, 1.0) - bar.n)
             self.save(out)
         return self.share_done >= 1
 

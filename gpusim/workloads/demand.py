@@ -11,7 +11,7 @@ from torch import Tensor
 from gpusim.workloads.poisson import SeededPoisson
 from gpusim.workloads.timeline import Timeline
 
-DrawWork = Callable[[Tensor, torch.Generator], Tensor | None]  # arrivals -> the work that they bring
+DrawWork = Callable[[Tensor, torch.Generator], Tensor]  # arrivals -> the work that they bring
 
 
 class Arrivals(NamedTuple):
@@ -43,6 +43,10 @@ class Demand(Protocol):
     def is_random(self) -> bool:
         """Whether two draws from one position can differ."""
 
+    @property
+    def is_plain_poisson(self) -> bool:
+        """Whether a Poisson count is all that a step draws."""
+
     def init(self, origins: Tensor | None, generator: torch.Generator) -> tuple[Cursor, EpisodeStart]:
         """Start an episode at each of `origins`, int64 [clusters] steps into the timeline."""
 
@@ -55,7 +59,7 @@ class Demand(Protocol):
 class SteadyDemand:
     """Poisson arrivals at a constant rate, with no timeline."""
 
-    is_random = True
+    is_random = is_plain_poisson = True
 
     def init(self, origins: Tensor | None, generator: torch.Generator) -> tuple[Cursor, EpisodeStart]:
         return Cursor(), EpisodeStart()
@@ -75,6 +79,10 @@ class PoissonDemand:
     pool: int | None  # requests in the list that episodes take theirs from, each from a random place
     is_random = True
 
+    @property
+    def is_plain_poisson(self) -> bool:
+        return self.draw_work is None
+
     def init(self, origins: Tensor | None, generator: torch.Generator) -> tuple[Cursor, EpisodeStart]:
         assert origins is not None
         first = None
@@ -85,7 +93,7 @@ class PoissonDemand:
     def draw(
         self, cursor: Cursor, rate: Tensor, steps: int, part: range, generator: torch.Generator
     ) -> tuple[Cursor, Arrivals]:
-        cursor, positions = advance(cursor, steps, part)
+        cursor, positions = next_positions(cursor, steps, part)
         jobs = SeededPoisson(rate * self.profile[positions], generator).sample().int()
         return cursor, Arrivals(jobs, None if self.draw_work is None else self.draw_work(jobs, generator))
 
@@ -97,7 +105,7 @@ class ReplayedDemand:
     profile: Tensor  # float64 [steps] the recent arrival rate over the mean rate
     arrivals: Arrivals  # each [steps]
     arrived_before: Tensor  # int64 [steps] requests
-    is_random = False
+    is_random = is_plain_poisson = False
 
     def init(self, origins: Tensor | None, generator: torch.Generator) -> tuple[Cursor, EpisodeStart]:
         return Cursor(origins), EpisodeStart(self.profile[origins], self.arrived_before[origins])
@@ -105,7 +113,7 @@ class ReplayedDemand:
     def draw(
         self, cursor: Cursor, rate: Tensor, steps: int, part: range, generator: torch.Generator
     ) -> tuple[Cursor, Arrivals]:
-        cursor, positions = advance(cursor, steps, part)
+        cursor, positions = next_positions(cursor, steps, part)
         return cursor, self.arrivals.at(positions)
 
 
@@ -128,7 +136,7 @@ def build_demand(
     return ReplayedDemand(profile, arrivals, counts.cumsum(0) - counts)
 
 
-def advance(cursor: Cursor, steps: int, part: range) -> tuple[Cursor, Tensor]:
+def next_positions(cursor: Cursor, steps: int, part: range) -> tuple[Cursor, Tensor]:
     """-> the cursor after `steps`, and the positions [steps, clusters] that it passes."""
     assert cursor.position is not None
     positions = cursor.position[None]

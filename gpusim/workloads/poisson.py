@@ -6,6 +6,10 @@ import torch
 from torch import Tensor
 from torch.distributions import Poisson
 
+# On CUDA torch sets 20 random numbers aside for a draw, but below a rate of 64 cuRAND uses about rate + 1. The next
+# call would use some of them again, and be correlated with this one. No draw comes near this many.
+CUDA_NUMBERS = 1024
+
 
 class SeededPoisson(Poisson):
     """`torch.distributions.Poisson` with a generator. Settings are checked up front: validation would sync."""
@@ -15,4 +19,7 @@ class SeededPoisson(Poisson):
         self.generator = generator
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        return torch.poisson(self.rate.expand(*sample_shape, *self.rate.shape), generator=self.generator)
+        counts = torch.poisson(self.rate.expand(*sample_shape, *self.rate.shape), generator=self.generator)
+        if self.generator.device.type == "cuda":
+            self.generator.set_offset(self.generator.get_offset() + CUDA_NUMBERS)
+        return counts

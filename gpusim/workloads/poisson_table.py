@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.distributions import Poisson
 
 from gpusim.errors import GpusimError
-from gpusim.runtime.memory import require_memory
 from gpusim.workloads.threefry import threefry
 
 BITS = 63  # of a draw. Every count's chance is kept to a multiple of 2^-63
@@ -16,17 +15,20 @@ MOST_ENTRIES = 2**22
 
 
 class PoissonTable(NamedTuple):
-    """A draw's low bits pick a column. The others, against the column's threshold, pick the column or its alias."""
+    """A table for each of a finite set of rates.
 
-    entries: Tensor  # int64 [rates x columns]: the threshold in the high bits, the alias in the low ones
-    clusters: Tensor  # int32 [clusters]: 0, 1, ... Loading them is faster than a compiled `arange`
+    A draw's low bits pick a column. The others, against the column's threshold, pick the column or its alias.
+    """
+
+    entries: Tensor  # int64 [tables x columns] the threshold in the high bits, the alias in the low ones
     columns: int  # a power of two
-    lowest: Tensor | int  # the count that column 0 stands for, by cluster
-    first_entry: Tensor | int  # of each cluster's table
+    lowest: Tensor  # int32 [tables] the count that column 0 stands for
+    only_lowest: int  # the same as a number, for a single rate
+    table_of: Tensor  # int32 [rates] for each rate as it was given; equal rates share a table
 
     @classmethod
-    def of(cls, rate: Tensor | float, clusters: int, device: torch.device) -> "PoissonTable":
-        rates, table_of = torch.as_tensor(rate, dtype=torch.float64).cpu().unique(return_inverse=True)
+    def of(cls, rate: Tensor | float, device: torch.device) -> "PoissonTable":
+        rates, table_of = torch.as_tensor(rate, dtype=torch.float64).cpu().flatten().unique(return_inverse=True)
         reach = 10 * rates.sqrt() + 12  # less than 2^-63 of the probability lies beyond
         lowest = (rates - reach).floor().clamp_min(0)
         columns = 2 ** math.ceil(math.log2(float((rates + reach - lowest).max()) + 1))
@@ -35,21 +37,25 @@ class PoissonTable(NamedTuple):
         counts = lowest[:, None] + torch.arange(columns)
         chances = Poisson(rates[:, None], validate_args=False).log_prob(counts).exp()
         entries = torch.tensor([entry for row in chances.tolist() for entry in _alias_entries(row)], device=device)
-        require_memory(4 * clusters, device, f"env.num_envs={clusters}", "use fewer clusters")
-        numbers = torch.arange(clusters, dtype=torch.int32, device=device)
-        if len(rates) == 1:
-            return cls(entries, numbers, columns, int(lowest), 0)
-        return cls(entries, numbers, columns, lowest[table_of].int().to(device), (table_of * columns).to(device))
+        return cls(entries, columns, lowest.int().to(device), int(lowest[0]), table_of.int().to(device))
 
-    def draw(self, stream: Tensor) -> Tensor:
-        """int32 [clusters]. `stream` is int64 [2], a key and a step number: each pair gives its own draws."""
-        key, step = stream.unbind()
-        low, high = threefry((key.int(), ((key >> 32) + (step >> 32)).int()), (self.clusters, step.int()))
+    def draw(self, stream: "Stream", clusters: Tensor, rate_index: Tensor | None = None) -> Tensor:
+        """-> int32 [clusters], from their numbers and, if there are several rates, the index of each one's."""
+        key, step = stream
+        low, high = threefry((key.int(), ((key >> 32) + (step >> 32)).int()), (clusters, step.int()))
+        mask, table = self.columns - 1, None if rate_index is None else self.table_of[rate_index]
+        column = low & mask
+        entry = self.entries[column if table is None else column + table * self.columns]
         bits = ((high & (2**31 - 1)).long() << 32) | (low.long() & (2**32 - 1))
-        mask = self.columns - 1
-        column = bits & mask
-        entry = self.entries[column + self.first_entry]
-        return torch.where((bits | mask) < (entry & ~mask), column, entry & mask).int() + self.lowest
+        count = torch.where((bits | mask) < (entry & ~mask), column, (entry & mask).int())
+        return count + (self.only_lowest if table is None else self.lowest[table])
+
+
+class Stream(NamedTuple):
+    """Each pair of a key and a step gives its own draws."""
+
+    key: Tensor  # int64 []
+    step: Tensor  # int64 []
 
 
 def _alias_entries(chances: list[float]) -> list[int]:

@@ -90,8 +90,7 @@ class Classic(Service):
 
     def terminated(self, params: Params, steps_left: Tensor, budget: Tensor) -> Tensor:
         """The clock is part of the task, so its last step is terminal."""
-        # One float32 comparison compiles to a mask that vectorises. Two comparisons joined by `|` do not.
-        return torch.minimum(steps_left, money_left(params, budget).float()) <= 0
+        return (steps_left <= 0) | (money_left(params, budget) <= 0)
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ def build(env: EnvSettings, workload: Workload, device: torch.device) -> Parts:
         offered_work=service.offered_work,
         bound=service.bound,
     )
-    demand = build_demand(timeline, device, draw_work=shape.draw_work, offered=offered)
+    demand = build_demand(timeline, device, draw_work=shape.draw_work if shape.variation else None, offered=offered)
     return fleet_parts(env, FleetView(service, env.cold_start_steps), scoring, demand, timeline, notes)
 
 
@@ -81,10 +81,8 @@ class RequestShape:
         variation = 0.0 if durations.min() == durations.max() else durations.var() / mean**2
         return cls(*map(float, (mean, variation, first_share, later_share, residual, drain)))
 
-    def draw_work(self, jobs: Tensor, generator: torch.Generator) -> Tensor | None:
+    def draw_work(self, jobs: Tensor, generator: torch.Generator) -> Tensor:
         """The summed durations of `jobs` requests, as a lognormal with the sum's exact mean and variance."""
-        if self.variation == 0:
-            return None
         count = jobs.double()
         log_variance = torch.log1p(self.variation / count.clamp_min(1))
         noise = torch.randn(jobs.shape, generator=generator, device=jobs.device, dtype=torch.float64)
@@ -154,7 +152,7 @@ class Fluid(Service):
             return arrivals.offered
         spread = Scan(runtime, lambda in_flight, _, step: self.shape.spread(in_flight, step), is_pure=True)
         nothing = full_like(arrivals.jobs[0], 0.0)
-        spread.expect(len(arrivals.jobs), eager_s=3e-5)
+        spread.expect(len(arrivals.jobs), eager_s=2e-4)
         return spread(nothing, None, arrivals, nothing.shape)[1]
 
     def bound(self, params: Params, offered: np.ndarray, arrivals: np.ndarray) -> float:

@@ -1,6 +1,9 @@
 """The least that a fluid's work can cost, to a controller that knows the future and can buy fractions of a GPU."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
+import torch
 
 from gpusim.errors import GpusimError
 from gpusim.sim.params import Params
@@ -8,11 +11,14 @@ from gpusim.sim.scoring import UNSERVED_PRICE_FACTOR, smallest_fleet
 
 PIECE_STEPS = 30_000  # longer spans are solved in pieces, each from a free start, which only loosens the bound
 
+SOLVER = {"presolve": False, "simplex_dual_edge_weight_strategy": "dantzig"}  # three times as fast as the defaults here
+
 
 def least_cost(params: Params, work: np.ndarray, residual: float, drop_wait: float | None) -> float:
     """work [steps] in slot-steps. A released GPU works on for `residual` steps. Drops need a `drop_wait`."""
     pieces = np.array_split(work, -(-len(work) // PIECE_STEPS))
-    return sum(_solve(params, piece, residual, drop_wait, piece is pieces[-1]) for piece in pieces)
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # the solver releases the GIL
+        return sum(pool.map(lambda piece: _solve(params, piece, residual, drop_wait, piece is pieces[-1]), pieces))
 
 
 def _solve(params: Params, work: np.ndarray, residual: float, drop_wait: float | None, is_last: bool) -> float:
@@ -39,7 +45,12 @@ def _solve(params: Params, work: np.ndarray, residual: float, drop_wait: float |
     most_ready = supply.max_gpus * (1 + residual / max(supply.cold_start, 1))
     limits = [(smallest_fleet(params), most_ready), (0, np.inf), (0, np.inf), (0, 0 if drop_wait is None else np.inf)]
     result = optimize.linprog(
-        np.concatenate(costs), constraints, np.append(np.zeros(steps), -load), bounds=np.repeat(limits, steps, axis=0)
+        np.concatenate(costs),
+        constraints,
+        np.append(np.zeros(steps), -load),
+        bounds=np.repeat(limits, steps, axis=0),
+        method="highs-ds",
+        options=SOLVER,
     )
     if not result.success:
         raise GpusimError(f"the hindsight bound could not be solved ({result.message}); check the prices for extremes")

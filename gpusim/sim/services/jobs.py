@@ -108,8 +108,7 @@ class Jobs(Service):
 
     def init(self, load: Value, gpus: Tensor, start: EpisodeStart) -> JobsState:
         assert start.first_request is not None
-        # A cluster's GPUs lie next to each other in memory, since every step sums along them.
-        steps_left = gpus.new_zeros((*gpus.shape, self.max_gpus)).movedim(-1, 0)
+        steps_left = gpus.new_zeros((self.max_gpus, *gpus.shape))
         head = full_like(gpus, start.first_request, torch.int64)
         return JobsState(zero_counts(gpus), zero_counts(gpus), head, steps_left)
 
@@ -118,20 +117,20 @@ class Jobs(Service):
 
     def serve(self, state: JobsState, fleet: Fleet, was_ready: Tensor, arrivals: Arrivals) -> tuple[JobsState, Served]:
         """Start waiting jobs in order, up to the last one whose GPUs are all free."""
-        jobs, head, steps_left = self.jobs, state.next_job, state.steps_left.movedim(0, -1)
-        idle = steps_left == 0  # [*B, max_gpus]
-        rank = idle.cumsum(-1, dtype=torch.int32)  # 1 for the first idle GPU
-        running = self.max_gpus - rank[..., -1]
+        jobs, head, steps_left = self.jobs, state.next_job, state.steps_left
+        idle = steps_left == 0  # [max_gpus, *B]
+        rank = idle.cumsum(0, dtype=torch.int32)  # 1 for the first idle GPU
+        running = self.max_gpus - rank[-1]
         free = (fleet.ready - running).clamp_min(0)
 
         first_unit, waiting = jobs.units_before(head), state.backlog + arrivals.jobs
         started = torch.minimum(jobs.job_of(first_unit + free) - head, waiting).int()
         taken = (jobs.units_before(head + started) - first_unit).int()
-        durations = jobs.steps_of(first_unit[..., None], (rank - 1).clamp_min(0))
-        steps_left = torch.where(idle & (rank <= taken[..., None]), durations, steps_left)
+        durations = jobs.steps_of(first_unit, (rank - 1).clamp_min(0))
+        steps_left = torch.where(idle & (rank <= taken), durations, steps_left)
 
         busy, backlog = running + taken, waiting - started
-        after = JobsState(backlog, busy, head + started, (steps_left - 1).clamp_min(0).movedim(-1, 0))
+        after = JobsState(backlog, busy, head + started, (steps_left - 1).clamp_min(0))
         return after, Served(
             started, backlog.double(), started, backlog, started, (busy - fleet.requested).clamp_min(0)
         )

@@ -1,0 +1,29 @@
+"""Memory for one output of a function that is called again and again."""
+
+import torch
+from torch import Tensor
+
+KEPT = 3  # enough for a caller that holds one step's results while it takes the next
+
+
+class Pool:
+    """Hands out a buffer again once no tensor refers to it, so nothing that was returned is ever changed.
+
+    That is cheaper than allocating, and a buffer stays in the cache of the core that wrote it last.
+    """
+
+    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+        self._shape, self._dtype = shape, dtype
+        self._buffers: list[tuple[Tensor, int, int, int]] = []  # each with its storage, idle use count and address
+
+    def take(self) -> Tensor:
+        for buffer, storage, idle_count, address in self._buffers:
+            # A buffer that has moved went into shared memory, where another process may still read it.
+            if torch._C._storage_Use_Count(storage) == idle_count and buffer.data_ptr() == address:
+                return buffer.detach()
+        with torch.inference_mode(False):
+            buffer = torch.empty(self._shape, dtype=self._dtype)
+        storage = buffer.untyped_storage()._cdata
+        entry = (buffer, storage, torch._C._storage_Use_Count(storage), buffer.data_ptr())
+        self._buffers = [*self._buffers[1 - KEPT :], entry]
+        return buffer.detach()
