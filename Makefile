@@ -3,7 +3,9 @@ PYTHON ?= python3
 TORCH ?= torch>=2.11
 BIN := .venv/bin
 
-.PHONY: train test lint
+DEVICE ?= cuda
+
+.PHONY: train test lint gpu-check
 
 train: .venv/.installed
 	$(BIN)/python train.py $(ARGS)
@@ -16,6 +18,10 @@ lint: .venv/.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# With PYTHON if it is given, or else that of .venv if there is one. It installs nothing, and needs no network.
+gpu-check:
+	$(if $(and $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check --device=$(DEVICE)
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -2,11 +2,11 @@
 
 import dataclasses
 import tempfile
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-import polars
 import torch
 
 from benchmarks.peers import MAX_STEPS, Unavailable
@@ -16,11 +16,11 @@ from gpusim import Evaluator, make_evaluator
 from gpusim.autoscalers import catalogue
 from gpusim.config import compose
 from gpusim.evaluation.problem import build_problem
+from gpusim.evaluation.rollout import RETURNS, rollout
+from gpusim.runtime.scan import Scan
 from gpusim.settings.rules import HpaSettings
+from gpusim.sim.params import Params
 from gpusim.sim.service import Observation
-from tests.autoscalers.scalar import ScalarHpa
-from tests.event_simulation import simulate
-from tests.fleet_cases import write_jobs
 
 SETTINGS, EPISODES = 1024, 64
 STEP_S, COLD_START_S, SLOTS = 15, 180, 16
@@ -54,8 +54,33 @@ def threshold_rules(clock: Clock, skipped: dict[str, str]) -> Rates:
     return clock.rates(contenders)
 
 
+def hpa_scans(clock: Clock, sizes: Sequence[int]) -> Iterator[tuple[int, Rates]]:
+    """The scan that tuning runs, in cluster-steps: 256 HPA targets, each on as many draws as make up the size."""
+    scans: dict[object, Scan] = {}  # one compiled scan serves every size
+    for clusters in sizes:
+        steps = max(32, min(1024, 2**26 // clusters))
+        overrides = ["env=inference", f"device={clock.device}", "compile=true", "split=all"]
+        overrides += [f"workload.days={steps * STEP_S / 86_400}", f"eval.draws={clusters // 256}"]
+        scenario = dataclasses.replace(build_problem(compose(overrides)).scored, scans=scans)
+        policy = catalogue.build(_hpa_targets(scenario.params, 256), scenario.params, clock.device)
+        scan = partial(rollout, scenario, policy, RETURNS, 256)
+        yield clusters, clock._replace(warm_up_calls=1, rounds=3).rates({"gpusim": (scan, clusters * scenario.steps)})
+
+
+def _hpa_targets(params: Params, count: int) -> list[HpaSettings]:
+    base = catalogue.resolve(HpaSettings(), params)
+    targets = np.linspace(0.3, 0.95, count) * SLOTS
+    return [dataclasses.replace(base, metric=dataclasses.replace(base.metric, target=float(each))) for each in targets]
+
+
 def hpa_settings(clock: Clock, azure_trace: Path) -> Rates:
     """In settings, each scored with its cost and wait percentiles on the hour of Azure's conversation trace."""
+    import polars
+
+    from tests.autoscalers.scalar import ScalarHpa
+    from tests.event_simulation import simulate
+    from tests.fleet_cases import write_jobs
+
     table = polars.read_csv(azure_trace, try_parse_dates=True)
     times = (table["TIMESTAMP"] - table["TIMESTAMP"][0]).dt.total_microseconds().to_numpy() / 1e6
     durations = (table["ContextTokens"] / 5000 + table["GeneratedTokens"] / 40).to_numpy()
@@ -64,11 +89,7 @@ def hpa_settings(clock: Clock, azure_trace: Path) -> Rates:
     with tempfile.TemporaryDirectory() as folder:
         problem = build_problem(compose([*overrides, f"workload.path={write_jobs(Path(folder, 'jobs.csv'), jobs)}"]))
     params = problem.spec.params
-    base = catalogue.resolve(HpaSettings(), params)
-    rules = [
-        dataclasses.replace(base, metric=dataclasses.replace(base.metric, target=float(target)))
-        for target in np.linspace(0.3, 0.95, SETTINGS) * SLOTS
-    ]
+    rules = _hpa_targets(params, SETTINGS)
     score = partial(Evaluator(problem.scored).figures, catalogue.build(rules, params, clock.device), SETTINGS)
     middle, requests = SETTINGS // 2, list(zip(*(column.tolist() for column in jobs), strict=True))
 

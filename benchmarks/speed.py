@@ -5,11 +5,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-from benchmarks import replaying, scoring, stepping
+from benchmarks import replaying, scoring, stepping, training
 from benchmarks.timing import Clock, Rates, machine
 from gpusim.runtime import resolve_device
 
-PARTS = ("steps", "start-up", "scaling", "scoring", "replay")
+PARTS = ("steps", "start-up", "fleets", "scaling", "scoring", "replay", "training")
 LARGE, SMALL = 65_536, 4096
 HEADLINE = f"Cluster-steps a second, {LARGE:,} clusters"
 
@@ -31,11 +31,15 @@ def measure(clock: Clock, parts: list[str], azure_trace: Path | None) -> dict[st
         if "start-up" in parts:
             names = [name for name in results["rates"][HEADLINE] if name != stepping.BARE]
             results["start_up"] = {name: stepping.start_up(name, LARGE, clock.device) for name in names}
+    if "fleets" in parts:
+        record(f"Fleet-steps a second, {SMALL:,} clusters", stepping.fleet_steps(clock, SMALL))
     if "scaling" in parts:
         results["scaling"] = stepping.scaling(clock, [2**16, 2**20, 2**22])
         results["traffic"] = stepping.traffic(clock)
     if "scoring" in parts:
         record("Cluster-steps a second, 1,024 rules x 64 episodes", scoring.threshold_rules(clock, skipped))
+        for clusters, rates in scoring.hpa_scans(clock, [SMALL, LARGE]):
+            record(f"Cluster-steps a second, HPA in {clusters:,} clusters", rates)
         if azure_trace is None:
             skipped["HPA beside SimPy"] = "give --azure-trace"
         else:
@@ -44,6 +48,10 @@ def measure(clock: Clock, parts: list[str], azure_trace: Path | None) -> dict[st
         record("Transitions sampled a second", replaying.sampling(clock, skipped))
         for agent in ("dqn", "td3"):
             record(f"{agent.upper()} updates a second", replaying.updating(clock, agent, skipped))
+    if "training" in parts:
+        for clusters, batch in ((512, 512), (SMALL, 4096)):
+            rates = training.transitions(clock._replace(rounds=15), clusters, batch, skipped)
+            record(f"DQN transitions a second, {clusters:,} clusters, batches of {batch:,}", rates)
     return results
 
 

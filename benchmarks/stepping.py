@@ -6,7 +6,7 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -30,6 +30,7 @@ OURS = {
     "gpusim, torch, eager": ["compile=false"],
 }
 BARE = "bare Poisson.sample"
+CHECKED_CLUSTERS = 65_536  # at most, when a peer is checked against gpusim
 
 
 def stepper(name: str, clusters: int, device: torch.device) -> Callable[[], Any]:
@@ -42,15 +43,26 @@ def stepper(name: str, clusters: int, device: torch.device) -> Callable[[], Any]
     return peer.step
 
 
-def steps(clock: Clock, clusters: int, skipped: dict[str, str]) -> Rates:
-    names = [*OURS, BARE]
-    for name, build in PEERS.items():
+def steps(clock: Clock, clusters: int, skipped: dict[str, str], only: Container[str] | None = None) -> Rates:
+    names = [name for name in (*OURS, BARE, *PEERS) if only is None or name in only]
+    for name in (name for name in PEERS if name in names):
         try:
-            check(build(clusters, clock.device), clusters)
-            names.append(name)
+            size = min(clusters, CHECKED_CLUSTERS)
+            check(PEERS[name](size, clock.device), size)
         except (ImportError, Unavailable) as reason:
             skipped[f"{name} at {clusters:,} clusters"] = str(reason)
+            names.remove(name)
     return clock.rates({name: (stepper(name, clusters, clock.device), clusters) for name in names})
+
+
+def fleet_steps(clock: Clock, clusters: int) -> Rates:
+    """With the default sampler and the built-in loads."""
+    contenders, idle = {}, torch.zeros(clusters, device=clock.device)
+    for env in ("inference", "batch"):
+        for label, mode in (("compiled", "true"), ("eager", "false")):
+            step = make_env(env, clusters, clock.device, overrides=[f"compile={mode}"]).step
+            contenders[f"{env}, {label}"] = (partial(step, idle), clusters)
+    return clock.rates(contenders)
 
 
 def start_up(name: str, clusters: int, device: torch.device) -> dict[str, float | None]:

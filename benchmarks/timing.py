@@ -17,12 +17,13 @@ class Clock(NamedTuple):
     device: torch.device
     seconds: float = 0.1
     rounds: int = 45
+    warm_up_calls: int = 5  # to compile, and to capture CUDA graphs
 
     def rates(self, contenders: Contenders) -> Rates:
         """Work a second. The contenders take turns, so that a slow spell of the machine falls on all of them."""
         samples: dict[str, list[float]] = {name: [] for name in contenders}
         for call, _ in contenders.values():
-            for _ in range(5):  # compile, and capture CUDA graphs
+            for _ in range(self.warm_up_calls):
                 self.wait_for(call())
         with torch.compiler.set_stance("fail_on_recompile"):
             for _ in range(self.rounds):

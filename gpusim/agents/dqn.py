@@ -26,7 +26,7 @@ class DQNAgent(OffPolicyAgent):
             self.actor = Actor(architecture).to(runtime.device)
         self.target = copy.deepcopy(self.actor).requires_grad_(False)
         self.optimiser = Adam(self.actor.parameters(), settings.learning_rate)
-        self._update = runtime.compile_fn(self._gradient_step)
+        self._update = self.compiled(self._gradient_step)
 
     @property
     def deployed(self) -> Actor:
@@ -40,7 +40,11 @@ class DQNAgent(OffPolicyAgent):
 
     def epsilon_greedy(self, features: Tensor, epsilon: float) -> Tensor:
         coin, choice = self.uniform(2, len(features), 1)
-        return torch.where(coin < epsilon, self.actor.action_of((choice * self.levels).floor()), self.act(features))
+        return self.act(features, coin < epsilon, choice)
+
+    def _act(self, features: Tensor, *noise: Tensor) -> Tensor:
+        explores, choice = noise
+        return torch.where(explores, self.actor.action_of((choice * self.levels).floor()), self.actor(features))
 
     def update(self, batch: Batch) -> Tensor:
         return self._update(batch)

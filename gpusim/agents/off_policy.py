@@ -1,11 +1,11 @@
 """The collect-and-replay loop that DQN, TD3 and SAC share."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from rsl_rl.storage import RolloutStorage
-from tensordict import TensorDict
 from torch import Tensor, nn
 
 from gpusim.agents.demonstrations import Demonstrations
@@ -17,6 +17,9 @@ from gpusim.policy.cnn import HistoryCNN
 from gpusim.policy.learned import Actor, LearnedPolicy
 from gpusim.runtime import Runtime
 from gpusim.settings.agent import OffPolicySettings
+from gpusim.sim.service import Observation
+
+CPU_SAVING_S, CUDA_SAVING_S = 2e-3, 1.5e-2  # in one iteration, by compiling. On a GPU, eager time is all overhead
 
 
 class Batch(NamedTuple):
@@ -39,12 +42,18 @@ class OffPolicyAgent(nn.Module, ABC):
         self.generator = runtime.generator(seed, "agent")
         self.updates = 0
         self.forecaster: Forecaster | None = None
-        self.act = runtime.compile_fn(self._act)
+        self.act = self.compiled(self._act)
 
     @property
     def deployed(self) -> Actor:
         """The actor that is scored and saved."""
         return self.actor
+
+    def compiled(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """An agent's functions are compiled together or not at all, since they share most of the cost."""
+        return self.runtime.compile_fn(
+            function, eager_s=CUDA_SAVING_S if self.runtime.device.type == "cuda" else CPU_SAVING_S
+        )
 
     def _act(self, features: Tensor, *noise: Tensor) -> Tensor:
         """The pure part of `explore`. Its random numbers and schedules stay outside the compiled unit."""
@@ -96,10 +105,8 @@ class OffPolicyLearner:
         self.policy = LearnedPolicy(agent.deployed, task.codec)
         env = task.env
         self._obs = env.get_observations()
-        self._decode, self._shape = (
-            task.runtime.compile_fn(task.codec.decode),
-            task.runtime.compile_fn(task.shape_reward),
-        )
+        self._decode = task.runtime.compile_fn(self._deltas, eager_s=2e-4, is_pure=True)
+        self._shape = task.runtime.compile_fn(self._shaped, eager_s=5e-4, is_pure=True)
         self._losses = {"loss": torch.zeros((), device=env.device)}
         inputs = self._obs["policy"]
         if isinstance(agent.actor.network, HistoryCNN):
@@ -128,16 +135,23 @@ class OffPolicyLearner:
         inputs = obs["policy"] if forecaster is None else forecaster.follow(obs)
         with torch.no_grad():
             actions = agent.explore(inputs, progress)
-        self._obs, reward, done, extras = task.env.step(self._decode(_measurements(obs), actions))
+        measured = _clusters_last(obs)
+        self._obs, reward, done, extras = task.env.step(self._decode(measured, actions[:, 0])[0])
         final = extras["final_obs"]
         next_inputs = final["policy"] if forecaster is None else forecaster.peek(final)
-        reward = self._shape(_measurements(obs), reward, _measurements(final))
+        (reward,) = self._shape(measured, reward, _clusters_last(final))
         self.buffer.add_transition(transition(inputs, actions, reward, next_inputs, done, extras["time_outs"]))
         if progress >= settings.random_share:
             agent.follow_schedules(progress)
             loss = agent.learn_from(self.buffer, task.discount, settings.updates_per_step, settings.n_steps)
             self._losses = {"loss": loss} | ({} if forecaster is None else {"forecast_loss": forecaster.fit()})
         return task.env.num_envs
+
+    def _deltas(self, measured: dict[str, Tensor], actions: Tensor) -> tuple[Tensor]:
+        return (self.task.codec.decode(_clusters_first(measured), actions[:, None]),)
+
+    def _shaped(self, measured: dict[str, Tensor], reward: Tensor, final: dict[str, Tensor]) -> tuple[Tensor]:
+        return (self.task.shape_reward(_clusters_first(measured), reward, _clusters_first(final)),)
 
     def metrics(self) -> dict[str, Tensor]:
         return self._losses | {"learning_rate": self.agent.optimiser.learning_rate}
@@ -151,9 +165,13 @@ class OffPolicyLearner:
         self._obs = self._obs.update(saved["obs"])  # saved, since eager and compiled features can differ by a bit
 
 
-def _measurements(obs: TensorDict) -> dict[str, Tensor]:
-    """A compiled unit checks a plain dict faster, and a CUDA graph need not copy the features in."""
-    return {name: value for name, value in obs.items() if name != "policy"}  # type: ignore[misc]
+def _clusters_last(obs: Observation) -> dict[str, Tensor]:
+    """The measurements, as a compiled function of clusters takes them."""
+    return {name: value.T if value.dim() == 2 else value for name, value in obs.items() if name != "policy"}
+
+
+def _clusters_first(measured: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: value.T if value.dim() == 2 else value for name, value in measured.items()}
 
 
 def transition(

@@ -28,7 +28,7 @@ class SACAgent(OffPolicyAgent):
         self.register_buffer("target_entropy", torch.full((), settings.initial_entropy, device=device))
         self.optimiser = Adam(self.actor.parameters(), settings.learning_rate / 2)
         self.temperature_optimiser = Adam([self.log_temperature], settings.learning_rate)
-        self._update = runtime.compile_fn(self._gradient_step)
+        self._update = self.compiled(self._gradient_step)
 
     def explore(self, features: Tensor, progress: float) -> Tensor:
         if progress < self.settings.random_share:

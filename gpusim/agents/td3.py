@@ -37,8 +37,8 @@ class TD3Agent(OffPolicyAgent):
             generator=self.generator,
         )
         self._update_critics, self._update_both = (
-            runtime.compile_fn(self._critic_step),
-            runtime.compile_fn(self._full_step),
+            self.compiled(self._critic_step),
+            self.compiled(self._full_step),
         )
 
     def explore(self, features: Tensor, progress: float) -> Tensor:

@@ -55,7 +55,9 @@ class Scan:
         native = self.is_pure and self.runtime.has_native_kernels
         is_short = is_first and self._expected_s < SHORT_S and not native
         if self._compiled is None and not is_short and self.runtime.compile_pays(self._expected_s, native):
-            attempts = [*[partial(native_scan, self.body)] * native, self._through_torch]
+            attempts: list[Callable[[], Run]] = [self._through_torch]
+            if native:
+                attempts.insert(0, partial(native_scan, self.body))
             self._compiled = self.runtime.first_that_works(attempts, partial(scan, self.body), must=False)
 
     def __call__(self, carry: Carry, constants: Any, inputs: Any, batch: tuple[int, ...]) -> tuple[Carry, Any]:
@@ -69,7 +71,7 @@ class Scan:
         return map_tensors(lambda each: each.unflatten(-1, batch), result)
 
     def _through_torch(self) -> Run:
-        eager = partial(scan, self.body)
+        eager: Run = partial(scan, self.body)
         if not self.is_pure:
             # The first chunk is eager, so that a body with memory of its own sets it up before it is traced.
             calls = itertools.chain([eager], itertools.repeat(compiled(eager)))

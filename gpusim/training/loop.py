@@ -20,6 +20,7 @@ from gpusim.files import save_checkpoint
 from gpusim.progress import progress as show_progress
 from gpusim.ranks import ALONE, Ranks
 from gpusim.runtime import Runtime
+from gpusim.runtime.threads import threads_for
 from gpusim.training.learners import build_learner
 
 EAGER_S_PER_ITERATION = 5e-3  # of an off-policy learner; only decides compile=auto
@@ -70,6 +71,13 @@ class Training:
             return self.progress.seconds / self.settings.max_seconds
         return self.progress.steps / self.settings.total_steps
 
+    @property
+    def layer_elements(self) -> int:
+        """The size of the largest activation, which stands for the size of the run's operations."""
+        settings = self.problem.settings
+        rows = max(settings.env.num_envs, getattr(settings.agent, "batch_size", 0))
+        return rows * max(settings.agent.hidden, default=1)
+
     def run(self, out: Path | None) -> bool:
         """Returns False if a signal stopped the run early. Either way the checkpoint is up to date.
 
@@ -79,6 +87,7 @@ class Training:
         is_leader = self.ranks.rank == 0
         with (
             _stop_requests() as stop,
+            threads_for(self.layer_elements),
             nullcontext() if out is None else SummaryWriter(str(out), purge_step=progress.steps + 1) as writer,
             show_progress(name, min(self.share_done, 1.0)) if is_leader else nullcontext() as shown,
         ):

@@ -82,9 +82,8 @@ class Trials:
         shortlist = list(range(len(self.rules)))
         if len(shortlist) > SHORTLIST:
             known = self._screened if len(self._screened) == len(self.rules) else self.results
-            front = pareto_front(
-                *np.array([(each.cost, each.waiting) for each in known.values()]).T, SHORTLIST - ELITES
-            )
+            costs, waiting = np.array([(each.cost, each.waiting) for each in known.values()]).T
+            front = pareto_front(costs, waiting, SHORTLIST - ELITES)
             shortlist = sorted({*self.order()[:ELITES], *np.array(list(known))[front].tolist()})
         return score_in_full(self.fit, [self.rules[index] for index in shortlist], self.space, advance, len(self.rules))
 

@@ -113,7 +113,8 @@ class Program:
         return value if value.is_stored else self.copy(value)
 
     def lower(self, node: Node, values: dict[Node, Any]) -> Any:
-        args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+        args: Any = torch.fx.node.map_arg(node.args, values.__getitem__)
+        kwargs = node.kwargs
         if node.target is operator.getitem:
             return args[0][args[1]]
         name, example = getattr(node.target, "__name__", "").partition(".")[0], node.meta.get("val")
@@ -159,12 +160,15 @@ class Program:
         return self._gather(result, self.stored(table)._replace(at=lambda index: table.at(index[:1])), 0, indices[0])
 
     def _cumsum(self, result: Value, source: Value, axis: int) -> Value:
+        if len(result.shape) != 2:
+            raise Unsupported("only a running sum over a cluster's rows has a native form")
+        if axis != 0:  # of a transposed tensor, whose clusters come first
+            return _transposed(self._cumsum(self.buffer(result.shape[::-1], result.dtype), _transposed(source), 0))
+
         def statement(index: Index) -> str:
             before = result.at(_replaced(index, axis, f"{index[axis]} - 1"))
             return f"{result.at(index)} = ({index[axis]} ? {before} : 0) + {source.broadcast(index, result.dtype)}"
 
-        if axis != 0 or len(result.shape) < 2:
-            raise Unsupported("only a running sum over the first axis has a native form")
         self.loop(result.shape, statement)
         return result
 
@@ -270,6 +274,14 @@ def _reshape(source: Value, shape: tuple[int, ...], *_: Any) -> Callable[[Index]
     return element
 
 
+def _transposed(source: Value) -> Value:
+    return source._replace(shape=source.shape[::-1], at=lambda index: source.at(index[::-1]))
+
+
+def _expand(source: Value, *_: Any) -> Callable[[Index], str]:
+    return lambda index: source.broadcast(index, source.dtype)
+
+
 def _permute(source: Value, shape: Any, axes: Sequence[int]) -> Callable[[Index], str]:
     order = [axis % len(axes) for axis in axes]
     return lambda index: source.at([index[order.index(axis)] for axis in range(len(order))])
@@ -278,7 +290,7 @@ def _permute(source: Value, shape: Any, axes: Sequence[int]) -> Callable[[Index]
 # For each view: from its source, its shape and its arguments to the expression for an element.
 VIEWS: dict[str, Callable[..., Callable[[Index], str]]] = {
     "select": lambda source, shape, axis, row: _select(source, axis, row).at,
-    "expand": lambda source, *_: lambda index: source.broadcast(index, source.dtype),
+    "expand": _expand,
     "slice": _slice,
     "permute": _permute,
     **dict.fromkeys(("view", "unsqueeze", "squeeze"), _reshape),

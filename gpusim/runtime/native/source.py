@@ -1,7 +1,7 @@
 """The C++ source of a kernel: one traced step, inside loops over tiles of clusters and over time."""
 
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container
 from importlib import resources
 from typing import Any, NamedTuple
 
@@ -81,8 +81,7 @@ def write_source(graph: GraphModule, lanes: int, carried: int, by_step: int, str
         elif node.op == "call_function":
             values[node] = program.lower(node, values)
 
-    (returned,) = graph.graph.output_node().args
-    assert isinstance(returned, Sequence)
+    returned: Any = graph.graph.output_node().args[0]
     outputs: list[Layout] = []
 
     def write(value: Value, is_by_step: bool, is_streamed: bool = False) -> int:

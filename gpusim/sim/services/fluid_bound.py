@@ -32,21 +32,29 @@ def _solve(params: Params, work: np.ndarray, residual: float, drop_wait: float |
 
     backlog_cost = np.full(steps, jobs * float(params.wait_penalty))
     backlog_cost[-1] += unserved * is_last
-    costs = [
-        np.full(steps, price),
-        price * np.arange(steps).clip(max=supply.cold_start),  # starts before the span were billed before it
-        backlog_cost,
-        np.full(steps, unserved + jobs * float(params.wait_penalty) * (drop_wait or 0)),
-    ]
-    same = sparse.identity(steps, format="csr")
-    change = same - sparse.eye(steps, k=-1)
-    constraints = sparse.bmat([[change, -same, None, None], [-same, None, -change, -same]], format="csr")
     # Draining GPUs work too, so where the fleet is near its limit they can take it past max_gpus.
     most_ready = supply.max_gpus * (1 + residual / max(supply.cold_start, 1))
-    limits = [(smallest_fleet(params), most_ready), (0, np.inf), (0, np.inf), (0, 0 if drop_wait is None else np.inf)]
+    same = sparse.identity(steps, format="csr")
+    change = same - sparse.eye(steps, k=-1)
+    # For each variable: its cost, its limits, and its terms in "ready GPUs were started" and "work is done or waits".
+    variables = [
+        (np.full(steps, price), (smallest_fleet(params), most_ready), change, -same),
+        (
+            price * np.arange(steps).clip(max=supply.cold_start),
+            (0, np.inf),
+            -same,
+            None,
+        ),  # earlier steps are not billed
+        (backlog_cost, (0, np.inf), None, -change),
+    ]
+    if drop_wait is not None:
+        drop_cost = unserved + jobs * float(params.wait_penalty) * drop_wait
+        variables.append((np.full(steps, drop_cost), (0, np.inf), None, -same))
+    costs, limits, *constraints = zip(*variables, strict=True)
+    unit = price or 1.0  # costs of order 1 suit the solver's tolerances
     result = optimize.linprog(
-        np.concatenate(costs),
-        constraints,
+        np.concatenate(costs) / unit,
+        sparse.bmat(constraints, format="csr"),
         np.append(np.zeros(steps), -load),
         bounds=np.repeat(limits, steps, axis=0),
         method="highs-ds",
@@ -54,4 +62,4 @@ def _solve(params: Params, work: np.ndarray, residual: float, drop_wait: float |
     )
     if not result.success:
         raise GpusimError(f"the hindsight bound could not be solved ({result.message}); check the prices for extremes")
-    return float(result.fun)
+    return float(result.fun) * unit

@@ -90,7 +90,7 @@ class JobList:
         return unit // units * jobs + self.unit_job[unit % units]
 
     def steps_of(self, unit: Tensor, further: Tensor | int = 0) -> Tensor:
-        """`further`, below max_gpus, is added after the wrap, which spares a division for every GPU."""
+        """`further`, at most max_gpus, is added after the wrap, which spares a division for every GPU."""
         return self.unit_steps[(unit % len(self.unit_job)).int() + further]
 
 
@@ -108,7 +108,8 @@ class Jobs(Service):
 
     def init(self, load: Value, gpus: Tensor, start: EpisodeStart) -> JobsState:
         assert start.first_request is not None
-        steps_left = gpus.new_zeros((self.max_gpus, *gpus.shape))
+        # A cluster's GPUs lie next to each other in memory, since every step sums along them.
+        steps_left = gpus.new_zeros((*gpus.shape, self.max_gpus)).movedim(-1, 0)
         head = full_like(gpus, start.first_request, torch.int64)
         return JobsState(zero_counts(gpus), zero_counts(gpus), head, steps_left)
 
@@ -119,14 +120,14 @@ class Jobs(Service):
         """Start waiting jobs in order, up to the last one whose GPUs are all free."""
         jobs, head, steps_left = self.jobs, state.next_job, state.steps_left
         idle = steps_left == 0  # [max_gpus, *B]
-        rank = idle.cumsum(0, dtype=torch.int32)  # 1 for the first idle GPU
+        rank = idle.movedim(0, -1).cumsum(-1, dtype=torch.int32).movedim(-1, 0)  # 1 for the first idle GPU
         running = self.max_gpus - rank[-1]
         free = (fleet.ready - running).clamp_min(0)
 
         first_unit, waiting = jobs.units_before(head), state.backlog + arrivals.jobs
         started = torch.minimum(jobs.job_of(first_unit + free) - head, waiting).int()
         taken = (jobs.units_before(head + started) - first_unit).int()
-        durations = jobs.steps_of(first_unit, (rank - 1).clamp_min(0))
+        durations = jobs.steps_of(first_unit - 1, rank)
         steps_left = torch.where(idle & (rank <= taken), durations, steps_left)
 
         busy, backlog = running + taken, waiting - started

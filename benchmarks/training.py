@@ -1,0 +1,38 @@
+"""Whole DQN training (collect, store, sample and update), beside one jitted JAX program of the same sizes."""
+
+from functools import partial
+from typing import Any
+
+from benchmarks.peers import Unavailable
+from benchmarks.timing import Clock, Rates
+from gpusim.config import compose
+from gpusim.evaluation.problem import build_problem
+from gpusim.runtime.threads import threads_for
+from gpusim.training.loop import Training
+
+ITERATIONS = 16  # in one call
+CAPACITY, UPDATES, HIDDEN = 512, 4, (64, 64)
+
+
+def transitions(clock: Clock, clusters: int, batch: int, skipped: dict[str, str], eager_too: bool = True) -> Rates:
+    capacity = min(CAPACITY, max(4, 2**24 // clusters))
+    overrides = ["env=hard", "env.sampler=table", f"device={clock.device}", f"env.num_envs={clusters}"]
+    overrides += [f"agent.batch_size={batch}", f"buffer.capacity={capacity}", f"agent.updates_per_step={UPDATES}"]
+    contenders: dict[str, Any] = {}
+    for name, mode in [("gpusim", "true"), *[("gpusim, eager", "false")] * eager_too]:
+        training = Training(build_problem(compose([*overrides, f"compile={mode}"])))
+        contenders[name] = (partial(_iterate, training), ITERATIONS * clusters)
+    try:
+        from benchmarks.peers.jax_dqn import JaxDQN
+
+        peer = JaxDQN(clock.device, clusters, capacity, batch, UPDATES, HIDDEN)
+        contenders["JAX"] = (partial(peer.train, ITERATIONS), ITERATIONS * clusters)
+    except (ImportError, Unavailable) as reason:
+        skipped["JAX's DQN"] = str(reason)
+    return clock.rates(contenders)
+
+
+def _iterate(training: Training) -> None:
+    with threads_for(training.layer_elements):  # as in a real run
+        for _ in range(ITERATIONS):
+            training.learner.advance(0.5)
