@@ -63,6 +63,39 @@ def test_another_test_part_changes_no_setting_weight_or_recommendation(cli, case
     assert scores[1] > 2 * scores[0]
 
 
+def two_pods(later):
+    """Pod b goes blank on row 4. In the test part it may come back, and pod c may appear."""
+    return "time_s,a,b,c\n" + "".join(
+        f"{100 * n},{10 + n},{5 if n < 4 or (later and n > 8) else ''},{9 if later and n > 7 else ''}\n"
+        for n in range(10)
+    )
+
+
+def counter_with_an_outage(later):
+    return "time_s,total\n" + "".join(f"{100 * n},{300 * n + 5000 * later * (n > 7)}\n" for n in (*range(6), 8, 9, 10))
+
+
+def finer_rows(later):
+    return "time_s,load\n" + "".join(f"{50 * n},{100 + 900 * later * (n >= 14)}\n" for n in range(20))
+
+
+@pytest.mark.parametrize(
+    ("write", "settings", "fit_rates"),
+    [
+        (two_pods, ["values=rate", "gaps=interpolate", "series='*'"], [15, 16, 17, 18, 14, 15, 16]),
+        (counter_with_an_outage, ["values=counter"], [3] * 7),
+        (finer_rows, ["values=count", "bin_s=200"], [2] * 7),
+        (finer_rows, ["values=rate", "bin_s=200"], [100] * 7),
+    ],
+)
+@pytest.mark.parametrize("later", [False, True])
+def test_the_fit_load_comes_from_fit_rows_alone(cli, write, settings, fit_rates, later):
+    Path("load.csv").write_text(write(later))
+    settings = [f"workload.{each}" for each in ("path=load.csv", "duration_s=1", *settings)]
+    line = problem("env=inference", "env.step_s=100", *settings).spec.timeline
+    assert line.profile[: line.fit_steps] * line.mean_rate / 100 == pytest.approx(fit_rates)
+
+
 def test_on_a_classic_trace_all_rules_share_one_sample_from_across_the_fit_part():
     built = problem("env=easy", "workload=daily", "workload.days=1")
     assert built.search is built.fit

@@ -51,4 +51,4 @@ def _shared_start_s(run: str, signature: str, problem: Problem) -> float:
 def _arrivals_until(trace: Trace, time_s: float) -> float:
     if trace.requests is not None:
         return float(np.searchsorted(trace.requests.times, time_s - 1e-9))
-    return float(trace.bins.held_until(time_s).counts_between(np.array([0, time_s]))[0])
+    return float(trace.bins.counts_between(np.array([0, time_s]))[0])

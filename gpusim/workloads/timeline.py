@@ -1,6 +1,6 @@
 """A workload cut into steps, and split by time into a fit part and a test part.
 
-Nothing in the fit part depends on what the test part holds.
+Nothing in a trace's fit part depends on the rows of its test part. A shape is scaled to its mean over the whole span.
 """
 
 import math
@@ -37,6 +37,7 @@ class Timeline:
     fit_steps: int
     mean_rate: float | None = None  # a trace's arrivals a step in its fit part; None: env.job_arrival_rate
     log: RequestLog | None = None
+    read_rate: float | None = None  # `mean_rate` as the whole file gives it, where later rows may bear on that
 
     def part(self, name: str) -> range:
         steps = len(self.profile)
@@ -45,7 +46,7 @@ class Timeline:
     @property
     def signature(self) -> str:
         """Checkpoints store this, to notice a trace that has changed."""
-        return f"{len(self.profile)} steps at {self.mean_rate or 0:.9g}"
+        return f"{len(self.profile)} steps at {self.read_rate or self.mean_rate or 0:.9g}"
 
 
 def build_timeline(workload: Workload, env: EnvSettings) -> Timeline:
@@ -72,11 +73,13 @@ def count_fit_steps(steps: int, test_days: float | None, step_s: float) -> int:
 def _from_bins(bins: Bins, settings: WorkloadSettings, step_s: float) -> Timeline:
     steps = _steps_in(bins.span_s, step_s)
     fit_steps = count_fit_steps(steps, settings.test_days, step_s)
-    if fit_steps < steps:
-        bins = bins.held_until(fit_steps * step_s)
-    rates = bins.counts_between(np.arange(steps + 1) * step_s) * settings.scale
+    edges = np.arange(steps + 1) * step_s
+    rates = bins.counts_between(edges) * settings.scale
+    read_rate = _mean_rate(rates, fit_steps)
+    if fit_steps < steps and bins.known_before and (known := bins.known_before(fit_steps * step_s)):
+        rates[:fit_steps] = known.counts_between(edges[: fit_steps + 1]) * settings.scale
     mean = _mean_rate(rates, fit_steps)
-    return Timeline(rates / mean, fit_steps, mean)
+    return Timeline(rates / mean, fit_steps, mean, read_rate=read_rate)
 
 
 def _from_requests(requests: Requests, settings: WorkloadSettings, env: EnvSettings) -> Timeline:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -56,7 +57,8 @@ class Bins:
 
     edges: np.ndarray  # [bins + 1] seconds, from 0
     counts: np.ndarray  # [bins] arrivals
-    interpolated: tuple[tuple[float, float], ...] = ()  # (start, length) of each gap that was filled from both ends
+    # Where an interval draws on a later row, as an interpolated gap does: the bins from the rows before a given time.
+    known_before: "Callable[[float], Bins | None] | None" = dataclasses.field(default=None, repr=False)
 
     @property
     def span_s(self) -> float:
@@ -70,14 +72,11 @@ class Bins:
         return np.diff(np.interp(edges, self.edges, np.append(0, self.counts.cumsum()))).clip(0)
 
     def held_until(self, time_s: float) -> "Bins":
-        """Where an interpolated gap reaches `time_s`, hold the last known rate until then, and borrow no later one."""
-        starts = [start for start, length in self.interpolated if start < time_s <= start + length + 1e-6]
-        if not starts:
+        """With the last interval's rate continued up to `time_s`."""
+        if time_s <= self.span_s + 1e-6:
             return self
-        first, end = np.searchsorted(self.edges, [min(starts) - 1e-6, time_s - 1e-6])
-        widths, counts = np.diff(self.edges), self.counts.copy()
-        counts[first:end] = widths[first:end] * (counts[first - 1] / widths[first - 1] if first else 0.0)
-        return dataclasses.replace(self, counts=counts)
+        rate = self.counts[-1] / (self.edges[-1] - self.edges[-2])
+        return Bins(np.append(self.edges, time_s), np.append(self.counts, rate * (time_s - self.span_s)))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """From samples of counts, rates or counters to arrivals per interval."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +26,17 @@ class Series(NamedTuple):
         return Series(self.title, self.times[keep], self.values[keep], self.rows[keep])
 
 
+class _Sampling(NamedTuple):
+    kind: str  # count or rate
+    width: float  # of an interval, in seconds
+    rule: str  # for gaps
+    is_alone: bool  # the only series
+    settings: WorkloadSettings
+
+
+BinsBefore = Callable[[Series, float], Bins | None]  # from the rows before a time, if they give any
+
+
 def sum_series(
     series: list[Series], kind: str, every_times: list[np.ndarray], settings: WorkloadSettings, findings: Findings
 ) -> Bins:
@@ -46,15 +59,57 @@ def sum_series(
         parts = [part for each in series if (part := _from_counter(each, findings))]
         if not parts:
             raise GpusimError("a counter needs two samples; export a longer range")
+        bins_before: BinsBefore | None = _counter_before
     else:
         width = settings.bin_s or _interval(every_times)
         findings.detected |= {"bin_s": width, "gaps": rule}
-        parts = [_from_samples(each, kind, width, rule, len(series) == 1, settings, findings) for each in series]
+        sampling = _Sampling(kind, width, rule, len(series) == 1, settings)
+        parts = [_from_samples(each, sampling, findings) for each in series]
+        bins_before = partial(_samples_before, sampling) if rule == "interpolate" or settings.bin_s else None
+    total = _sum(parts)
+    origin, fills_gaps = float(total.edges[0]), rule == "interpolate" or kind == "counter"
+    known_before = bins_before and partial(_known_before, series, bins_before, fills_gaps, origin)
+    return Bins(total.edges - origin, total.counts, known_before)
+
+
+def _sum(parts: list[Bins]) -> Bins:
+    if len(parts) == 1:
+        return parts[0]
     edges = np.unique(np.concatenate([part.edges for part in parts]).round(6))
-    total = parts[0] if len(parts) == 1 else Bins(edges, sum(part.counts_between(edges) for part in parts))  # type: ignore[arg-type]
-    gaps = findings.gaps if rule == "interpolate" and kind != "counter" else []
-    interpolated = tuple((start - total.edges[0], length) for start, length in gaps)
-    return Bins(total.edges - total.edges[0], total.counts, interpolated)
+    return Bins(edges, sum(part.counts_between(edges) for part in parts))  # type: ignore[arg-type]
+
+
+def _known_before(
+    series: list[Series], bins_before: BinsBefore, fills_gaps: bool, origin: float, time_s: float
+) -> Bins | None:
+    """Series that were still reporting hold their last rate up to `time_s`. Others, such as old pods, have ended."""
+    end = origin + time_s
+    parts = [part for each in series if (part := bins_before(each, end))]
+    if not parts:
+        return None
+    latest = max(part.span_s for part in parts)
+    for index, part in enumerate(parts):
+        width = float(np.median(np.diff(part.edges)))
+        if fills_gaps and part.span_s > latest - 1.5 * width:
+            parts[index] = part.held_until(end)
+    total = _sum(parts)
+    return Bins(total.edges - origin, total.counts)
+
+
+def _counter_before(series: Series, end: float) -> Bins | None:
+    return _from_counter(series.where(series.times <= end + 1e-6), Findings())
+
+
+def _samples_before(sampling: _Sampling, series: Series, end: float) -> Bins | None:
+    is_known = ~np.isnan(series.values) & ((series.values != 0) | (not sampling.settings.zeros_are_gaps))
+    known = np.flatnonzero(is_known & (series.times < end - 1e-6))
+    if not len(known):
+        return None
+    rows = series.where(np.arange(known[-1] + 1))
+    bins = _from_samples(rows, sampling, Findings())
+    if sampling.kind == "count" and np.median(np.diff(np.unique(rows.times), append=np.inf)) < 0.75 * sampling.width:
+        bins.edges[-1] = min(bins.edges[-1], end)  # the last bin has pooled only its rows up to here
+    return bins
 
 
 def _without_repeats(series: list[Series], findings: Findings) -> list[Series]:
@@ -92,10 +147,9 @@ def _interval(every_times: list[np.ndarray]) -> float:
     return round(width, 6)
 
 
-def _from_samples(
-    series: Series, kind: str, width: float, rule: str, is_alone: bool, settings: WorkloadSettings, findings: Findings
-) -> Bins:
+def _from_samples(series: Series, sampling: _Sampling, findings: Findings) -> Bins:
     """Each sample opens an interval. The last has full width."""
+    kind, width, rule, is_alone, settings = sampling
     times, values = series.times, series.values
     if settings.bin_s is not None:
         if times[-1] / width > MAX_BINS:
