@@ -1,6 +1,7 @@
 """Check and time gpusim on this machine's GPU in under ten minutes, and write one JSON file to send in.
 
-Each part runs in a process of its own, with a time limit, so that one failure does not stop the others.
+Each part runs in a process of its own, with a time limit, so that one failure does not stop the others. The
+benchmarks run alone, and then the rest side by side.
 """
 
 import argparse
@@ -11,39 +12,50 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parents[1]
-BUDGET_S = 570.0
+BUDGET_S, BENCHMARK_S = 570.0, 110.0
 SIZES = (4096, 65_536, 2**20, 2**22)
-# The tests that need nothing beyond pytest, and that say most about a device.
-TESTS = ("test_no_host_sync.py", "autoscalers/test_controllers.py", "runtime/test_scan.py", "sim/test_arrivals.py")
+# The files with CUDA tests that need only pytest and hypothesis. A rehearsal on the CPU takes the first few.
+TESTS = ["runtime/test_scan.py", "autoscalers/test_controllers.py", "autoscalers/test_worked_cases.py"]
+TESTS += ["sim/test_classic.py", "test_buffer.py", "test_no_host_sync.py", "workloads/test_poisson_table.py"]
+TESTS += ["evaluation/test_evaluator.py", "agents/test_learners.py", "agents/test_bptt.py", "test_optimum.py"]
+REHEARSED_TESTS = 5
+Parts = dict[str, list[str]]  # by name: the arguments to Python
 
 
-def commands(device: str, out: Path) -> dict[str, tuple[float, list[str]]]:
-    """By name: the most seconds that a part may take, and its arguments to Python."""
-    gpusim, here = ["-m", "gpusim"], f"device={device}"
-    tests = [f"tests/{name}" for name in TESTS] + ["-k", device.partition(":")[0], "-q", "-p", "no:cacheprovider"]
+def timed_parts(device: str) -> Parts:
+    measure = ["-m", "benchmarks.gpu_check", f"--device={device}", "--measure"]
+    return {f"{name} benchmark": [*measure, name] for name in ("step", "scan", "training")}
+
+
+def untimed_parts(device: str, out: Path) -> Parts:
+    gpusim, here, kind = ["-m", "gpusim"], f"device={device}", device.partition(":")[0]
     train = ["env=hard", "train.total_steps=100_000", "train.log_lines=1", "eval.episodes=2048", "compile=false"]
     tune = ["workload.days=3", "policies=[hpa]", "tune.candidates=512", "slo.p95_wait_s=5", "compile=true"]
-    measure = ["-m", "benchmarks.gpu_check", f"--device={device}", "--measure"]
-    return {
-        "doctor": (90, [*gpusim, "doctor", here]),
-        "step": (120, [*measure, "step"]),
-        "scan": (90, [*measure, "scan"]),
-        "training": (150, [*measure, "training"]),
-        "train command": (60, [*gpusim, "train", here, *train, f"out={out / 'train'}"]),
-        "tune command": (120, [*gpusim, "tune", here, *tune, f"out={out / 'tune'}"]),
-        "tests": (240, ["-m", "pytest", *tests]),
+    parts = {
+        "doctor": [*gpusim, "doctor", here],
+        "train": [*gpusim, "train", here, *train, f"out={out / 'train'}"],
+        "tune": [*gpusim, "tune", here, *tune, f"out={out / 'tune'}"],
     }
+    for name in TESTS if kind == "cuda" else TESTS[:REHEARSED_TESTS]:
+        parts[f"tests/{name}"] = ["-m", "pytest", f"tests/{name}", "-k", kind, "-q", "-p", "no:cacheprovider"]
+    return parts
 
 
 def run_part(arguments: list[str], limit_s: float) -> dict[str, Any]:
     started, pipe = time.monotonic(), subprocess.PIPE
     command = [sys.executable, "-u", *arguments]
-    with subprocess.Popen(command, cwd=ROOT, stdout=pipe, stderr=subprocess.STDOUT, start_new_session=True) as child:
+    env = os.environ | ({} if "--measure" in arguments else {"OMP_NUM_THREADS": "1"})
+    env["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # or JAX takes three quarters of the GPU's memory
+    with subprocess.Popen(
+        command, cwd=ROOT, env=env, stdout=pipe, stderr=subprocess.STDOUT, start_new_session=True
+    ) as child:
         try:
             output, status = child.communicate(timeout=limit_s)[0], "passed" if child.returncode == 0 else "failed"
         except subprocess.TimeoutExpired:
@@ -91,15 +103,21 @@ def main() -> int:
         measure(options.measure, options.device)
         return 0
 
-    deadline, parts = time.monotonic() + BUDGET_S, dict[str, Any]()
+    deadline, parts, lock = time.monotonic() + BUDGET_S, dict[str, Any](), threading.Lock()
     report = {"version": 1, "device": options.device, "python": platform.python_version(), "parts": parts}
-    with tempfile.TemporaryDirectory() as scratch:
-        planned = commands(options.device, Path(scratch))
-        for index, (name, (limit_s, arguments)) in enumerate(planned.items()):
-            left_s = deadline - time.monotonic() - 30 * (len(planned) - index - 1)  # every later part gets a turn
-            parts[name] = run_part(arguments, min(limit_s, left_s))
-            print(f"{name}: {parts[name]['status']} in {parts[name]['seconds']:.0f} s", flush=True)
+
+    def run(name: str, arguments: list[str], limit_s: float) -> None:
+        part = run_part(arguments, max(1.0, min(limit_s, deadline - time.monotonic())))
+        with lock:
+            parts[name] = part
+            print(f"{name}: {part['status']} in {part['seconds']:.0f} s", flush=True)
             options.out.write_text(json.dumps(report, indent=2) + "\n")
+
+    for name, arguments in timed_parts(options.device).items():
+        run(name, arguments, BENCHMARK_S)
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:
+        untimed = untimed_parts(options.device, Path(scratch))
+        list(pool.map(lambda name: run(name, untimed[name], BUDGET_S), untimed))
     print(f"Wrote {options.out}")
     return int(any(part["status"] != "passed" for part in parts.values()))
 

@@ -9,7 +9,18 @@ import statistics
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from gpusim.config import compose
+from gpusim.evaluation.problem import build_problem
+from gpusim.evaluation.rollout import RETURNS, rollout
+from gpusim.evaluation.scenario import Scenario
+from gpusim.optimum.exact import solve
+from gpusim.policy.codec import Codec
 
 PRESETS = ("easy", "medium", "hard")
 
@@ -33,9 +44,22 @@ def share_of_optimum(options: argparse.Namespace, agent: str, preset: str, seed:
     return share
 
 
+def best_constant(preset: str) -> float:
+    """The share of the optimum that one action earns in every state, chosen on other episodes than it is scored on."""
+    problem = build_problem(compose([f"env={preset}", "device=cpu"]))
+    codec, actions = Codec.of(problem.spec), torch.linspace(-1, 1, 41)
+
+    def returns(scenario: Scenario, tried: Tensor) -> Tensor:
+        policy = partial(codec.decode, actions=tried[:, None, None])
+        return rollout(scenario, policy, RETURNS, len(tried)).totals["return"].mean(1)
+
+    best = actions[returns(problem.fit, actions).argmax()]
+    return float(returns(problem.scored, best[None])) / solve(problem.spec, problem.runtime.device).value
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--agents", nargs="+", default=["dqn", "td3", "sac", "ppo"])
+    parser.add_argument("--agents", nargs="*", default=["dqn", "td3", "sac", "ppo"])
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=120)
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time; they divide the cores between them")
@@ -53,6 +77,7 @@ def main() -> None:
         by_preset = [[shares[agent, preset, seed] for seed in range(options.seeds)] for preset in PRESETS]
         cells = [f"{statistics.median(each):.1%} ({min(each):.1%} to {max(each):.1%})" for each in by_preset]
         print(f"| `{agent}` | {' | '.join(cells)} |")
+    print(f"| The best constant action | {' | '.join(f'{best_constant(preset):.1%}' for preset in PRESETS)} |")
 
 
 if __name__ == "__main__":

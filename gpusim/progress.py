@@ -33,7 +33,7 @@ class Progress:
             self._bar.set_postfix_str(self.note, refresh=False)
             self._bar.update(self.done - self._bar.n)
         elif now - self._last_line >= LINE_EVERY_S and self._first < self.done < 1:
-            left = tqdm.format_interval((now - self._started) * (1 - self.done) / (self.done - self._first))
+            left = tqdm.format_interval(round((now - self._started) * (1 - self.done) / (self.done - self._first)))
             note = f"; {self.note}" if self.note else ""
             print(f"{self.label}: {self.done:.0%} done, about {left} left{note}", file=sys.stderr, flush=True)
             self._last_line = now

@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from gpusim import runtime
 from gpusim.cli import main
 
 settings.register_profile(
@@ -27,6 +28,11 @@ def pytest_runtest_setup(item):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def fresh_warnings():
+    runtime._warn_once.cache_clear()
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import torch
 
 from gpusim.evaluation.scores import score
 from tests.event_simulation import simulate
-from tests.helpers import problem
+from tests.helpers import problem, static
 
 # span, mean arrivals a second, mean duration, slots, cold start, how often the size changes
 CASES = {"inference": (3600, 6.0, 6.0, 8, 60, 60), "batch": (4 * 86_400, 0.004, 5400.0, 1, 600, 1800)}
@@ -48,3 +48,14 @@ def both_simulations(kind, step_s, folder, seed=0):
     schedule = torch.as_tensor(sizes)
     figures = score(built.scored, lambda obs: schedule[obs["time_step"]] - obs["active_gpus"]).figures
     return figures, *simulate(kind, list(zip(*jobs, strict=True)), sizes, step_s, cold_start, slots)
+
+
+def both_simulations_of_short_waits(folder, hours=6, seed=0):
+    """A stable queue at 92% load: 9 lognormal requests a second, of 6.57 s on average, on 2 GPUs of 32 slots."""
+    rng, count = np.random.default_rng(seed), 9 * 3600 * hours
+    times, durations = rng.exponential(1 / 9, count).cumsum(), rng.lognormal(-0.245, 0.7, count) * 6.57
+    jobs = ((times - times[0]).round(4), durations.round(4), np.ones(count, int))
+    path = write_jobs(folder / "jobs.csv", jobs)
+    built = problem("env=inference", f"workload.path={path}", "env.slots_per_gpu=32", "env.initial_gpus=2", "split=all")
+    figures = score(built.scored, static(2)).figures
+    return figures, *simulate("inference", list(zip(*jobs, strict=True)), [2] * built.scored.steps, 15, 180, 32)

@@ -70,6 +70,7 @@ def test_train_returns_its_policy_and_curve_and_writes_only_when_asked(cli):
 
 def test_a_run_on_a_python_workload_does_not_resume_without_it(cli):
     gpusim.train("easy", [*TRAIN, "workload.days=0.01"], workload=np.sqrt, out="run")
+    assert cli("export", "run=run", "out=first.onnx").code == 0
     assert "Python function" in cli("train", "resume=run").err
     more = gpusim.train(overrides=["resume=run", "train.total_steps=640"], workload=np.sqrt)
     assert more.summary["steps"] == 640

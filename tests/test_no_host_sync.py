@@ -10,6 +10,8 @@ from torch.utils._pytree import tree_leaves
 
 from gpusim.agents.learner import Task
 from gpusim.autoscalers.catalogue import build
+from gpusim.evaluation.rollout import EVERYTHING, _first_carry, _scan_for, _Tally
+from gpusim.runtime.scan import GRAPH_STEPS
 from gpusim.training.learners import build_learner
 from tests.autoscalers.random_settings import SYSTEMS, random_settings
 from tests.helpers import problem
@@ -76,6 +78,39 @@ def test_autoscalers_stay_on_the_device(system):
         for _ in range(2):
             obs, *_ = env.step(policy(obs))
     assert obs["active_gpus"].is_meta
+
+
+def scan_piece(device, system, *overrides):
+    """-> a function that scans a piece of the load for a batch of candidates, and tallies what it recorded."""
+    small = ("env=inference", "workload.days=0.1", "slo.p95_wait_s=20", "eval.draws=2")
+    scenario, rng = problem(f"device={device}", *small, *overrides).scored, random.Random(0)
+    policy = build([random_settings(system, rng) for _ in range(8)], scenario.params, scenario.runtime.device)
+    scan, carry = _scan_for(scenario, policy, EVERYTHING), _first_carry(scenario, policy, EVERYTHING, (8, 2))
+    scan.expect(10**6, 1.0)
+    arrivals = scenario.arrivals.at(slice(4 if device == "meta" else 2 * GRAPH_STEPS + 1))
+    return lambda: _Tally(scenario, EVERYTHING, carry.running).add(
+        scan(carry, (policy.settings, {}), arrivals, (8, 2))[1]
+    )
+
+
+@pytest.mark.parametrize(("system", "env"), [*((system, "inference") for system in SYSTEMS), ("hpa", "batch")])
+def test_the_scan_and_its_tallies_stay_on_the_device(system, env):
+    run = scan_piece("meta", system, f"env={env}")
+    with NoTensorsFromTheHost(), OnlyOnDevice():
+        run()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_scan_never_synchronises_on_cuda(compiled):
+    run = scan_piece("cuda", "hpa", f"compile={compiled}")
+    for _ in range(3):  # compiling and capturing may synchronise
+        run()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        run()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.mark.parametrize(

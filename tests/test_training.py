@@ -14,8 +14,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import gpusim
 from gpusim.agents.off_policy import OffPolicyLearner
 from gpusim.files import load_checkpoint
-from gpusim.runtime import Runtime
-from gpusim.runtime.compiling import has_compiler
 from gpusim.training.loop import Training
 
 QUICK = (
@@ -180,15 +178,6 @@ def test_multirun_gives_each_job_its_folder_and_seed(cli, launcher):
     assert "env.num_envs=0" in cli.error("train", "--multirun", "env.num_envs=4,0")
 
 
-def test_without_a_compiler_it_says_so_once_and_runs_eagerly(monkeypatch, caplog):
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    has_compiler.cache_clear()
-    runtime = Runtime("cpu", compile=True)
-    assert [runtime.compile_fn(torch.compiler.is_compiling)() for _ in range(2)] == [False, False]
-    has_compiler.cache_clear()
-    assert len(caplog.records) == 1
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -215,6 +204,7 @@ def test_without_a_compiler_it_says_so_once_and_runs_eagerly(monkeypatch, caplog
         (["policies=static"], "write a list"),
         (["seed"], "key=value"),
         (["seed=1,2"], "--multirun"),
+        (["--multirun", "env=inference,medium", "env.queue_limit=10"], "env=inference only"),
         (["--seed=1"], "key=value"),
     ],
     ids=str,

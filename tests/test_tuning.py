@@ -3,11 +3,13 @@ import math
 from html.parser import HTMLParser
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from gpusim.autoscalers.catalogue import build
+from gpusim.autoscalers.catalogue import build, resolve
 from gpusim.evaluation.scores import score
 from gpusim.settings.rules import PredictiveSettings, StaticSettings
+from gpusim.tuning import trials
 from gpusim.tuning.search import tune
 from tests.autoscalers.test_manifests import HPA
 from tests.helpers import problem
@@ -136,3 +138,24 @@ def test_reports_are_self_contained_and_keep_names_as_text(cli):
     page = Page("run/report.html")
     assert summary["verdict"][0] in page.text
     assert any("\\u0026lt;img" in text for text in page.text)  # chart labels are escaped for Plotly as well
+
+
+@pytest.mark.parametrize(("objective", "count"), [("null", 400), (5, 400), ("null", 257)])
+def test_dropping_hopeless_candidates_keeps_the_winner(objective, count, monkeypatch):
+    """Of 257 candidates, only the second round is large enough to be screened."""
+    load = ("env=inference", "workload=bursts", "workload.days=3.5", "env.step_s=60", f"tune.candidates={count}")
+    built = problem(*load, f"slo.p95_wait_s={objective}", "compile=true")
+    base, run, sizes = resolve(PredictiveSettings(), built.spec.params), trials.rollout, []
+
+    def counted(scenario, policy, wanted, candidates, advance):
+        sizes.append(candidates * (scenario is built.fit))
+        return run(scenario, policy, wanted, candidates, advance)
+
+    monkeypatch.setattr(trials, "rollout", counted)
+    screened, work = tune(built, base), sum(sizes)
+    monkeypatch.setattr(trials, "LEADERS", 1000)
+    whole = tune(built, base)
+    assert (screened.rule, screened.fit, screened.tried) == (whole.rule, whole.fit, count)
+    assert work < 0.9 * (sum(sizes) - work)  # of the candidates that ran on every window
+    costs, waits = np.array(screened.frontier).T
+    assert (np.diff(costs) > 0).all() and (np.diff(waits) < 0).all()

@@ -34,6 +34,7 @@ class KpaBatch(NamedTuple):
     may_reach_zero: Tensor  # bool
     zero_delay_s: Tensor
     step_s: Tensor
+    million: Tensor  # Knative rounds its averages to six decimals
 
 
 class KpaMemory(NamedTuple):
@@ -70,10 +71,12 @@ class Kpa(Controller):
     ) -> tuple[Tensor, KpaMemory]:
         value = choose(settings.signal, lambda name: self.signal(obs, name, settings.step_s))
         memory = KpaMemory(push(memory.sums, value, torch.add), *memory[1:])
-        stable, panic = (
-            mean_over(memory.sums, torch.minimum(window_s, now + self.step_s) / settings.step_s).round(decimals=6)
-            for window_s in (settings.window_s, settings.panic_window_s)
-        )
+
+        def average(window_s: Tensor) -> Tensor:
+            mean = mean_over(memory.sums, torch.minimum(window_s, now + self.step_s) / settings.step_s)
+            return (mean * settings.million).round() / settings.million
+
+        stable, panic = average(settings.window_s), average(settings.panic_window_s)
         wanted, ticked = recommend(settings, memory, now, ready, stable, panic)
         result, ticked = _scale_to_zero(settings, ticked, now, requested, ready, wanted)
         if self.step_s >= self.loop_s:
@@ -147,6 +150,7 @@ def build(batch: BatchedSettings[KpaSettings], params: Params) -> RulePolicy:
             lambda each: max(each.scale_to_zero_grace_period, each.scale_to_zero_pod_retention_period)
         ),
         step_s=batch.divisor(params.step_s),
+        million=batch.divisor(1e6),
     )
     signal_rows = batch.largest(lambda each: max(1, max(each.window, panic_window_s(each)) / params.step_s)) + 1
     return RulePolicy(Kpa(params.step_s, params.service.slots, signal_rows, batch.largest(down_delay) + 1), settings)

@@ -62,6 +62,10 @@ def _sweep(command: str, overrides: list[str], config_dir: str | None) -> None:
     if any(job.resume for job in jobs) or len({job.out for job in jobs}) > 1:
         raise GpusimError("a sweep takes one out= and no resume=; each job gets a numbered folder under out")
     check_is_free(jobs[0])
+    from gpusim.sim.services import check_env  # torch is slow to import
+
+    for job in jobs:
+        check_env(job.env)
     task = functools.update_wrapper(functools.partial(_sweep_job, command, config_dir), _sweep_job)
     callers, extra = sys.argv, [] if config_dir is None else ["--config-dir", config_dir]
     sys.argv = ["gpusim", "--multirun", *extra, *overrides]

@@ -12,7 +12,7 @@ from gpusim.runtime import Runtime, derive_seed
 from gpusim.settings.run import RunSettings
 from gpusim.sim.env import ClusterEnv
 from gpusim.sim.scoring import SpanScoring
-from gpusim.sim.services import build_spec
+from gpusim.sim.services import build_spec, check_env
 from gpusim.sim.spec import EnvSpec
 from gpusim.workloads.workload import OwnWorkload, Workload
 
@@ -23,6 +23,7 @@ MOST_WINDOWS, SHORTEST_WINDOW_S = 16, 6 * 3600
 def build_problem(settings: RunSettings, workload: Workload | OwnWorkload = None) -> "Problem":
     """`workload` is one that is already open, or the caller's own, in place of what the settings name."""
     runtime = Runtime(settings.device, settings.compile)
+    check_env(settings.env)
     if not isinstance(workload, Workload):
         workload = Workload.open(settings.workload, workload)
     spec = build_spec(settings.env, dataclasses.replace(workload, settings=settings.workload), runtime.device)

@@ -85,7 +85,7 @@ def rollout(
         carry, record = scan(carry, constants, arrivals, batch)
         tally.add(record)
         advance(len(arrivals.jobs) / scenario.steps)
-        if scenario.per == "episode" and not carry.running.any():
+        if scenario.has_ended(carry.running):
             break
 
     totals = dict(carry.totals)
@@ -125,7 +125,7 @@ def _first_carry(scenario: Scenario, policy: RulePolicy, wanted: Wanted, batch: 
     if not policy.reads_features:
         state = with_averages(state, None)
     memory = policy.rule.init(policy.settings, see(policy.rule, scenario.params, state))
-    names = ["return", "bad_actions", *["busy_slots"] * (wanted.totals or scenario.per == "span")]
+    names = ["return", "bad_actions", *["busy_slots"] * (wanted.totals or scenario.charges_unserved)]
     names += [*SUMMED_TOTALS, *FINAL_TOTALS] * wanted.totals
     totals = {name: torch.zeros_like(state.total_reward) for name in names}
     return Carry(state, memory, torch.ones_like(state.total_reward), totals)

@@ -20,6 +20,7 @@ from gpusim.sim.scoring import UNSERVED_PRICE_FACTOR, SpanScoring
 from gpusim.sim.spec import EnvSpec
 from gpusim.workloads.demand import Arrivals, Cursor, EpisodeStart, next_positions
 
+MONTH_S = 30 * 86_400
 BLOCK_ELEMENTS = 2**20
 BLOCK_STEPS = 512
 UNROLLED_STEPS = 10  # divides the length of every preset; 25 compiles to slower code
@@ -41,8 +42,9 @@ class Scenario:
     parallel_windows: bool = False  # the draws are consecutive windows of one span, so their totals add up
     scans: dict[object, Scan] = dataclasses.field(default_factory=dict)  # compiled code, kept for the next policy
 
-    per: ClassVar[Literal["episode", "span"]] = "episode"
+    per: ClassVar[Literal["episode", "span"]] = "episode"  # what a report says that figures are per
     unroll: ClassVar[int] = UNROLLED_STEPS
+    charges_unserved: ClassVar[bool] = False
 
     @cached_property
     def params(self) -> Params:
@@ -73,6 +75,21 @@ class Scenario:
         """How many steps to scan at a time. After each piece, a rollout checks whether every episode has ended."""
         return 2 * self.unroll
 
+    def has_ended(self, running: Tensor) -> bool:
+        return not running.any()
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether one draw has no sampling error."""
+        return False
+
+    def per_30_days(self, total: Tensor) -> Tensor | None:
+        return None
+
+    def stayed_up(self, out_of_budget_share: Tensor) -> Tensor:
+        """A spent budget merely ends an episode."""
+        return torch.ones_like(out_of_budget_share, dtype=torch.bool)
+
     def times_s(self, steps: int) -> np.ndarray:
         """When each of the first draw's scored steps starts, counted from the start of the timeline."""
         if self.origins is None:
@@ -102,6 +119,7 @@ class Span(Scenario):
 
     per = "span"
     unroll = 1
+    charges_unserved = True
 
     @property
     def scoring(self) -> SpanScoring:
@@ -125,6 +143,21 @@ class Span(Scenario):
 
     def piece_steps(self, clusters: int) -> int:
         return min(BLOCK_STEPS, max(32, 2 * BLOCK_ELEMENTS // clusters))
+
+    def has_ended(self, running: Tensor) -> bool:
+        return False
+
+    @property
+    def is_exact(self) -> bool:
+        return not self.spec.demand.is_random
+
+    def per_30_days(self, total: Tensor) -> Tensor:
+        windows = self.draws if self.parallel_windows else 1
+        return total * (MONTH_S / (self.steps * windows * self.params.step_s))
+
+    def stayed_up(self, out_of_budget_share: Tensor) -> Tensor:
+        """A fleet that runs out of money has stopped serving, whatever its waits so far."""
+        return out_of_budget_share <= 0
 
     def peak_slots(self) -> float:
         return float(self.offered_work.max())

@@ -18,7 +18,6 @@ from gpusim.policy.rule import as_rule, stack
 from gpusim.progress import Advance, ignore, part_of
 from gpusim.sim.params import HOUR_S
 
-MONTH_S = 30 * 86_400
 STACKED_CLUSTERS = 1024  # up to here an eager step's cost is nearly all overhead, which policies can share
 
 
@@ -36,7 +35,7 @@ def score(scenario: Scenario, policy: Policy) -> Score:
 def score_all(scenario: Scenario, policies: Sequence[tuple[Policy, int]], advance: Advance = ignore) -> list[Score]:
     """Each policy comes with the number of settings it holds, and gets that many scores, with timelines."""
     rules, runtime = [(as_rule(policy), rows) for policy, rows in policies], scenario.runtime
-    eager_s = scenario.steps * eager_step_s(scenario, scenario.draws)
+    eager_s = (scenario.warm_up + scenario.steps) * eager_step_s(scenario, scenario.draws)
     compiles = runtime.compile_pays(eager_s, runtime.has_native_kernels)
     # Pure rules that will be compiled run one by one. Small batches of the others share the overhead of each step.
     stacked = [index for index, (policy, _) in enumerate(rules) if not (compiles and policy.rule.is_pure)]
@@ -68,14 +67,14 @@ def scores_of(scenario: Scenario, result: Rollout) -> list[Score]:
 
 def figures_of(scenario: Scenario, result: Rollout) -> dict[str, np.ndarray | None]:
     """Each [candidates]; None where a figure does not apply. Waits are there if the rollout tallied them."""
-    params, waits, is_span = scenario.params, result.waits, scenario.per == "span"
+    params, waits = scenario.params, result.waits
     windows = scenario.draws if scenario.parallel_windows else 1
     mean = {name: torch.atleast_2d(total).mean(1) * windows for name, total in result.totals.items()}
     figures: dict[str, Tensor | None] = {
         "return_mean": mean["return"],
         "gpu_hours": mean["billed_gpus"] * (params.step_s / HOUR_S),
         "cost": mean["cost"],
-        "cost_per_30_days": mean["cost"] * (MONTH_S / (scenario.steps * windows * params.step_s)) if is_span else None,
+        "cost_per_30_days": scenario.per_30_days(mean["cost"]),
         "unserved_cost": mean.get("unserved_cost"),
         "utilisation": mean["busy_slots"] / (mean["billed_gpus"] * params.service.slots).clamp_min(1e-300),
     }
@@ -92,9 +91,7 @@ def figures_of(scenario: Scenario, result: Rollout) -> dict[str, np.ndarray | No
         "meets_objective": None,
     }
     if result.late:
-        # A spent budget merely ends an episode. A fleet that runs out has stopped serving, whatever its waits so far.
-        stayed_up = mean["out_of_budget"] <= (0 if is_span else math.inf)
-        figures["meets_objective"] = stayed_up & (overshoot(scenario, result) <= 0)
+        figures["meets_objective"] = scenario.stayed_up(mean["out_of_budget"]) & (overshoot(scenario, result) <= 0)
     return {name: None if values is None else values.cpu().numpy() for name, values in figures.items()}
 
 
@@ -114,7 +111,7 @@ def half_width(samples: np.ndarray, scenario: Scenario) -> float | None:
     if scenario.parallel_windows:
         return None
     if len(samples) == 1:
-        return None if scenario.spec.demand.is_random or scenario.per == "episode" else 0.0
+        return 0.0 if scenario.is_exact else None
     return float(special.stdtrit(len(samples) - 1, 0.975) * samples.std(ddof=1) / math.sqrt(len(samples)))
 
 

@@ -4,7 +4,7 @@ import hashlib
 import re
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, Literal, TypeVar, cast
 
@@ -14,8 +14,10 @@ from gpusim.errors import GpusimError, log
 from gpusim.ranks import ALONE, Ranks
 from gpusim.runtime.compiling import compiled, graphed, missing_compiler
 from gpusim.runtime.native.kernel import native_map
+from gpusim.runtime.native.lowering import Unsupported
 
-F = TypeVar("F", bound=Callable[..., Any])
+Call = Callable[..., Any]
+F = TypeVar("F", bound=Call)
 
 # About how long compiling takes. It pays for work that would take longer than this eagerly.
 NATIVE_COMPILE_S, TORCH_COMPILE_S = 1.5, 30.0
@@ -63,52 +65,64 @@ class Runtime:
         not reading a clock, keeps the switch reproducible. `is_pure` is as in `Scan`, and every tensor must then end
         in the axis of clusters, or be one number. `check_indices=False` promises that none is out of range.
         """
-        native = is_pure and self.has_native_kernels
 
-        def through_torch() -> Callable[..., Any]:
+        def through_torch() -> Call:
             fused = compiled(function, check_indices)
             return graphed(fused, self.device) if self.device.type == "cuda" and self.ranks.size == 1 else fused
 
-        fast = self.first_that_works([*[partial(native_map, function)] * native, through_torch], function, must=True)
+        fast = self._once_it_pays(self.or_eager(through_torch, function, must=True), function, eager_s, native=False)
+        if is_pure and self.has_native_kernels:
+            kernel = self.or_eager(partial(native_map, function), function, must=True, if_unsupported=fast)
+            fast = self._once_it_pays(kernel, function, eager_s, native=True)
+        return cast(F, fast)
+
+    def or_eager(
+        self, compiler: Callable[[], Call], eager: Call, must: bool, if_unsupported: Call | None = None
+    ) -> Call:
+        """What `compiler` returns. If that fails, run eagerly with a warning; or with `must`, fail under compile=true.
+
+        `if_unsupported` takes over from a native kernel that cannot express the function.
+        """
+        current: Call | None = None
+        has_given_up = False
+
+        def call(*args: Any) -> Any:
+            nonlocal current, has_given_up
+            if has_given_up and current is not None:
+                return current(*args)
+            started = time.perf_counter() if current is None else None
+            try:
+                current = current or compiler()
+                result = current(*args)
+            except (GpusimError, MemoryError, torch.OutOfMemoryError):
+                raise
+            except Exception as error:  # compilers fail in many ways, and before the function has changed anything
+                if isinstance(error, Unsupported) and if_unsupported is not None:
+                    log.debug(f"no native kernel: {error}")
+                    current, has_given_up = if_unsupported, True
+                    return current(*args)
+                result = eager(*args)  # a fault of the function's own is raised here, as it is
+                missing = missing_compiler(self.device, native=if_unsupported is not None)
+                reason = missing or next(iter(str(error).strip().splitlines()), type(error).__name__)
+                if must and self.compile is True and not missing:
+                    raise GpusimError(f"compiling failed ({reason}); use compile=auto to run eagerly then") from error
+                _warn_once(f"running eagerly, as compiling failed: {reason}")
+                current, has_given_up = eager, True
+            if started is not None:
+                self.compile_seconds += time.perf_counter() - started
+            return result
+
+        return call
+
+    def _once_it_pays(self, fast: Call, eager: Call, eager_s: float, native: bool) -> Call:
         if self.compile != "auto" or self.expected_calls is not None:
-            return cast(F, fast if self.compile_pays((self.expected_calls or 0) * eager_s, native) else function)
+            return fast if self.compile_pays((self.expected_calls or 0) * eager_s, native) else eager
         calls = 0
 
         def call(*args: Any) -> Any:
             nonlocal calls
             calls += 1
-            return (fast if self.compile_pays(calls * eager_s, native) else function)(*args)
-
-        return cast(F, call)
-
-    def first_that_works(
-        self, compilers: Sequence[Callable[[], Callable[..., Any]]], eager: Callable[..., Any], must: bool
-    ) -> Callable[..., Any]:
-        """Try each compiler in turn, and then run eagerly with a warning. With `must`, compile=true fails instead."""
-        untried, current = list(compilers), None
-
-        def call(*args: Any) -> Any:
-            nonlocal current
-            if current is eager:
-                return eager(*args)
-            started = time.perf_counter() if current is None else None
-            try:
-                current = current or untried.pop(0)()
-                result = current(*args)
-            except (GpusimError, MemoryError, torch.OutOfMemoryError):
-                raise
-            except Exception as error:  # compilers fail in many ways, and before the function has changed anything
-                current, missing = None, missing_compiler(self.device)
-                if untried and not missing:
-                    return call(*args)
-                current, result = eager, eager(*args)  # a fault of the function's own is raised here, as it is
-                reason = missing or next(iter(str(error).strip().splitlines()), type(error).__name__)
-                if must and self.compile is True and not missing:
-                    raise GpusimError(f"compiling failed ({reason}); use compile=auto to run eagerly then") from error
-                _warn_once(f"running eagerly, as compiling failed: {reason}")
-            if started is not None:
-                self.compile_seconds += time.perf_counter() - started
-            return result
+            return (fast if self.compile_pays(calls * eager_s, native) else eager)(*args)
 
         return call
 

@@ -47,18 +47,13 @@ class Scan:
     def __init__(self, runtime: Runtime, body: Body[Any], *, is_pure: bool, unroll: int = 1) -> None:
         self.runtime, self.body, self.is_pure, self.unroll = runtime, body, is_pure, unroll
         self._compiled: Run | None = None
-        self._expected_s = 0.0
+        self._expected_s, self._runs = 0.0, 0
 
     def expect(self, steps: int, eager_s: float) -> None:
         """Announce a run of `steps`, each of about `eager_s` if run eagerly."""
-        is_first, self._expected_s = self._expected_s == 0, self._expected_s + steps * eager_s
-        native = self.is_pure and self.runtime.has_native_kernels
-        is_short = is_first and self._expected_s < SHORT_S and not native
-        if self._compiled is None and not is_short and self.runtime.compile_pays(self._expected_s, native):
-            attempts: list[Callable[[], Run]] = [self._through_torch]
-            if native:
-                attempts.insert(0, partial(native_scan, self.body))
-            self._compiled = self.runtime.first_that_works(attempts, partial(scan, self.body), must=False)
+        self._expected_s, self._runs = self._expected_s + steps * eager_s, self._runs + 1
+        if self._compiled is None and self._pays(native=self.is_pure and self.runtime.has_native_kernels):
+            self._compiled = self._compile_pure() if self.is_pure else self._compile_any()
 
     def __call__(self, carry: Carry, constants: Any, inputs: Any, batch: tuple[int, ...]) -> tuple[Carry, Any]:
         """Every tensor ends in axes that broadcast against the `batch` of clusters."""
@@ -70,13 +65,29 @@ class Scan:
         result = self._compiled(*flat, map_tensors(partial(_flatten, batch, 1), inputs))
         return map_tensors(lambda each: each.unflatten(-1, batch), result)
 
-    def _through_torch(self) -> Run:
-        eager: Run = partial(scan, self.body)
-        if not self.is_pure:
-            # The first chunk is eager, so that a body with memory of its own sets it up before it is traced.
-            calls = itertools.chain([eager], itertools.repeat(compiled(eager)))
-            return _in_chunks(lambda *arguments: next(calls)(*_contiguous(arguments)), self.unroll, eager)
+    def _pays(self, native: bool) -> bool:
+        is_short = self._runs == 1 and self._expected_s < SHORT_S and not native
+        return not is_short and self.runtime.compile_pays(self._expected_s, native)
 
+    def _compile_any(self) -> Run:
+        """The first chunk is eager, so that a body with memory of its own sets it up before it is traced."""
+        eager: Run = partial(scan, self.body)
+        fast = self.runtime.or_eager(partial(compiled, eager), eager, must=False)
+        calls = itertools.chain([eager], itertools.repeat(fast))
+        return _in_chunks(lambda *arguments: next(calls)(*_contiguous(arguments)), self.unroll, eager)
+
+    def _compile_pure(self) -> Run:
+        eager: Run = partial(scan, self.body)
+        through_torch = self.runtime.or_eager(self._through_torch, eager, must=False)
+        if not self.runtime.has_native_kernels:
+            return through_torch
+
+        def without_kernel(*arguments: Any) -> tuple[Any, Any]:
+            return (through_torch if self._pays(native=False) else eager)(*arguments)
+
+        return self.runtime.or_eager(partial(native_scan, self.body), eager, must=False, if_unsupported=without_kernel)
+
+    def _through_torch(self) -> Run:
         step = compiled(self.body)
 
         def any_batch(*arguments: Any) -> tuple[Any, Any]:
@@ -85,9 +96,11 @@ class Scan:
                 torch._dynamo.maybe_mark_dynamic(tensor, tensor.dim() - 1)
             return step(*arguments)
 
-        run = partial(scan, any_batch)
-        device = self.runtime.device
-        return _in_chunks(graphed(run, device), GRAPH_STEPS, run) if device.type == "cuda" else run
+        run: Run = partial(scan, any_batch)
+        if self.runtime.device.type != "cuda":
+            return run
+        run = graphed(run, self.runtime.device)  # a graph for each length that recurs, so a remainder gets its own
+        return _in_chunks(run, GRAPH_STEPS, run)
 
 
 def _in_chunks(whole: Run, length: int, rest: Run) -> Run:

@@ -34,7 +34,13 @@ def tree_where(mask: Tensor, chosen: T, other: T) -> T:
 
 def named_tensors(tree: Any) -> dict[str, Tensor]:
     """A flat dict for saving. Each tensor goes by its own field's name, which must be unique in the tree."""
-    return {_name(path): leaf for path, leaf in tree_flatten_with_path(tree)[0] if isinstance(leaf, Tensor)}
+    named: dict[str, Tensor] = {}
+    for path, leaf in tree_flatten_with_path(tree)[0]:
+        if isinstance(leaf, Tensor):
+            if _name(path) in named:
+                raise ValueError(f"two fields of the state are named {_name(path)}; rename one")
+            named[_name(path)] = leaf
+    return named
 
 
 def from_named_tensors(saved: Mapping[str, Tensor], like: T) -> T:

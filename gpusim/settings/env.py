@@ -15,7 +15,9 @@ class EnvSettings:
 
     kind: str = "classic"  # of service: classic, inference or batch
     num_envs: Count = 512
-    sampler: Literal["torch", "table"] = "torch"  # table: several times faster, for steady rates in the classic model
+    sampler: Literal["torch", "table"] = (
+        "torch"  # table: several times faster, for Poisson arrivals at a finite set of rates
+    )
 
     step_s: Positive = 1.0
     max_steps: PerCluster | None = None

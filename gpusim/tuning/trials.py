@@ -56,7 +56,8 @@ class Trials:
         if not (isinstance(fit, Span) and fit.parallel_windows and fit.draws >= 8 and len(new) > 2 * LEADERS):
             self.results |= self._results(fit, new, advance)
             return
-        self._screened |= self._results(fit.every(SCREENING_STRIDE), new, part_of(advance, 0.4))
+        earlier = [index for index in self.order()[:ELITES] if index not in self._screened]
+        self._screened |= self._results(fit.every(SCREENING_STRIDE), earlier + new, part_of(advance, 0.4))
         allowed_late = (1 - fit.objective[0].quantile) * fit.arrivals.jobs[fit.warm_up :].sum() if fit.objective else 0
         has_missed = {index for index in new if self._screened[index].late > allowed_late}
         new.sort(key=self._screened.__getitem__)

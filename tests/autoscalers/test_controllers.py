@@ -3,8 +3,10 @@ import random
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpusim.autoscalers.catalogue import build
+from gpusim.settings.rules import QueueSettings
 from tests.autoscalers import scalar
 from tests.autoscalers.random_settings import SYSTEMS, random_settings
 from tests.helpers import problem
@@ -19,13 +21,14 @@ SCALARS = dict(
 CLUSTERS, STEPS = 48, 140
 
 
-def fleet_and_policy(system, step_s):
+def fleet_and_policy(system, step_s, device):
     built = problem(
         *("env=inference", "workload=poisson", "workload.days=0.2", "env.job_arrival_rate=20", "env.cold_start_s=30"),
         *(
             f"env.step_s={step_s}",
             f"env.num_envs={CLUSTERS}",
             f"env.max_steps={STEPS}",
+            f"device={device}",
             "env.min_gpus=0",
             "env.max_gpus=64",
         ),
@@ -41,8 +44,8 @@ def fleet_and_policy(system, step_s):
 
 @pytest.mark.parametrize("step_s", [5, 15, 30])
 @pytest.mark.parametrize("system", SYSTEMS)
-def test_a_batch_of_different_settings_equals_the_scalar_version(system, step_s):
-    env, settings, policy = fleet_and_policy(system, step_s)
+def test_a_batch_of_different_settings_equals_the_scalar_version(system, step_s, device):
+    env, settings, policy = fleet_and_policy(system, step_s, device)
     obs, rng, sizes = env.reset(), np.random.default_rng(0), set()
     for time in range(STEPS + 20):  # into a second episode, which must start with a clean memory
         if time % STEPS == 0:
@@ -62,7 +65,27 @@ def test_a_batch_of_different_settings_equals_the_scalar_version(system, step_s)
             )
         sizes |= set(wanted)
         obs, *_ = env.step(
-            torch.tensor(wanted) - obs["active_gpus"], arrivals=torch.tensor(rng.poisson(rates * step_s))
+            torch.tensor(wanted, device=device) - obs["active_gpus"], arrivals=torch.tensor(rng.poisson(rates * step_s))
         )
     assert len(sizes) > 15
     assert (0 in sizes) == (system != "hpa")
+
+
+class NoDivisionByNumbers(TorchDispatchMode):
+    """CUDA would multiply by the reciprocal, and ceil(21 / 7) would be 4."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        assert function.overloadpacket is not torch.ops.aten.div or torch.is_tensor(args[1]), "division by a number"
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("system", [*SYSTEMS, "queue"])
+def test_no_rule_divides_by_a_plain_number(system):
+    env, _, policy = fleet_and_policy("hpa" if system == "queue" else system, 15, "cpu")
+    if system == "queue":
+        policy = build([QueueSettings(extra_gpus=1)], env.model.params, env.device)
+    obs = env.reset()
+    with NoDivisionByNumbers():
+        assert policy(obs).shape == (CLUSTERS,)
+        with pytest.raises(AssertionError, match="division"):
+            obs["queue_size"] / 7

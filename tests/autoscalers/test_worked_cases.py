@@ -9,8 +9,13 @@ from gpusim.autoscalers.ray_serve import tick as ray_tick
 from gpusim.settings.rules import HpaSettings, KedaSettings, KpaSettings, RayServeSettings
 from tests.helpers import problem
 
-CPU = torch.device("cpu")
 PARAMS = problem("env.max_gpus=10000").spec.params
+
+
+@pytest.fixture(autouse=True)
+def on_each_device(device):
+    with torch.device(device):
+        yield
 
 
 def one(value, dtype=torch.float64):
@@ -22,7 +27,11 @@ class Bench:
 
     def __init__(self, settings, replicas, step_s=15):
         params = PARAMS._replace(step_s=step_s)
-        self.controller, self.replicas, self.step = build([resolve(settings, params)], params, CPU), replicas, 0
+        self.controller, self.replicas, self.step = (
+            build([resolve(settings, params)], params, torch.get_default_device()),
+            replicas,
+            0,
+        )
         self.memory = self.controller.rule.init(self.controller.settings, {"active_gpus": one(1, torch.int32)})
 
     def __call__(self, metric, ready=None, replicas=None, times=1):
@@ -110,6 +119,7 @@ def test_h10_the_two_algorithms_differ(behavior, expected):
 
 def test_percent_limits_round_as_upstream():
     assert [hpa(start, {"scale_up": rules(("Percent", 10, 15))})(999) for start in (50, 100)] == [56, 111]
+    assert hpa(30, {"scale_up": rules(("Percent", 70, 15))})(999) == 51
 
 
 def keda(replicas, target=5, activation=0, **settings):

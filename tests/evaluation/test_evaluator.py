@@ -28,7 +28,11 @@ def test_fused_steps_give_the_eager_returns_and_compile_once(device, monkeypatch
         monkeypatch.setattr(torch, "compile", lambda unit, options, **modes: compile_(unit, **modes, backend=backend))
     evaluator = gpusim.make_evaluator("hard", device, overrides=["eval.episodes=8", "env.max_steps=33", "compile=true"])
     extra = torch.tensor([[1], [5], [12]], device=device)
-    rules = queue_rule(extra)
+
+    def rules(obs):
+        return obs["queue_size"] + extra - obs["active_gpus"]
+
+    rules.reads_features = False
     eager, fused = (evaluator.returns(rules, 3) for _ in range(2))
     assert torch.equal(eager, fused)
     extra.copy_(extra.flip(0))
@@ -43,4 +47,4 @@ def test_a_policy_that_does_not_compile_is_scored_eagerly(caplog):
     evaluator = gpusim.make_evaluator("hard", "cpu", overrides=["eval.episodes=4", "compile=true"])
     eager, *later = (evaluator.returns(branching) for _ in range(3))
     assert all(torch.equal(eager, each) for each in later)
-    assert caplog.text.count("scored eagerly") == 1
+    assert caplog.text.count("running eagerly") == 1

@@ -29,12 +29,12 @@ def test_threefry_gives_the_published_answers(words, device):
 @example(0.0)
 @example(12.0)
 def test_the_table_holds_every_chance_far_into_the_tails(rate):
-    table, weights = PoissonTable.of(rate, 1, torch.device("cpu")), Counter()
+    table, weights = PoissonTable.of(rate, torch.device("cpu")), Counter()
     for column, entry in enumerate(table.entries.tolist()):
         kept, alias = divmod(entry, table.columns)
         weights[column] += kept
         weights[alias] += 2**63 // table.columns - kept
-    counts = table.lowest + np.arange(table.columns)
+    counts = table.only_lowest + np.arange(table.columns)
     chances = [weights[column] / 2**63 for column in range(table.columns)]
     np.testing.assert_allclose(chances, stats.poisson.pmf(counts, rate), rtol=1e-9, atol=2.0**-62)
     assert stats.poisson.cdf(counts[0] - 1, rate) + stats.poisson.sf(counts[-1], rate) < 2.0**-63
@@ -48,6 +48,18 @@ def test_the_compiled_step_draws_the_same_bits(device):
 
 
 @pytest.mark.parametrize("override", ["workload=daily", "env.job_arrival_rate={low:1,high:2}"])
-def test_a_rate_that_changes_is_refused(override):
+def test_endlessly_many_rates_are_refused(override):
     with pytest.raises(GpusimError, match=r"use env\.sampler=torch"):
         make_env("easy", overrides=["env.sampler=table", override])
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_load_with_a_few_rates_draws_each_step_at_its_own(compiled, device):
+    """The rate is 100 and 300 in turn, for 5 steps each, and the one episode starts at the start."""
+    load = ["workload=steps", "workload.every_s=10", f"workload.days={40 / 86_400}", "workload.test_days=0"]
+    overrides = [*load, "env.max_steps=40", "env.job_arrival_rate=200", "env.sampler=table", f"compile={compiled}"]
+    env = make_env("easy", 4000, device, overrides=overrides)
+    arrivals = torch.stack([env.step(torch.zeros(4000))[3]["final_obs"]["incoming_jobs"] for _ in range(15)]).double()
+    rates = [100] * 5 + [300] * 5 + [100] * 5
+    assert arrivals.mean(1).tolist() == pytest.approx(rates, rel=0.01)
+    assert arrivals.var(1).tolist() == pytest.approx(rates, rel=0.1)

@@ -39,7 +39,10 @@ class Kernel:
 
         with torch.inference_mode(False), torch.no_grad():
             tile = [(each[..., :lanes] if each.dim() else each).clone() for each in tensors_in(arguments)]
-            graph = make_fx(flat)(*tile)
+            try:
+                graph = make_fx(flat)(*tile)
+            except RuntimeError as error:  # such as a branch on a tensor's value
+                raise Unsupported(str(error)) from error
         graph.graph.eliminate_dead_code()
         streamed = range(0)
         if not is_scan and _count_clusters(tensors_in(arguments)) >= STREAMED_CLUSTERS:

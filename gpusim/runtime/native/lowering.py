@@ -126,13 +126,18 @@ class Program:
         shape, dtype = tuple(example.shape), example.dtype
         if name in VIEWS:
             source = self.stored(args[0])
+            if source.dtype != dtype:
+                raise Unsupported("a view cannot change the type")
+            if source.shape and not shape and source.shape != (1,):
+                raise Unsupported("one cluster's value is taken for all")
             return Value(shape, dtype, VIEWS[name](source, shape, *args[1:]), True)
         if name in ("cat", "stack", "gather", "index", "sum", "cumsum"):
             return getattr(self, f"_{name}")(self.buffer(shape, dtype), *args)
         value = _elementwise(name, shape, dtype, args, kwargs)
-        # A user with more elements would compute this again for each of its rows.
-        is_used_once = len(node.users) == 1 and _numel(next(iter(node.users))) <= example.numel()
-        return value if is_used_once or next(iter(node.users)).name.startswith(("cat", "stack")) else self.stored(value)
+        # It is stored if it would otherwise be computed again: for another user, or for each row of a larger one.
+        (user, *others), size = node.users or [node], example.numel()
+        is_used_once = not others and (user.name.startswith(("cat", "stack")) or _numel(user) <= size)
+        return value if is_used_once else self.stored(value)
 
     def _cat(self, result: Value, pieces: Sequence[Value], axis: int = 0) -> Value:
         start = 0
@@ -162,7 +167,7 @@ class Program:
     def _cumsum(self, result: Value, source: Value, axis: int) -> Value:
         if len(result.shape) != 2:
             raise Unsupported("only a running sum over a cluster's rows has a native form")
-        if axis != 0:  # of a transposed tensor, whose clusters come first
+        if axis % 2:  # of a transposed tensor, whose clusters come first
             return _transposed(self._cumsum(self.buffer(result.shape[::-1], result.dtype), _transposed(source), 0))
 
         def statement(index: Index) -> str:
@@ -275,7 +280,7 @@ def _reshape(source: Value, shape: tuple[int, ...], *_: Any) -> Callable[[Index]
 
 
 def _transposed(source: Value) -> Value:
-    return source._replace(shape=source.shape[::-1], at=lambda index: source.at(index[::-1]))
+    return Value(source.shape[::-1], source.dtype, lambda index: source.at(index[::-1]), source.is_stored)
 
 
 def _expand(source: Value, *_: Any) -> Callable[[Index], str]:

@@ -44,12 +44,18 @@ INLINE i64 floor_divide(i64 a, i64 b) { return (a - modulo(a, b)) / b; }
 // An index that is out of range must not reach memory.
 INLINE i64 within(i64 index, i64 size) { return at_most<i64>(at_least<i64>(index < 0 ? index + size : index, 0), size - 1); }
 
+template <class To, class From> INLINE To bit_cast(From a) {
+  To bits;
+  __builtin_memcpy(&bits, &a, sizeof bits);
+  return bits;
+}
+
 INLINE double log1p_of(double a) { return __builtin_log1p(a); }
 // The C library's does not vectorise. With 1 + a = m 2^e and m near 1, log(m) = 2 atanh((m - 1) / (m + 1)).
 INLINE float log1p_of(float a) {
   float sum = 1 + a;
-  i32 exponent = (__builtin_bit_cast(i32, sum) - 0x3f3504f3) >> 23;  // the bits of sqrt(1/2)
-  float m = __builtin_bit_cast(float, __builtin_bit_cast(i32, sum) - (exponent << 23));
+  i32 exponent = (bit_cast<i32>(sum) - 0x3f3504f3) >> 23;  // the bits of sqrt(1/2)
+  float m = bit_cast<float>(bit_cast<i32>(sum) - (exponent << 23));
   float s = (m - 1) / (m + 1), z = s * s;
   float series = 2 * s * (1 + z * (1.f / 3 + z * (1.f / 5 + z * (1.f / 7 + z * (1.f / 9)))));
   float result = exponent * 0.6931471806f + series + (a - (sum - 1)) / sum;  // with what 1 + a rounded away

@@ -16,12 +16,13 @@ from gpusim.workloads.workload import Workload
 class Kind(NamedTuple):
     build: Callable[[EnvSettings, Workload, torch.device], Parts]
     anchor: Callable[..., Anchor]  # rebuilds a saved policy's anchor from its fields
+    check: Callable[[EnvSettings], None] = lambda env: None  # refuses settings that do not fit, before any long work
 
 
 KINDS = {
-    "classic": Kind(classic.build, classic.QueueAnchor),
-    "inference": Kind(fluid.build, fleet.LoadAnchor),
-    "batch": Kind(jobs.build, fleet.LoadAnchor),
+    "classic": Kind(classic.build, classic.QueueAnchor, classic.check),
+    "inference": Kind(fluid.build, fleet.LoadAnchor, fleet.check_prices),
+    "batch": Kind(jobs.build, fleet.LoadAnchor, jobs.check),
 }
 
 
@@ -31,5 +32,10 @@ def kind_named(name: str) -> Kind:
     return KINDS[name]
 
 
+def check_env(env: EnvSettings) -> None:
+    kind_named(env.kind).check(env)
+
+
 def build_spec(env: EnvSettings, workload: Workload, device: torch.device) -> EnvSpec:
+    check_env(env)
     return EnvSpec.of(kind_named(env.kind).build(env, workload, device), env, workload, device)

@@ -33,9 +33,12 @@ SCORING = Scoring(
 )
 
 
-def build(env: EnvSettings, workload: Workload, device: torch.device) -> Parts:
+def check(env: EnvSettings) -> None:
     if env.queue_limit is not None:
         raise GpusimError("env.queue_limit applies to env=inference only; remove it")
+
+
+def build(env: EnvSettings, workload: Workload, device: torch.device) -> Parts:
     timeline = None if workload.is_steady else build_timeline(workload, env)
     return Parts(
         service=Classic(env.slots_per_gpu),

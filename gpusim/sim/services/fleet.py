@@ -26,13 +26,16 @@ REACH = 1.5  # of a full action, in units of headroom
 LEVELS = 25
 
 
-def fleet_parts(
-    env: EnvSettings, view: "FleetView", scoring: SpanScoring, demand: Demand, timeline: Timeline, notes: list[str]
-) -> Parts:
+def check_prices(env: EnvSettings) -> None:
     if env.gpu_hour_price is None or env.wait_hour_penalty is None:
         raise GpusimError("fleets are priced by the hour; set env.gpu_hour_price and env.wait_hour_penalty")
     if (env.gpu_step_price, env.wait_step_penalty) != (EnvSettings.gpu_step_price, EnvSettings.wait_step_penalty):
         raise GpusimError("per-step prices are for the classic presets; use env.gpu_hour_price and its penalty")
+
+
+def fleet_parts(
+    env: EnvSettings, view: "FleetView", scoring: SpanScoring, demand: Demand, timeline: Timeline, notes: list[str]
+) -> Parts:
     has_budget, fits = env.initial_budget is not None, extremes(env.episode_steps)[1] <= timeline.fit_steps
     return Parts(
         service=view.service,

@@ -13,7 +13,7 @@ from gpusim.settings.env import EnvSettings
 from gpusim.sim.params import Params, Value, full_like
 from gpusim.sim.scoring import SpanScoring, smallest_fleet
 from gpusim.sim.service import Observation, Served, Service, zero_counts
-from gpusim.sim.services.fleet import FleetView, fleet_parts
+from gpusim.sim.services.fleet import FleetView, check_prices, fleet_parts
 from gpusim.sim.spec import Parts
 from gpusim.sim.supply import Fleet
 from gpusim.sim.waits import JobWaits
@@ -26,11 +26,16 @@ BUILT_IN = BuiltInSizes(duration_s=7200.0, durations="lognormal", gpus=(1, 1, 1,
 MAX_UNITS = 200_000_000  # GPUs, summed over a trace's jobs
 
 
-def build(env: EnvSettings, workload: Workload, device: torch.device) -> Parts:
+def check(env: EnvSettings) -> None:
+    check_prices(env)
     if env.queue_limit is not None:
         raise GpusimError("env.queue_limit applies to env=inference only; remove it")
     if env.slots_per_gpu != 1 or env.max_gpus is None:
         raise GpusimError("batch jobs hold whole GPUs of a bounded fleet; set env.slots_per_gpu=1 and env.max_gpus")
+
+
+def build(env: EnvSettings, workload: Workload, device: torch.device) -> Parts:
+    assert env.max_gpus is not None
     timeline = build_timeline(workload, env)
     durations_s, gpus, fit_jobs, assumed = request_sizes(workload, timeline, BUILT_IN)
     durations, notes = durations_s / env.step_s, list(assumed)
