@@ -80,7 +80,7 @@ def serve_calls() -> None:
 
     import gpusim
     from gpusim.config import compose
-    from gpusim.evaluation import problem
+    from gpusim.evaluation.problem import Problem
     from gpusim.training.loop import Training
 
     @cache
@@ -89,8 +89,7 @@ def serve_calls() -> None:
         if kind == "step":
             call = partial(gpusim.make_env(name, 4096, "cpu", overrides=[mode]).step, torch.zeros(4096))
         else:
-            build = getattr(problem, "build_problem", None) or vars(problem)["Problem"].of
-            learner = vars(Training(build(compose([f"agent={name}", "device=cpu", mode]))))["learner"]
+            learner = vars(Training(Problem.of(compose([f"agent={name}", "device=cpu", mode]))))["learner"]
             learner.advance(0.0)
             call = partial(learner.agent.learn_from, learner.buffer, 0.95, 2, 1)
         for _ in range(5):

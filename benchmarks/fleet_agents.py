@@ -13,7 +13,7 @@ import torch
 
 from benchmarks.memory import run_gpusim
 from gpusim.config import compose
-from gpusim.evaluation.problem import build_problem
+from gpusim.evaluation.problem import Problem
 from gpusim.files import load_checkpoint
 from gpusim.training.loop import Training
 
@@ -29,7 +29,7 @@ def train(options: argparse.Namespace, agent: str, seed: int) -> Path:
         extra = [f"agent.encoder={encoder}"] if encoder else []
         extra += [f"train.demonstrations={options.out / 'predictive.npz'}"] * (name == "bc")
         settings = compose([*options.overrides, f"agent={name}", f"seed={seed}", "train.log_lines=1", *extra])
-        if Training(build_problem(settings)).run(out):
+        if Training(Problem.of(settings)).run(out):
             (out / "finished").touch()
     return out
 

@@ -9,20 +9,11 @@ import statistics
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 
-import torch
-from torch import Tensor
+import gpusim
 
-from gpusim.config import compose
-from gpusim.evaluation.problem import build_problem
-from gpusim.evaluation.rollout import RETURNS, rollout
-from gpusim.evaluation.scenario import Scenario
-from gpusim.optimum.exact import solve
-from gpusim.policy.codec import Codec
-
-PRESETS = ("easy", "medium", "hard")
+BASELINES = ("random", "constant", "static", "queue")
 
 
 def share_of_optimum(options: argparse.Namespace, agent: str, preset: str, seed: int) -> float:
@@ -44,22 +35,15 @@ def share_of_optimum(options: argparse.Namespace, agent: str, preset: str, seed:
     return share
 
 
-def best_constant(preset: str) -> float:
-    """The share of the optimum that one action earns in every state, chosen on other episodes than it is scored on."""
-    problem = build_problem(compose([f"env={preset}", "device=cpu"]))
-    codec, actions = Codec.of(problem.spec), torch.linspace(-1, 1, 41)
-
-    def returns(scenario: Scenario, tried: Tensor) -> Tensor:
-        policy = partial(codec.decode, actions=tried[:, None, None])
-        return rollout(scenario, policy, RETURNS, len(tried)).totals["return"].mean(1)
-
-    best = actions[returns(problem.fit, actions).argmax()]
-    return float(returns(problem.scored, best[None])) / solve(problem.spec, problem.runtime.device).value
+def baseline_shares(preset: str) -> dict[str, float]:
+    policies = gpusim.compare(preset, [f"policies=[{','.join(BASELINES)}]"]).summary["policies"]
+    return {name: figures["share_of_optimum"] for name, figures in policies.items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--agents", nargs="*", default=["dqn", "td3", "sac", "ppo"])
+    parser.add_argument("--presets", nargs="*", default=["easy", "medium", "hard"])
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=120)
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time; they divide the cores between them")
@@ -68,16 +52,19 @@ def main() -> None:
 
     runs = [
         (agent, preset, seed)
-        for seed, agent, preset in itertools.product(range(options.seeds), options.agents, PRESETS)
+        for seed, agent, preset in itertools.product(range(options.seeds), options.agents, options.presets)
     ]
     with ThreadPoolExecutor(options.jobs) as pool:
         shares = dict(zip(runs, pool.map(lambda run: share_of_optimum(options, *run), runs), strict=True))
-    print("| Agent | " + " | ".join(f"`{preset}`" for preset in PRESETS) + " |\n|---|---|---|---|")
+    print("| Agent | " + " | ".join(f"`{preset}`" for preset in options.presets) + " |")
+    print("|---" * (1 + len(options.presets)) + "|")
     for agent in options.agents:
-        by_preset = [[shares[agent, preset, seed] for seed in range(options.seeds)] for preset in PRESETS]
+        by_preset = [[shares[agent, preset, seed] for seed in range(options.seeds)] for preset in options.presets]
         cells = [f"{statistics.median(each):.1%} ({min(each):.1%} to {max(each):.1%})" for each in by_preset]
         print(f"| `{agent}` | {' | '.join(cells)} |")
-    print(f"| The best constant action | {' | '.join(f'{best_constant(preset):.1%}' for preset in PRESETS)} |")
+    baselines = [baseline_shares(preset) for preset in options.presets]
+    for name in BASELINES:
+        print(f"| `{name}` | {' | '.join(f'{shares[name]:.1%}' for shares in baselines)} |")
 
 
 if __name__ == "__main__":

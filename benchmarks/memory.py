@@ -31,12 +31,12 @@ def score_fixed_sizes(days: int) -> None:
 
     from gpusim.autoscalers.simple import Static
     from gpusim.config import compose
-    from gpusim.evaluation.problem import build_problem
+    from gpusim.evaluation.problem import Problem
     from gpusim.evaluation.rollout import rollout
     from gpusim.policy.rule import RulePolicy
 
     overrides = ["env=inference", f"workload.days={days}", "split=all", "eval.draws=1", "device=cpu", "compile=true"]
-    scenario = build_problem(compose(overrides)).scored
+    scenario = Problem.of(compose(overrides)).scored
     rollout(
         scenario, RulePolicy(Static(), torch.arange(1, CLUSTERS + 1, dtype=torch.int32)[:, None]), candidates=CLUSTERS
     )

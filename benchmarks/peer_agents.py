@@ -13,8 +13,7 @@ from rsl_rl.runners import OffPolicyRunner
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
-from gpusim.agents.learner import Task
-from gpusim.agents.ppo import CodecEnv
+from gpusim.agents.env import AgentEnv
 from gpusim.policy import Policy
 
 Tick = Callable[[Policy], bool]  # called after every vector step or iteration; False stops the run
@@ -49,8 +48,8 @@ SETTINGS: dict[str, list[dict[str, Any]]] = {
 class LevelsEnv(VecEnv):
     """The discrete actions of `agent=dqn`, for Stable-Baselines3."""
 
-    def __init__(self, task: Task) -> None:
-        self.task, self.env = task, CodecEnv(task)
+    def __init__(self, task: AgentEnv) -> None:
+        self.task = task
         features = gymnasium.spaces.Box(-np.inf, np.inf, (task.num_features,))
         super().__init__(task.env.num_envs, features, gymnasium.spaces.Discrete(task.codec.levels))
         self.infos: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]  # classic episodes end in a terminal
@@ -59,13 +58,13 @@ class LevelsEnv(VecEnv):
         return levels[..., None] * (2 / (self.task.codec.levels - 1)) - 1
 
     def reset(self) -> np.ndarray:
-        return self.env.get_observations()["policy"].numpy()
+        return self.task.get_observations()["policy"].numpy()
 
     def step_async(self, actions: np.ndarray) -> None:
         self.actions = self.action_of(torch.as_tensor(actions))
 
     def step_wait(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[dict[str, Any]]]:
-        obs, reward, done, _ = self.env.step(self.actions)
+        obs, reward, done, _ = self.task.step(self.actions)
         return obs["policy"].numpy(), reward.numpy(), done.numpy(), self.infos
 
     def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
@@ -77,7 +76,7 @@ class LevelsEnv(VecEnv):
     close = set_attr = env_method = env_is_wrapped = _unused
 
 
-def run_peer(name: str, task: Task, settings: dict[str, Any], tick: Tick) -> None:
+def run_peer(name: str, task: AgentEnv, settings: dict[str, Any], tick: Tick) -> None:
     if name == "rsl_rl sac":
         _run_rsl_rl_sac(task, settings, tick)
         return
@@ -112,7 +111,7 @@ def run_peer(name: str, task: Task, settings: dict[str, Any], tick: Tick) -> Non
     model.learn(100 * TOTAL_STEPS if name == "sb3 ppo" else 4 * TOTAL_STEPS, lambda *_: tick(policy))
 
 
-def _run_rsl_rl_sac(task: Task, settings: dict[str, Any], tick: Tick) -> None:
+def _run_rsl_rl_sac(task: AgentEnv, settings: dict[str, Any], tick: Tick) -> None:
     network = {"hidden_dims": [64, 64], "activation": "relu"}
     config = {
         "num_steps_per_env": 1,
@@ -136,7 +135,7 @@ def _run_rsl_rl_sac(task: Task, settings: dict[str, Any], tick: Tick) -> None:
     }
     torch.manual_seed(task.seed)
     with contextlib.redirect_stdout(io.StringIO()):
-        runner = OffPolicyRunner(CodecEnv(task), config, None, "cpu")
+        runner = OffPolicyRunner(task, config, None, "cpu")
     actor = runner.alg.get_policy()
     while tick(lambda obs: task.codec.decode(obs, actor(obs))):
         runner.learn(1)

@@ -11,9 +11,9 @@ import torch
 
 from benchmarks.peer_agents import SETTINGS, run_peer
 from benchmarks.timing import machine
-from gpusim.agents.learner import Task
+from gpusim.agents.env import AgentEnv
 from gpusim.config import compose
-from gpusim.evaluation.problem import Problem, build_problem
+from gpusim.evaluation.problem import Problem
 from gpusim.evaluation.rollout import RETURNS, rollout
 from gpusim.optimum.exact import solve
 from gpusim.policy import Policy
@@ -58,14 +58,14 @@ def seconds_to(share: float, curve: Curve) -> float:
 
 def race(name: str, seed: int, goal: float, limit_s: float, choice: int | None = None) -> Curve:
     agent = name if name in OURS else "sac" if "sac" in name else "dqn"
-    problem = build_problem(compose(["env=medium", f"agent={agent}", f"seed={seed}", "device=cpu", "compile=false"]))
+    problem = Problem.of(compose(["env=medium", f"agent={agent}", f"seed={seed}", "device=cpu", "compile=false"]))
     referee = Referee(problem, goal, limit_s)
     if name in OURS:
         training = Training(problem)
         while referee(training.learner.policy):
             training.advance()
     else:
-        task = Task.of(problem.make_env(), problem.settings.agent, problem.runtime, seed)
+        task = AgentEnv.of(problem.make_env(), problem.settings.agent)
         run_peer(name, task, SETTINGS[name][CHOSEN[name] if choice is None else choice], referee)
     return referee.curve
 

@@ -12,7 +12,7 @@ from tensordict import TensorDict
 from benchmarks.timing import Clock, Rates
 from gpusim import ReplayBuffer
 from gpusim.config import compose
-from gpusim.evaluation.problem import build_problem
+from gpusim.evaluation.problem import Problem
 from gpusim.training.loop import Training
 
 ENVS, STEPS, FEATURES, BATCH = 1024, 1024, 7, 4096
@@ -34,7 +34,7 @@ def updating(clock: Clock, agent: str, skipped: dict[str, str]) -> Rates:
     """Sampling and the update, with two layers of 64 and batches of 512."""
     contenders: dict[str, tuple[Callable[[], Any], float]] = {}
     for name, mode in (("gpusim", "true"), ("gpusim, eager", "false")):
-        training = Training(build_problem(compose([f"agent={agent}", f"device={clock.device}", f"compile={mode}"])))
+        training = Training(Problem.of(compose([f"agent={agent}", f"device={clock.device}", f"compile={mode}"])))
         learner: Any = training.learner
         for _ in range(100):
             learner.advance(0.0)  # collects, and does not learn yet

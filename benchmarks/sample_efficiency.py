@@ -7,7 +7,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 from gpusim.config import compose
-from gpusim.evaluation.problem import build_problem
+from gpusim.evaluation.problem import Problem
 from gpusim.evaluation.rollout import RETURNS, rollout
 from gpusim.optimum.exact import solve
 from gpusim.policy import Policy
@@ -20,7 +20,7 @@ CLUSTERS, POINTS = 16, 15
 def curve(env: str, agent: str, seed: int, transitions: np.ndarray) -> list[float]:
     """The share of what the optimal policy earns on the same held-out arrivals, after each count of transitions."""
     run = [f"env={env}", f"agent={agent}", f"seed={seed}", f"train.total_steps={transitions[-1]}"]
-    problem = build_problem(compose([*run, f"env.num_envs={CLUSTERS}", "eval.episodes=4096", "compile=false"]))
+    problem = Problem.of(compose([*run, f"env.num_envs={CLUSTERS}", "eval.episodes=4096", "compile=false"]))
 
     def earned(policy: Policy) -> float:
         return float(rollout(problem.scored, policy, RETURNS).totals["return"].mean())
@@ -39,7 +39,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--plot", type=Path, default=Path("sample_efficiency.png"))
     options = parser.parse_args()
-    batch = CLUSTERS * build_problem(compose([f"env={options.env}"])).spec.longest_episode
+    batch = CLUSTERS * Problem.of(compose([f"env={options.env}"])).spec.longest_episode
     transitions, shown = np.arange(POINTS + 1) * batch, [0, 1, 5, POINTS]
 
     _, axes = plt.subplots(figsize=(8, 3.6), layout="constrained")

@@ -15,7 +15,7 @@ from benchmarks.timing import Clock, Rates
 from gpusim import Evaluator, make_evaluator
 from gpusim.autoscalers import catalogue
 from gpusim.config import compose
-from gpusim.evaluation.problem import build_problem
+from gpusim.evaluation.problem import Problem
 from gpusim.evaluation.rollout import RETURNS, rollout
 from gpusim.runtime.scan import Scan
 from gpusim.settings.rules import HpaSettings
@@ -61,7 +61,7 @@ def hpa_scans(clock: Clock, sizes: Sequence[int]) -> Iterator[tuple[int, Rates]]
         steps = max(32, min(1024, 2**26 // clusters))
         overrides = ["env=inference", f"device={clock.device}", "compile=true", "split=all"]
         overrides += [f"workload.days={steps * STEP_S / 86_400}", f"eval.draws={clusters // 256}"]
-        scenario = dataclasses.replace(build_problem(compose(overrides)).scored, scans=scans)
+        scenario = dataclasses.replace(Problem.of(compose(overrides)).scored, scans=scans)
         policy = catalogue.build(_hpa_targets(scenario.params, 256), scenario.params, clock.device)
         scan = partial(rollout, scenario, policy, RETURNS, 256)
         yield clusters, clock._replace(warm_up_calls=1, rounds=3).rates({"gpusim": (scan, clusters * scenario.steps)})
@@ -87,7 +87,7 @@ def hpa_settings(clock: Clock, azure_trace: Path) -> Rates:
     jobs = (times, durations, np.ones(len(times)))
     overrides = ["env=inference", f"device={clock.device}", "split=all", "compile=true"]
     with tempfile.TemporaryDirectory() as folder:
-        problem = build_problem(compose([*overrides, f"workload.path={write_jobs(Path(folder, 'jobs.csv'), jobs)}"]))
+        problem = Problem.of(compose([*overrides, f"workload.path={write_jobs(Path(folder, 'jobs.csv'), jobs)}"]))
     params = problem.spec.params
     rules = _hpa_targets(params, SETTINGS)
     score = partial(Evaluator(problem.scored).figures, catalogue.build(rules, params, clock.device), SETTINGS)

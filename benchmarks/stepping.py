@@ -74,9 +74,7 @@ def start_up(name: str, clusters: int, device: torch.device) -> dict[str, float 
 def scaling(clock: Clock, sizes: list[int]) -> dict[int, dict[str, float]]:
     calls = {size: stepper("gpusim, table", size, clock.device) for size in sizes}
     rates = clock.rates({str(size): (call, size) for size, call in calls.items()})
-    return {
-        size: rates[str(size)] | {"peak_bytes": _peak_bytes(call, clock.device) / size} for size, call in calls.items()
-    }
+    return {size: rates[str(size)] | {"peak_bytes": _peak_bytes(size, clock.device) / size} for size in sizes}
 
 
 def traffic(clock: Clock) -> dict[str, float]:
@@ -92,15 +90,21 @@ def traffic(clock: Clock) -> dict[str, float]:
     return {"bytes_per_cluster_step": (needed + written) // 1024, "copy_bytes_per_s": copy}
 
 
-def _peak_bytes(call: Callable[[], Any], device: torch.device) -> int:
-    """Of tensors, while a caller holds one step's results and takes the next."""
+def _peak_bytes(clusters: int, device: torch.device) -> int:
+    """Of the tensors of a new env, while a caller holds one step's results and takes the next."""
+
+    def run() -> None:
+        step = stepper("gpusim, table", clusters, device)
+        for _ in range(4):
+            _held = step()
+
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
-        _ = call(), call()
+        run()
         return torch.cuda.max_memory_allocated(device) - before
     with torch.profiler.profile(profile_memory=True) as profile:
-        _ = call(), call()
+        run()
     changes = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
     return max(accumulate(event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())))
 

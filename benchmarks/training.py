@@ -6,7 +6,7 @@ from typing import Any
 from benchmarks.peers import Unavailable
 from benchmarks.timing import Clock, Rates
 from gpusim.config import compose
-from gpusim.evaluation.problem import build_problem
+from gpusim.evaluation.problem import Problem
 from gpusim.runtime.threads import threads_for
 from gpusim.training.loop import Training
 
@@ -20,7 +20,7 @@ def transitions(clock: Clock, clusters: int, batch: int, skipped: dict[str, str]
     overrides += [f"agent.batch_size={batch}", f"buffer.capacity={capacity}", f"agent.updates_per_step={UPDATES}"]
     contenders: dict[str, Any] = {}
     for name, mode in [("gpusim", "true"), *[("gpusim, eager", "false")] * eager_too]:
-        training = Training(build_problem(compose([*overrides, f"compile={mode}"])))
+        training = Training(Problem.of(compose([*overrides, f"compile={mode}"])))
         contenders[name] = (partial(_iterate, training), ITERATIONS * clusters)
     try:
         from benchmarks.peers.jax_dqn import JaxDQN

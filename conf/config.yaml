@@ -5,6 +5,7 @@ defaults:
   - buffer: replay
   - agent: dqn
   - env: medium
+  - optional agent_on_env: ${agent}-${env}
   - _self_
 
 hydra:

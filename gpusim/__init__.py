@@ -8,27 +8,38 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gpusim.agents.baseline import LinearFeatureBaseline, calculate_gae_advantages
+    from gpusim.agents.demonstrations import load_demonstrations
     from gpusim.agents.dqn import DQN
-    from gpusim.api import compare, make_env, make_evaluator, make_policy, read_trace, train, tune
+    from gpusim.agents.env import AgentEnv
+    from gpusim.agents.learner import Learner
+    from gpusim.agents.off_policy import OffPolicyAgent
+    from gpusim.api import aggregate, compare, make_env, make_evaluator, make_policy, read_trace, train, tune
     from gpusim.buffer import ReplayBuffer
     from gpusim.errors import GpusimError
     from gpusim.evaluation.evaluator import Evaluator
     from gpusim.exploration import GaussianNoise, WarmUpSampling
     from gpusim.policy.learned import load_policy
+    from gpusim.prioritized import PrioritizedReplayBuffer
     from gpusim.sim.env import ClusterEnv
 
 __version__ = "0.1.0"
 __all__ = [
     "DQN",
+    "AgentEnv",
     "ClusterEnv",
     "Evaluator",
     "GaussianNoise",
     "GpusimError",
+    "Learner",
     "LinearFeatureBaseline",
+    "OffPolicyAgent",
+    "PrioritizedReplayBuffer",
     "ReplayBuffer",
     "WarmUpSampling",
+    "aggregate",
     "calculate_gae_advantages",
     "compare",
+    "load_demonstrations",
     "load_policy",
     "make_env",
     "make_evaluator",
@@ -39,17 +50,23 @@ __all__ = [
 ]
 
 _HOMES = {
+    "AgentEnv": "agents.env",
     "ClusterEnv": "sim.env",
     "DQN": "agents.dqn",
     "Evaluator": "evaluation.evaluator",
     "GaussianNoise": "exploration",
     "GpusimError": "errors",
+    "Learner": "agents.learner",
     "LinearFeatureBaseline": "agents.baseline",
+    "OffPolicyAgent": "agents.off_policy",
+    "PrioritizedReplayBuffer": "prioritized",
     "ReplayBuffer": "buffer",
     "WarmUpSampling": "exploration",
     "calculate_gae_advantages": "agents.baseline",
+    "load_demonstrations": "agents.demonstrations",
     "load_policy": "policy.learned",
-    **dict.fromkeys(("compare", "make_env", "make_evaluator", "make_policy", "read_trace", "train", "tune"), "api"),
+    **dict.fromkeys(("make_env", "make_evaluator", "make_policy", "read_trace"), "api"),
+    **dict.fromkeys(("aggregate", "compare", "train", "tune"), "api"),
 }
 
 

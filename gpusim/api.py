@@ -11,7 +11,7 @@ from gpusim import config
 from gpusim.config.resume import is_resume, resumed_settings
 from gpusim.errors import GpusimError, log
 from gpusim.evaluation.evaluator import Evaluator
-from gpusim.evaluation.problem import Problem, build_problem, problem_of
+from gpusim.evaluation.problem import Problem, problem_of
 from gpusim.policy import Policy
 from gpusim.settings.run import RunSettings
 from gpusim.settings.workload import READING_KEYS
@@ -41,7 +41,9 @@ def make_env(
     arrival rate then, in any unit.
     """
     given = {"env": name, "env.num_envs": num_envs, "device": device, "seed": seed}
-    return _problem(given, overrides, workload).make_env()
+    env = _problem(given, overrides, workload).make_env()
+    env.is_seeded = seed is not None or any(override.startswith("seed=") for override in overrides)
+    return env
 
 
 def make_evaluator(
@@ -57,9 +59,10 @@ def make_evaluator(
 
 
 def make_policy(name: PathLike, env: ClusterEnv) -> Policy:
-    """A policy fitted to `env`: a rule, a rule with `_tuned` added, `optimal`, a manifest or a run folder.
+    """A policy fitted to `env`: a rule, a rule with `_tuned` added, a manifest, a run folder, or another name.
 
-    A rule takes its settings from the `rules.` overrides that the env was made with.
+    The others are `optimal`, `random` and `constant`. A rule takes its settings from the `rules.` overrides that
+    the env was made with.
     """
     from gpusim.experiments.lineup import Lineup
 
@@ -114,8 +117,15 @@ def train(
     return result
 
 
+def aggregate(runs: PathLike) -> dict[str, Any]:
+    """`gpusim aggregate`: the dict that `aggregate.json` holds. Nothing is written."""
+    from gpusim.experiments.aggregate import aggregate
+
+    return aggregate(os.fspath(runs), config.validate)
+
+
 def _problem(given: dict[str, Any], overrides: Sequence[str], workload: OwnWorkload) -> Problem:
-    problem = build_problem(_settings(given, overrides, workload), workload)
+    problem = Problem.of(_settings(given, overrides, workload), workload)
     for note in problem.spec.notes:
         log.warning(note)
     return problem

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import torch
 from rsl_rl.storage import RolloutStorage
-from tensordict import TensorDict
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from gpusim.errors import GpusimError
 from gpusim.runtime import resolve_device
 from gpusim.runtime.memory import require_memory
 
-Observations = Mapping[str, Tensor] | TensorDict
+Observations = Mapping[str, Tensor] | TensorDictBase
 
 
 class TDBatch(NamedTuple):
@@ -31,7 +31,12 @@ class ReplayBuffer(RolloutStorage):
 
     Omitted fields are stored as zeros. Rows without a reward or a next observation serve `sample` but never
     `sample_td`. A write that raises changes nothing. No method waits on the device or uses the global random stream.
+
+    A subclass can change what learners get by overriding `sample_td`. If it sets `importance_weights` there, learners
+    weigh their losses by them, and then call `update_priorities`.
     """
+
+    importance_weights: Tensor | None = None  # [B, 1] of the last sample
 
     def __init__(
         self,
@@ -44,7 +49,7 @@ class ReplayBuffer(RolloutStorage):
     ) -> None:
         if num_envs < 1 or capacity < 1:
             raise GpusimError(f"a buffer needs at least 1 env and 1 step, not {num_envs} and {capacity}")
-        example: dict[Any, Any] = dict(obs.items())
+        example: dict[Any, Any] = dict(_checked_group("obs", obs).items())
         if any(value.shape[:1] != (num_envs,) for value in example.values()):
             raise GpusimError(f"give the buffer an example observation with {num_envs} rows, one per env")
         where = resolve_device(device)
@@ -102,8 +107,13 @@ class ReplayBuffer(RolloutStorage):
         *,
         time_outs: Tensor | None = None,
     ) -> None:
-        """Append `N` consecutive time steps, shaped `(N, num_envs, ...)`, or `(N, ...)` when there is one env."""
+        """Append `N` consecutive time steps, shaped `(N, num_envs, ...)`, or `N` consecutive transitions, `(N, ...)`.
+
+        Those are cut into a stretch for each env. If they do not fill the last stretch, they repeat from the start.
+        """
         given = self._named(obs, actions, next_obs, rewards, dones, time_outs)
+        if self.num_envs > 1 and self._is_flat(given):
+            given = self._in_stretches(given)
         steps = len(given["actions"])
         if steps > self.capacity:
             raise GpusimError(f"{steps} steps do not fit in a buffer of {self.capacity}; raise buffer.capacity")
@@ -114,7 +124,8 @@ class ReplayBuffer(RolloutStorage):
 
     def sample(self, batch_size: int) -> tuple[TensorDict, Tensor, Tensor, TensorDict, Tensor]:
         """Uniformly, with replacement: (obs, actions, rewards [B, 1], next_obs, dones [B, 1] bool)."""
-        index = self._draw(batch_size, self._size)
+        self._require_rows(batch_size)
+        index = self._draw(batch_size, only_complete=False)
         actions, rewards, dones = (self._gather(name, index) for name in ("actions", "rewards", "dones"))
         return self._gather_obs("obs", index), actions, rewards, self._gather_obs("next_obs", index), dones
 
@@ -122,18 +133,16 @@ class ReplayBuffer(RolloutStorage):
         """Sample n-step transitions. They stop at an episode's end, at the cursor and at the edge of a bulk write."""
         if n_steps < 1:
             raise GpusimError(f"n_steps must be at least 1, not {n_steps}")
-        envs, complete_rows = self.num_envs, self._size - len(self._incomplete_rows)
-        if self._size and not complete_rows:
+        self._require_rows(batch_size)
+        if self._size == len(self._incomplete_rows):
             raise GpusimError("no row in the buffer has both a reward and a next observation; add them to learn values")
-        first = self._draw(batch_size, complete_rows)
-        if self._incomplete_rows:
-            nth_row = torch.searchsorted(self._is_complete[: self._size].cumsum(0), first // envs + 1)
-            first = nth_row * envs + first % envs
+        envs, first = self.num_envs, self._draw(batch_size, only_complete=True)
 
         last, returns = first, self._gather("rewards", first)
         weight = torch.full_like(returns, discount)
         for _ in range(n_steps - 1):
-            goes_on = self._continues.index_select(0, last // envs)[:, None] & ~self._gather("dones", last)
+            has_ended = self._gather("dones", last) | self._gather("time_outs", last)
+            goes_on = self._continues.index_select(0, last // envs)[:, None] & ~has_ended
             last = torch.where(goes_on[:, 0], (last + envs) % (self.capacity * envs), last)
             returns = torch.where(goes_on, returns + weight * self._gather("rewards", last), returns)
             weight = torch.where(goes_on, weight * discount, weight)
@@ -141,8 +150,15 @@ class ReplayBuffer(RolloutStorage):
         obs, next_obs = self._gather_obs("obs", first), self._gather_obs("next_obs", last)
         return TDBatch(obs, self._gather("actions", first), returns, next_obs, weight.masked_fill(terminal, 0.0))
 
+    def update_priorities(self, td_errors: Tensor) -> None:
+        """Takes the TD errors of the last sample."""
+
+    def follow_schedules(self, progress: float) -> None:
+        """Learners call this before they sample, with the share of the run that is done."""
+
     def state_dict(self) -> dict[str, Any]:
         return {
+            "capacity": self.capacity,
             "rows": {name: field[: self._size].clone() for name, field in self._stored().items()},
             "step": self.step,
             "incomplete_rows": sorted(self._incomplete_rows),
@@ -151,7 +167,15 @@ class ReplayBuffer(RolloutStorage):
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.step, self._size = saved["step"], len(saved["rows"]["actions"])
+        step, size = saved["step"], len(saved["rows"]["actions"])
+        fits = step < self.capacity and size in (step, self.capacity)  # 0.1.0 did not store the capacity
+        if not fits or saved.get("capacity", self.capacity) != self.capacity:
+            raise GpusimError(f"the saved buffer's capacity is not {self.capacity}; build this one with the same")
+        if _layout(saved["rows"]) != _layout(self._stored()):
+            raise GpusimError(
+                "the saved buffer has other envs, keys or shapes, or is of another class; build one alike"
+            )
+        self.step, self._size = step, size
         for name, field in self._stored().items():
             field[: self._size].copy_(saved["rows"][name])
         self._incomplete_rows, self._newest_may_continue = set(saved["incomplete_rows"]), saved["newest_may_continue"]
@@ -168,7 +192,7 @@ class ReplayBuffer(RolloutStorage):
         named = {"actions": actions, "rewards": rewards, "dones": dones, "time_outs": time_outs}
         for prefix, group in (("obs", obs), ("next_obs", next_obs)):
             if group is not None:
-                if set(group.keys()) != set(self._keys):
+                if set(_checked_group(prefix, group).keys()) != set(self._keys):
                     raise GpusimError(f"{prefix} has keys {sorted(group.keys())}; pass exactly {sorted(self._keys)}")
                 named |= {f"{prefix}.{key}": group[key] for key in self._keys}
         return {
@@ -176,6 +200,23 @@ class ReplayBuffer(RolloutStorage):
             for name, value in named.items()
             if value is not None
         }
+
+    def _is_flat(self, given: dict[str, Tensor]) -> bool:
+        """Whether every field lacks the axis of envs."""
+        count = given["actions"].shape[:1]
+        shapes = ((value.shape, self._fields[name].shape[2:]) for name, value in given.items())
+        return all(shape == (*count, *each) or (each == (1,) and shape == count) for shape, each in shapes)
+
+    def _in_stretches(self, given: dict[str, Tensor]) -> dict[str, Tensor]:
+        count, device = len(given["actions"]), self.dones.device
+        given = {name: value.to(device) for name, value in given.items()}
+        if count % self.num_envs:  # no return may run from the last transition into a repeat of the first
+            no_flags, is_last = self.dones.new_zeros(count), torch.arange(count, device=device) == count - 1
+            dones, time_outs = (given.get(name, no_flags).reshape(count).bool() for name in ("dones", "time_outs"))
+            given["time_outs"] = time_outs | (is_last & ~dones)
+        steps = -(-count // self.num_envs)
+        index = torch.arange(steps * self.num_envs, device=device).view(self.num_envs, steps).T % max(count, 1)
+        return {name: value[index] for name, value in given.items()}
 
     def _checked(self, name: str, value: Tensor, steps: int) -> Tensor:
         """Only an axis of length 1 may be left out, so nothing ever broadcasts."""
@@ -201,15 +242,28 @@ class ReplayBuffer(RolloutStorage):
             self._is_complete[start : start + count].fill_(complete)
             update = self._incomplete_rows.difference_update if complete else self._incomplete_rows.update
             update(range(start, start + count))
+            self._written(slice(start, start + count))
         self.step, self._size = (self.step + steps) % self.capacity, min(self._size + steps, self.capacity)
         self._continues[self.step - 1].fill_(False)
 
-    def _draw(self, batch_size: int, rows: int) -> Tensor:
-        if rows == 0:
+    def _written(self, rows: slice) -> None:
+        """For a subclass that keeps something for each row."""
+
+    def _require_rows(self, batch_size: int) -> None:
+        if self._size == 0:
             raise GpusimError("the buffer is empty; add a transition before sampling")
         if batch_size < 1:
             raise GpusimError(f"batch_size must be at least 1, not {batch_size}")
-        return torch.randint(rows * self.num_envs, (batch_size,), generator=self.generator, device=self.dones.device)
+
+    def _draw(self, batch_size: int, only_complete: bool) -> Tensor:
+        """-> int64 [B] indices into the flattened [capacity, num_envs]."""
+        envs, skipped = self.num_envs, len(self._incomplete_rows) if only_complete else 0
+        count = (self._size - skipped) * envs
+        index = torch.randint(count, (batch_size,), generator=self.generator, device=self.dones.device)
+        if not skipped:
+            return index
+        nth_row = torch.searchsorted(self._is_complete[: self._size].cumsum(0), index // envs + 1)
+        return nth_row * envs + index % envs
 
     def _gather(self, name: str, index: Tensor) -> Tensor:
         field = self._flat[name]
@@ -220,3 +274,15 @@ class ReplayBuffer(RolloutStorage):
     def _gather_obs(self, prefix: str, index: Tensor) -> TensorDict:
         rows: dict[Any, Any] = {key: self._gather(f"{prefix}.{key}", index) for key in self._keys}
         return TensorDict._new_unsafe(rows, batch_size=index.shape, device=index.device, nested=False)
+
+
+def _checked_group(name: str, obs: Any) -> Observations:
+    if not isinstance(obs, Mapping | TensorDictBase):
+        raise GpusimError(
+            f"{name} is a {type(obs).__name__}; pass a dict or a TensorDict, such as {{'policy': {name}}}"
+        )
+    return obs
+
+
+def _layout(fields: dict[str, Tensor]) -> dict[str, object]:
+    return {name: (field.shape[1:], field.dtype) for name, field in fields.items()}

@@ -40,7 +40,7 @@ class _Deployed(nn.Module):
         if HISTORY in obs:
             obs[HISTORY] = history.remember(obs[HISTORY], policy.codec.anchor.load_and_queue(obs), is_first)
             seen = history.with_view(obs[HISTORY], seen)
-        wanted = policy.codec.wanted_gpus(obs, policy.actor(seen)).round().long()
+        wanted = policy.codec.wanted_gpus(obs, policy.actions(seen)).round().long()
         return wanted, *(obs[name] for name in MEMORIES if name in obs)
 
 

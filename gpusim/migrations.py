@@ -12,7 +12,8 @@ def checkpoint_from_v1(saved: dict[str, Any]) -> dict[str, Any]:
         if "state" in learner:  # bptt runs clusters of its own
             learner = learner | {"state": _clusters_from_v1(learner["state"])}
         ranks.append({"env": env_from_v1(rank["env"]), "learner": learner})
-    policy = saved["policy"] | {"codec": _codec_from_v1(**saved["policy"]["codec"])}
+    policy = saved["policy"]
+    policy = policy | {"codec": _codec_from_v1(**policy["codec"]), "num_features": policy["architecture"]["inputs"]}
     return saved | {"version": 2, "policy": policy, "ranks": ranks, "trained_dates": None}
 
 

@@ -2,14 +2,14 @@ import torch
 
 from gpusim.autoscalers.simple import QueueRule, Static
 from gpusim.config import compose
-from gpusim.evaluation.problem import build_problem
+from gpusim.evaluation.problem import Problem
 from gpusim.policy.rule import RulePolicy
 from gpusim.training.loop import Training
 
 
 def problem(*overrides):
     """Eager and on the CPU, unless the overrides say otherwise."""
-    return build_problem(compose(["device=cpu", "compile=false", *overrides]))
+    return Problem.of(compose(["device=cpu", "compile=false", *overrides]))
 
 
 def trained(*overrides):

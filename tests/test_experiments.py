@@ -59,7 +59,7 @@ def test_train_returns_its_policy_and_curve_and_writes_only_when_asked(cli):
     result = gpusim.train("easy", TRAIN)
     assert not list(Path().iterdir())
     assert result.summary == cli.summary("train", "env=easy", *TRAIN)
-    assert [point["steps"] for point in result.curve] == [160, 320]
+    assert [point["steps"] for point in result.curve] == [0, 160, 320]
 
     result.save("saved")
     torch.testing.assert_close(gpusim.load_policy("saved").state_dict(), result.policy.state_dict())

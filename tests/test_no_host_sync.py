@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from gpusim.agents.learner import Task
+from gpusim.agents.env import AgentEnv
 from gpusim.autoscalers.catalogue import build
 from gpusim.evaluation.rollout import EVERYTHING, _first_carry, _scan_for, _Tally
 from gpusim.runtime.scan import GRAPH_STEPS
@@ -37,7 +37,7 @@ class NoTensorsFromTheHost(TorchFunctionMode):
 def learner_on(device, *overrides):
     built = problem(f"device={device}", "env.num_envs=8", "buffer.capacity=4", "agent.n_steps=3", *overrides)
     env = built.make_env()
-    return env, build_learner(Task.of(env, built.settings.agent, built.runtime, 0), built.settings)
+    return env, build_learner(AgentEnv.of(env, built.settings.agent), built.settings)
 
 
 CASES = [
@@ -63,7 +63,7 @@ def test_step_add_sample_and_update_stay_on_the_device(overrides):
 
 def test_back_propagation_through_the_fluid_stays_on_the_device():
     built = problem("env=inference", "device=meta", "env.num_envs=8", "env.cold_start_s=15", "agent.window=1")
-    learner = build_learner(Task.of(built.make_env(), built.settings.agent, built.runtime, 0), built.settings)
+    learner = build_learner(AgentEnv.of(built.make_env(), built.settings.agent), built.settings)
     with NoTensorsFromTheHost(), OnlyOnDevice():
         assert learner.advance(0.5) == 8 * 16
 

@@ -12,7 +12,7 @@ import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import gpusim
-from gpusim.agents.off_policy import OffPolicyLearner
+from gpusim.agents.replay_learner import ReplayLearner
 from gpusim.files import load_checkpoint
 from gpusim.training.loop import Training
 
@@ -149,14 +149,14 @@ def test_bad_checkpoints(cli):
 
 
 def test_a_nan_loss_stops_the_run_and_spares_the_checkpoint(cli, monkeypatch):
-    advance = OffPolicyLearner.advance
+    advance = ReplayLearner.advance
 
     def advance_on_bad_rewards(self, progress):
         if progress > 0.5:
             self.buffer.rewards.fill_(torch.nan)
         return advance(self, progress)
 
-    monkeypatch.setattr(OffPolicyLearner, "advance", advance_on_bad_rewards)
+    monkeypatch.setattr(ReplayLearner, "advance", advance_on_bad_rewards)
     result = cli("train", *QUICK, "train.checkpoint_s=0", "out=run")
     assert (result.code, "NaN" in result.err.splitlines()[-1]) == (2, True)
     assert load_checkpoint("run")["progress"]["steps"] == 1056

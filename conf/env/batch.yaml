@@ -4,6 +4,7 @@ defaults:
   - override /workload: daily
 
 env:
+  preset: batch
   kind: batch
   step_s: 300
   window_s: 172800

@@ -1,3 +1,4 @@
+preset: easy
 max_steps: 50
 initial_budget: 1000
 job_arrival_rate: 2

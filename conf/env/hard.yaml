@@ -1,3 +1,4 @@
+preset: hard
 max_steps: 200
 initial_budget: 500
 job_arrival_rate: 12

@@ -5,6 +5,7 @@ defaults:
   - override /agent: bptt
 
 env:
+  preset: inference
   kind: inference
   step_s: 15
   window_s: 7200

@@ -1,3 +1,4 @@
+preset: medium
 max_steps: 100
 initial_budget: 800
 job_arrival_rate: 5

@@ -1,15 +1,18 @@
 """Gymnasium's `Env` and `VectorEnv`. Importing this module registers `gpusim/Easy-v0` and the other ids."""
 
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from gpusim.adapters import FEATURE_LIMIT
+from gpusim.adapters import FEATURE_LIMIT, frames
 from gpusim.api import make_env
 from gpusim.errors import GpusimError, needs_extra
 from gpusim.policy.codec import Codec
+from gpusim.settings.env import PRESET_VERSIONS
+from gpusim.sim.service import ready_gpus
 from gpusim.workloads.shapes import Shape
 
 with needs_extra("gymnasium"):
@@ -21,12 +24,13 @@ with needs_extra("gymnasium"):
 __all__ = ["GymEnv", "GymVectorEnv"]
 
 Arrays = dict[str, np.ndarray]
+RENDERING = {"render_modes": ["rgb_array"], "render_fps": 10}
 
 
 class GymVectorEnv(VectorEnv):
-    """One batched `ClusterEnv`. `info` holds the measurements; where a cluster has reset, also the `final_` entries."""
+    """One batched `ClusterEnv`. `info` holds the measurements, and under `SameStep` also the `final_` entries."""
 
-    metadata = {"autoreset_mode": AutoresetMode.SAME_STEP, "render_modes": []}  # noqa: RUF012
+    metadata: dict[str, Any] = {"autoreset_mode": AutoresetMode.SAME_STEP, **RENDERING}  # noqa: RUF012
 
     def __init__(
         self,
@@ -35,35 +39,69 @@ class GymVectorEnv(VectorEnv):
         device: str = "cpu",
         overrides: Sequence[str] = (),
         workload: Shape | None = None,
-        render_mode: None = None,
+        render_mode: str | None = None,
+        autoreset_mode: str | AutoresetMode = AutoresetMode.SAME_STEP,
     ) -> None:
-        if render_mode is not None:
-            raise GpusimError("a cluster has nothing to draw; remove render_mode")
+        if render_mode not in (None, "rgb_array"):
+            raise GpusimError(f"render_mode={render_mode!r} is not supported; use 'rgb_array'")
+        if getattr(autoreset_mode, "value", autoreset_mode) not in ("SameStep", "NextStep"):
+            raise GpusimError(f"autoreset_mode={autoreset_mode!r} is not supported; use 'SameStep' or 'NextStep'")
+        self.metadata = self.metadata | {"autoreset_mode": AutoresetMode(autoreset_mode)}
         self.num_envs, self._env = num_envs, make_env(name, num_envs, device, overrides=overrides, workload=workload)
         self._codec, self._obs = Codec.of(self._env.model), self._env.get_observations()
+        self._ended = np.zeros(num_envs, bool)  # under NextStep: clusters whose next step is a reset
+        self.render_mode, self._history = render_mode, deque[np.ndarray](maxlen=frames.STEPS)
         self.single_observation_space = Box(-FEATURE_LIMIT, FEATURE_LIMIT, self._obs["policy"].shape[1:])
         self.single_action_space = Box(-1.0, 1.0, (1,))
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, Arrays]:
+        """`options["reset_mask"]`, bool [num_envs], resets only some clusters."""
         super().reset(seed=seed)
-        self._obs = self._env.reset(seed=int(self.np_random.integers(2**62)))
-        return self._split(self._obs)
+        mask = np.asarray((options or {}).get("reset_mask", np.ones(self.num_envs, bool)))
+        if mask.shape != (self.num_envs,) or mask.dtype != bool:
+            raise GpusimError(f"reset_mask is {mask.dtype} {mask.shape}; pass {self.num_envs} booleans")
+        obs = self._env.reset(seed=int(self.np_random.integers(2**62)), where=self._tensor(mask))
+        self._ended = self._ended & ~mask
+        return self._show(self._obs.where(self._tensor(self._ended), obs) if self._ended.any() else obs)
 
     def step(self, actions: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
         actions = np.array(actions, np.float32)
         if actions.size != self.num_envs or not np.isfinite(actions).all():
             raise GpusimError(f"got actions of shape {actions.shape}; pass {self.num_envs} finite number(s) in [-1, 1]")
-        deltas = self._codec.decode(self._obs, torch.as_tensor(actions.reshape(-1, 1), device=self._env.device))
-        self._obs, *outcome, extras = self._env.step(deltas)
+        obs, *outcome, extras = self._env.step(self._codec.decode(self._obs, self._tensor(actions.reshape(-1, 1))))
         reward, done, truncated = (_array(each) for each in (*outcome, extras["time_outs"]))
-        features, measurements = self._split(self._obs)
-        info: dict[str, Any] = dict(measurements)
-        if done.any():
+        finals: dict[str, Any] = {}
+        if self.metadata["autoreset_mode"] == AutoresetMode.NEXT_STEP:
+            obs = extras["final_obs"]
+            if self._ended.any():  # the step that these clusters took is thrown away
+                ended = self._tensor(self._ended)
+                obs = self._env.reset(where=ended).where(ended, obs)
+                reward[self._ended] = done[self._ended] = truncated[self._ended] = 0
+            self._ended = done.copy()
+        elif done.any():
             final_features, final_info = self._split(extras["final_obs"])
-            info |= {"final_obs": final_features, "_final_obs": done, "final_info": final_info, "_final_info": done}
-        return features, reward, done & ~truncated, truncated, info
+            finals = {"final_obs": final_features, "_final_obs": done, "final_info": final_info, "_final_info": done}
+        features, measurements = self._show(obs)
+        return features, reward, done & ~truncated, truncated, measurements | finals
+
+    def render(self) -> tuple[np.ndarray, ...] | None:
+        """A picture for each cluster, of the last 100 steps of its episode."""
+        if self.render_mode is None or not self._history:
+            return None
+        history, ages = np.stack(self._history, 1), _array(self._obs["time_step"])
+        return tuple(frames.draw(steps[-1 - age :]) for steps, age in zip(history, ages, strict=True))
+
+    def _show(self, obs: Any) -> tuple[np.ndarray, Arrays]:
+        self._obs = obs
+        if self.render_mode is not None:
+            lines = (self._env.model.params.service.load(obs), obs["active_gpus"], ready_gpus(obs), obs["queue_size"])
+            self._history.append(np.stack([_array(line) for line in lines], 1))
+        return self._split(obs)
+
+    def _tensor(self, values: np.ndarray) -> torch.Tensor:
+        return torch.as_tensor(values, device=self._env.device)
 
     def _split(self, obs: Any) -> tuple[np.ndarray, Arrays]:
         info = {name: _array(value) for name, value in obs.items()}
@@ -74,8 +112,11 @@ class GymVectorEnv(VectorEnv):
 class GymEnv(gymnasium.Env):
     """One cluster. `info` holds its measurements."""
 
+    metadata = RENDERING
+
     def __init__(self, name: str = "medium", **settings: Any) -> None:
-        self._batch = GymVectorEnv(1, name, **settings)
+        self._batch = GymVectorEnv(1, name, **settings, autoreset_mode=AutoresetMode.SAME_STEP)
+        self.render_mode = self._batch.render_mode
         self.observation_space, self.action_space = (
             self._batch.single_observation_space,
             self._batch.single_action_space,
@@ -92,6 +133,10 @@ class GymEnv(gymnasium.Env):
         features, info = info.get("final_obs", features), info.get("final_info", info)
         return features[0], float(reward[0]), bool(terminated[0]), bool(truncated[0]), _first(info)
 
+    def render(self) -> Any:
+        pictures = self._batch.render()
+        return pictures and pictures[0]
+
 
 def _array(values: torch.Tensor) -> np.ndarray:
     """A copy, so that a wrapper may change it."""
@@ -102,7 +147,7 @@ def _first(info: Arrays) -> Arrays:
     return {name: values[0] for name, values in info.items() if not name.startswith("_")}
 
 
-for _name in ("easy", "medium", "hard", "inference", "batch"):
+for _name in PRESET_VERSIONS:
     gymnasium.register(
         f"gpusim/{_name.title()}-v0",
         f"{__name__}:GymEnv",

@@ -1,5 +1,6 @@
 """TorchRL's `EnvBase`, on the env's own device."""
 
+import secrets
 from typing import Any
 
 import torch
@@ -23,6 +24,8 @@ class TorchRLEnv(EnvBase):
     def __init__(self, env: ClusterEnv) -> None:
         count, device = env.num_envs, env.device
         super().__init__(device=device, batch_size=torch.Size([count]))
+        if not env.is_seeded:  # as in Gymnasium, so that workers that are made alike differ
+            env.reset(seed=secrets.randbits(62))
         self._clusters, self._codec, self._obs = env, Codec.of(env.model), env.get_observations()
         specs = {name: Unbounded(each.shape, device, each.dtype) for name, each in self._obs.exclude("policy").items()}
         specs["observation"] = Bounded(-FEATURE_LIMIT, FEATURE_LIMIT, self._obs["policy"].shape, device)

@@ -6,26 +6,27 @@ import torch
 from torch import Tensor, nn
 
 from gpusim.agents.demonstrations import Demonstrations
-from gpusim.agents.learner import Task, learning_rate_share, seeded_weights
+from gpusim.agents.env import AgentEnv
+from gpusim.agents.learner import learning_rate_share, seeded_weights
 from gpusim.buffer import ReplayBuffer
 from gpusim.networks import Adam
-from gpusim.policy.learned import Actor, Architecture, LearnedPolicy
+from gpusim.policy.learned import Actor, Architecture
 from gpusim.runtime import derive_seed
 from gpusim.settings.agent import BCSettings
 
 
 class BCLearner:
-    def __init__(self, task: Task, settings: BCSettings, demonstrations: Demonstrations) -> None:
+    def __init__(self, task: AgentEnv, settings: BCSettings, demonstrations: Demonstrations) -> None:
         self.settings, device = settings, task.env.device
         with seeded_weights(task.seed):
             actor = Actor(Architecture(task.num_features, 1 + task.codec.levels, settings.hidden, "levels")).to(device)
-        self.policy = LearnedPolicy(actor, task.codec)
+        self._actor, self.policy = actor, task.policy(actor)
         self.optimiser = Adam(actor.parameters(), settings.learning_rate)
         self._trained = nn.ModuleDict({"actor": actor, "optimiser": self.optimiser})
         steps, clusters = demonstrations.actions.shape
         example = {"policy": torch.zeros(clusters, task.num_features)}
         self.buffer = ReplayBuffer(clusters, steps, example, (1,), device, derive_seed(task.seed, "buffer"))
-        demonstrations.add_to(self.buffer, task)
+        self.buffer.add_bulk(**demonstrations.for_agent(task))
         self._update = task.runtime.compile_fn(self._gradient_step)
         self._loss = torch.zeros((), device=device)
 
@@ -36,7 +37,7 @@ class BCLearner:
         return self.settings.batch_size
 
     def _gradient_step(self, features: Tensor, actions: Tensor) -> Tensor:
-        loss = self.policy.actor.cloning_loss(features, actions)
+        loss = self._actor.cloning_loss(features, actions)
         self.optimiser.minimise(loss)
         return loss.detach()
 

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gpusim.agents.learner import SATURATION_PENALTY, Task, learning_rate_share, seeded_weights
+from gpusim.agents.env import AgentEnv
+from gpusim.agents.learner import SATURATION_PENALTY, learning_rate_share, seeded_weights
 from gpusim.errors import GpusimError
 from gpusim.networks import Adam
-from gpusim.policy.learned import Actor, Architecture, LearnedPolicy
+from gpusim.policy.learned import Actor, Architecture
 from gpusim.runtime.memory import require_memory
 from gpusim.runtime.scan import scan
 from gpusim.runtime.trees import from_named_tensors, map_tensors, named_tensors, tree_where
@@ -31,7 +32,7 @@ class BPTTLearner:
     simulated, for the sake of the earlier ones, and not learned from.
     """
 
-    def __init__(self, task: Task, settings: BPTTSettings) -> None:
+    def __init__(self, task: AgentEnv, settings: BPTTSettings) -> None:
         env = task.env
         if not env.model.params.service.differentiable:
             raise GpusimError("agent=bptt needs the fluid model of env=inference; for this env choose agent=dqn")
@@ -39,7 +40,7 @@ class BPTTLearner:
         with seeded_weights(task.seed):
             self.actor = Actor(Architecture(task.num_features, 1, settings.hidden, "tanh")).to(env.device)
         self.optimiser = Adam(self.actor.parameters(), settings.learning_rate)
-        self.policy = LearnedPolicy(self.actor, task.codec)
+        self.policy = task.policy(self.actor)
         self._frozen = copy.deepcopy(self.actor).requires_grad_(False)
         self._trained = nn.ModuleList([self.actor, self.optimiser])
         self._source = Source(env.model, env.num_envs, task.runtime.generator(task.seed, "agent"), env.device)

@@ -26,14 +26,14 @@ class TwinCritics(nn.Module):
         return self.network(_joined(features, actions))
 
     def fit(self, batch: Batch, next_actions: Tensor, next_bonus: Tensor | float = 0.0) -> Tensor:
-        """One step towards the lower of the two targets. Returns the loss."""
+        """One step towards the lower of the two targets. Returns the TD errors [B, 1], as a root mean square."""
         with torch.no_grad():
             next_value = self.target(_joined(batch.next_features, next_actions)).amin(0) + next_bonus
             target = batch.returns + batch.discounts * next_value
-        loss = (self(batch.features, batch.actions) - target).square().mean()
-        self.optimiser.minimise(loss)
+        losses = (self(batch.features, batch.actions) - target).square()
+        self.optimiser.minimise(batch.mean(losses))
         polyak_update(self.target, self.network, self.target_rate)
-        return loss.detach()
+        return losses.detach().mean(0).sqrt()
 
 
 def _joined(features: Tensor, actions: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """Demonstration files: measurements and GPU deltas as plain NumPy arrays. docs/demonstrations.md has the format."""
 
-import math
 import zipfile
 import zlib
 from dataclasses import dataclass
@@ -12,13 +11,13 @@ import torch
 from torch import Tensor
 
 from gpusim.agents.collect import collect
-from gpusim.agents.learner import Task
-from gpusim.buffer import ReplayBuffer
+from gpusim.agents.env import AgentEnv
 from gpusim.errors import GpusimError, log
 from gpusim.files import atomic_write, check_version
 from gpusim.policy import Policy
+from gpusim.runtime.trees import map_tensors
 from gpusim.sim.env import ClusterEnv
-from gpusim.sim.params import Params
+from gpusim.sim.params import NO_BUDGET, Params
 from gpusim.sim.service import Observation
 from gpusim.sim.state import features
 
@@ -91,35 +90,50 @@ class Demonstrations:
         outcomes = {name: tensor(name).float() for name in _OUTCOMES if name in arrays}
         return cls(group(""), tensor("actions").float(), group("next_"), outcomes)
 
-    def add_to(self, buffer: ReplayBuffer, task: Task) -> None:
-        """Write in the agent's terms, re-cut to the buffer's number of envs."""
+    def for_env(self, env: ClusterEnv) -> dict[str, Any]:
+        """The arguments of `add_bulk`: whole observations, GPU deltas and the env's own rewards."""
+
+        def whole(obs: dict[str, Tensor]) -> dict[str, Tensor] | None:
+            return obs | {"policy": features(env.model.params, obs)} if obs else None
+
+        return self._flat(whole(self.obs), self.actions[..., None], whole(self.next_obs), self.outcomes.get("rewards"))
+
+    def for_agent(self, task: AgentEnv) -> dict[str, Any]:
+        """The same in the agent's terms: features, actions in [-1, 1] and shaped rewards."""
         params, actions = task.env.model.params, task.codec.encode(self.obs, self.actions)
         if (beyond := float((actions.abs() > 1.001).float().mean())) > 0.01:
             log.warning(f"{beyond:.0%} of the demonstrated actions are beyond agent.reach and were clipped; raise it")
-        zeros = torch.zeros_like(self.actions)
-        dones, time_outs = (self.outcomes.get(name, zeros).bool() for name in ("dones", "time_outs"))
-        time_outs[-1] |= ~dones[-1]  # clusters are laid end to end, and no return may run from one into the next
-        dones[-1] = True
-
-        def recut(values: Tensor) -> Tensor:
-            line = values.transpose(0, 1).flatten(0, 1)
-            steps = math.ceil(len(line) / buffer.num_envs)
-            index = torch.arange(steps * buffer.num_envs, device=line.device) % len(line)
-            return line[index].unflatten(0, (buffer.num_envs, steps)).transpose(0, 1)
-
         next_obs, rewards = None, None
         if self.has_outcomes:
-            next_obs = {"policy": recut(features(params, self.next_obs))}
-            rewards = recut(task.shape_reward(self.obs, self.outcomes["rewards"], self.next_obs))
-        obs = {"policy": recut(features(params, self.obs))}
-        buffer.add_bulk(obs, recut(actions.clamp(-1, 1)), next_obs, rewards, recut(dones), time_outs=recut(time_outs))
+            next_obs = {"policy": features(params, self.next_obs)}
+            rewards = task.shape_reward(self.obs, self.outcomes["rewards"], self.next_obs)
+        return self._flat({"policy": features(params, self.obs)}, actions.clamp(-1, 1), next_obs, rewards)
+
+    def _flat(self, obs: Any, actions: Tensor, next_obs: Any, rewards: Tensor | None) -> dict[str, Any]:
+        """Clusters are laid end to end. Each ends in a time-out, so that no return runs from one into the next."""
+        zeros = torch.zeros_like(self.actions)
+        dones, time_outs = (self.outcomes.get(name, zeros).bool() for name in ("dones", "time_outs"))
+        time_outs[-1] |= ~dones[-1]
+        dones[-1] = True
+        fields = {"obs": obs, "actions": actions, "next_obs": next_obs, "rewards": rewards, "dones": dones}
+        return map_tensors(lambda values: values.transpose(0, 1).flatten(0, 1), fields | {"time_outs": time_outs})
+
+
+def load_demonstrations(path: str | Path, env: ClusterEnv | AgentEnv) -> dict[str, Any]:
+    """A demonstration file as the keywords of `ReplayBuffer.add_bulk`, in the terms of `env`. Each is [N, ...]."""
+    path = Path(path).expanduser()
+    if isinstance(env, AgentEnv):
+        return Demonstrations.load(path, env.env).for_agent(env)
+    if not isinstance(env, ClusterEnv):
+        raise GpusimError("load_demonstrations needs the env that they are for; pass one from gpusim.make_env")
+    return Demonstrations.load(path, env).for_env(env)
 
 
 def _complete(params: Params, logged: dict[str, Tensor]) -> dict[str, Tensor]:
     if not {"queue_size", "incoming_jobs"} <= set(logged):
         return logged
     if not params.has_budget:
-        logged = {"current_budget": torch.full_like(logged["queue_size"], torch.inf)} | logged
+        logged = {"current_budget": torch.full_like(logged["queue_size"], NO_BUDGET)} | logged
     return params.view.complete(params, logged)
 
 

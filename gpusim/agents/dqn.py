@@ -1,14 +1,15 @@
 """Double, duelling DQN."""
 
 import copy
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from gpusim.agents.compiled_agent import CompiledAgent
 from gpusim.agents.learner import between, seeded_weights
-from gpusim.agents.off_policy import Batch, OffPolicyAgent
+from gpusim.agents.off_policy import Batch, Spaces
 from gpusim.buffer import ReplayBuffer
 from gpusim.errors import GpusimError
 from gpusim.networks import Adam, polyak_update
@@ -17,13 +18,15 @@ from gpusim.runtime import Runtime, derive_seed
 from gpusim.settings.agent import DQNSettings
 
 
-class DQNAgent(OffPolicyAgent):
-    def __init__(self, num_features: int, levels: int, settings: DQNSettings, runtime: Runtime, seed: int) -> None:
-        super().__init__(settings, runtime, seed)
-        self.settings, self.levels = settings, levels
-        with seeded_weights(seed):
-            architecture = Architecture(num_features, 1 + levels, settings.hidden, "levels", settings.encoder)
-            self.actor = Actor(architecture).to(runtime.device)
+class DQNAgent(CompiledAgent):
+    settings: DQNSettings
+
+    def __init__(self, env: Spaces, settings: DQNSettings) -> None:
+        super().__init__(env, settings)
+        self.levels = env.levels
+        with seeded_weights(env.seed):
+            architecture = Architecture(env.num_features, 1 + env.levels, settings.hidden, "levels", settings.encoder)
+            self.actor = Actor(architecture).to(env.runtime.device)
         self.target = copy.deepcopy(self.actor).requires_grad_(False)
         self.optimiser = Adam(self.actor.parameters(), settings.learning_rate)
         self._update = self.compiled(self._gradient_step)
@@ -54,16 +57,22 @@ class DQNAgent(OffPolicyAgent):
             best = self.actor.network(batch.next_features)[:, 1:].argmax(1, keepdim=True)
             target = batch.returns + batch.discounts * _value_of(self.target.network(batch.next_features), best)
         value = _value_of(self.actor.network(batch.features), self.actor.level_of(batch.actions))
-        loss = functional.mse_loss(value, target)
-        self.optimiser.minimise(loss)
+        self.optimiser.minimise(batch.mean(functional.mse_loss(value, target, reduction="none")))
         polyak_update(self.target, self.actor, self.settings.target_rate)
-        return loss.detach()
+        return (value - target).detach()
 
 
 def _value_of(outputs: Tensor, level: Tensor) -> Tensor:
     """outputs [B, 1 + levels], level [B, 1] -> Q [B, 1]"""
     advantages = outputs[:, 1:]
     return outputs[:, :1] + advantages.gather(1, level) - advantages.mean(1, keepdim=True)
+
+
+class _Spaces(NamedTuple):
+    num_features: int
+    levels: int
+    runtime: Runtime
+    seed: int
 
 
 class DQN:
@@ -89,7 +98,7 @@ class DQN:
         if "encoder" in settings:
             raise GpusimError("DQN takes plain states, and has no history to encode; remove encoder=")
         self.epsilon, runtime = epsilon, Runtime(device)
-        self.agent = DQNAgent(state_size, action_size, DQNSettings(**settings), runtime, seed)
+        self.agent = DQNAgent(_Spaces(state_size, action_size, runtime, seed), DQNSettings(**settings))
         example = {"policy": torch.zeros(1, state_size)}
         self.buffer = ReplayBuffer(1, capacity, example, (1,), runtime.device, derive_seed(seed, "buffer"))
 
@@ -113,7 +122,8 @@ class DQN:
     def replay(self) -> float:
         """One update. Returns its loss, which waits on the device."""
         discount = self.agent.settings.discount
-        return float(self.agent.learn_from(self.buffer, 0.99 if discount is None else discount, 1, n_steps=1))
+        td_errors = self.agent.learn_from(self.buffer, 0.99 if discount is None else discount, 1, n_steps=1)
+        return float(td_errors.square().mean())
 
     def _tensor(self, value: Any) -> Tensor:
         return torch.as_tensor(value, dtype=torch.float32, device=self.agent.runtime.device)

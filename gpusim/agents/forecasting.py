@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gpusim.agents.learner import Task
+from gpusim.agents.env import AgentEnv
 from gpusim.networks import Adam
 from gpusim.policy.cnn import FORECASTS, HistoryCNN
 from gpusim.policy.history import STEPS, History, recent_load, view, with_view
@@ -21,16 +21,16 @@ RATE_SHARE = 0.25  # of the agent's learning rate: the forecasts shape the encod
 class Forecaster(nn.Module):
     """Keeps `HORIZON` more steps than the CNN reads, so that the newest steps label the view of that long ago."""
 
-    def __init__(self, task: Task, cnn: HistoryCNN, learning_rate: float) -> None:
+    def __init__(self, task: AgentEnv, cnn: HistoryCNN, learning_rate: float) -> None:
         super().__init__()
         self._history, self._anchor, self._num_features = History(STEPS + HORIZON), task.codec.anchor, task.num_features
         self._read = cnn.read  # not a submodule: the agent saves the weights
         weights = [weight for part in (cnn.convolutions, cnn.embed, cnn.auxiliary) for weight in part.parameters()]
         self.optimiser = Adam(weights, learning_rate * RATE_SHARE)
 
-    def follow(self, obs: Observation) -> Tensor:
-        """-> the network's input for `obs`."""
-        return with_view(self._history.follow(obs, self._anchor), obs["policy"])
+    def follow(self, obs: Observation, features: Tensor) -> Tensor:
+        """-> the network's input."""
+        return with_view(self._history.follow(obs, self._anchor), features)
 
     def peek(self, final_obs: Observation) -> Tensor:
         """The same, for an observation that a reset may replace."""

@@ -8,14 +8,15 @@ from torch import Tensor, nn
 
 from gpusim.agents.baseline import calculate_gae_advantages, in_whole_episode
 from gpusim.agents.collect import Transitions, collect
-from gpusim.agents.learner import Task, seeded_weights
+from gpusim.agents.env import AgentEnv
+from gpusim.agents.learner import seeded_weights
 from gpusim.policy.learned import Actor, Architecture
 from gpusim.settings.agent import MBMPOSettings, PGSettings
 from gpusim.sim.service import Observation
 
 
 class GaussianPolicy(nn.Module):
-    def __init__(self, task: Task, settings: PGSettings | MBMPOSettings) -> None:
+    def __init__(self, task: AgentEnv, settings: PGSettings | MBMPOSettings) -> None:
         super().__init__()
         with seeded_weights(task.seed):
             self.actor = Actor(Architecture(task.num_features, 1, settings.hidden, "linear"))
@@ -41,7 +42,7 @@ def standard_advantages(features: Tensor, rewards: Tensor, dones: Tensor, discou
     return (centred / ((centred.square().sum((-2, -1), keepdim=True) / count).sqrt() + 1e-8)).float()
 
 
-def collect_episodes(task: Task, act: Callable[[Tensor], Tensor]) -> Transitions:
+def collect_episodes(task: AgentEnv, act: Callable[[Tensor], Tensor]) -> Transitions:
     """With shaped rewards. Every env starts an episode at step 0, and ends at least one."""
 
     def act_on_features(obs: Observation) -> tuple[Tensor, Tensor]:

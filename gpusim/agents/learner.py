@@ -1,25 +1,23 @@
-"""What the training loop asks of an algorithm, and what it gives one."""
+"""What the training loop asks of an algorithm, and helpers that algorithms share."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from gpusim.policy.codec import Codec
 from gpusim.policy.learned import LearnedPolicy
-from gpusim.runtime import Runtime, derive_seed
+from gpusim.runtime import derive_seed
 from gpusim.settings.agent import LearnerSettings
-from gpusim.sim.env import ClusterEnv
-from gpusim.sim.view import Shaping
 
 RUN = 10**9  # exploration counts in billionths of the run, whether steps or seconds measure it
 SATURATION_PENALTY = 1e-3  # a saturated tanh passes no gradient, and would never recover
 
 
 class Learner(Protocol):
+    """Anything with these gets the logs, checkpoints, resuming and scoring. `AgentEnv.policy` makes the `policy`."""
+
     policy: LearnedPolicy
 
     def advance(self, progress: float) -> int:
@@ -28,31 +26,10 @@ class Learner(Protocol):
     def metrics(self) -> dict[str, Tensor]:
         """Scalars to log, still on the device."""
 
-    def state_dict(self) -> dict[str, Any]: ...
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors and plain data only, since loading a checkpoint runs no code."""
 
     def load_state_dict(self, saved: dict[str, Any]) -> None: ...
-
-
-@dataclass(frozen=True)
-class Task:
-    """An env in the terms that agents learn in."""
-
-    env: ClusterEnv
-    codec: Codec
-    shape_reward: Shaping  # for learning only: every reported figure uses the env's own reward
-    discount: float
-    num_features: int
-    runtime: Runtime
-    seed: int
-
-    @classmethod
-    def of(cls, env: ClusterEnv, settings: LearnerSettings, runtime: Runtime, seed: int) -> "Task":
-        params = env.model.params
-        horizon = 20 + 2 * params.supply.cold_start  # a decision shows its worth within a couple of cold starts
-        discount = 1 - 1 / horizon if settings.discount is None else settings.discount
-        num_features = env.get_observations()["policy"].shape[-1]
-        codec, shaping = Codec.of(env.model, settings.reach), params.view.shaping(params)
-        return cls(env, codec, shaping, discount, num_features, runtime, seed)
 
 
 def between(start: float, end: float, progress: float) -> float:
@@ -69,3 +46,17 @@ def seeded_weights(seed: int) -> Iterator[None]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(seed, "weights"))
         yield
+
+
+@contextmanager
+def as_global_stream(generator: torch.Generator) -> Iterator[None]:
+    """For code that draws from torch's global stream: lend it a run's own, which can be saved and restored."""
+    device = generator.device
+    shared = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    callers = shared.get_state()
+    shared.set_state(generator.get_state())
+    try:
+        yield
+    finally:
+        generator.set_state(shared.get_state())
+        shared.set_state(callers)

@@ -6,19 +6,19 @@ import torch
 from torch import Tensor, nn
 
 from gpusim.agents.baseline import in_whole_episode
+from gpusim.agents.env import AgentEnv
 from gpusim.agents.gaussian import GaussianPolicy, collect_episodes, log_probability, standard_advantages
-from gpusim.agents.learner import Task, learning_rate_share
+from gpusim.agents.learner import learning_rate_share
 from gpusim.exploration import normal_around
 from gpusim.networks import Adam
-from gpusim.policy.learned import LearnedPolicy
 from gpusim.settings.agent import PGSettings
 
 
 class PGLearner:
-    def __init__(self, task: Task, settings: PGSettings) -> None:
+    def __init__(self, task: AgentEnv, settings: PGSettings) -> None:
         self.task, self.settings, self.gaussian = task, settings, GaussianPolicy(task, settings)
         self.optimiser = Adam(self.gaussian.parameters(), settings.learning_rate)
-        self.policy = LearnedPolicy(self.gaussian.actor, task.codec)
+        self.policy = task.policy(self.gaussian.actor)
         self._trained = nn.ModuleList([self.gaussian, self.optimiser])
         self._generator = task.runtime.generator(task.seed, "agent")
         self._loss = torch.zeros((), device=task.env.device)

@@ -6,24 +6,25 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from gpusim.agents.compiled_agent import CompiledAgent
 from gpusim.agents.critics import TwinCritics
 from gpusim.agents.learner import between, seeded_weights
-from gpusim.agents.off_policy import Batch, OffPolicyAgent
+from gpusim.agents.off_policy import Batch, Spaces
 from gpusim.networks import Adam
 from gpusim.policy.learned import Actor, Architecture
-from gpusim.runtime import Runtime
 from gpusim.settings.agent import SACSettings
 
 
-class SACAgent(OffPolicyAgent):
+class SACAgent(CompiledAgent):
+    settings: SACSettings
     target_entropy: Tensor
 
-    def __init__(self, num_features: int, settings: SACSettings, runtime: Runtime, seed: int) -> None:
-        super().__init__(settings, runtime, seed)
-        self.settings, device = settings, runtime.device
-        with seeded_weights(seed):
-            self.actor = Actor(Architecture(num_features, 2, settings.hidden, "tanh", settings.encoder)).to(device)
-            self.critics = TwinCritics(num_features, settings, device)
+    def __init__(self, env: Spaces, settings: SACSettings) -> None:
+        super().__init__(env, settings)
+        device = env.runtime.device
+        with seeded_weights(env.seed):
+            self.actor = Actor(Architecture(env.num_features, 2, settings.hidden, "tanh", settings.encoder)).to(device)
+            self.critics = TwinCritics(env.num_features, settings, device)
         self.log_temperature = nn.Parameter(torch.full((), math.log(settings.initial_temperature), device=device))
         self.register_buffer("target_entropy", torch.full((), settings.initial_entropy, device=device))
         self.optimiser = Adam(self.actor.parameters(), settings.learning_rate / 2)
@@ -57,8 +58,8 @@ class SACAgent(OffPolicyAgent):
         with torch.no_grad():
             temperature = self.log_temperature.exp()
             next_actions, next_log_probs = self.sample(batch.next_features, noise[0])
-        loss = self.critics.fit(batch, next_actions, -temperature * next_log_probs)
+        td_errors = self.critics.fit(batch, next_actions, -temperature * next_log_probs)
         actions, log_probs = self.sample(batch.features, noise[1])
         self.optimiser.minimise((temperature * log_probs - self.critics(batch.features, actions).amin(0)).mean())
         self.temperature_optimiser.minimise(-self.log_temperature * (log_probs.detach().mean() + self.target_entropy))
-        return loss
+        return td_errors

@@ -6,25 +6,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpusim.agents.compiled_agent import CompiledAgent
 from gpusim.agents.critics import TwinCritics
 from gpusim.agents.learner import RUN, SATURATION_PENALTY, seeded_weights
-from gpusim.agents.off_policy import Batch, OffPolicyAgent
+from gpusim.agents.off_policy import Batch, Spaces
 from gpusim.exploration import GaussianNoise
 from gpusim.networks import Adam, polyak_update
 from gpusim.policy.learned import Actor, Architecture
-from gpusim.runtime import Runtime
 from gpusim.settings.agent import TD3Settings
 
 
-class TD3Agent(OffPolicyAgent):
-    def __init__(self, num_features: int, settings: TD3Settings, runtime: Runtime, seed: int) -> None:
-        super().__init__(settings, runtime, seed)
-        self.settings = settings
-        with seeded_weights(seed):
-            self.actor = Actor(Architecture(num_features, 1, settings.hidden, "tanh", settings.encoder)).to(
-                runtime.device
-            )
-            self.critics = TwinCritics(num_features, settings, runtime.device)
+class TD3Agent(CompiledAgent):
+    settings: TD3Settings
+
+    def __init__(self, env: Spaces, settings: TD3Settings) -> None:
+        super().__init__(env, settings)
+        device = env.runtime.device
+        with seeded_weights(env.seed):
+            self.actor = Actor(Architecture(env.num_features, 1, settings.hidden, "tanh", settings.encoder)).to(device)
+            self.critics = TwinCritics(env.num_features, settings, device)
         self.target_actor = copy.deepcopy(self.actor).requires_grad_(False)
         self.optimiser = Adam(self.actor.parameters(), settings.learning_rate / 2)
         random_timesteps = round(settings.random_share * RUN)
@@ -54,12 +54,12 @@ class TD3Agent(OffPolicyAgent):
         return self.critics.fit(batch, smoothed.clamp(-1, 1))
 
     def _full_step(self, batch: Batch, noise: Tensor) -> Tensor:
-        loss = self._critic_step(batch, noise)
+        td_errors = self._critic_step(batch, noise)
         unsquashed = self.actor.network(batch.features)
         value = self.critics(batch.features, unsquashed.tanh()).mean()
         self.optimiser.minimise(SATURATION_PENALTY * unsquashed.square().mean() - value)
         polyak_update(self.target_actor, self.actor, self.settings.target_rate)
-        return loss
+        return td_errors
 
     def get_extra_state(self) -> dict[str, Any]:
         return super().get_extra_state() | {"exploration": self.exploration.get_state()}

@@ -1,1 +1,1 @@
-"""RuleSettings-based autoscalers, batched so that every cluster can hold different settings."""
+"""Rule-based autoscalers, batched so that every cluster can hold different settings."""

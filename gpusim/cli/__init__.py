@@ -20,6 +20,7 @@ COMMANDS = {
         "Find the cheapest autoscaler settings that meet an objective.",
         "env=inference workload.path=load.csv slo.p95_wait_s=5 out=runs/c",
     ),
+    "aggregate": ("Sum up a sweep's runs over their seeds.", "runs=runs/sweep"),
     "trace": ("Print what is read from a traffic file, as JSON.", "workload.path=load.csv"),
     "export": ("Write a run's policy as one ONNX file.", "run=runs/a"),
     "record": ("Record a policy's steps as a demonstration file.", "env=medium record.policy=optimal out=optimal.npz"),
@@ -67,7 +68,7 @@ def _help(command: str) -> str:
         purpose, example = COMMANDS[command]
         usage = f"usage: gpusim {command} [key=value ...]"
         return f"{usage}\n\n{purpose}\n\nexample:\n  gpusim {command} {example}\n\n{_OPTIONS}"
-    listing = "\n".join(f"  {name:9}{purpose}" for name, (purpose, _) in COMMANDS.items())
+    listing = "\n".join(f"  {name:11}{purpose}" for name, (purpose, _) in COMMANDS.items())
     return (
         "usage: gpusim COMMAND [key=value ...]\n\nSimulate, tune and learn GPU-cluster autoscaling.\n\n"
         f"commands:\n{listing}\n\n`gpusim COMMAND --help` gives an example."

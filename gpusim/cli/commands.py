@@ -1,5 +1,6 @@
 """Each command runs its experiment and prints the result. Imports are late, so that bad settings fail at once."""
 
+import dataclasses
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -7,10 +8,18 @@ from typing import TYPE_CHECKING
 from gpusim import config
 from gpusim.errors import GpusimError
 from gpusim.experiments.folders import new_file, stored_settings
+from gpusim.settings.agent import OwnAgentSettings
 from gpusim.settings.run import RunSettings
 
 if TYPE_CHECKING:
     from gpusim.experiments.result import Result
+
+
+def run(command: str, settings: RunSettings) -> int:
+    """Returns the exit status."""
+    if settings.device == "meta":
+        raise GpusimError("device=meta holds no values, and serves tests only; use device=auto, cpu or cuda")
+    return globals()[command](settings) or 0
 
 
 def train(settings: RunSettings) -> None:
@@ -34,6 +43,17 @@ def tune(settings: RunSettings) -> None:
     _show(tune(settings, always_save=True))
 
 
+def aggregate(settings: RunSettings) -> None:
+    if settings.runs is None:
+        raise GpusimError("there is nothing to aggregate; add runs=FOLDER, the out= of a sweep")
+    from gpusim.experiments.aggregate import aggregate, write_aggregate
+    from gpusim.report.seeds import seeds_text
+
+    results, out = aggregate(settings.runs, config.validate), Path(settings.out or settings.runs).expanduser()
+    write_aggregate(results, out)
+    print(seeds_text(results), f"Plot: {out / 'aggregate.html'}", sep="\n")
+
+
 def trace(settings: RunSettings) -> None:
     from gpusim.experiments.trace import as_json, trace
 
@@ -45,6 +65,8 @@ def export(settings: RunSettings) -> None:
         raise GpusimError("there is nothing to export; add run=FOLDER, which `gpusim train` wrote")
     path = new_file(settings.out or Path(settings.run, "policy.onnx"))
     trained_with = config.validate(stored_settings(settings.run, settings) | {"device": "cpu"})
+    if isinstance(trained_with.agent, OwnAgentSettings):  # the class comes from the command, never from the run
+        trained_with = dataclasses.replace(trained_with, agent=settings.agent)
     from gpusim.experiments.export import export
 
     print(f"Wrote {path}, with the inputs {', '.join(export(settings.run, trained_with, path))}")

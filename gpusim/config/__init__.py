@@ -22,15 +22,16 @@ from omegaconf.errors import OmegaConfBaseException
 from gpusim.config.messages import GROUPS, explain, explain_invalid
 from gpusim.errors import GpusimError
 from gpusim.plugins import make_importable
-from gpusim.settings.agent import AGENTS
+from gpusim.settings.agent import AGENTS, BufferSettings, OffPolicySettings, OwnAgentSettings
 from gpusim.settings.run import RunSettings
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONF_DIR = next(path for path in (_PACKAGE / "conf", _PACKAGE.parent / "conf") if path.is_dir())
 # Values of these keys are the user's own text, such as "load (1).csv", and never Hydra syntax.
 _TEXT_KEY = re.compile(
-    r"out|resume|run|current|record\.policy|train\.demonstrations|workload\.(path|series|\w+_column)"
+    r"out|resume|runs?|current|record\.policy|train\.demonstrations|workload\.(path|series|\w+_column)"
 )
+_IMPLIED = {"workload.path": "workload=trace", "agent._target_": "agent=base"}
 
 
 def compose(overrides: Sequence[str] = (), config_dir: str | None = None) -> RunSettings:
@@ -54,7 +55,7 @@ def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
 
 
 def prepare(overrides: Sequence[str], sweep: bool = False) -> list[str]:
-    """Quote free text, and let a file imply `workload=trace`."""
+    """Quote free text, and choose the groups that keys imply."""
     prepared = []
     for override in overrides:
         key, equals, value = override.partition("=")
@@ -63,17 +64,30 @@ def prepare(overrides: Sequence[str], sweep: bool = False) -> list[str]:
         is_plain = value == "null" or value[:1] in "'\"" or (value.isdigit() and key.endswith("_column"))
         if _TEXT_KEY.fullmatch(key) and not is_plain and not (sweep and ("," in value or "${" in value)):
             override = f"{key}={_quoted(value.replace('${', chr(92) + '${'))}"
-        prepared.append(override)
-    keys = {override.partition("=")[0] for override in overrides}
-    return ["workload=trace", *prepared] if "workload.path" in keys and "workload" not in keys else prepared
+        prepared.append(f"++{override}" if key in ("agent._target_", "buffer._target_") else override)
+    keys = {override.partition("=")[0].lstrip("+") for override in overrides}
+    return [choice for key, choice in _IMPLIED.items() if key in keys and key.partition(".")[0] not in keys] + prepared
 
 
 def validate(config: DictConfig | dict[str, Any]) -> RunSettings:
     plain = OmegaConf.to_container(config, resolve=True) if isinstance(config, DictConfig) else config
+    assert isinstance(plain, dict)
+    groups = {"agent": OwnAgentSettings, "buffer": BufferSettings}
+    plain = plain | {group: _with_plugin(plain[group], kind) for group, kind in groups.items() if group in plain}
     try:
         return pydantic.TypeAdapter(RunSettings).validate_python(plain)
     except pydantic.ValidationError as error:
         raise GpusimError(explain_invalid(error)) from None
+
+
+def _with_plugin(node: Any, kind: type) -> Any:
+    """Beside a `_target_`, the keys that are no settings of gpusim's are the arguments of that class."""
+    if not isinstance(node, dict) or "_target_" not in node:
+        return node
+    known = {field.name for field in dataclasses.fields(kind)} - {"plugin"}
+    name = {"name": str(node["_target_"]).rpartition(".")[2]} if "name" in known else {}
+    plugin = {key: value for key, value in node.items() if key not in known | {"plugin"}}
+    return name | {key: value for key, value in node.items() if key in known} | {"plugin": plugin}
 
 
 def _register_defaults() -> None:
@@ -83,6 +97,7 @@ def _register_defaults() -> None:
     store.store("base", {key: value for key, value in defaults.items() if key == "env" or key not in GROUPS})
     for group in ("workload", "buffer"):
         store.store("base", defaults[group], group=group, package=group)
+    store.store("base", dataclasses.asdict(OffPolicySettings()), group="agent", package="agent")  # for a user's class
     for agent in AGENTS:
         store.store(f"base_{agent().name}", dataclasses.asdict(agent()), group="agent", package="agent")
     OmegaConf.register_new_resolver("sweep_folder", lambda out, default: out or default, replace=True)

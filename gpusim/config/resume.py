@@ -1,13 +1,12 @@
 """The settings of a resumed run."""
 
+import re
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from gpusim import config
 from gpusim.errors import GpusimError
-from gpusim.experiments.folders import settings_yaml, stored_settings
+from gpusim.experiments.folders import plain_settings, stored_settings
 from gpusim.settings.run import RunSettings
 
 _SCORING = ("split", "policies", "current", "eval.", "slo.", "rules.", "tune.")
@@ -24,10 +23,13 @@ def resumed_settings(overrides: list[str], config_dir: str | None = None, has_wo
     run = str(Path(given["resume"]).parent if Path(given["resume"]).is_file() else given["resume"])
     of_plugins = [each for each in overrides if each.lstrip("+").startswith(("workload", "plugins"))]
     stored = stored_settings(run, config.compose(of_plugins, config_dir), lacks_workload=not has_workload)
+    stored = plain_settings(config.validate(stored))  # with the keys that later releases added
+    _require_named(run, stored, _named_targets(given, config_dir))
     given = {key: value for key, value in given.items() if not key.startswith("plugins")}
     if any(not key.startswith(_FREE_ON_RESUME) for key in given):
-        own_agent = [] if "agent" in given else [f"agent={stored['agent']['name']}"]
-        asked = yaml.safe_load(settings_yaml(config.compose([*own_agent, *overrides], config_dir)))
+        own_agent = [] if "agent" in given or "plugin" in stored["agent"] else [f"agent={stored['agent']['name']}"]
+        asked = plain_settings(config.compose([*own_agent, *overrides], config_dir))
+        asked["env"]["preset"] = stored["env"]["preset"]  # a name changes nothing, and 0.1.0 stored none
         for key in given:
             if not key.startswith(_FREE_ON_RESUME) and _at(asked, key) != _at(stored, key):
                 raise GpusimError(f"{key} differs from the run in {run}, and cannot change on resume; leave it out")
@@ -45,5 +47,23 @@ def resumed_settings(overrides: list[str], config_dir: str | None = None, has_wo
 
 def _at(node: Any, key: str) -> Any:
     for part in key.split("."):
-        node = node.get(part) if isinstance(node, dict) else None
+        node = node.get(part, (node.get("plugin") or {}).get(part)) if isinstance(node, dict) else None
     return node
+
+
+def _named_targets(given: dict[str, Any], config_dir: str | None) -> set[str]:
+    """The classes that the command names: in its own keys, or in a file of its config folders."""
+    targets = {str(value) for key, value in given.items() if key.endswith("._target_")}
+    for folder in (config.CONF_DIR, Path(config_dir or config.CONF_DIR)):
+        for path in (path for group in ("agent", "buffer") for path in Path(folder, group).glob("*.yaml")):
+            targets |= set(re.findall(r"_target_['\"]?:\s*['\"]?([\w.:]+)", path.read_text(errors="replace")))
+    return targets
+
+
+def _require_named(run: str, stored: dict[str, Any], named: set[str]) -> None:
+    for group in ("agent", "buffer"):
+        if (plugin := stored[group].get("plugin")) and plugin["_target_"] not in named:
+            raise GpusimError(
+                f"{run} used the {group} {plugin['_target_']}, and a run folder never names code to run; "
+                f"repeat the --config-dir or the {group}._target_ that it was trained with"
+            )

@@ -20,16 +20,6 @@ FIT_EPISODES, SEARCH_EPISODES, FIT_WINDOWS = 2048, 64, 256
 MOST_WINDOWS, SHORTEST_WINDOW_S = 16, 6 * 3600
 
 
-def build_problem(settings: RunSettings, workload: Workload | OwnWorkload = None) -> "Problem":
-    """`workload` is one that is already open, or the caller's own, in place of what the settings name."""
-    runtime = Runtime(settings.device, settings.compile)
-    check_env(settings.env)
-    if not isinstance(workload, Workload):
-        workload = Workload.open(settings.workload, workload)
-    spec = build_spec(settings.env, dataclasses.replace(workload, settings=settings.workload), runtime.device)
-    return problem_of(settings, runtime, spec)
-
-
 def problem_of(settings: RunSettings, runtime: Runtime, spec: EnvSpec) -> "Problem":
     return (SpanProblem if isinstance(spec.scoring, SpanScoring) else Problem)(settings, runtime, spec)
 
@@ -42,6 +32,16 @@ class Problem:
     def __init__(self, settings: RunSettings, runtime: Runtime, spec: EnvSpec) -> None:
         self.settings, self.runtime, self.spec = settings, runtime, spec
         self.objective = objective_of(settings.slo)
+
+    @staticmethod
+    def of(settings: RunSettings, workload: Workload | OwnWorkload = None) -> "Problem":
+        """`workload` is one that is already open, or the caller's own, in place of what the settings name."""
+        runtime = Runtime(settings.device, settings.compile)
+        check_env(settings.env)
+        if not isinstance(workload, Workload):
+            workload = Workload.open(settings.workload, workload)
+        spec = build_spec(settings.env, dataclasses.replace(workload, settings=settings.workload), runtime.device)
+        return problem_of(settings, runtime, spec)
 
     def make_env(self, runtime: Runtime | None = None) -> ClusterEnv:
         settings = self.settings
@@ -81,7 +81,7 @@ class Problem:
 
     def _episodes(self, split: str, count: int, purpose: str) -> Scenario:
         """On a timeline they are spread evenly over the part. Overlaps would make intervals look too tight."""
-        seed, steps = derive_seed(self.settings.seed, purpose), self.spec.longest_episode
+        seed, steps = derive_seed(self.settings.eval_seed, purpose), self.spec.longest_episode
         if self.spec.timeline is None:
             return self.scenario_type(self.spec, self.runtime, self.objective, seed, count, steps)
         part = self._part(split)
@@ -110,7 +110,7 @@ class SpanProblem(Problem):
         warm_up = min(self._warm_up_steps, part.start)
         draws = settings.eval.draws if self.spec.demand.is_random or self.spec.varying else 1
         origins = torch.full((draws,), part.start - warm_up, device=self.runtime.device)
-        seed = derive_seed(settings.seed, "scored")
+        seed = derive_seed(settings.eval_seed, "scored")
         return Span(self.spec, self.runtime, self.objective, seed, draws, len(part), origins, range(part.stop), warm_up)
 
     def sample(self, split: str) -> Span:
@@ -123,7 +123,7 @@ class SpanProblem(Problem):
             windows = min(MOST_WINDOWS, max(1, int(length * params.step_s // SHORTEST_WINDOW_S)))
         steps = length // windows
         origins = part.stop - torch.arange(1, windows + 1, device=self.runtime.device) * steps - warm_up
-        seed, whole = derive_seed(self.settings.seed, split), range(part.stop)
+        seed, whole = derive_seed(self.settings.eval_seed, split), range(part.stop)
         return Span(self.spec, self.runtime, self.objective, seed, windows, steps, origins, whole, warm_up, windows > 1)
 
     def caveats(self) -> list[str]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any, ClassVar, Literal
 
@@ -57,7 +56,7 @@ class Scenario:
 
     @cached_property
     def start(self) -> EpisodeStart:
-        return self.spec.demand.init(self.origins, self.runtime.generator(self.seed, "opening"))[1]
+        return self._opening()[1]
 
     def first(self, draws: int) -> "Scenario":
         origins = None if self.origins is None else self.origins[:draws]
@@ -65,7 +64,7 @@ class Scenario:
 
     def blocks(self) -> Iterator[tuple[int, Arrivals]]:
         """(first step, arrivals [steps, draws]), the same on every pass. Warm-up steps are negative."""
-        generator, cursor = self.runtime.generator(self.seed, "arrivals"), Cursor(self.origins)
+        generator, cursor = self.runtime.generator(self.seed, "arrivals"), self._opening()[0]
         rate = torch.zeros(self.draws, dtype=torch.float64, device=self.runtime.device) + self.params.arrival_rate
         for first, steps in self._block_bounds():
             cursor, arrivals = self.spec.demand.draw(cursor, rate, steps, self.part, generator)
@@ -106,6 +105,9 @@ class Scenario:
 
     def bound(self, advance: Advance = ignore) -> float | None:
         return None
+
+    def _opening(self) -> tuple[Cursor, EpisodeStart]:
+        return self.spec.demand.init(self.draws, self.origins, self.runtime.generator(self.seed, "opening"))
 
     def _block_bounds(self) -> Iterator[tuple[int, int]]:
         length = min(BLOCK_STEPS, max(1, BLOCK_ELEMENTS // self.draws))
@@ -175,16 +177,11 @@ class Span(Scenario):
         """For each draw, a return that no policy can beat."""
         offered, jobs = (each[self.warm_up :].T.cpu().numpy() for each in (self.offered_work, self.arrivals.jobs))
 
-        def of_draw(draw: int) -> float:
+        def of_draw(draw: int) -> Params:
             own: dict[str, Any] = {name: float(values[draw]) for name, values in self.params.per_cluster().items()}
-            return self.scoring.bound(self.params.with_values(own), offered[draw], jobs[draw])
+            return self.params.with_values(own)
 
-        bounds = []
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            for bound in pool.map(of_draw, range(self.draws)):
-                bounds.append(bound)
-                advance(1 / self.draws)
-        return bounds
+        return self.scoring.bounds([of_draw(draw) for draw in range(self.draws)], offered, jobs, advance).tolist()
 
     def every(self, stride: int) -> "Span":
         """Every `stride`th draw, with the same arrivals, and sharing this one's compiled code."""

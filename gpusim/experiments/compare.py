@@ -1,7 +1,7 @@
 """Score rules, the optimum and saved runs on the same arrivals."""
 
 from gpusim.errors import GpusimError
-from gpusim.evaluation.problem import build_problem
+from gpusim.evaluation.problem import Problem
 from gpusim.experiments import folders
 from gpusim.experiments.lineup import Lineup
 from gpusim.experiments.result import Result, write_result
@@ -15,7 +15,7 @@ def compare(settings: RunSettings, workload: OwnWorkload = None, always_save: bo
     folders.check_is_free(settings)
     if settings.policies == ():
         raise GpusimError("there is nothing to compare; list some, as in 'policies=[static,optimal]'")
-    lineup = Lineup(build_problem(settings, workload))
+    lineup = Lineup(Problem.of(settings, workload))
     names = settings.policies or lineup.baselines()
     lineup.check(names)
     folder = claim_folder(lineup.problem, "compare", always_save)

@@ -12,7 +12,7 @@ from gpusim import __version__
 from gpusim.agents.dqn import DQN
 from gpusim.agents.learner import seeded_weights
 from gpusim.errors import GpusimError
-from gpusim.evaluation.problem import build_problem
+from gpusim.evaluation.problem import Problem
 from gpusim.networks import Adam, mlp
 from gpusim.policy.cnn import HistoryCNN
 from gpusim.policy.history import VIEW_SHAPE
@@ -111,7 +111,7 @@ def arrivals(device: torch.device) -> Finding:
     """
     idle = torch.zeros(1024, device=device)
     clusters = EnvSettings(num_envs=len(idle), max_steps=50.0, job_arrival_rate=Range(30, 50))
-    env = build_problem(RunSettings(device=str(device), compile=False, env=clusters)).make_env()
+    env = Problem.of(RunSettings(device=str(device), compile=False, env=clusters)).make_env()
     steps = [env.step(idle)[3]["final_obs"] for _ in range(300)]
     scores = torch.stack([(obs["incoming_jobs"] - obs["expected_jobs"]) / obs["expected_jobs"].sqrt() for obs in steps])
     mean, variance, lag = float(scores.mean()), float(scores.var()), float((scores[1:] * scores[:-1]).mean())
@@ -132,7 +132,7 @@ def compiler(device: torch.device) -> Finding:
 def compiled_step(device: torch.device) -> Finding:
     clusters = EnvSettings(num_envs=100, sampler="table", max_steps=5.0, initial_budget=40.0, job_arrival_rate=5.0)
     settings = (RunSettings(device=str(device), compile=mode, env=clusters) for mode in (False, True))
-    envs, wrong = [build_problem(each).make_env() for each in settings], 0
+    envs, wrong = [Problem.of(each).make_env() for each in settings], 0
     for actions in _normal(device, 12, 100) * 3:
         eager, compiled = (env.step(actions)[1] for env in envs)
         wrong += int(((eager - compiled).abs() > 1e-4).sum())

@@ -57,11 +57,15 @@ def create(settings: RunSettings, label: str, python_workload: bool = False) -> 
 
 
 def settings_yaml(settings: RunSettings) -> str:
-    plain = json.loads(json.dumps(dataclasses.asdict(settings)))  # tuples become lists
+    return yaml.safe_dump(plain_settings(settings), sort_keys=False, allow_unicode=True)
+
+
+def plain_settings(settings: RunSettings) -> dict[str, Any]:
+    plain: dict[str, Any] = json.loads(json.dumps(dataclasses.asdict(settings)))  # tuples become lists
     for group, key in ((plain["workload"], "path"), (plain["train"], "demonstrations"), (plain, "current")):
         if group[key] is not None:  # so that the run resumes from any folder
             group[key] = str(Path(group[key]).expanduser().resolve())
-    return yaml.safe_dump(plain, sort_keys=False, allow_unicode=True)
+    return plain
 
 
 def read_config(run: str | Path) -> dict[str, Any]:
@@ -79,6 +83,18 @@ def read_config(run: str | Path) -> dict[str, Any]:
             f"{path} has format version {version}, and this gpusim reads {CONFIG_VERSION}; upgrade gpusim"
         )
     return stored
+
+
+def share_trained(run: str | Path, progress: dict[str, Any]) -> float:
+    """From a checkpoint's progress, and the length that the settings beside it ask for. 1 if there are none."""
+    path = Path(run).expanduser()
+    folder = path if path.is_dir() else path.parent
+    if not (folder / CONFIG).is_file():
+        return 1.0
+    train = read_config(folder)["train"]
+    return (
+        progress["seconds"] / train["max_seconds"] if train["max_seconds"] else progress["steps"] / train["total_steps"]
+    )
 
 
 def stored_settings(run: str, given: RunSettings, lacks_workload: bool = False) -> dict[str, Any]:

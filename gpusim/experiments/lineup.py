@@ -1,4 +1,4 @@
-"""Policies by name: rules, tuned rules, the optimum, manifests, plug-ins and saved runs."""
+"""Policies by name: rules, tuned rules, trivial ones, the optimum, manifests, plug-ins and saved runs."""
 
 import dataclasses
 from collections.abc import Iterable, Sequence
@@ -11,22 +11,28 @@ from gpusim.autoscalers import catalogue
 from gpusim.autoscalers.manifests import Manifest, read_manifest
 from gpusim.errors import GpusimError, log
 from gpusim.evaluation.problem import Problem
+from gpusim.experiments.folders import share_trained
 from gpusim.experiments.overlap import trained_seconds
-from gpusim.experiments.result import Curve
-from gpusim.files import load_checkpoint
-from gpusim.optimum.exact import NoExactSolution, Optimum, solve
+from gpusim.files import CHECKPOINT, load_checkpoint
+from gpusim.optimum.exact import Optimum, solve, upper_bound
+from gpusim.optimum.queue import NoExactSolution
 from gpusim.plugins import instantiate
 from gpusim.policy import Policy
 from gpusim.policy.codec import Codec
 from gpusim.policy.learned import LearnedPolicy, policy_from_saved
+from gpusim.policy.trivial import RandomPolicy
 from gpusim.progress import Advance, ignore
+from gpusim.report.curve import Curve
 from gpusim.report.table import duration
+from gpusim.runtime import derive_seed
 from gpusim.settings.rules import QueueSettings, RuleSettings, StaticSettings
-from gpusim.tuning.search import best_number, tune
+from gpusim.training.learners import own_network
+from gpusim.tuning.search import best_constant, best_number, tune
 from gpusim.tuning.trials import Tuned
 
 RULES = tuple(catalogue.NAMES.values())
 TUNED = "_tuned"
+TRIVIAL = ("random", "constant")
 Entry = RuleSettings | Policy
 
 
@@ -39,7 +45,7 @@ class Lineup:
         self.curves: dict[str, Curve] = {}  # of saved runs
         self.notes: list[str] = []
         self._entries: dict[str, Entry] = {}
-        self._overlaps: list[str] = []
+        self._about_runs: list[str] = []
 
     @cached_property
     def _solution(self) -> Optimum | NoExactSolution:
@@ -50,7 +56,12 @@ class Lineup:
 
     @property
     def optimum(self) -> float | None:
-        return self._solution.value if isinstance(self._solution, Optimum) else None
+        return None if isinstance(self._solution, NoExactSolution) else self._solution.value
+
+    def bound(self, advance: Advance = ignore) -> float | None:
+        """A return that no policy can beat, where the optimum is not known."""
+        in_hindsight = self.problem.scored.bound(advance)
+        return upper_bound(self.problem.spec) if in_hindsight is None else in_hindsight
 
     @cached_property
     def current(self) -> Manifest | None:
@@ -71,9 +82,9 @@ class Lineup:
         for name in names:
             if name.removesuffix(TUNED) in RULES:
                 self._base(name.removesuffix(TUNED), for_tuning=name.endswith(TUNED))
-            else:
+            elif name not in TRIVIAL or name in self.settings.plugins:
                 self.entry(name)
-        self.note([*self._overlaps, *self.problem.caveats()])
+        self.note([*self._about_runs, *self.problem.caveats()])
 
     def entry(self, name: str, advance: Advance = ignore) -> Entry:
         """`advance` follows the search, where the name is that of a tuned rule."""
@@ -102,6 +113,8 @@ class Lineup:
             return self.tuned[system].rule
         if name in self.settings.plugins:
             return self._plugin(name)
+        if name in TRIVIAL and not Path(name, CHECKPOINT).is_file():  # a run or a plug-in may have had the name first
+            return self._trivial(name)
         if name == "optimal":
             if isinstance(self._solution, NoExactSolution):
                 raise self._solution
@@ -117,6 +130,14 @@ class Lineup:
         if for_tuning and self.current is not None and catalogue.name_of(self.current.rule) == name:
             return self.current.rule
         return self._resolved(getattr(self.settings.rules, name))
+
+    def _trivial(self, name: str) -> Policy:
+        """They choose among the same actions as the agent of these settings."""
+        problem, agent = self.problem, self.settings.agent
+        codec = Codec.of(problem.spec, agent.reach, agent.anchor)
+        if name == "constant":
+            return best_constant(problem.fit, codec)
+        return RandomPolicy(codec, derive_seed(self.settings.eval_seed, "random"), problem.runtime.device)
 
     def _manifest(self, path: str) -> Manifest:
         signals = self.settings.current_signal if path == self.settings.current else ()
@@ -143,18 +164,23 @@ class Lineup:
     def _saved_run(self, name: str) -> LearnedPolicy:
         if not Path(name).expanduser().exists():
             raise GpusimError(
-                f"'{name}' is neither a run folder nor one of {', '.join(RULES)}, optimal; check the name"
+                f"'{name}' is neither a run folder nor one of {', '.join(RULES + TRIVIAL)}, optimal; check the name"
             )
         problem, saved = self.problem, load_checkpoint(name)
-        policy, own = policy_from_saved(saved["policy"], problem.runtime.device), Codec.of(problem.spec)
+        policy = policy_from_saved(saved["policy"], problem.runtime.device, own_network(saved["policy"], problem))
+        codec, own = policy.codec, Codec.of(problem.spec)
         features = problem.make_env().get_observations()["policy"].shape[-1]
-        if policy.codec.kind != own.kind or policy.actor.architecture.inputs != features:
+        if codec.kind != own.kind or policy.num_features != features:
             raise GpusimError(f"{name} was trained on another kind of env; use the env in its config.yaml")
         # The network is scale-free, so it takes this env's limits and slots, and keeps only its own action range.
-        policy.codec = dataclasses.replace(own, reach=policy.codec.reach, levels=policy.codec.levels)
+        policy.codec = dataclasses.replace(own, reach=codec.reach, levels=codec.levels, sizes=codec.sizes)
         self.curves[name] = saved["progress"]["curve"]
+        if (share := share_trained(name, saved["progress"])) < 1:
+            self._about_runs.append(
+                f"{name} is unfinished, at {share:.0%} of its training; continue it with resume={name}"
+            )
         if seconds := trained_seconds(name, saved, problem):
-            self._overlaps.append(
+            self._about_runs.append(
                 f"{name} trained on {duration(seconds)} of the days that it is scored on, which flatters it; "
                 "score it on later days, with split=test and no more workload.test_days than it held out"
             )

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from gpusim.agents.demonstrations import Demonstrations
-from gpusim.evaluation.problem import build_problem
+from gpusim.evaluation.problem import Problem
 from gpusim.experiments.folders import new_file
 from gpusim.experiments.lineup import Lineup
 from gpusim.runtime.memory import require_memory
@@ -14,7 +14,7 @@ BYTES_PER_TRANSITION = 600
 
 def record(settings: RunSettings) -> tuple[Path, int]:
     """-> the file, and the transitions in it."""
-    path, problem = new_file(settings.out or "demonstrations.npz"), build_problem(settings)
+    path, problem = new_file(settings.out or "demonstrations.npz"), Problem.of(settings)
     lineup, transitions = Lineup(problem), settings.record.steps * settings.env.num_envs
     lineup.note(problem.spec.notes)
     require_memory(transitions * BYTES_PER_TRANSITION, problem.runtime.device, "the recording", "lower record.steps")

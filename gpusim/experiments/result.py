@@ -11,6 +11,7 @@ import numpy as np
 from gpusim.experiments import folders
 from gpusim.files import save_checkpoint, write_text
 from gpusim.policy.learned import LearnedPolicy
+from gpusim.report.curve import CURVE, Curve, curve_csv
 from gpusim.report.page import results_page
 from gpusim.report.table import as_text
 from gpusim.report.timeline import timeline_columns, timeline_csv
@@ -18,8 +19,6 @@ from gpusim.settings.run import RunSettings
 
 if TYPE_CHECKING:
     import polars
-
-Curve = list[dict[str, float]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -66,7 +65,7 @@ class Result:
 
 
 class TrainResult(Result):
-    """`policy` is what `load_policy` would give. `curve` has a point for each log line."""
+    """`policy` is what `load_policy` would give. `curve` has a point for step 0 and for each log line."""
 
     def __init__(self, summary: dict[str, Any], contents: Contents, policy: LearnedPolicy, curve: Curve) -> None:
         super().__init__(summary, contents)
@@ -80,6 +79,8 @@ def write_result(result: Result, folder: Path) -> None:
         summary, contents.timelines, contents.curves, contents.assumptions, contents.settings.env.step_s
     )
     files = contents.manifests | {"timeline.csv": timeline_csv(contents.timelines), "report.html": page}
+    if isinstance(result, TrainResult):
+        files[CURVE] = curve_csv(result.curve)
     for name, text in (files | {"summary.json": json.dumps(summary, indent=2) + "\n"}).items():
         write_text(folder / name, text)
     result.folder = folder

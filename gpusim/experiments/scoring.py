@@ -12,9 +12,11 @@ from gpusim.experiments import folders
 from gpusim.experiments.lineup import TUNED, Entry, Lineup
 from gpusim.experiments.result import Contents
 from gpusim.policy import Policy
+from gpusim.policy.trivial import ConstantPolicy
 from gpusim.progress import Advance, part_of, progress
 from gpusim.report.assumptions import assumptions
 from gpusim.report.summary import summarise
+from gpusim.settings.env import PRESET_VERSIONS
 from gpusim.settings.rules import RuleSettings
 
 
@@ -36,12 +38,14 @@ def score_lineup(lineup: Lineup, names: Sequence[str], given: dict[str, Policy])
     with progress("scoring") as shown:
         scores = _score(problem, entries, shown.advance)
     with progress("hindsight bound") as shown:
-        bound = problem.scored.bound(shown.advance)
+        bound = lineup.bound(shown.advance)
 
     reference = "current" if "current" in scores else next(iter(scores))
     summary = summarise(problem.scored, scores, lineup.optimum, bound, reference)
     for name, entry in entries.items():
-        summary["policies"][name]["settings"] = dataclasses.asdict(entry) if isinstance(entry, RuleSettings) else None
+        summary["policies"][name]["settings"] = _settings_of(entry)
+    preset = problem.settings.env.preset
+    summary["task"] = {"name": preset, "version": PRESET_VERSIONS.get(str(preset))}
     summary["scored"]["split"] = problem.settings.split
     summary["objective_p95_wait_s"] = problem.settings.slo.p95_wait_s
     summary["tuning"] = {
@@ -72,6 +76,12 @@ def _score(problem: Problem, entries: dict[str, Entry], advance: Advance) -> dic
     order = [name for batch in batches.values() for name in batch]
     scores = dict(zip(order, score_all(problem.scored, policies, advance), strict=True))
     return {name: scores[name] for name in entries}
+
+
+def _settings_of(entry: Entry) -> dict[str, Any] | None:
+    if isinstance(entry, ConstantPolicy):
+        return {"action": round(float(entry.settings), 6)}
+    return dataclasses.asdict(entry) if isinstance(entry, RuleSettings) else None
 
 
 def _has_python_workload(problem: Problem) -> bool:

@@ -4,9 +4,10 @@ import copy
 import dataclasses
 from pathlib import Path
 
-from gpusim.evaluation.problem import build_problem
+from gpusim.errors import GpusimError
+from gpusim.evaluation.problem import Problem
 from gpusim.experiments import folders
-from gpusim.experiments.lineup import Lineup
+from gpusim.experiments.lineup import TRIVIAL, Lineup
 from gpusim.experiments.result import TrainResult, write_result
 from gpusim.experiments.scoring import claim_folder, score_lineup
 from gpusim.files import load_checkpoint
@@ -31,12 +32,14 @@ def train(settings: RunSettings, workload: OwnWorkload = None, always_save: bool
     folders.check_is_free(settings)  # before joining: rank 0 cannot go on to make the folder until all have looked
     saved = load_checkpoint(settings.resume) if settings.resume and _has_results(settings.resume) else None
     with joined(settings.device) as ranks:
-        problem = build_problem(settings, workload)
+        problem = Problem.of(settings, workload)
         if ranks.rank > 0:
             Training(problem, None, saved, ranks).run(None)
             return None
         lineup, agent = Lineup(problem), settings.agent.name
-        others = lineup.baselines() if settings.policies is None else settings.policies
+        others = (*TRIVIAL, *lineup.baselines()) if settings.policies is None else settings.policies
+        if agent in others:
+            raise GpusimError(f"the agent has the name of the policy {agent}; give it another agent.name")
         lineup.check(others)
         if settings.split == "all" and problem.spec.timeline is not None:
             lineup.note([f"with split=all, {agent} is scored on the days that it trains on too, which flatters it"])
@@ -45,10 +48,11 @@ def train(settings: RunSettings, workload: OwnWorkload = None, always_save: bool
         if not training.run(folder):
             raise Stopped(folder)
 
-    summary, contents = score_lineup(lineup, others, {agent: training.learner.policy})
+    summary, contents = score_lineup(lineup, others, {agent: training.learner.policy.eval()})
     summary, curve = summary | {"agent": agent, "steps": training.progress.steps}, training.progress.curve
     contents = dataclasses.replace(contents, curves={agent: curve}, checkpoint=training.last_checkpoint)
-    policy = policy_from_saved(copy.deepcopy(training.last_checkpoint["policy"]), problem.runtime.device)
+    saved_policy, actor = copy.deepcopy((training.last_checkpoint["policy"], training.learner.policy.actor))
+    policy = policy_from_saved(saved_policy, problem.runtime.device, actor)
     result = TrainResult(with_verdict(summary), contents, policy, curve)
     if folder is not None:
         write_result(result, folder)

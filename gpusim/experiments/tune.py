@@ -5,7 +5,7 @@ import dataclasses
 from gpusim.autoscalers.catalogue import name_of
 from gpusim.autoscalers.manifests import DEFAULT_WORKLOAD, write_manifest
 from gpusim.errors import GpusimError
-from gpusim.evaluation.problem import build_problem
+from gpusim.evaluation.problem import Problem
 from gpusim.experiments import folders
 from gpusim.experiments.lineup import RULES, TUNED, Lineup
 from gpusim.experiments.result import Result, write_result
@@ -26,7 +26,7 @@ def tune(settings: RunSettings, workload: OwnWorkload = None, always_save: bool 
     systems = [name.removesuffix(TUNED) for name in listed]
     if not systems or not set(systems) <= set(RULES):
         raise GpusimError(f"only rules can be tuned; list policies= from {', '.join(RULES)}")
-    lineup = Lineup(build_problem(settings, workload))
+    lineup = Lineup(Problem.of(settings, workload))
     untuned = [name for name in systems if name not in ("static", "queue")]  # those two have no default to show
     names = (*(["current"] if lineup.current else []), *untuned, *(name + TUNED for name in systems))
     lineup.check(names)

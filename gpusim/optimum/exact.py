@@ -1,158 +1,55 @@
-"""The classic model's optimum, by backward induction over (time, queue, GPU-steps of budget left).
+"""The exact optimum of the classic model, where one can be computed."""
 
-With queue q, budget b and g GPUs, the future depends only on d = q - g and b - g. Choosing g therefore moves along a
-diagonal of one table, and the best g for every state at once is a running maximum along the diagonals.
-"""
-
-import math
-from dataclasses import dataclass
+from typing import Protocol
 
 import torch
-from scipy import stats
 from torch import Tensor
 
-from gpusim.errors import GpusimError
-from gpusim.sim.params import BUDGET_EPSILON, Params, typical
+from gpusim.optimum import budget, markov
+from gpusim.optimum.queue import NoExactSolution
 from gpusim.sim.service import Observation
 from gpusim.sim.spec import EnvSpec
-
-MAX_CELLS = 300_000_000  # worked through over all time steps
-TAIL = 1e-14  # arrival counts less likely than this are left out
+from gpusim.workloads.regimes import RegimeDemand
 
 
-class NoExactSolution(GpusimError):
-    pass
-
-
-@dataclass(frozen=True)
-class Optimum:
+class Optimum(Protocol):
     """The optimal expected return, and a policy that earns it."""
 
-    value: float
-    gpus: Tensor  # int32 [time, queue, GPU-steps left]; one column where the budget cannot run out
-    gpu_price: float
-    reads_features = False
+    @property
+    def value(self) -> float: ...
 
-    def __call__(self, obs: Observation) -> Tensor:
-        steps, queues, budgets = self.gpus.shape
-        queue = obs["queue_size"].clamp_max(queues - 1)
-        left = _gpu_steps(obs["current_budget"], self.gpu_price).clamp(0, budgets - 1).long()
-        wanted = self.gpus[obs["time_step"].clamp_max(steps - 1), queue, left]
-        return wanted + (obs["queue_size"] - queue) - obs["active_gpus"]
+    def __call__(self, obs: Observation) -> Tensor: ...
 
 
 def solve(spec: EnvSpec, device: torch.device) -> Optimum:
+    if _is_hidden(spec):
+        raise NoExactSolution("there is no exact optimum for a hidden regime; leave `optimal` out")
+    return _solve_as_if_visible(spec, device)
+
+
+def upper_bound(spec: EnvSpec) -> float | None:
+    """For a hidden regime: the optimum of a policy that could see it."""
+    try:
+        return _solve_as_if_visible(spec, torch.device("cpu")).value if _is_hidden(spec) else None
+    except NoExactSolution:
+        return None
+
+
+def _solve_as_if_visible(spec: EnvSpec, device: torch.device) -> Optimum:
     params = spec.params
-    _require_solvable(spec)
-    rate, steps = typical(params.arrival_rate), spec.longest_episode
-    most_arrivals = int(stats.poisson.isf(TAIL, rate)) if rate else 0
-    most_in_episode = int(stats.poisson.isf(TAIL, rate * steps)) if rate else 0
-
-    # A budget that covers every job, every idle GPU and all the revenue at stake is neither reached nor worth burning.
-    price, budget = typical(params.gpu_price), typical(params.initial_budget)
-    ample = (price + typical(params.job_revenue)) * most_in_episode + price * steps * (
-        most_arrivals + params.supply.min_gpus
-    )
-    gpu_steps = (
-        None if price == 0 or budget > ample else int(_gpu_steps(torch.tensor(budget, dtype=torch.float64), price))
-    )
-
-    # Queues beyond the table are extrapolated. Widen it until that no longer shows in the value.
-    longest_queue, previous = 2 * most_arrivals + 2, math.inf
-    while True:
-        _require_small(steps, 2 * longest_queue if previous == math.inf else longest_queue, most_arrivals, gpu_steps)
-        value, gpus = _induct(params, steps, longest_queue, most_arrivals, gpu_steps)
-        if longest_queue >= most_in_episode or abs(value - previous) <= 1e-9 * max(1.0, abs(value)):
-            return Optimum(value, gpus.to(device), price or 1.0)
-        longest_queue, previous = 2 * longest_queue, value
-
-
-def _induct(
-    params: Params, steps: int, longest_queue: int, most_arrivals: int, gpu_steps: int | None
-) -> tuple[float, Tensor]:
-    rate, revenue = typical(params.arrival_rate), typical(params.job_revenue)
-    price, penalty = typical(params.gpu_price), typical(params.wait_penalty)
-    most_spare = max(
-        most_arrivals, gpu_steps or 0, params.supply.min_gpus
-    )  # more GPUs than this over the queue never help
-
-    queue = torch.arange(longest_queue + 1)
-    shortfall = torch.arange(-most_spare, longest_queue + 1)  # d = q - g
-    chances = torch.as_tensor(stats.poisson.pmf(range(most_arrivals + 1), rate))
-    moves = _queue_moves(shortfall, chances / chances.sum(), longest_queue)  # [d, q']
-    immediate = price * shortfall.double() - (revenue + penalty) * (moves @ queue.double())  # [d]
-    from_queue = (revenue - price) * queue.double() + revenue * rate  # [q]
-
-    # Column b of `values` has b GPU-steps left; column 0 has ended. Diagonal k holds b - q = k - longest_queue.
-    if gpu_steps is None:
-        column_after, diagonal = torch.zeros(len(shortfall), 1).long(), torch.zeros(len(queue), 1).long()
-    else:
-        column_after = (shortfall[:, None] + torch.arange(-longest_queue, gpu_steps + 1)).clamp(0, gpu_steps)
-        diagonal = torch.arange(gpu_steps + 1) - queue[:, None] + longest_queue
-    row = (queue + most_spare - params.supply.min_gpus)[:, None]  # the largest d open to each queue
-
-    values = torch.zeros(diagonal.shape, dtype=torch.float64)
-    gpus = torch.empty((steps, *values.shape), dtype=torch.int32)
-    for time in reversed(range(steps)):
-        worth = immediate[:, None] + (moves @ values).gather(1, column_after)  # [d, k]
-        best, choice = _running_max(worth, params.supply.max_gpus - params.supply.min_gpus + 1)
-        values = from_queue[:, None] + best[row, diagonal]
-        gpus[time] = queue[:, None] - shortfall[choice[row, diagonal]]
-        if gpu_steps is not None:
-            values[:, 0] = 0
-    return float(values[0, -1]), gpus
-
-
-def _queue_moves(shortfall: Tensor, chances: Tensor, longest_queue: int) -> Tensor:
-    """[d, q'] weights of the next queue. Mass beyond the table goes on its last two rows, as a straight line."""
-    after = (shortfall[:, None] + torch.arange(len(chances))).clamp_min(0)
-    moves = torch.zeros(len(shortfall), longest_queue + 1, dtype=torch.float64)
-    moves.scatter_add_(1, after.clamp_max(longest_queue), chances.expand_as(after))
-    overshoot = (after - longest_queue).clamp_min(0).double() @ chances
-    moves[:, -1] += overshoot
-    moves[:, -2] -= overshoot
-    return moves
-
-
-def _running_max(table: Tensor, window: int) -> tuple[Tensor, Tensor]:
-    """The maximum, and its row, over each row and the `window - 1` before it."""
-    if window >= len(table):
-        best, rows = table.T.contiguous().cummax(1)
-        return best.T, rows.T
-    best, rows, covered = table.clone(), torch.arange(len(table))[:, None].expand_as(table).clone(), 1
-    while covered < window:  # each pass doubles the rows covered
-        shift = min(covered, window - covered)
-        rows[shift:] = torch.where(best[:-shift] > best[shift:], rows[:-shift], rows[shift:])
-        best[shift:] = torch.maximum(best[:-shift], best[shift:])
-        covered += shift
-    return best, rows
-
-
-def _gpu_steps(budget: Tensor, price: float) -> Tensor:
-    """The GPU-steps that end an episode: the last of them may overspend."""
-    return (budget / price - BUDGET_EPSILON).ceil()
-
-
-def _require_solvable(spec: EnvSpec) -> None:
-    params = spec.params
+    is_markov = isinstance(spec.demand, RegimeDemand) or params.supply.cold_start > 0
     obstacles = {
         "fleets": not spec.scoring.has_exact_optimum,
         "a trace or a changing load": spec.timeline is not None,
-        "a cold start": params.supply.cold_start > 0,
+        "a budget together with a cold start or regimes": is_markov and params.has_budget,
         "several slots a GPU": params.service.slots > 1,
         "settings that differ by cluster": bool(spec.varying),
     }
     for obstacle, present in obstacles.items():
         if present:
             raise NoExactSolution(f"there is no exact optimum for {obstacle}; leave `optimal` out")
+    return (markov.solve if is_markov else budget.solve)(spec, device)
 
 
-def _require_small(steps: int, longest_queue: int, most_arrivals: int, gpu_steps: int | None) -> None:
-    rows = longest_queue + max(most_arrivals, gpu_steps or 0)
-    columns = 1 if gpu_steps is None else longest_queue + gpu_steps
-    cells = steps * (rows * columns + rows * longest_queue // 50 + 2000) + rows * longest_queue * 4
-    if cells > MAX_CELLS:
-        raise NoExactSolution(
-            f"the exact optimum needs a table of {cells:.1e} cells, over the limit of {MAX_CELLS:.0e}; "
-            "lower env.max_steps, env.initial_budget or env.job_arrival_rate, or leave `optimal` out"
-        )
+def _is_hidden(spec: EnvSpec) -> bool:
+    return isinstance(spec.demand, RegimeDemand) and not spec.demand.is_visible

@@ -1,5 +1,6 @@
 """Between GPU deltas, which the env speaks, and actions in [-1, 1], in which agents learn."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,8 @@ from gpusim.sim.service import Observation
 from gpusim.sim.services import kind_named
 from gpusim.sim.spec import EnvSpec
 from gpusim.sim.view import Anchor
+
+MAX_LEVELS = 65
 
 
 @dataclass(frozen=True)
@@ -24,11 +27,19 @@ class Codec:
     levels: int  # how many evenly spaced actions a discrete agent chooses among
     min_gpus: int
     max_gpus: int
+    sizes: tuple[int, int] | None = None  # without the anchor: the fleet sizes that -1 and 1 stand for
 
     @classmethod
-    def of(cls, spec: EnvSpec, reach: float = 1.0) -> "Codec":
-        view, supply = spec.params.view, spec.params.supply
-        return cls(spec.kind, view.anchor, *view.action_range(spec.params, reach), supply.min_gpus, supply.max_gpus)
+    def of(cls, spec: EnvSpec, reach: float = 1.0, is_anchored: bool = True) -> "Codec":
+        view, least, most = spec.params.view, spec.params.supply.min_gpus, spec.params.supply.max_gpus
+        if is_anchored:
+            return cls(spec.kind, view.anchor, *view.action_range(spec.params, reach), least, most)
+        largest = max(least + 1, min(most, math.ceil(2 * spec.peak_load) + 4))
+        return cls(spec.kind, view.anchor, reach, min(largest - least + 1, MAX_LEVELS), least, most, (least, largest))
+
+    @property
+    def reads_features(self) -> bool:
+        return self.sizes is None and self.anchor.required_key == "load_averages"
 
     @classmethod
     def from_saved(cls, saved: dict[str, Any]) -> "Codec":
@@ -37,7 +48,7 @@ class Codec:
 
     def wanted_gpus(self, obs: Observation, actions: Tensor) -> Tensor:
         """actions [*B, 1] -> the fleet size [*B], not yet rounded."""
-        anchor, span = self.anchor.locate(obs, self.reach)
+        anchor, span = self._locate(obs)
         return (anchor + actions[..., 0].clamp(-1, 1) * span).clamp(self.min_gpus, self.max_gpus)
 
     def decode(self, obs: Observation, actions: Tensor) -> Tensor:
@@ -46,6 +57,11 @@ class Codec:
 
     def encode(self, obs: Observation, deltas: Tensor) -> Tensor:
         """deltas [*B] -> actions [*B, 1], which lie outside [-1, 1] where a delta is beyond reach."""
-        anchor, span = self.anchor.locate(obs, self.reach)
+        anchor, span = self._locate(obs)
         wanted = (obs["active_gpus"] + deltas.round()).clamp(self.min_gpus, self.max_gpus)
         return ((wanted - anchor) / span).float()[..., None]
+
+    def _locate(self, obs: Observation) -> tuple[Tensor, Tensor] | tuple[float, float]:
+        if self.sizes is None:
+            return self.anchor.locate(obs, self.reach)
+        return sum(self.sizes) / 2, (self.sizes[1] - self.sizes[0]) / 2

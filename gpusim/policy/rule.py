@@ -10,7 +10,7 @@ from torch import Tensor
 from gpusim.errors import GpusimError
 from gpusim.policy import Policy
 from gpusim.runtime.trees import tree_where
-from gpusim.sim.service import Observation
+from gpusim.sim.service import Observation, require_observation
 
 
 class Rule(Protocol):
@@ -40,6 +40,7 @@ class RulePolicy:
         self._batch: torch.Size | None = None
 
     def __call__(self, obs: Observation) -> Tensor:
+        require_observation(obs)
         memory, batch = self.rule.init(self.settings, obs), obs["time_step"].shape
         if batch == self._batch:
             memory = tree_where(obs["time_step"] > 0, self._memory, memory)

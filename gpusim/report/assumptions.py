@@ -11,6 +11,8 @@ def assumptions(problem: Problem) -> dict[str, str]:
     shape = f"built-in '{workload.kind}'" if problem.spec.workload.shape is None else "your own shape"
     shape = shape if workload.plugin is None else workload.plugin["_target_"]
     source = workload.path or f"{shape} at a mean rate of {_shown(env.job_arrival_rate)}"
+    if env.regime_rates is not None:
+        source = f"regimes with rates of {', '.join(f'{rate:g}' for rate in env.regime_rates)} a step"
     price = (
         f"{_shown(env.gpu_step_price)} a GPU-step"
         if env.gpu_hour_price is None
@@ -26,7 +28,8 @@ def assumptions(problem: Problem) -> dict[str, str]:
         "Model": problem.spec.scoring.description,
         "Load": source + (f", scaled {workload.scale:g}x" if workload.scale != 1 else ""),
         "Fleet": f"{sizes} GPUs, {env.slots_per_gpu} slot(s) each, one GPU a replica",
-        "Time": f"{env.step_s:g} s a step; {env.cold_start_s:g} s cold start, rounded up to whole steps and billed",
+        "Time": f"{env.step_s:g} s a step; {_shown(env.cold_start_s)} s cold start, "
+        "rounded up to whole steps and billed",
         "Prices": f"{price}; {penalty}; {_shown(env.job_revenue)} revenue a job",
         "Budget": "none" if env.initial_budget is None else _shown(env.initial_budget),
         "Seed": str(settings.seed),

@@ -27,8 +27,8 @@ def frontier(summary: dict[str, Any]) -> Figure:
                 "x": np.log1p(waits).tolist(),
                 "y": costs,
                 "customdata": waits,
-                "name": _label(name),
-                "legendgroup": _label(family),
+                "name": as_label(name),
+                "legendgroup": as_label(family),
                 "hovertemplate": hover,
                 **style,
             }
@@ -65,7 +65,7 @@ def frontier(summary: dict[str, Any]) -> Figure:
     right = math.log1p(longest * 6)
     shown = [cost for trace in traces for x, cost in zip(trace["x"], trace["y"], strict=True) if x <= right]
     margin = 0.08 * (max(shown) - min(shown)) + 0.01 * max(shown) or 1
-    layout = _layout("p95 wait (s)", "GPU cost an episode" if per_episode else "GPU cost per 30 days")
+    layout = new_layout("p95 wait (s)", "GPU cost an episode" if per_episode else "GPU cost per 30 days")
     layout["xaxis"] |= {
         "tickvals": np.log1p(ticks).tolist(),
         "ticktext": [f"{tick:,}" for tick in ticks],
@@ -107,7 +107,7 @@ def timeline(lines: dict[str, np.ndarray], step_s: float, policies: int) -> Figu
         for key, (name, style) in styles.items()
     ]
     pooled = f"; each point is the peak of {stride * step_s:g} s" if stride > 1 else ""
-    layout = _layout(f"{unit} into the scored span{pooled}", "GPUs")
+    layout = new_layout(f"{unit} into the scored span{pooled}", "GPUs")
     layout["hovermode"] = "x unified"
     layout["xaxis"]["anchor"] = "y2"
     layout["yaxis2"] = layout["yaxis"] | {"title": {"text": "waiting"}, "domain": [0, 0.24], "rangemode": "nonnegative"}
@@ -120,12 +120,12 @@ def learning_curves(curves: dict[str, list[dict[str, float]]], optimum: float | 
         {
             "x": [point["steps"] for point in curve],
             "y": [point["return_mean"] for point in curve],
-            "name": _label(name),
+            "name": as_label(name),
             "mode": "lines+markers",
         }
         for name, curve in curves.items()
     ]
-    layout = _layout("transitions", "return on validation episodes") | {"colorway": COLOURS, "showlegend": True}
+    layout = new_layout("transitions", "return on validation episodes") | {"colorway": COLOURS, "showlegend": True}
     if optimum is not None:
         span = [0, max((point["steps"] for curve in curves.values() for point in curve), default=1)]
         traces.append(
@@ -150,7 +150,7 @@ def load(edges: np.ndarray, counts: np.ndarray) -> Figure:
         "fill": "tozeroy",
         "line": {"color": COLOURS[0], "width": 1, "shape": "hv"},
     }
-    return {"data": [trace], "layout": _layout(f"{unit} from the start", "arrivals a second")}
+    return {"data": [trace], "layout": new_layout(f"{unit} from the start", "arrivals a second")}
 
 
 def _peaks(values: np.ndarray, stride: int) -> list[float]:
@@ -162,7 +162,7 @@ def _time_unit(span_s: float) -> tuple[str, float]:
     return next(((name, size) for name, size in units if span_s >= 3 * size), ("seconds", 1.0))
 
 
-def _layout(x_title: str, y_title: str) -> dict[str, Any]:
+def new_layout(x_title: str, y_title: str) -> dict[str, Any]:
     axis = {"gridcolor": "#e2e8f0", "zeroline": False, "automargin": True}
     return {
         "xaxis": axis | {"title": {"text": x_title}},
@@ -173,6 +173,6 @@ def _layout(x_title: str, y_title: str) -> dict[str, Any]:
     }
 
 
-def _label(text: str) -> str:
+def as_label(text: str) -> str:
     """Plotly reads tags in labels."""
     return html.escape(text, quote=False)

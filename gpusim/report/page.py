@@ -9,6 +9,7 @@ from plotly.offline import get_plotlyjs
 
 from gpusim import __version__
 from gpusim.report import charts
+from gpusim.report.seeds import CAPTION, seed_charts, seed_rows
 from gpusim.report.table import caption, duration, number, table_rows
 from gpusim.workloads.trace import Bins
 
@@ -37,6 +38,11 @@ def results_page(
         assumptions=assumptions,
         warnings=summary["warnings"],
     )
+
+
+def aggregate_page(results: dict[str, Any]) -> str:
+    rows, figures = seed_rows(results), seed_charts(results)
+    return _render("aggregate.html", rows=rows, caption=CAPTION, figures=figures, warnings=results["warnings"])
 
 
 def load_page(description: dict[str, Any], bins: Bins) -> str:

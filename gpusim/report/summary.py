@@ -21,6 +21,7 @@ def summarise(
             "gap_to_bound": (bound - mean) / abs(bound) if bound else None,
             "difference": float(difference.mean()),
             "difference_ci95": half_width(difference, scenario),
+            "ties": [other for other in scores if other != name and _is_tie(score, scores[other], scenario)],
         }
     return {
         "version": VERSION,
@@ -36,3 +37,9 @@ def summarise(
             "warm_up_s": scenario.warm_up * scenario.params.step_s,
         },
     }
+
+
+def _is_tie(first: Score, second: Score, scenario: Scenario) -> bool:
+    """Whether the difference in return lies inside its 95% interval."""
+    difference = first.returns - second.returns
+    return bool(abs(difference.mean()) <= (half_width(difference, scenario) or 0.0))

@@ -19,7 +19,7 @@ def table_rows(summary: dict[str, Any], wide: bool = False) -> list[list[str]]:
         (
             f"vs {reference}",
             len(policies) > 1,
-            lambda p: "" if p is policies[reference] else _with_interval(p["difference"], p["difference_ci95"], "+"),
+            lambda p: "" if p is policies[reference] else _difference(p, reference),
         ),
         ("of optimum", any_has("share_of_optimum"), lambda p: f"{p['share_of_optimum']:.1%}"),
         ("from bound", any_has("gap_to_bound"), lambda p: f"{p['gap_to_bound']:.1%}"),
@@ -52,12 +52,16 @@ def caption(summary: dict[str, Any]) -> str:
     if summary["optimum"] is not None:
         text += f" Exact optimum: {summary['optimum']:,.3f}."
     if summary["bound"] is not None:
-        text += f" Hindsight bound: {number(summary['bound'])}."
+        kind = "Upper" if scored["per"] == "episode" else "Hindsight"
+        text += f" {kind} bound: {number(summary['bound'])}."
     return text
 
 
 def as_text(summary: dict[str, Any]) -> str:
-    rows = table_rows(summary)
+    return f"{aligned(table_rows(summary))}\n{caption(summary)}"
+
+
+def aligned(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [
         "  ".join(
@@ -65,7 +69,7 @@ def as_text(summary: dict[str, Any]) -> str:
         )
         for row in rows
     ]
-    return "\n".join([*lines, caption(summary)])
+    return "\n".join(lines)
 
 
 def number(value: float, sign: str = "") -> str:
@@ -77,6 +81,12 @@ def duration(seconds: float) -> str:
         (pair for pair in ((86_400, "days"), (3600, "hours"), (60, "minutes")) if seconds >= 2 * pair[0]), (1, "s")
     )
     return f"{seconds / size:.3g} {unit}"
+
+
+def _difference(figures: Figures, reference: str) -> str:
+    return "tie: " * (reference in figures["ties"]) + _with_interval(
+        figures["difference"], figures["difference_ci95"], "+"
+    )
 
 
 def _with_interval(mean: float, half_width: float | None, sign: str = "") -> str:

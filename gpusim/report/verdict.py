@@ -50,7 +50,8 @@ def _of_comparison(summary: Summary) -> list[str]:
     rivals = [name for name in policies if name != "optimal"] or ["optimal"]
     if objective is None:
         best = max(rivals, key=lambda name: policies[name]["return_mean"])
-        first = f"{best} has the best return{' short of the optimum' if 'optimal' in set(policies) - {best} else ''}: "
+        verb = "ties for" if set(policies[best]["ties"]) & set(rivals) else "has"
+        first = f"{best} {verb} the best return{' short of the optimum' * ('optimal' in set(policies) - {best})}: "
         first += number(policies[best]["return_mean"])
         if share := policies[best]["share_of_optimum"]:
             first += f", {share:.1%} of the optimum"
@@ -61,21 +62,12 @@ def _of_comparison(summary: Summary) -> list[str]:
         best = min(rivals, key=lambda name: policies[name]["wait_p95_s"])
         first = f"No policy meets a p95 wait of {objective:g} s; the nearest, {best}, {_outcome(policies[best])}"
     sentences = [f"{first}{_against_reference(summary, best) if summary['reference'] == 'current' else ''}."]
+    ties = [name for name in policies[best]["ties"] if name in rivals] if objective is None else []
     if agent is not None and best != agent:
-        sentences.append(f"The learned policy, {agent}, loses to {best}.")
-    if unclear := [name for name in rivals if name != best and _within_noise(summary, best, name)]:
-        sentences.append(
-            f"The difference in return between {best} and {', '.join(unclear)} is within its 95% interval."
-        )
+        sentences.append(f"The learned policy, {agent}, {'ties with' if agent in ties else 'loses to'} {best}.")
+    if others := [name for name in ties if name != agent]:
+        sentences.append(f"{best} ties with {', '.join(others)}: the difference is inside its 95% interval.")
     return sentences
-
-
-def _within_noise(summary: Summary, first: str, second: str) -> bool:
-    """Paired intervals exist against the reference alone."""
-    if summary["reference"] not in (first, second):
-        return False
-    figures = summary["policies"][first if second == summary["reference"] else second]
-    return bool(figures["difference_ci95"]) and abs(figures["difference"]) <= figures["difference_ci95"]
 
 
 def _outcome(figures: dict[str, Any]) -> str:
@@ -98,6 +90,8 @@ def _against_reference(summary: Summary, name: str) -> str:
             "" if theirs["meets_objective"] else " (which misses the objective)",
         )
         return f", {abs(change):.1%} {'more' if change > 0 else 'less'} than {label}{misses}"
+    if reference in ours["ties"]:
+        return f", which ties with {label} in return"
     gain = ours["difference"]
     if summary["scored"]["per"] == "episode" or max(ours["return_mean"], theirs["return_mean"]) > 0:  # there is revenue
         return f", for a return {number(abs(gain))} {'above' if gain >= 0 else 'below'} that of {label}"

@@ -1,10 +1,10 @@
 """The `agent` and `buffer` groups. Schedules are fractions of the run, so that they fit a run of any length."""
 
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Discriminator, Tag
 
-from gpusim.settings.fields import Count, NonNegative, Positive, Share, Whole, settings
+from gpusim.settings.fields import Count, NonNegative, Plugin, Positive, Share, Whole, settings
 
 Encoder = Literal["mlp", "cnn"]
 
@@ -12,12 +12,15 @@ Encoder = Literal["mlp", "cnn"]
 @settings
 class BufferSettings:
     capacity: Count = 512  # time steps, each of env.num_envs transitions
+    plugin: Plugin | None = None  # `_target_`, a subclass of ReplayBuffer, and its own arguments
 
 
 @settings
 class LearnerSettings:
     hidden: tuple[Count, ...] = (64, 64)
     reach: Positive = 1.0  # how far an action can move the fleet from its anchor
+    anchor: bool = True  # false: an action is the size of the fleet itself
+    shaping: bool = True  # false: learn from the env's own reward
     discount: Share | None = None  # unset: by the env
     learning_rate: Positive = 2e-3
     final_learning_rate_share: Share = 0.02
@@ -120,8 +123,31 @@ class BCSettings(LearnerSettings):
     batch_size: Count = 512
 
 
+@settings
+class OwnAgentSettings(OffPolicySettings):
+    """A user's class. It is given these, and the keys of `plugin` as its own arguments."""
+
+    name: str
+    plugin: Plugin
+    encoder: Literal["mlp"] = "mlp"
+
+
+def _tag(agent: Any) -> Any:
+    keys = agent if isinstance(agent, dict) else getattr(agent, "__dict__", {})
+    return "own" if "plugin" in keys else keys.get("name")
+
+
+AGENTS = (DQNSettings, TD3Settings, SACSettings, PPOSettings, PGSettings, MBMPOSettings, BPTTSettings, BCSettings)
+_UNKNOWN = "choose one of gpusim's with agent=, or name a class of your own with agent._target_"
 AgentSettings = Annotated[
-    DQNSettings | TD3Settings | SACSettings | PPOSettings | PGSettings | MBMPOSettings | BPTTSettings | BCSettings,
-    Field(discriminator="name"),
+    Annotated[DQNSettings, Tag("dqn")]
+    | Annotated[TD3Settings, Tag("td3")]
+    | Annotated[SACSettings, Tag("sac")]
+    | Annotated[PPOSettings, Tag("ppo")]
+    | Annotated[PGSettings, Tag("pg")]
+    | Annotated[MBMPOSettings, Tag("mbmpo")]
+    | Annotated[BPTTSettings, Tag("bptt")]
+    | Annotated[BCSettings, Tag("bc")]
+    | Annotated[OwnAgentSettings, Tag("own")],
+    Discriminator(_tag, custom_error_type="unknown_agent", custom_error_message=_UNKNOWN),
 ]
-AGENTS = get_args(get_args(AgentSettings)[0])

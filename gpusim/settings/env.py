@@ -3,16 +3,20 @@
 import math
 from typing import Literal
 
-from gpusim.settings.fields import Count, NonNegative, PerCluster, Positive, Whole, extremes, settings
+from gpusim.settings.fields import Count, NonNegative, PerCluster, Positive, Share, Whole, extremes, settings
 
 MAX_GPUS = 2**24  # counts stay exact in float32 up to here
 MAX_COLD_START_STEPS = 10_000
+MAX_REGIMES = 32
+# A preset's version rises whenever the same seed and actions would give other arrivals, observations or rewards.
+PRESET_VERSIONS = dict.fromkeys(("easy", "medium", "hard", "surge", "tide", "inference", "batch"), 1)
 
 
 @settings
 class EnvSettings:
     """A `PerCluster` value is a number, a list with one entry per cluster, or `{low, high}`, drawn at each reset."""
 
+    preset: str | None = None  # the name of the shipped file that these settings started from
     kind: str = "classic"  # of service: classic, inference or batch
     num_envs: Count = 512
     sampler: Literal["torch", "table"] = (
@@ -24,8 +28,11 @@ class EnvSettings:
     window_s: Positive = 7200.0  # an episode's length where max_steps is unset
     initial_budget: PerCluster | None = None
     job_arrival_rate: PerCluster = 1.0  # a step in the classic model, a second in fleets
+    regime_rates: tuple[NonNegative, ...] | None = None  # arrivals a step in each regime, in place of job_arrival_rate
+    regime_transitions: tuple[tuple[Share, ...], ...] | None = None  # row i: the chances of the regime after i
+    regime_visible: bool = True
 
-    cold_start_s: NonNegative = 0.0
+    cold_start_s: PerCluster = 0.0
     slots_per_gpu: Count = 1
     min_gpus: Whole = 0
     max_gpus: Count | None = None
@@ -48,12 +55,33 @@ class EnvSettings:
                 raise ValueError("env.max_steps must be a whole number from 1 to 2^31 - 1")
         if self.initial_budget is not None and extremes(self.initial_budget)[0] == 0:
             raise ValueError("env.initial_budget must be above 0; set it to null for no budget")
-        if self.cold_start_s / self.step_s > MAX_COLD_START_STEPS:
+        if self.longest_cold_start_s / self.step_s > MAX_COLD_START_STEPS:
             raise ValueError(f"env.cold_start_s spans over {MAX_COLD_START_STEPS} steps; raise env.step_s")
+        self._check_regimes()
+
+    def _check_regimes(self) -> None:
+        count, rows = len(self.regime_rates or ()), self.regime_transitions
+        if self.regime_rates is None and rows is None:
+            if not self.regime_visible:
+                raise ValueError("this env has no regime to hide; choose env=surge or env=tide")
+        elif not 1 <= count <= MAX_REGIMES:
+            raise ValueError(f"give env.regime_rates a list of 1 to {MAX_REGIMES} arrival rates")
+        elif rows is None or [len(row) for row in rows] != [count] * count:
+            raise ValueError(
+                f"env.regime_rates has {count} rate(s); give env.regime_transitions {count} row(s) of {count}"
+            )
+        elif any(abs(sum(row) - 1) > 1e-6 for row in rows):
+            raise ValueError(
+                "each row of env.regime_transitions holds the chances of the next regime; make it sum to 1"
+            )
+
+    @property
+    def longest_cold_start_s(self) -> float:
+        return extremes(self.cold_start_s)[1]
 
     @property
     def cold_start_steps(self) -> int:
-        return math.ceil(self.cold_start_s / self.step_s - 1e-9)
+        return math.ceil(self.longest_cold_start_s / self.step_s - 1e-9)
 
     @property
     def episode_steps(self) -> PerCluster:

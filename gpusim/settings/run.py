@@ -23,6 +23,7 @@ class TrainSettings:
 
 @settings
 class EvalSettings:
+    seed: Whole | None = None  # of the episodes that policies are chosen and scored on; unset: `seed`
     episodes: Count = 16_384  # classic
     draws: Count = 4  # fleets: draws of the arrivals over the scored span
     warm_up_s: NonNegative | None = None  # fleets; unset: an hour for inference, a week for batch
@@ -52,6 +53,7 @@ class RunSettings:
     out: str | None = None
     resume: str | None = None
     run: str | None = None  # the run to export
+    runs: str | None = None  # the folder of runs to aggregate
     split: Literal["test", "all"] = "test"
     policies: tuple[str, ...] | None = None
     plugins: dict[str, Plugin] = field(default_factory=dict)  # the user's own policies, by name
@@ -68,3 +70,7 @@ class RunSettings:
     rules: Rules = field(default_factory=Rules)
     tune: TuneSettings = field(default_factory=TuneSettings)
     record: RecordSettings = field(default_factory=RecordSettings)
+
+    @property
+    def eval_seed(self) -> int:
+        return self.seed if self.eval.seed is None else self.eval.seed

@@ -12,7 +12,7 @@ from gpusim.files import check_version
 from gpusim.migrations import env_from_v1
 from gpusim.runtime import Runtime
 from gpusim.runtime.memory import keep_freed_memory, require_memory
-from gpusim.runtime.trees import from_named_tensors, map_tensors, named_tensors, tree_where
+from gpusim.runtime.trees import from_named_tensors, named_tensors, tree_where
 from gpusim.settings.run import RunSettings
 from gpusim.sim.params import Params
 from gpusim.sim.source import Restart, Source
@@ -21,6 +21,7 @@ from gpusim.sim.state import State, initial_state, observe
 from gpusim.sim.step import episode_ends, is_finite, step, whole_gpus
 from gpusim.workloads.demand import Arrivals, Cursor, next_positions
 from gpusim.workloads.poisson_table import Stream
+from gpusim.workloads.regimes import RegimeDemand
 
 LARGE_BATCH = 2**15
 STATE_VERSION = 2
@@ -64,6 +65,7 @@ class ClusterEnv(VecEnv):
             keep_freed_memory()
         self.model, self.num_envs, self.runtime, self.device = model, num_envs, runtime, runtime.device
         self.settings = settings  # that it was made from, for `make_policy`
+        self.is_seeded = True  # false if the seed is only the default, which parallel workers would share
         self._batch_size = torch.Size([num_envs])
         self.max_episode_length = model.longest_episode
         self.cfg = {"num_envs": num_envs, "seed": seed}
@@ -82,10 +84,11 @@ class ClusterEnv(VecEnv):
     def reset(self, seed: int | None = None, *, where: Tensor | None = None) -> TensorDict:
         """Start the episodes again: all, or those `where` a mask is true. A `seed` restarts the random stream too."""
         if seed is not None:
+            self.is_seeded = True
             self._source = Source(self.model, self.num_envs, self.runtime.generator(seed, "env"), self.device)
         episodes = self._new_episodes(self.model.params, self._source.restart(), self.num_envs)
         if where is not None:
-            episodes = tree_where(self._per_cluster(where, "the mask's values") > 0, episodes, self._carry.episodes)
+            episodes = tree_where(self.per_cluster(where, "the mask's values") > 0, episodes, self._carry.episodes)
         self._carry = _Carry(episodes, self._carry.saw_bad_input, self._source.new_stream())
         return self.get_observations()
 
@@ -103,15 +106,14 @@ class ClusterEnv(VecEnv):
 
         Returns:
             obs, reward [num_envs], done [num_envs], and extras: `final_obs` (before any reset), `time_outs`,
-            `jobs_processed` and `total_reward` (the episode's so far).
+            `jobs_processed`, `total_reward` (the episode's so far) and `log`.
         """
-        actions, carry = self._per_cluster(actions, "actions"), self._carry
+        actions, carry = self.per_cluster(actions, "actions"), self._carry
         incoming, (state, cursor, drawn) = None, carry.episodes
         if arrivals is not None:
-            arrivals = self._per_cluster(arrivals, "arrivals")
+            arrivals = self.per_cluster(arrivals, "arrivals")
             valid = (arrivals >= 0) & (arrivals.double() < 2**31) & (arrivals % 1 == 0)
-            incoming = Arrivals(torch.where(valid, arrivals, 0).int())
-            cursor = map_tensors(lambda position: position + 1, cursor)
+            cursor, incoming = self._source.replaced(cursor, drawn, torch.where(valid, arrivals, 0).int())
             carry = _Carry(Episodes(state, cursor, drawn), carry.saw_bad_input | ~valid, carry.stream)
         elif carry.stream is None:
             cursor, incoming = self._source.next(cursor, drawn)
@@ -119,7 +121,13 @@ class ClusterEnv(VecEnv):
         self._carry, obs, reward, done, extras = self._advance(
             carry, actions, incoming, self._source.restart(), self._constants
         )
-        extras["final_obs"] = self._pack(extras["final_obs"])
+        final = extras["final_obs"]
+        extras["log"] = {  # rsl_rl's logger takes the means, so that a step need not
+            "Cluster/queue_size": final["queue_size"],
+            "Cluster/active_gpus": final["active_gpus"],
+            "Cluster/jobs_processed": extras["jobs_processed"],
+        }
+        extras["final_obs"] = self._pack(final)
         return self._pack(obs), reward, done, extras
 
     def raise_if_bad_input(self) -> None:
@@ -132,14 +140,32 @@ class ClusterEnv(VecEnv):
             )
 
     @property
+    def episodes(self) -> Episodes:
+        """A new object after every change."""
+        return self._carry.episodes
+
+    @property
     def episode_length_buf(self) -> Tensor:
         return self._carry.episodes.state.time_step
 
     @episode_length_buf.setter
     def episode_length_buf(self, steps: Tensor) -> None:
-        episodes = self._carry.episodes
-        state = episodes.state._replace(time_step=steps.int())
-        self._carry = self._carry._replace(episodes=episodes._replace(state=state))
+        """Run each cluster from a fresh start to this step, modulo its own horizon, as `init_at_random_ep_len` asks.
+
+        Its queue, fleet, budget and place in the load then agree with its clock. It follows the agents' anchor, within
+        what lets its budget last the episode. A cluster that is already at that step is left alone.
+        """
+        steps = self.per_cluster(steps, "episode lengths").long()
+        obs = self.reset(where=steps != self.episode_length_buf)
+        params = self.model.params.with_values(self.episodes.drawn)
+        steps = steps % torch.as_tensor(params.max_steps, device=self.device).long()
+        for _ in range(int((steps - self.episode_length_buf).max())):
+            before, is_behind = self.episodes, obs["time_step"] < steps
+            affordable = obs["current_budget"] / (params.gpu_price * (params.max_steps - obs["time_step"]) + 1e-30)
+            wanted = torch.minimum(params.view.anchor.locate(obs, 0.0)[0].ceil(), affordable.floor())
+            self.step(wanted - obs["active_gpus"])
+            self._carry = self._carry._replace(episodes=tree_where(is_behind, self.episodes, before))
+            obs = self.get_observations()
 
     def state_dict(self) -> dict[str, Any]:
         self.raise_if_bad_input()
@@ -150,10 +176,25 @@ class ClusterEnv(VecEnv):
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         saved = saved if "version" in saved else env_from_v1(saved)
         check_version("the env's saved state", saved["version"], STATE_VERSION)
+        own = named_tensors(self._carry.episodes)
+        if any(name not in saved["state"] or saved["state"][name].shape != each.shape for name, each in own.items()):
+            raise GpusimError(
+                "the saved state is of another env or number of clusters; make the env as it was made then"
+            )
         episodes = from_named_tensors(saved["state"], self._carry.episodes)
         stream = None if saved["stream"] is None else Stream(*saved["stream"].to(self.device))
         self._carry = _Carry(episodes, self._carry.saw_bad_input, stream)
         self._source.load_state_dict(saved["source"])
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Compiled code cannot be pickled, and is built again."""
+        arguments = (self.model, self.num_envs, self.runtime, self.cfg["seed"], self.settings)
+        return {"arguments": arguments, "state": self.state_dict(), "is_seeded": self.is_seeded}
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        ClusterEnv.__init__(self, *saved["arguments"])
+        self.load_state_dict(saved["state"])
+        self.is_seeded = saved["is_seeded"]
 
     def _transition(
         self, carry: _Carry, actions: Tensor, arrivals: Arrivals | None, restart: Restart, constants: _Constants
@@ -181,6 +222,11 @@ class ClusterEnv(VecEnv):
         table, timeline = self.model.table, self.model.timeline
         assert table is not None
         rate_index = numbers if isinstance(self.model.params.arrival_rate, Tensor) else None
+        if isinstance(demand := self.model.demand, RegimeDemand):
+            assert cursor.chain_state is not None
+            following = demand.following(cursor.chain_state, stream.uniform(~numbers))  # counters that no draw uses
+            jobs = table.draw(stream, numbers, cursor.chain_state)
+            return Cursor(chain_state=following), demand.arrivals(jobs, following)
         if timeline is not None:
             cursor, (rate_index,) = next_positions(cursor, 1, timeline.part("fit"))
         return cursor, Arrivals(table.draw(stream, numbers, rate_index))
@@ -193,7 +239,8 @@ class ClusterEnv(VecEnv):
         # The checked constructor would cost more than the whole compiled step of a few thousand clusters.
         return TensorDict._new_unsafe(obs, batch_size=self._batch_size, device=self.device, nested=False)
 
-    def _per_cluster(self, values: Any, name: str) -> Tensor:
+    def per_cluster(self, values: Any, name: str) -> Tensor:
+        """`values` as a checked tensor [num_envs] on the device."""
         if not isinstance(values, Tensor) or values.device != self.device:
             values = torch.as_tensor(values, device=self.device)
         if values.shape not in ((self.num_envs,), (self.num_envs, 1)):

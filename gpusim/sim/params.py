@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from gpusim.sim.view import AgentView
 
 HOUR_S = 3600.0
+NO_BUDGET = 1e18  # what an observation shows: rsl_rl refuses infinity, and float32 can square this
 BUDGET_EPSILON = 1e-9  # of a GPU-step
 Value = float | Tensor  # the same for all clusters, or float64 [clusters]
 
@@ -23,6 +24,7 @@ class Params(NamedTuple):
     job_revenue: Value  # a job served
     gpu_price: Value  # a GPU-step
     wait_penalty: Value  # a waiting job-step
+    cold_start: Value  # steps, to be rounded up. `supply.cold_start` is the longest
 
     step_s: float
     service: "Service"
@@ -54,6 +56,10 @@ def money_left(params: Params, budget: Tensor) -> Tensor:
 def typical(value: Value) -> float:
     """One number to stand for a parameter. It reads from the device, so it is for set-up only."""
     return float(value.mean()) if isinstance(value, Tensor) else value
+
+
+def as_float32(value: Value) -> Value:
+    return value.float() if isinstance(value, Tensor) else value
 
 
 def cost_unit(params: Params) -> float:

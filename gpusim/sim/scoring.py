@@ -1,17 +1,22 @@
 """What a kind of service says about how its policies are scored."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from torch import Tensor
 
+from gpusim.progress import Advance
 from gpusim.runtime import Runtime
 from gpusim.sim.params import Params
 from gpusim.sim.waits import Waits
 from gpusim.workloads.demand import Arrivals, EpisodeStart
 
 UNSERVED_PRICE_FACTOR = 2.0  # undone work costs what a half-idle fleet would have paid to do it
+# Each draw's parameters, offered work and arrivals [draws, steps] -> returns [draws] that no policy can beat, even
+# knowing the future.
+Bounds = Callable[[Sequence[Params], np.ndarray, np.ndarray, Advance], np.ndarray]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,8 +41,18 @@ class SpanScoring(Scoring):
 
     # Arrivals [steps, draws] -> float64 [steps, draws] slots that would be busy if nothing ever waited.
     offered_work: Callable[[Runtime, Arrivals, EpisodeStart], Tensor]
-    # For one draw, offered work and arrivals [steps] -> a return that no policy can beat, even knowing the future.
-    bound: Callable[[Params, np.ndarray, np.ndarray], float]
+    bounds: Bounds
+
+
+def draw_by_draw(bound: Callable[[Params, np.ndarray, np.ndarray], float]) -> Bounds:
+    """From a quick bound for one draw."""
+    return partial(_of_each_draw, bound)
+
+
+def _of_each_draw(
+    bound: Callable[..., float], params: Sequence[Params], offered: np.ndarray, arrivals: np.ndarray, advance: Advance
+) -> np.ndarray:
+    return np.array([bound(*draw) for draw in zip(params, offered, arrivals, strict=True)])
 
 
 def smallest_fleet(params: Params) -> int:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from gpusim.errors import GpusimError
 from gpusim.sim.params import Params, Value
 from gpusim.sim.supply import Fleet
 from gpusim.workloads.demand import Arrivals, EpisodeStart
@@ -61,6 +62,11 @@ class Service(Protocol):
     def terminated(self, params: Params, steps_left: Tensor, budget: Tensor) -> Tensor | None:
         """Where the episode has ended for good. None if it never does, so that the horizon is a time-out."""
         return None
+
+
+def require_observation(obs: object) -> None:
+    if isinstance(obs, Tensor) or not hasattr(obs, "keys"):
+        raise GpusimError("a policy takes the whole observation; pass the TensorDict that the env returned")
 
 
 def ready_gpus(obs: Observation) -> Tensor:

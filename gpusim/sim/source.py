@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gpusim.runtime.trees import map_tensors
 from gpusim.sim.spec import EnvSpec
 from gpusim.workloads.demand import Arrivals, Cursor, EpisodeStart
 from gpusim.workloads.poisson_table import Stream
@@ -21,9 +22,6 @@ class Restart(NamedTuple):
     drawn: dict[str, Tensor]  # float64 [clusters] for each parameter that is given as a range
 
 
-ALWAYS_THE_SAME = Restart(Cursor(), EpisodeStart(), {})
-
-
 class Source:
     """It stays within the fit part. Draws happen here, outside the compiled step, which cannot take a generator."""
 
@@ -34,11 +32,12 @@ class Source:
         self._rate = self._rate.expand(clusters)
         self._block = torch.empty((0, clusters), dtype=torch.int32, device=device)  # arrivals drawn ahead
         self._used = 0  # rows of the block
+        self._fixed = None if self._part or spec.ranges else Restart(*spec.demand.init(clusters, None, generator), {})
 
     def next(self, cursor: Cursor, drawn: dict[str, Tensor]) -> tuple[Cursor, Arrivals]:
         """One step's arrivals. Where a reset can change the rate they are drawn step by step, or else in blocks."""
         demand = self.spec.demand
-        if self._part or "arrival_rate" in drawn:
+        if self._part or cursor.chain_state is not None or "arrival_rate" in drawn:
             cursor, block = demand.draw(cursor, drawn.get("arrival_rate", self._rate), 1, self._part, self.generator)
             return cursor, block.at(0)
         if self._used == len(self._block):
@@ -47,14 +46,21 @@ class Source:
         self._used += 1
         return cursor, Arrivals(self._block[self._used - 1])
 
+    def replaced(self, cursor: Cursor, drawn: dict[str, Tensor], jobs: Tensor) -> tuple[Cursor, Arrivals]:
+        """One step with the caller's `jobs`. Time moves on, and so does a regime."""
+        if cursor.chain_state is None:
+            return map_tensors(lambda position: position + 1, cursor), Arrivals(jobs)
+        cursor, arrivals = self.next(cursor, drawn)
+        return cursor, arrivals._replace(jobs=jobs)
+
     def restart(self) -> Restart:
         spec, origins = self.spec, None
-        if not (self._part or spec.ranges):
-            return ALWAYS_THE_SAME
+        if self._fixed is not None:
+            return self._fixed
         if self._part:
             starts = max(1, len(self._part) - spec.longest_episode + 1)
             origins = torch.randint(starts, (self.clusters,), generator=self.generator, device=self.device)
-        cursor, start = spec.demand.init(origins, self.generator)
+        cursor, start = spec.demand.init(self.clusters, origins, self.generator)
         return Restart(cursor, start, spec.draw_ranges(self.clusters, self.generator, self.device))
 
     def new_stream(self) -> Stream | None:

@@ -15,6 +15,7 @@ from gpusim.sim.supply import Supply
 from gpusim.sim.view import AgentView
 from gpusim.workloads.demand import Demand
 from gpusim.workloads.poisson_table import PoissonTable
+from gpusim.workloads.regimes import RegimeDemand
 from gpusim.workloads.timeline import Timeline
 from gpusim.workloads.workload import Workload
 
@@ -32,6 +33,7 @@ class Parts:
     max_steps: PerCluster
     rate_steps: float  # the length of a step, in the unit of time that env.job_arrival_rate is given in
     backlog_steps: float  # the arrivals of this many steps must fit in a 32-bit count
+    mean_rate: float | None = None  # arrivals a step, in place of env.job_arrival_rate
     notes: tuple[str, ...] = ()
 
 
@@ -52,6 +54,8 @@ class EnvSpec:
     def of(cls, parts: Parts, env: EnvSettings, workload: Workload, device: torch.device) -> "EnvSpec":
         line, hours = parts.timeline, env.step_s / HOUR_S
         rate = scaled(env.job_arrival_rate, workload.settings.scale * parts.rate_steps)
+        if parts.mean_rate is not None:
+            rate = parts.mean_rate
         values: dict[str, PerCluster] = {
             "max_steps": parts.max_steps,
             "initial_budget": env.initial_budget or math.inf,
@@ -59,6 +63,7 @@ class EnvSpec:
             "job_revenue": env.job_revenue,
             "gpu_price": env.gpu_step_price if env.gpu_hour_price is None else scaled(env.gpu_hour_price, hours),
             "wait_penalty": env.wait_step_penalty,
+            "cold_start": scaled(env.cold_start_s, (1 - 1e-12) / env.step_s),  # so that 0.3 / 0.1 rounds up to 3
         }
         if env.wait_hour_penalty is not None:
             values["wait_penalty"] = scaled(env.wait_hour_penalty, hours)
@@ -92,6 +97,17 @@ class EnvSpec:
             return None
         return trace.start_s, trace.start_s + self.timeline.fit_steps * self.params.step_s
 
+    @property
+    def peak_load(self) -> float:
+        """The GPUs that the highest arrival rate of the fit part would keep busy."""
+        rate, line = self.params.arrival_rate, self.timeline
+        peak = self.ranges["arrival_rate"].high if "arrival_rate" in self.ranges else float(torch.as_tensor(rate).max())
+        if isinstance(self.demand, RegimeDemand):
+            peak = float(self.demand.chain.rates.max())
+        elif line is not None:
+            peak *= float(line.profile[: line.fit_steps].max())
+        return peak * self.params.service.job_work / self.params.service.slots
+
     def require_same_load(self, signature: str) -> None:
         if signature != self.load_signature:
             raise GpusimError("the trace has changed since the run began; restore it, or start a new run")
@@ -108,12 +124,14 @@ class EnvSpec:
 
 
 def _rate_table(params: Params, parts: Parts, ranges: dict[str, Range], device: torch.device) -> PoissonTable:
-    """With a rate for each cluster, or for each step of the fit part."""
+    """With a rate for each cluster, for each regime, or for each step of the fit part."""
     line, rate = parts.timeline, params.arrival_rate
     if "arrival_rate" in ranges or not parts.demand.is_plain_poisson or (line and isinstance(rate, torch.Tensor)):
         raise GpusimError(
             "env.sampler=table needs Poisson arrivals of equal size, at a finite set of rates; use env.sampler=torch"
         )
+    if isinstance(parts.demand, RegimeDemand):
+        return PoissonTable.of(torch.as_tensor(parts.demand.chain.rates), device)
     return PoissonTable.of(rate if line is None else torch.as_tensor(line.profile[: line.fit_steps]) * rate, device)
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gpusim.sim.params import Params, full_like
+from gpusim.sim.params import NO_BUDGET, Params, full_like
 from gpusim.sim.service import Observation
 from gpusim.workloads.demand import EpisodeStart
 
@@ -42,7 +42,7 @@ def measure(params: Params, state: State) -> dict[str, Tensor]:
     return {
         "time_step": state.time_step,
         "active_gpus": fleet.requested,
-        "current_budget": state.budget,
+        "current_budget": state.budget if params.has_budget else state.budget.clamp_max(NO_BUDGET),
         "incoming_jobs": state.incoming_jobs,
         **params.service.measure(params, state.service, fleet),
     }

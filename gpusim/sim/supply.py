@@ -14,6 +14,7 @@ OPENING_UTILISATION = 0.8
 class Fleet(NamedTuple):
     requested: Tensor  # int32 [*B] GPUs that are starting or ready
     ready: Tensor  # int32 [*B] GPUs that take new work
+    next_ready: Tensor  # int32 [*B] GPUs that will in the next step, unless they are released
 
 
 class Bill(NamedTuple):
@@ -26,7 +27,7 @@ class Supply(Protocol):
 
     @property
     def cold_start(self) -> int:
-        """Steps from asking for a GPU until it serves."""
+        """Steps from asking for a GPU until it serves, at most."""
 
     @property
     def min_gpus(self) -> int: ...
@@ -79,12 +80,17 @@ class OnDemand:
             return OnDemandState(active, None)
         # Capping every row cancels the newest starting GPUs first, and ready ones only after all of those.
         ready_within = torch.cat([torch.minimum(state.ready_within[1:], active), active[None]])
+        if isinstance(params.cold_start, Tensor):  # a cluster with a shorter one skips the last rows
+            steps_ahead = torch.ones_like(ready_within).cumsum(0) - 1
+            ready_within = torch.where(steps_ahead >= params.cold_start, active, ready_within)
         if held is not None:  # a released GPU that still runs work is taken back with no cold start
             ready_within = torch.maximum(ready_within, torch.minimum(held, active))
         return OnDemandState(active, ready_within)
 
     def measure(self, state: OnDemandState) -> Fleet:
-        return Fleet(state.active_gpus, state.active_gpus if state.ready_within is None else state.ready_within[0])
+        if state.ready_within is None:
+            return Fleet(state.active_gpus, state.active_gpus, state.active_gpus)
+        return Fleet(state.active_gpus, state.ready_within[0], state.ready_within[1])
 
     def bill(self, params: Params, state: OnDemandState, draining: Tensor | None) -> Bill:
         gpus = state.active_gpus if draining is None else state.active_gpus + draining

@@ -10,15 +10,17 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
-from gpusim.agents.learner import Task
+from gpusim.agents.env import AgentEnv
 from gpusim.errors import GpusimError
 from gpusim.evaluation.problem import Problem
 from gpusim.evaluation.scores import score
-from gpusim.files import save_checkpoint
+from gpusim.files import save_checkpoint, write_text
 from gpusim.progress import progress as show_progress
 from gpusim.ranks import ALONE, Ranks
+from gpusim.report.curve import CURVE, Curve, curve_csv
 from gpusim.runtime import Runtime
 from gpusim.runtime.threads import threads_for
 from gpusim.training.learners import build_learner
@@ -31,7 +33,7 @@ LOGGED_FIGURES = ("return_mean", "out_of_budget_share", "unfinished")
 class Progress:
     steps: int = 0
     seconds: float = 0.0  # of training alone: no compilation, evaluation or saving
-    curve: list[dict[str, float]] = dataclasses.field(default_factory=list)  # one point a log line
+    curve: Curve = dataclasses.field(default_factory=list)  # at step 0, and at each log line
 
 
 class Training:
@@ -47,7 +49,7 @@ class Training:
             iterations = self.settings.max_seconds / EAGER_S_PER_ITERATION
         self.runtime = Runtime(problem.runtime.device, settings.compile, ranks).expecting_calls(iterations)
         self.env = problem.make_env(self.runtime)
-        task = Task.of(self.env, settings.agent, self.runtime, settings.seed)
+        task = AgentEnv.of(self.env, settings.agent)
         self.learner = build_learner(task, settings, resuming=saved is not None)
         self.progress = Progress()
         self.last_checkpoint: dict[str, Any] = {}
@@ -88,9 +90,13 @@ class Training:
         with (
             _stop_requests() as stop,
             threads_for(self.layer_elements),
-            nullcontext() if out is None else SummaryWriter(str(out), purge_step=progress.steps + 1) as writer,
+            nullcontext()
+            if out is None
+            else SummaryWriter(str(out), purge_step=progress.steps and progress.steps + 1) as writer,
             show_progress(name, min(self.share_done, 1.0)) if is_leader else nullcontext() as shown,
         ):
+            if is_leader and not progress.curve:
+                self._log(writer)
             self.save(out)
             saved_at, stopping = time.monotonic(), 0.0
             while self.share_done < 1 and not stopping:
@@ -127,10 +133,12 @@ class Training:
         }
         if out is not None:
             save_checkpoint(out, self.last_checkpoint)
+            write_text(out / CURVE, curve_csv(self.progress.curve))
 
     def _log(self, writer: SummaryWriter | None) -> str:
         progress, metrics = self.progress, self._checked_metrics()
-        figures = score(self.problem.validation, self.learner.policy).figures
+        with _evaluating(self.learner.policy):
+            figures = score(self.problem.validation, self.learner.policy).figures
         point = {name: figures[name] for name in LOGGED_FIGURES}
         line = f"return {point['return_mean']:,.1f}"
         if self.optimum is not None and self.optimum > 0:
@@ -138,7 +146,7 @@ class Training:
             line += f" ({point['share_of_optimum']:.1%} of optimum)"
         if self.problem.spec.params.has_budget:
             line += f", {point['out_of_budget_share']:.0%} out of budget"
-        metrics["steps_per_s"] = progress.steps / progress.seconds
+        metrics = metrics | {"steps_per_s": progress.steps / progress.seconds} if progress.steps else {}
         for group, values in (("validation", point), ("train", metrics)):
             for name, value in values.items():
                 if writer is not None:
@@ -157,6 +165,16 @@ class Training:
             )
         self.env.raise_if_bad_input()
         return metrics
+
+
+@contextmanager
+def _evaluating(policy: nn.Module) -> Iterator[None]:
+    """A user's own network may have dropout or batch norm."""
+    modes = {module: module.training for module in policy.modules()}
+    policy.eval()
+    yield
+    for module, is_training in modes.items():
+        module.training = is_training
 
 
 @contextmanager

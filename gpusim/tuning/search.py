@@ -5,12 +5,15 @@ import math
 from collections.abc import Callable
 
 import numpy as np
+import torch
 from scipy.stats import qmc
 
 from gpusim.autoscalers.catalogue import build
 from gpusim.evaluation.problem import Problem
 from gpusim.evaluation.rollout import RETURNS, rollout
 from gpusim.evaluation.scenario import Scenario
+from gpusim.policy.codec import Codec
+from gpusim.policy.trivial import ConstantPolicy
 from gpusim.progress import Advance, ignore, part_of
 from gpusim.runtime import derive_seed
 from gpusim.settings.rules import QueueSettings, RuleSettings, StaticSettings
@@ -32,7 +35,7 @@ def tune(problem: Problem, base: RuleSettings, advance: Advance = ignore) -> Tun
         return [settings_at(base, point, params, peak) for point in points.tolist()]
 
     trials = Trials(problem.search, space=[base, *at(np.outer([0, 1], np.ones(DIMENSIONS)))])
-    rng = np.random.default_rng(derive_seed(problem.settings.seed, "tuning"))
+    rng = np.random.default_rng(derive_seed(problem.settings.eval_seed, "tuning"))
     points = qmc.Halton(DIMENSIONS, seed=rng).random(candidates // 2 - 1)
     trials.run([*at(points), base], part_of(advance, 0.35))
 
@@ -56,6 +59,13 @@ def best_number(fit: Scenario, base: OneNumber) -> RuleSettings:
         return rules[int(rollout(fit, policy, RETURNS, len(rules)).totals["return"].mean(1).argmax())]
 
     return _narrow(fit, base, best_of)
+
+
+def best_constant(fit: Scenario, codec: Codec) -> ConstantPolicy:
+    """The one action that earns the most in every state, of an agent's levels and the points between them."""
+    actions = torch.linspace(-1, 1, 2 * codec.levels - 1, device=fit.runtime.device)[:, None]
+    returns = rollout(fit, ConstantPolicy(codec, actions), RETURNS, len(actions)).totals["return"].mean(1)
+    return ConstantPolicy(codec, actions[returns.argmax()])
 
 
 def _tune_one_number(fit: Scenario, base: OneNumber, advance: Advance) -> Tuned:

@@ -5,25 +5,28 @@ from typing import Any
 
 from gpusim.autoscalers.catalogue import build
 from gpusim.errors import GpusimError
-from gpusim.evaluation.problem import Problem, build_problem
+from gpusim.evaluation.problem import Problem
 from gpusim.evaluation.scenario import Scenario
 from gpusim.evaluation.scores import score
 from gpusim.settings.env import MAX_COLD_START_STEPS
+from gpusim.settings.fields import scaled
 from gpusim.settings.rules import RuleSettings
 
 
 def stress_cases(problem: Problem) -> dict[str, Problem]:
     """They share the problem's open workload. Building them checks their settings."""
     settings = problem.settings
-    if 2 * settings.env.cold_start_s / settings.env.step_s > MAX_COLD_START_STEPS:
+    if 2 * settings.env.longest_cold_start_s / settings.env.step_s > MAX_COLD_START_STEPS:
         raise GpusimError(
             f"tune also tries twice env.cold_start_s, which spans over {MAX_COLD_START_STEPS} steps; raise env.step_s"
         )
     cases = {
         "1.5x load": replace(settings, workload=replace(settings.workload, scale=1.5 * settings.workload.scale)),
-        "2x cold start": replace(settings, env=replace(settings.env, cold_start_s=2 * settings.env.cold_start_s)),
+        "2x cold start": replace(
+            settings, env=replace(settings.env, cold_start_s=scaled(settings.env.cold_start_s, 2))
+        ),
     }
-    return {name: build_problem(changed, problem.spec.workload) for name, changed in cases.items()}
+    return {name: Problem.of(changed, problem.spec.workload) for name, changed in cases.items()}
 
 
 def stressed_figures(case: Problem, rule: RuleSettings) -> dict[str, Any]:

@@ -20,6 +20,7 @@ class Arrivals(NamedTuple):
     jobs: Tensor  # int32
     work: Tensor | None = None  # float64 slot-steps that these jobs bring in all; None: the mean for each
     offered: Tensor | None = None  # float64 slot-steps that fall in this very step, where a log gives them exactly
+    next_regime: Tensor | None = None  # int32 that of the step after this one, where a regime is visible
 
     def at(self, index: Any) -> "Arrivals":
         return Arrivals(*(None if field is None else field[index] for field in self))  # type: ignore[arg-type]
@@ -36,6 +37,7 @@ class Cursor(NamedTuple):
     """The state of a demand."""
 
     position: Tensor | None = None  # int64 [clusters] the next step on the timeline; None where there is none
+    chain_state: Tensor | None = None  # int32 [clusters] the regime of the next step; None where there is none
 
 
 class Demand(Protocol):
@@ -47,8 +49,8 @@ class Demand(Protocol):
     def is_plain_poisson(self) -> bool:
         """Whether a Poisson count is all that a step draws."""
 
-    def init(self, origins: Tensor | None, generator: torch.Generator) -> tuple[Cursor, EpisodeStart]:
-        """Start an episode at each of `origins`, int64 [clusters] steps into the timeline."""
+    def init(self, clusters: int, origins: Tensor | None, generator: torch.Generator) -> tuple[Cursor, EpisodeStart]:
+        """Start an episode in each cluster. On a timeline, `origins` is int64 [clusters] steps into it."""
 
     def draw(
         self, cursor: Cursor, rate: Tensor, steps: int, part: range, generator: torch.Generator
@@ -61,7 +63,7 @@ class SteadyDemand:
 
     is_random = is_plain_poisson = True
 
-    def init(self, origins: Tensor | None, generator: torch.Generator) -> tuple[Cursor, EpisodeStart]:
+    def init(self, clusters: int, origins: Tensor | None, generator: torch.Generator) -> tuple[Cursor, EpisodeStart]:
         return Cursor(), EpisodeStart()
 
     def draw(
@@ -83,7 +85,7 @@ class PoissonDemand:
     def is_plain_poisson(self) -> bool:
         return self.draw_work is None
 
-    def init(self, origins: Tensor | None, generator: torch.Generator) -> tuple[Cursor, EpisodeStart]:
+    def init(self, clusters: int, origins: Tensor | None, generator: torch.Generator) -> tuple[Cursor, EpisodeStart]:
         assert origins is not None
         first = None
         if self.pool is not None:
@@ -107,7 +109,7 @@ class ReplayedDemand:
     arrived_before: Tensor  # int64 [steps] requests
     is_random = is_plain_poisson = False
 
-    def init(self, origins: Tensor | None, generator: torch.Generator) -> tuple[Cursor, EpisodeStart]:
+    def init(self, clusters: int, origins: Tensor | None, generator: torch.Generator) -> tuple[Cursor, EpisodeStart]:
         return Cursor(origins), EpisodeStart(self.profile[origins], self.arrived_before[origins])
 
     def draw(

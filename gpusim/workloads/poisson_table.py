@@ -41,8 +41,7 @@ class PoissonTable(NamedTuple):
 
     def draw(self, stream: "Stream", clusters: Tensor, rate_index: Tensor | None = None) -> Tensor:
         """-> int32 [clusters], from their numbers and, if there are several rates, the index of each one's."""
-        key, step = stream
-        low, high = threefry((key.int(), ((key >> 32) + (step >> 32)).int()), (clusters, step.int()))
+        low, high = stream.bits(clusters)
         mask, table = self.columns - 1, None if rate_index is None else self.table_of[rate_index]
         column = low & mask
         entry = self.entries[column if table is None else column + table * self.columns]
@@ -56,6 +55,15 @@ class Stream(NamedTuple):
 
     key: Tensor  # int64 []
     step: Tensor  # int64 []
+
+    def bits(self, counters: Tensor) -> tuple[Tensor, Tensor]:
+        """Two int32 words for each int32 counter."""
+        key, step = self
+        return threefry((key.int(), ((key >> 32) + (step >> 32)).int()), (counters, step.int()))
+
+    def uniform(self, counters: Tensor) -> Tensor:
+        """float64 in [0, 1), in steps of 2^-32."""
+        return self.bits(counters)[0].double() * 2**-32 + 0.5
 
 
 def _alias_entries(chances: list[float]) -> list[int]:

@@ -90,7 +90,7 @@ def _from_requests(requests: Requests, settings: WorkloadSettings, env: EnvSetti
     fit_steps = count_fit_steps(steps, settings.test_days, env.step_s)
     mean, fit_rows = _mean_rate(counts, fit_steps), int(np.searchsorted(times, fit_steps))
     log = RequestLog(requests.imputed_from_first(fit_rows).timed_by_tokens(settings), times, copies, counts, fit_rows)
-    window = min(fit_steps, math.ceil((OPENING_S + 3 * env.cold_start_s) / env.step_s))
+    window = min(fit_steps, math.ceil((OPENING_S + 3 * env.longest_cold_start_s) / env.step_s))
     return Timeline(_recent_mean(counts, window) / mean, fit_steps, mean, log)
 
 

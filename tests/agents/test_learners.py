@@ -6,7 +6,7 @@ import torch
 
 from gpusim import DQN, GpusimError
 from gpusim.agents.demonstrations import Demonstrations
-from gpusim.agents.learner import Task
+from gpusim.agents.env import AgentEnv
 from gpusim.evaluation.rollout import RETURNS, rollout
 from gpusim.networks import Adam, mlp
 from gpusim.optimum.exact import solve
@@ -140,7 +140,7 @@ def test_the_codec_round_trips_and_shaping_keeps_the_ranking(env_name):
     built = problem(f"env={env_name}", "env.num_envs=64", "env.max_steps=6")
     env = built.make_env()
     task, obs, generator = (
-        Task.of(env, built.settings.agent, built.runtime, 0),
+        AgentEnv.of(env, built.settings.agent),
         env.reset(),
         torch.Generator().manual_seed(0),
     )

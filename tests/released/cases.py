@@ -96,7 +96,8 @@ def episode_digest(preset, sampler):
 
 def observation_types(env_name):
     obs, _, _, extras = gpusim.make_env(env_name, 2, "cpu").step(torch.zeros(2))
-    return {key: f"{value.dtype} {list(value.shape)}" for key, value in {**obs, **extras}.items() if key != "final_obs"}
+    tensors = {key: value for key, value in {**obs, **extras}.items() if isinstance(value, torch.Tensor)}
+    return {key: f"{value.dtype} {list(value.shape)}" for key, value in tensors.items()}
 
 
 def signatures():

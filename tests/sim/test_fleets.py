@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from gpusim import GpusimError, make_env
 from gpusim.evaluation.rollout import RETURNS, rollout
 from gpusim.evaluation.scores import score
+from gpusim.progress import ignore
 from gpusim.sim.state import initial_state, observe
 from gpusim.sim.step import step
 from tests.fleet_cases import both_simulations, write_jobs
@@ -201,7 +202,7 @@ def test_the_bound_is_tight_where_the_best_play_is_known():
     # 16 slots are busy for ten steps, then 32: the second GPU is billed for its two-step cold start and no more.
     params = problem("env=inference", *UNIT_PRICES, "env.wait_hour_penalty=1e6").spec.params
     offered = np.repeat([16.0, 32.0], 10)
-    assert params.service.bound(params, offered, offered) == pytest.approx(-(10 + 20 + 2))
+    assert params.service.bounds([params], offered[None], offered[None], ignore)[0] == pytest.approx(-(10 + 20 + 2))
 
 
 @pytest.mark.parametrize("kind", ["inference", "batch"])

@@ -51,7 +51,7 @@ def build(env, workload, device):
         warm_up_s=0,
         parallel_windows=True,
         offered_work=lambda runtime, arrivals, start: arrivals.jobs.double(),
-        bound=lambda params, offered, arrivals: -params.gpu_price * offered.sum() / 2,
+        bounds=lambda params, offered, arrivals, advance: -params[0].gpu_price * offered.sum(1) / 2,
     )
     view = FleetView(Pairs(), env.cold_start_steps)
     return fleet_parts(env, view, scoring, build_demand(timeline, device), timeline, [])

@@ -5,21 +5,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gpusim.agents.env import AgentEnv
 from gpusim.agents.gaussian import GaussianPolicy, collect_episodes, log_probability, standard_advantages
-from gpusim.agents.learner import RUN, Task, learning_rate_share
+from gpusim.agents.learner import RUN, learning_rate_share
 from gpusim.agents.mbmpo.meta import Samples, Weights, adapt, distribution, outer_loss
 from gpusim.agents.mbmpo.world import World
 from gpusim.exploration import WarmUpSampling, normal_around
 from gpusim.networks import Adam
-from gpusim.policy.learned import LearnedPolicy
 from gpusim.settings.agent import MBMPOSettings
 
 
 class MBMPOLearner:
-    def __init__(self, task: Task, settings: MBMPOSettings) -> None:
+    def __init__(self, task: AgentEnv, settings: MBMPOSettings) -> None:
         self.task, self.settings, self.gaussian = task, settings, GaussianPolicy(task, settings)
         self.optimiser = Adam(self.gaussian.parameters(), settings.learning_rate)
-        self.policy = LearnedPolicy(self.gaussian.actor, task.codec)
+        self.policy = task.policy(self.gaussian.actor)
         self._generator = task.runtime.generator(task.seed, "agent")
         self.world = World(task, settings, self._generator)
         self._sample = WarmUpSampling(random_timesteps=round(settings.random_share * RUN), generator=self._generator)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from gpusim.agents.collect import Transitions
-from gpusim.agents.learner import Task, seeded_weights
+from gpusim.agents.env import AgentEnv
+from gpusim.agents.learner import seeded_weights
 from gpusim.agents.mbmpo.ensemble import Ensemble
 from gpusim.errors import GpusimError
 from gpusim.settings.agent import MBMPOSettings
@@ -21,7 +22,7 @@ KEPT_TRANSITIONS = 200_000
 class World(nn.Module):
     """A deterministic model would average bursts away, so arrivals are replayed and only the response is learned."""
 
-    def __init__(self, task: Task, settings: MBMPOSettings, generator: torch.Generator) -> None:
+    def __init__(self, task: AgentEnv, settings: MBMPOSettings, generator: torch.Generator) -> None:
         super().__init__()
         spec, obs = task.env.model, task.env.get_observations()
         if varying := spec.varying - {"arrival_rate"}:

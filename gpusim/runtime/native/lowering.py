@@ -280,7 +280,14 @@ def _reshape(source: Value, shape: tuple[int, ...], *_: Any) -> Callable[[Index]
 
 
 def _transposed(source: Value) -> Value:
-    return Value(source.shape[::-1], source.dtype, lambda index: source.at(index[::-1]), source.is_stored)
+    def element(index: Index) -> str:
+        return source.at(index[::-1])
+
+    return source._replace(shape=source.shape[::-1], at=element)
+
+
+def _row(source: Value, shape: Any, axis: int, row: int) -> Callable[[Index], str]:
+    return _select(source, axis, row).at
 
 
 def _expand(source: Value, *_: Any) -> Callable[[Index], str]:
@@ -294,7 +301,7 @@ def _permute(source: Value, shape: Any, axes: Sequence[int]) -> Callable[[Index]
 
 # For each view: from its source, its shape and its arguments to the expression for an element.
 VIEWS: dict[str, Callable[..., Callable[[Index], str]]] = {
-    "select": lambda source, shape, axis, row: _select(source, axis, row).at,
+    "select": _row,
     "expand": _expand,
     "slice": _slice,
     "permute": _permute,

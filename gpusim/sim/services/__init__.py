@@ -7,7 +7,7 @@ import torch
 
 from gpusim.errors import GpusimError
 from gpusim.settings.env import EnvSettings
-from gpusim.sim.services import classic, fleet, fluid, jobs
+from gpusim.sim.services import classic, fleet, fluid, jobs, regimes
 from gpusim.sim.spec import EnvSpec, Parts
 from gpusim.sim.view import Anchor
 from gpusim.workloads.workload import Workload
@@ -19,9 +19,13 @@ class Kind(NamedTuple):
     check: Callable[[EnvSettings], None] = lambda env: None  # refuses settings that do not fit, before any long work
 
 
+def _classic(env: EnvSettings, workload: Workload, device: torch.device) -> Parts:
+    return (classic.build if env.regime_rates is None else regimes.build)(env, workload, device)
+
+
 KINDS = {
-    "classic": Kind(classic.build, classic.QueueAnchor, classic.check),
-    "inference": Kind(fluid.build, fleet.LoadAnchor, fleet.check_prices),
+    "classic": Kind(_classic, classic.QueueAnchor, classic.check),
+    "inference": Kind(fluid.build, fleet.LoadAnchor, fleet.check_fleet),
     "batch": Kind(jobs.build, fleet.LoadAnchor, jobs.check),
 }
 

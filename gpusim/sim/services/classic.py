@@ -10,7 +10,7 @@ from torch import Tensor
 from gpusim.errors import GpusimError
 from gpusim.settings.env import EnvSettings
 from gpusim.settings.fields import extremes
-from gpusim.sim.params import Params, Value, cost_unit, money_left, typical
+from gpusim.sim.params import Params, Value, as_float32, cost_unit, money_left, typical
 from gpusim.sim.scoring import Scoring
 from gpusim.sim.service import Observation, Served, Service, zero_counts
 from gpusim.sim.spec import Parts
@@ -124,12 +124,12 @@ class ClassicView:
         return averages
 
     def features(self, params: Params, obs: Observation) -> list[Tensor]:
-        slots, rate, max_steps = self.anchor.slots, obs["expected_jobs"], _float32(params.max_steps)
+        slots, rate, max_steps = self.anchor.slots, obs["expected_jobs"], as_float32(params.max_steps)
         per_deviation = rate.clamp_min(1).rsqrt()
         queue = obs["queue_size"].float()
         steps_left = max_steps - obs["time_step"].float()
         # In slot-steps, and capped so that no budget, or a free GPU, stays finite.
-        affordable = (obs["current_budget"].float() * (slots / _float32(params.gpu_price + 1e-30))).clamp(0.0, 1e30)
+        affordable = (obs["current_budget"].float() * (slots / as_float32(params.gpu_price + 1e-30))).clamp(0.0, 1e30)
         spare = affordable - queue - rate  # left over if this step served everything in sight
         columns = [
             (queue * per_deviation * 0.5).clamp_max(8),
@@ -186,7 +186,3 @@ class ClassicView:
 
     def from_onnx(self, inputs: dict[str, Tensor]) -> tuple[dict[str, Tensor], Tensor]:
         return inputs, inputs["time_step"] == 0
-
-
-def _float32(value: Value) -> Value:
-    return value.float() if isinstance(value, Tensor) else value

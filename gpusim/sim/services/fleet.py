@@ -26,7 +26,9 @@ REACH = 1.5  # of a full action, in units of headroom
 LEVELS = 25
 
 
-def check_prices(env: EnvSettings) -> None:
+def check_fleet(env: EnvSettings) -> None:
+    if env.regime_rates is not None:
+        raise GpusimError("regimes are for the classic model; remove env.regime_rates, or choose env=surge")
     if env.gpu_hour_price is None or env.wait_hour_penalty is None:
         raise GpusimError("fleets are priced by the hour; set env.gpu_hour_price and env.wait_hour_penalty")
     if (env.gpu_step_price, env.wait_step_penalty) != (EnvSettings.gpu_step_price, EnvSettings.wait_step_penalty):

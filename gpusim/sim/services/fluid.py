@@ -1,6 +1,7 @@
 """Short requests (`inference`): they share the slots of a GPU, and their work queues as a fluid."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gpusim.errors import GpusimError
+from gpusim.progress import Advance
 from gpusim.runtime import Runtime
 from gpusim.runtime.scan import Scan
 from gpusim.settings.env import EnvSettings
@@ -16,7 +18,6 @@ from gpusim.sim.params import Params, Value, full_like
 from gpusim.sim.scoring import SpanScoring
 from gpusim.sim.service import Observation, Served, Service
 from gpusim.sim.services.fleet import FleetView, fleet_parts
-from gpusim.sim.services.fluid_bound import least_cost
 from gpusim.sim.spec import Parts
 from gpusim.sim.supply import Fleet
 from gpusim.sim.waits import FluidWaits
@@ -50,7 +51,7 @@ def build(env: EnvSettings, workload: Workload, device: torch.device) -> Parts:
         warm_up_s=3600.0,
         parallel_windows=True,
         offered_work=service.offered_work,
-        bound=service.bound,
+        bounds=service.bounds,
     )
     demand = build_demand(timeline, device, draw_work=shape.draw_work if shape.variation else None, offered=offered)
     return fleet_parts(env, FleetView(service, env.cold_start_steps), scoring, demand, timeline, notes)
@@ -155,10 +156,15 @@ class Fluid(Service):
         spread.expect(len(arrivals.jobs), eager_s=2e-4)
         return spread(nothing, None, arrivals, nothing.shape)[1]
 
-    def bound(self, params: Params, offered: np.ndarray, arrivals: np.ndarray) -> float:
-        drop_wait = None if self.queue_limit is None else self.drop_wait
-        cost = least_cost(params, offered, self.shape.residual, drop_wait)
-        return float(params.job_revenue) * offered.sum() / self.job_work - cost
+    def bounds(
+        self, params: Sequence[Params], offered: np.ndarray, arrivals: np.ndarray, advance: Advance
+    ) -> np.ndarray:
+        from gpusim.sim.services.fluid_bound import least_costs  # an env has no need of the solver
+
+        costs = least_costs(
+            params, offered, self.shape.residual, None if self.queue_limit is None else self.drop_wait, advance
+        )
+        return np.array([each.job_revenue for each in params]) * offered.sum(1) / self.job_work - costs
 
     def _drain(self, state: FluidState, ready: Tensor, was_ready: Tensor) -> tuple[Tensor, Tensor]:
         """-> the mean number of GPUs that drain during this step, and the number at its end."""

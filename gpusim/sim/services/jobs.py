@@ -11,9 +11,9 @@ from gpusim.errors import GpusimError
 from gpusim.runtime import Runtime
 from gpusim.settings.env import EnvSettings
 from gpusim.sim.params import Params, Value, full_like
-from gpusim.sim.scoring import SpanScoring, smallest_fleet
+from gpusim.sim.scoring import SpanScoring, draw_by_draw, smallest_fleet
 from gpusim.sim.service import Observation, Served, Service, zero_counts
-from gpusim.sim.services.fleet import FleetView, check_prices, fleet_parts
+from gpusim.sim.services.fleet import FleetView, check_fleet, fleet_parts
 from gpusim.sim.spec import Parts
 from gpusim.sim.supply import Fleet
 from gpusim.sim.waits import JobWaits
@@ -27,7 +27,7 @@ MAX_UNITS = 200_000_000  # GPUs, summed over a trace's jobs
 
 
 def check(env: EnvSettings) -> None:
-    check_prices(env)
+    check_fleet(env)
     if env.queue_limit is not None:
         raise GpusimError("env.queue_limit applies to env=inference only; remove it")
     if env.slots_per_gpu != 1 or env.max_gpus is None:
@@ -63,7 +63,7 @@ def build(env: EnvSettings, workload: Workload, device: torch.device) -> Parts:
         warm_up_s=7 * 86_400.0,
         parallel_windows=False,
         offered_work=service.offered_work,
-        bound=service.bound,
+        bounds=draw_by_draw(service.bound),
     )
     demand = build_demand(timeline, device, pool=len(gpus))
     return fleet_parts(env, JobsView(service, env.cold_start_steps), scoring, demand, timeline, notes)

@@ -1,0 +1,6 @@
+# @package _global_
+# Noise costs more there, since a released GPU takes a cold start to come back.
+agent:
+  learning_rate: 6e-3
+  initial_entropy: -0.5
+  final_entropy: -2.0

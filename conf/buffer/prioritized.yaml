@@ -1,0 +1,7 @@
+# Proportional prioritised replay. beta rises to 1 over the run.
+defaults:
+  - base
+
+_target_: gpusim.PrioritizedReplayBuffer
+alpha: 0.6
+beta: 0.4

@@ -1,0 +1,80 @@
+"""The loop around an off-policy agent: collect, store, sample and update."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from rsl_rl.storage import RolloutStorage
+from torch import Tensor
+
+from gpusim.agents.compiled_agent import CompiledAgent
+from gpusim.agents.demonstrations import Demonstrations
+from gpusim.agents.env import AgentEnv
+from gpusim.agents.forecasting import Forecaster
+from gpusim.agents.off_policy import OffPolicyAgent
+from gpusim.buffer import ReplayBuffer
+from gpusim.policy.cnn import HistoryCNN
+
+MakeBuffer = Callable[[dict[str, Tensor]], ReplayBuffer]  # from an example observation
+
+
+class ReplayLearner:
+    def __init__(self, task: AgentEnv, agent: OffPolicyAgent, make_buffer: MakeBuffer) -> None:
+        self.task, self.agent, self.policy = task, agent, task.policy(agent.deployed)
+        self._features = inputs = task.measurements["policy"]
+        self._td_errors = self._forecast_loss = torch.zeros((), device=task.device)
+        self._forecaster = None
+        if isinstance(agent, CompiledAgent):
+            if isinstance(agent.actor.network, HistoryCNN):
+                self._forecaster = agent.forecaster = Forecaster(task, agent.actor.network, agent.optimiser.base_rate)
+                inputs = self._forecaster.follow(task.measurements, inputs)
+            for optimiser in agent.optimisers():  # equal first weights and equal gradients keep the ranks equal
+                optimiser.ranks = task.runtime.ranks
+        self.buffer = make_buffer({"policy": inputs})
+
+    def warm_start(self, demonstrations: Demonstrations) -> None:
+        """Fill the buffer, fit the values to it, and pull the policy towards the demonstrated actions."""
+        agent, settings = self.agent, self.agent.settings
+        self.buffer.add_bulk(**demonstrations.for_agent(self.task))
+        for _ in range(settings.warm_start_updates):
+            if demonstrations.has_outcomes:
+                agent.learn_from(self.buffer, self.task.discount, 1, settings.n_steps)
+            obs, actions, *_ = self.buffer.sample(settings.batch_size)
+            agent.imitate(obs["policy"], actions)
+        if isinstance(agent, CompiledAgent):
+            agent.deployed.load_state_dict(agent.actor.state_dict())
+
+    def advance(self, progress: float) -> int:
+        task, agent, settings, forecaster = self.task, self.agent, self.agent.settings, self._forecaster
+        inputs = self._features if forecaster is None else forecaster.follow(task.measurements, self._features)
+        with torch.no_grad():
+            actions = agent.explore(inputs, progress)
+        obs, reward, done, extras = task.step(actions)
+        self._features, final = obs["policy"], extras["final_measurements"]
+
+        step = RolloutStorage.Transition()
+        step.observations, step.actions, step.rewards, step.dones = {"policy": inputs}, actions, reward, done
+        step.next_observations = {"policy": final["policy"] if forecaster is None else forecaster.peek(final)}
+        step.time_outs = extras["time_outs"]
+        self.buffer.add_transition(step)
+
+        if progress >= settings.random_share:
+            agent.follow_schedules(progress)
+            self.buffer.follow_schedules(progress)
+            self._td_errors = agent.learn_from(self.buffer, task.discount, settings.updates_per_step, settings.n_steps)
+            if forecaster is not None:
+                self._forecast_loss = forecaster.fit()
+        return task.num_envs
+
+    def metrics(self) -> dict[str, Tensor]:
+        forecast = {} if self._forecaster is None else {"forecast_loss": self._forecast_loss}
+        return {"loss": self._td_errors.detach().square().mean(), **forecast, **self.agent.metrics()}
+
+    def state_dict(self) -> dict[str, Any]:
+        obs = {"policy": self._features}  # saved, since eager and compiled features can differ by a bit
+        return {"agent": self.agent.state_dict(), "buffer": self.buffer.state_dict(), "obs": obs}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.agent.load_state_dict(saved["agent"])
+        self.buffer.load_state_dict(saved["buffer"])
+        self._features = saved["obs"]["policy"].to(self.task.device)
