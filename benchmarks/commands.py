@@ -134,7 +134,9 @@ def main() -> None:
             row("tune, empty cache", before, today.run(*tune))
             row("tune, warm cache", before, today.run(*tune))
         if "year" in options.parts:
-            row("compare on a year, empty cache", *(each.run(*YEAR) for each in checkouts()))
+            release, today = checkouts()
+            for cache in ("empty", "warm"):
+                row(f"compare on a year, {cache} cache", release.run(*YEAR), today.run(*YEAR))
         if "busy" in options.parts:
             today = Checkout(ROOT, scratch)
             quiet_s = today.run("train")[0]

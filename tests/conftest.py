@@ -1,4 +1,5 @@
 import json
+import logging
 import os
 from pathlib import Path
 from typing import NamedTuple
@@ -73,4 +74,6 @@ class Command:
 @pytest.fixture
 def cli(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(logging.root, "handlers", [])  # a sweep adds Hydra's, which would outlive this test's stderr
+    monkeypatch.setattr(logging.root, "level", logging.root.level)
     return Command(capsys)

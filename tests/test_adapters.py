@@ -1,4 +1,5 @@
 import importlib
+import pickle
 import sys
 
 import gymnasium
@@ -10,7 +11,7 @@ from gymnasium.utils.env_checker import check_env
 from gymnasium.vector import AutoresetMode
 from stable_baselines3.common import env_checker
 from torchrl.collectors import Collector
-from torchrl.envs import StepCounter, TransformedEnv, check_env_specs
+from torchrl.envs import SerialEnv, StepCounter, TransformedEnv, check_env_specs
 
 import gpusim
 import gpusim.adapters.gymnasium
@@ -20,7 +21,7 @@ SHORT = ["env.max_steps=7", "workload.days=0.2"]
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize("name", ["easy", "medium", "hard", "inference", "batch"])
+@pytest.mark.parametrize("name", ["easy", "medium", "hard", "surge", "tide", "inference", "batch"])
 def test_each_librarys_checker_passes(name, device):
     env = gymnasium.make(f"gpusim/{name.title()}-v0", overrides=SHORT, device=device).unwrapped
     check_env(env)
@@ -89,3 +90,42 @@ def test_a_missing_library_names_its_extra(library, monkeypatch):
     monkeypatch.delitem(sys.modules, f"gpusim.adapters.{library}")
     with pytest.raises(ModuleNotFoundError, match=rf"pip install 'gpusim\[{library}\]'"):
         importlib.import_module(f"gpusim.adapters.{library}")
+
+
+def test_next_step_resets_as_gymnasiums_own_vectoriser_does():
+    make = {"id": "gpusim/Surge-v0", "num_envs": 3, "overrides": ["env.max_steps=3", "env.regime_rates=[0,0]"]}
+    envs = gymnasium.make_vec(**make, autoreset_mode="NextStep"), gymnasium.make_vec(**make, vectorization_mode="sync")
+    ours, theirs = map(gymnasium.wrappers.vector.NormalizeObservation, envs)
+    np.testing.assert_array_equal(*(each.reset(seed=0)[0][:, :-2] for each in (ours, theirs)))
+    for step, actions in enumerate(np.random.default_rng(0).uniform(-1, 1, (12, 3, 1)).astype(np.float32)):
+        if step in (1, 3):
+            for each in envs:
+                each.reset(options={"reset_mask": np.array([True, False, step == 3])})
+        (obs, *outcome, info), (their_obs, *their_outcome, their_info) = ours.step(actions), theirs.step(actions)
+        np.testing.assert_array_equal(obs[:, :-2], their_obs[:, :-2])  # the last two show the regime, which is random
+        np.testing.assert_array_equal([*outcome, info["time_step"]], [*their_outcome, their_info["time_step"]])
+    assert len(set(info["time_step"])) > 1
+
+
+def test_each_cluster_renders_its_own_picture():
+    envs = gymnasium.make_vec("gpusim/Tide-v0", 2, render_mode="rgb_array")
+    envs.reset(seed=0)
+    for _ in range(5):
+        envs.step(np.array([-1, 1]))
+    first, second = envs.render()
+    assert (first.dtype, first.ndim, first.shape[2]) == (np.uint8, 3, 3) and (first != second).any()
+
+
+@pytest.mark.parametrize(("seed", "are_equal"), [({}, False), ({"seed": 0}, True)])
+def test_torchrl_workers_differ_unless_they_are_given_one_seed(seed, are_equal):
+    envs = SerialEnv(2, lambda: TorchRLEnv(gpusim.make_env("medium", 3, "cpu", **seed)))
+    assert torch.equal(*envs.rollout(20)["next", "incoming_jobs"]) == are_equal
+
+
+@pytest.mark.parametrize("name", ["easy", "tide", "inference", "batch"])
+def test_a_pickled_env_continues(name):
+    env = gpusim.make_env(name, 2, "cpu", overrides=SHORT)
+    env.step(torch.ones(2))
+    copy = pickle.loads(pickle.dumps(env))
+    for _ in range(10):
+        assert (env.step(torch.ones(2))[0] == copy.step(torch.ones(2))[0]).all()

@@ -156,3 +156,36 @@ def test_stored_actions_drop_their_graph():
 def test_a_buffer_too_large_says_what_it_needs():
     with pytest.raises(GpusimError, match=r"needs 93,132\.3 GiB"):
         new_buffer(1000, 2 * 10**9)  # 50 bytes a transition
+
+
+def test_a_time_out_ends_a_return_even_without_done():
+    buffer, x = ReplayBuffer(1, 8, {"x": torch.zeros(1, 1)}, (1,)), torch.tensor([[1.0], [2.0], [100.0], [200.0]])
+    buffer.add_bulk({"x": x}, x, {"x": x}, x, torch.zeros(4, dtype=torch.bool), time_outs=x[:, 0] == 2)
+    batch = buffer.sample_td(200, discount=0.5, n_steps=3)
+    from_first = batch.obs["x"] == 1
+    assert (batch.returns[from_first].unique().tolist(), batch.discounts[from_first].unique().tolist()) == ([2], [0.25])
+
+
+@given(st.integers(2, 5), st.integers(1, 20))
+def test_flat_data_loads_into_many_envs_and_no_return_jumps(envs, count):
+    buffer, ids = new_buffer(envs, 10), torch.arange(1, count + 1)
+    buffer.add_bulk(obs_of(ids), ids[:, None].float(), obs_of(ids + 1), torch.ones(count))
+    batch = buffer.sample_td(1000, discount=1.0, n_steps=4)
+    assert batch.obs["id"].unique().tolist() == ids.tolist()
+    assert torch.equal(batch.next_obs["id"] - batch.obs["id"], batch.returns[:, 0].long())
+
+
+@pytest.mark.parametrize("shape", [(2, 8), (2, 3), (3, 4)])
+def test_a_saved_buffer_of_another_shape_is_refused(shape):
+    saved = new_buffer(2, 4)
+    for step in range(6):
+        saved.add_transition(transition_of(torch.tensor([step, step])))
+    with pytest.raises(GpusimError, match="saved buffer"):
+        new_buffer(*shape).load_state_dict(saved.state_dict())
+
+
+def test_a_bare_tensor_is_no_observation():
+    with pytest.raises(GpusimError, match="pass a dict"):
+        ReplayBuffer(2, 4, torch.zeros(2, 3), (1,))
+    with pytest.raises(GpusimError, match="pass a dict"):
+        new_buffer().add_bulk(torch.zeros(1, 2, 3), torch.zeros(1, 2, 1))

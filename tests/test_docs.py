@@ -1,11 +1,15 @@
+import json
+import os
 import re
 import shlex
+import signal
 import sys
 from pathlib import Path
 
 import pytest
 
 from gpusim.config.messages import all_keys
+from gpusim.training.loop import Training
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -37,7 +41,7 @@ def commands(page):
 def folder(cli, monkeypatch):
     monkeypatch.syspath_prepend(Path.cwd())
     yield
-    for module in ("mine", "mine.fleet", "fleet"):
+    for module in ("mine", "mine.fleet", "fleet", "lab"):
         sys.modules.pop(module, None)
 
 
@@ -59,6 +63,32 @@ def test_own_classes_give_the_same_figures_from_python_and_from_config(cli, fold
     assert "cannot import fleet.Nothing" in cli.error(*command, "plugins.headroom._target_=fleet.Nothing")
     assert "this env lacks" in cli.error(*command, "env=easy")
     assert "cannot build" in cli.error(*command, "+workload.plugin.minute=1")
+
+
+def test_an_own_agent_and_buffer_train_resume_and_are_scored(cli, folder, monkeypatch):
+    page = ROOT / "docs/own-agent.md"
+    follow(page)
+    train, resume, compare = commands(page)
+    small = ("device=cpu", "env.num_envs=64", "train.total_steps=32_000", "train.log_lines=2", "eval.episodes=256")
+    train = (*train[:-1], *small, "policies=[random]")
+    unbroken, advance = cli.summary(*train, out="unbroken"), Training.advance
+    figures = unbroken["policies"]
+    assert figures["QLearning"]["return_mean"] > figures["random"]["return_mean"] + 100
+
+    def stop_half_way(self):
+        advance(self)
+        if self.share_done == 0.5:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Training, "advance", stop_half_way)
+        assert "resume=runs/mine" in cli(*train, "out=runs/mine").err
+    assert "never names code" in cli.error("train", "resume=runs/mine")
+    assert cli(*resume).code == 0
+    assert json.loads(Path("runs/mine/summary.json").read_text()) == unbroken
+    compared = cli.summary(*compare, *small)["policies"]["runs/mine"]
+    assert compared["return_mean"] == figures["QLearning"]["return_mean"]
+    assert cli.summary(*train, "buffer.candidates=1", out="uniform")["policies"] != figures
 
 
 def test_a_run_folder_cannot_name_code_to_run(cli, folder):

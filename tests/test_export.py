@@ -45,6 +45,7 @@ def exported(cli, env, agent, *overrides):
         ("medium", "bc"),
         ("easy", "pg", "env.cold_start_s=2", "env.job_arrival_rate={low:1,high:20}"),
         ("hard", "ppo"),
+        ("tide", "td3", "agent.anchor=false"),
         ("inference", "td3", *FLEET, "env.initial_budget=9"),
         ("batch", "sac", *FLEET),
         ("inference", "bptt", *FLEET),

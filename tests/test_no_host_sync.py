@@ -48,6 +48,9 @@ CASES = [
     ["agent=dqn", "env=inference", "workload.durations=lognormal", "env.queue_limit=50", "env.initial_budget=10"],
     ["agent=dqn", "env=batch"],
     ["agent=sac", "agent.encoder=cnn"],
+    ["agent=dqn", "buffer=prioritized", "env=surge", "env.cold_start_s={low:1,high:3}"],
+    ["agent=td3", "buffer=prioritized", "env=tide", "env.sampler=table", "agent.anchor=false"],
+    ["agent=sac", "buffer=prioritized", "env=tide", "env.regime_visible=false"],
 ]
 
 

@@ -2,7 +2,7 @@ import functools
 import math
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from scipy import stats
 
@@ -11,9 +11,15 @@ from gpusim.optimum.exact import NoExactSolution, solve
 from tests.helpers import problem
 
 
-@pytest.mark.parametrize(("preset", "value"), [("easy", 174.542), ("medium", 628.676), ("hard", 464.630)])
+@pytest.mark.parametrize(
+    ("preset", "value"),
+    [
+        *(("easy", 174.542), ("medium", 628.676), ("hard", 464.630), ("surge", 757.752), ("tide", 804.800)),
+        ("surge env.regime_rates=[5] env.regime_transitions=[[1]] env.max_gpus=16", 814.037),
+    ],
+)
 def test_presets_and_their_simulated_means(preset, value, device):
-    built = problem(f"env={preset}", f"device={device}", "eval.episodes=8192")
+    built = problem(*f"env={preset}".split(), f"device={device}", "eval.episodes=8192")
     optimum = solve(built.spec, built.runtime.device)
     assert optimum.value == pytest.approx(value, abs=5e-4)
     figures = score(built.scored, optimum).figures
@@ -66,6 +72,47 @@ def test_matches_brute_force(steps, budget, rate, revenue, price, penalty, limit
     built = problem(*(f"env.{key}={value}" for key, value in zip(keys, values, strict=True)))
     expected = brute_force(steps, budget, rate, revenue, price, penalty, range(limits[0], (limits[1] or 15) + 1))
     assert solve(built.spec, "cpu").value == pytest.approx(expected, abs=1e-6)
+
+
+def brute_force_with_regimes(steps, rates, transitions, cold_start, penalty, sizes):
+    chances = [stats.poisson.pmf(range(13), rate).tolist() for rate in rates]
+
+    @functools.cache
+    def value(time, regime, queue, requests):
+        def worth(gpus, jobs):
+            left, latest = max(0, jobs - min((*requests, gpus))), (*requests, gpus)[1:]
+            later = sum(p * value(time + 1, after, left, latest) for after, p in enumerate(transitions[regime]))
+            return 5 * (jobs - left) - 2.5 * gpus - penalty * left + later
+
+        if time == steps:
+            return 0.0
+        return max(math.fsum(p * worth(gpus, queue + n) for n, p in enumerate(chances[regime])) for gpus in sizes)
+
+    return value(0, 0, 0, (1,) * cold_start)
+
+
+@example(5, [0, 1], [[0.5, 0.5], [0.1, 0.9]], 3, 8, (0, 2))
+@given(
+    st.integers(1, 3),
+    st.sampled_from([[0, 1], [1, 0.2]]),
+    st.sampled_from([[[0.5, 0.5], [0.1, 0.9]], [[0, 1], [1, 0]]]),
+    st.integers(0, 2),
+    st.sampled_from([0, 1, 8]),
+    st.sampled_from([(0, 2), (1, 3)]),
+)
+def test_regimes_and_a_cold_start_match_brute_force(steps, rates, transitions, cold_start, penalty, limits):
+    keys = ("max_steps", "regime_rates", "regime_transitions", "cold_start_s", "wait_step_penalty", "min_gpus")
+    values = (steps, rates, transitions, cold_start, penalty, limits[0])
+    given_keys = (f"env.{key}={value}" for key, value in zip(keys, values, strict=True))
+    built = problem("env=surge", f"env.max_gpus={limits[1]}", *given_keys)
+    expected = brute_force_with_regimes(*values[:-1], range(limits[0], limits[1] + 1))
+    assert solve(built.spec, "cpu").value == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_hidden_regime_has_the_visible_optimum_as_its_bound(cli):
+    hidden = ("env=surge", "env.regime_visible=false", "eval.episodes=256", "policies=[constant]")
+    summary = cli.summary("compare", *hidden)
+    assert (summary["optimum"], summary["bound"]) == (None, pytest.approx(757.752, abs=5e-4))
 
 
 def test_a_queue_that_is_never_worth_serving_has_a_closed_form():

@@ -34,11 +34,13 @@ def test_a_run_leaves_its_files_and_the_seed_sets_its_figures(cli):
     )
     assert first == again
     assert first["policies"]["dqn"] != other["policies"]["dqn"]
-    assert list(first["policies"]) == ["dqn", "static", "queue", "optimal"]
+    assert list(first["policies"]) == ["dqn", "random", "constant", "static", "queue", "optimal"]
     assert (first["optimum"], first["bound"]) == (pytest.approx(628.676, abs=1e-3), None)
     assert yaml.safe_load(Path("a/config.yaml").read_text())["env"]["job_arrival_rate"] == 5
-    assert len(EventAccumulator("a").Reload().Scalars("validation/share_of_optimum")) == 2
+    assert len(EventAccumulator("a").Reload().Scalars("validation/share_of_optimum")) == 3
     assert "already exists" in cli.error("train", *QUICK, "out=a")
+    page = Path("a/report.html").read_text()
+    assert page.index('<div id="curves">') == page.index('<div id="')  # the report leads with the learning curve
 
     compared = cli.summary("compare", *QUICK, "policies=[static,a]")
     assert compared["policies"]["a"]["return_mean"] == first["policies"]["dqn"]["return_mean"]
@@ -68,6 +70,7 @@ def test_fleets_train(cli, kind):
         ["agent=dqn"],
         ["agent=td3", "agent.n_steps=3"],
         ["agent=sac", "env.job_arrival_rate={low:2,high:6}"],
+        ["env=tide", "buffer=prioritized", "env.max_gpus=4", "env.max_steps=12"],
         ["agent=ppo"],
         ["agent=pg", "env.max_steps=8"],
         ["agent=bc"],

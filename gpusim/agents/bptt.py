@@ -25,6 +25,11 @@ from gpusim.workloads.demand import Arrivals, Cursor
 MAX_ACTION_GRAD = 3000.0  # in GPU-steps per unit of headroom; a feedback loop can blow up the gradient of a rare window
 
 
+def straight_through_round(gpus: Tensor) -> Tensor:
+    """Whole GPUs, with the gradient of divisible ones."""
+    return gpus + (gpus.round() - gpus).detach()
+
+
 class BPTTLearner:
     """Fleets run on and on through the fit part, and each iteration differentiates the cost of the next window.
 
@@ -93,8 +98,8 @@ class BPTTLearner:
     def _differentiable_step(self, state: State, _: None, inputs: tuple[Arrivals, Tensor]) -> tuple[State, Tensor]:
         (arrivals, action_offset), obs = inputs, observe(self.params, state)
         wanted = self.task.codec.wanted_gpus(obs, self._frozen(obs["policy"]) + action_offset)
-        wanted = wanted + (wanted.round() - wanted).detach()  # whole GPUs, with the gradient of divisible ones
-        return step(self.params, state, wanted - obs["active_gpus"], arrivals)[0], obs["policy"].detach()
+        delta = straight_through_round(wanted) - obs["active_gpus"]
+        return step(self.params, state, delta, arrivals)[0], obs["policy"].detach()
 
     def _new_episodes(self) -> tuple[State, Cursor]:
         env, restart = self.task.env, self._source.restart()

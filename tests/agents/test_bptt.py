@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from gpusim import GpusimError
+from gpusim.agents import bptt
 from gpusim.config import compose
 from gpusim.evaluation.rollout import RETURNS, rollout
 from gpusim.training.loop import Training
@@ -39,3 +40,25 @@ def test_under_a_steady_load_it_learns_to_drop_its_headroom(device, load, needed
         return -returns.mean().item() / (needed * 2.5 * 100 * 15 / 3600)
 
     assert cost_over_need(trained(*overrides)) - 1 < 0.7 * (cost_over_need(Training(problem(*overrides))) - 1)
+
+
+def test_its_gradient_matches_finite_differences(monkeypatch):
+    monkeypatch.setattr(bptt, "straight_through_round", lambda gpus: gpus)  # rounding has no slope to compare with
+    learner = Training(problem(*STEADY, "env.num_envs=32", "agent.load_spread=1")).learner
+    generator = torch.Generator().manual_seed(0)
+    with torch.no_grad():  # so that the policy reacts, and the gradient also runs through its later decisions
+        for weight in learner.actor.parameters():
+            weight.normal_(0, 0.15, generator=generator)
+    arrivals = Arrivals(torch.randint(1000, 2600, (12, 32), generator=generator, dtype=torch.int32))
+    offsets = (0.1 * torch.randn(12, 32, 1, generator=generator)).requires_grad_()
+    (gradient,) = torch.autograd.grad(learner.window_cost(arrivals, offsets)[0].sum(), offsets)
+
+    @torch.no_grad()
+    def slopes(nudge):  # much smaller ones drown in the rounding of float32
+        costs = [learner.window_cost(arrivals, offsets + nudge * step[:, None, None])[0] for step in torch.eye(12)]
+        return (torch.stack(costs) - learner.window_cost(arrivals, offsets)[0]) / nudge
+
+    # The cost has kinks, such as a queue that just empties. Beside one, only the slope on the other side holds.
+    agrees = [torch.isclose(gradient[..., 0].double(), slopes(nudge), rtol=0.01, atol=0.03) for nudge in (5e-3, -5e-3)]
+    assert (agrees[0] | agrees[1]).float().mean() > 0.98
+    assert (gradient > 1).sum() > 20 and (gradient < -1).sum() > 20

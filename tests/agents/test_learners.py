@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from gpusim import DQN, GpusimError
+from gpusim import DQN, GpusimError, ReplayBuffer, load_demonstrations, make_env
 from gpusim.agents.demonstrations import Demonstrations
 from gpusim.agents.env import AgentEnv
 from gpusim.evaluation.rollout import RETURNS, rollout
@@ -135,20 +135,56 @@ def test_the_compiled_update_equals_the_eager_one(agent, device, monkeypatch):
     torch.testing.assert_close(*(list(each.agent.parameters()) for each in (eager, compiled)), rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize("env_name", ["hard", "inference"])
-def test_the_codec_round_trips_and_shaping_keeps_the_ranking(env_name):
-    built = problem(f"env={env_name}", "env.num_envs=64", "env.max_steps=6")
-    env = built.make_env()
-    task, obs, generator = (
-        AgentEnv.of(env, built.settings.agent),
-        env.reset(),
-        torch.Generator().manual_seed(0),
-    )
-    shaped = 0
-    for _ in range(6):
-        deltas = task.codec.decode(obs, torch.rand(64, 1, generator=generator) * 2 - 1)
-        assert torch.equal(task.codec.decode(obs, task.codec.encode(obs, deltas)), deltas)
-        next_obs, reward, _, extras = env.step(deltas, arrivals=torch.full((64,), 12))
+@pytest.mark.parametrize("anchor", [True, False])
+@pytest.mark.parametrize("env_name", ["hard", "surge", "inference"])
+def test_the_codec_round_trips(env_name, anchor):
+    env = make_env(env_name, 64, "cpu", 0, ["compile=false"])
+    codec, obs = AgentEnv(env, anchor=anchor).codec, env.reset()
+    for actions in torch.rand(6, 64, 1, generator=torch.Generator().manual_seed(0)) * 2 - 1:
+        deltas = codec.decode(obs, actions)
+        assert torch.equal(codec.decode(obs, codec.encode(obs, deltas)), deltas)
+        obs = env.step(deltas)[0]
+    sizes = obs["active_gpus"] + codec.decode(obs, torch.zeros(64, 1))
+    assert (len(sizes.unique()) > 1) == anchor  # without it, an action is one size whatever the state
+
+
+@pytest.mark.parametrize("env_name", ["hard", "surge"])
+def test_classic_shaping_keeps_the_ranking_of_returns(env_name):
+    env = make_env(env_name, 64, "cpu", 0, ["compile=false", "env.max_steps=6"])
+    task, obs, shaped = AgentEnv(env), env.reset(), 0
+    for actions in torch.rand(6, 64, 1, generator=torch.Generator().manual_seed(0)) * 2 - 1:
+        next_obs, reward, _, extras = env.step(task.codec.decode(obs, actions), arrivals=torch.full((64,), 12))
         shaped, obs = shaped + task.shape_reward(obs, reward, extras["final_obs"]), next_obs
-    if env_name == "hard":  # shaped returns are an increasing straight line of the real ones
-        assert np.corrcoef(shaped, extras["total_reward"])[0, 1] > 1 - 1e-6
+    assert np.corrcoef(shaped, extras["total_reward"])[0, 1] > 1 - 1e-6
+
+
+@pytest.mark.parametrize("load", [10, 1000])
+def test_fleet_shaping_charges_for_waste_alone_at_any_size(load):
+    """The load is in GPUs. Each cluster holds a fixed fleet, from short of it to twice as large."""
+    sizes = (load * torch.tensor([0.5, 0.8, 1.0, 1.2, 2.0])).round()
+    keys = ["workload=poisson", "workload.duration_s=2", f"env.job_arrival_rate={8 * load}", "env.max_gpus=2000"]
+    env = make_env("inference", 5, "cpu", 0, ["compile=false", f"env.initial_gpus={2 * load}", *keys])
+    shape, obs = AgentEnv(env).shape_reward, env.reset()
+    for _ in range(8):
+        before = obs
+        obs, reward, *_ = env.step(sizes - obs["active_gpus"], arrivals=torch.full((5,), 120 * load))
+    shaped = shape(before, reward, obs)
+    assert shaped.argsort().tolist() == reward.argsort().tolist() and shaped.argmax() == 2
+    wasted = (sizes[2:] - load) / (0.2 * load + 1)  # in units of headroom
+    torch.testing.assert_close(shaped[2:], -wasted.log1p() / 10, atol=0.005, rtol=0)
+
+
+def test_without_shaping_an_agent_gets_the_envs_reward():
+    tasks = [AgentEnv(make_env("surge", 8, "cpu", 0), shaping=shaping) for shaping in (False, True)]
+    steps = [task.step(torch.linspace(-1, 1, 8)) for task in tasks]
+    assert [torch.equal(reward, extras["env_reward"]) for _, reward, _, extras in steps] == [True, False]
+
+
+def test_demonstrations_load_into_a_buffer_of_any_number_of_envs(optimal_file):
+    env = problem(*TRIVIAL, "env.num_envs=10").make_env()
+    buffer = ReplayBuffer(10, 400, env.get_observations(), (1,))
+    buffer.add_bulk(**load_demonstrations(optimal_file, env))
+    obs, actions, rewards, next_obs, _ = buffer.sample(500)
+    served = obs["queue_size"] + next_obs["incoming_jobs"] - next_obs["queue_size"]
+    assert buffer.size == 305 and torch.equal(obs["active_gpus"] + actions[:, 0], next_obs["active_gpus"].float())
+    assert torch.equal(rewards[:, 0], 5.0 * served - next_obs["active_gpus"] - 10 * next_obs["queue_size"])
