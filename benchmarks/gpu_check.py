@@ -25,6 +25,7 @@ SIZES = (4096, 65_536, 2**20, 2**22)
 TESTS = ["runtime/test_scan.py", "autoscalers/test_controllers.py", "autoscalers/test_worked_cases.py"]
 TESTS += ["sim/test_classic.py", "test_buffer.py", "test_no_host_sync.py", "workloads/test_poisson_table.py"]
 TESTS += ["evaluation/test_evaluator.py", "agents/test_learners.py", "agents/test_bptt.py", "test_optimum.py"]
+TESTS += ["sim/test_regimes.py", "test_prioritized.py"]
 REHEARSED_TESTS = 5
 Parts = dict[str, list[str]]  # by name: the arguments to Python
 

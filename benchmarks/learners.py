@@ -11,7 +11,11 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import torch
+from torch import Tensor
+
 import gpusim
+from gpusim.sim.service import Observation
 
 BASELINES = ("random", "constant", "static", "queue")
 
@@ -36,8 +40,25 @@ def share_of_optimum(options: argparse.Namespace, agent: str, preset: str, seed:
 
 
 def baseline_shares(preset: str) -> dict[str, float]:
-    policies = gpusim.compare(preset, [f"policies=[{','.join(BASELINES)}]"]).summary["policies"]
-    return {name: figures["share_of_optimum"] for name, figures in policies.items()}
+    summary = gpusim.compare(preset, [f"policies=[{','.join(BASELINES)}]"]).summary
+    shares = {f"`{name}`": figures["share_of_optimum"] for name, figures in summary["policies"].items()}
+    return shares | {"The best linear rule": best_linear_return(preset) / summary["optimum"]}
+
+
+def best_linear_return(preset: str) -> float:
+    """Of 1,001 rules `a x queue + b x rate + c`, chosen on other episodes than it is scored on."""
+    grid = torch.cartesian_prod(torch.linspace(0, 1, 11), torch.linspace(0.25, 1.75, 7), torch.arange(-2.0, 11))
+
+    def returns(rules: Tensor, seed: int, episodes: int) -> Tensor:
+        a, b, c = rules.T[..., None]
+
+        def policy(obs: Observation) -> Tensor:
+            return (a * obs["queue_size"] + b * obs["expected_jobs"] + c).round() - obs["active_gpus"]
+
+        overrides = [f"eval.episodes={episodes}", "compile=false"]
+        return gpusim.make_evaluator(preset, "cpu", seed, overrides).returns(policy, len(rules)).mean(1)
+
+    return float(returns(grid[returns(grid, 1, 512).argmax(), None], 0, 16_384))
 
 
 def main() -> None:
@@ -63,8 +84,8 @@ def main() -> None:
         cells = [f"{statistics.median(each):.1%} ({min(each):.1%} to {max(each):.1%})" for each in by_preset]
         print(f"| `{agent}` | {' | '.join(cells)} |")
     baselines = [baseline_shares(preset) for preset in options.presets]
-    for name in BASELINES:
-        print(f"| `{name}` | {' | '.join(f'{shares[name]:.1%}' for shares in baselines)} |")
+    for name in baselines[0]:
+        print(f"| {name} | {' | '.join(f'{shares[name]:.1%}' for shares in baselines)} |")
 
 
 if __name__ == "__main__":
