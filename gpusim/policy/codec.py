@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from gpusim.sim.params import clamp
 from gpusim.sim.service import Observation
 from gpusim.sim.services import kind_named
 from gpusim.sim.spec import EnvSpec
@@ -49,7 +50,7 @@ class Codec:
     def wanted_gpus(self, obs: Observation, actions: Tensor) -> Tensor:
         """actions [*B, 1] -> the fleet size [*B], not yet rounded."""
         anchor, span = self._locate(obs)
-        return (anchor + actions[..., 0].clamp(-1, 1) * span).clamp(self.min_gpus, self.max_gpus)
+        return clamp(anchor + clamp(actions[..., 0], -1, 1) * span, self.min_gpus, self.max_gpus)
 
     def decode(self, obs: Observation, actions: Tensor) -> Tensor:
         """actions [*B, 1] -> deltas [*B]. They stay floats, so that a NaN reaches the env's flag."""

@@ -62,6 +62,12 @@ def as_float32(value: Value) -> Value:
     return value.float() if isinstance(value, Tensor) else value
 
 
+def clamp(values: Tensor, low: float | None = None, high: float | None = None) -> Tensor:
+    """`Tensor.clamp` with a slope of 1 on a bound, where whole GPUs often are. Torch's own differs between releases."""
+    clamped = values.clamp(low, high)
+    return torch.where(clamped == values, values, clamped) if values.requires_grad else clamped
+
+
 def cost_unit(params: Params) -> float:
     """A typical amount of money in one step, to scale rewards by."""
     return typical(params.gpu_price) or typical(params.wait_penalty) or typical(params.job_revenue) or 1.0

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from gpusim.sim.params import Params, Value, full_like, money_left
+from gpusim.sim.params import Params, Value, clamp, full_like, money_left
 
 OPENING_UTILISATION = 0.8
 
@@ -73,7 +73,7 @@ class OnDemand:
     def provision(
         self, params: Params, state: OnDemandState, delta: Tensor, held: Tensor | None, budget: Tensor
     ) -> OnDemandState:
-        active = (state.active_gpus + delta).clamp(self.min_gpus, self.max_gpus)
+        active = clamp(state.active_gpus + delta, self.min_gpus, self.max_gpus)
         if self.stops_when_broke:
             active = torch.where(money_left(params, budget) <= 0, 0, active)
         if state.ready_within is None:

@@ -5,6 +5,7 @@ from gpusim import GpusimError
 from gpusim.agents import bptt
 from gpusim.config import compose
 from gpusim.evaluation.rollout import RETURNS, rollout
+from gpusim.sim.step import step
 from gpusim.training.loop import Training
 from gpusim.workloads.demand import Arrivals
 from tests.helpers import problem, trained
@@ -55,10 +56,19 @@ def test_its_gradient_matches_finite_differences(monkeypatch):
 
     @torch.no_grad()
     def slopes(nudge):  # much smaller ones drown in the rounding of float32
-        costs = [learner.window_cost(arrivals, offsets + nudge * step[:, None, None])[0] for step in torch.eye(12)]
+        costs = [learner.window_cost(arrivals, offsets + nudge * row[:, None, None])[0] for row in torch.eye(12)]
         return (torch.stack(costs) - learner.window_cost(arrivals, offsets)[0]) / nudge
 
     # The cost has kinks, such as a queue that just empties. Beside one, only the slope on the other side holds.
     agrees = [torch.isclose(gradient[..., 0].double(), slopes(nudge), rtol=0.01, atol=0.03) for nudge in (5e-3, -5e-3)]
     assert (agrees[0] | agrees[1]).float().mean() > 0.98
     assert (gradient > 1).sum() > 20 and (gradient < -1).sum() > 20
+
+
+@pytest.mark.parametrize(("size", "slope"), [(1, 0.0), (2, 1.0), (8, 1.0), (9, 0.0)])
+def test_a_fleet_on_a_limit_of_its_size_still_has_a_gradient(size, slope):
+    learner = Training(problem(*STEADY, "env.num_envs=1", "env.min_gpus=2", "env.max_gpus=8")).learner
+    asked = torch.tensor([float(size)], requires_grad=True)
+    delta = asked - learner.state.supply.active_gpus
+    state, _ = step(learner.params, learner.state, delta, Arrivals(torch.zeros(1, dtype=torch.int32)))
+    assert torch.autograd.grad(state.supply.active_gpus, asked)[0].item() == slope

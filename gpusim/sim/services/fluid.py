@@ -14,7 +14,7 @@ from gpusim.progress import Advance
 from gpusim.runtime import Runtime
 from gpusim.runtime.scan import Scan
 from gpusim.settings.env import EnvSettings
-from gpusim.sim.params import Params, Value, full_like
+from gpusim.sim.params import Params, Value, clamp, full_like
 from gpusim.sim.scoring import SpanScoring
 from gpusim.sim.service import Observation, Served, Service
 from gpusim.sim.services.fleet import FleetView, fleet_parts
@@ -135,7 +135,7 @@ class Fluid(Service):
         busy = torch.minimum(backlog, capacity)
         backlog, dropped = backlog - busy, None
         if self.queue_limit is not None:
-            admitted = backlog.clamp_max(self.queue_limit * shape.mean)
+            admitted = clamp(backlog, high=self.queue_limit * shape.mean)
             backlog, dropped = admitted, (backlog - admitted) / shape.mean
         waiting = backlog / shape.mean if dropped is None else backlog / shape.mean + dropped * self.drop_wait
         served = Served(busy / shape.mean, waiting, busy, backlog, capacity, mean_draining, dropped)
@@ -168,8 +168,8 @@ class Fluid(Service):
 
     def _drain(self, state: FluidState, ready: Tensor, was_ready: Tensor) -> tuple[Tensor, Tensor]:
         """-> the mean number of GPUs that drain during this step, and the number at its end."""
-        share_in_use = (state.busy_slots / was_ready.clamp_min(1)).clamp_max(1)
-        draining = state.draining + (was_ready - ready).clamp_min(0) * share_in_use
+        share_in_use = clamp(state.busy_slots / clamp(was_ready, low=1), high=1)
+        draining = state.draining + clamp(was_ready - ready, low=0) * share_in_use
         kept = math.exp(-1 / self.shape.drain)
         left = draining * kept
         return draining * (self.shape.drain * (1 - kept)), torch.where(left > NEGLIGIBLE, left, 0.0)
