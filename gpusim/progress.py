@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 Advance = Callable[[float], object]  # takes the share of the work that was just done
 LINE_EVERY_S = 15.0
+MIN_SHARE_TO_ESTIMATE = 0.01  # before that, the time is mostly compilation
 BAR_FORMAT = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
 
 
@@ -34,8 +35,9 @@ class Progress:
             self._bar.update(self.done - self._bar.n)
         elif now - self._last_line >= LINE_EVERY_S and self._first < self.done < 1:
             left = tqdm.format_interval(round((now - self._started) * (1 - self.done) / (self.done - self._first)))
+            estimate = f", about {left} left" if self.done - self._first >= MIN_SHARE_TO_ESTIMATE else ""
             note = f"; {self.note}" if self.note else ""
-            print(f"{self.label}: {self.done:.0%} done, about {left} left{note}", file=sys.stderr, flush=True)
+            print(f"{self.label}: {self.done:.0%} done{estimate}{note}", file=sys.stderr, flush=True)
             self._last_line = now
 
 

@@ -157,3 +157,10 @@ def test_progress_off_a_terminal_is_an_occasional_plain_line_with_an_estimate(mo
         for _ in range(5):
             shown.advance(0.2)
     assert capsys.readouterr().err == "tuning: 40% done, about 00:30 left\ntuning: 80% done, about 00:10 left\n"
+
+
+def test_a_slow_first_step_gives_no_estimate(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=iter([0, 60]).__next__))
+    with progress.progress("dqn") as shown:
+        shown.advance(0.0004)
+    assert capsys.readouterr().err == "dqn: 0% done\n"
