@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Container
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -47,8 +47,7 @@ def steps(clock: Clock, clusters: int, skipped: dict[str, str], only: Container[
     names = [name for name in (*OURS, BARE, *PEERS) if only is None or name in only]
     for name in (name for name in PEERS if name in names):
         try:
-            size = min(clusters, CHECKED_CLUSTERS)
-            check(PEERS[name](size, clock.device), size)
+            _check_once(name, min(clusters, CHECKED_CLUSTERS), clock.device)
         except (ImportError, Unavailable) as reason:
             skipped[f"{name} at {clusters:,} clusters"] = str(reason)
             names.remove(name)
@@ -67,7 +66,7 @@ def fleet_steps(clock: Clock, clusters: int) -> Rates:
 
 def start_up(name: str, clusters: int, device: torch.device) -> dict[str, float | None]:
     """In a fresh process, with nothing in the compiler's cache. Neither figure counts the imports."""
-    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=cache):
+    with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=empty):
         return json.loads(run_python("-m", __name__, name, str(clusters), str(device))[0])
 
 
@@ -88,6 +87,11 @@ def traffic(clock: Clock) -> dict[str, float]:
     copy = clock.rates({"copy": (partial(target.copy_, source), 2 * source.nbytes)})["copy"]["median"]
     written = sum({each.data_ptr(): each.untyped_storage().nbytes() for each in outputs}.values())
     return {"bytes_per_cluster_step": (needed + written) // 1024, "copy_bytes_per_s": copy}
+
+
+@cache
+def _check_once(peer: str, clusters: int, device: torch.device) -> None:
+    check(PEERS[peer](clusters, device), clusters)
 
 
 def _peak_bytes(clusters: int, device: torch.device) -> int:
