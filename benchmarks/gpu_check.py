@@ -20,7 +20,7 @@ from typing import Any
 
 ROOT = Path(__file__).parents[1]
 BUDGET_S = 570.0
-BENCHMARK_S = {"step": 160.0, "scan": 100.0, "training": 120.0}
+BENCHMARK_S = {"step benchmark": 160.0, "scan benchmark": 100.0, "training benchmark": 120.0}
 SIZES = (4096, 65_536, 2**20, 2**22)
 # The files with CUDA tests that need only pytest and hypothesis. A rehearsal on the CPU takes the first few.
 TESTS = ["runtime/test_scan.py", "autoscalers/test_controllers.py", "autoscalers/test_worked_cases.py"]
@@ -29,6 +29,11 @@ TESTS += ["evaluation/test_evaluator.py", "agents/test_learners.py", "agents/tes
 TESTS += ["sim/test_regimes.py", "test_prioritized.py"]
 REHEARSED_TESTS = 5
 Parts = dict[str, list[str]]  # by name: the arguments to Python
+
+
+def timed_parts(device: str) -> Parts:
+    measure = ["-m", "benchmarks.gpu_check", f"--device={device}", "--measure"]
+    return {f"{name} benchmark": [*measure, name] for name in ("step", "scan", "training")}
 
 
 def untimed_parts(device: str, out: Path) -> Parts:
@@ -110,9 +115,8 @@ def main() -> int:
             print(f"{name}: {part['status']} in {part['seconds']:.0f} s", flush=True)
             options.out.write_text(json.dumps(report, indent=2) + "\n")
 
-    for name, limit_s in BENCHMARK_S.items():
-        arguments = ["-m", "benchmarks.gpu_check", f"--device={options.device}", "--measure", name]
-        run(f"{name} benchmark", arguments, limit_s)
+    for name, arguments in timed_parts(options.device).items():
+        run(name, arguments, BENCHMARK_S[name])
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:
         untimed = untimed_parts(options.device, Path(scratch))
         list(pool.map(lambda name: run(name, untimed[name], BUDGET_S), untimed))

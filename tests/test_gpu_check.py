@@ -9,7 +9,7 @@ def test_it_carries_on_past_a_failure_and_keeps_partial_results(tmp_path, monkey
     timed = {"stuck": ["-c", "print('{\"clusters\": 1}'); import time; time.sleep(60)"], "broken": ["-c", "1 / 0"]}
     monkeypatch.setattr(gpu_check, "timed_parts", lambda device: timed)
     monkeypatch.setattr(gpu_check, "untimed_parts", lambda device, out: {"sound": ["-c", "print('fine')"]})
-    monkeypatch.setattr(gpu_check, "BENCHMARK_S", 2)
+    monkeypatch.setattr(gpu_check, "BENCHMARK_S", dict.fromkeys(timed, 2))
     monkeypatch.setattr(sys, "argv", ["gpu_check", f"--out={tmp_path / 'check.json'}"])
     assert gpu_check.main() == 1
     stuck, broken, sound = json.loads((tmp_path / "check.json").read_text())["parts"].values()
