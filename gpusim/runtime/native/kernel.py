@@ -1,6 +1,7 @@
 """A traced and built function, called on trees of whole tensors."""
 
 import array
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from gpusim.runtime.trees import leaves_of, map_tensors, rebuilder, tensors_in
 SCAN_LANES, MAP_LANES = 16, 256
 STREAMED_CLUSTERS = 2**15  # from here on, a step's results outgrow the cache
 THREAD_WORK = 8192  # cluster-steps that are worth waking another thread for
+ROWS_PER_STEP = 32  # a result with this many rows, such as one for each GPU, costs as much as another step
 
 
 class Kernel:
@@ -50,6 +52,7 @@ class Kernel:
         self._source = write_source(graph, lanes, carried, by_step, streamed)
         self._run, self._rebuild = library.load(self._source.text), rebuilder(result[0])
         self._lanes = lanes
+        self._step_work = 1 + max(math.prod(rows or ()) for rows, _ in self._source.outputs) // ROWS_PER_STEP
         self._tables = [table.data_ptr() for table in self._source.tables]
         self._stepped_outputs = len(self._source.outputs) - carried if is_scan else 0
 
@@ -64,7 +67,8 @@ class Kernel:
         """Fill `outputs`, and return them as the function's result."""
         tensors = [each.contiguous() for each in tensors]
         pointers = array.array("Q", [*map(Tensor.data_ptr, tensors), *self._tables, *map(Tensor.data_ptr, outputs)])
-        threads = min(torch.get_num_threads(), clusters // self._lanes, 1 + clusters * steps // THREAD_WORK)
+        work = clusters * steps * self._step_work
+        threads = min(torch.get_num_threads(), clusters // self._lanes, 1 + work // THREAD_WORK)
         if self._run(pointers.buffer_info()[0], clusters, steps, threads):
             raise MemoryError
         results = [outputs[at] if view is None else view(outputs[at], clusters) for at, view in self._source.results]
