@@ -40,6 +40,7 @@ def untimed_parts(device: str, out: Path) -> Parts:
     gpusim, here, kind = ["-m", "gpusim"], f"device={device}", device.partition(":")[0]
     train = ["env=hard", "train.total_steps=100_000", "train.log_lines=1", "eval.episodes=2048", "compile=false"]
     tune = ["workload.days=3", "policies=[hpa]", "tune.candidates=512", "slo.p95_wait_s=5", "compile=true"]
+    tune += ["eval.replay=false"]  # which runs on the CPU
     parts = {
         "doctor": [*gpusim, "doctor", here],
         "train": [*gpusim, "train", here, *train, f"out={out / 'train'}"],

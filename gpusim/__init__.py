@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from gpusim.agents.env import AgentEnv
     from gpusim.agents.learner import Learner
     from gpusim.agents.off_policy import OffPolicyAgent
-    from gpusim.api import aggregate, compare, make_env, make_evaluator, make_policy, read_trace, train, tune
+    from gpusim.api import aggregate, check, compare, make_env, make_evaluator, make_policy, read_trace, train, tune
     from gpusim.buffer import ReplayBuffer
     from gpusim.errors import GpusimError
     from gpusim.evaluation.evaluator import Evaluator
@@ -38,6 +38,7 @@ __all__ = [
     "WarmUpSampling",
     "aggregate",
     "calculate_gae_advantages",
+    "check",
     "compare",
     "load_demonstrations",
     "load_policy",
@@ -66,7 +67,7 @@ _HOMES = {
     "load_demonstrations": "agents.demonstrations",
     "load_policy": "policy.learned",
     **dict.fromkeys(("make_env", "make_evaluator", "make_policy", "read_trace"), "api"),
-    **dict.fromkeys(("aggregate", "compare", "train", "tune"), "api"),
+    **dict.fromkeys(("aggregate", "check", "compare", "train", "tune"), "api"),
 }
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from gpusim import config
+from gpusim.config.earlier import names_earlier_run, settings_from_earlier
 from gpusim.config.resume import is_resume, resumed_settings
 from gpusim.errors import GpusimError, log
 from gpusim.evaluation.evaluator import Evaluator
@@ -101,6 +102,15 @@ def tune(
     return tune(_settings({"env": name, "out": out}, overrides, workload), workload)
 
 
+def check(
+    name: str = "inference", overrides: Sequence[str] = (), *, workload: OwnWorkload = None, out: PathLike | None = None
+) -> "Result":
+    """`gpusim check`, with the arguments of `compare`. `overrides` must give `current` and `observed`."""
+    from gpusim.experiments.check import check
+
+    return check(_settings({"env": name, "out": out}, overrides, workload), workload)
+
+
 def train(
     name: str | None = None, overrides: Sequence[str] = (), *, workload: OwnWorkload = None, out: PathLike | None = None
 ) -> "TrainResult":
@@ -143,6 +153,10 @@ def _settings(
         if not may_resume:
             raise GpusimError("only gpusim.train can resume; remove resume=")
         return resumed_settings(overrides, has_workload=workload is not None)
+    if names_earlier_run(overrides) and not may_resume:
+        if isinstance(workload, Trace):
+            raise GpusimError("with run=, name other traffic by workload.path= in the overrides, and not by workload=")
+        return settings_from_earlier(overrides, has_workload=workload is not None)
     if isinstance(workload, Trace):
         return _with_trace(overrides, workload)
     return config.compose(overrides)

@@ -27,6 +27,8 @@ def _clusters_from_v1(saved: dict[str, Tensor | None]) -> dict[str, Tensor]:
     state = {name: value for name, value in saved.items() if value is not None}
     if "origin" in state:
         state["position"] = state.pop("origin") + state["time_step"]
+    if "in_flight" in state:
+        state["short_queue"] = state["in_flight"] * 0
     if "steps_left" in state:
         state["steps_left"] = state["steps_left"].T
     return state

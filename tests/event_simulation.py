@@ -1,5 +1,6 @@
 """SimPy simulations in continuous time, request by request. They share no code with gpusim."""
 
+import heapq
 import math
 from collections import deque
 from dataclasses import dataclass
@@ -126,7 +127,10 @@ def simulate(kind, jobs, sizes, step_s, cold_start_s, slots=1, autoscaler=None):
         for size in sizes:
             if autoscaler and env.now:
                 ready = [gpu for gpu in fleet.active if gpu.status == "ready"]
-                load = {"concurrency": len(fleet.queue) + sum(gpu.running for gpu in ready)}
+                load = {
+                    "concurrency": len(fleet.queue) + sum(gpu.running for gpu in ready),
+                    "waiting": len(fleet.queue),
+                }
                 size = autoscaler(env.now, len(fleet.active), len(ready), load)
             fleet.resize(int(size))
             yield env.timeout(step_s)
@@ -135,3 +139,13 @@ def simulate(kind, jobs, sizes, step_s, cold_start_s, slots=1, autoscaler=None):
     env.process(arrivals())
     env.run(len(sizes) * step_s)
     return fleet.gpu_seconds() / 3600, np.array(fleet.waits + [env.now - job[0] for job in fleet.queue])
+
+
+def waits_on_fixed_slots(times, durations, slots):
+    """One queue, first come first served."""
+    free_at, waits = [0.0] * slots, []
+    for arrival, duration in zip(times.tolist(), durations.tolist(), strict=True):
+        start = max(arrival, free_at[0])
+        heapq.heapreplace(free_at, start + duration)
+        waits.append(start - arrival)
+    return np.array(waits)

@@ -1,10 +1,13 @@
 """Loads with a changing fleet size, run through both gpusim and the event simulation."""
 
 import numpy as np
+import polars as pl
 import torch
 
+from gpusim.evaluation.replay import replay
 from gpusim.evaluation.scores import score
-from tests.event_simulation import simulate
+from gpusim.experiments.lineup import Lineup
+from tests.event_simulation import simulate, waits_on_fixed_slots
 from tests.helpers import problem, static
 
 # span, mean arrivals a second, mean duration, slots, cold start, how often the size changes
@@ -26,7 +29,7 @@ def write_jobs(path, jobs):
     return path
 
 
-def both_simulations(kind, step_s, folder, seed=0):
+def both_simulations(kind, step_s, folder, seed=0, replayed=False):
     """The fleet follows the load late, and with noise, so that queues form and busy GPUs are released."""
     span, rate, duration, slots, cold_start, hold = CASES[kind]
     jobs = random_jobs(kind, seed)
@@ -46,16 +49,36 @@ def both_simulations(kind, step_s, folder, seed=0):
     )
     sizes = wanted[np.arange(built.scored.steps) * step_s // hold]
     schedule = torch.as_tensor(sizes)
-    figures = score(built.scored, lambda obs: schedule[obs["time_step"]] - obs["active_gpus"]).figures
+
+    def policy(obs):
+        return schedule[obs["time_step"].clamp_max(len(sizes) - 1)] - obs["active_gpus"]
+
+    figures = (replay(built.scored, policy, built.settings.eval) if replayed else score(built.scored, policy)).figures
     return figures, *simulate(kind, list(zip(*jobs, strict=True)), sizes, step_s, cold_start, slots)
 
 
-def both_simulations_of_short_waits(folder, hours=6, seed=0):
-    """A stable queue at 92% load: 9 lognormal requests a second, of 6.57 s on average, on 2 GPUs of 32 slots."""
-    rng, count = np.random.default_rng(seed), 9 * 3600 * hours
-    times, durations = rng.exponential(1 / 9, count).cumsum(), rng.lognormal(-0.245, 0.7, count) * 6.57
-    jobs = ((times - times[0]).round(4), durations.round(4), np.ones(count, int))
-    path = write_jobs(folder / "jobs.csv", jobs)
-    built = problem("env=inference", f"workload.path={path}", "env.slots_per_gpu=32", "env.initial_gpus=2", "split=all")
-    figures = score(built.scored, static(2)).figures
-    return figures, *simulate("inference", list(zip(*jobs, strict=True)), [2] * built.scored.steps, 15, 180, 32)
+def stable_queue(folder, slots, load, mean_s, sigma, requests, seed=0):
+    """Poisson arrivals with lognormal durations on one GPU -> the p95 wait: of the log, of a draw, and of the events.
+
+    `sigma` 0 is fixed durations, and None exponential ones. The log holds the very requests of the event simulation.
+    """
+    rng, rate = np.random.default_rng(seed), slots * load / mean_s
+    times = rng.exponential(1 / rate, requests).cumsum()
+    durations = rng.exponential(1, requests) if sigma is None else rng.lognormal(0, sigma, requests)
+    times, durations = (times - times[0]) * (requests / rate / times[-1]), durations * (mean_s / durations.mean())
+    pl.DataFrame({"time_s": times, "duration_s": durations}).write_parquet(folder / "jobs.parquet")
+    family = {None: ["durations=exponential"], 0: []}.get(sigma, ["durations=lognormal", f"duration_sigma={sigma}"])
+    drawn = [f"workload.{key}" for key in (*family, f"duration_s={mean_s}", f"days={times[-1] / 86_400}")]
+    sources = [f"workload.path={folder / 'jobs.parquet'}"], ["workload=poisson", f"env.job_arrival_rate={rate}", *drawn]
+    fleet = ("env=inference", f"env.slots_per_gpu={slots}", "env.initial_gpus=1", "split=all", "compile=auto")
+    p95s = [score(problem(*fleet, *source).scored, static(1)).figures["wait_p95_s"] for source in sources]
+    return *p95s, float(np.quantile(waits_on_fixed_slots(times, durations, slots), 0.95))
+
+
+def replayed_history(path, overrides, every=4, columns=("replicas", "queue")):
+    """Write what a fleet with these settings would have logged, by a replay with arrivals of its own."""
+    built = problem("env=inference", *overrides, "split=all", "seed=99", "compile=true", "eval.draws=1")
+    lines = replay(built.scored, Lineup(built).policy("current"), built.settings.eval).timeline
+    series = {"replicas": lines["requested"], "ready": lines["ready"], "queue": np.append(0, lines["queue"][:-1])}
+    pl.DataFrame({"time_s": lines["time_s"]} | {name: series[name] for name in columns})[::every].write_csv(path)
+    return f"observed={path}"

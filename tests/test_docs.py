@@ -106,13 +106,16 @@ def test_a_run_folder_cannot_name_code_to_run(cli, folder):
 
 
 def test_the_walk_through_ends_in_a_cheaper_manifest(cli):
-    page = ROOT / "docs/walkthrough.md"
+    page = Path("short.md")
+    page.write_text((ROOT / "docs/walkthrough.md").read_text().replace("4 * 1440", "360").replace("% 500", "% 100"))
     follow(page)
-    Path("load.csv").write_text("".join(Path("load.csv").read_text().splitlines(keepends=True)[:360]))
-    trace, tune, compare = commands(page)
-    assert [cli(*command, "tune.candidates=32").code for command in (trace, tune)] == [0, 0]
+    trace, check, tune, compare = commands(page)
+    assert cli(*trace).code == 0
+    fitted = dict(key.split("=") for key in cli(*check).out.splitlines()[-1].split()[3:])
+    assert float(fitted["workload.duration_s"]) == pytest.approx(2.4, rel=0.1)
+    assert cli(*tune, "tune.candidates=32").code == 0
     before, after = cli.summary(*compare)["policies"].values()
-    assert after["cost"] < before["cost"]
+    assert after["cost"] < before["cost"] and after["replay"]["meets_objective"]
 
 
 def test_every_setting_is_documented():

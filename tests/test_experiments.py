@@ -52,7 +52,7 @@ def test_a_python_workload_survives_the_stress_cases():
     overrides = [*QUICK, "workload.days=0.1", "policies=[static]"]
     summary = gpusim.tune("inference", overrides, workload=one_long_peak).summary
     arrivals, stress = summary["policies"]["static_tuned"]["arrivals"], summary["recommended"]["stress"]
-    assert [each["arrivals"] / arrivals for each in stress.values()] == pytest.approx([1.5, 1], rel=0.01)
+    assert [each["arrivals"] / arrivals for each in stress.values()] == pytest.approx([1.5, 1, 1, 1], rel=0.01)
 
 
 def test_train_returns_its_policy_and_curve_and_writes_only_when_asked(cli):

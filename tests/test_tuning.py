@@ -39,7 +39,12 @@ def test_tune_writes_manifests_that_give_the_same_result(cli):
     assert all(each["fit"]["wait_p95_s"] <= 5 for each in tuned["tuning"].values())
     deployable = {name: each["fit"]["cost"] for name, each in tuned["tuning"].items() if name != "predictive"}
     assert tuned["recommended"]["system"] == min(deployable, key=deployable.get)
-    assert list(tuned["recommended"]["stress"]) == ["1.5x load", "2x cold start"]
+    assert list(tuned["recommended"]["stress"]) == [
+        "1.5x load",
+        "2x cold start",
+        "10% longer durations",
+        "5% fewer slots",
+    ]
 
     files = [f"run/{system}.yaml" for system in tuned["tuning"]]
     again = cli.summary("compare", "env=inference", *QUICK, load, f"policies=[{','.join(files)}]", out="again")
@@ -52,23 +57,23 @@ def test_tune_writes_manifests_that_give_the_same_result(cli):
 
 def test_tuning_chooses_on_the_fit_days_and_admits_a_miss_on_the_test_days(cli):
     summary = cli.summary("tune", *QUICK, write_load([100] * 7 + [300] * 3), "slo.p95_wait_s=5", "policies=[static]")
-    assert summary["policies"]["static_tuned"]["settings"] == {"gpus": 13}  # 200 busy slots, 16 a GPU
-    assert "misses the 5 s objective" in summary["verdict"][0]
+    assert summary["policies"]["static_tuned"]["settings"] == {"gpus": 14}  # 200 busy slots, 90% of 16 a GPU
+    assert summary["verdict"][0].startswith("Deploy nothing yet")
     assert "200% more arrivals" in summary["warnings"][-1]
-    assert "met the objective on the fit days" in summary["verdict"][-1]
+    assert "on the fit days, but misses it on the test days" in summary["verdict"][0]
 
 
 @pytest.mark.parametrize(
     ("fit_rate", "test_rate", "policy", "verdict"),
     [
         (100, 100, "current", "Keep your current policy"),
-        (100, 200, "current", "The cheapest choice on the fit days is your current policy, but it misses"),
+        (100, 200, "current", "Deploy nothing yet: your current policy met"),
         (150, 100, "static_tuned", "Run static"),  # only hindsight would keep the current policy
     ],
 )
 def test_the_fit_days_alone_decide_whether_the_current_policy_is_kept(cli, fit_rate, test_rate, policy, verdict):
-    Path("now.yaml").write_text("kind: Deployment\nspec: {replicas: 13}")  # the least for 100 requests a second
-    load = write_load([fit_rate] * 7 + [test_rate] * 3)
+    Path("now.yaml").write_text("kind: Deployment\nspec: {replicas: 14}")  # the least for 100 a second, with the margin
+    load = write_load([fit_rate] * 28 + [test_rate] * 12)
     summary = cli.summary("tune", *QUICK, load, "slo.p95_wait_s=5", "policies=[static]", "current=now.yaml")
     recommended = summary["recommended"]
     assert (recommended["policy"], summary["verdict"][0][: len(verdict)]) == (policy, verdict)
@@ -148,7 +153,7 @@ def test_dropping_hopeless_candidates_keeps_the_winner(objective, count, monkeyp
     base, run, sizes = resolve(PredictiveSettings(), built.spec.params), trials.rollout, []
 
     def counted(scenario, policy, wanted, candidates, advance):
-        sizes.append(candidates * (scenario is built.fit))
+        sizes.append(candidates * (scenario is built.with_margin.fit))
         return run(scenario, policy, wanted, candidates, advance)
 
     monkeypatch.setattr(trials, "rollout", counted)

@@ -20,6 +20,10 @@ COMMANDS = {
         "Find the cheapest autoscaler settings that meet an objective.",
         "env=inference workload.path=load.csv slo.p95_wait_s=5 out=runs/c",
     ),
+    "check": (
+        "Hold the simulation against a real fleet's history, and fit its settings.",
+        "workload.path=load.csv current=hpa.yaml observed=fleet.csv",
+    ),
     "aggregate": ("Sum up a sweep's runs over their seeds.", "runs=runs/sweep"),
     "trace": ("Print what is read from a traffic file, as JSON.", "workload.path=load.csv"),
     "export": ("Write a run's policy as one ONNX file.", "run=runs/a"),

@@ -43,6 +43,13 @@ def tune(settings: RunSettings) -> None:
     _show(tune(settings, always_save=True))
 
 
+def check(settings: RunSettings) -> None:
+    from gpusim.experiments.check import check
+
+    result = check(settings, always_save=True)
+    print(f"Report: {Path(result.folder or '', 'report.html')}", result, sep="\n")  # the keys for tune come last
+
+
 def aggregate(settings: RunSettings) -> None:
     if settings.runs is None:
         raise GpusimError("there is nothing to aggregate; add runs=FOLDER, the out= of a sweep")

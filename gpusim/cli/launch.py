@@ -6,6 +6,7 @@ from typing import NoReturn
 from gpusim import config
 from gpusim.cli import commands
 from gpusim.cli.sweep import sweep
+from gpusim.config.earlier import names_earlier_run, settings_from_earlier
 from gpusim.config.resume import is_resume, resumed_settings
 from gpusim.errors import GpusimError
 from gpusim.experiments.folders import settings_yaml
@@ -24,15 +25,19 @@ def launch(command: str, arguments: list[str]) -> int:
     parser.add_argument("--config-dir", "-cd")
     parser.add_argument("--multirun", "-m", action="store_true")
     options = parser.parse_intermixed_args(arguments)
-    if command == "tune" and not any(override.startswith("env=") for override in options.overrides):
+    inherits = command in ("compare", "tune", "check") and names_earlier_run(options.overrides)
+    if command in ("tune", "check") and not inherits and not any(each.startswith("env=") for each in options.overrides):
         options.overrides.insert(0, "env=inference")
     if options.multirun:
+        if inherits:
+            raise GpusimError("a sweep cannot take its settings from an earlier run; give the keys in place of run=")
         sweep(command, options.overrides, options.config_dir)
         return 0
     resumes = is_resume(options.overrides)
     if resumes and command != "train":
         raise GpusimError("only `gpusim train` can resume; remove resume=")
-    settings = (resumed_settings if resumes else config.compose)(options.overrides, options.config_dir)
+    compose = resumed_settings if resumes else settings_from_earlier if inherits else config.compose
+    settings = compose(options.overrides, options.config_dir)
     if options.cfg:
         print(settings_yaml(settings), end="")
         return 0

@@ -1,67 +1,100 @@
-"""A latency objective, and the exact counts of late requests that it is judged by."""
+"""A latency objective, and the counts of late requests that it is judged by."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from gpusim.runtime.trees import map_tensors
 from gpusim.settings.run import ObjectiveSettings
+from gpusim.sim.params import HOUR_S
 from gpusim.sim.waits import QueueHistory, Waits
 
 
 class Target(NamedTuple):
-    """In every window, this `quantile` of the `metric` is at most `limit_s`."""
+    """This `quantile` of the `metric` is at most `limit_s`, in all but `miss_share` of the windows."""
 
     metric: Literal["wait"]
     quantile: float
     limit_s: float
     window_s: float | None = None  # None: the whole span is one window
+    miss_share: float = 0.0
 
 
-Objective = tuple[Target, ...]  # all of them must hold; with none, policies are judged by their return
+# All targets must hold, and they share their windows. With none, policies are judged by their return.
+Objective = tuple[Target, ...]
+
+
+class Counts(NamedTuple):
+    """Requests by the window in which they arrived. Both are float64 [windows, clusters]."""
+
+    arrivals: Tensor
+    late: Tensor
 
 
 def objective_of(slo: ObjectiveSettings) -> Objective:
-    return () if slo.p95_wait_s is None else (Target("wait", 0.95, slo.p95_wait_s),)
+    limits = {0.95: slo.p95_wait_s, 0.99: slo.p99_wait_s}
+    return tuple(
+        Target("wait", quantile, limit, slo.every_s, slo.miss_share)
+        for quantile, limit in limits.items()
+        if limit is not None
+    )
+
+
+def lead_quantile(objective: Objective) -> float:
+    """The one that hours are described by."""
+    return objective[0].quantile if objective else 0.95
+
+
+def window_steps(window_s: float | None, step_s: float, steps: int) -> int:
+    """Windows are counted from the start of a span of `steps`."""
+    return steps if window_s is None else max(1, round(window_s / step_s))
+
+
+def excess_late(objective: Objective, counts: Sequence[Counts]) -> Tensor:
+    """For each window, the late share less the share allowed, under the worst target. A window misses above 0."""
+    each = zip(objective, counts, strict=True)
+    return torch.stack([own.late / own.arrivals.clamp_min(1e-300) - (1 - t.quantile) for t, own in each]).amax(0)
 
 
 class LateCounts:
-    """Arrivals, and those that missed a target's limit, by the window in which they arrived.
+    """A scan's arrivals, and those that missed a target's limit: in the target's `own` windows, and `hourly`.
 
-    Both are float64 [windows, clusters]. A dropped job is late. One that still waits at the end is late only if it
-    has already waited too long.
+    A dropped job is late. One that still waits at the end is late only if it has already waited too long.
     """
 
     def __init__(self, target: Target, waits: type[Waits], step_s: float, steps: int, zeros: Tensor) -> None:
         """`zeros` is float64 [clusters]."""
-        self.target, self._waits, self._limit = target, waits, target.limit_s / step_s
-        self._window = steps if target.window_s is None else max(1, round(target.window_s / step_s))
-        self.arrivals = zeros.repeat(-(-steps // self._window), 1)
-        self.late = self.arrivals.clone()
+        self._waits, self._limit = waits, target.limit_s / step_s
+        lengths = [window_steps(window_s, step_s, steps) for window_s in (target.window_s, HOUR_S)]
+        self._counts = {length: Counts(*zeros.repeat(2, -(-steps // length), 1)) for length in lengths}
+        self.own, self.hourly = (self._counts[length] for length in lengths)
         self._steps, self._now = steps, 0
-        self._undecided = QueueHistory(*zeros.new_zeros(4, 0, len(zeros)))  # the last steps, whose jobs may yet be late
+        self._undecided: QueueHistory | None = None  # the last steps, whose jobs may yet be late
 
     def add(self, history: QueueHistory, dropped: Tensor | None) -> None:
         """history, dropped [steps, clusters]"""
-        self._tally(self.arrivals, history.jobs, self._now)
+        self._tally("arrivals", history.jobs, self._now)
         if dropped is not None:
-            self._tally(self.arrivals, dropped, self._now)
-            self._tally(self.late, dropped, self._now)
-        first, lookahead = self._now - len(self._undecided.jobs), self._waits.lookahead(self._limit)
-        self._now += len(history.jobs)
+            self._tally("arrivals", dropped, self._now)
+            self._tally("late", dropped, self._now)
+        self._now, lookahead = self._now + len(history.jobs), self._waits.lookahead(self._limit)
         if lookahead >= self._steps:  # the run ends before any wait can grow that long
             return
-        history = QueueHistory(*map(torch.cat, zip(self._undecided, history, strict=True)))
+        if self._undecided is not None:
+            history = map_tensors(lambda *pair: torch.cat(pair), self._undecided, history)
         decided = max(0, len(history.jobs) - lookahead)
         if decided:
-            self._tally(self.late, self._waits.count_late(history, self._limit), first)
-        self._undecided = QueueHistory(*(each[decided:] for each in history))
+            self._tally("late", self._waits.count_late(history, self._limit), self._now - len(history.jobs))
+        self._undecided = map_tensors(lambda each: each[decided:], history)
 
-    def _tally(self, totals: Tensor, counts: Tensor, first_step: int) -> None:
-        for window, rows in self._windows_of(first_step, len(counts)):
-            totals[window] += counts[rows].sum(0)
+    def _tally(self, field: str, counts: Tensor, first_step: int) -> None:
+        for length, totals in self._counts.items():
+            for window, rows in _windows_of(first_step, len(counts), length):
+                getattr(totals, field)[window] += counts[rows].sum(0)
 
-    def _windows_of(self, first: int, steps: int) -> Iterator[tuple[int, slice]]:
-        for window in range(first // self._window, (first + steps - 1) // self._window + 1):
-            yield window, slice(max(0, window * self._window - first), (window + 1) * self._window - first)
+
+def _windows_of(first: int, steps: int, length: int) -> Iterator[tuple[int, slice]]:
+    for window in range(first // length, (first + steps - 1) // length + 1):
+        yield window, slice(max(0, window * length - first), (window + 1) * length - first)

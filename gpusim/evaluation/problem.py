@@ -2,15 +2,17 @@
 
 import dataclasses
 from functools import cached_property
+from typing import Any
 
 import torch
 
 from gpusim.errors import GpusimError
-from gpusim.evaluation.objective import objective_of
+from gpusim.evaluation.objective import objective_of, window_steps
 from gpusim.evaluation.scenario import Scenario, Span
 from gpusim.runtime import Runtime, derive_seed
 from gpusim.settings.run import RunSettings
 from gpusim.sim.env import ClusterEnv
+from gpusim.sim.params import HOUR_S
 from gpusim.sim.scoring import SpanScoring
 from gpusim.sim.services import build_spec, check_env
 from gpusim.sim.spec import EnvSpec
@@ -18,6 +20,8 @@ from gpusim.workloads.workload import OwnWorkload, Workload
 
 FIT_EPISODES, SEARCH_EPISODES, FIT_WINDOWS = 2048, 64, 256
 MOST_WINDOWS, SHORTEST_WINDOW_S = 16, 6 * 3600
+SCREENED_WINDOWS = 8  # from this many on, a search can drop candidates after a few of them
+FEWEST_COLD_STARTS, FEWEST_REQUESTS = 10, 200  # in a scored span that means something, which also lasts an hour
 
 
 def problem_of(settings: RunSettings, runtime: Runtime, spec: EnvSpec) -> "Problem":
@@ -32,6 +36,18 @@ class Problem:
     def __init__(self, settings: RunSettings, runtime: Runtime, spec: EnvSpec) -> None:
         self.settings, self.runtime, self.spec = settings, runtime, spec
         self.objective = objective_of(settings.slo)
+        self.margin = settings.tune.margin if self.objective else 0.0
+        scoring, wanted = spec.scoring, settings.eval.replay
+        has_engine = isinstance(scoring, SpanScoring) and scoring.engine is not None
+        self.replays = has_engine and (bool(self.objective) if wanted == "auto" else wanted)
+        if wanted is True and not has_engine:
+            raise GpusimError("this env follows every job already, and has no replay; remove eval.replay")
+        if settings.eval.routing != "shared" and not (isinstance(scoring, SpanScoring) and scoring.routes):
+            raise GpusimError("the jobs of this env share one queue; remove eval.routing, or choose env=inference")
+        if settings.slo.every_s is not None and settings.slo.every_s < spec.params.step_s:
+            raise GpusimError(
+                f"slo.every_s is shorter than a step; raise it to env.step_s={spec.params.step_s:g} or more"
+            )
 
     @staticmethod
     def of(settings: RunSettings, workload: Workload | OwnWorkload = None) -> "Problem":
@@ -42,6 +58,24 @@ class Problem:
             workload = Workload.open(settings.workload, workload)
         spec = build_spec(settings.env, dataclasses.replace(workload, settings=settings.workload), runtime.device)
         return problem_of(settings, runtime, spec)
+
+    @cached_property
+    def with_margin(self) -> "Problem":
+        return self.with_less_capacity(self.margin) if self.margin else self
+
+    def with_less_capacity(self, share: float) -> "Problem":
+        """The same arrivals on a fleet that has lost this share of its slots, unknown to its policies.
+
+        Where jobs hold whole GPUs they take longer instead, and in the classic model more of them arrive.
+        """
+        params, workload = self.spec.params, self.settings.workload
+        if params.service.scales_capacity:
+            spec = dataclasses.replace(self.spec, params=params._replace(capacity=1 - share))
+            return problem_of(self.settings, self.runtime, spec)
+        key = "duration_scale" if isinstance(self, SpanProblem) else "scale"
+        changed: dict[str, Any] = {key: getattr(workload, key) / (1 - share)}
+        settings = dataclasses.replace(self.settings, workload=dataclasses.replace(workload, **changed))
+        return Problem.of(settings, self.spec.workload)
 
     def make_env(self, runtime: Runtime | None = None) -> ClusterEnv:
         settings = self.settings
@@ -79,6 +113,10 @@ class Problem:
         repeats = f"a part of the load has only {shortest} steps, and repeats to fill an episode; lower env.step_s"
         return [repeats] if shortest < self.scored.steps else []
 
+    def too_short(self) -> str | None:
+        """Why the scored load cannot show whether settings will hold."""
+        return None
+
     def _episodes(self, split: str, count: int, purpose: str) -> Scenario:
         """On a timeline they are spread evenly over the part. Overlaps would make intervals look too tight."""
         seed, steps = derive_seed(self.settings.eval_seed, purpose), self.spec.longest_episode
@@ -113,15 +151,26 @@ class SpanProblem(Problem):
         seed = derive_seed(settings.eval_seed, "scored")
         return Span(self.spec, self.runtime, self.objective, seed, draws, len(part), origins, range(part.stop), warm_up)
 
-    def sample(self, split: str) -> Span:
+    @cached_property
+    def fit_in_one_run(self) -> Span:
+        """For the replay."""
+        return self.sample("fit", in_one_run=True)
+
+    def sample(self, split: str, in_one_run: bool = False) -> Span:
         """One draw of a part, as windows side by side where the service allows it."""
         params, part = self.spec.params, self._part(split)
         # With no earlier data, warm up on the first 20% at most, so that the initial fleet size cannot bias tuning.
         warm_up = min(self._warm_up_steps, max(part.start, len(part) // 5))
         length, windows = part.stop - max(part.start, warm_up), 1
-        if self._scoring.parallel_windows and not params.has_budget:
+        if self._scoring.parallel_windows and not params.has_budget and not in_one_run:
             windows = min(MOST_WINDOWS, max(1, int(length * params.step_s // SHORTEST_WINDOW_S)))
         steps = length // windows
+        if self.objective and windows > 1:  # each must hold whole windows of the objective, and together leave out few
+            unit = window_steps(self.objective[0].window_s or HOUR_S, params.step_s, length)
+            most = max(1, min(windows, length // unit))
+            counts = range(most, (SCREENED_WINDOWS - 1 if most >= SCREENED_WINDOWS else most // 2), -1)
+            windows = max(counts, key=lambda count: length // unit // count * count)
+            steps = length if windows == 1 else length // unit // windows * unit
         origins = part.stop - torch.arange(1, windows + 1, device=self.runtime.device) * steps - warm_up
         seed, whole = derive_seed(self.settings.eval_seed, split), range(part.stop)
         return Span(self.spec, self.runtime, self.objective, seed, windows, steps, origins, whole, warm_up, windows > 1)
@@ -143,6 +192,19 @@ class SpanProblem(Problem):
                     "the fit days, and the cost per 30 days extends the test days alone"
                 )
         return notes
+
+    def too_short(self) -> str | None:
+        scored, step_s = self.scored, self.spec.params.step_s
+        needed_s = max(
+            HOUR_S, FEWEST_COLD_STARTS * self.settings.env.longest_cold_start_s, self.settings.slo.every_s or 0
+        )
+        requests = scored.first_draw_counts[scored.warm_up :].sum()
+        if scored.steps * step_s >= needed_s and requests >= FEWEST_REQUESTS:
+            return None
+        return (
+            f"the scored span has only {scored.steps * step_s:,.0f} s and {requests:,} requests, too little to show "
+            f"whether settings hold; score at least {needed_s:,.0f} s and {FEWEST_REQUESTS} requests, and ideally days"
+        )
 
     @property
     def _scoring(self) -> SpanScoring:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_structure
 
 from gpusim.errors import GpusimError
-from gpusim.evaluation.objective import LateCounts
+from gpusim.evaluation.objective import LateCounts, window_steps
 from gpusim.evaluation.scenario import Scenario
 from gpusim.evaluation.scored_step import (
     FINAL_TOTALS,
@@ -29,6 +29,7 @@ from gpusim.progress import Advance, ignore
 from gpusim.runtime.memory import require_memory
 from gpusim.runtime.scan import Scan
 from gpusim.runtime.trees import map_tensors
+from gpusim.sim.params import HOUR_S
 from gpusim.sim.state import initial_state, measure, with_averages
 from gpusim.sim.waits import Waits
 from gpusim.workloads.demand import Arrivals
@@ -109,7 +110,7 @@ def _scan_for(scenario: Scenario, policy: RulePolicy, wanted: Wanted) -> Scan:
     """Equal rules share a scan, so that a second batch of candidates compiles nothing."""
     rule, scans = policy.rule, scenario.scans
     wanted = wanted._replace(waits=False, late_counts=wanted.late_counts or wanted.waits)  # one record serves both
-    key = (rule, tree_structure(policy.settings), wanted)
+    key = (rule, tree_structure(policy.settings), wanted, *scenario.params.per_cluster())
     if key not in scans:
         if len(scans) == KEPT_SCANS:
             del scans[next(iter(scans))]
@@ -150,7 +151,10 @@ class _Tally:
         self.waits: Waits | None = None
         if wanted.waits:
             longest = max(scenario.steps + 1, self.scoring.drop_wait)
-            self.waits = self.scoring.waits(len(zeros) // scenario.draws, scenario.draws, longest, zeros.device)
+            hour, groups = window_steps(HOUR_S, scenario.params.step_s, scenario.steps), len(zeros) // scenario.draws
+            by_hour = wanted.timeline and scenario.per == "span" and not scenario.parallel_windows
+            hours = (-(-scenario.steps // hour), hour) if by_hour else None
+            self.waits = self.scoring.waits(groups, scenario.draws, longest, zeros.device, hours)
         self.points: list[TimelinePoint] = []
 
     def add(self, record: Record) -> None:
@@ -159,13 +163,14 @@ class _Tally:
             for counts in self.late:
                 counts.add(history, dropped)
             if self.waits is not None:
+                if dropped is not None:
+                    self.waits.add_dropped(dropped, self.scoring.drop_wait)
                 self.waits.add(history)
         if record.point is not None:
             self.points.append(map_tensors(lambda each: each[..., 0].reshape(len(each), -1).clone(), record.point))
 
     def result(self, totals: Totals) -> Rollout:
         if self.waits is not None:
-            self.waits.add_dropped(totals["dropped"], self.scoring.drop_wait)
             self.waits.finish(totals["steps"].flatten())
         timeline = map_tensors(lambda *pieces: torch.cat(pieces), *self.points) if self.points else None
         return Rollout(totals, self.late, self.waits, timeline)

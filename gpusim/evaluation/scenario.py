@@ -13,6 +13,7 @@ from gpusim.evaluation.objective import Objective
 from gpusim.progress import Advance, ignore
 from gpusim.runtime import Runtime
 from gpusim.runtime.scan import Scan
+from gpusim.runtime.stepper import Stepper
 from gpusim.runtime.trees import map_tensors
 from gpusim.sim.params import Params
 from gpusim.sim.scoring import UNSERVED_PRICE_FACTOR, SpanScoring
@@ -40,6 +41,7 @@ class Scenario:
     warm_up: int = 0  # unscored steps before the scored ones
     parallel_windows: bool = False  # the draws are consecutive windows of one span, so their totals add up
     scans: dict[object, Scan] = dataclasses.field(default_factory=dict)  # compiled code, kept for the next policy
+    steppers: dict[object, Stepper] = dataclasses.field(default_factory=dict)  # the same for the replay
 
     per: ClassVar[Literal["episode", "span"]] = "episode"  # what a report says that figures are per
     unroll: ClassVar[int] = UNROLLED_STEPS
@@ -176,12 +178,16 @@ class Span(Scenario):
     def bounds(self, advance: Advance = ignore) -> list[float]:
         """For each draw, a return that no policy can beat."""
         offered, jobs = (each[self.warm_up :].T.cpu().numpy() for each in (self.offered_work, self.arrivals.jobs))
+        return self.scoring.bounds(list(map(self.params_of_draw, range(self.draws))), offered, jobs, advance).tolist()
 
-        def of_draw(draw: int) -> Params:
-            own: dict[str, Any] = {name: float(values[draw]) for name, values in self.params.per_cluster().items()}
-            return self.params.with_values(own)
+    def params_of_draw(self, draw: int) -> Params:
+        own: dict[str, Any] = {name: float(values[draw]) for name, values in self.params.per_cluster().items()}
+        return self.params.with_values(own)
 
-        return self.scoring.bounds([of_draw(draw) for draw in range(self.draws)], offered, jobs, advance).tolist()
+    @cached_property
+    def first_draw_counts(self) -> np.ndarray:
+        """int64 [warm_up + steps] arrivals."""
+        return self.arrivals.jobs[:, 0].cpu().numpy().astype(np.int64)
 
     def every(self, stride: int) -> "Span":
         """Every `stride`th draw, with the same arrivals, and sharing this one's compiled code."""

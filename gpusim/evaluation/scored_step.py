@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gpusim.policy.rule import Rule
 from gpusim.sim.params import Params, money_left
-from gpusim.sim.state import State, measure, observe
+from gpusim.sim.state import State, measure, observe, reported
 from gpusim.sim.step import is_finite, step, whole_gpus
 from gpusim.sim.waits import QueueHistory
 from gpusim.workloads.demand import Arrivals
@@ -51,7 +51,7 @@ class Record(NamedTuple):
 
 
 def see(rule: Rule, params: Params, state: State) -> dict[str, Tensor]:
-    return observe(params, state) if rule.reads_features else measure(params, state)
+    return observe(params, state) if rule.reads_features else reported(params, state)
 
 
 def scored_step(
@@ -100,7 +100,8 @@ def scored_step(
     if wanted.waits or wanted.late_counts:
         dropped = served.dropped
         admitted = state.incoming_jobs if dropped is None else (state.incoming_jobs - dropped).clamp_min(0)
-        queue = QueueHistory(*map(while_running, (admitted, served.done, served.backlog, served.capacity)))
+        jobs, done, backlog, capacity = map(while_running, (admitted, served.done, served.backlog, served.capacity))
+        queue = QueueHistory(jobs, done, backlog, capacity, served.delay)
     if wanted.timeline:
         fleet = params.supply.measure(state.supply)
         point = TimelinePoint(params.service.load(after), fleet.requested, fleet.ready, after["queue_size"])

@@ -10,7 +10,7 @@ import torch
 from scipy import special
 from torch import Tensor
 
-from gpusim.evaluation.objective import LateCounts
+from gpusim.evaluation.objective import Counts, excess_late, lead_quantile
 from gpusim.evaluation.rollout import EVERYTHING, Rollout, eager_step_s, rollout
 from gpusim.evaluation.scenario import Scenario
 from gpusim.policy import Policy
@@ -26,6 +26,7 @@ class Score:
     returns: np.ndarray  # [draws], kept for paired comparisons
     figures: dict[str, Any]
     timeline: dict[str, np.ndarray]  # time_s and the fields of `TimelinePoint`, each [steps]; or empty
+    hourly: dict[str, np.ndarray]  # each [hours]: wait_s at the lead quantile, and `excess_late`; or empty
 
 
 def score(scenario: Scenario, policy: Policy) -> Score:
@@ -52,7 +53,7 @@ def score_all(scenario: Scenario, policies: Sequence[tuple[Policy, int]], advanc
 
 
 def scores_of(scenario: Scenario, result: Rollout) -> list[Score]:
-    columns, scores = figures_of(scenario, result), []
+    columns, by_hour, scores = figures_of(scenario, result), _by_hour(scenario, result), []
     for row, returns in enumerate(torch.atleast_2d(result.totals["return"]).cpu().numpy()):
         figures = {name: None if values is None else values[row].item() for name, values in columns.items()}
         figures = {"return_mean": figures["return_mean"], "return_ci95": half_width(returns, scenario)} | figures
@@ -61,7 +62,7 @@ def scores_of(scenario: Scenario, result: Rollout) -> list[Score]:
             steps = int(torch.atleast_2d(result.totals["steps"])[row, 0])
             timeline = {name: values[:steps, row].cpu().numpy() for name, values in result.timeline._asdict().items()}
             timeline["time_s"] = scenario.times_s(steps)
-        scores.append(Score(returns, figures, timeline))
+        scores.append(Score(returns, figures, timeline, {name: values[row] for name, values in by_hour.items()}))
     return scores
 
 
@@ -82,7 +83,7 @@ def figures_of(scenario: Scenario, result: Rollout) -> dict[str, np.ndarray | No
         figures["wait_mean_s"] = waits.mean() * params.step_s
         figures |= {f"wait_p{rank}_s": waits.quantile(rank / 100) * params.step_s for rank in (50, 95, 99)}
     figures |= {
-        "late_share": _late_share(result.late[0], scenario) if result.late else None,
+        "late_share": _late_share(result.late[0].own, scenario) if result.late else None,
         "arrivals": mean["arrivals"],
         "dropped": mean["dropped"],
         "unfinished": mean["unfinished"],
@@ -90,20 +91,33 @@ def figures_of(scenario: Scenario, result: Rollout) -> dict[str, np.ndarray | No
         "scaling_actions": mean["scaling_actions"],
         "meets_objective": None,
     }
+    if waits is not None and (by_hour := waits.quantile_by_window(lead_quantile(scenario.objective))) is not None:
+        figures["worst_hour_wait_s"] = by_hour.amax(1) * params.step_s
+    if result.late and scenario.per == "span":
+        figures["hours_missed"], figures["hours"] = missed_windows(scenario, [each.hourly for each in result.late])
+    if result.late and scenario.objective[0].window_s is not None:
+        figures["windows_missed"], figures["windows"] = missed_windows(scenario, [each.own for each in result.late])
     if result.late:
         figures["meets_objective"] = scenario.stayed_up(mean["out_of_budget"]) & (overshoot(scenario, result) <= 0)
     return {name: None if values is None else values.cpu().numpy() for name, values in figures.items()}
 
 
 def overshoot(scenario: Scenario, result: Rollout) -> Tensor:
-    """[candidates] the late share less the share allowed, in the worst window of the worst target."""
-    worst = []
-    for counts in result.late:
-        late, arrivals = (each.unflatten(1, (-1, scenario.draws)) for each in (counts.late, counts.arrivals))
-        if counts.target.window_s is None or not scenario.parallel_windows:  # the draws cover the same windows
-            late, arrivals = late.sum(2, keepdim=True), arrivals.sum(2, keepdim=True)
-        worst.append((late / arrivals.clamp_min(1e-300)).amax((0, 2)) - (1 - counts.target.quantile))
-    return torch.stack(worst).amax(0)
+    """[candidates] the share of late requests, or of missed windows, less the share that the objective allows."""
+    target, counts = scenario.objective[0], [each.own for each in result.late]
+    if target.window_s is None:
+        return excess_late(scenario.objective, [_pooled(each, scenario) for each in counts])
+    missed, windows = missed_windows(scenario, counts)
+    return missed / windows.clamp_min(1e-300) - target.miss_share
+
+
+def missed_windows(scenario: Scenario, counts: list[Counts]) -> tuple[Tensor, Tensor]:
+    """-> [candidates] windows that miss a target, and windows with any request. Each draw is judged by itself."""
+    missed, used = (
+        each.double().sum(0).view(-1, scenario.draws).sum(1) / (1 if scenario.parallel_windows else scenario.draws)
+        for each in (excess_late(scenario.objective, counts) > 0, counts[0].arrivals > 0)
+    )
+    return missed, used
 
 
 def half_width(samples: np.ndarray, scenario: Scenario) -> float | None:
@@ -115,6 +129,24 @@ def half_width(samples: np.ndarray, scenario: Scenario) -> float | None:
     return float(special.stdtrit(len(samples) - 1, 0.975) * samples.std(ddof=1) / math.sqrt(len(samples)))
 
 
-def _late_share(counts: LateCounts, scenario: Scenario) -> Tensor:
-    late, arrivals = (each.sum(0).view(-1, scenario.draws).sum(1) for each in (counts.late, counts.arrivals))
+def _by_hour(scenario: Scenario, result: Rollout) -> dict[str, np.ndarray]:
+    """Each [candidates, hours]."""
+    waits = None if result.waits is None else result.waits.quantile_by_window(lead_quantile(scenario.objective))
+    if waits is None:
+        return {}
+    columns = {"wait_s": waits * scenario.params.step_s}
+    if result.late:
+        excess = excess_late(scenario.objective, [each.hourly for each in result.late])
+        columns["excess_late"] = excess.T.unflatten(0, (-1, scenario.draws)).amax(1)
+        columns["late"] = result.late[0].hourly.late.T.unflatten(0, (-1, scenario.draws))[:, 0]
+    return {name: values.cpu().numpy() for name, values in columns.items()}
+
+
+def _pooled(counts: Counts, scenario: Scenario) -> Counts:
+    """-> [candidates], over all windows and draws."""
+    return Counts(*(each.sum(0).view(-1, scenario.draws).sum(1) for each in counts))
+
+
+def _late_share(counts: Counts, scenario: Scenario) -> Tensor:
+    arrivals, late = _pooled(counts, scenario)
     return late / arrivals.clamp_min(1e-300)

@@ -14,6 +14,10 @@ from gpusim.settings.run import RunSettings
 
 CONFIG = "config.yaml"
 CONFIG_VERSION = 1
+FLEET_KEYS = {
+    "env": ("step_s", "cold_start_s", "metric_delay_s", "slots_per_gpu", "min_gpus", "max_gpus", "gpu_hour_price"),
+    "workload": ("duration_s", "duration_scale", "durations"),
+}
 
 
 def check_is_free(settings: RunSettings) -> None:
@@ -62,7 +66,12 @@ def settings_yaml(settings: RunSettings) -> str:
 
 def plain_settings(settings: RunSettings) -> dict[str, Any]:
     plain: dict[str, Any] = json.loads(json.dumps(dataclasses.asdict(settings)))  # tuples become lists
-    for group, key in ((plain["workload"], "path"), (plain["train"], "demonstrations"), (plain, "current")):
+    for group, key in (
+        (plain["workload"], "path"),
+        (plain["train"], "demonstrations"),
+        (plain, "current"),
+        (plain, "observed"),
+    ):
         if group[key] is not None:  # so that the run resumes from any folder
             group[key] = str(Path(group[key]).expanduser().resolve())
     return plain
@@ -71,7 +80,7 @@ def plain_settings(settings: RunSettings) -> dict[str, Any]:
 def read_config(run: str | Path) -> dict[str, Any]:
     path = Path(run).expanduser() / CONFIG
     if not path.is_file():
-        raise GpusimError(f"there is no {path}; give the folder that `gpusim train` wrote")
+        raise GpusimError(f"there is no {path}; give a folder that a gpusim command wrote")
     try:
         stored = yaml.safe_load(path.read_bytes())
     except yaml.YAMLError:
@@ -83,6 +92,16 @@ def read_config(run: str | Path) -> dict[str, Any]:
             f"{path} has format version {version}, and this gpusim reads {CONFIG_VERSION}; upgrade gpusim"
         )
     return stored
+
+
+def changed_fleet_keys(folder: Path, settings: RunSettings) -> list[str]:
+    """As `key=value`: how the run in `folder`, if there is one, described its fleet where `settings` now differ."""
+    try:
+        stored, now = read_config(folder), plain_settings(settings)
+    except GpusimError:
+        return []
+    then = {(group, key): stored[group].get(key, now[group][key]) for group, keys in FLEET_KEYS.items() for key in keys}
+    return [f"{group}.{key}={value}" for (group, key), value in then.items() if value != now[group][key]]
 
 
 def share_trained(run: str | Path, progress: dict[str, Any]) -> float:

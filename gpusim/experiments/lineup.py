@@ -11,7 +11,7 @@ from gpusim.autoscalers import catalogue
 from gpusim.autoscalers.manifests import Manifest, read_manifest
 from gpusim.errors import GpusimError, log
 from gpusim.evaluation.problem import Problem
-from gpusim.experiments.folders import share_trained
+from gpusim.experiments.folders import changed_fleet_keys, share_trained
 from gpusim.experiments.overlap import trained_seconds
 from gpusim.files import CHECKPOINT, load_checkpoint
 from gpusim.optimum.exact import Optimum, solve, upper_bound
@@ -23,12 +23,12 @@ from gpusim.policy.learned import LearnedPolicy, policy_from_saved
 from gpusim.policy.trivial import RandomPolicy
 from gpusim.progress import Advance, ignore
 from gpusim.report.curve import Curve
-from gpusim.report.table import duration
+from gpusim.report.wording import duration
 from gpusim.runtime import derive_seed
 from gpusim.settings.rules import QueueSettings, RuleSettings, StaticSettings
 from gpusim.training.learners import own_network
+from gpusim.tuning.choice import Tuned
 from gpusim.tuning.search import best_constant, best_number, tune
-from gpusim.tuning.trials import Tuned
 
 RULES = tuple(catalogue.NAMES.values())
 TUNED = "_tuned"
@@ -81,9 +81,13 @@ class Lineup:
                 raise GpusimError(f"the plug-in '{name}' has the name of one of gpusim's own policies; rename it")
         for name in names:
             if name.removesuffix(TUNED) in RULES:
-                self._base(name.removesuffix(TUNED), for_tuning=name.endswith(TUNED))
+                self.base(name.removesuffix(TUNED), for_tuning=name.endswith(TUNED))
             elif name not in TRIVIAL or name in self.settings.plugins:
                 self.entry(name)
+        if (self.problem.objective or any(name.endswith(TUNED) for name in names)) and (
+            why := self.problem.too_short()
+        ):
+            self.note([why])
         self.note([*self._about_runs, *self.problem.caveats()])
 
     def entry(self, name: str, advance: Advance = ignore) -> Entry:
@@ -104,12 +108,12 @@ class Lineup:
 
     def _look_up(self, name: str, advance: Advance) -> Entry:
         if name in RULES:
-            rule = self._base(name)
+            rule = self.base(name)
             if isinstance(rule, StaticSettings | QueueSettings) and None in dataclasses.astuple(rule):
                 return best_number(self.problem.fit, rule)
             return rule
         if (system := name.removesuffix(TUNED)) in RULES:
-            self.tuned[system] = tune(self.problem, self._base(system, for_tuning=True), advance)
+            self.tuned[system] = tune(self.problem, self.base(system, for_tuning=True), advance)
             return self.tuned[system].rule
         if name in self.settings.plugins:
             return self._plugin(name)
@@ -125,7 +129,7 @@ class Lineup:
             return self.current.rule
         return self._manifest(name).rule if Path(name).suffix in (".yaml", ".yml", ".json") else self._saved_run(name)
 
-    def _base(self, name: str, for_tuning: bool = False) -> RuleSettings:
+    def base(self, name: str, for_tuning: bool = False) -> RuleSettings:
         """Tuning the user's own system starts from their own settings."""
         if for_tuning and self.current is not None and catalogue.name_of(self.current.rule) == name:
             return self.current.rule
@@ -143,6 +147,8 @@ class Lineup:
         signals = self.settings.current_signal if path == self.settings.current else ()
         manifest = read_manifest(path, [signals] if isinstance(signals, str) else signals or ())
         self.note([f"{path}: {note}" for note in manifest.notes])
+        if self.settings.run is None and (changed := changed_fleet_keys(folder := Path(path).parent, self.settings)):
+            self.note([f"{path} was tuned with {', '.join(changed)}, unlike now; to keep that fleet, add run={folder}"])
         return dataclasses.replace(manifest, rule=self._resolved(manifest.rule))
 
     def _resolved(self, rule: RuleSettings) -> RuleSettings:

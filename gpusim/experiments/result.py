@@ -12,7 +12,7 @@ from gpusim.experiments import folders
 from gpusim.files import save_checkpoint, write_text
 from gpusim.policy.learned import LearnedPolicy
 from gpusim.report.curve import CURVE, Curve, curve_csv
-from gpusim.report.page import results_page
+from gpusim.report.page import check_page, results_page
 from gpusim.report.table import as_text
 from gpusim.report.timeline import timeline_columns, timeline_csv
 from gpusim.settings.run import RunSettings
@@ -29,8 +29,10 @@ class Contents:
     python_workload: bool
     assumptions: dict[str, str]
     timelines: dict[str, dict[str, np.ndarray]]  # by policy
+    hourly: dict[str, dict[str, np.ndarray]]  # by policy
     curves: dict[str, Curve]  # by policy
     manifests: dict[str, str] = dataclasses.field(default_factory=dict)  # by file name
+    courses: dict[str, dict[str, np.ndarray]] | None = None  # from `check`: the real fleet and its simulations
     checkpoint: dict[str, Any] | None = None
 
 
@@ -61,7 +63,8 @@ class Result:
         return folder
 
     def __repr__(self) -> str:
-        return "\n".join([as_text(self.summary), "", *self.summary["verdict"]])
+        table = [] if "check" in self.summary else [as_text(self.summary), ""]
+        return "\n".join([*table, *self.summary["verdict"]])
 
 
 class TrainResult(Result):
@@ -75,9 +78,11 @@ class TrainResult(Result):
 def write_result(result: Result, folder: Path) -> None:
     """The summary goes last, so that a folder with a summary is complete."""
     contents, summary = result._contents, result.summary
-    page = results_page(
-        summary, contents.timelines, contents.curves, contents.assumptions, contents.settings.env.step_s
-    )
+    common = contents.assumptions, contents.settings.env.step_s
+    if contents.courses is not None:
+        page = check_page(summary, contents.courses, *common)
+    else:
+        page = results_page(summary, contents.timelines, contents.hourly, contents.curves, *common)
     files = contents.manifests | {"timeline.csv": timeline_csv(contents.timelines), "report.html": page}
     if isinstance(result, TrainResult):
         files[CURVE] = curve_csv(result.curve)

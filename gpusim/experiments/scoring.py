@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from gpusim.autoscalers import catalogue
-from gpusim.evaluation.problem import Problem
+from gpusim.evaluation.problem import Problem, SpanProblem
+from gpusim.evaluation.replay import replay
 from gpusim.evaluation.scores import Score, score_all
 from gpusim.experiments import folders
 from gpusim.experiments.lineup import TUNED, Entry, Lineup
@@ -27,8 +28,13 @@ def claim_folder(problem: Problem, label: str, always_save: bool) -> Path | None
     return folders.create(problem.settings, label, _has_python_workload(problem))
 
 
-def score_lineup(lineup: Lineup, names: Sequence[str], given: dict[str, Policy]) -> tuple[dict[str, Any], Contents]:
-    """-> the summary, short of its verdict. Differences are from the user's current policy, or else from the first."""
+def score_lineup(
+    lineup: Lineup, names: Sequence[str], given: dict[str, Policy], replayed: Sequence[str] | None = None
+) -> tuple[dict[str, Any], Contents]:
+    """-> the summary, short of its verdict. Differences are from the user's current policy, or else from the first.
+
+    Where the problem asks for a replay, it is of the policies in `replayed`, or of all.
+    """
     problem, entries = lineup.problem, dict[str, Entry](given)
     searches = sum(name.endswith(TUNED) for name in names)
     with progress("tuning") as shown:
@@ -37,6 +43,7 @@ def score_lineup(lineup: Lineup, names: Sequence[str], given: dict[str, Policy])
             entries[name] = lineup.entry(name, part_of(shown.advance, 1 / max(searches, 1)))
     with progress("scoring") as shown:
         scores = _score(problem, entries, shown.advance)
+    replays = _replay(lineup, {name: entries[name] for name in replayed or entries}, scores) if problem.replays else {}
     with progress("hindsight bound") as shown:
         bound = lineup.bound(shown.advance)
 
@@ -44,10 +51,14 @@ def score_lineup(lineup: Lineup, names: Sequence[str], given: dict[str, Policy])
     summary = summarise(problem.scored, scores, lineup.optimum, bound, reference)
     for name, entry in entries.items():
         summary["policies"][name]["settings"] = _settings_of(entry)
+    for name, score in replays.items():
+        summary["policies"][name]["replay"] = score and score.figures
     preset = problem.settings.env.preset
     summary["task"] = {"name": preset, "version": PRESET_VERSIONS.get(str(preset))}
     summary["scored"]["split"] = problem.settings.split
     summary["objective_p95_wait_s"] = problem.settings.slo.p95_wait_s
+    summary["objective"] = dataclasses.asdict(problem.settings.slo) if problem.objective else None
+    summary["scored"]["is_too_short"] = problem.too_short() is not None
     summary["tuning"] = {
         name: {"tried": tuned.tried, "fit": tuned.fit, "frontier": tuned.frontier}
         for name, tuned in lineup.tuned.items()
@@ -57,6 +68,7 @@ def score_lineup(lineup: Lineup, names: Sequence[str], given: dict[str, Policy])
         python_workload=_has_python_workload(problem),
         assumptions=assumptions(problem),
         timelines={name: score.timeline for name, score in scores.items()},
+        hourly={name: (replays.get(name) or score).hourly for name, score in scores.items() if score.hourly},
         curves=lineup.curves,
     )
     return summary | {"warnings": lineup.notes}, contents
@@ -76,6 +88,26 @@ def _score(problem: Problem, entries: dict[str, Entry], advance: Advance) -> dic
     order = [name for batch in batches.values() for name in batch]
     scores = dict(zip(order, score_all(problem.scored, policies, advance), strict=True))
     return {name: scores[name] for name in entries}
+
+
+def _replay(lineup: Lineup, entries: dict[str, Entry], scans: dict[str, Score]) -> dict[str, Score | None]:
+    problem, replays = lineup.problem, {}
+    assert isinstance(problem, SpanProblem)
+    with progress("replaying") as shown:
+        for name, entry in entries.items():
+            shown.note, policy = name, lineup.policy(name) if isinstance(entry, RuleSettings) else entry
+            advance = part_of(shown.advance, 1 / len(entries))
+            replays[name] = replay(problem.scored, policy, problem.settings.eval, scans[name], advance)
+    limit = f"eval.replay_requests={problem.settings.eval.replay_requests}"
+    if any(score and score.figures["replayed_share"] < 1 for score in replays.values()):
+        lineup.note(
+            [f"there are more requests than {limit}, so the replay covers the worst hours and a sample of the rest"]
+        )
+    if skipped := [name for name, score in replays.items() if score is None]:
+        lineup.note(
+            [f"{', '.join(skipped)}: not replayed, as the queue lasts too long for {limit}; raise that to do so"]
+        )
+    return replays
 
 
 def _settings_of(entry: Entry) -> dict[str, Any] | None:

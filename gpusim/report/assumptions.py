@@ -1,8 +1,14 @@
 """What a result rests on, in words."""
 
 from gpusim.evaluation.problem import Problem
-from gpusim.report.table import duration
+from gpusim.report.wording import duration
 from gpusim.settings.fields import PerCluster, extremes
+
+ROUTINGS = {
+    "shared": "The fleet shares one queue.",
+    "least_busy": "Each replica has its own queue, and a request goes to the least busy one.",
+    "random": "Each replica has its own queue, and a request goes to a random one.",
+}
 
 
 def assumptions(problem: Problem) -> dict[str, str]:
@@ -27,6 +33,7 @@ def assumptions(problem: Problem) -> dict[str, str]:
     rows = {
         "Model": problem.spec.scoring.description,
         "Load": source + (f", scaled {workload.scale:g}x" if workload.scale != 1 else ""),
+        "Durations": (f"a mean of {problem.spec.params.service.job_work * env.step_s:,.3g} slot-seconds"),
         "Fleet": f"{sizes} GPUs, {env.slots_per_gpu} slot(s) each, one GPU a replica",
         "Time": f"{env.step_s:g} s a step; {_shown(env.cold_start_s)} s cold start, "
         "rounded up to whole steps and billed",
@@ -42,9 +49,10 @@ def assumptions(problem: Problem) -> dict[str, str]:
             else "the whole span, fit part included"
         )
         rows["Scored on"] = f"{span}. Dropped and unfinished work is charged at twice the GPU price."
-        rows["Left out"] = (
-            "Metric scrape delays, node provisioning, failures, and any slowdown of a GPU as its slots fill."
-        )
+        rows["Metrics"] = f"Controllers see measurements that are {env.metric_delay_steps * env.step_s:g} s old"
+        if problem.replays:
+            rows["Replay"] = ROUTINGS[settings.eval.routing]
+        rows["Left out"] = "Node provisioning, failures, and any slowdown of a GPU as its slots fill."
     return rows
 
 

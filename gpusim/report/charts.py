@@ -6,9 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from gpusim.report.wording import judged, lead_rank, limits
+
 Figure = dict[str, Any]
 COLOURS = ("#2563eb", "#d97706", "#059669", "#db2777", "#7c3aed", "#0891b2", "#65a30d", "#dc2626", "#475569")
 TIMELINE_POINTS = 100_000  # over all policies, which keeps the page under 8 MB
+_TICKS = [0, *(digit * 10**power for power in range(9) for digit in (1, 3))]
+WAIT_AXIS = {"tickvals": np.log1p(_TICKS).tolist(), "ticktext": [f"{tick:,}" for tick in _TICKS]}  # for log(1 + wait)
 
 
 def frontier(summary: dict[str, Any]) -> Figure:
@@ -48,7 +52,7 @@ def frontier(summary: dict[str, Any]) -> Figure:
         family, is_chosen = name.removesuffix("_tuned"), name == summary.get("recommended", {}).get("policy")
         symbol = "star" if is_chosen else "circle-open" if f"{name}_tuned" in summary["policies"] else "circle"
         add(
-            [(figures[cost_key], figures["wait_p95_s"])],
+            [(judged(figures)[cost_key], judged(figures)["wait_p95_s"])],
             name,
             family,
             mode="markers",
@@ -60,17 +64,12 @@ def frontier(summary: dict[str, Any]) -> Figure:
             },
         )
 
-    longest = max(1.0, objective or 0, *(figures["wait_p95_s"] for figures in summary["policies"].values()))
-    ticks = [0, *(digit * 10**power for power in range(9) for digit in (1, 3))]
+    longest = max(1.0, objective or 0, *(judged(figures)["wait_p95_s"] for figures in summary["policies"].values()))
     right = math.log1p(longest * 6)
     shown = [cost for trace in traces for x, cost in zip(trace["x"], trace["y"], strict=True) if x <= right]
     margin = 0.08 * (max(shown) - min(shown)) + 0.01 * max(shown) or 1
     layout = new_layout("p95 wait (s)", "GPU cost an episode" if per_episode else "GPU cost per 30 days")
-    layout["xaxis"] |= {
-        "tickvals": np.log1p(ticks).tolist(),
-        "ticktext": [f"{tick:,}" for tick in ticks],
-        "range": [-0.03 * right, right],
-    }
+    layout["xaxis"] |= WAIT_AXIS | {"range": [-0.03 * right, right]}
     layout["yaxis"] |= {"range": [min(shown) - margin, max(shown) + margin]}
     if objective is not None:
         at = math.log1p(objective)
@@ -82,10 +81,43 @@ def frontier(summary: dict[str, Any]) -> Figure:
     return {"data": traces, "layout": layout}
 
 
+def hours(hourly: dict[str, np.ndarray], summary: dict[str, Any]) -> Figure:
+    """A marker for each hour's wait. An hour that a sampled replay left out has none."""
+    waits, rank, objective = hourly["wait_s"], lead_rank(summary), summary["objective"]
+    misses = hourly["excess_late"] > 0 if objective else np.zeros(len(waits), bool)
+    groups = {"within the limit" if objective else "hour": (~misses, COLOURS[0]), "over it": (misses, COLOURS[7])}
+    traces = [
+        {
+            "x": (rows + 0.5).tolist(),
+            "y": np.log1p(waits[rows]).round(4).tolist(),
+            "customdata": waits[rows].round(3).tolist(),
+            "name": name,
+            "mode": "markers",
+            "marker": {"color": colour, "size": 7},
+            "hovertemplate": f"hour %{{x}}<br>{rank} wait %{{customdata}} s",
+        }
+        for name, (mask, colour) in groups.items()
+        if len(rows := np.flatnonzero(mask & np.isfinite(waits)))
+    ]
+    layout = new_layout("hours into the scored span", f"{rank} wait (s)")
+    layout |= {"height": 280, "showlegend": True}
+    limit = limits(objective)[rank] if objective else 0
+    top = math.log1p(1.5 * max(1.0, limit, np.nanmax(waits)))
+    layout["xaxis"]["range"] = [0, len(waits)]
+    layout["yaxis"] |= WAIT_AXIS | {"range": [-0.05 * top, top]}
+    if objective:
+        at, line = math.log1p(limit), {"color": "#64748b", "dash": "dash", "width": 1}
+        label = {"text": f"{limit:g} s", "textposition": "end", "yanchor": "bottom"}
+        layout["shapes"] = [
+            {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": at, "y1": at, "line": line, "label": label}
+        ]
+    return {"data": traces, "layout": layout}
+
+
 def timeline(lines: dict[str, np.ndarray], step_s: float, policies: int) -> Figure:
     points = min(20_000, TIMELINE_POINTS // policies)
     stride = math.ceil(len(lines["load"]) / points)
-    unit, unit_s = _time_unit(len(lines["load"]) * step_s)
+    unit, unit_s = time_unit(len(lines["load"]) * step_s)
     styles: dict[str, tuple[str, dict[str, Any]]] = {
         "load": (
             "load (GPUs)",
@@ -97,7 +129,7 @@ def timeline(lines: dict[str, np.ndarray], step_s: float, policies: int) -> Figu
     }
     traces = [
         {
-            "y": _peaks(lines[key], stride),
+            "y": peaks(lines[key], stride),
             "x0": 0,
             "dx": stride * step_s / unit_s,
             "name": name,
@@ -141,8 +173,8 @@ def learning_curves(curves: dict[str, list[dict[str, float]]], optimum: float | 
 
 
 def load(edges: np.ndarray, counts: np.ndarray) -> Figure:
-    stride, (unit, unit_s) = math.ceil(len(counts) / 20_000), _time_unit(edges[-1])
-    rates = _peaks(counts / np.diff(edges), stride)
+    stride, (unit, unit_s) = math.ceil(len(counts) / 20_000), time_unit(edges[-1])
+    rates = peaks(counts / np.diff(edges), stride)
     trace = {
         "x": (np.append(edges[:-1:stride], edges[-1]) / unit_s).round(5).tolist(),
         "y": [*rates, rates[-1]],
@@ -153,11 +185,11 @@ def load(edges: np.ndarray, counts: np.ndarray) -> Figure:
     return {"data": [trace], "layout": new_layout(f"{unit} from the start", "arrivals a second")}
 
 
-def _peaks(values: np.ndarray, stride: int) -> list[float]:
+def peaks(values: np.ndarray, stride: int) -> list[float]:
     return [float(f"{value:.4g}") for value in np.maximum.reduceat(values, np.arange(0, len(values), stride))]
 
 
-def _time_unit(span_s: float) -> tuple[str, float]:
+def time_unit(span_s: float) -> tuple[str, float]:
     units = (("days", 86_400.0), ("hours", 3600.0), ("minutes", 60.0))
     return next(((name, size) for name, size in units if span_s >= 3 * size), ("seconds", 1.0))
 

@@ -9,14 +9,17 @@ from plotly.offline import get_plotlyjs
 
 from gpusim import __version__
 from gpusim.report import charts
+from gpusim.report.check import courses_chart
 from gpusim.report.seeds import CAPTION, seed_charts, seed_rows
-from gpusim.report.table import caption, duration, number, table_rows
+from gpusim.report.table import caption, table_rows
+from gpusim.report.wording import duration, number
 from gpusim.workloads.trace import Bins
 
 
 def results_page(
     summary: dict[str, Any],
     timelines: dict[str, dict[str, np.ndarray]],
+    hourly: dict[str, dict[str, np.ndarray]],
     curves: dict[str, Any],
     assumptions: dict[str, str],
     step_s: float,
@@ -35,8 +38,18 @@ def results_page(
         figures=figures,
         timeline_names=names,
         timelines=[charts.timeline(timelines[name], step_s, len(names)) for name in names],
+        hours=[charts.hours(hourly[name], summary) for name in names] if hourly else [],
         assumptions=assumptions,
         warnings=summary["warnings"],
+    )
+
+
+def check_page(
+    summary: dict[str, Any], courses: dict[str, dict[str, np.ndarray]], assumptions: dict[str, str], step_s: float
+) -> str:
+    figures, verdict = {"courses": courses_chart(courses, step_s)}, summary["verdict"]
+    return _render(
+        "check.html", verdict=verdict, figures=figures, assumptions=assumptions, warnings=summary["warnings"]
     )
 
 

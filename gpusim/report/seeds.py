@@ -4,7 +4,8 @@ import json
 from typing import Any
 
 from gpusim.report.charts import COLOURS, Figure, as_label, new_layout
-from gpusim.report.table import aligned, number
+from gpusim.report.table import aligned
+from gpusim.report.wording import number
 
 CAPTION = "Interquartile means over seeds, with 95% bootstrap intervals."
 

@@ -1,20 +1,75 @@
 """The short table of a summary."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-Figures = dict[str, Any]
+from gpusim.report.wording import Figures, bill, duration, judged, lead_rank, missed, number, objective_text
+
+Column = tuple[str, bool, Callable[[Figures], str]]  # its title, whether it says anything here, and its cell
 
 
 def table_rows(summary: dict[str, Any], wide: bool = False) -> list[list[str]]:
     """A header, then a row for each policy. Columns that say nothing here are left out."""
+    policies = summary["policies"]
+    columns = (_by_return if summary["objective"] is None else _by_objective)(summary, wide)
+    shown = [(title, cell) for title, wanted, cell in columns if wanted]
+    rows = [[name, *(cell(figures) for _, cell in shown)] for name, figures in policies.items()]
+    return [["policy", *(title for title, _ in shown)], *rows]
+
+
+def _by_objective(summary: dict[str, Any], wide: bool) -> list[Column]:
+    """Cost and the objective come first. The penalty for waiting plays no part, so a fleet's return is left out."""
+    policies, reference, objective = summary["policies"], summary["reference"], summary["objective"]
+    is_span, base = summary["scored"]["per"] == "span", bill(policies[reference])
+
+    def any_has(key: str) -> bool:
+        return any(judged(figures)[key] for figures in policies.values())
+
+    columns: list[Column] = [
+        ("per 30 days", is_span, lambda p: number(p["cost_per_30_days"])),
+        ("GPU cost", wide or not is_span, lambda p: number(p["cost"])),
+        (
+            f"vs {reference}",
+            len(policies) > 1 and base > 0,
+            lambda p: "" if p is judged(policies[reference]) else f"{bill(p) / base - 1:+.1%}",
+        ),
+        ("objective", True, lambda p: "meets" if p["meets_objective"] else "misses"),
+        ("p95 wait", True, lambda p: f"{number(p['wait_p95_s'])} s"),
+        ("p99 wait", True, lambda p: f"{number(p['wait_p99_s'])} s"),
+        (f"worst hour's {lead_rank(summary)}", is_span, lambda p: f"{number(p['worst_hour_wait_s'])} s"),
+        ("hours missed", is_span, lambda p: missed(p, "hours")),
+        ("windows missed", objective["every_s"] not in (None, 3600 * is_span), lambda p: missed(p, "windows")),
+        ("late", wide or not is_span, lambda p: f"{p['late_share']:.1%}"),
+        ("mean wait", wide, lambda p: f"{number(p['wait_mean_s'])} s"),
+        ("GPU-hours", wide and is_span, lambda p: number(p["gpu_hours"])),
+        ("in use", is_span, lambda p: f"{p['utilisation']:.0%}"),
+        ("return", not is_span, lambda p: _with_interval(p["return_mean"], p["return_ci95"])),
+        ("dropped", any_has("dropped"), lambda p: number(p["dropped"])),
+        ("out of budget", not is_span or any_has("out_of_budget_share"), lambda p: f"{p['out_of_budget_share']:.0%}"),
+        ("unserved", wide or not is_span, lambda p: number(p["unfinished"])),
+        ("scalings", wide, lambda p: number(p["scaling_actions"])),
+        (
+            "from",
+            any(p.get("replay") for p in policies.values()),
+            lambda p: "replay" if "replayed_share" in p else "scan",
+        ),
+    ]
+    return [(title, wanted, partial(_of_judged, cell)) for title, wanted, cell in columns]
+
+
+def _of_judged(cell: Callable[[Figures], str], figures: Figures) -> str:
+    return cell(judged(figures))
+
+
+def _by_return(summary: dict[str, Any], wide: bool) -> list[Column]:
     policies, reference = summary["policies"], summary["reference"]
     per_episode = summary["scored"]["per"] == "episode"
 
     def any_has(key: str) -> bool:
         return any(figures[key] for figures in policies.values())
 
-    columns: list[tuple[str, bool, Callable[[Figures], str]]] = [
+    return [
         ("return", True, lambda p: _with_interval(p["return_mean"], p["return_ci95"])),
         (
             f"vs {reference}",
@@ -31,19 +86,26 @@ def table_rows(summary: dict[str, Any], wide: bool = False) -> list[list[str]]:
         ("p50 wait", wide, lambda p: f"{number(p['wait_p50_s'])} s"),
         ("p95 wait", wide or not per_episode, lambda p: f"{number(p['wait_p95_s'])} s"),
         ("p99 wait", wide, lambda p: f"{number(p['wait_p99_s'])} s"),
-        ("late", any_has("late_share"), lambda p: f"{p['late_share']:.1%}"),
+        (
+            "replay's p95",
+            any(p.get("replay") for p in policies.values()),
+            lambda p: f"{number(p['replay']['wait_p95_s'])} s" if p.get("replay") else "",
+        ),
         ("dropped", any_has("dropped"), lambda p: number(p["dropped"])),
         ("out of budget", per_episode or any_has("out_of_budget_share"), lambda p: f"{p['out_of_budget_share']:.0%}"),
         ("unserved", True, lambda p: number(p["unfinished"])),
         ("scalings", wide, lambda p: number(p["scaling_actions"])),
     ]
-    shown = [(title, cell) for title, wanted, cell in columns if wanted]
-    rows = [[name, *(cell(figures) for _, cell in shown)] for name, figures in policies.items()]
-    return [["policy", *(title for title, _ in shown)], *rows]
 
 
 def caption(summary: dict[str, Any]) -> str:
     scored = summary["scored"]
+    if summary["objective"] is not None and scored["per"] == "span":
+        text = f"Over {duration(scored['span_s'])}, against {objective_text(summary['objective'])}."
+        text += f" The scan averages {scored['draws']} shared draw(s) of the arrivals."
+        return text + " The replay simulates each request of the first." * any(
+            "replay" in p for p in summary["policies"].values()
+        )
     if scored["per"] == "episode":
         text = f"Means over {scored['draws']:,} episodes that all policies shared"
     else:
@@ -70,17 +132,6 @@ def aligned(rows: list[list[str]]) -> str:
         for row in rows
     ]
     return "\n".join(lines)
-
-
-def number(value: float, sign: str = "") -> str:
-    return f"{value:{sign},.{0 if abs(value) >= 1000 else 1 if abs(value) >= 10 or value == 0 else 2}f}"
-
-
-def duration(seconds: float) -> str:
-    size, unit = next(
-        (pair for pair in ((86_400, "days"), (3600, "hours"), (60, "minutes")) if seconds >= 2 * pair[0]), (1, "s")
-    )
-    return f"{seconds / size:.3g} {unit}"
 
 
 def _difference(figures: Figures, reference: str) -> str:

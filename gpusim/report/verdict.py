@@ -1,52 +1,70 @@
 """What the figures amount to, in sentences. The first is the recommendation."""
 
-from typing import Any
-
-from gpusim.report.table import number
-
-Summary = dict[str, Any]
+from gpusim.report.wording import Figures, Summary, bill, duration, judged, lead_rank, missed, number, objective_text
 
 
 def with_verdict(summary: Summary) -> Summary:
-    sentences = _of_tuning(summary) if "recommended" in summary else _of_comparison(summary)
-    for system, tuning in summary["tuning"].items():
-        scored = summary["policies"][f"{system}_tuned"]
-        if tuning["fit"]["meets_objective"] and not scored["meets_objective"]:
-            sentences.append(
-                f"{system}_tuned met the objective on the fit days (p95 {_seconds(tuning['fit'])}) but misses it on "
-                f"{_days(summary)} (p95 {_seconds(scored)})."
-            )
-    return summary | {"verdict": sentences}
+    return summary | {"verdict": _of_tuning(summary) if "recommended" in summary else _of_comparison(summary)}
 
 
 def _of_tuning(summary: Summary) -> list[str]:
-    choice, objective, policies = summary["recommended"], summary["objective_p95_wait_s"], summary["policies"]
-    figures, misses_fit = policies[choice["policy"]], choice["fit"]["meets_objective"] is False
-    is_current = choice["policy"] == "current"
+    choice, objective = summary["recommended"], summary["objective"]
+    figures, is_current = summary["policies"][choice["policy"]], choice["policy"] == "current"
     what = "your current policy" if is_current else f"{choice['system']} with the settings in {choice['file']}"
-    outcome = f"on {_days(summary)} it {_outcome(figures)}{_against_reference(summary, choice['policy'])}"
-    if misses_fit:
-        first = f"No setting met a p95 wait of {objective:g} s on the fit days; the nearest is {what}: {outcome}."
-    elif figures["meets_objective"] is False:
-        first = (
-            f"The cheapest choice on the fit days is {what}, but it misses the {objective:g} s objective: {outcome}."
-        )
-    elif is_current:
-        first = f"Keep your current policy, which no tuned setting beat on the fit days: {outcome}."
+    outcome = f"on {_days(summary)} it {_cost(figures)}{_against_reference(summary, choice['policy'])}"
+    goal = objective and objective_text(objective)
+    if goal and not judged(choice["fit"])["meets_objective"]:
+        sentences = [
+            f"No setting met the objective, {goal}, on the fit days. The nearest is {what}: {outcome}.",
+            "Raise env.max_gpus or the autoscaler's upper limit, or relax the objective.",
+        ]
+    elif goal and not judged(figures)["meets_objective"]:
+        sentences = [
+            f"Deploy nothing yet: {what} met the objective, {goal}, on the fit days, "
+            f"but misses it on {_days(summary)}.",
+            f"{outcome.capitalize()}. Tune again with a larger tune.margin, or on days that include such traffic.",
+        ]
     else:
-        first = f"Run {what}: {outcome}."
-    sentences, passing = [first], [name for name, each in policies.items() if each["meets_objective"]]
-    cheapest = min(passing, key=lambda name: _bill(policies[name]), default=None)
-    if cheapest and (not figures["meets_objective"] or _bill(policies[cheapest]) < 0.98 * _bill(figures)):
-        sentences.append(f"In hindsight, the cheapest that meets the objective on {_days(summary)} is {cheapest}.")
-    for case, stressed in choice["stress"].items():
-        misses = ", and misses the objective" if stressed["meets_objective"] is False else ""
-        sentences.append(f"With {case}, {choice['policy']} {_outcome(stressed)}{misses}.")
+        outcome += f", and meets the objective, {goal}" if goal else ""
+        action = f"Keep {what}, which no tuned setting beat on the fit days" if is_current else f"Run {what}"
+        if summary["scored"]["is_too_short"]:
+            action = (
+                f"Only {duration(summary['scored']['span_s'])} was scored, too little to act on. The best is {what}"
+            )
+        sentences = [f"{action}: {outcome}."]
+    sentences[1:1] = _waits(summary, figures)
+    sentences += _margin(choice)
+    return sentences + [_under_stress(case, stressed) for case, stressed in choice["stress"].items()]
+
+
+def _under_stress(case: str, figures: Figures) -> str:
+    found = judged(figures)
+    meets = {None: "", True: "meets the objective and ", False: "misses the objective and "}[found["meets_objective"]]
+    waits = f"p95 {number(found['wait_p95_s'])} s, p99 {number(found['wait_p99_s'])} s"
+    hours = f", {missed(found, 'hours')} hours over the limit" if "hours" in found else ""
+    return f"With {case}, it {meets}{_cost(figures)} ({waits}{hours})."
+
+
+def _margin(choice: Figures) -> list[str]:
+    margin, sentences = choice["margin"], []
+    if margin and judged(choice["fit"])["meets_objective"]:
+        less = f"{100 * margin['share']:g}% less capacity"
+        if not margin["holds"]:
+            return [f"It has no margin: with {less}, no setting met the objective on the fit days."]
+        days = " as a whole, though not on the worse half of them," * (not margin["holds_on_worse_days"])
+        sentences = [f"On the fit days{days} it also meets the objective with {less}."]
+        if margin["extra_cost"] is not None:
+            price = f"{margin['extra_cost']:.1%} more than" if margin["extra_cost"] >= 5e-4 else "no more than"
+            sentences[0] += f" There it costs {price} the cheapest setting with no margin."
+    if choice["rejected_by_replay"] and judged(choice["fit"])["meets_objective"]:
+        sentences.append(
+            f"The replay turned down {choice['rejected_by_replay']} other setting(s) that the scan had passed."
+        )
     return sentences
 
 
 def _of_comparison(summary: Summary) -> list[str]:
-    policies, objective, agent = summary["policies"], summary["objective_p95_wait_s"], summary.get("agent")
+    policies, objective, agent = summary["policies"], summary["objective"], summary.get("agent")
     rivals = [name for name in policies if name != "optimal"] or ["optimal"]
     if objective is None:
         best = max(rivals, key=lambda name: policies[name]["return_mean"])
@@ -55,26 +73,55 @@ def _of_comparison(summary: Summary) -> list[str]:
         first += number(policies[best]["return_mean"])
         if share := policies[best]["share_of_optimum"]:
             first += f", {share:.1%} of the optimum"
-    elif passing := [name for name in rivals if policies[name]["meets_objective"]]:
-        best = min(passing, key=lambda name: _bill(policies[name]))
-        first = f"{best} is the cheapest with a p95 wait within {objective:g} s: it {_outcome(policies[best])}"
+    elif passing := [name for name in rivals if judged(policies[name])["meets_objective"]]:
+        best = min(passing, key=lambda name: bill(policies[name]))
+        first = f"{best} is the cheapest with {objective_text(objective)}: it {_cost(policies[best])}"
     else:
-        best = min(rivals, key=lambda name: policies[name]["wait_p95_s"])
-        first = f"No policy meets a p95 wait of {objective:g} s; the nearest, {best}, {_outcome(policies[best])}"
+        keys = ("windows_missed", f"wait_{lead_rank(summary)}_s")
+        best = min(rivals, key=lambda name: [judged(policies[name]).get(key, 0) for key in keys])
+        first = f"No policy has {objective_text(objective)}; the nearest, {best}, {_cost(policies[best])}"
     sentences = [f"{first}{_against_reference(summary, best) if summary['reference'] == 'current' else ''}."]
+    if objective is not None or summary["scored"]["per"] == "span":
+        sentences += _waits(summary, policies[best])
     ties = [name for name in policies[best]["ties"] if name in rivals] if objective is None else []
     if agent is not None and best != agent:
         sentences.append(f"The learned policy, {agent}, {'ties with' if agent in ties else 'loses to'} {best}.")
     if others := [name for name in ties if name != agent]:
         sentences.append(f"{best} ties with {', '.join(others)}: the difference is inside its 95% interval.")
+    for system, tuning in summary["tuning"].items():
+        if judged(tuning["fit"])["meets_objective"] and not judged(policies[f"{system}_tuned"])["meets_objective"]:
+            sentences.append(f"{system}_tuned met the objective on the fit days, but misses it on {_days(summary)}.")
     return sentences
 
 
-def _outcome(figures: dict[str, Any]) -> str:
-    monthly = figures["cost_per_30_days"]
-    cost = f"{number(figures['cost'])} an episode" if monthly is None else f"{number(monthly)} per 30 days"
-    broke = ", and runs out of budget" if monthly is not None and figures["out_of_budget_share"] else ""
-    return f"costs {cost} with a p95 wait of {_seconds(figures)}{broke}"
+def _waits(summary: Summary, figures: Figures) -> list[str]:
+    found, objective = judged(figures), summary["objective"]
+    text = f"Its p95 wait is {number(found['wait_p95_s'])} s and its p99 is {number(found['wait_p99_s'])} s"
+    if "replayed_share" in found:
+        share = found["replayed_share"]
+        part = (
+            "every request" if share == 1 else f"the worst hours and a sample of the rest, {share:.0%} of the requests"
+        )
+        text += f", in a replay of {part}"
+    if "worst_hour_wait_s" not in found:
+        return [f"{text}."]
+    text += f". The worst hour's {lead_rank(summary)} is {number(found['worst_hour_wait_s'])} s"
+    if objective is None:
+        return [f"{text}."]
+    text += f", and {missed(found, 'hours')} hours are over the limit"
+    if objective["every_s"] not in (None, 3600):
+        text += f", as are {missed(found, 'windows')} of the objective's windows"
+    hint = " The objective covers the whole span; to hold it in every hour, add slo.every_s=3600."
+    return [
+        f"{text}." + hint * bool(objective["every_s"] is None and found["hours_missed"] and found["meets_objective"])
+    ]
+
+
+def _cost(figures: Figures) -> str:
+    found = judged(figures)
+    if (monthly := found["cost_per_30_days"]) is None:
+        return f"costs {number(found['cost'])} an episode"
+    return f"costs {number(monthly)} per 30 days" + " and runs out of budget" * bool(found["out_of_budget_share"])
 
 
 def _against_reference(summary: Summary, name: str) -> str:
@@ -82,29 +129,19 @@ def _against_reference(summary: Summary, name: str) -> str:
     reference, policies = summary["reference"], summary["policies"]
     ours, theirs = policies[name], policies[reference]
     label = "your current policy" if reference == "current" else f"default {reference}"
-    if name == reference or not (_bill(theirs) and theirs["return_mean"]):
+    if name == reference or not (bill(theirs) and theirs["return_mean"]):
         return ""
-    if summary["objective_p95_wait_s"] is not None:
-        change, misses = (
-            _bill(ours) / _bill(theirs) - 1,
-            "" if theirs["meets_objective"] else " (which misses the objective)",
-        )
-        return f", {abs(change):.1%} {'more' if change > 0 else 'less'} than {label}{misses}"
+    if summary["objective"] is not None:
+        change, misses = bill(ours) / bill(theirs) - 1, not judged(theirs)["meets_objective"]
+        label += " (which misses the objective)" * misses
+        return f", {abs(change):.1%} {'more' if change > 0 else 'less'} than {label}"
     if reference in ours["ties"]:
         return f", which ties with {label} in return"
     gain = ours["difference"]
     if summary["scored"]["per"] == "episode" or max(ours["return_mean"], theirs["return_mean"]) > 0:  # there is revenue
         return f", for a return {number(abs(gain))} {'above' if gain >= 0 else 'below'} that of {label}"
     change = abs(gain / theirs["return_mean"])
-    return f", {change:.1%} {'less' if gain >= 0 else 'more'} in GPUs and waiting together than {label}"
-
-
-def _bill(figures: dict[str, Any]) -> float:
-    return float(figures["cost"] + (figures["unserved_cost"] or 0))
-
-
-def _seconds(figures: dict[str, Any]) -> str:
-    return f"{number(figures['wait_p95_s'])} s"
+    return f", and in GPUs and waiting together {change:.1%} {'less' if gain >= 0 else 'more'} than {label}"
 
 
 def _days(summary: Summary) -> str:

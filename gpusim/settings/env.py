@@ -7,9 +7,10 @@ from gpusim.settings.fields import Count, NonNegative, PerCluster, Positive, Sha
 
 MAX_GPUS = 2**24  # counts stay exact in float32 up to here
 MAX_COLD_START_STEPS = 10_000
+MAX_DELAY_STEPS = 1000
 MAX_REGIMES = 32
 # A preset's version rises whenever the same seed and actions would give other arrivals, observations or rewards.
-PRESET_VERSIONS = dict.fromkeys(("easy", "medium", "hard", "surge", "tide", "inference", "batch"), 1)
+PRESET_VERSIONS = dict.fromkeys(("easy", "medium", "hard", "surge", "tide", "batch"), 1) | {"inference": 2}
 
 
 @settings
@@ -33,6 +34,7 @@ class EnvSettings:
     regime_visible: bool = True
 
     cold_start_s: PerCluster = 0.0
+    metric_delay_s: NonNegative = 0.0  # the age of the measurements that a policy sees
     slots_per_gpu: Count = 1
     min_gpus: Whole = 0
     max_gpus: Count | None = None
@@ -57,6 +59,8 @@ class EnvSettings:
             raise ValueError("env.initial_budget must be above 0; set it to null for no budget")
         if self.longest_cold_start_s / self.step_s > MAX_COLD_START_STEPS:
             raise ValueError(f"env.cold_start_s spans over {MAX_COLD_START_STEPS} steps; raise env.step_s")
+        if self.metric_delay_s / self.step_s > MAX_DELAY_STEPS:
+            raise ValueError(f"env.metric_delay_s spans over {MAX_DELAY_STEPS:,} steps; lower it, or raise env.step_s")
         self._check_regimes()
 
     def _check_regimes(self) -> None:
@@ -82,6 +86,10 @@ class EnvSettings:
     @property
     def cold_start_steps(self) -> int:
         return math.ceil(self.longest_cold_start_s / self.step_s - 1e-9)
+
+    @property
+    def metric_delay_steps(self) -> int:
+        return math.ceil(self.metric_delay_s / self.step_s - 1e-9)
 
     @property
     def episode_steps(self) -> PerCluster:

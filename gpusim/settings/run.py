@@ -27,16 +27,31 @@ class EvalSettings:
     episodes: Count = 16_384  # classic
     draws: Count = 4  # fleets: draws of the arrivals over the scored span
     warm_up_s: NonNegative | None = None  # fleets; unset: an hour for inference, a week for batch
+    replay: bool | Literal["auto"] = "auto"  # simulate every request too; auto: with an objective
+    routing: Literal["shared", "least_busy", "random"] = "shared"  # in the replay
+    replay_requests: Annotated[int, Field(ge=1000, le=10**10)] = 30_000_000  # of more, only some hours are replayed
 
 
 @settings
 class ObjectiveSettings:
     p95_wait_s: NonNegative | None = None
+    p99_wait_s: NonNegative | None = None
+    every_s: Positive | None = None  # the window in which each must hold; unset: the whole span
+    miss_share: Annotated[float, Field(ge=0, lt=1)] = 0.0  # of the windows
+
+    def __post_init__(self) -> None:
+        if self.every_s is not None and self.p95_wait_s is None and self.p99_wait_s is None:
+            raise ValueError("slo.every_s needs a limit; add slo.p95_wait_s or slo.p99_wait_s")
+        if self.miss_share and self.every_s is None:
+            raise ValueError("slo.miss_share is a share of windows; add slo.every_s, such as 3600")
 
 
 @settings
 class TuneSettings:
     candidates: Annotated[int, Field(ge=4, le=2**20)] = 1024  # settings tried for each autoscaler
+    margin: Annotated[float, Field(ge=0, le=0.9)] = (
+        0.1  # the share of capacity that tuned settings must be able to lose
+    )
 
 
 @settings
@@ -52,12 +67,13 @@ class RunSettings:
     compile: bool | Literal["auto"] = "auto"
     out: str | None = None
     resume: str | None = None
-    run: str | None = None  # the run to export
+    run: str | None = None  # the run to export, or to take the fleet and the traffic from
     runs: str | None = None  # the folder of runs to aggregate
     split: Literal["test", "all"] = "test"
     policies: tuple[str, ...] | None = None
     plugins: dict[str, Plugin] = field(default_factory=dict)  # the user's own policies, by name
     current: str | None = None  # the YAML of the autoscaler that runs today
+    observed: str | None = None  # the real fleet's history, for `check`
     current_signal: Signal | tuple[Signal, ...] | None = None  # what its metrics measure
 
     env: EnvSettings = field(default_factory=EnvSettings)

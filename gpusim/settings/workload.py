@@ -30,6 +30,7 @@ class WorkloadSettings:
 
     # Job sizes, where the trace gives none.
     duration_s: Positive | None = None
+    duration_scale: Positive = 1.0  # on every duration, a trace's own too
     durations: Literal["fixed", "exponential", "lognormal"] | None = None
     duration_sigma: Positive = 1.0
     job_gpus: tuple[Count, ...] | None = None

@@ -31,6 +31,11 @@ class Params(NamedTuple):
     supply: "Supply"
     view: "AgentView"
 
+    metric_delay: int = 0  # steps: the age of the measurements that a policy sees
+    # How the fleet departs from its settings, unknown to any policy. Margins and `check` vary these.
+    capacity: Value = 1.0  # the share of a GPU's slots that serve
+    slowdown: Value = 1.0  # on the duration of every request
+
     @property
     def has_budget(self) -> bool:
         return isinstance(self.initial_budget, Tensor) or self.initial_budget != math.inf
@@ -38,7 +43,7 @@ class Params(NamedTuple):
     @property
     def working_bytes(self) -> int:
         """Roughly what one cluster needs during a step."""
-        return 256 + 16 * self.supply.cold_start + self.service.state_bytes
+        return 256 + 16 * self.supply.cold_start + 64 * self.metric_delay + self.service.state_bytes
 
     def per_cluster(self) -> dict[str, Tensor]:
         """The parameters that differ by cluster."""

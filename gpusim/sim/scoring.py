@@ -9,9 +9,11 @@ from torch import Tensor
 
 from gpusim.progress import Advance
 from gpusim.runtime import Runtime
+from gpusim.sim.engines import EngineFactory
 from gpusim.sim.params import Params
 from gpusim.sim.waits import Waits
 from gpusim.workloads.demand import Arrivals, EpisodeStart
+from gpusim.workloads.requests import RequestSource
 
 UNSERVED_PRICE_FACTOR = 2.0  # undone work costs what a half-idle fleet would have paid to do it
 # Each draw's parameters, offered work and arrivals [draws, steps] -> returns [draws] that no policy can beat, even
@@ -42,6 +44,11 @@ class SpanScoring(Scoring):
     # Arrivals [steps, draws] -> float64 [steps, draws] slots that would be busy if nothing ever waited.
     offered_work: Callable[[Runtime, Arrivals, EpisodeStart], Tensor]
     bounds: Bounds
+
+    # For the replay. A service with no engine has none.
+    requests: RequestSource | None = None
+    engine: EngineFactory | None = None
+    routes: bool = False  # whether the engine can give each replica a queue of its own
 
 
 def draw_by_draw(bound: Callable[[Params, np.ndarray, np.ndarray], float]) -> Bounds:

@@ -9,6 +9,7 @@ from torch import Tensor
 from gpusim.errors import GpusimError
 from gpusim.sim.params import Params, Value
 from gpusim.sim.supply import Fleet
+from gpusim.sim.waits import Delay
 from gpusim.workloads.demand import Arrivals, EpisodeStart
 
 Observation = Mapping[str, Tensor]
@@ -25,6 +26,7 @@ class Served(NamedTuple):
     capacity: Tensor  # that could have been done
     draining: Tensor | None = None  # released GPUs that still ran work
     dropped: Tensor | None = None  # jobs refused by a full queue
+    delay: Delay | None = None  # the wait within the step, beyond that of the backlog
 
 
 class Service(Protocol):
@@ -37,12 +39,15 @@ class Service(Protocol):
     job_work: float  # slot-steps that the mean job needs
     waiting_work: float  # GPU-steps that each waiting slot needs beyond what `load` counts
     state_bytes: int = 0  # for each cluster, beyond a few numbers
+    scales_capacity: bool = False  # whether `serve` heeds `params.capacity` and `params.slowdown`
     differentiable: bool = False  # whether the reward has a useful gradient in the fleet's size
 
     def init(self, load: Value, gpus: Tensor, start: EpisodeStart) -> Any:
         """The state at the start of an episode, with `gpus` [*B] ready for the opening `load`."""
 
-    def serve(self, state: Any, fleet: Fleet, was_ready: Tensor, arrivals: Arrivals) -> tuple[Any, Served]:
+    def serve(
+        self, params: Params, state: Any, fleet: Fleet, was_ready: Tensor, arrivals: Arrivals
+    ) -> tuple[Any, Served]:
         """One step. `arrivals` broadcast against [*B]."""
 
     def measure(self, params: Params, state: Any, fleet: Fleet) -> dict[str, Tensor]:

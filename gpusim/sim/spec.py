@@ -72,7 +72,14 @@ class EnvSpec:
                 "the queue could outgrow 32-bit counts; lower env.job_arrival_rate, env.max_steps or env.step_s"
             )
         on_device = {name: _on_device(value, env.num_envs, device) for name, value in values.items()}
-        params = Params(**on_device, step_s=env.step_s, service=parts.service, supply=parts.supply, view=parts.view)
+        params = Params(
+            **on_device,
+            step_s=env.step_s,
+            service=parts.service,
+            supply=parts.supply,
+            view=parts.view,
+            metric_delay=env.metric_delay_steps,
+        )
         ranges = {name: span for name, span in values.items() if isinstance(span, Range)}
 
         table = _rate_table(params, parts, ranges, device) if env.sampler == "table" else None

@@ -9,6 +9,9 @@ from gpusim.sim.params import NO_BUDGET, Params, full_like
 from gpusim.sim.service import Observation
 from gpusim.workloads.demand import EpisodeStart
 
+# What reaches a controller through its monitoring, and so comes late. It knows its own replicas at once.
+METRICS = ("incoming_jobs", "queue_size", "waiting_slots", "busy_slots")
+
 
 class State(NamedTuple):
     """A tree of tensors. In every leaf the cluster axes `B` come last."""
@@ -19,6 +22,7 @@ class State(NamedTuple):
     total_reward: Tensor  # float64 [*B] in this episode so far
     supply: Any  # the supply's own state
     service: Any  # the service's own state
+    past: dict[str, Tensor] | None  # [metric_delay + 1, *B] for each of METRICS, oldest first; None: no delay
     load_averages: Tensor | None  # float32 [K, *B] the memory behind the features; None where none is kept
 
 
@@ -28,8 +32,23 @@ def initial_state(params: Params, shape: tuple[int, ...], device: torch.device, 
     supply = params.supply.init(load, time_step)
     service = params.service.init(load, params.supply.measure(supply).ready, start)
     budget, total_reward = full_like(time_step, params.initial_budget), full_like(time_step, 0.0)
-    state = State(time_step, full_like(time_step, incoming, torch.int32), budget, total_reward, supply, service, None)
-    return with_averages(state, params.view.init_averages(measure(params, state)))
+    incoming = full_like(time_step, incoming, torch.int32)
+    state = State(time_step, incoming, budget, total_reward, supply, service, None, None)
+    obs = measure(params, state)
+    rows = (params.metric_delay + 1, *shape)
+    past = {f"past_{name}": obs[name].expand(rows).clone() for name in METRICS} if params.metric_delay else None
+    return State(*state[:-2], past, params.view.init_averages(obs))
+
+
+def remember(params: Params, state: State) -> State:
+    """Add the newest measurements to the delay line and to the moving averages, where those are kept."""
+    if state.past is not None:
+        obs = measure(params, state)
+        past = {f"past_{name}": torch.cat([state.past[f"past_{name}"][1:], obs[name][None]]) for name in METRICS}
+        state = State(*state[:-2], past, state.load_averages)
+    if state.load_averages is not None:
+        state = with_averages(state, params.view.update_averages(state.load_averages, reported(params, state)))
+    return state
 
 
 def with_averages(state: State, load_averages: Tensor | None) -> State:
@@ -37,7 +56,7 @@ def with_averages(state: State, load_averages: Tensor | None) -> State:
 
 
 def measure(params: Params, state: State) -> dict[str, Tensor]:
-    """What any controller could read from a real fleet. Each is [*B]."""
+    """What could be read from a real fleet at this moment. Each is [*B]."""
     fleet = params.supply.measure(state.supply)
     return {
         "time_step": state.time_step,
@@ -48,9 +67,15 @@ def measure(params: Params, state: State) -> dict[str, Tensor]:
     }
 
 
-def observe(params: Params, state: State) -> dict[str, Tensor]:
-    """The measurements, and the features computed from them alone."""
+def reported(params: Params, state: State) -> dict[str, Tensor]:
+    """The measurements as they reach a controller."""
     obs = measure(params, state)
+    return obs if state.past is None else obs | {name: state.past[f"past_{name}"][0] for name in METRICS}
+
+
+def observe(params: Params, state: State) -> dict[str, Tensor]:
+    """The reported measurements, and the features computed from them alone."""
+    obs = reported(params, state)
     if state.load_averages is not None:
         obs["load_averages"] = state.load_averages.movedim(0, -1)
     obs["policy"] = features(params, obs)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gpusim.sim.params import Params
 from gpusim.sim.service import Served
-from gpusim.sim.state import State, measure, with_averages
+from gpusim.sim.state import State, remember
 from gpusim.sim.supply import Bill
 from gpusim.workloads.demand import Arrivals
 
@@ -23,7 +23,7 @@ def step(params: Params, state: State, delta: Tensor, arrivals: Arrivals) -> tup
     supply, service = params.supply, params.service
     was_ready = supply.measure(state.supply).ready
     provisioned = supply.provision(params, state.supply, delta, service.held_gpus(state.service), state.budget)
-    queue, served = service.serve(state.service, supply.measure(provisioned), was_ready, arrivals)
+    queue, served = service.serve(params, state.service, supply.measure(provisioned), was_ready, arrivals)
     bill = supply.bill(params, provisioned, served.draining)
     reward = served.jobs.double() * params.job_revenue - bill.cost - served.waiting * params.wait_penalty
 
@@ -34,11 +34,10 @@ def step(params: Params, state: State, delta: Tensor, arrivals: Arrivals) -> tup
         total_reward=state.total_reward + reward,
         supply=provisioned,
         service=queue,
-        load_averages=None,
+        past=state.past,
+        load_averages=state.load_averages,
     )
-    if state.load_averages is not None:
-        after = with_averages(after, params.view.update_averages(state.load_averages, measure(params, after)))
-    return after, Outcome(reward, served, bill)
+    return remember(params, after), Outcome(reward, served, bill)
 
 
 def episode_ends(params: Params, time_step: Tensor, budget: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,6 @@
 """`Supply`: from the GPUs that a policy asks for to those that serve, and to the bill."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -38,6 +38,9 @@ class Supply(Protocol):
     def init(self, load: Value, clusters: Tensor) -> Any:
         """A ready fleet for the opening `load`, in GPUs. `clusters` gives the batch shape and the device."""
 
+    def opening_with(self, gpus: int) -> "Supply":
+        """The same supply, with this many GPUs ready at the start whatever the load."""
+
     def provision(self, params: Params, state: Any, delta: Tensor, held: Tensor | None, budget: Tensor) -> Any:
         """Change the requested GPUs by `delta`, and move starting ones a step closer. `held` GPUs still run work."""
 
@@ -69,6 +72,9 @@ class OnDemand:
         else:
             gpus = full_like(clusters, min(max(self.initial_gpus, self.min_gpus), self.max_gpus), torch.int32)
         return OnDemandState(gpus, gpus.expand(self.cold_start + 1, *gpus.shape).clone() if self.cold_start else None)
+
+    def opening_with(self, gpus: int) -> "OnDemand":
+        return replace(self, initial_gpus=gpus)
 
     def provision(
         self, params: Params, state: OnDemandState, delta: Tensor, held: Tensor | None, budget: Tensor

@@ -5,6 +5,7 @@ Cohorts that outlast a block are carried to the next. Beyond `CARRIED` steps of 
 moves a wait by about one part in `CARRIED`. All times are in steps.
 """
 
+import itertools
 import math
 from abc import ABC, abstractmethod
 from typing import ClassVar, NamedTuple
@@ -13,19 +14,32 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, threshold
 
+from gpusim.runtime.trees import map_tensors
+
 CARRIED = 128
 BINS_PER_E = 64  # histogram bins are 1.6% wide
+WINDOW_BINS_PER_E = 16
 SHORTEST = 1e-3  # anything shorter is no wait
 WORK_EPSILON = 1e-6  # a smaller backlog is rounding error
+STRATA = (1.0, 0.4, 0.1, 0.02, 0.0)  # of a delay's tail. Each gives the histogram one point
+GOLDEN_RATIO = 0.6180339887
+
+
+class Delay(NamedTuple):
+    """A wait on top of that for the backlog: with this `chance`, exponential with this `mean`."""
+
+    chance: Tensor
+    mean: Tensor
 
 
 class QueueHistory(NamedTuple):
-    """Each float64 [steps, clusters], and 0 after an episode's end. The last three are those of `Served`."""
+    """Each float64 [steps, clusters], and 0 after an episode's end. All but the first are those of `Served`."""
 
     jobs: Tensor  # that arrived and were admitted
     done: Tensor
     backlog: Tensor
     capacity: Tensor
+    delay: Delay | None = None
 
 
 class _Cohorts(NamedTuple):
@@ -34,6 +48,30 @@ class _Cohorts(NamedTuple):
     level: Tensor  # work to be done, from the block's start, before the cohort's last job starts
     time: Tensor  # the end of the step in which it arrived
     jobs: Tensor
+    delay: Delay | None
+
+
+class Histogram:
+    """Rows of waits, in bins of equal relative width. A bin stands for the mean of its waits."""
+
+    def __init__(self, rows: int, longest: float, bins_per_e: int, device: torch.device) -> None:
+        self._bins_per_e, bins = bins_per_e, int(math.log(max(longest, 1) / SHORTEST) * bins_per_e) + 3
+        self._count = torch.zeros(rows, bins, dtype=torch.float64, device=device)
+        self._sum = torch.zeros_like(self._count)
+
+    def add(self, row: Tensor, wait: Tensor, jobs: Tensor) -> None:
+        bins = (wait.float() / SHORTEST).clamp_min(0.5).log() * self._bins_per_e + 1
+        index = (row * self._count.shape[1] + bins.long().clamp(0, self._count.shape[1] - 1)).flatten()
+        self._count.view(-1).scatter_add_(0, index, jobs.flatten())
+        self._sum.view(-1).scatter_add_(0, index, (wait * jobs).flatten())
+
+    def mean(self) -> Tensor:
+        return self._sum.sum(1) / self._count.sum(1).clamp_min(1e-300)
+
+    def quantile(self, share: float) -> Tensor:
+        below = self._count.cumsum(1)
+        index = torch.searchsorted(below, below[:, -1:] * share)
+        return (self._sum.gather(1, index) / self._count.gather(1, index).clamp_min(1e-300))[:, 0]
 
 
 class Waits(ABC):
@@ -41,12 +79,15 @@ class Waits(ABC):
 
     arrival_step: ClassVar[int]  # how much of the step in which a job arrives counts as waiting
 
-    def __init__(self, groups: int, draws: int, longest: float, device: torch.device) -> None:
-        self.groups = groups
-        bins = int(math.log(max(longest, 1) / SHORTEST) * BINS_PER_E) + 3
-        self._count = torch.zeros(groups, bins, dtype=torch.float64, device=device)
-        self._sum = torch.zeros_like(self._count)
-        self._waiting = _Cohorts(*self._count.new_zeros(3, groups * draws, 0))
+    def __init__(
+        self, groups: int, draws: int, longest: float, device: torch.device, windows: tuple[int, int] | None = None
+    ) -> None:
+        """`windows` is a number of windows and their length. Each then gets a histogram too, by time of arrival."""
+        self.groups, self._windows = groups, windows
+        self._whole = Histogram(groups, longest, BINS_PER_E, device)
+        self._by_window = Histogram(groups * (windows[0] if windows else 0), longest, WINDOW_BINS_PER_E, device)
+        self._group = torch.arange(groups * draws, device=device)[:, None] // draws
+        self._waiting: _Cohorts | None = None
         self._now = 0
 
     @staticmethod
@@ -57,7 +98,7 @@ class Waits(ABC):
     @staticmethod
     @abstractmethod
     def count_late(history: QueueHistory, limit: float) -> Tensor:
-        """-> [steps - lookahead, clusters] the jobs of each cohort that waited longer. It is exact, with no bins."""
+        """-> [steps - lookahead, clusters] the jobs of each cohort that waited longer. No histogram is involved."""
 
     @abstractmethod
     def _start(self, cohorts: _Cohorts, done: Tensor, history: QueueHistory) -> tuple[Tensor, Tensor]:
@@ -67,29 +108,36 @@ class Waits(ABC):
         """
 
     def add(self, history: QueueHistory) -> None:
-        steps, history = len(history.jobs), QueueHistory(*(each.T.contiguous() for each in history))
+        steps, history = len(history.jobs), map_tensors(lambda each: each.T.contiguous(), history)
         done = history.done.cumsum(1)
-        time = torch.arange(self._now + 1, self._now + steps + 1, device=done.device).double().expand_as(done)
-        new = _Cohorts(done + history.backlog, time, history.jobs)
-        cohorts = _Cohorts(*(torch.cat(pair, 1) for pair in zip(self._waiting, new, strict=True)))
+        cohorts = _Cohorts(done + history.backlog, self._times(done), history.jobs, history.delay)
+        if self._waiting is not None:
+            cohorts = map_tensors(lambda *pair: torch.cat(pair, 1), self._waiting, cohorts)
         level, still_waiting = self._start(cohorts, done, history)
         self._now += steps
-        self._waiting = self._merged(_Cohorts(level - done[:, -1:], cohorts.time, still_waiting))
+        self._waiting = self._merged(_Cohorts(level - done[:, -1:], cohorts.time, still_waiting, cohorts.delay))
 
     def add_dropped(self, jobs: Tensor, wait: float) -> None:
-        self._record(torch.full_like(jobs, wait), jobs)
+        """jobs [steps, clusters], of the block that is added next."""
+        self._record(torch.full_like(jobs.T, wait), jobs.T, self._times(jobs.T))
 
     def finish(self, end: Tensor) -> None:
         """Jobs still waiting at `end` [clusters] count with the wait they have had, this last step included."""
-        self._record(end[:, None] - self._waiting.time + self.arrival_step, self._waiting.jobs)
+        if (left := self._waiting) is not None:
+            self._record(end[:, None] - left.time + self.arrival_step, left.jobs, left.time)
 
     def mean(self) -> Tensor:
-        return self._sum.sum(1) / self._count.sum(1).clamp_min(1e-300)
+        return self._whole.mean()
 
     def quantile(self, share: float) -> Tensor:
-        below = self._count.cumsum(1)
-        index = torch.searchsorted(below, below[:, -1:] * share)
-        return (self._sum.gather(1, index) / self._count.gather(1, index).clamp_min(1e-300))[:, 0]
+        return self._whole.quantile(share)
+
+    def quantile_by_window(self, share: float) -> Tensor | None:
+        """-> [groups, windows]"""
+        return None if self._windows is None else self._by_window.quantile(share).view(self.groups, -1)
+
+    def _times(self, block: Tensor) -> Tensor:
+        return torch.arange(1, block.shape[1] + 1, device=block.device).double().add(self._now).expand_as(block)
 
     def _merged(self, cohorts: _Cohorts) -> _Cohorts:
         waiting, width = cohorts.jobs > 0, min(CARRIED, cohorts.jobs.shape[1])
@@ -98,20 +146,24 @@ class Waits(ABC):
         slot = ((cohorts.time - oldest) / stride).long().clamp(0, width - 1)
         empty = cohorts.jobs.new_zeros(len(slot), width)
         jobs = empty.scatter_add(1, slot, cohorts.jobs)
-        time = empty.scatter_add(1, slot, cohorts.time * cohorts.jobs) / jobs.clamp_min(1e-300)
+        time, delay = map_tensors(
+            lambda each: empty.scatter_add(1, slot, each * cohorts.jobs) / jobs.clamp_min(1e-300),
+            (cohorts.time, cohorts.delay),
+        )
         level = empty.scatter_reduce(1, slot, cohorts.level * waiting, "amax").cummax(1).values
-        return _Cohorts(level, time, jobs)
+        return _Cohorts(level, time, jobs, delay)
 
-    def _record(self, wait: Tensor, jobs: Tensor) -> None:
-        wait, jobs = threshold(wait, SHORTEST, 0.0).reshape(self.groups, -1), jobs.reshape(self.groups, -1)
-        bins = (wait.float() / SHORTEST).clamp_min(0.5).log() * BINS_PER_E + 1
-        index = bins.long().clamp(0, self._count.shape[1] - 1)
-        self._count.scatter_add_(1, index, jobs)
-        self._sum.scatter_add_(1, index, wait * jobs)
+    def _record(self, wait: Tensor, jobs: Tensor, time: Tensor) -> None:
+        """Each [clusters, cohorts]."""
+        wait = threshold(wait, SHORTEST, 0.0)
+        self._whole.add(self._group, wait, jobs)
+        if self._windows is not None:
+            count, length = self._windows
+            self._by_window.add(self._group * count + ((time - 1) / length).long().clamp(0, count - 1), wait, jobs)
 
 
 class FluidWaits(Waits):
-    """A cohort waits as long as the backlog at the end of its step takes to clear."""
+    """A cohort waits as long as the backlog at the end of its step takes to clear, and then for its delay."""
 
     arrival_step = 0
 
@@ -121,11 +173,18 @@ class FluidWaits(Waits):
 
     @staticmethod
     def count_late(history: QueueHistory, limit: float) -> Tensor:
-        whole = FluidWaits.lookahead(limit) - 1
-        fraction = max(limit, SHORTEST) + 1e-9 - whole
-        ahead = _backlog_left_after(history, whole)[:-1]
-        cleared_in_time = (history.capacity[whole + 1 :] * fraction).clamp_min(WORK_EPSILON)
-        return history.jobs[: len(ahead)] * (ahead > cleared_in_time)
+        whole, limit = FluidWaits.lookahead(limit) - 1, max(limit, SHORTEST) + 1e-9
+        rows = len(history.jobs) - whole - 1
+        in_time = history.capacity[whole + 1 :] * (limit - whole)  # the work that can be done within the limit
+        if whole:
+            total = history.capacity.cumsum(0)
+            in_time = in_time + (total[whole:-1] - total[:rows])
+        time_left = limit - limit * history.backlog[:rows] / in_time.clamp_min(WORK_EPSILON)
+        if history.delay is None:
+            return history.jobs[:rows] * (time_left < 0)
+        chance, mean = (each[:rows] for each in history.delay)
+        delayed_past = chance * (-time_left / mean).float().clamp(-30, 0).exp()
+        return history.jobs[:rows] * torch.where(time_left < 0, 1.0, delayed_past)
 
     def _start(self, cohorts: _Cohorts, done: Tensor, history: QueueHistory) -> tuple[Tensor, Tensor]:
         step = torch.searchsorted(done, cohorts.level - WORK_EPSILON)
@@ -133,7 +192,15 @@ class FluidWaits(Waits):
         step = step.clamp_max(done.shape[1] - 1)
         ahead = cohorts.level - (done - history.done).gather(1, step)
         within = ahead / history.capacity.gather(1, step).clamp_min(1e-9)
-        self._record(self._now + step + within.clamp(0, 1) - cohorts.time, cohorts.jobs * started)
+        wait, jobs = (self._now + step + within.clamp(0, 1) - cohorts.time).clamp_min(0), cohorts.jobs * started
+        if cohorts.delay is not None:
+            # Each step takes another point of each stratum, so that over time they cover it evenly.
+            delayed, place = jobs * cohorts.delay.chance, (cohorts.time * GOLDEN_RATIO + 0.5).frac().clamp_min(1e-3)
+            for high, low in itertools.pairwise(STRATA):
+                extra = -(low + (high - low) * place).float().log() * cohorts.delay.mean
+                self._record(wait + extra, delayed * (high - low), cohorts.time)
+            jobs = jobs - delayed
+        self._record(wait, jobs, cohorts.time)
         return cohorts.level, cohorts.jobs * ~started
 
 
@@ -161,7 +228,8 @@ class JobWaits(Waits):
         step = torch.searchsorted(done, cuts)
         previous_cut = pad(cuts[:, :-1], (1, 0))
         jobs = (cuts - torch.maximum(previous_cut, (level - cohorts.jobs).gather(1, cohort))).clamp_min(0)
-        self._record(self._now + step + 1 - cohorts.time.gather(1, cohort), jobs * (step < done.shape[1]))
+        time = cohorts.time.gather(1, cohort)
+        self._record(self._now + step + 1 - time, jobs * (step < done.shape[1]), time)
         return level, torch.minimum(cohorts.jobs, level - done[:, -1:]).clamp_min(0)
 
 

@@ -11,44 +11,63 @@ from scipy.stats import qmc
 from gpusim.autoscalers.catalogue import build
 from gpusim.evaluation.problem import Problem
 from gpusim.evaluation.rollout import RETURNS, rollout
-from gpusim.evaluation.scenario import Scenario
+from gpusim.evaluation.scenario import Scenario, Span
 from gpusim.policy.codec import Codec
 from gpusim.policy.trivial import ConstantPolicy
 from gpusim.progress import Advance, ignore, part_of
 from gpusim.runtime import derive_seed
 from gpusim.settings.rules import QueueSettings, RuleSettings, StaticSettings
+from gpusim.tuning.choice import Tuned, choose
 from gpusim.tuning.spaces import DIMENSIONS, settings_at
-from gpusim.tuning.trials import ELITES, Trials, Tuned, score_in_full
+from gpusim.tuning.trials import ELITES, Trials
 
 GRID = 32
 SPREAD = 0.12  # of the second round around the elites, in the unit cube
+NEIGHBOURS, NEIGHBOUR_SPREAD = 8, 0.02  # about 4% in the target
+STAFFING_DEVIATIONS = 3
 OneNumber = StaticSettings | QueueSettings
 
 
 def tune(problem: Problem, base: RuleSettings, advance: Advance = ignore) -> Tuned:
-    """Every autoscaler gets the same effort: half of it spread evenly, with `base` itself, and half near the best."""
+    """Every autoscaler gets the same effort: half of it spread evenly, with `base` itself, and half near the best.
+
+    With a margin, the search runs on a fleet that has lost that share of its capacity.
+    """
     if isinstance(base, OneNumber):
-        return _tune_one_number(problem.fit, base, advance)
-    params, peak, candidates = problem.spec.params, _peak_gpus(problem.fit), problem.settings.tune.candidates
+        return _tune_one_number(problem, base, advance)
+    searched, params, candidates = problem.with_margin, problem.spec.params, problem.settings.tune.candidates
+    peak = _peak_gpus(searched.fit)
 
     def at(points: np.ndarray) -> list[RuleSettings]:
-        return [settings_at(base, point, params, peak) for point in points.tolist()]
+        return [settings_at(base, point, params, peak) for point in points.clip(0, 1).tolist()]
 
-    trials = Trials(problem.search, space=[base, *at(np.outer([0, 1], np.ones(DIMENSIONS)))])
+    trials = Trials(searched.search, [base, *at(np.outer([0, 1], np.ones(DIMENSIONS)))], problem.margin > 0)
     rng = np.random.default_rng(derive_seed(problem.settings.eval_seed, "tuning"))
-    points = qmc.Halton(DIMENSIONS, seed=rng).random(candidates // 2 - 1)
-    trials.run([*at(points), base], part_of(advance, 0.35))
+    spread = qmc.Halton(DIMENSIONS, seed=rng).random(candidates // 2 - 1)
+    trials.run([*at(spread), base], part_of(advance, 0.3))
 
-    elites = points[[index for index in trials.order() if index < len(points)][:ELITES]]
+    elites = spread[[index for index in trials.order() if index < len(spread)][:ELITES]]
     count = candidates - len(trials.rules)
     steps = rng.normal(0, SPREAD, (count, DIMENSIONS)) * rng.uniform(0.2, 1.5, (count, 1))
-    trials.run(at((elites[np.arange(count) % len(elites)] + steps).clip(0, 1)), part_of(advance, 0.45))
-    return trials.best(part_of(advance, 0.2))
+    near = (elites[np.arange(count) % len(elites)] + steps).clip(0, 1)
+    trials.run(at(near), part_of(advance, 0.4))
+
+    points, offsets = [*spread, None, *near], rng.normal(0, NEIGHBOUR_SPREAD, (NEIGHBOURS // 2, DIMENSIONS))
+
+    def neighbours(index: int) -> list[RuleSettings]:
+        return [] if (point := points[index]) is None else at(point + np.concatenate([offsets, -offsets]))
+
+    return choose(problem, problem.search, trials, neighbours, part_of(advance, 0.3))
 
 
 def try_one(problem: Problem, rule: RuleSettings) -> Tuned:
     """Rank given settings as if a search had found them."""
-    return score_in_full(problem.fit if isinstance(rule, OneNumber) else problem.search, [rule])
+    fit, searched = (
+        each.fit if isinstance(rule, OneNumber) else each.search for each in (problem, problem.with_margin)
+    )
+    trials = Trials(searched, by_day=problem.margin > 0)
+    trials.run([rule])
+    return choose(problem, fit, trials)
 
 
 def best_number(fit: Scenario, base: OneNumber) -> RuleSettings:
@@ -68,15 +87,15 @@ def best_constant(fit: Scenario, codec: Codec) -> ConstantPolicy:
     return ConstantPolicy(codec, actions[returns.argmax()])
 
 
-def _tune_one_number(fit: Scenario, base: OneNumber, advance: Advance) -> Tuned:
-    trials = Trials(fit)
+def _tune_one_number(problem: Problem, base: OneNumber, advance: Advance) -> Tuned:
+    trials = Trials(problem.with_margin.fit, by_day=problem.margin > 0)
 
     def best_of(rules: list[RuleSettings]) -> RuleSettings:
         trials.run(rules)
         return next(trials.rules[index] for index in trials.order() if trials.rules[index] in rules)
 
-    _narrow(fit, base, best_of)
-    return trials.best(advance)
+    _narrow(trials.fit, base, best_of)
+    return choose(problem, problem.fit, trials, advance=advance)
 
 
 def _narrow(fit: Scenario, base: OneNumber, best_of: Callable[[list[RuleSettings]], RuleSettings]) -> RuleSettings:
@@ -93,5 +112,8 @@ def _narrow(fit: Scenario, base: OneNumber, best_of: Callable[[list[RuleSettings
 
 
 def _peak_gpus(fit: Scenario) -> int:
-    supply = fit.params.supply
-    return max(supply.min_gpus, min(supply.max_gpus, math.ceil(fit.peak_slots() / fit.params.service.slots)))
+    """The largest fixed fleet worth trying. An objective may need more than the peak: square-root staffing."""
+    supply, slots = fit.params.supply, fit.peak_slots()
+    if fit.objective and isinstance(fit, Span):
+        slots = (slots + STAFFING_DEVIATIONS * math.sqrt(slots)) / float(fit.params.capacity)
+    return max(supply.min_gpus, min(supply.max_gpus, math.ceil(slots / fit.params.service.slots)))

@@ -1,19 +1,23 @@
 """Settings of one rule that have been tried as parallel clusters on shared arrivals, and how they rank."""
 
-import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from gpusim.autoscalers.catalogue import build
-from gpusim.evaluation.rollout import COUNTS, FIGURES, Rollout, rollout
+from gpusim.evaluation.objective import Counts, excess_late, window_steps
+from gpusim.evaluation.problem import SCREENED_WINDOWS
+from gpusim.evaluation.rollout import COUNTS, Rollout, rollout
 from gpusim.evaluation.scenario import Scenario, Span
 from gpusim.evaluation.scored_step import Wanted
 from gpusim.evaluation.scores import figures_of, overshoot
 from gpusim.progress import Advance, ignore, part_of
 from gpusim.settings.rules import RuleSettings
+from gpusim.sim.params import HOUR_S
+from gpusim.workloads.shapes import DAY_S
 
 MAX_CLUSTERS = 2**14  # in one rollout
 ELITES = 8  # the best few, which a search builds on
@@ -21,30 +25,23 @@ SCREENING_STRIDE = 4  # every candidate runs on every fourth window
 LEADERS = 64  # of those, this many run on all windows first, and set the bar for the rest
 SLACK = 0.02  # a candidate goes on unless it loses this much more than every elite in the screening
 SHORTLIST = 40  # settings that get their waits tallied
-
-
-@dataclasses.dataclass(frozen=True)
-class Tuned:
-    rule: RuleSettings
-    rank: tuple[float, float]  # lower is better, and comparable between rules
-    fit: dict[str, Any]  # the chosen settings' figures on the fit part
-    tried: int
-    frontier: list[tuple[float, float]]  # (cost, p95 wait) on the fit part
+MISSES_ON_WORSE_DAYS, MISSES = 0.5, 1.0
 
 
 class Result(NamedTuple):
     """Of one candidate, totalled over the draws. Results sort from best to worst."""
 
-    miss: float  # 0 if the objective is met or there is none; otherwise 1 + the share of requests too many are late
+    miss: float  # 0 if it passes or there is no objective; MISSES_ON_WORSE_DAYS; or MISSES + its overshoot
     loss: float  # the bill under an objective, and otherwise minus the return
     cost: float
     waiting: float  # job-steps
-    late: float  # requests
+    late: float  # requests, or windows if the objective has them
 
 
 class Trials:
-    def __init__(self, fit: Scenario, space: Sequence[RuleSettings] = ()) -> None:
-        self.fit, self.space = fit, space
+    def __init__(self, fit: Scenario, space: Sequence[RuleSettings] = (), by_day: bool = False) -> None:
+        """With `by_day`, the objective must also hold over the worse half of the days."""
+        self.fit, self.space, self.by_day = fit, space, by_day and isinstance(fit, Span)
         self.rules: list[RuleSettings] = []
         self.results: dict[int, Result] = {}  # by index in `rules`. A candidate that was dropped has none
         self._screened: dict[int, Result] = {}
@@ -53,13 +50,15 @@ class Trials:
         """Where there are many candidates and many windows, hopeless candidates are dropped after a few windows."""
         fit, new = self.fit, list(range(len(self.rules), len(self.rules) + len(rules)))
         self.rules += rules
-        if not (isinstance(fit, Span) and fit.parallel_windows and fit.draws >= 8 and len(new) > 2 * LEADERS):
+        if not (
+            isinstance(fit, Span) and fit.parallel_windows and fit.draws >= SCREENED_WINDOWS and len(new) > 2 * LEADERS
+        ):
             self.results |= self._results(fit, new, advance)
             return
         earlier = [index for index in self.order()[:ELITES] if index not in self._screened]
         self._screened |= self._results(fit.every(SCREENING_STRIDE), earlier + new, part_of(advance, 0.4))
-        allowed_late = (1 - fit.objective[0].quantile) * fit.arrivals.jobs[fit.warm_up :].sum() if fit.objective else 0
-        has_missed = {index for index in new if self._screened[index].late > allowed_late}
+        allowed = _allowed_late(fit)
+        has_missed = {index for index in new if self._screened[index].late > allowed}
         new.sort(key=self._screened.__getitem__)
         self.results |= self._results(fit, new[:LEADERS], part_of(advance, 0.2))
 
@@ -74,60 +73,79 @@ class Trials:
 
         def key(index: int) -> tuple[float, ...]:
             result = self.results[index]
-            return result.miss, result.waiting * bool(result.miss), result.loss, index
+            return result.miss, result.waiting * (result.miss >= MISSES), result.loss, index
 
         return sorted(self.results, key=key)
 
-    def best(self, advance: Advance = ignore) -> Tuned:
-        """Score a shortlist in full: the elites, and the best trade-offs between cost and waiting."""
-        shortlist = list(range(len(self.rules)))
-        if len(shortlist) > SHORTLIST:
-            known = self._screened if len(self._screened) == len(self.rules) else self.results
-            costs, waiting = np.array([(each.cost, each.waiting) for each in known.values()]).T
-            front = pareto_front(costs, waiting, SHORTLIST - ELITES)
-            shortlist = sorted({*self.order()[:ELITES], *np.array(list(known))[front].tolist()})
-        return score_in_full(self.fit, [self.rules[index] for index in shortlist], self.space, advance, len(self.rules))
+    def shortlist(self) -> list[int]:
+        """The elites, and the best trade-offs between cost and waiting."""
+        if len(self.rules) <= SHORTLIST:
+            return list(range(len(self.rules)))
+        known = self._screened if len(self._screened) == len(self.rules) else self.results
+        costs, waiting = np.array([(each.cost, each.waiting) for each in known.values()]).T
+        front = pareto_front(costs, waiting, SHORTLIST - ELITES)
+        return sorted({*self.order()[:ELITES], *np.array(list(known))[front].tolist()})
 
-    def _results(self, scenario: Scenario, indices: list[int], advance: Advance) -> dict[int, Result]:
+    def complete(self, indices: list[int]) -> None:
+        """Run those that were dropped on every window after all."""
+        self.results |= self._results(self.fit, [index for index in indices if index not in self.results], ignore)
+
+    def results_of(self, rules: list[RuleSettings], scenario: Scenario, advance: Advance = ignore) -> list[Result]:
         results: list[Result] = []
-        for run in _rollouts(scenario, [self.rules[index] for index in indices], self.space, COUNTS, advance):
+        for run in rollouts(scenario, rules, self.space, COUNTS, advance):
             totals = {name: total.sum(1) for name, total in run.totals.items()}
             miss = late = torch.zeros_like(totals["cost"])
             loss = -totals["return"]
             if scenario.objective:
-                meets = torch.as_tensor(figures_of(scenario, run)["meets_objective"], device=loss.device)
-                miss = ~meets * (1 + overshoot(scenario, run).clamp_min(0))
-                loss, late = (
-                    totals["cost"] + totals.get("unserved_cost", 0),
-                    run.late[0].late.sum(0).view(len(miss), -1).sum(1),
+                figures = figures_of(scenario, run)
+                counts = figures.get("windows_missed", figures["late_share"] * figures["arrivals"])  # type: ignore[operator]
+                meets, late = (
+                    torch.as_tensor(each, device=loss.device) for each in (figures["meets_objective"], counts)
                 )
+                miss = MISSES_ON_WORSE_DAYS * (worse_days_overshoot(scenario, run) > 0) if self.by_day else miss
+                miss = torch.where(meets, miss, MISSES + overshoot(scenario, run).clamp_min(0))
+                loss = totals["cost"] + totals.get("unserved_cost", 0)
             results += map(Result._make, torch.stack([miss, loss, totals["cost"], totals["waiting"], late], 1).tolist())
-        return dict(zip(indices, results, strict=True))
+        return results
+
+    def _results(self, scenario: Scenario, indices: list[int], advance: Advance) -> dict[int, Result]:
+        rules = [self.rules[index] for index in indices]
+        return dict(zip(indices, self.results_of(rules, scenario, advance), strict=True))
 
 
-def score_in_full(
-    fit: Scenario,
-    rules: list[RuleSettings],
-    space: Sequence[RuleSettings] = (),
-    advance: Advance = ignore,
-    tried: int = 1,
-) -> Tuned:
-    """The best of `rules`. Of those that miss the objective, the one with the lowest p95 wait ranks first."""
-    batches = [figures_of(fit, run) for run in _rollouts(fit, rules, space, FIGURES, advance)]
-    figures = {
-        name: np.concatenate([batch[name] for batch in batches])
-        for name, each in batches[0].items()
-        if each is not None
-    }
-    ranks = np.stack([np.zeros(len(rules)), -figures["return_mean"]])
-    if fit.objective:
-        bills = figures["cost"] + figures.get("unserved_cost", 0)
-        ranks = np.stack([~figures["meets_objective"] * (1 + figures["wait_p95_s"]), bills])
-    best = np.lexsort(ranks[::-1])[0]
-    costs, waits = figures.get("cost_per_30_days", figures["cost"]), figures["wait_p95_s"]
-    frontier = [(float(costs[index]), float(waits[index])) for index in pareto_front(costs, waits, SHORTLIST)]
-    chosen = {"meets_objective": None} | {name: values[best].item() for name, values in figures.items()}
-    return Tuned(rules[best], (float(ranks[0, best]), float(ranks[1, best])), chosen, tried, frontier)
+def worse_days_overshoot(span: Scenario, run: Rollout) -> Tensor:
+    """[candidates] as `overshoot`, over the half of the days on which each candidate does worst.
+
+    Other days may be like any of these, so a few calm ones must not make up for the rest.
+    """
+    target, step_s = span.objective[0], span.params.step_s
+    window_s = window_steps(target.window_s or HOUR_S, step_s, span.steps) * step_s
+
+    def by_day(values: Tensor) -> Tensor:
+        """[windows, clusters] -> [days, candidates]. The first draw of a span in parallel windows is its last."""
+        in_order = values.double().unflatten(1, (-1, span.draws)).flip(2).permute(2, 0, 1).flatten(0, 1)
+        days = max(1, min(len(in_order), round(len(in_order) * window_s / DAY_S)))
+        return torch.stack([day.sum(0) for day in in_order.tensor_split(days)])
+
+    def worse_half(whole: Tensor, part: Tensor) -> Tensor:
+        whole, part = by_day(whole), by_day(part)
+        worst = (part / whole.clamp_min(1e-300)).topk(-(-len(whole) // 2), dim=0).indices
+        return part.gather(0, worst).sum(0) / whole.gather(0, worst).sum(0).clamp_min(1e-300)
+
+    if target.window_s is None:
+        shares = [worse_half(*counts.hourly) for counts in run.late]
+        return excess_late(span.objective, [Counts(torch.ones_like(share), share) for share in shares])
+    counts = [each.own for each in run.late]
+    return worse_half(counts[0].arrivals > 0, excess_late(span.objective, counts) > 0) - target.miss_share
+
+
+def _allowed_late(fit: Span) -> float:
+    """Over the whole span, in the unit of `Result.late`."""
+    if not fit.objective:
+        return 0.0
+    if (target := fit.objective[0]).window_s is None:
+        return (1 - target.quantile) * float(fit.arrivals.jobs[fit.warm_up :].sum())
+    return target.miss_share * fit.draws * -(-fit.steps // window_steps(target.window_s, fit.params.step_s, fit.steps))
 
 
 def pareto_front(costs: np.ndarray, waits: np.ndarray, most: int) -> np.ndarray:
@@ -137,12 +155,12 @@ def pareto_front(costs: np.ndarray, waits: np.ndarray, most: int) -> np.ndarray:
     return front[np.unique(np.linspace(0, len(front) - 1, most).round().astype(int))]
 
 
-def _rollouts(
+def rollouts(
     scenario: Scenario, rules: list[RuleSettings], space: Sequence[RuleSettings], wanted: Wanted, advance: Advance
 ) -> list[Rollout]:
-    at_once, rollouts = max(1, MAX_CLUSTERS // scenario.draws), []
+    at_once, runs = max(1, MAX_CLUSTERS // scenario.draws), []
     for first in range(0, len(rules), at_once):
         batch = rules[first : first + at_once]
         policy = build(batch, scenario.params, scenario.runtime.device, space=space)
-        rollouts.append(rollout(scenario, policy, wanted, len(batch), part_of(advance, len(batch) / len(rules))))
-    return rollouts
+        runs.append(rollout(scenario, policy, wanted, len(batch), part_of(advance, len(batch) / len(rules))))
+    return runs

@@ -46,7 +46,7 @@ def request_sizes(workload: Workload, timeline: Timeline, built_in: BuiltInSizes
         is_built_in = settings.duration_s is None and workload.trace is None
         options = settings.job_gpus or (built_in.gpus if is_built_in else (1,))
         gpus = np.random.default_rng([abs(settings.shape_seed), 2]).choice(options, rows)
-    return Sizes(durations, gpus, fit_rows, tuple(notes))
+    return Sizes(durations * settings.duration_scale, gpus, fit_rows, tuple(notes))
 
 
 def _sample_durations(settings: WorkloadSettings, built_in: BuiltInSizes, count: int, stream: int) -> np.ndarray:

@@ -87,6 +87,7 @@ class Trace:
     requests: Requests | None  # where the file has a row per request
     summary: dict[str, Any]  # what `gpusim trace` prints
     settings: WorkloadSettings  # that it was read with
+    origin_s: float = 0.0  # the first row's own time, if the file has no dates
 
     @property
     def total_arrivals(self) -> float:

@@ -10,6 +10,9 @@ import torch
 
 import gpusim.cli
 from gpusim.config.messages import all_keys
+from gpusim.sim.services.short_waits import ShortWaits
+from gpusim.sim.waits import Delay
+from gpusim.tuning import search
 from tests.released import cases
 
 STORED = Path(__file__).parents[1] / "data" / "release-0.1.0"
@@ -20,6 +23,11 @@ ANSWERS = json.loads((STORED / "answers.json").read_text())
 def stored(cli):
     shutil.copytree(STORED, ".", dirs_exist_ok=True)
     return cli
+
+
+def leave_out_short_waits(monkeypatch):
+    """Release 0.1.0 missed the waits within a step, which was wrong. With them left out, all else must be as it was."""
+    monkeypatch.setattr(ShortWaits, "delay", lambda self, offered, busy, *_: Delay(busy * 0, busy * 0 + 1))
 
 
 def assert_still_holds(new, old, where="summary"):
@@ -53,13 +61,17 @@ def test_classic_episodes_are_the_same_bit_for_bit(case):
 
 
 @pytest.mark.parametrize("name", ANSWERS["summaries"])
-def test_commands_give_the_same_figures(stored, name):
-    assert_still_holds(stored.summary(*cases.COMMANDS[name], *cases.COMMON), ANSWERS["summaries"][name])
+def test_commands_give_the_same_figures(stored, name, monkeypatch):
+    leave_out_short_waits(monkeypatch)
+    monkeypatch.setattr(search, "STAFFING_DEVIATIONS", 0)  # which widens the search for the sake of those waits
+    summary = stored.summary(*cases.COMMANDS[name], *cases.COMMON, "tune.margin=0", "eval.replay=false")
+    assert_still_holds(summary, ANSWERS["summaries"][name])
 
 
 @pytest.mark.parametrize("name", ANSWERS["runs"])
-def test_a_stored_run_acts_the_same_and_resumes(stored, name):
+def test_a_stored_run_acts_the_same_and_resumes(stored, name, monkeypatch):
     assert cases.fleet_sizes(name) == ANSWERS["runs"][name]["fleet_sizes"]
+    leave_out_short_waits(monkeypatch)
     before = json.loads(Path(name, "summary.json").read_text())
     after = stored.summary("train", f"resume={name}", f"train.total_steps={2 * before['steps']}")
     assert before.keys() <= after.keys()
@@ -80,7 +92,8 @@ def test_a_stored_run_exports_the_same_function(stored, name):
 
 
 @pytest.mark.parametrize("name", ANSWERS["rewards_after_env_state"])
-def test_a_stored_env_state_continues(stored, name):
+def test_a_stored_env_state_continues(stored, name, monkeypatch):
+    leave_out_short_waits(monkeypatch)
     env = cases.make_env(name)
     env.load_state_dict(torch.load(f"{name}/env.pt"))
     rewards = [env.step(-torch.ones(4))[1].tolist() for _ in range(30)]

@@ -28,7 +28,7 @@ class Pairs(Service):
     def init(self, load, gpus, start):
         return PairsState(zero_counts(gpus), zero_counts(gpus))
 
-    def serve(self, state, fleet, was_ready, arrivals):
+    def serve(self, params, state, fleet, was_ready, arrivals):
         waiting = state.backlog + arrivals.jobs
         done = 2 * torch.minimum(waiting // 2, fleet.ready)
         backlog = waiting - done

@@ -17,7 +17,7 @@ DIGESTS = {
     ("hard", 1): "b66c85006613",
     ("surge", 1): "a279d88429c2",
     ("tide", 1): "91b97525c1e6",
-    ("inference", 1): "18d3ffb75492",
+    ("inference", 2): "bd8e9fa99167",
     ("batch", 1): "78ebf3e9b402",
 }
 

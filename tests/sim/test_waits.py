@@ -40,8 +40,8 @@ def test_whole_jobs_match_a_real_queue(steps, block, limit, window):
     waits, counts = tallied(*zip(*steps, strict=True), block, JobWaits, limit, window)
     assert waits.mean().item() == pytest.approx(np.mean(expected))
     assert waits.quantile(0.951).item() == pytest.approx(np.quantile(expected, 0.951, method="inverted_cdf"))
-    assert counts.arrivals[:, 0].tolist() == np.bincount(arrivals // window).tolist()
-    assert counts.late[:, 0].tolist() == np.bincount(arrivals // window, expected > limit).tolist()
+    assert counts.own.arrivals[:, 0].tolist() == np.bincount(arrivals // window).tolist()
+    assert counts.own.late[:, 0].tolist() == np.bincount(arrivals // window, expected > limit).tolist()
 
 
 @given(histories, st.integers(1, 9), limits)
@@ -55,7 +55,7 @@ def test_a_fluid_cohort_waits_until_its_backlog_is_cleared(steps, block, limit):
         expected += [wait] * jobs
     waits, counts = tallied(*zip(*steps, strict=True), block, FluidWaits, limit)
     assert waits.mean().item() == pytest.approx(np.mean(expected))
-    assert counts.late.item() == sum(wait > limit for wait in expected)
+    assert counts.own.late.item() == sum(wait > limit for wait in expected)
 
 
 @pytest.mark.parametrize("kind", [FluidWaits, JobWaits])
@@ -63,4 +63,4 @@ def test_waits_far_longer_than_the_carry(kind):
     # Three arrive a step for 3,000 steps and one leaves, so waits are uniform from 0 to 6,000.
     waits, counts = tallied([3] * 3000 + [0] * 6000, [1] * 9000, 100, kind, limit=5700)
     assert [waits.mean().item(), waits.quantile(0.95).item()] == pytest.approx([3000, 5700], rel=0.02)
-    assert counts.late.item() == pytest.approx(450, abs=3)
+    assert counts.own.late.item() == pytest.approx(450, abs=3)

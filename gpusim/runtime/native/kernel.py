@@ -1,6 +1,7 @@
 """A traced and built function, called on trees of whole tensors."""
 
 import array
+import ctypes
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -63,10 +64,18 @@ class Kernel:
             shapes.append(((steps, *shape) if position < self._stepped_outputs else shape, dtype))
         return shapes
 
+    @property
+    def address(self) -> int:
+        """Of `int kernel(pointers, clusters, steps, threads)`."""
+        return int(ctypes.cast(self._run, ctypes.c_void_p).value or 0)  # type: ignore[arg-type]
+
+    def pointers(self, tensors: list[Tensor], outputs: list[Tensor]) -> "array.array[int]":
+        return array.array("Q", [*map(Tensor.data_ptr, tensors), *self._tables, *map(Tensor.data_ptr, outputs)])
+
     def __call__(self, tensors: list[Tensor], outputs: list[Tensor], clusters: int, steps: int) -> Any:
         """Fill `outputs`, and return them as the function's result."""
         tensors = [each.contiguous() for each in tensors]
-        pointers = array.array("Q", [*map(Tensor.data_ptr, tensors), *self._tables, *map(Tensor.data_ptr, outputs)])
+        pointers = self.pointers(tensors, outputs)
         work = clusters * steps * self._step_work
         threads = min(torch.get_num_threads(), clusters // self._lanes, 1 + work // THREAD_WORK)
         if self._run(pointers.buffer_info()[0], clusters, steps, threads):

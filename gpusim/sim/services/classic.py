@@ -36,6 +36,8 @@ SCORING = Scoring(
 def check(env: EnvSettings) -> None:
     if env.queue_limit is not None:
         raise GpusimError("env.queue_limit applies to env=inference only; remove it")
+    if env.metric_delay_s:
+        raise GpusimError("env.metric_delay_s applies to fleets only; remove it, or choose env=inference")
 
 
 def build(env: EnvSettings, workload: Workload, device: torch.device) -> Parts:
@@ -70,7 +72,7 @@ class Classic(Service):
         return ClassicState(zero_counts(gpus), zero_counts(gpus))
 
     def serve(
-        self, state: ClassicState, fleet: Fleet, was_ready: Tensor, arrivals: Arrivals
+        self, params: Params, state: ClassicState, fleet: Fleet, was_ready: Tensor, arrivals: Arrivals
     ) -> tuple[ClassicState, Served]:
         capacity = fleet.ready if self.slots == 1 else fleet.ready * self.slots
         backlog = state.backlog + arrivals.jobs

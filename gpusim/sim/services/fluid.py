@@ -14,14 +14,17 @@ from gpusim.progress import Advance
 from gpusim.runtime import Runtime
 from gpusim.runtime.scan import Scan
 from gpusim.settings.env import EnvSettings
+from gpusim.sim.engines import Engine
 from gpusim.sim.params import Params, Value, clamp, full_like
 from gpusim.sim.scoring import SpanScoring
 from gpusim.sim.service import Observation, Served, Service
 from gpusim.sim.services.fleet import FleetView, fleet_parts
+from gpusim.sim.services.short_waits import ShortWaits, dispersion_within_steps
 from gpusim.sim.spec import Parts
 from gpusim.sim.supply import Fleet
-from gpusim.sim.waits import FluidWaits
+from gpusim.sim.waits import Delay, FluidWaits
 from gpusim.workloads.demand import Arrivals, EpisodeStart, build_demand
+from gpusim.workloads.requests import RequestSource
 from gpusim.workloads.sizes import BuiltInSizes, request_sizes
 from gpusim.workloads.timeline import MAX_STEPS, RequestLog, build_timeline
 from gpusim.workloads.workload import Workload
@@ -34,17 +37,18 @@ COARSE_STEP_RATIO = 1.15
 def build(env: EnvSettings, workload: Workload, device: torch.device) -> Parts:
     timeline = build_timeline(workload, env)
     sizes = request_sizes(workload, timeline, BUILT_IN)
-    durations, notes, offered = sizes.durations_s / env.step_s, list(sizes.notes), None
+    durations, notes, offered, dispersion = sizes.durations_s / env.step_s, list(sizes.notes), None, 1.0
     if durations[: sizes.fit_rows].max() <= 0:
         raise GpusimError("every request in the fit part lasts 0 s; check workload.duration_column, or set duration_s")
     shape = RequestShape.of(durations[: sizes.fit_rows], env.slots_per_gpu)
     if timeline.log is not None:
-        offered = _work_by_step(timeline.log, durations)
+        offered, dispersion = _work_by_step(timeline.log, durations), dispersion_within_steps(timeline.log)
         notes += _coarse_step_notes(timeline.log, durations.mean(), env.step_s)
 
-    service = Fluid(env.slots_per_gpu, shape, env.queue_limit, env.drop_wait_s / env.step_s)
+    short_waits = ShortWaits.of(durations[: sizes.fit_rows], dispersion)
+    service = Fluid(env.slots_per_gpu, shape, short_waits, env.queue_limit, env.drop_wait_s / env.step_s)
     scoring = SpanScoring(
-        description="Requests share slots and queue in order, as a fluid. Waits shorter than a step are estimates.",
+        description="Requests share slots and queue in order, as a fluid with an estimate of the waits in a step.",
         waits=FluidWaits,
         validation_episodes=64,
         drop_wait=0.0 if env.queue_limit is None else service.drop_wait,
@@ -52,6 +56,9 @@ def build(env: EnvSettings, workload: Workload, device: torch.device) -> Parts:
         parallel_windows=True,
         offered_work=service.offered_work,
         bounds=service.bounds,
+        requests=RequestSource(durations, np.ones(len(durations), np.int64), timeline.log),
+        engine=service.engine,
+        routes=True,
     )
     demand = build_demand(timeline, device, draw_work=shape.draw_work if shape.variation else None, offered=offered)
     return fleet_parts(env, FleetView(service, env.cold_start_steps), scoring, demand, timeline, notes)
@@ -104,14 +111,17 @@ class FluidState(NamedTuple):
     busy_slots: Tensor  # float64 [*B] the mean over the last step
     in_flight: Tensor  # float64 [*B] slot-steps that arrived requests need in later steps
     draining: Tensor  # float64 [*B] released GPUs that still run requests
+    short_queue: Tensor  # float64 [*B] requests that wait besides the backlog, on average
 
 
 class Fluid(Service):
-    differentiable = True
+    differentiable = scales_capacity = True
 
-    def __init__(self, slots: int, shape: RequestShape, queue_limit: int | None, drop_wait: float) -> None:
+    def __init__(
+        self, slots: int, shape: RequestShape, short_waits: ShortWaits, queue_limit: int | None, drop_wait: float
+    ) -> None:
         self.slots, self.job_work, self.waiting_work = slots, shape.mean, shape.mean / slots
-        self.shape, self.queue_limit, self.drop_wait = shape, queue_limit, drop_wait
+        self.shape, self.short_waits, self.queue_limit, self.drop_wait = shape, short_waits, queue_limit, drop_wait
 
     def opening(self, params: Params, start: EpisodeStart) -> tuple[Value, Value]:
         """A fleet opens in the middle of its traffic, and its first measurements say so."""
@@ -121,29 +131,41 @@ class Fluid(Service):
 
     def init(self, load: Value, gpus: Tensor, start: EpisodeStart) -> FluidState:
         busy, zeros = gpus.double().clamp_max(load) * self.slots, full_like(gpus, 0.0)
-        return FluidState(zeros, busy, zeros.clone(), zeros.clone())
+        return FluidState(zeros, busy, zeros.clone(), zeros.clone(), zeros.clone())
 
     def serve(
-        self, state: FluidState, fleet: Fleet, was_ready: Tensor, arrivals: Arrivals
+        self, params: Params, state: FluidState, fleet: Fleet, was_ready: Tensor, arrivals: Arrivals
     ) -> tuple[FluidState, Served]:
         """The backlog grows by the work offered, and shrinks by the slots of ready and draining GPUs."""
-        shape = self.shape
+        shape, mean, slots = self.shape, self.shape.mean * params.slowdown, self.slots * params.capacity
         in_flight, offered = shape.spread(state.in_flight, arrivals)
+        offered = offered * params.slowdown
         mean_draining, draining = self._drain(state, fleet.ready, was_ready)
-        capacity = fleet.ready * self.slots + mean_draining * (self.slots * shape.residual / shape.drain)
+        capacity = fleet.ready.double() * slots + mean_draining * (slots * shape.residual / shape.drain)
         backlog = state.backlog + offered
         busy = torch.minimum(backlog, capacity)
-        backlog, dropped = backlog - busy, None
+        backlog, dropped, jobs = backlog - busy, None, busy / mean
+        delay = self.short_waits.delay(offered, busy, capacity, params.slowdown)
+        short_queue = jobs * delay.chance * delay.mean  # by Little's law
         if self.queue_limit is not None:
-            admitted = clamp(backlog, high=self.queue_limit * shape.mean)
-            backlog, dropped = admitted, (backlog - admitted) / shape.mean
-        waiting = backlog / shape.mean if dropped is None else backlog / shape.mean + dropped * self.drop_wait
-        served = Served(busy / shape.mean, waiting, busy, backlog, capacity, mean_draining, dropped)
-        return FluidState(backlog, busy, in_flight, draining), served
+            dropped = clamp(backlog / mean - self.queue_limit, low=0)
+            backlog = clamp(backlog - dropped * mean, low=0)
+            fits = clamp((self.queue_limit - backlog / mean) / (short_queue + NEGLIGIBLE), 0, 1)
+            delay, short_queue = Delay(delay.chance * fits, delay.mean), short_queue * fits
+        waiting = backlog / mean + short_queue
+        waiting = waiting if dropped is None else waiting + dropped * self.drop_wait
+        served = Served(jobs, waiting, busy, backlog, capacity, mean_draining, dropped, delay)
+        return FluidState(backlog, busy, in_flight, draining, short_queue), served
 
     def measure(self, params: Params, state: FluidState, fleet: Fleet) -> dict[str, Tensor]:
-        queue = state.backlog / self.shape.mean
-        return {"queue_size": queue, "waiting_slots": queue, "busy_slots": state.busy_slots, "ready_gpus": fleet.ready}
+        queue = state.backlog / (self.shape.mean * params.slowdown)
+        waiting = queue + state.short_queue
+        return {
+            "queue_size": queue,
+            "waiting_slots": waiting,
+            "busy_slots": state.busy_slots,
+            "ready_gpus": fleet.ready,
+        }
 
     def load(self, obs: Observation) -> Tensor:
         return obs["incoming_jobs"] * (self.job_work / self.slots)
@@ -165,6 +187,11 @@ class Fluid(Service):
             params, offered, self.shape.residual, None if self.queue_limit is None else self.drop_wait, advance
         )
         return np.array([each.job_revenue for each in params]) * offered.sum(1) / self.job_work - costs
+
+    def engine(self, params: Params, routing: str, steps: int, rng: np.random.Generator) -> Engine:
+        from gpusim.sim.engines.requests import RequestEngine  # numba is slow to import
+
+        return RequestEngine(self.queue_limit, params, routing, steps, rng)
 
     def _drain(self, state: FluidState, ready: Tensor, was_ready: Tensor) -> tuple[Tensor, Tensor]:
         """-> the mean number of GPUs that drain during this step, and the number at its end."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from gpusim.errors import GpusimError
 from gpusim.runtime import Runtime
 from gpusim.settings.env import EnvSettings
+from gpusim.sim.engines import Engine
 from gpusim.sim.params import Params, Value, full_like
 from gpusim.sim.scoring import SpanScoring, draw_by_draw, smallest_fleet
 from gpusim.sim.service import Observation, Served, Service, zero_counts
@@ -18,6 +19,7 @@ from gpusim.sim.spec import Parts
 from gpusim.sim.supply import Fleet
 from gpusim.sim.waits import JobWaits
 from gpusim.workloads.demand import Arrivals, EpisodeStart, build_demand
+from gpusim.workloads.requests import RequestSource
 from gpusim.workloads.sizes import BuiltInSizes, request_sizes
 from gpusim.workloads.timeline import build_timeline
 from gpusim.workloads.workload import Workload
@@ -39,6 +41,7 @@ def build(env: EnvSettings, workload: Workload, device: torch.device) -> Parts:
     timeline = build_timeline(workload, env)
     durations_s, gpus, fit_jobs, assumed = request_sizes(workload, timeline, BUILT_IN)
     durations, notes = durations_s / env.step_s, list(assumed)
+    requests = RequestSource(durations, gpus.astype(np.int64), timeline.log)
     if (log := timeline.log) is not None:
         if float(gpus @ log.copies) > MAX_UNITS:
             raise GpusimError(
@@ -64,6 +67,8 @@ def build(env: EnvSettings, workload: Workload, device: torch.device) -> Parts:
         parallel_windows=False,
         offered_work=service.offered_work,
         bounds=draw_by_draw(service.bound),
+        requests=requests,
+        engine=service.engine,
     )
     demand = build_demand(timeline, device, pool=len(gpus))
     return fleet_parts(env, JobsView(service, env.cold_start_steps), scoring, demand, timeline, notes)
@@ -121,7 +126,9 @@ class Jobs(Service):
     def held_gpus(self, state: JobsState) -> Tensor:
         return (state.steps_left > 0).sum(0, dtype=torch.int32)
 
-    def serve(self, state: JobsState, fleet: Fleet, was_ready: Tensor, arrivals: Arrivals) -> tuple[JobsState, Served]:
+    def serve(
+        self, params: Params, state: JobsState, fleet: Fleet, was_ready: Tensor, arrivals: Arrivals
+    ) -> tuple[JobsState, Served]:
         """Start waiting jobs in order, up to the last one whose GPUs are all free."""
         jobs, head, steps_left = self.jobs, state.next_job, state.steps_left
         idle = steps_left == 0  # [max_gpus, *B]
@@ -158,6 +165,11 @@ class Jobs(Service):
         """Relaxed to perfect packing and no cold start: every GPU-step of work is paid for, done or not."""
         gpu_steps = max(offered.sum(), smallest_fleet(params) * len(offered))
         return float(params.job_revenue * arrivals.sum() - params.gpu_price * gpu_steps)
+
+    def engine(self, params: Params, routing: str, steps: int, rng: np.random.Generator) -> Engine:
+        from gpusim.sim.engines.jobs import JobEngine  # numba is slow to import
+
+        return JobEngine()
 
     def _gpus_in_use(self, counts: Tensor, first_job: Tensor) -> Tensor:
         """counts [steps] -> [steps], if every job started as it arrived."""

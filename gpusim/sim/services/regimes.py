@@ -60,9 +60,9 @@ class Regimes(classic.Classic):
         return RegimesState(super().init(load, gpus, start), None if self.rates is None else zero_counts(gpus))
 
     def serve(  # type: ignore[override]
-        self, state: RegimesState, fleet: Fleet, was_ready: Tensor, arrivals: Arrivals
+        self, params: Params, state: RegimesState, fleet: Fleet, was_ready: Tensor, arrivals: Arrivals
     ) -> tuple[RegimesState, Served]:
-        queue, served = super().serve(state.queue, fleet, was_ready, arrivals)
+        queue, served = super().serve(params, state.queue, fleet, was_ready, arrivals)
         regime = None if arrivals.next_regime is None else arrivals.next_regime.expand_as(queue.backlog)
         return RegimesState(queue, regime), served
 

@@ -32,4 +32,4 @@ def read_trace(settings: WorkloadSettings) -> Trace:
         raise GpusimError(f"{path}: cannot be parsed ({str(error).splitlines()[0][:160]}); export it again") from None
     bins = as_bins(rows)
     summary = {"path": str(path), **describe(rows, bins, findings)}
-    return Trace(bins, rows if isinstance(rows, Requests) else None, summary, settings)
+    return Trace(bins, rows if isinstance(rows, Requests) else None, summary, settings, findings.origin_s)

@@ -63,7 +63,7 @@ def time_rank(name: str) -> int | None:
 
 
 def choose_columns(table: Table, settings: WorkloadSettings, findings: Findings) -> Columns:
-    time, clock = _time_columns(table, settings)
+    time, clock = time_columns(table, settings)
     rest = [name for name in table.names if name not in (time, clock)]
     numeric = [name for name in rest if is_numeric(table.sample[name])]
     sizes: dict[str, str] = {}
@@ -87,7 +87,7 @@ def choose_columns(table: Table, settings: WorkloadSettings, findings: Findings)
     return Columns(time, clock, sizes=sizes, unexplained=unexplained)
 
 
-def _time_columns(table: Table, settings: WorkloadSettings) -> tuple[str, str | None]:
+def time_columns(table: Table, settings: WorkloadSettings) -> tuple[str, str | None]:
     def holds(name: str, test: Callable[[str], bool]) -> bool:
         cells = table.sample[name].drop_nulls().head(20)
         return len(cells) > 0 and not cells.dtype.is_nested() and sum(map(test, map(str, cells))) > len(cells) / 2

@@ -12,6 +12,7 @@ ROW = "__row"  # the column of row numbers, as a spreadsheet would show them
 class Findings:
     detected: dict[str, Any] = field(default_factory=dict)
     rows_read: int = 0
+    origin_s: float = 0.0  # the first time, where times are relative
     dropped: list[dict[str, Any]] = field(default_factory=list)
     patched: list[dict[str, Any]] = field(default_factory=list)
     gaps: list[tuple[float, float]] = field(default_factory=list)  # (start, length) in seconds

@@ -76,6 +76,7 @@ def _from_numbers(
         )
     findings.detected["time_unit"] = unit
     if unit not in epochs:
+        findings.origin_s = float(known.min() or 0) * SECONDS[unit]  # type: ignore[arg-type]
         return (values - known.min()) * SECONDS[unit], None
     if (
         frame[name].dtype == pl.String

@@ -1,0 +1,1 @@
+"""Holding the simulation against a real fleet's history."""

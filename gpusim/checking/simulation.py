@@ -1,0 +1,91 @@
+"""The user's policy on their traffic, in many fleets that differ from the settings in ways that it cannot see."""
+
+import dataclasses
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpusim.evaluation.problem import Problem
+from gpusim.evaluation.scenario import Span
+from gpusim.evaluation.scored_step import see
+from gpusim.policy.rule import Rule, RulePolicy
+from gpusim.runtime import derive_seed
+from gpusim.runtime.scan import Scan
+from gpusim.sim.params import Params
+from gpusim.sim.state import State, initial_state, with_averages
+from gpusim.sim.step import step, whole_gpus
+from gpusim.workloads.demand import Arrivals
+
+PIECE_STEPS, FEWEST_DRAWS = 256, 8
+
+
+class Fleets(NamedTuple):
+    """Each [candidates]. The names are those of `Params`."""
+
+    slowdown: np.ndarray
+    capacity: np.ndarray
+    cold_start: np.ndarray  # steps
+
+
+class Course(NamedTuple):
+    """Each [steps, candidates], and a mean over the draws."""
+
+    requested: Any
+    ready: Any
+    queue: Any  # the square root of the waiting jobs, so that the longest queue does not outweigh all others
+    wait: Any  # log(1 + seconds)
+
+
+class Simulation:
+    """Of `steps` of the timeline, from `gpus` ready GPUs. No cold start can be longer than the problem's own."""
+
+    def __init__(self, problem: Problem, policy: RulePolicy, steps: range, gpus: int) -> None:
+        spec, runtime, self.policy = problem.spec, problem.runtime, policy
+        spec = dataclasses.replace(spec, params=spec.params._replace(supply=spec.params.supply.opening_with(gpus)))
+        draws = max(FEWEST_DRAWS, problem.settings.eval.draws) if spec.demand.is_random else 1
+        origins, seed = (
+            torch.full((draws,), steps.start, device=runtime.device),
+            derive_seed(problem.settings.eval_seed, "check"),
+        )
+        self.span = Span(spec, runtime, (), seed, draws, len(steps), origins, range(steps.stop))
+        self._scan = Scan(runtime, partial(_step, policy.rule, spec.params, spec.scoring.drop_wait), is_pure=True)
+
+    @torch.inference_mode()
+    def run(self, fleets: Fleets, rows: np.ndarray) -> Course:
+        """Only these `rows` of the steps are kept, in rising order."""
+        span, (rule, settings) = self.span, (self.policy.rule, self.policy.settings)
+        device, batch = span.runtime.device, (len(fleets.slowdown), span.draws)
+        values = {
+            name: torch.as_tensor(each, device=device).double()[:, None] for name, each in fleets._asdict().items()
+        }
+        params = span.params.with_values(values)
+        state = with_averages(initial_state(params, batch, device, span.start), None)
+        carry, pieces = (state, rule.init(settings, see(rule, params, state))), []
+        self._scan.expect(span.steps, eager_s=2e-3)
+        for first in range(0, span.steps, PIECE_STEPS):
+            arrivals = span.arrivals.at(slice(first, first + PIECE_STEPS))
+            carry, course = self._scan(carry, (settings, params.per_cluster()), arrivals, batch)
+            kept = rows[(first <= rows) & (rows < first + PIECE_STEPS)] - first
+            requested, ready, queue, wait = (each[torch.as_tensor(kept, device=device)].float() for each in course)
+            series = torch.stack([requested, ready, queue.sqrt(), (wait * params.step_s).log1p()])
+            pieces.append(series.mean(-1).cpu().numpy())
+        return Course(*np.concatenate(pieces, 1))
+
+
+def _step(
+    rule: Rule,
+    params: Params,
+    drop_wait: float,
+    carry: tuple[State, Any],
+    constants: tuple[Any, dict[str, Tensor]],
+    arrivals: Arrivals,
+) -> tuple[tuple[State, Any], Course]:
+    (state, memory), params = carry, params.with_values(constants[1])
+    actions, memory = rule.act(constants[0], memory, see(rule, params, state))
+    state, (_, served, _) = step(params, state, whole_gpus(actions, params), arrivals)
+    fleet = params.supply.measure(state.supply)
+    queue = served.waiting if served.dropped is None else (served.waiting - served.dropped * drop_wait).clamp_min(0)
+    return (state, memory), Course(fleet.requested, fleet.ready, queue, queue / served.jobs.double().clamp_min(1))

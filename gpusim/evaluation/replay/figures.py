@@ -1,0 +1,141 @@
+"""From replayed stretches to the figures that the scan reports too."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpusim.evaluation.objective import Counts, excess_late, lead_quantile, window_steps
+from gpusim.evaluation.replay.plan import Plan
+from gpusim.evaluation.replay.run import Stretch, Waited
+from gpusim.evaluation.scenario import MONTH_S, Span
+from gpusim.evaluation.scores import Score
+from gpusim.sim.engines import DROPPED
+from gpusim.sim.params import HOUR_S, money_left
+from gpusim.sim.scoring import UNSERVED_PRICE_FACTOR
+
+TIMELINE = ("requested", "ready", "queue")
+
+
+def score_of(span: Span, plan: Plan, stretches: list[Stretch], scan: Score | None) -> Score:
+    """With a sample, totals are scaled by how the `scan` of the same policy compares over the sample and the span."""
+    params, weights, arrivals = span.params_of_draw(0), plan.weights, span.first_draw_counts[span.warm_up :]
+    series = {name: np.full(span.warm_up + span.steps, np.nan) for name in stretches[0].by_step}
+    for steps, stretch in zip(plan.stretches, stretches, strict=True):
+        for name, values in stretch.by_step.items():
+            series[name][steps.start : steps.stop] = values
+    series["changes"] = np.nan_to_num(np.diff(series["requested"], prepend=np.nan)) != 0
+    series = {name: values[span.warm_up :] for name, values in series.items()}
+    sizes = np.ones(span.steps) if scan is None else scan.timeline["requested"] + 1e-9
+
+    def total(name: str, follows: np.ndarray) -> float:
+        return float(np.nan_to_num(series[name]) @ weights * follows.sum() / (follows @ weights))
+
+    waits = _Waits(span, weights, Waited(*map(np.concatenate, zip(*(each.waited for each in stretches), strict=True))))
+    billed, cost, is_whole = total("billed", sizes), total("cost", sizes), bool((weights == 1).all())
+    unfinished = float(np.nan_to_num(series["queue"][-1]))
+    unserved_cost = (
+        sum(each.owed for each in stretches) / params.service.slots * UNSERVED_PRICE_FACTOR * params.gpu_price
+    )
+    revenue = (arrivals.sum() - waits.dropped - unfinished) * params.job_revenue
+    is_broke = bool(money_left(params, series["budget"][-1]) <= 0)
+    hourly, figures = waits.by_hour(), dict[str, Any]()
+    figures |= {
+        "return_mean": float(revenue - cost - unserved_cost - waits.total * params.wait_penalty),
+        "gpu_hours": billed * params.step_s / HOUR_S,
+        "cost": cost,
+        "cost_per_30_days": cost * MONTH_S / (span.steps * params.step_s),
+        "unserved_cost": float(unserved_cost),
+        "utilisation": total("busy", arrivals + 1e-9) / max(billed * params.service.slots, 1e-300),
+        "wait_mean_s": waits.total / max(1, arrivals.sum()) * params.step_s,
+        **{f"wait_p{rank}_s": waits.quantile(rank / 100) * params.step_s for rank in (50, 95, 99)},
+        "worst_hour_wait_s": float(np.nanmax(hourly["wait_s"])),
+        "late_share": None,
+        "arrivals": float(arrivals.sum()),
+        "dropped": waits.dropped,
+        "unfinished": unfinished,
+        "out_of_budget_share": float(is_broke),
+        "scaling_actions": total("changes", np.ones(span.steps)),
+        "meets_objective": None,
+        "replayed_share": 1.0 if is_whole else float(arrivals[weights > 0].sum() / arrivals.sum()),
+    }
+    if span.objective:
+        figures |= waits.against_objective()
+        figures["meets_objective"] &= not is_broke
+    timeline = {name: series[name] for name in TIMELINE} | {"time_s": span.times_s(span.steps)}
+    return Score(np.array([figures["return_mean"]]), figures, timeline, hourly)
+
+
+class _Waits:
+    """Of the scored requests, exactly. Each counts with the weight of its step."""
+
+    def __init__(self, span: Span, weights: np.ndarray, waited: Waited) -> None:
+        self.span, self.weights, self.arrivals = span, weights, span.first_draw_counts[span.warm_up :]
+        is_scored = np.append(np.zeros(span.warm_up, bool), weights > 0)[waited.step]
+        self.step, wait = waited.step[is_scored] - span.warm_up, waited.wait[is_scored]  # in order of arrival
+        self.is_dropped, self.weight = wait == DROPPED, weights[self.step]
+        self.wait = np.where(self.is_dropped, np.float32(span.scoring.drop_wait), wait)
+        self.dropped, self.total = float(self.weight @ self.is_dropped), float(self.weight @ self.wait)
+        self.hour = window_steps(HOUR_S, span.params.step_s, span.steps)
+
+    def quantile(self, share: float) -> float:
+        if (self.weight == 1).all():
+            return _quantile(self.wait, int(self.arrivals.sum()), share)
+        above = (1 - share) * self.arrivals.sum() / self.weight.sum()  # the share of those that waited
+        return (
+            0.0 if above >= 1 else float(np.quantile(self.wait, 1 - above, weights=self.weight, method="inverted_cdf"))
+        )
+
+    def by_hour(self) -> dict[str, np.ndarray]:
+        """NaN where an hour was not replayed."""
+        starts, share = np.arange(0, self.span.steps, self.hour), lead_quantile(self.span.objective)
+        hours = zip(
+            np.split(self.wait, np.searchsorted(self.step, starts[1:])),
+            self._sums(self.arrivals, self.hour),
+            strict=True,
+        )
+        columns = {"wait_s": np.array([_quantile(*hour, share) for hour in hours]) * self.span.params.step_s}
+        if self.span.objective:
+            columns["excess_late"] = self._excess(self.hour)
+        return {name: np.where(self.weights[starts] > 0, values, np.nan) for name, values in columns.items()}
+
+    def against_objective(self) -> dict[str, Any]:
+        span, target = self.span, self.span.objective[0]
+        shares = [self._late(each.limit_s).sum() / max(1, self.arrivals.sum()) for each in span.objective]
+        figures: dict[str, Any] = {"late_share": min(1.0, float(shares[0]))}
+        figures["hours_missed"], figures["hours"] = self._missed(self.hour)
+        if target.window_s is None:
+            meets = all(share <= 1 - each.quantile for share, each in zip(shares, span.objective, strict=True))
+            return figures | {"meets_objective": meets}
+        missed, windows = self._missed(window_steps(target.window_s, span.params.step_s, span.steps))
+        meets = missed <= target.miss_share * windows + 1e-9
+        return figures | {"windows_missed": missed, "windows": windows, "meets_objective": meets}
+
+    def _missed(self, length: int) -> tuple[float, float]:
+        """-> the windows that miss, and those with any request. A sampled hour stands for other hours' windows too."""
+        stands_for = np.maximum.reduceat(self.weights, np.arange(0, len(self.weights), length))
+        missed = (self._excess(length) > 0) @ (stands_for if length <= self.hour else np.sign(stands_for))
+        windows = float((self._sums(self.arrivals, length) > 0).sum())
+        return min(windows, float(np.round(missed))), windows
+
+    def _excess(self, length: int) -> np.ndarray:
+        arrivals = self._sums(self.arrivals * self.weights, length)
+        late = (self._sums(self._late(target.limit_s), length) for target in self.span.objective)
+        return excess_late(
+            self.span.objective, [Counts(*map(torch.from_numpy, (arrivals, each))) for each in late]
+        ).numpy()
+
+    def _late(self, limit_s: float) -> np.ndarray:
+        """-> [steps], weighted."""
+        is_late = self.is_dropped | (self.wait > np.float32(limit_s / self.span.params.step_s + 1e-7))
+        return np.bincount(self.step[is_late], minlength=self.span.steps) * self.weights
+
+    @staticmethod
+    def _sums(values: np.ndarray, length: int) -> np.ndarray:
+        return np.add.reduceat(values, np.arange(0, len(values), length))
+
+
+def _quantile(waits: np.ndarray, requests: int, share: float) -> float:
+    """Of `requests`, of which only those in `waits` waited at all."""
+    rank = len(waits) - 1 - int((1 - share) * requests)
+    return float(np.partition(waits, rank)[rank]) if rank >= 0 else 0.0

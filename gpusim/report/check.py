@@ -1,0 +1,87 @@
+"""What `gpusim check` found, in sentences and in a chart."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from gpusim.report.charts import COLOURS, Figure, new_layout, peaks, time_unit
+from gpusim.report.wording import Summary, duration
+
+POOR_FIT = 0.15  # of the replicas, step by step
+NAMES = {
+    "workload.duration_s": ("the duration", " s"),
+    "workload.duration_scale": ("the factor on the durations", ""),
+    "env.slots_per_gpu": ("the number of slots", ""),
+    "env.cold_start_s": ("the cold start", " s"),
+}
+
+
+def check_verdict(summary: Summary) -> list[str]:
+    """It ends with the keys for `tune`."""
+    check = summary["check"]
+    sentences = [f"With the settings as given, over {duration(check['span_s'])}, {_match(check)}."]
+    if check["replicas_are"] == "ready":
+        sentences.append("The history's replicas are taken as the ready ones, without those that are starting.")
+    for key, (low, high) in check["ranges"].items():
+        (name, unit), span = NAMES[key], f"{low:g} to {high:g}{NAMES[key][1]}"
+        sure = f" ({span} would fit too)" * (low < high)
+        if key in check["unidentified"]:
+            used = f", and {check['fitted'][key]:g} fits best" if key in check["fitted"] else ", so it stays as given"
+            sentences.append(f"The history cannot identify {name}: {span} all fit{used}. {_remedy(key, check)}")
+        elif key in check["fitted"]:
+            sentences.append(f"It puts {name} at {check['fitted'][key]:g}{unit}{sure}.")
+        else:
+            sentences.append(f"It agrees with {name} as given{sure}.")
+    if check["fitted"]:
+        sentences.append(f"With the fitted values, {_match(check['after_fit'])}.")
+    if check["after_fit"]["replicas_error"] > POOR_FIT:
+        advice = (
+            "That is a poor fit. Check that the manifest is the one that ran, what its metric measures "
+            "(current_signal=), and that both files are in one time zone."
+        )
+        return [*sentences, advice, "Pass nothing from this fit to tune."]
+    keys = " ".join(f"{key}={value:g}" for key, value in check["fitted"].items())
+    return [*sentences, f"Pass to tune: {keys}" if keys else "There is no key to change for tune."]
+
+
+def _match(errors: dict[str, Any]) -> str:
+    error = errors["gpu_hours_error"]
+    return (
+        f"the simulation has {abs(error):.1%} {'more' if error > 0 else 'fewer'} GPU-hours than the real fleet, "
+        f"and its replicas are off by {errors['replicas_error']:.1%} on average"
+    )
+
+
+def _remedy(key: str, check: dict[str, Any]) -> str:
+    if key.startswith("workload") or len(check["series"]) > 1:
+        return "Measure it directly, or use a history in which a queue builds up."
+    return "Add the queue or the latency to the history."
+
+
+def courses_chart(courses: dict[str, dict[str, np.ndarray]], step_s: float) -> Figure:
+    steps = len(courses["observed"]["replicas"])
+    stride, (unit, unit_s) = math.ceil(steps / 20_000), time_unit(steps * step_s)
+    colours = dict(zip(courses, ("#0f172a", COLOURS[1], COLOURS[0]), strict=True))
+    traces = [
+        {
+            "y": peaks(np.nan_to_num(values), stride),
+            "x0": 0,
+            "dx": stride * step_s / unit_s,
+            "name": name,
+            "legendgroup": name,
+            "showlegend": series == "replicas",
+            "mode": "lines",
+            "opacity": 1 if name == "observed" else 0.75,
+            "line": {"color": colours[name], "width": 2 if name == "observed" else 1, "shape": "hv"},
+            "yaxis": "y" if series == "replicas" else "y2",
+        }
+        for name, course in courses.items()
+        for series, values in course.items()
+    ]
+    layout = new_layout(f"{unit} into the history", "replicas")
+    layout |= {"height": 520, "hovermode": "x unified"}
+    layout["xaxis"]["anchor"] = "y2"
+    layout["yaxis2"] = layout["yaxis"] | {"title": {"text": "waiting"}, "domain": [0, 0.3], "rangemode": "nonnegative"}
+    layout["yaxis"] |= {"domain": [0.36, 1], "rangemode": "tozero"}
+    return {"data": traces, "layout": layout}

@@ -1,0 +1,71 @@
+"""A scan of one cluster, behind a C function, so that other compiled code can drive it a step at a time."""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpusim.runtime import Runtime
+from gpusim.runtime.native.kernel import Kernel
+from gpusim.runtime.scan import Body
+from gpusim.runtime.trees import layout_of, map_tensors, tensors_in
+
+STEP_FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ctypes.c_int)
+EAGER_STEP_S = 1e-3
+
+
+class Bound(NamedTuple):
+    """`function(argument, 1, 1, 1)` reads `inputs`, writes `outputs`, and keeps the carry. 0 is success."""
+
+    function: Any
+    argument: int
+    raise_if_failed: Callable[[], None]
+    memory: object = None  # what the function points to, which must outlive it
+
+
+class Stepper:
+    """The body takes one float64 tensor [inputs, 1] a step, and gives one [outputs, 1]."""
+
+    def __init__(self, runtime: Runtime, body: Body[Any], is_pure: bool) -> None:
+        self.runtime, self.body, self.is_pure = runtime, body, is_pure
+        self._kernels: dict[object, Kernel] = {}
+        self._native = runtime.or_eager(lambda: self._bind_kernel, self._bind_python, False, self._bind_python)
+        self._steps = 0
+
+    def bind(self, carry: Any, constants: Any, inputs: np.ndarray, outputs: np.ndarray, steps: int) -> Bound:
+        """`steps` is about how many are to come, in this run and in those that follow it."""
+        self._steps += steps
+        pays = self.runtime.compile_pays(self._steps * EAGER_STEP_S, native=True)
+        bind = self._native if self.is_pure and self.runtime.has_native_kernels and pays else self._bind_python
+        return bind(carry, constants, torch.from_numpy(inputs)[:, None], torch.from_numpy(outputs)[:, None])
+
+    def _bind_kernel(self, carry: Any, constants: Any, inputs: Tensor, outputs: Tensor) -> Bound:
+        carry, constants = map_tensors(lambda each: torch.atleast_1d(each).contiguous().clone(), (carry, constants))
+        arguments = (carry, constants, inputs[None])
+        if (key := tuple(layout_of(arguments))) not in self._kernels:
+            self._kernels[key] = Kernel(self.body, arguments, lanes=1, is_scan=True)
+        kernel = self._kernels[key]
+        pointers = kernel.pointers(tensors_in(arguments), [outputs, *tensors_in(carry)])  # the carry changes in place
+        return Bound(STEP_FUNCTION(kernel.address), pointers.buffer_info()[0], lambda: None, (pointers, arguments))
+
+    def _bind_python(self, carry: Any, constants: Any, inputs: Tensor, outputs: Tensor) -> Bound:
+        errors: list[BaseException] = []
+        device = tensors_in(carry)[0].device
+
+        def step(*_: int) -> int:
+            nonlocal carry
+            try:
+                carry, result = self.body(carry, constants, inputs.to(device, copy=True))
+                outputs.copy_(result)
+            except BaseException as error:  # no exception can pass through C, Ctrl-C included
+                errors.append(error)
+            return len(errors)
+
+        def raise_if_failed() -> None:
+            if errors:
+                raise errors[0]
+
+        return Bound(STEP_FUNCTION(step), 0, raise_if_failed)

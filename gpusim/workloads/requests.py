@@ -1,0 +1,55 @@
+"""The single requests behind a block of arrivals, for the replay. Times are in steps."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from gpusim.workloads.timeline import RequestLog
+
+
+class RequestBatch(NamedTuple):
+    """In order of arrival. Each is [requests]."""
+
+    times: np.ndarray
+    durations: np.ndarray
+    gpus: np.ndarray  # int64
+
+
+@dataclass(frozen=True, eq=False)
+class RequestSource:
+    """The sizes are those of the log's rows, or with no log a pool that stands for all requests."""
+
+    durations: np.ndarray
+    gpus: np.ndarray
+    log: RequestLog | None
+
+    def behind(self, counts: np.ndarray, origin: int, first: int | None, rng: np.random.Generator) -> RequestBatch:
+        """`counts` [steps] arrive from step `origin` of the timeline on, and times are counted from there.
+
+        `first` is the first one's index in the list of all. With none, sizes are drawn from the pool.
+        """
+        total = int(counts.sum())
+        if self.log is not None:
+            assert first is not None
+            rows = np.searchsorted(self._arrived, np.arange(first, first + total), side="right")
+            return RequestBatch(self.log.times[rows] - origin, self.durations[rows], self.gpus[rows])
+        times = rng.random(total)
+        times *= 1 - 1e-8  # so that no sum rounds up into the next step
+        times += np.repeat(np.arange(len(counts), dtype=float), counts)
+        times.sort()
+        if self._are_alike:
+            return RequestBatch(times, np.full(total, self.durations[0]), np.full(total, self.gpus[0]))
+        pool = len(self.gpus)
+        rows = rng.integers(pool, size=total) if first is None else np.arange(first, first + total) % pool
+        return RequestBatch(times, self.durations[rows], self.gpus[rows])
+
+    @cached_property
+    def _are_alike(self) -> bool:
+        return not (np.ptp(self.durations) or np.ptp(self.gpus))
+
+    @cached_property
+    def _arrived(self) -> np.ndarray:
+        assert self.log is not None
+        return self.log.copies.cumsum()

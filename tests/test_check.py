@@ -1,0 +1,86 @@
+import datetime
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import gpusim
+from gpusim.config import compose
+from gpusim.workloads.readers.history import read_history
+from tests.fleet_cases import replayed_history
+
+HPA = """apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+spec:
+  minReplicas: 1
+  maxReplicas: 60
+  metrics: [{type: Pods, pods: {metric: {name: requests_in_flight}, target: {type: AverageValue, averageValue: 11}}}]
+"""
+
+
+def test_hidden_settings_are_recovered_from_a_replayed_history(cli):
+    rates = np.random.default_rng(0).choice([15, 25, 60], 36)
+    Path("load.csv").write_text("time_s,rps\n" + "".join(f"{900 * row},{rate}\n" for row, rate in enumerate(rates)))
+    Path("hpa.yaml").write_text(HPA)
+    common = ("workload.path=load.csv", "current=hpa.yaml")
+    history = replayed_history("fleet.csv", [*common, "workload.duration_s=3.2", "env.cold_start_s=90"], every=2)
+    result = cli("check", *common, history, "workload.duration_s=2", "out=checked")
+    check = json.loads(Path("checked/summary.json").read_text())["check"]
+    assert check["fitted"] == {
+        "workload.duration_s": pytest.approx(3.2, rel=0.1),
+        "env.cold_start_s": pytest.approx(90, abs=30),
+    }
+    assert check["gpu_hours_error"] < -0.1 and abs(check["after_fit"]["gpu_hours_error"]) < 0.03
+    keys = result.out.splitlines()[-1].removeprefix("Pass to tune: ").split()
+    assert compose(["env=inference", *keys]).workload.duration_s == check["fitted"]["workload.duration_s"]
+    assert "simulated, fitted" in Path("checked/report.html").read_text()
+
+
+def test_a_fixed_fleet_with_no_queue_identifies_nothing(cli):
+    Path("load.csv").write_text("time_s,rps\n0,10\n600,20\n")
+    Path("fixed.yaml").write_text("kind: Deployment\nspec: {replicas: 6}")
+    Path("fleet.csv").write_text("time_s,replicas\n0,8\n600,8\n")
+    files = ["workload.path=load.csv", "workload.duration_s=2", "current=fixed.yaml", "observed=fleet.csv"]
+    summary = gpusim.check(overrides=files).summary
+    assert summary["check"]["gpu_hours_error"] == pytest.approx(6 / 8 - 1)
+    assert (summary["check"]["fitted"], len(summary["check"]["unidentified"])) == ({}, 3)
+    assert "poor fit" in summary["verdict"][-2]
+
+
+def history_of(text, traffic="time_s,rps\n1000,5\n1600,5\n", encoding="utf-8"):
+    Path("load.csv").write_text(traffic)
+    Path("fleet.csv").write_bytes(text.encode(encoding))
+    trace = gpusim.read_trace("load.csv")
+    return read_history("fleet.csv", trace.settings, trace)
+
+
+def test_a_history_is_put_on_the_clock_of_the_traffic(cli):
+    assert history_of("time_s,replicas\n1060,2\n1120,3\n").times_s.tolist() == [60, 120]
+    assert history_of("time_s,replicas\n0,2\n60,3\n").times_s.tolist() == [0, 60]  # as in timeline.csv
+    noon = datetime.datetime(2026, 1, 5, 12, tzinfo=datetime.UTC).timestamp()
+    text = "Zeit;Ready pods;Queue time (ms);waiting\r\n"
+    text += "2026-01-05T13:02:00+01:00;3;1,5;\r\n2026-01-05T13:01:00+01:00;2;250;7\r\n"
+    history = history_of(text, f"time,rps\n{noon},5\n{noon + 600},5\n", "utf-16")
+    assert (history.times_s.tolist(), history.counts_ready) == ([60, 120], True)
+    np.testing.assert_allclose(list(history.series.values()), [[2, 3], [0.25, 0.0015], [7, np.nan]])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("time_s,a,b\n0,1,2\n60,1,2\n", "name that column replicas"),
+        ("time_s,replicas\n0,1\n0,2\n60,1\n", "repeats a time"),
+        ("time_s,replicas\n0,1\n60,-1\n", "row 3"),
+        ("time_s,replicas\n9000,1\n9600,1\n", "export both for the same time"),
+        ("time_s,replicas\n0,0\n600,0\n", "no replica"),
+        (None, "check observed="),
+    ],
+)
+def test_a_history_that_cannot_be_used_is_refused_before_any_work(cli, text, message):
+    Path("load.csv").write_text("time_s,rps\n0,10\n600,20\n")
+    Path("hpa.yaml").write_text(HPA)
+    if text:
+        Path("fleet.csv").write_text(text)
+    assert message in cli.error("check", "workload.path=load.csv", "current=hpa.yaml", "observed=fleet.csv", "out=a")
+    assert not Path("a").exists()
