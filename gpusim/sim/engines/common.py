@@ -8,7 +8,7 @@ from numba import njit
 from gpusim.sim.engines import Link
 
 # No engine allocates, and counting references to the arrays would take a third of its time.
-compiled = njit(cache=True, _nrt=False)
+compiled: Any = njit(cache=True, _nrt=False)  # type: ignore[call-overload]
 ONE, TWO = np.uint64(1), np.uint64(2)  # unsigned indices spare numba the check for negative ones
 
 
