@@ -17,6 +17,7 @@ from gpusim.sim.params import Params
 from gpusim.sim.state import features
 
 VERSION = 1
+LARGEST = 2.0**40  # no real count comes near this
 HISTORY = "history"
 MEMORIES = ("load_averages", HISTORY)  # inputs that are the last call's outputs
 
@@ -35,13 +36,35 @@ class _Deployed(nn.Module):
 
     def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
         policy, params = self.policy, self.params
-        obs, is_first = params.view.from_onnx(dict(zip(input_names(policy, params), inputs, strict=True)))
+        given = dict(zip(input_names(policy, params), inputs, strict=True))
+        usable = {name: _is_usable(name, values) for name, values in given.items()}
+        clean = {name: _where(usable[name], values, torch.zeros_like(values)) for name, values in given.items()}
+        obs, is_first = params.view.from_onnx(clean)
         seen = features(params, obs)
         if HISTORY in obs:
+            is_first = is_first | ~usable[HISTORY]
             obs[HISTORY] = history.remember(obs[HISTORY], policy.codec.anchor.load_and_queue(obs), is_first)
             seen = history.with_view(obs[HISTORY], seen)
-        wanted = policy.codec.wanted_gpus(obs, policy.actions(seen)).round().long()
-        return wanted, *(obs[name] for name in MEMORIES if name in obs)
+        wanted = policy.codec.wanted_gpus(obs, policy.actions(seen))
+
+        # On a bad measurement the fleet holds its size, as far as that is known, and the memory stays as it was.
+        is_good, size = wanted.abs() < LARGEST, torch.where(wanted.abs() < LARGEST, wanted, 0.0)
+        for name in (name for name in given if name not in MEMORIES):
+            is_good = is_good & usable[name]
+        for name in (name for name in ("ready_gpus", "active_gpus") if name in given):
+            size = torch.where(usable[name], clean[name], size)
+        wanted = torch.where(is_good, wanted, size).clamp(policy.codec.min_gpus, policy.codec.max_gpus)
+        return wanted.round().long(), *(_where(is_good, obs[name], clean[name]) for name in MEMORIES if name in obs)
+
+
+def _is_usable(name: str, values: Tensor) -> Tensor:
+    """-> [clusters]. NaN fails every comparison. A budget may be spent, or stand for none."""
+    fits = values.abs() < torch.inf if name == "current_budget" else (values >= 0) & (values < LARGEST)
+    return fits if fits.dim() == 1 else fits.flatten(1).all(1)
+
+
+def _where(mask: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
+    return torch.where(mask.view(-1, *[1] * (chosen.dim() - 1)), chosen, other)
 
 
 def export_onnx(policy: LearnedPolicy, env: ClusterEnv, path: Path) -> None:

@@ -1,3 +1,4 @@
+import itertools
 import json
 import re
 import time
@@ -68,6 +69,15 @@ def test_onnxruntime_gives_the_live_actions_on_1000_visited_states(cli, case):
         memory, sizes = dict(zip(memory, memories, strict=True)), sizes | set(wanted.tolist())
         obs = env.step(policy(obs))[0]
     assert len(sizes) > 5
+    limits = env.model.params.supply.min_gpus, env.model.params.supply.max_gpus
+    for name, bad in itertools.product(names, (np.nan, np.inf, -1e30, 3e38)):
+        wanted, *memories = session.run(None, inputs | {name: np.full_like(inputs[name], bad)})
+        assert limits[0] <= wanted.min() and wanted.max() <= limits[1]
+        assert all(np.isfinite(each).all() for each in memories)
+        if name not in memory and (name != "current_budget" or not np.isfinite(bad)):
+            assert all(np.array_equal(new, inputs[kept]) for kept, new in zip(memory, memories, strict=True))
+            if name != "active_gpus" and "active_gpus" in names:
+                assert wanted.tolist() == inputs["active_gpus"].tolist()
     assert b"gpusim/" not in Path("run/policy.onnx").read_bytes()
     assert "already exists" in cli.error("export", "run=run")
 

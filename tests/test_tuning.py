@@ -35,10 +35,14 @@ def test_tune_writes_manifests_that_give_the_same_result(cli):
     tuned = cli.summary("tune", *QUICK, load, "slo.p95_wait_s=5", "current=now.yaml")
     assert tuned["reference"] == "current"
     assert "your current policy" in tuned["verdict"][0]
-    assert "name: llm\n" in Path("run/hpa.yaml").read_text()
+    assert "name: llm-hpa\n" in Path("run/hpa.yaml").read_text()
     assert all(each["fit"]["wait_p95_s"] <= 5 for each in tuned["tuning"].values())
-    deployable = {name: each["fit"]["cost"] for name, each in tuned["tuning"].items() if name != "predictive"}
-    assert tuned["recommended"]["system"] == min(deployable, key=deployable.get)
+    others = {name: each["fit"]["cost"] for name, each in tuned["tuning"].items() if name not in ("predictive", "hpa")}
+    assert (tuned["recommended"]["system"], tuned["recommended"]["switch"]["system"]) == (
+        "hpa",
+        min(others, key=others.get),
+    )
+    assert any(sentence.startswith("Switching to") for sentence in tuned["verdict"])
     assert list(tuned["recommended"]["stress"]) == [
         "1.5x load",
         "2x cold start",

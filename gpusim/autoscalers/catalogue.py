@@ -28,7 +28,7 @@ _BUILDERS: dict[str, Callable[[BatchedSettings[Any], Params], RulePolicy]] = {
     "ray_serve": ray_serve.build,
     "predictive": predictive.build,
 }
-_CONTROLLERS: dict[str, type[Controller]] = {
+CONTROLLERS: dict[str, type[Controller]] = {
     "hpa": hpa.Hpa,
     "keda": keda.Keda,
     "kpa": kpa.Kpa,
@@ -59,7 +59,11 @@ def build(
     `space` holds the extremes of a search space. Batches from within it share their compiled code.
     """
     shape = shape or ((1,) if len(candidates) == 1 else (len(candidates), 1))
-    return _BUILDERS[name_of(candidates[0])](BatchedSettings(candidates, space, shape, device), params)
+    batch = BatchedSettings(candidates, space, shape, device)
+    policy = _BUILDERS[name_of(candidates[0])](batch, params)
+    if any(usable_share(each, params) < 1 for each in (*candidates, *space)):
+        policy.capacity = batch.tensor(lambda each: usable_share(each, params))
+    return policy
 
 
 def target_at(utilisation: float, signal: str, params: Params) -> float:
@@ -79,6 +83,10 @@ def resolve(rule: R, params: Params) -> R:
     changes: dict[str, Any] = {}
 
     def with_target(metric: Metric) -> Metric:
+        if metric.schedule is not None:
+            return dataclasses.replace(metric, target=metric.target or 1.0)
+        if metric.query is not None and metric.target is None:
+            raise GpusimError(f"{name} has a query and no target; add rules.{name}.metric.target, in the query's units")
         return dataclasses.replace(
             metric, target=metric.target or target_at(DEFAULT_UTILISATION, metric.signal, params)
         )
@@ -108,28 +116,21 @@ def limits(rule: RuleSettings, params: Params) -> tuple[int, int]:
     return low, params.supply.max_gpus if isinstance(rule, rules.KpaSettings) and high == 0 else high
 
 
-def caveats(rule: RuleSettings, params: Params) -> list[str]:
-    """Where the simulation departs from what this rule would really do."""
-    name, notes, slots = name_of(rule), [], params.service.slots
-    least, most = params.supply.min_gpus, params.supply.max_gpus
-    held = f"but env.min_gpus and env.max_gpus hold it to {least} to {most}"
-    if isinstance(rule, rules.StaticSettings) and not least <= (rule.gpus or least) <= most:
-        notes.append(f"static asks for {rule.gpus} GPUs, {held}")
-    if isinstance(rule, rules.KpaSettings) and rule.container_concurrency not in (0, slots):
-        notes.append(
-            f"containerConcurrency is {rule.container_concurrency}, but env.slots_per_gpu is {slots}; match them"
-        )
-    if name in _LIMITS:
-        controller = _CONTROLLERS[name]
-        finest = controller.loop_s * controller.max_sub_steps
-        if isinstance(rule, rules.KedaSettings) and rule.polling_interval < controller.loop_s:
-            finest = rule.polling_interval
-        if params.step_s > finest:
-            notes.append(
-                f"{name} reacts faster than a {params.step_s:g} s step shows; "
-                f"for its full detail use env.step_s={finest:g}"
-            )
-        low, high = limits(rule, params)
-        if low < least or high > most:
-            notes.append(f"{name} allows {low} to {high} replicas, {held}")
-    return notes
+def with_upper_limit(rule: R, most: int) -> R:
+    """Unless it has one of its own."""
+    key = _LIMITS[name_of(rule)][1] if name_of(rule) in _LIMITS else None
+    changes: dict[str, Any] = {key: most} if key and getattr(rule, key) is None else {}
+    return dataclasses.replace(rule, **changes)
+
+
+def slot_limit(rule: RuleSettings) -> int | None:
+    """The requests that it lets a replica run at once, if it limits them."""
+    if isinstance(rule, rules.KpaSettings):
+        return rule.container_concurrency or None
+    return rule.max_ongoing_requests if isinstance(rule, rules.RayServeSettings) else None
+
+
+def usable_share(rule: RuleSettings, params: Params) -> float:
+    """Of a GPU's slots."""
+    slots = params.service.slots
+    return min(1.0, (slot_limit(rule) or slots) / slots) if params.service.scales_capacity else 1.0

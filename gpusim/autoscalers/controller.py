@@ -58,6 +58,8 @@ class Controller(Rule):
 
     def signal(self, obs: Observation, name: str, step_s: Tensor) -> Tensor:
         """Summed over the fleet, in float64. Long jobs count by the GPUs they hold or want."""
+        if name in obs:  # a query's value
+            return obs[name]
         if name == "arrival_rate":
             return obs["incoming_jobs"].double() / step_s
         if name == "concurrency":

@@ -9,6 +9,10 @@ from torch import Tensor
 
 from gpusim.autoscalers.batched import BatchedSettings, Choice, choose
 from gpusim.autoscalers.controller import MOST, Controller
+from gpusim.autoscalers.queries.expressions import Expression
+from gpusim.autoscalers.queries.metrics import expression_of
+from gpusim.autoscalers.queries.rule import query_key, with_queries
+from gpusim.autoscalers.scale_events import Events, no_events, record
 from gpusim.autoscalers.windows import init_window, push, read
 from gpusim.policy.rule import RulePolicy
 from gpusim.runtime.trees import tree_where
@@ -50,12 +54,14 @@ class DirectionBatch(NamedTuple):
     oldest: Tensor  # int64 earlier syncs in the stabilisation window; -1: there is no window
     select: Choice
     policies: tuple[PolicyBatch, ...]
+    kept: Tensor  # int32 earlier syncs whose events a new one cannot replace
 
 
 class HpaBatch(NamedTuple):
     min_replicas: Tensor  # int32
     max_replicas: Tensor  # int32
     algorithm: Choice  # "plain", or the one that any `behavior` selects
+    starting_pods: Choice
     metrics: tuple[MetricBatch, ...]
     up: DirectionBatch
     down: DirectionBatch
@@ -67,18 +73,22 @@ class HpaMemory(NamedTuple):
     highest: Tensor  # recommendation
     lowest: Tensor  # recommendation
     changes: Tensor  # row k: the net change in replicas over the last k syncs
+    events: tuple[Events | None, Events | None]  # up and down; None where forgetting cannot matter
 
 
 @dataclass(frozen=True)
 class Hpa(Controller):
     rows: tuple[int, int, int]  # of the three windows
+    places: tuple[int, int]  # for events up and down; 0: none are kept
 
     loop_s = 15.0
     max_sub_steps = 4
 
     def init(self, settings: HpaBatch, obs: Observation) -> HpaMemory:
         zero = torch.zeros_like(obs["active_gpus"])
-        return HpaMemory(*map(init_window, self.rows, (zero, zero + MOST, zero)))
+        highest, lowest, changes = map(init_window, self.rows, (zero, zero + MOST, zero))
+        up, down = (no_events(places, zero) if places else None for places in self.places)
+        return HpaMemory(highest, lowest, changes, (up, down))
 
     def decide(
         self, settings: HpaBatch, memory: HpaMemory, now: Tensor, requested: Tensor, ready: Tensor, obs: Observation
@@ -93,7 +103,7 @@ class Hpa(Controller):
         current, serving = requested.double(), ready.double()
         band = (1 - settings.down.tolerance, 1 + settings.up.tolerance)
         smallest, *others = (
-            _recommendation(metric, self.value(metric, obs, serving), current, serving, band)
+            _recommendation(metric, self.value(metric, obs, serving), current, serving, band, settings.starting_pods)
             for metric in settings.metrics
         )
         largest = smallest
@@ -109,7 +119,12 @@ class Hpa(Controller):
 
 
 def _recommendation(
-    metric: MetricBatch, value: Tensor, current: Tensor, ready: Tensor, band: tuple[Tensor, Tensor]
+    metric: MetricBatch,
+    value: Tensor,
+    current: Tensor,
+    ready: Tensor,
+    band: tuple[Tensor, Tensor],
+    starting_pods: Choice,
 ) -> Tensor:
     value, target = (value * 1000).round(), metric.target
 
@@ -121,12 +136,19 @@ def _recommendation(
             return torch.where(in_band(value / (target * current)), current, (value / target).ceil())
         if kind == "Value":
             return torch.where(in_band(value / target), current, (value / target * ready).ceil())
-        # Starting pods report nothing. They count as idle on the way up, and as at the target on the way down.
-        ratio = value / ready / target
-        filled = (value + (current - ready) * target * (ratio < 1)) / current / target
+        return choose(starting_pods, by_pods)
+
+    def by_pods(phase: str) -> Tensor:
+        """Starting pods count as idle on the way up. On the way down Running ones count as at the target."""
+        mean = (value / ready.clamp_min(1)).floor()  # in whole thousandths, as every mean here
+        ratio = mean / target
+        filled = ((mean * ready + (current - ready) * target * (ratio < 1)) / current).floor() / target
         wanted = (filled * current).ceil()
         holds = in_band(filled) | ((filled - 1) * (ratio - 1) <= 0) | ((wanted - current) * (filled - 1) < 0)
-        return torch.where(ready > 0, torch.where(holds, current, wanted), -1)
+        wanted = torch.where(holds, current, wanted)
+        if phase == "Pending":
+            wanted = torch.where(ratio > 1, wanted, torch.where(in_band(ratio), current, (ratio * ready).ceil()))
+        return torch.where(ready > 0, wanted, -1)
 
     return choose(metric.type, by_type)
 
@@ -151,7 +173,12 @@ def _sync(
 
     result = torch.where(acts, choose(settings.algorithm, scaled).clamp(least, most), bounded * (current > 0))
     changes = torch.cat([memory.changes[:1], memory.changes[:-1] + (result - current)])
-    return result, HpaMemory(highs, lows, changes)
+    up, down = memory.events
+    if up is not None:
+        up, changes = record(up, (result - current).clamp_min(0), settings.up.kept, changes)
+    if down is not None:
+        down, changes = record(down, (result - current).clamp_max(0), settings.down.kept, changes)
+    return result, HpaMemory(highs, lows, changes, (up, down))
 
 
 def _stabilised(direction: DirectionBatch, window: Tensor, wanted: Tensor) -> Tensor:
@@ -185,51 +212,69 @@ def _rate_limit(direction: DirectionBatch, changes: Tensor, current: Tensor, is_
 
 
 def build(batch: BatchedSettings[HpaSettings], params: Params) -> RulePolicy:
+    return with_queries(*build_controller(batch, params), params, batch.device)
+
+
+def build_controller(batch: BatchedSettings[HpaSettings], params: Params) -> tuple[RulePolicy, tuple[Expression, ...]]:
+    """-> the controller, and the queries that it expects in its observation."""
     tick_s = Hpa.tick_s(params.step_s)
-    (up, lowest_rows, up_rows), (down, highest_rows, down_rows) = (
+    (up, lowest_rows, up_rows, up_places), (down, highest_rows, down_rows, down_places) = (
         _direction(name, batch, tick_s) for name in ("up", "down")
     )
+    metrics = (metric for each in (*batch.space, *batch.candidates) for metric in each.metrics)
+    queries = tuple(dict.fromkeys(expression_of(each) for each in metrics if each.query or each.schedule))
     settings = HpaBatch(
         min_replicas=batch.tensor(lambda each: each.min_replicas, torch.int32),
         max_replicas=batch.tensor(lambda each: each.max_replicas, torch.int32),
         algorithm=batch.choice(lambda each: "plain" if each.behavior is None else "behavior"),
-        metrics=tuple(_metric(metric, params.step_s) for metric in batch.each_of(lambda each: each.metrics)),
+        starting_pods=batch.choice(lambda each: each.starting_pods),
+        metrics=tuple(_metric(metric, queries, params.step_s) for metric in batch.each_of(lambda each: each.metrics)),
         up=up,
         down=down,
     )
     rows = (highest_rows, lowest_rows, max(up_rows, down_rows))
-    return RulePolicy(Hpa(params.step_s, params.service.slots, rows), settings)
+    return RulePolicy(Hpa(params.step_s, params.service.slots, rows, (up_places, down_places)), settings), queries
 
 
-def _metric(batch: BatchedSettings[Metric], step_s: float) -> MetricBatch:
+def _metric(batch: BatchedSettings[Metric], queries: tuple[Expression, ...], step_s: float) -> MetricBatch:
+    def is_plain(each: Metric) -> bool:
+        return not (each.query or each.schedule)
+
     return MetricBatch(
-        signal=batch.choice(lambda each: each.signal),
+        signal=batch.choice(
+            lambda each: each.signal if is_plain(each) else query_key(queries.index(expression_of(each)))
+        ),
         type=batch.choice(lambda each: each.type),
-        aggregate=batch.choice(lambda each: "sum" if each.type == "Pods" else each.aggregate),
+        aggregate=batch.choice(lambda each: each.aggregate if is_plain(each) and each.type != "Pods" else "sum"),
         target=(batch.tensor(lambda each: each.target) * 1000).round(),
         activation_threshold=batch.tensor(lambda each: each.activation_threshold),
         step_s=batch.divisor(step_s),
     )
 
 
-def _direction(name: str, batch: BatchedSettings[HpaSettings], tick_s: float) -> tuple[DirectionBatch, int, int]:
-    """-> the settings, and the rows that they need for stabilisation and for recent changes."""
+def _direction(name: str, batch: BatchedSettings[HpaSettings], tick_s: float) -> tuple[DirectionBatch, int, int, int]:
+    """-> the settings, and the rows that they need for stabilisation, for recent changes and for events."""
 
-    def rules_of(each: HpaSettings) -> ScalingRules:
-        return getattr(each.behavior or DEFAULT_BEHAVIOR, f"scale_{name}")
+    def rules_of(each: HpaSettings, direction: str = name) -> ScalingRules:
+        return getattr(each.behavior or DEFAULT_BEHAVIOR, f"scale_{direction}")
 
     def syncs_within(seconds: float) -> int:
-        """A sync that is exactly this old is left out."""
+        """A real sync comes slightly late, so one that is exactly this old is left out."""
         return math.ceil(seconds / tick_s) - 1
 
     def oldest(each: HpaSettings) -> int:
-        if each.behavior is None and name == "down":  # the plain algorithm still counts such a sync
-            return math.floor(DEFAULT_WINDOW_S[name] / tick_s)
         seconds = rules_of(each).stabilization_window_seconds
         return syncs_within(DEFAULT_WINDOW_S[name] if seconds is None else seconds)
 
     def period(each: ScalingPolicy) -> int:
         return syncs_within(each.period_seconds)
+
+    def forgets_after(each: HpaSettings) -> int | None:
+        """Forgetting matters only if the other direction looks back further."""
+        longest = {
+            way: max(map(period, rules_of(each, way).policies or DEFAULT_POLICIES[way])) for way in ("up", "down")
+        }
+        return longest[name] if longest[name] < max(longest.values()) else None
 
     rules = batch.part(rules_of)
     policies = rules.each_of(lambda each: each.policies or DEFAULT_POLICIES[name])
@@ -246,5 +291,7 @@ def _direction(name: str, batch: BatchedSettings[HpaSettings], tick_s: float) ->
             )
             for policy in policies
         ),
+        kept=batch.tensor(lambda each: MOST if (syncs := forgets_after(each)) is None else syncs, torch.int32),
     )
-    return settings, batch.largest(oldest) + 1, max(policy.largest(period) for policy in policies) + 1
+    places = batch.largest(lambda each: 0 if (syncs := forgets_after(each)) is None else syncs + 1)
+    return settings, batch.largest(oldest) + 1, max(policy.largest(period) for policy in policies) + 1, places

@@ -10,6 +10,7 @@ from torch import Tensor
 from gpusim.autoscalers import hpa
 from gpusim.autoscalers.batched import BatchedSettings
 from gpusim.autoscalers.controller import EPSILON_S, Controller
+from gpusim.autoscalers.queries.rule import with_queries
 from gpusim.policy.rule import RulePolicy
 from gpusim.settings.rules import KedaSettings
 from gpusim.sim.params import Params
@@ -63,7 +64,7 @@ class Keda(Controller):
 
 
 def build(batch: BatchedSettings[KedaSettings], params: Params) -> RulePolicy:
-    inner = hpa.build(batch.part(lambda each: each.hpa), params)
+    inner, queries = hpa.build_controller(batch.part(lambda each: each.hpa), params)
     assert isinstance(inner.rule, hpa.Hpa)
     settings = KedaBatch(
         hpa=inner.settings,
@@ -73,4 +74,5 @@ def build(batch: BatchedSettings[KedaSettings], params: Params) -> RulePolicy:
         cooldown_s=batch.tensor(lambda each: each.cooldown_period),
         initial_cooldown_s=batch.tensor(lambda each: each.initial_cooldown_period),
     )
-    return RulePolicy(Keda(params.step_s, params.service.slots, inner.rule), settings)
+    policy = RulePolicy(Keda(params.step_s, params.service.slots, inner.rule), settings)
+    return with_queries(policy, queries, params, batch.device)

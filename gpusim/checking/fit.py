@@ -13,10 +13,11 @@ from gpusim.policy.rule import RulePolicy
 from gpusim.progress import Advance
 from gpusim.settings.env import MAX_COLD_START_STEPS
 
-BLOCKS = 24  # of time, whose errors are taken as independent
+BLOCKS = 48  # of time, whose errors are taken as independent
 TOO_CLOSE, CLEARLY_WORSE = 0.02, 0.25  # in the loss, whatever the blocks say: about 2% and 28% more squared error
-NOISE_FLOOR = 0.01  # of a squared error, so that a perfect match of one series does not outweigh the others
+NOISE_FLOOR = 0.02  # of a squared error, so that a perfect match of one series does not outweigh the others
 LONGEST_COLD_START_S = 900.0  # or three times the given one
+FREE, GUIDED = 0, 1
 ROUNDS = 6
 AT_ONCE = 2**22  # rows x candidates
 
@@ -64,7 +65,7 @@ def fit(problem: Problem, policy: RulePolicy, observed: Observed, advance: Advan
             search.add(
                 itertools.product([*durations(duration, 4, 41), *durations(duration, 1.06, 13)], [slots], [cold_start])
             )
-            advance(0.5 / ROUNDS)
+            advance(0.25)
             if search.best(slots) == best:
                 return
 
@@ -87,7 +88,7 @@ def fit(problem: Problem, policy: RulePolicy, observed: Observed, advance: Advan
 
 
 class _Search:
-    """Every point that has been simulated, with its squared errors [reading of replicas, series, block]."""
+    """Every point that has been simulated, with its mean squared errors [reading of replicas, series, block]."""
 
     def __init__(self, problem: Problem, policy: RulePolicy, observed: Observed, longest: int) -> None:
         self.problem, self.policy, self.observed, self.longest = problem, policy, observed, longest
@@ -99,7 +100,7 @@ class _Search:
         env = dataclasses.replace(settings.env, cold_start_s=self.longest * settings.env.step_s)
         workload = dataclasses.replace(settings.workload, duration_scale=settings.workload.duration_scale * duration)
         problem = Problem.of(dataclasses.replace(settings, env=env, workload=workload), self.problem.spec.workload)
-        self._simulation = Simulation(problem, self.policy, observed.steps, round(observed.series["replicas"][0]))
+        self._simulation = Simulation(problem, self.policy, observed.steps, observed.rows, observed.series["replicas"])
         self._centre, self.points = duration, dict[Point, np.ndarray]()
         self.add([point])
 
@@ -125,7 +126,7 @@ class _Search:
         return min((point for point in self.points if slots in (None, point.slots)), key=key)
 
     def counts_ready(self) -> bool:
-        requested, ready = (min(_loss(errors[reading]) for errors in self.points.values()) for reading in (0, 1))
+        requested, ready = (min(_loss(errors[reading, :1]) for errors in self.points.values()) for reading in (0, 1))
         return self.observed.counts_ready or ready < requested - 5 * TOO_CLOSE
 
     def plausible(self) -> list[Point]:
@@ -134,7 +135,8 @@ class _Search:
         best = self.points[self.best()][reading]
 
         def is_plausible(errors: np.ndarray) -> bool:
-            by_block = ((errors - best) / (best.mean(1, keepdims=True) + NOISE_FLOOR)).sum(0)
+            by_block = np.log((errors[0] + NOISE_FLOOR) / (best[0] + NOISE_FLOOR))
+            by_block += ((errors - best) / (best.mean(1, keepdims=True) + NOISE_FLOOR))[1:].sum(0)
             is_within_noise = by_block.mean() <= 2 * by_block.std() / np.sqrt(len(by_block))
             worse = _loss(errors) - _loss(best)
             return bool(worse <= TOO_CLOSE or (is_within_noise and worse <= CLEARLY_WORSE))
@@ -152,18 +154,26 @@ class _Search:
             squares = np.nan_to_num((simulated - real[:, None].astype(np.float32)) ** 2)
             return np.add.reduceat(squares, starts, dtype=float).T * (len(starts) / len(rows))
 
-        # A sample at a step's start shows that step's replicas, and the queue that the step before has left.
-        others = [by_block(course.queue[before], np.sqrt(series["queue"]))] if "queue" in series else []
-        if "latency" in series:  # whatever its percentile, what lies above its usual low is waiting
-            waits = (series["latency"] - np.nanquantile(series["latency"], 0.1)).clip(0)
-            others.append(by_block(course.wait[before], np.log1p(waits)))
-        readings = [[by_block(sizes[now], series["replicas"]), *others] for sizes in (course.requested, course.ready)]
-        return np.moveaxis(np.array(readings), 2, 0)
+        def of_reading(replicas: np.ndarray, run: int) -> list[np.ndarray]:
+            """A sample at a step's start shows that step's replicas, and the queue that the step before has left."""
+            errors = [by_block(replicas[now, :, each], series["replicas"]) for each in (FREE, run)]
+            if "queue" in series:
+                errors.append(by_block(course.queue[before, :, run], np.sqrt(series["queue"])))
+            if "latency" in series:  # whatever its percentile, what lies above its usual low is waiting
+                waits = (series["latency"] - np.nanquantile(series["latency"], 0.1)).clip(0)
+                errors.append(by_block(course.wait[before, :, run], np.log1p(waits)))
+            return errors
+
+        # Ready replicas lag by the unknown cold start, and so cannot guide a run.
+        return np.moveaxis(np.array([of_reading(course.requested, GUIDED), of_reading(course.ready, FREE)]), 2, 0)
 
 
 def _loss(errors: np.ndarray) -> float:
-    """errors [series, blocks]. This is the likelihood of normal errors whose variance in each series is unknown."""
-    return float(np.log(errors.mean(1) + NOISE_FLOOR).sum())
+    """errors [series, blocks] -> the log-likelihood of normal errors of unknown variances, negated.
+
+    In the first, the free run, each block has its own, or one pile-up that luck decided would outweigh all the rest.
+    """
+    return float(np.log(errors[0] + NOISE_FLOOR).mean() + np.log(errors[1:].mean(1) + NOISE_FLOOR).sum())
 
 
 def _whole(values: np.ndarray, least: int = 0) -> list[int]:

@@ -1,4 +1,8 @@
-"""The user's policy on their traffic, in many fleets that differ from the settings in ways that it cannot see."""
+"""The user's policy on their traffic, in many fleets that differ from the settings in ways that it cannot see.
+
+Each fleet runs twice. A *free* run shows what the policy would do. In a *guided* run the replicas are held between the
+history's last sample and its next, so that a queue follows from the real fleet's size, and not from luck.
+"""
 
 import dataclasses
 from functools import partial
@@ -19,7 +23,7 @@ from gpusim.sim.state import State, initial_state, with_averages
 from gpusim.sim.step import step, whole_gpus
 from gpusim.workloads.demand import Arrivals
 
-PIECE_STEPS, FEWEST_DRAWS = 256, 8
+PIECE_STEPS, FEWEST_DRAWS = 256, 4
 
 
 class Fleets(NamedTuple):
@@ -31,47 +35,63 @@ class Fleets(NamedTuple):
 
 
 class Course(NamedTuple):
-    """Each [steps, candidates], and a mean over the draws."""
+    """Each [steps, candidates, 2]: the free run and the guided one, each a mean over the draws."""
 
-    requested: Any
+    requested: Any  # by the policy, before any guidance
     ready: Any
     queue: Any  # the square root of the waiting jobs, so that the longest queue does not outweigh all others
     wait: Any  # log(1 + seconds)
 
 
 class Simulation:
-    """Of `steps` of the timeline, from `gpus` ready GPUs. No cold start can be longer than the problem's own."""
+    """No cold start can be longer than the problem's own."""
 
-    def __init__(self, problem: Problem, policy: RulePolicy, steps: range, gpus: int) -> None:
+    def __init__(
+        self, problem: Problem, policy: RulePolicy, steps: range, rows: np.ndarray, replicas: np.ndarray
+    ) -> None:
+        """Of `steps` of the timeline, of which these `rows` had these `replicas`."""
+        gpus = round(replicas[0])
         spec, runtime, self.policy = problem.spec, problem.runtime, policy
         spec = dataclasses.replace(spec, params=spec.params._replace(supply=spec.params.supply.opening_with(gpus)))
-        draws = max(FEWEST_DRAWS, problem.settings.eval.draws) if spec.demand.is_random else 1
+        draws = 2 * (max(FEWEST_DRAWS, problem.settings.eval.draws) if spec.demand.is_random else 1)
         origins, seed = (
             torch.full((draws,), steps.start, device=runtime.device),
             derive_seed(problem.settings.eval_seed, "check"),
         )
         self.span = Span(spec, runtime, (), seed, draws, len(steps), origins, range(steps.stop))
+        around = (
+            np.searchsorted(rows, np.arange(len(steps)), side) - back for side, back in (("right", 1), ("left", 0))
+        )
+        samples = torch.as_tensor(
+            np.stack([replicas[each.clip(0, len(rows) - 1)] for each in around]), device=runtime.device
+        )
+        is_guided = torch.arange(draws, device=runtime.device) >= draws // 2
+        self._limits = (  # int32 [steps, draws]
+            torch.where(is_guided, samples.amin(0).floor()[:, None], 0).int(),
+            torch.where(is_guided, samples.amax(0).ceil()[:, None], spec.params.supply.max_gpus).int(),
+        )
         self._scan = Scan(runtime, partial(_step, policy.rule, spec.params, spec.scoring.drop_wait), is_pure=True)
 
     @torch.inference_mode()
     def run(self, fleets: Fleets, rows: np.ndarray) -> Course:
         """Only these `rows` of the steps are kept, in rising order."""
-        span, (rule, settings) = self.span, (self.policy.rule, self.policy.settings)
+        span, (rule, settings) = self.span, (self.policy.rule, self.policy.starting_at(self.span.origins).settings)
         device, batch = span.runtime.device, (len(fleets.slowdown), span.draws)
         values = {
             name: torch.as_tensor(each, device=device).double()[:, None] for name, each in fleets._asdict().items()
         }
-        params = span.params.with_values(values)
+        params = self.policy.limited(span.params.with_values(values))
         state = with_averages(initial_state(params, batch, device, span.start), None)
         carry, pieces = (state, rule.init(settings, see(rule, params, state))), []
         self._scan.expect(span.steps, eager_s=2e-3)
         for first in range(0, span.steps, PIECE_STEPS):
-            arrivals = span.arrivals.at(slice(first, first + PIECE_STEPS))
-            carry, course = self._scan(carry, (settings, params.per_cluster()), arrivals, batch)
+            piece = slice(first, first + PIECE_STEPS)
+            inputs = span.arrivals.at(piece), *(each[piece] for each in self._limits)
+            carry, course = self._scan(carry, (settings, params.per_cluster()), inputs, batch)
             kept = rows[(first <= rows) & (rows < first + PIECE_STEPS)] - first
             requested, ready, queue, wait = (each[torch.as_tensor(kept, device=device)].float() for each in course)
             series = torch.stack([requested, ready, queue.sqrt(), (wait * params.step_s).log1p()])
-            pieces.append(series.mean(-1).cpu().numpy())
+            pieces.append(series.unflatten(-1, (2, -1)).mean(-1).cpu().numpy())
         return Course(*np.concatenate(pieces, 1))
 
 
@@ -81,11 +101,15 @@ def _step(
     drop_wait: float,
     carry: tuple[State, Any],
     constants: tuple[Any, dict[str, Tensor]],
-    arrivals: Arrivals,
+    inputs: tuple[Arrivals, Tensor, Tensor],
 ) -> tuple[tuple[State, Any], Course]:
     (state, memory), params = carry, params.with_values(constants[1])
     actions, memory = rule.act(constants[0], memory, see(rule, params, state))
-    state, (_, served, _) = step(params, state, whole_gpus(actions, params), arrivals)
-    fleet = params.supply.measure(state.supply)
+    (arrivals, least, most), supply = inputs, params.supply
+    before = supply.measure(state.supply).requested
+    wanted = (before + whole_gpus(actions, params)).clamp(supply.min_gpus, supply.max_gpus)
+    state, (_, served, _) = step(params, state, wanted.clamp(least, most) - before, arrivals)
     queue = served.waiting if served.dropped is None else (served.waiting - served.dropped * drop_wait).clamp_min(0)
-    return (state, memory), Course(fleet.requested, fleet.ready, queue, queue / served.jobs.double().clamp_min(1))
+    return (state, memory), Course(
+        wanted, supply.measure(state.supply).ready, queue, queue / served.jobs.double().clamp_min(1)
+    )

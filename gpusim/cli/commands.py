@@ -99,4 +99,10 @@ def doctor(settings: RunSettings) -> int:
 
 def _show(result: "Result | None") -> None:
     if result is not None and result.folder is not None:
-        print(result, f"Report: {result.folder / 'report.html'}", sep="\n")
+        file = result.summary.get("recommended", {}).get("file")
+        print(
+            result,
+            *([f"File: {result.folder / file}"] if file else []),
+            f"Report: {result.folder / 'report.html'}",
+            sep="\n",
+        )

@@ -64,7 +64,7 @@ def rollout(
     """
     if candidates is not None and candidates < 1:
         raise GpusimError(f"candidates must be at least 1, not {candidates}")
-    policy, params = as_rule(policy), scenario.params
+    policy, params = as_rule(policy).starting_at(scenario.origins), scenario.params
     wanted = wanted._replace(late_counts=wanted.late_counts and bool(scenario.objective))
     batch = (scenario.draws,) if candidates is None else (candidates, scenario.draws)
     clusters = math.prod(batch)
@@ -73,7 +73,10 @@ def rollout(
     scan = _scan_for(scenario, policy, wanted)
     scan.expect(scenario.warm_up + scenario.steps, eager_s=eager_step_s(scenario, clusters))
 
-    carry, constants = _first_carry(scenario, policy, wanted, batch), (policy.settings, params.per_cluster())
+    carry, constants = (
+        _first_carry(scenario, policy, wanted, batch),
+        (policy.settings, policy.limited(params).per_cluster()),
+    )
     tally, inherited = _Tally(scenario, wanted, carry.running), None
     if scenario.warm_up:
         warm = carry._replace(state=carry.state._replace(budget=carry.state.budget + math.inf))  # a warm-up is free
@@ -110,7 +113,7 @@ def _scan_for(scenario: Scenario, policy: RulePolicy, wanted: Wanted) -> Scan:
     """Equal rules share a scan, so that a second batch of candidates compiles nothing."""
     rule, scans = policy.rule, scenario.scans
     wanted = wanted._replace(waits=False, late_counts=wanted.late_counts or wanted.waits)  # one record serves both
-    key = (rule, tree_structure(policy.settings), wanted, *scenario.params.per_cluster())
+    key = (rule, tree_structure(policy.settings), wanted, *policy.limited(scenario.params).per_cluster())
     if key not in scans:
         if len(scans) == KEPT_SCANS:
             del scans[next(iter(scans))]

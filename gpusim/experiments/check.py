@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpusim.checking.fit import Fit, Observed, fit
+from gpusim.autoscalers.catalogue import build
+from gpusim.checking.fit import FREE, Fit, Observed, fit
 from gpusim.checking.simulation import Fleets, Simulation
 from gpusim.errors import GpusimError
 from gpusim.evaluation.problem import Problem, SpanProblem
@@ -17,6 +18,7 @@ from gpusim.experiments.scoring import claim_folder, score_lineup
 from gpusim.policy.rule import as_rule
 from gpusim.progress import progress
 from gpusim.report.check import check_verdict
+from gpusim.settings.rules import RuleSettings
 from gpusim.settings.run import RunSettings
 from gpusim.sim.params import HOUR_S
 from gpusim.workloads.workload import OwnWorkload
@@ -55,7 +57,9 @@ def check(settings: RunSettings, workload: OwnWorkload = None, always_save: bool
         )
     fitted, ranges, unidentified = _conclusions(problem, found)
     real = _held(history, observed.steps, settings.env.step_s)
-    given, after = (_course(each, observed, found) for each in (lineup, Lineup(_with_keys(problem, fitted))))
+    assert lineup.current is not None
+    rule = lineup.current.rule
+    given, after = (_course(each, rule, observed, found) for each in (problem, _with_keys(problem, fitted)))
 
     summary, contents = score_lineup(lineup, ["current"], {})
     summary["check"] = {
@@ -104,16 +108,14 @@ def _held(history: "History", steps: range, step_s: float) -> dict[str, np.ndarr
     return {name: values[rows] for name, values in history.series.items() if name != "latency"}
 
 
-def _course(lineup: Lineup, observed: Observed, found: Fit) -> dict[str, np.ndarray]:
-    problem, one = lineup.problem, np.ones(16)  # as many fleets as the fit's kernel takes
-    simulation = Simulation(
-        problem, as_rule(lineup.policy("current")), observed.steps, round(observed.series["replicas"][0])
-    )
+def _course(problem: Problem, rule: RuleSettings, observed: Observed, found: Fit) -> dict[str, np.ndarray]:
+    policy, one = build([rule], problem.spec.params, problem.runtime.device), np.ones(1)
+    simulation = Simulation(problem, policy, observed.steps, observed.rows, observed.series["replicas"])
     course = simulation.run(
         Fleets(one, one, one * problem.settings.env.cold_start_steps), np.arange(len(observed.steps))
     )
     replicas = course.ready if found.counts_ready else course.requested
-    return {"replicas": replicas[:, 0].astype(float), "queue": course.queue[:, 0].astype(float) ** 2}
+    return {"replicas": replicas[:, 0, FREE].astype(float), "queue": course.queue[:, 0, FREE].astype(float) ** 2}
 
 
 def _errors(simulated: dict[str, np.ndarray], real: dict[str, np.ndarray]) -> dict[str, float]:
@@ -143,7 +145,8 @@ def _conclusions(problem: Problem, found: Fit) -> tuple[dict[str, float], dict[s
         low, high, value = min(values), max(values), getattr(best, field)
         is_narrow = high - low <= max(WIDEST_STEPS, value) if field == "cold_start" else high <= WIDEST_RATIO * low
         ranges[key] = [_rounded(low * unit), _rounded(high * unit)]
-        if not is_narrow or high == found.searched[field][1]:
+        # No wait for replicas at all also fits a fleet that was merely lucky.
+        if not is_narrow or high == found.searched[field][1] or value == 0:
             unidentified.append(key)
         elif field != "slots" or value != env.slots_per_gpu:
             fitted[key] = _rounded(value * unit)

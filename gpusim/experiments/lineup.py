@@ -8,6 +8,7 @@ from pathlib import Path
 from torch import Tensor
 
 from gpusim.autoscalers import catalogue
+from gpusim.autoscalers.caveats import caveats
 from gpusim.autoscalers.manifests import Manifest, read_manifest
 from gpusim.errors import GpusimError, log
 from gpusim.evaluation.problem import Problem
@@ -25,7 +26,7 @@ from gpusim.progress import Advance, ignore
 from gpusim.report.curve import Curve
 from gpusim.report.wording import duration
 from gpusim.runtime import derive_seed
-from gpusim.settings.rules import QueueSettings, RuleSettings, StaticSettings
+from gpusim.settings.rules import HpaSettings, QueueSettings, RuleSettings, StaticSettings
 from gpusim.training.learners import own_network
 from gpusim.tuning.choice import Tuned
 from gpusim.tuning.search import best_constant, best_number, tune
@@ -81,7 +82,7 @@ class Lineup:
                 raise GpusimError(f"the plug-in '{name}' has the name of one of gpusim's own policies; rename it")
         for name in names:
             if name.removesuffix(TUNED) in RULES:
-                self.base(name.removesuffix(TUNED), for_tuning=name.endswith(TUNED))
+                self._base(name.removesuffix(TUNED), for_tuning=name.endswith(TUNED))
             elif name not in TRIVIAL or name in self.settings.plugins:
                 self.entry(name)
         if (self.problem.objective or any(name.endswith(TUNED) for name in names)) and (
@@ -108,12 +109,12 @@ class Lineup:
 
     def _look_up(self, name: str, advance: Advance) -> Entry:
         if name in RULES:
-            rule = self.base(name)
+            rule = self._base(name)
             if isinstance(rule, StaticSettings | QueueSettings) and None in dataclasses.astuple(rule):
                 return best_number(self.problem.fit, rule)
             return rule
         if (system := name.removesuffix(TUNED)) in RULES:
-            self.tuned[system] = tune(self.problem, self.base(system, for_tuning=True), advance)
+            self.tuned[system] = self.search(system, self.problem, advance)
             return self.tuned[system].rule
         if name in self.settings.plugins:
             return self._plugin(name)
@@ -129,11 +130,31 @@ class Lineup:
             return self.current.rule
         return self._manifest(name).rule if Path(name).suffix in (".yaml", ".yml", ".json") else self._saved_run(name)
 
-    def base(self, name: str, for_tuning: bool = False) -> RuleSettings:
-        """Tuning the user's own system starts from their own settings."""
-        if for_tuning and self.current is not None and catalogue.name_of(self.current.rule) == name:
-            return self.current.rule
-        return self._resolved(getattr(self.settings.rules, name))
+    @property
+    def current_system(self) -> str | None:
+        return None if self.current is None else catalogue.name_of(self.current.found.rule)
+
+    def search(self, system: str, problem: Problem, advance: Advance) -> Tuned:
+        if self.current is not None and system == self.current_system:
+            return tune(problem, self._base(system, for_tuning=True), advance, self.current.found.writable)
+        return tune(problem, self._base(system, for_tuning=True), advance)
+
+    def _base(self, name: str, for_tuning: bool = False) -> RuleSettings:
+        """Tuning the user's own system starts from their own settings. Another system keeps their upper limit."""
+        rule = getattr(self.settings.rules, name)
+        if for_tuning and self.current is not None:
+            own = self._resolved(self._as_set(self.current.found.rule))
+            if name == self.current_system:
+                return own
+            rule = catalogue.with_upper_limit(
+                rule, min(catalogue.limits(own, self.params)[1], self.params.supply.max_gpus)
+            )
+        return self._resolved(rule)
+
+    def _as_set(self, rule: RuleSettings) -> RuleSettings:
+        """With what no manifest says."""
+        phase = self.settings.rules.hpa.starting_pods
+        return dataclasses.replace(rule, starting_pods=phase) if isinstance(rule, HpaSettings) else rule
 
     def _trivial(self, name: str) -> Policy:
         """They choose among the same actions as the agent of these settings."""
@@ -144,16 +165,27 @@ class Lineup:
         return RandomPolicy(codec, derive_seed(self.settings.eval_seed, "random"), problem.runtime.device)
 
     def _manifest(self, path: str) -> Manifest:
-        signals = self.settings.current_signal if path == self.settings.current else ()
-        manifest = read_manifest(path, [signals] if isinstance(signals, str) else signals or ())
+        signals, current = self.settings.current_signal, self.settings.current
+        # A tuned copy of the current file has the same metrics, and stands beside its diff.
+        is_own = path == current or Path(path).with_suffix(".diff").is_file()
+        manifest = read_manifest(path, ([signals] if isinstance(signals, str) else signals or ()) if is_own else ())
         self.note([f"{path}: {note}" for note in manifest.notes])
         if self.settings.run is None and (changed := changed_fleet_keys(folder := Path(path).parent, self.settings)):
             self.note([f"{path} was tuned with {', '.join(changed)}, unlike now; to keep that fleet, add run={folder}"])
-        return dataclasses.replace(manifest, rule=self._resolved(manifest.rule))
+        cold_start_s, deadline_s = self.settings.env.longest_cold_start_s, manifest.found.start_deadline_s
+        if deadline_s is not None and cold_start_s > deadline_s:
+            self.note(
+                [
+                    f"{path}: a cold start of {cold_start_s:g} s exceeds Knative's progress-deadline of "
+                    f"{deadline_s:g} s, "
+                    f"so a real revision would fail to start; raise that annotation"
+                ]
+            )
+        return dataclasses.replace(manifest, rule=self._resolved(self._as_set(manifest.rule)))
 
     def _resolved(self, rule: RuleSettings) -> RuleSettings:
         rule = catalogue.resolve(rule, self.params)
-        self.note(catalogue.caveats(rule, self.params))
+        self.note(caveats(rule, self.params))
         return rule
 
     def _plugin(self, name: str) -> Policy:

@@ -64,7 +64,8 @@ class Result:
 
     def __repr__(self) -> str:
         table = [] if "check" in self.summary else [as_text(self.summary), ""]
-        return "\n".join([*table, *self.summary["verdict"]])
+        diff = self.summary.get("recommended", {}).get("diff")
+        return "\n".join([*table, *([diff.replace("\r", "")] if diff else []), *self.summary["verdict"]])
 
 
 class TrainResult(Result):

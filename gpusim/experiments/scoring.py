@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from gpusim.autoscalers import catalogue
+from gpusim.autoscalers.caveats import stuck_at_limit
 from gpusim.evaluation.problem import Problem, SpanProblem
 from gpusim.evaluation.replay import replay
 from gpusim.evaluation.scores import Score, score_all
@@ -43,6 +44,9 @@ def score_lineup(
             entries[name] = lineup.entry(name, part_of(shown.advance, 1 / max(searches, 1)))
     with progress("scoring") as shown:
         scores = _score(problem, entries, shown.advance)
+    if "current" in scores and lineup.current is not None:
+        stuck = stuck_at_limit(lineup.current.rule, scores["current"].timeline["requested"], lineup.params)
+        lineup.note([f"the current policy {stuck}"] if stuck else [])
     replays = _replay(lineup, {name: entries[name] for name in replayed or entries}, scores) if problem.replays else {}
     with progress("hindsight bound") as shown:
         bound = lineup.bound(shown.advance)

@@ -1,10 +1,12 @@
 """Tune each autoscaler, and recommend one. Every choice is made on the fit part, so the test part stays a test."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any
 
 from gpusim.autoscalers.catalogue import name_of
-from gpusim.autoscalers.manifests import DEFAULT_WORKLOAD, write_manifest
+from gpusim.autoscalers.manifests.editing import unified_diff
+from gpusim.autoscalers.manifests.writing import write_manifest
 from gpusim.errors import GpusimError
 from gpusim.evaluation.problem import Problem, problem_of
 from gpusim.experiments import folders
@@ -36,19 +38,17 @@ def tune(settings: RunSettings, workload: OwnWorkload = None, always_save: bool 
     folder = claim_folder(lineup.problem, "tune", always_save)
 
     summary, contents = score_lineup(lineup, names, {}, [name for name in names if name not in untuned])
-    target = lineup.current.workload if lineup.current else DEFAULT_WORKLOAD
-    manifests = {
-        f"{name}.yaml": write_manifest(each.rule, lineup.params, target) for name, each in lineup.tuned.items()
-    }
-    policy, choice = _choose(lineup, systems)
+    manifests, (policy, choice) = _manifests(lineup), _choose(lineup, systems)
     file = f"{policy.removesuffix(TUNED)}.yaml"
     if policy == "current" and lineup.current:
-        manifests[file] = lineup.current.text
+        manifests[file] = lineup.current.with_settings(None)
     summary["recommended"] = {
         "policy": policy,
         "system": name_of(choice.rule),
         "file": file,
         "yaml": manifests[file],
+        "diff": manifests.get(file.replace(".yaml", ".diff")),
+        "switch": _switch(lineup, choice) if _stays_with_own_system(lineup) else None,
         "fit": choice.fit,
         "rejected_by_replay": choice.rejected,
     }
@@ -63,13 +63,40 @@ def tune(settings: RunSettings, workload: OwnWorkload = None, always_save: bool 
     return result
 
 
+def _manifests(lineup: Lineup) -> dict[str, str]:
+    """By file name. The user's own system gets their own file back, with a diff."""
+    files, current = {}, lineup.current
+    for name, tuned in lineup.tuned.items():
+        if current is not None and name == lineup.current_system:
+            files[f"{name}.yaml"] = text = current.with_settings(tuned.rule)
+            files[f"{name}.diff"] = unified_diff(
+                current.text, text, Path(lineup.settings.current or "").name, f"{name}.yaml"
+            )
+        else:
+            files[f"{name}.yaml"] = write_manifest(tuned.rule, lineup.params, current.target if current else None)
+    return files
+
+
+def _stays_with_own_system(lineup: Lineup) -> bool:
+    return lineup.settings.policies is None and lineup.current_system in DEPLOYABLE
+
+
 def _choose(lineup: Lineup, systems: list[str]) -> tuple[str, Tuned]:
     """The user's current policy comes first, so that it stays unless another is strictly better."""
     options = {"current": search.try_one(lineup.problem, lineup.current.rule)} if lineup.current else {}
+    systems = [name for name in systems if name == lineup.current_system or not _stays_with_own_system(lineup)]
     options |= {
         name + TUNED: lineup.tuned[name] for name in [name for name in systems if name in DEPLOYABLE] or systems
     }
     return min(options.items(), key=lambda option: option[1].rank)
+
+
+def _switch(lineup: Lineup, choice: Tuned) -> dict[str, Any]:
+    """The best of the other systems on the fit days."""
+    others = [name for name in DEPLOYABLE if name != lineup.current_system]
+    name = min(others, key=lambda name: lineup.tuned[name].rank)
+    is_better = lineup.tuned[name].rank < choice.rank
+    return {"system": name, "policy": name + TUNED, "file": f"{name}.yaml", "is_better_on_fit_days": is_better}
 
 
 def _margin(lineup: Lineup, choice: Tuned, advance: Advance) -> dict[str, Any] | None:
@@ -83,8 +110,7 @@ def _margin(lineup: Lineup, choice: Tuned, advance: Advance) -> dict[str, Any] |
             tune=dataclasses.replace(settings.tune, margin=0),
             eval=dataclasses.replace(settings.eval, replay=problem.replays and settings.eval.routing != "shared"),
         )
-        base = lineup.base(name_of(choice.rule), for_tuning=True)
-        cheapest = search.tune(problem_of(bare, problem.runtime, problem.spec), base, advance)
+        cheapest = lineup.search(name_of(choice.rule), problem_of(bare, problem.runtime, problem.spec), advance)
         if cheapest.holds == Holds.FULLY and cheapest.fit["cost"]:
             extra_cost = choice.fit["cost"] / cheapest.fit["cost"] - 1
     on_worse_days = choice.holds == Holds.FULLY

@@ -10,6 +10,7 @@ from torch import Tensor
 from gpusim.errors import GpusimError
 from gpusim.policy import Policy
 from gpusim.runtime.trees import tree_where
+from gpusim.sim.params import Params
 from gpusim.sim.service import Observation, require_observation
 
 
@@ -27,6 +28,10 @@ class Rule(Protocol):
         """The memory at the start of an episode."""
         return None
 
+    def starting_at(self, settings: Any, first_step: Tensor) -> Any:
+        """The settings for runs that begin at these steps [draws] of the timeline. Only a schedule cares."""
+        return settings
+
     def act(self, settings: Any, memory: Any, obs: Observation) -> tuple[Tensor, Any]:
         """-> the GPUs that each cluster should add, and the new memory."""
 
@@ -34,10 +39,21 @@ class Rule(Protocol):
 class RulePolicy:
     """A rule as `policy(obs)`. It holds the settings and the memory, and clears that at each episode's start."""
 
-    def __init__(self, rule: Rule, settings: Any) -> None:
+    def __init__(self, rule: Rule, settings: Any, capacity: Tensor | None = None) -> None:
+        """`capacity`, shaped like the settings, is the share of a GPU's slots that they let it use. None: all."""
+        self.capacity = capacity
         self.rule, self.settings, self.reads_features = rule, settings, rule.reads_features
         self._memory: Any = None
         self._batch: torch.Size | None = None
+
+    def starting_at(self, first_step: Tensor | None) -> "RulePolicy":
+        if first_step is None:
+            return self
+        return RulePolicy(self.rule, self.rule.starting_at(self.settings, first_step), self.capacity)
+
+    def limited(self, params: Params) -> Params:
+        """The fleet as this policy's settings leave it."""
+        return params if self.capacity is None else params._replace(capacity=params.capacity * self.capacity)
 
     def __call__(self, obs: Observation) -> Tensor:
         require_observation(obs)
@@ -57,7 +73,14 @@ def stack(policies: Sequence[tuple[RulePolicy, int]]) -> RulePolicy:
     """One policy that gives each of these its own number of rows in a batch [rows, draws]."""
     rules = tuple((policy.rule, rows) for policy, rows in policies)
     reads_features = any(policy.reads_features for policy, _ in policies)
-    return RulePolicy(StackedRules(rules, reads_features), tuple(policy.settings for policy, _ in policies))
+    capacity = None
+    if limits := [policy.capacity for policy, _ in policies if policy.capacity is not None]:
+        shares = [
+            (limits[0].new_ones(1) if each.capacity is None else each.capacity).view(-1, 1).expand(rows, 1)
+            for each, rows in policies
+        ]
+        capacity = torch.cat(shares)
+    return RulePolicy(StackedRules(rules, reads_features), tuple(policy.settings for policy, _ in policies), capacity)
 
 
 class _Callable(Rule):
@@ -94,6 +117,9 @@ class StackedRules(Rule):
         each = zip(self._split(obs), settings, memory, strict=True)
         deltas, memories = zip(*(rule.act(own, kept, seen) for (rule, seen), own, kept in each), strict=True)
         return torch.cat([torch.atleast_2d(delta) for delta in deltas]), memories
+
+    def starting_at(self, settings: tuple[Any, ...], first_step: Tensor) -> tuple[Any, ...]:
+        return tuple(rule.starting_at(own, first_step) for (rule, _), own in zip(self.rules, settings, strict=True))
 
     def _split(self, obs: Observation) -> list[tuple[Rule, Observation]]:
         parts: list[tuple[Rule, Observation]] = []

@@ -28,7 +28,7 @@ def check_verdict(summary: Summary) -> list[str]:
         sure = f" ({span} would fit too)" * (low < high)
         if key in check["unidentified"]:
             used = f", and {check['fitted'][key]:g} fits best" if key in check["fitted"] else ", so it stays as given"
-            sentences.append(f"The history cannot identify {name}: {span} all fit{used}. {_remedy(key, check)}")
+            sentences.append(f"The history cannot identify {name}: {span} would fit{used}. {_remedy(key, check)}")
         elif key in check["fitted"]:
             sentences.append(f"It puts {name} at {check['fitted'][key]:g}{unit}{sure}.")
         else:

@@ -33,7 +33,7 @@ def _of_tuning(summary: Summary) -> list[str]:
             )
         sentences = [f"{action}: {outcome}."]
     sentences[1:1] = _waits(summary, figures)
-    sentences += _margin(choice)
+    sentences += _margin(choice) + _switch(summary)
     return sentences + [_under_stress(case, stressed) for case, stressed in choice["stress"].items()]
 
 
@@ -43,6 +43,22 @@ def _under_stress(case: str, figures: Figures) -> str:
     waits = f"p95 {number(found['wait_p95_s'])} s, p99 {number(found['wait_p99_s'])} s"
     hours = f", {missed(found, 'hours')} hours over the limit" if "hours" in found else ""
     return f"With {case}, it {meets}{_cost(figures)} ({waits}{hours})."
+
+
+def _switch(summary: Summary) -> list[str]:
+    choice, policies = summary["recommended"], summary["policies"]
+    if (switch := choice["switch"]) is None:
+        return []
+    if not switch["is_better_on_fit_days"]:
+        return ["Switching to another system would gain nothing on the fit days."]
+    ours, theirs = policies[choice["policy"]], policies[switch["policy"]]
+    if summary["objective"] is None:
+        gain = f"take the return from {number(ours['return_mean'])} to {number(theirs['return_mean'])}"
+    else:
+        change = bill(theirs) / max(bill(ours), 1e-300) - 1
+        gain = f"cost {change:.1%} more" if change > 0 else f"save another {-change:.1%}"
+        gain += ", and meet the objective" if judged(theirs)["meets_objective"] else ", but miss the objective"
+    return [f"Switching to {switch['system']}, with {switch['file']}, would {gain} on {_days(summary)}."]
 
 
 def _margin(choice: Figures) -> list[str]:

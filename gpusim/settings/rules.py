@@ -26,12 +26,27 @@ class QueueSettings:
 
 
 @settings
+class Schedule:
+    """KEDA's cron trigger."""
+
+    start: str
+    end: str
+    timezone: str
+    replicas: Replicas
+
+
+@settings
 class Metric:
     signal: Signal = "concurrency"
     type: Literal["AverageValue", "Value", "Pods"] = "AverageValue"
     aggregate: Literal["sum", "mean"] = "sum"  # over ready replicas
     target: Annotated[float, Field(ge=0.001)] | None = None
     activation_threshold: NonNegative = 0.0  # KEDA only
+    # Either of these replaces `signal` and `aggregate`.
+    schedule: Schedule | None = None
+    query: str | None = None  # PromQL
+    query_signal: Signal | None = None  # what its series measures, where the name does not say
+    query_is_share: bool = False  # its utilisation runs from 0 to 1, where the name does not say
 
 
 @settings
@@ -62,6 +77,7 @@ class HpaSettings:
     metric: Metric = field(default_factory=Metric)
     other_metrics: tuple[Metric, ...] = ()
     behavior: Behavior | None = None  # Kubernetes runs another algorithm when there is none
+    starting_pods: Literal["Running", "Pending"] = "Running"  # their phase, which matters to a Pods metric
 
     @property
     def metrics(self) -> tuple[Metric, ...]:
@@ -124,6 +140,7 @@ class RayServeSettings:
     aggregation_function: Literal["mean", "max", "min"] = "mean"
     upscaling_factor: Positive = 1.0
     downscaling_factor: Positive = 1.0
+    max_ongoing_requests: Count | None = None  # a replica takes no more; unset: the env's slots
 
 
 @settings

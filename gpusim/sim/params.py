@@ -17,6 +17,13 @@ BUDGET_EPSILON = 1e-9  # of a GPU-step
 Value = float | Tensor  # the same for all clusters, or float64 [clusters]
 
 
+class Calendar(NamedTuple):
+    """For rules that follow the clock."""
+
+    start_s: float | None = None  # the Unix time at which the load begins, if it has dates
+    steps: int = 1
+
+
 class Params(NamedTuple):
     max_steps: Value  # in an episode
     initial_budget: Value  # infinite where there is none
@@ -31,6 +38,7 @@ class Params(NamedTuple):
     supply: "Supply"
     view: "AgentView"
 
+    calendar: Calendar = Calendar()
     metric_delay: int = 0  # steps: the age of the measurements that a policy sees
     # How the fleet departs from its settings, unknown to any policy. Margins and `check` vary these.
     capacity: Value = 1.0  # the share of a GPU's slots that serve

@@ -8,7 +8,7 @@ import torch
 from gpusim.errors import GpusimError
 from gpusim.settings.env import EnvSettings
 from gpusim.settings.fields import PerCluster, Range, extremes, scaled
-from gpusim.sim.params import HOUR_S, Params, Value
+from gpusim.sim.params import HOUR_S, Calendar, Params, Value
 from gpusim.sim.scoring import Scoring
 from gpusim.sim.service import Service
 from gpusim.sim.supply import Supply
@@ -71,6 +71,7 @@ class EnvSpec:
             raise GpusimError(
                 "the queue could outgrow 32-bit counts; lower env.job_arrival_rate, env.max_steps or env.step_s"
             )
+        longest = int(extremes(parts.max_steps)[1])
         on_device = {name: _on_device(value, env.num_envs, device) for name, value in values.items()}
         params = Params(
             **on_device,
@@ -78,13 +79,15 @@ class EnvSpec:
             service=parts.service,
             supply=parts.supply,
             view=parts.view,
+            calendar=Calendar(
+                workload.trace.start_s if workload.trace else None, len(line.profile) if line else longest
+            ),
             metric_delay=env.metric_delay_steps,
         )
         ranges = {name: span for name, span in values.items() if isinstance(span, Range)}
 
         table = _rate_table(params, parts, ranges, device) if env.sampler == "table" else None
         notes = (*(workload.trace.warnings if workload.trace else ()), *parts.notes)
-        longest = int(extremes(parts.max_steps)[1])
         return cls(env.kind, params, ranges, workload, line, parts.demand, parts.scoring, longest, table, notes)
 
     @property

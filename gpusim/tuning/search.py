@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,10 +29,13 @@ STAFFING_DEVIATIONS = 3
 OneNumber = StaticSettings | QueueSettings
 
 
-def tune(problem: Problem, base: RuleSettings, advance: Advance = ignore) -> Tuned:
+def tune(
+    problem: Problem, base: RuleSettings, advance: Advance = ignore, writable: Callable[[Any], Any] = lambda rule: rule
+) -> Tuned:
     """Every autoscaler gets the same effort: half of it spread evenly, with `base` itself, and half near the best.
 
-    With a margin, the search runs on a fleet that has lost that share of its capacity.
+    With a margin, the search runs on a fleet that has lost that share of its capacity. `writable` gives the nearest
+    settings that the user's file can hold.
     """
     if isinstance(base, OneNumber):
         return _tune_one_number(problem, base, advance)
@@ -39,7 +43,7 @@ def tune(problem: Problem, base: RuleSettings, advance: Advance = ignore) -> Tun
     peak = _peak_gpus(searched.fit)
 
     def at(points: np.ndarray) -> list[RuleSettings]:
-        return [settings_at(base, point, params, peak) for point in points.clip(0, 1).tolist()]
+        return [writable(settings_at(base, point, params, peak)) for point in points.clip(0, 1).tolist()]
 
     trials = Trials(searched.search, [base, *at(np.outer([0, 1], np.ones(DIMENSIONS)))], problem.margin > 0)
     rng = np.random.default_rng(derive_seed(problem.settings.eval_seed, "tuning"))

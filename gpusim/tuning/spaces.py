@@ -7,13 +7,16 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
-from gpusim.autoscalers.catalogue import limits, target_at
+from gpusim.autoscalers.catalogue import limits, target_at, usable_share
+from gpusim.autoscalers.queries.metrics import OVERLOAD, steady_level
 from gpusim.settings import rules
 from gpusim.settings.rules import Behavior, Metric, RuleSettings, ScalingPolicy, ScalingRules
 from gpusim.sim.params import Params
 
 T = TypeVar("T")
 DIMENSIONS = 10
+# The range of a target, as requests for each of a replica's slots. For any other signal it is 0.15 to 1.6.
+_LOADS = {"waiting": (0.02, 20.0), "running": (0.15, 1.0), "utilisation": (0.15, 1.0)}
 
 
 class _Point:
@@ -35,30 +38,51 @@ class _Point:
         """A third of the points keep the lowest floor. The rest reach up to a fleet that never needs to scale."""
         return least + round(max(0.0, 1.5 * self._next() - 0.5) * max(0, min(most, self.peak_gpus) - least))
 
-    def target(self, signal: str) -> float:
-        low, high = (
-            (0.02, 20.0) if signal == "waiting" else (0.15, 1.0 if signal in ("running", "utilisation") else 1.6)
-        )
-        return target_at(self.logarithmic(low, high, 3), signal, self.params)
+    def target(self, signal: str, usable: float = 1.0) -> float:
+        return target_at(self.logarithmic(*_LOADS.get(signal, (0.15, 1.6)), 3) * usable, signal, self.params)
+
+    def retargeted(self, metrics: Sequence[Metric]) -> list[Metric]:
+        """They share one coordinate. Targets are in each metric's units. One that ignores the load stays."""
+        place, params, tuned = self._next(), self.params, []
+        for metric in metrics:
+            low, high = _LOADS.get(metric.signal, (0.15, 1.6))
+            load = float(f"{low * (high / low) ** place:.3g}")
+            target: float | None = target_at(load, metric.signal, params)
+            if metric.query or metric.schedule or (metric.aggregate == "sum") == (metric.type == "Value"):
+                replicas, waits = max(1, self.peak_gpus // 2), metric.signal == "waiting"
+                level, least, most = (
+                    steady_level(metric, each + waits, replicas, params) for each in (load, low, OVERLOAD)
+                )
+                target = max(0.001, round(float(f"{level:.3g}"), 3)) if least < most else metric.target
+            tuned.append(dataclasses.replace(metric, target=target))
+        return tuned
 
 
 def settings_at(base: RuleSettings, coordinates: Iterable[float], params: Params, peak_gpus: int) -> RuleSettings:
     point = _Point(coordinates, params, peak_gpus)
-    floor = point.floor(max(params.supply.min_gpus, isinstance(base, rules.HpaSettings)), limits(base, params)[1])
+    # KEDA's idle count must lie below its minimum.
+    needs_one = isinstance(base, rules.HpaSettings) or getattr(base, "idle_replica_count", None) is not None
+    floor = point.floor(max(params.supply.min_gpus, needs_one), limits(base, params)[1])
     changes: dict[str, Any]
     match base:
         case rules.HpaSettings():
-            changes = {"min_replicas": floor, **_kubernetes(point, base.metric)}
+            changes = {"min_replicas": floor, **_kubernetes(point, base)}
+            changes["other_metrics"] = tuple(point.retargeted(base.other_metrics))
         case rules.KedaSettings():
-            changes = {"min_replica_count": floor, **_kubernetes(point, base.metric)}
-            changes |= {
+            changes = {"min_replica_count": floor, **_kubernetes(point, base)}
+            own_loop = {
                 "polling_interval": point.among((15, 30)),
                 "cooldown_period": point.among((30, 60, 300, 900, 1800)),
             }
+            changes |= own_loop if floor == 0 or needs_one else {}  # they matter only to a fleet that can sleep
+            changes["other_metrics"] = tuple(point.retargeted(base.other_metrics))
         case rules.KpaSettings():
             changes = {
                 "min_scale": floor,
-                "target": point.target("arrival_rate" if base.metric == "rps" else "concurrency"),
+                "target": point.target(
+                    "arrival_rate" if base.metric == "rps" else "concurrency", usable_share(base, params)
+                ),
+                "activation_scale": max(floor, base.activation_scale) if base.activation_scale > 1 else 1,
                 "target_utilization_percentage": 100,
                 "window": round(point.logarithmic(15, 600)),
                 "panic_window_percentage": round(point.logarithmic(5, 100)),
@@ -68,7 +92,7 @@ def settings_at(base: RuleSettings, coordinates: Iterable[float], params: Params
         case rules.RayServeSettings():
             changes = {
                 "min_replicas": floor,
-                "target_ongoing_requests": point.target("concurrency"),
+                "target_ongoing_requests": point.target("concurrency", usable_share(base, params)),
                 "upscale_delay_s": point.among((0, 15, 30, 60)),
                 "downscale_delay_s": point.among((0, 30, 60, 120, 300, 600, 1200)),
                 "look_back_period_s": point.among((15, 30, 60, 120, 300)),
@@ -89,14 +113,20 @@ def settings_at(base: RuleSettings, coordinates: Iterable[float], params: Params
     return dataclasses.replace(base, **changes)
 
 
-def _kubernetes(point: _Point, metric: Metric) -> dict[str, Any]:
+def _kubernetes(point: _Point, base: rules.HpaSettings | rules.KedaSettings) -> dict[str, Any]:
     def percent(low: float, high: float) -> ScalingPolicy:
         return ScalingPolicy(type="Percent", value=round(point.logarithmic(low, high)), period_seconds=60)
 
-    target = point.target(metric.signal)
+    (metric,), own = point.retargeted([base.metric]), base.behavior or Behavior()
     pods = ScalingPolicy(type="Pods", value=round(point.logarithmic(1, 4 + point.peak_gpus / 2)), period_seconds=60)
-    up = ScalingRules(stabilization_window_seconds=point.among((0, 0, 30, 60)), policies=(pods, percent(2, 400)))
-    down = ScalingRules(
-        stabilization_window_seconds=point.among((0, 30, 60, 120, 180, 300, 600)), policies=(percent(1, 100),)
+    up = ScalingRules(
+        stabilization_window_seconds=point.among((0, 0, 30, 60)),
+        policies=(pods, percent(2, 400)),
+        tolerance=own.scale_up.tolerance,
     )
-    return {"metric": dataclasses.replace(metric, target=target), "behavior": Behavior(scale_up=up, scale_down=down)}
+    down = ScalingRules(
+        stabilization_window_seconds=point.among((0, 30, 60, 120, 180, 300, 600)),
+        policies=(percent(1, 100),),
+        tolerance=own.scale_down.tolerance,
+    )
+    return {"metric": metric, "behavior": Behavior(scale_up=up, scale_down=down)}

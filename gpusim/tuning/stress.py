@@ -37,8 +37,8 @@ def stress_cases(problem: Problem) -> dict[str, Problem]:
 
 def stressed_figures(case: Problem, rule: RuleSettings) -> dict[str, Any]:
     policy, windows = build([rule], case.spec.params, case.runtime.device), case.sample(case.settings.split)
-    figures = score(windows, policy).figures if windows.parallel_windows else None
-    # Windows side by side would each forget a backlog that outlasts their warm-up.
+    figures = score(windows, policy).figures if windows.parallel_windows and not case.objective else None
+    # Windows side by side would each forget a backlog that outlasts their warm-up, and leave out some hours.
     if figures is None or figures["wait_p99_s"] > windows.warm_up * windows.params.step_s / 10:
         figures = score(case.scored, policy).figures
     if isinstance(case, SpanProblem) and case.replays and case.settings.eval.routing != "shared":  # as the scan assumes

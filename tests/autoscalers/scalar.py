@@ -16,7 +16,7 @@ def metric_value(metric, signals, ready):
 
 class ScalarHpa:
     def __init__(self, settings, step_s):
-        self.settings, self.step_s, self.history, self.changes = settings, step_s, None, []
+        self.settings, self.step_s, self.history, self.changes = settings, step_s, None, {1: [], -1: []}
 
     def __call__(self, now, current, ready, signals):
         for offset in range(0, self.step_s, 15):
@@ -37,10 +37,11 @@ class ScalarHpa:
             return current if low <= value / target <= high else math.ceil(value / target * ready)
         if ready == 0:
             return None
-        ratio = value / ready / target
-        if ready == current:
+        mean = value // ready
+        ratio = mean / target
+        if ready == current or (self.settings.starting_pods == "Pending" and ratio <= 1):
             return current if low <= ratio <= high else math.ceil(ratio * ready)
-        new = (value + (current - ready) * (target if ratio < 1 else 0)) / current / target
+        new = (mean * ready + (current - ready) * (target if ratio < 1 else 0)) // current / target
         wanted = math.ceil(new * current)
         against = (new < 1 and wanted > current) or (new > 1 and wanted < current)
         return current if ratio == 1 or low <= new <= high or (ratio > 1) != (new > 1) or against else wanted
@@ -58,11 +59,21 @@ class ScalarHpa:
                 return current
             result = (self.with_behavior if self.settings.behavior else self.plain)(now, current, max(usable))
             self.history.append((now, max(usable)))
-        self.changes.append((now, result - current))
+        if result != current and self.settings.behavior:
+            self.remember(now, result - current)
         return result
 
+    def remember(self, now, change):
+        sign, behavior = (1 if change > 0 else -1), self.settings.behavior
+        policies = (behavior.scale_up if sign > 0 else behavior.scale_down).policies or DEFAULT_UP
+        events, longest = self.changes[sign], max(policy.period_seconds for policy in policies)
+        if outdated := [index for index, (time, _) in enumerate(events) if now - time >= longest]:
+            events[outdated[-1]] = (now, change)
+        else:
+            events.append((now, change))
+
     def plain(self, now, current, wanted):
-        highest = max([wanted] + [value for time, value in self.history if now - time <= 300])
+        highest = max([wanted] + [value for time, value in self.history if now - time < 300])
         return max(self.settings.min_replicas, min(highest, self.settings.max_replicas, max(2 * current, 4)))
 
     def with_behavior(self, now, current, wanted):
@@ -75,7 +86,8 @@ class ScalarHpa:
         goal, limits = min(max(current, lowest), highest), []
         rules, sign = (up, 1) if goal > current else (down, -1)
         for policy in rules.policies or DEFAULT_UP[sign < 0 :]:
-            base = current - sum(change for time, change in self.changes if now - time < policy.period_seconds)
+            events = self.changes[1] + self.changes[-1]
+            base = current - sum(change for time, change in events if now - time < policy.period_seconds)
             percent = (math.ceil if sign > 0 else math.trunc)(base * (1 + sign * policy.value / 100))
             limits.append(base + sign * policy.value if policy.type == "Pods" else percent)
         limits.sort(reverse=sign < 0)

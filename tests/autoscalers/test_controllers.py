@@ -54,7 +54,7 @@ def test_a_batch_of_different_settings_equals_the_scalar_version(system, step_s,
             rates = rng.choice([0, 0, 3, 40, 150], CLUSTERS)
         wanted = (obs["active_gpus"] + policy(obs)).tolist()
         columns = (
-            obs[key].tolist() for key in ("active_gpus", "ready_gpus", "queue_size", "busy_slots", "incoming_jobs")
+            obs[key].tolist() for key in ("active_gpus", "ready_gpus", "waiting_slots", "busy_slots", "incoming_jobs")
         )
         for index, (current, ready, waiting, running, arrived) in enumerate(zip(*columns, strict=True)):
             signals = {"waiting": waiting, "running": running, "concurrency": waiting + running}

@@ -1,3 +1,4 @@
+import dataclasses
 import random
 import textwrap
 
@@ -5,7 +6,8 @@ import pytest
 import yaml
 
 from gpusim import GpusimError
-from gpusim.autoscalers.manifests import read_manifest, write_manifest
+from gpusim.autoscalers.manifests import read_manifest
+from gpusim.autoscalers.manifests.writing import write_manifest
 from gpusim.settings import rules
 from tests.autoscalers.random_settings import SYSTEMS, random_settings
 from tests.helpers import problem
@@ -87,6 +89,11 @@ def test_exported_yaml_reads_back_the_same(read, system):
     rng = random.Random(0)
     for _ in range(25):
         settings = random_settings(system, rng)
+        if system == "kpa":  # a Service cannot hold the cluster's settings
+            defaults = {key: getattr(rules.KpaSettings(), key) for key in ("max_scale_up_rate", "max_scale_down_rate")}
+            settings = dataclasses.replace(settings, **defaults, enable_scale_to_zero=True)
+        if system == "ray_serve":
+            settings = dataclasses.replace(settings, max_ongoing_requests=7)
         assert read(write_manifest(settings, PARAMS)).rule == settings
 
 
@@ -101,7 +108,7 @@ def test_exported_yaml_reads_back_the_same(read, system):
                 metric={"signal": "waiting", "type": "Pods", "target": 2.5},
                 behavior={"scale_down": {"stabilization_window_seconds": 600}},
             ),
-            "the Deployment llm, metadata.namespace, spec.metrics[0], spec.behavior.scaleDown.polices",
+            "the Deployment llm, spec.behavior.scaleDown.polices",
         ),
         (
             KEDA,
@@ -110,7 +117,13 @@ def test_exported_yaml_reads_back_the_same(read, system):
                 max_replica_count=100,
                 cooldown_period=60,
                 metric={"target": 5},
-                other_metrics=[{"signal": "arrival_rate", "target": 4.5}],
+                other_metrics=[
+                    {
+                        "signal": "arrival_rate",
+                        "target": 4.5,
+                        "query": 'sum(rate(http_requests_total{path="/queue"}[1m]))',
+                    }
+                ],
             ),
             "spec.fallback, spec.triggers[0].metadata.awsRegion",
         ),
@@ -130,7 +143,12 @@ def test_exported_yaml_reads_back_the_same(read, system):
         (
             RAY,
             rules.RayServeSettings(
-                min_replicas=1, max_replicas=9, target_ongoing_requests=3, upscaling_factor=0.5, downscaling_factor=0.5
+                min_replicas=1,
+                max_replicas=9,
+                target_ongoing_requests=2,
+                upscaling_factor=0.5,
+                downscaling_factor=0.5,
+                max_ongoing_requests=5,
             ),
             "spec.serveConfigV2.applications[0].deployments[0].autoscaling_config.initial_replicas",
         ),
@@ -140,7 +158,7 @@ def test_exported_yaml_reads_back_the_same(read, system):
 def test_pasted_configs_name_what_is_ignored(read, text, rule, ignored):
     from_a_chat = textwrap.indent(f"```yaml\n{text}```\n", "    ").replace("\n", "\r\n")
     for manifest in (read(text), read(from_a_chat, encoding="utf-16")):
-        assert (manifest.rule, manifest.notes[-1]) == (rule, f"ignored: {ignored}")
+        assert (manifest.rule, manifest.notes[-1]) == (rule, f"not simulated: {ignored}")
 
 
 def test_fragments(read):
@@ -160,7 +178,29 @@ def test_the_user_names_the_signal_of_an_unclear_metric(read):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (HPA.replace("type: Pods", "type: ContainerResource"), "Resource and ContainerResource metrics"),
+        (HPA.replace("type: Pods", "type: ContainerResource"), "Resource metrics, such as CPU"),
+        (
+            HPA.replace("autoscaling/v2", "autoscaling/v2beta1")
+            .replace("metric:", "metricName:")
+            .replace("target:", "targetAverageValue:"),
+            "v2beta1 is obsolete",
+        ),
+        (
+            "apiVersion: autoscaling/v1\nkind: HorizontalPodAutoscaler\nspec: {maxReplicas: 3}",
+            "autoscaling/v1 is obsolete",
+        ),
+        (
+            "kind: InferenceService\nmetadata: {annotations: {serving.kserve.io/deploymentMode: Standard}}",
+            "scaled on CPU",
+        ),
+        (
+            "kind: ScaledObject\nspec: {triggers: [{type: cron, metadata: {timezone: Mars, start: a, end: b, desiredReplicas: 1}}]}",
+            "time zone",
+        ),
+        (
+            "kind: ScaledObject\nspec: {triggers: [{type: cron, metadata: {timezone: UTC, start: 0 25 * * *, end: b, desiredReplicas: 1}}]}",
+            "not a cron time",
+        ),
         (KEDA.replace("ScaledObject", "ScaledJob"), "ScaledJob is not simulated"),
         (HPA + KEDA, "2 autoscalers"),
         (HPA.replace("  maxReplicas: 40\n", ""), "spec.maxReplicas is missing"),
@@ -179,6 +219,42 @@ def test_what_is_not_simulated_is_refused_by_name(read, text, message):
         read(text)
 
 
-def test_a_name_stays_text_in_a_manifest():
-    name = "x\nkind: Secret # <b>"
-    assert yaml.safe_load(write_manifest(rules.StaticSettings(gpus=2), PARAMS, name))["metadata"] == {"name": name}
+def test_what_cannot_be_modelled_is_left_out_with_a_warning_where_other_triggers_remain(read):
+    manifest = read(KEDA.replace("http_requests_total", "generation_tokens_total") + "  - {type: kafka}")
+    assert manifest.rule.other_metrics == ()
+    left_out = [note for note in manifest.notes if note.startswith("LEFT OUT")]
+    assert len(left_out) == 2 and "generation_tokens_total" in left_out[0] and "kafka" in left_out[1]
+
+
+@pytest.mark.parametrize(
+    ("text", "metric", "percent"),
+    [("1.0", "concurrency", 100), ("0.8", "concurrency", 80), ("80", "concurrency", 80), ("80", "rps", 70)],
+)
+def test_the_config_map_s_utilisation_is_a_fraction_or_a_percent(read, text, metric, percent):
+    pasted = f"autoscaling.knative.dev/metric: {metric}\n---\nkind: ConfigMap\nmetadata: {{name: config-autoscaler}}\n"
+    assert (
+        read(f'{pasted}data: {{container-concurrency-target-percentage: "{text}"}}').rule.target_utilization_percentage
+        == percent
+    )
+
+
+def test_a_file_for_another_system_takes_the_target_and_marks_what_to_replace(read):
+    hostile = HPA.replace("name: llm-hpa", 'name: "Old\\nkind: Secret # <b>"').replace(
+        "kind: Deployment, name: llm}", "kind: StatefulSet, name: llm.v2}"
+    )
+    rule = random_settings("keda", random.Random(0))
+    text = write_manifest(rule, PARAMS, read(hostile).target)
+    document = yaml.safe_load(text)
+    assert (document["kind"], document["metadata"]) == ("ScaledObject", {"name": "llm-v2", "namespace": "prod"})
+    assert document["spec"]["scaleTargetRef"] == {"apiVersion": "apps/v1", "kind": "StatefulSet", "name": "llm.v2"}
+    assert text.splitlines()[1].endswith("kubectl delete hpa old-kind-secret-b -n prod")
+    assert {line.split(":")[0].strip() for line in text.splitlines() if "# PLACEHOLDER" in line} == {
+        "serverAddress",
+        "query",
+    }
+
+
+def test_no_partial_config_map_is_written():
+    text = write_manifest(rules.KpaSettings(min_scale=1, max_scale=0, target=3, max_scale_down_rate=1.5), PARAMS)
+    assert [each["kind"] for each in yaml.safe_load_all(text)] == ["Service"]
+    assert "# It was scored with max-scale-down-rate: 1.5" in text

@@ -1,14 +1,20 @@
 """Cases from upstream tests and documentation: Kubernetes (H), KEDA (K), Knative (N) and Ray Serve (R)."""
 
+import dataclasses
+import json
+from pathlib import Path
+
 import pytest
 import torch
 
 from gpusim.autoscalers.catalogue import build, resolve
 from gpusim.autoscalers.kpa import recommend
+from gpusim.autoscalers.manifests import read_manifest
 from gpusim.autoscalers.ray_serve import tick as ray_tick
 from gpusim.settings.rules import HpaSettings, KedaSettings, KpaSettings, RayServeSettings
 from tests.helpers import problem
 
+DECISIONS = json.loads((Path(__file__).parents[1] / "data" / "hpa_decisions.json").read_text())
 PARAMS = problem("env.max_gpus=10000").spec.params
 
 
@@ -71,6 +77,20 @@ AT_ONCE = {"scale_up": rules(("Pods", 9999, 15)), "scale_down": rules()}
 
 def hpa(replicas, behavior=None, target=1, kind="AverageValue"):
     return Bench(HpaSettings(metric={"target": target, "type": kind}, behavior=behavior), replicas)
+
+
+@pytest.mark.parametrize("case", DECISIONS["cases"], ids=lambda case: case["name"])
+def test_every_decision_of_the_real_controller(case, tmp_path):
+    (tmp_path / "hpa.json").write_text(json.dumps(case["hpa"]))
+    rule = dataclasses.replace(read_manifest(tmp_path / "hpa.json").rule, starting_pods=case["starting_pods_are"])
+    bench = Bench(rule, None)
+    assert [bench(metric, ready, current) for metric, current, ready, _ in case["syncs"]] == [
+        each[3] for each in case["syncs"]
+    ]
+
+
+def test_a_pods_mean_is_cut_to_whole_thousandths():
+    assert hpa(7, AT_ONCE, 10, "Pods")(20) == 2
 
 
 def test_h1_h2_h3_metric_types():

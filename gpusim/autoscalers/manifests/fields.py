@@ -28,23 +28,29 @@ class Fields:
     node: Any
     path: Path = ()
     used: set[Path] = field(default_factory=set)  # shared with every child
+    root: int = 0  # this much of the path leads to the document, and is left out of names
 
     def __getitem__(self, key: str) -> "Fields":
         if self.node is not None and not isinstance(self.node, dict):
             raise GpusimError(f"{self.name} should hold fields such as {key}; check its indentation")
-        return Fields((self.node or {}).get(key), (*self.path, key), self.used)
+        return Fields((self.node or {}).get(key), (*self.path, key), self.used, self.root)
 
     def __iter__(self) -> Iterator["Fields"]:
         if self.node is not None and not isinstance(self.node, list):
             raise GpusimError(f"{self.name} should be a list; start each entry with '- '")
-        return (Fields(item, (*self.path, index), self.used) for index, item in enumerate(self.node or ()))
+        return (Fields(item, (*self.path, index), self.used, self.root) for index, item in enumerate(self.node or ()))
 
     def __bool__(self) -> bool:
         return self.node is not None
 
     @property
     def name(self) -> str:
-        return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in self.path).lstrip(".")
+        return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in self.path[self.root :]).lstrip(
+            "."
+        )
+
+    def as_root(self) -> "Fields":
+        return Fields(self.node, self.path, root=len(self.path))
 
     def take(self, convert: Callable[[Any], Any] = lambda value: value) -> Any:
         self.used.add(self.path)
@@ -57,16 +63,43 @@ class Fields:
 
     def children(self) -> list["Fields"]:
         if isinstance(self.node, dict):
-            return [Fields(value, (*self.path, str(key)), self.used) for key, value in self.node.items()]
+            return [Fields(value, (*self.path, key), self.used, self.root) for key, value in self.node.items()]
         return list(self) if isinstance(self.node, list) else []
 
     def ignored(self) -> list[str]:
         """The outermost fields of which nothing was read."""
         if self.path in self.used:
             return []
-        if self.path and not any(path[: len(self.path)] == self.path for path in self.used):
+        if len(self.path) > self.root and not any(path[: len(self.path)] == self.path for path in self.used):
             return [self.name]
         return [name for child in self.children() for name in child.ignored()]
+
+
+class Quoted(str):
+    """Text that must be written as a string, even if it looks like a number."""
+
+
+class Placeholder(str):
+    """A value that the user has to replace with their own."""
+
+    meaning: str
+
+    def __new__(cls, value: str, meaning: str) -> "Placeholder":
+        placeholder = super().__new__(cls, value)
+        placeholder.meaning = meaning
+        return placeholder
+
+
+def split_documents(text: str) -> list[str]:
+    """Joined again, the parts are the text."""
+    return re.split(r"(?m)^(?=---(?:[ \t]|$))", text)
+
+
+def required(field: Fields, convert: Callable[[Any], Any] | None = None) -> Any:
+    """A quantity, unless `convert` says otherwise."""
+    if not field:
+        raise GpusimError(f"{field.name} is missing; add it")
+    return field.take(convert or quantity)
 
 
 def present(**values: Any) -> dict[str, Any]:

@@ -1,147 +1,99 @@
-"""HorizontalPodAutoscaler and KEDA ScaledObject manifests, both ways."""
+"""HorizontalPodAutoscaler manifests, both ways, and the `behavior` that KEDA shares with them."""
 
 import dataclasses
-import re
+from collections.abc import Callable
 from typing import Any
 
-from gpusim.autoscalers.manifests.fields import Fields, as_number, as_quantity, camel_case, present, quantity
-from gpusim.autoscalers.manifests.signals import METRIC_NAMES, SignalChooser
+from gpusim.autoscalers.manifests.fields import Fields, Placeholder, as_quantity, present, quantity, required
+from gpusim.autoscalers.manifests.found import Edits, Found, changed
+from gpusim.autoscalers.manifests.metrics import METRIC_NAMES, MetricReader
+from gpusim.autoscalers.manifests.target import Target
 from gpusim.errors import GpusimError
-from gpusim.settings.rules import Behavior, HpaSettings, KedaSettings, Metric, ScalingPolicy, ScalingRules, Signal
+from gpusim.settings.rules import Behavior, HpaSettings, Metric, ScalingPolicy, ScalingRules
 
-_KEDA_KEYS = (
-    "min_replica_count",
-    "max_replica_count",
-    "idle_replica_count",
-    "polling_interval",
-    "cooldown_period",
-    "initial_cooldown_period",
-)
-# By trigger type: the keys of its target and activation threshold, and the target's default.
-_TRIGGERS: dict[str, tuple[str, str, float | None]] = {
-    "prometheus": ("threshold", "activationThreshold", None),
-    "aws-sqs-queue": ("queueLength", "activationQueueLength", 5),
-    "rabbitmq": ("value", "activationValue", None),
-}
+Located = list[tuple[Metric, Fields]]  # each metric, with the field of its target
 
 
-def read_hpa(document: Fields, signal_of: SignalChooser) -> HpaSettings:
-    spec, metrics, refused = document["spec"], [], []
+def read_hpa(document: Fields, reader: MetricReader) -> Found:
+    spec, located = document["spec"], Located()
     for entry in spec["metrics"]:
         kind = entry["type"].node
         if kind not in ("External", "Object", "Pods"):
-            refused.append(str(kind))
+            entry.take()
+            reader.left_out.append(
+                f"{kind} metrics, such as CPU and memory, are not simulated; "
+                "scale on an External, Object or Pods metric"
+            )
             continue
         source = entry[entry["type"].take().lower()]
         name, target = str(source["metric"]["name"].take()), source["target"]
         target_type = target["type"].take() or "AverageValue"
-        value = _required(target["value" if target_type == "Value" else "averageValue"])
-        metrics.append(_metric(signal_of(name), "Pods" if kind == "Pods" else target_type, name, value))
-    if not metrics:
-        raise GpusimError(
-            f"{' and '.join(refused) or 'Resource'} metrics, such as CPU and memory, are not simulated; "
-            "scale on an External, Object or Pods metric"
-        )
-    least = spec["minReplicas"].take()
-    return HpaSettings(
+        value = target["value" if target_type == "Value" else "averageValue"]
+        if metric := reader.named(name, target=required(value), type="Pods" if kind == "Pods" else target_type):
+            located.append((metric, value))
+    reader.require_any(
+        [metric for metric, _ in located], "it has no metrics, and so scales on CPU, which is not simulated; add one"
+    )
+    least, (first, *others) = spec["minReplicas"].take(), (metric for metric, _ in located)
+    rule = HpaSettings(
         min_replicas=1 if least is None else least,
-        max_replicas=int(_required(spec["maxReplicas"])),
-        metric=metrics[0],
-        other_metrics=tuple(metrics[1:]),
-        behavior=_read_behavior(spec["behavior"]),
+        max_replicas=int(required(spec["maxReplicas"])),
+        metric=first,
+        other_metrics=tuple(others),
+        behavior=read_behavior(spec["behavior"]),
     )
 
+    def edits(tuned: HpaSettings) -> Edits:
+        return (
+            changed(rule, tuned, {"min_replicas": spec["minReplicas"].path})
+            | target_edits(located, tuned.metrics, quantity_text)
+            | behavior_edits(spec["behavior"], rule.behavior, tuned.behavior)
+        )
 
-def read_keda(document: Fields, signal_of: SignalChooser) -> KedaSettings:
-    spec, metrics = document["spec"], []
-    if spec["advanced"]["scalingModifiers"]:
-        raise GpusimError("scalingModifiers are not simulated; give the formula's result as one prometheus trigger")
-    for trigger in (each for each in spec["triggers"] if str(each["type"].node) in _TRIGGERS):
-        kind, metadata = trigger["type"].take(), trigger["metadata"]
-        target_key, activation_key, default = _TRIGGERS[kind]
-        known: Signal | None = None
-        if kind == "aws-sqs-queue":
-            known = "waiting" if str(metadata["scaleOnInFlight"].take()).lower() == "false" else "concurrency"
-        if kind == "rabbitmq":
-            known = {"QueueLength": "waiting", "MessageRate": "arrival_rate"}.get(str(metadata["mode"].take()))  # type: ignore[assignment]
-        text = str(metadata["query"].take()) if kind == "prometheus" else kind
-        target = default if default and not metadata[target_key] else _required(metadata[target_key])
-        metric = _metric(signal_of(text, known), trigger["metricType"].take() or "AverageValue", text, target)
-        metrics.append(dataclasses.replace(metric, activation_threshold=metadata[activation_key].take(quantity) or 0.0))
-    if not metrics:
-        found = ", ".join(str(each["type"].node) for each in spec["triggers"]) or "none"
-        raise GpusimError(f"its triggers ({found}) are not simulated; use one of {', '.join(_TRIGGERS)}")
-    given = present(**{key: spec[camel_case(key)].take() for key in _KEDA_KEYS})
-    return KedaSettings(
-        **present(min_replica_count=0, max_replica_count=100) | given,
-        metric=metrics[0],
-        other_metrics=tuple(metrics[1:]),
-        behavior=_read_behavior(spec["advanced"]["horizontalPodAutoscalerConfig"]["behavior"]),
-    )
+    return Found(rule, edits)
 
 
-def write_hpa(settings: HpaSettings, workload: str) -> dict[str, Any]:
+def write_hpa(settings: HpaSettings, target: Target) -> dict[str, Any]:
     def entry(metric: Metric) -> dict[str, Any]:
         assert metric.target is not None
-        kind, target = (
+        if metric.query is not None or metric.schedule is not None:
+            raise GpusimError("an HPA has no query or schedule; set those under rules.keda")
+        kind, by = (
             "Pods" if metric.type == "Pods" else "External",
             "Value" if metric.type == "Value" else "AverageValue",
         )
-        name = METRIC_NAMES[metric.signal] + (
-            "_avg" if metric.aggregate == "mean" else "_sum" if target == "Value" else ""
-        )
-        amount = {"type": target, target[0].lower() + target[1:]: as_quantity(metric.target)}
-        return {"type": kind, kind.lower(): {"metric": {"name": name}, "target": amount}}
+        name = METRIC_NAMES[metric.signal] + ("_avg" if metric.aggregate == "mean" else "_sum" if by == "Value" else "")
+        amount = {"type": by, by[0].lower() + by[1:]: as_quantity(metric.target)}
+        served = Placeholder(name, "the name under which your metrics adapter serves this")
+        return {"type": kind, kind.lower(): {"metric": {"name": served}, "target": amount}}
 
     spec = present(
-        scaleTargetRef={"apiVersion": "apps/v1", "kind": "Deployment", "name": workload},
+        scaleTargetRef=target.reference,
         minReplicas=settings.min_replicas,
         maxReplicas=settings.max_replicas,
         metrics=[entry(metric) for metric in settings.metrics],
-        behavior=_write_behavior(settings.behavior),
+        behavior=write_behavior(settings.behavior),
     )
     return {
         "apiVersion": "autoscaling/v2",
         "kind": "HorizontalPodAutoscaler",
-        "metadata": {"name": workload},
+        "metadata": target.metadata,
         "spec": spec,
     }
 
 
-def write_keda(settings: KedaSettings, workload: str) -> dict[str, Any]:
-    def trigger(metric: Metric) -> dict[str, Any]:
-        assert metric.target is not None
-        metadata = {
-            "serverAddress": "http://prometheus:9090",
-            "query": f"{'avg' if metric.aggregate == 'mean' else 'sum'}({METRIC_NAMES[metric.signal]})",
-            "threshold": as_number(metric.target),
-            "activationThreshold": as_number(metric.activation_threshold),
-        }
-        return {"type": "prometheus", "metricType": metric.type, "metadata": metadata}
-
-    behavior = _write_behavior(settings.behavior)
-    spec = present(
-        scaleTargetRef={"name": workload},
-        **{camel_case(key): getattr(settings, key) for key in _KEDA_KEYS},
-        advanced=behavior and {"horizontalPodAutoscalerConfig": {"behavior": behavior}},
-        triggers=[trigger(metric) for metric in settings.hpa.metrics],
-    )
-    return {"apiVersion": "keda.sh/v1alpha1", "kind": "ScaledObject", "metadata": {"name": workload}, "spec": spec}
+def quantity_text(value: float) -> int | str:
+    return int(value) if value % 1 == 0 else as_quantity(value)
 
 
-def _metric(signal: Signal, kind: Any, text: str, target: float) -> Metric:
-    is_sum = re.search(r"^\s*sum\b|_sum$", text)
-    is_mean = re.search(r"^\s*avg\b|_avg$", text) or (signal == "utilisation" and kind == "Value" and not is_sum)
-    return Metric(signal=signal, type=kind, aggregate="mean" if is_mean else "sum", target=target)
+def target_edits(located: Located, tuned: tuple[Metric, ...], convert: Callable[[float], Any]) -> Edits:
+    edits: Edits = {}
+    for (metric, field), new in zip(located, tuned, strict=True):
+        edits |= changed(metric, new, {"target": field.path}, convert)
+    return edits
 
 
-def _required(field: Fields) -> float:
-    if not field:
-        raise GpusimError(f"{field.name} is missing; add it")
-    return float(field.take(quantity))
-
-
-def _read_behavior(behavior: Fields) -> Behavior | None:
+def read_behavior(behavior: Fields) -> Behavior | None:
     def rules(fields: Fields) -> ScalingRules:
         policies = tuple(
             ScalingPolicy(
@@ -159,14 +111,36 @@ def _read_behavior(behavior: Fields) -> Behavior | None:
     return Behavior(scale_up=rules(behavior["scaleUp"]), scale_down=rules(behavior["scaleDown"])) if behavior else None
 
 
-def _write_behavior(behavior: Behavior | None) -> dict[str, Any] | None:
+def write_behavior(behavior: Behavior | None) -> dict[str, Any] | None:
     def rules(each: ScalingRules) -> dict[str, Any]:
         return present(
             stabilizationWindowSeconds=each.stabilization_window_seconds,
             selectPolicy=each.select_policy,
             tolerance=None if each.tolerance == 0.1 else as_quantity(each.tolerance),  # the field needs a feature gate
-            policies=[{"type": p.type, "value": p.value, "periodSeconds": p.period_seconds} for p in each.policies]
-            or None,
+            policies=_policies(each.policies) or None,
         )
 
     return {"scaleUp": rules(behavior.scale_up), "scaleDown": rules(behavior.scale_down)} if behavior else None
+
+
+def behavior_edits(fields: Fields, old: Behavior | None, new: Behavior | None) -> Edits:
+    edits: Edits = {}
+    for key, name in (("scaleUp", "scale_up"), ("scaleDown", "scale_down")) if new else ():
+        before, after, path = getattr(old or Behavior(), name), getattr(new, name), fields[key].path
+        paths = {
+            "stabilization_window_seconds": (*path, "stabilizationWindowSeconds"),
+            "select_policy": (*path, "selectPolicy"),
+        }
+        edits |= changed(before, after, paths) | changed(before, after, {"policies": (*path, "policies")}, _policies)
+    return edits
+
+
+def with_direction_disabled(behavior: Behavior | None, name: str) -> Behavior:
+    behavior = behavior or Behavior()
+    return dataclasses.replace(
+        behavior, **{name: dataclasses.replace(getattr(behavior, name), select_policy="Disabled")}
+    )
+
+
+def _policies(policies: tuple[ScalingPolicy, ...]) -> list[dict[str, Any]]:
+    return [{"type": each.type, "value": each.value, "periodSeconds": each.period_seconds} for each in policies]

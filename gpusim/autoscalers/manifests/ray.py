@@ -4,32 +4,58 @@ import dataclasses
 from typing import Any
 
 from gpusim.autoscalers.manifests.fields import Fields, present
+from gpusim.autoscalers.manifests.found import Edits, Found, changed
+from gpusim.autoscalers.manifests.target import Target
 from gpusim.errors import GpusimError
 from gpusim.settings.rules import RayServeSettings
 
-KEYS = [field.name for field in dataclasses.fields(RayServeSettings)]
+KEYS = [field.name for field in dataclasses.fields(RayServeSettings) if field.name != "max_ongoing_requests"]
+OLD_TARGET = "target_num_ongoing_requests_per_replica"
+DEFAULT_MAX_ONGOING = 5
 _OLDER_NAMES = {
-    "target_ongoing_requests": ("target_num_ongoing_requests_per_replica",),
     "upscaling_factor": ("smoothing_factor", "upscale_smoothing_factor"),
     "downscaling_factor": ("smoothing_factor", "downscale_smoothing_factor"),
 }
 
 
-def read_ray_serve(deployment: Fields) -> RayServeSettings:
-    config = deployment["autoscaling_config"] or deployment
+def read_ray_serve(deployment: Fields, around: Fields | None) -> Found:
+    """`around` is the mapping that holds the deployment, as an entry of `llm_configs` does."""
+    is_preset = deployment["num_replicas"].take() == "auto"
+    config = deployment["autoscaling_config"] if deployment["autoscaling_config"] or is_preset else deployment
     if config["policy"]:
         raise GpusimError("a custom autoscaling policy is not simulated; remove `policy` to simulate Ray's default one")
-    is_preset = deployment["num_replicas"].take() == "auto"
     values = {"min_replicas": 1, "max_replicas": 100 if is_preset else 1, "target_ongoing_requests": 2}
     for key in KEYS:
         for spelling in (*_OLDER_NAMES.get(key, ()), key):
             values |= present(**{key: config[spelling].take()})
-    return RayServeSettings(**values)  # type: ignore[arg-type]
+    # Ray Serve LLM lifts the limit, and a pasted `autoscaling_config` alone does not show it.
+    limit = deployment["max_ongoing_requests"].take() or (DEFAULT_MAX_ONGOING if deployment["name"] else None)
+    limit = deployment["max_ongoing_requests"].node if deployment.path[-1] == "deployment_config" else limit
+    rule = RayServeSettings(max_ongoing_requests=limit, **values)  # type: ignore[arg-type]
+
+    notes = []
+    if config[OLD_TARGET].take() is not None and not config["target_ongoing_requests"]:
+        notes.append(f"Ray 2.61 ignores {OLD_TARGET} and uses 2, and so does gpusim; rename it target_ongoing_requests")
+    if around is not None and (gpus := around["engine_kwargs"]["tensor_parallel_size"].take()) not in (None, 1):
+        notes.append(
+            f"a replica has {gpus} GPUs, and gpusim counts it as one; give a replica's price as env.gpu_hour_price"
+        )
+
+    def edits(tuned: RayServeSettings) -> Edits:
+        found = changed(
+            rule, tuned, {key: config[key].path for key in KEYS}, lambda value: value if value % 1 else int(value)
+        )
+        if (initial := config["initial_replicas"]) and initial.take(int) < (tuned.min_replicas or 0):
+            found[initial.path] = tuned.min_replicas  # Ray refuses fewer
+        return found
+
+    return Found(rule, edits, notes=notes)
 
 
-def write_ray_serve(settings: RayServeSettings, workload: str, slots: int) -> dict[str, Any]:
+def write_ray_serve(settings: RayServeSettings, target: Target, slots: int) -> dict[str, Any]:
+    config = present(**{key: getattr(settings, key) for key in KEYS})
     return {
-        "name": workload,
-        "max_ongoing_requests": slots,
-        "autoscaling_config": present(**dataclasses.asdict(settings)),
+        "name": target.name,
+        "max_ongoing_requests": settings.max_ongoing_requests or slots,
+        "autoscaling_config": config,
     }

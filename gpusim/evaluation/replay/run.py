@@ -49,7 +49,10 @@ def run_stretch(
     link = Link(np.zeros(len(REPORTED)), np.zeros(len(REPLIED)), np.zeros((length, len(REPLIED))), np.zeros(length), 0)
     control = _controller(span, params, policy, steps, gpus, link)
     link = link._replace(argument=control.argument)
-    engine = span.scoring.engine(params, routing, length, np.random.default_rng(derive_seed(span.seed, "routing")))
+    capacity = float(policy.limited(params).capacity)
+    engine = span.scoring.engine(
+        params._replace(capacity=capacity), routing, length, np.random.default_rng(derive_seed(span.seed, "routing"))
+    )
 
     waited, owed, end = list[Waited](), 0.0, span.warm_up + span.steps - steps.start
     queue, queue_waits = RequestBatch(np.empty(0), np.empty(0), np.empty(0, np.int64)), np.empty(0)
@@ -92,6 +95,7 @@ def _batches(span: Span, steps: range, length: int) -> Iterator[tuple[range, Req
 def _controller(span: Span, params: Params, policy: RulePolicy, steps: range, gpus: int | None, link: Link) -> Bound:
     """Make the first decision, and write it to the link. A rule moves to the CPU, and other policies stay put."""
     assert span.origins is not None
+    policy = policy.starting_at(span.origins[:1] + steps.start)
     rule, home = policy.rule, span.runtime.device
     runtime = Runtime("cpu", span.runtime.compile) if rule.is_pure else span.runtime
     start = span.spec.demand.init(1, span.origins[:1] + steps.start, span.runtime.generator(span.seed, "opening"))[1]

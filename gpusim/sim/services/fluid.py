@@ -45,7 +45,9 @@ def build(env: EnvSettings, workload: Workload, device: torch.device) -> Parts:
         offered, dispersion = _work_by_step(timeline.log, durations), dispersion_within_steps(timeline.log)
         notes += _coarse_step_notes(timeline.log, durations.mean(), env.step_s)
 
-    short_waits = ShortWaits.of(durations[: sizes.fit_rows], dispersion)
+    short_waits = ShortWaits.of(
+        durations[: sizes.fit_rows], dispersion, shape.drawn_variance if offered is None else None
+    )
     service = Fluid(env.slots_per_gpu, shape, short_waits, env.queue_limit, env.drop_wait_s / env.step_s)
     scoring = SpanScoring(
         description="Requests share slots and queue in order, as a fluid with an estimate of the waits in a step.",
@@ -88,6 +90,12 @@ class RequestShape:
         drain = max(residual, (1 - residual_cdf**slots).sum() * grid[1])
         variation = 0.0 if durations.min() == durations.max() else durations.var() / mean**2
         return cls(*map(float, (mean, variation, first_share, later_share, residual, drain)))
+
+    @property
+    def drawn_variance(self) -> float:
+        """Of the work that `spread` makes due in a step, over its mean, under Poisson arrivals."""
+        first, later = self.first_share, self.later_share
+        return 2 * self.residual * (first**2 + (1 - first) ** 2 * later / (2 - later))
 
     def draw_work(self, jobs: Tensor, generator: torch.Generator) -> Tensor:
         """The summed durations of `jobs` requests, as a lognormal with the sum's exact mean and variance."""

@@ -16,7 +16,7 @@ from gpusim.sim.waits import Delay
 from gpusim.workloads.timeline import RequestLog
 
 # Fitted to event simulations of Poisson arrivals on 4 to 64 slots. benchmarks/fidelity.py measures the error.
-ERLANG_LINEAR, ERLANG_CUBIC, BRIDGE, LAG = 0.35, 0.36, 7.0, 1.15
+ERLANG_LINEAR, ERLANG_CUBIC, BRIDGE, LAG, SMOOTHING = 0.35, 0.36, 7.0, 1.15, 1.5
 PARTS = 4  # of a step, in which a log's arrivals are counted to see how bursty they are
 
 
@@ -27,14 +27,20 @@ class ShortWaits:
     lag: float  # work falls due this long after it arrives, so a growing backlog understates the wait
 
     @classmethod
-    def of(cls, durations: np.ndarray, dispersion: float = 1.0) -> "ShortWaits":
-        """`dispersion` is the variance of the arrivals over their mean: 1 for Poisson."""
+    def of(cls, durations: np.ndarray, dispersion: float = 1.0, drawn_variance: float | None = None) -> "ShortWaits":
+        """`dispersion` is the variance of the arrivals over their mean: 1 for Poisson.
+
+        `drawn_variance` is that of a step's work over its mean, where work is drawn and not taken from a log.
+        """
         mean, square = durations.mean(), (durations**2).mean()
         # The share of the occupancy's variance that shows in the means of whole steps, and so in the fluid itself.
         seen = np.where(durations < 1, durations**2 - durations**3 / 3, durations - 1 / 3).mean() / mean
+        lag = LAG * square / (2 * mean) * seen**1.5
+        if drawn_variance is not None:  # a draw's geometric tail smooths the load more than real requests do
+            seen = min(0.999, seen * (drawn_variance / seen) ** SMOOTHING)
         burstiness = max(1e-6, 1 + (dispersion - 1) * mean**2 / square)
         variance, width = square / mean * (1 - seen) * burstiness, (1 - seen) * burstiness**0.5
-        return cls(float(variance), float(width), float(LAG * square / (2 * mean) * seen**1.5))
+        return cls(float(variance), float(width), float(lag))
 
     def delay(self, offered: Tensor, busy: Tensor, capacity: Tensor, slowdown: Value) -> Delay:
         spare, slots = capacity - busy, clamp(capacity, low=1)

@@ -1,0 +1,84 @@
+"""From a file, as people save and paste it, to its YAML documents."""
+
+import re
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from gpusim.autoscalers.manifests.fields import Fields, split_documents
+from gpusim.errors import GpusimError
+
+MAX_BYTES = 2**20
+MAX_NODES = 50_000  # once aliases are expanded
+
+
+def read_text(path: Path) -> str:
+    """It keeps its line ends."""
+    if not path.is_file():
+        raise GpusimError("there is no such file; check the path")
+    if path.stat().st_size > MAX_BYTES:
+        raise GpusimError("is too large for an autoscaler's config; keep only the autoscaler")
+    data = path.read_bytes()
+    raw = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+    text = re.sub(r"(?m)^[ \t]*```.*\n?", "", raw.replace("\r\n", "\n").replace("\u00a0", " "))
+    text = textwrap.dedent(text) if not re.search(r"(?m)^\S", text) else text
+    return text.replace("\n", "\r\n") if "\r\n" in raw else text
+
+
+def documents_of(text: str) -> list[Fields]:
+    """Each one's path starts with its place in the file. The objects in a List are documents too."""
+    if re.search(r"\{\{-?\s*(\.Values|include|if)\b", text):
+        raise GpusimError("is a Helm template; render it with `helm template` first")
+    documents, lines_before = [], 0
+    for index, part in enumerate(split_documents(text)):
+        try:
+            documents += _unwrapped(Fields(yaml.safe_load(part), (index,)))
+        except (yaml.YAMLError, RecursionError, ValueError) as error:
+            if isinstance(error, GpusimError):
+                raise
+            mark = getattr(error, "problem_mark", None)
+            where = f" at line {lines_before + mark.line + 1}" if mark else ""
+            raise GpusimError(f"is not valid YAML{where}; check its indentation and quotes") from None
+        lines_before += part.count("\n")
+    return documents
+
+
+def descendants(fields: Fields) -> Iterator[Fields]:
+    pending, seen = [fields], 0
+    while pending:
+        if (seen := seen + 1) > MAX_NODES or len(pending[-1].path) > 50:
+            raise GpusimError("is too large or too deep for an autoscaler's config; keep only the autoscaler")
+        yield (each := pending.pop())
+        pending += each.children()
+
+
+def _unwrapped(fields: Fields) -> list[Fields]:
+    """`kubectl get` wraps objects in a List. A RayService or a ConfigMap holds a Serve config as a string."""
+    if isinstance(fields.node, dict) and isinstance(fields.node.get("items"), list):
+        fields = fields["items"]
+    objects = [
+        each.as_root()
+        for each in (fields if isinstance(fields.node, list) else [fields])
+        if isinstance(each.node, dict)
+    ]
+    for each in objects:
+        holders: list[Any] = [
+            each.node.get("spec"),
+            each.node.get("data") if each.node.get("kind") == "ConfigMap" else None,
+        ]
+        for holder in filter(lambda holder: isinstance(holder, dict), holders):
+            for key, value in holder.items():
+                if isinstance(value, str) and re.search(r"autoscaling_config|num_replicas", value):
+                    holder[key] = _embedded(value)
+    return objects
+
+
+def _embedded(text: str) -> Any:
+    """A ConfigMap may also hold code that mentions those keys."""
+    try:
+        return parsed if isinstance(parsed := yaml.safe_load(text), dict) else text
+    except yaml.YAMLError:
+        return text

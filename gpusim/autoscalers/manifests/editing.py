@@ -1,0 +1,156 @@
+"""Change values in a user's YAML or JSON, and nothing else."""
+
+import difflib
+import io
+import json
+import re
+from typing import Any
+
+import yaml
+from ruamel.yaml import YAML
+from ruamel.yaml.comments import CommentedMap, CommentedSeq
+from ruamel.yaml.scalarstring import DoubleQuotedScalarString, LiteralScalarString, ScalarString
+
+from gpusim.autoscalers.manifests.fields import Quoted, split_documents
+from gpusim.autoscalers.manifests.found import Edits
+
+INDENTS = ((2, 2, 0), (2, 4, 2), (4, 4, 2), (4, 2, 0), (4, 6, 4))  # of mappings, of lists, and of a list's dash
+
+
+def edited(text: str, edits: Edits) -> str:
+    """Each path starts with the number of its document. One that leads into a string edits the YAML in that string."""
+    documents = split_documents(text)
+    for index, own in _by_first_key(edits).items():
+        documents[index] = _edited_document(documents[index], own)
+    return "".join(documents)
+
+
+def unified_diff(before: str, after: str, old_name: str, new_name: str) -> str:
+    lines = difflib.unified_diff(
+        before.splitlines(True), after.splitlines(True), old_name, new_name, "current", "tuned"
+    )
+    return "".join(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines)
+
+
+def _edited_document(text: str, edits: Edits) -> str:
+    try:
+        data = json.loads(text)
+    except ValueError:
+        pass
+    else:
+        indent = re.search(r"\n([ \t]+)", text)
+        return (
+            json.dumps(_applied(data, edits), indent=indent and indent[1], ensure_ascii=False)
+            + text[len(text.rstrip()) :]
+        )
+    head = match[0] if (match := re.match(r"---[ \t]*(#.*)?\n", text)) else ""
+    text = text[len(head) :]
+    dumps = {indents: _dumped(text, indents, {}) for indents in INDENTS}
+    indents = max(dumps, key=lambda each: len(set(dumps[each].splitlines()) & set(text.splitlines())))
+    after = _dumped(text, indents, edits)
+    restored = _with_own_lines(text, dumps[indents], after)
+    try:
+        return head + (restored if yaml.safe_load(restored) == yaml.safe_load(after) else after)
+    except yaml.YAMLError:
+        return head + after
+
+
+def _dumped(text: str, indents: tuple[int, int, int], edits: Edits) -> str:
+    round_trip, out = YAML(), io.StringIO()
+    round_trip.preserve_quotes, round_trip.allow_duplicate_keys, round_trip.width = True, False, 2**20
+    round_trip.indent(*indents)
+    round_trip.dump(_applied(round_trip.load(text), edits), out)
+    return out.getvalue()
+
+
+def _with_own_lines(original: str, unedited: str, after: str) -> str:
+    """The library restyles some lines, such as `{ a: 1 }` or `null`. Those that no edit touches are put back."""
+    own, base, new = (text.splitlines(True) for text in (original, unedited, after))
+    kept = {
+        first + offset: then + offset
+        for first, then, size in difflib.SequenceMatcher(None, base, new, autojunk=False).get_matching_blocks()
+        for offset in range(size)
+    }
+    for tag, begin, end, own_begin, own_end in difflib.SequenceMatcher(None, base, own, autojunk=False).get_opcodes()[
+        ::-1
+    ]:
+        is_paired = end - begin == own_end - own_begin
+        spans = [(begin + n, begin + n + 1, [own[own_begin + n]]) for n in range(end - begin)] if is_paired else []
+        for first, stop, lines in (spans[::-1] or [(begin, end, own[own_begin:own_end])]) * (tag != "equal"):
+            places = [kept.get(line) for line in range(first, stop)]
+            if places and (start := places[0]) is not None and places == list(range(start, start + len(places))):
+                new[start : start + len(places)] = lines
+    return "".join(line if line.endswith("\n") or line is new[-1] else f"{line}\n" for line in new)
+
+
+def _applied(node: Any, edits: Edits) -> Any:
+    if () in edits:
+        return _styled(edits[()], node)
+    if isinstance(node, str) and edits:
+        return LiteralScalarString(_edited_document(str(node), edits))
+    if not edits:
+        return node
+    node = CommentedMap() if node is None else _unshared(node)
+    for key, own in sorted(_by_first_key(edits).items(), key=lambda item: _later_first(item[0])):
+        is_there = key in node if isinstance(node, dict) else key < len(node)
+        if own.get((), False) is None:
+            if is_there:
+                del node[key]
+        elif is_there:
+            is_merged = isinstance(node, CommentedMap) and key not in dict(node.non_merged_items())
+            node[key] = _applied(_copied(node[key]) if is_merged else node[key], own)
+        elif any(value is not None for value in own.values()):
+            node[key] = _applied(None, own)
+    return node
+
+
+def _later_first(key: Any) -> int:
+    """Later entries of a list come first, so that removing one moves no other."""
+    return -key if isinstance(key, int) else 0
+
+
+def _styled(value: Any, old: Any) -> Any:
+    """In the type and the quotes of the value that it replaces. A list or a mapping changes entry by entry."""
+    if isinstance(value, dict):
+        node = _unshared(old) if isinstance(old, dict) else CommentedMap()
+        for key, each in value.items():
+            node[key] = _styled(each, node.get(key))
+        return node
+    if isinstance(value, list):
+        items = _unshared(old) if isinstance(old, list) else CommentedSeq()
+        is_flow = bool(items) and isinstance(items[0], CommentedMap) and items[0].fa.flow_style()
+        while len(items) > len(value):
+            del items[-1]
+        for index, each in enumerate(value):
+            if index < len(items):
+                items[index] = _styled(each, items[index])
+            else:
+                items.append(_styled(each, None))
+                if is_flow:
+                    items[index].fa.set_flow_style()
+        return items
+    if value == old:
+        return old
+    if isinstance(old, ScalarString):
+        return type(old)(str(value))
+    if isinstance(value, Quoted) and not isinstance(old, str):
+        return DoubleQuotedScalarString(value)
+    return str(value) if isinstance(old, str) else value
+
+
+def _unshared(node: Any) -> Any:
+    """What has an anchor may stand elsewhere in the file too, and must not change there."""
+    return _copied(node) if getattr(getattr(node, "anchor", None), "value", None) else node
+
+
+def _copied(node: Any) -> Any:
+    if isinstance(node, dict):
+        return CommentedMap((key, _copied(value)) for key, value in node.items())
+    return CommentedSeq(map(_copied, node)) if isinstance(node, list) else node
+
+
+def _by_first_key(edits: Edits) -> dict[Any, Edits]:
+    groups: dict[Any, Edits] = {}
+    for (first, *rest), value in edits.items():
+        groups.setdefault(first, {})[tuple(rest)] = value
+    return groups

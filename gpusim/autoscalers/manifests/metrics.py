@@ -1,0 +1,112 @@
+"""From a metric's name or query to the settings that simulate it, with a line that says how it was understood."""
+
+import dataclasses
+import json
+from typing import Any
+
+from gpusim.autoscalers.queries.expressions import (
+    ANY_READY,
+    READY,
+    Expression,
+    apply,
+    in_words,
+    signal,
+    steady_value,
+    walk,
+)
+from gpusim.autoscalers.queries.metrics import expression_of, steady_signals
+from gpusim.autoscalers.queries.series import identify
+from gpusim.errors import GpusimError
+from gpusim.settings.rules import Metric, Signal
+
+METRIC_NAMES: dict[Signal, str] = {
+    "waiting": "requests_waiting",
+    "running": "requests_running",
+    "concurrency": "requests_in_flight",
+    "arrival_rate": "requests_per_second",
+    "utilisation": "slot_utilisation_percent",
+}
+IMPLAUSIBLE_UTILISATION = 0.02  # a target this low, read as a percent, is a share from 0 to 1
+
+
+@dataclasses.dataclass
+class MetricReader:
+    """Hands out the user's `current_signal` choices in order."""
+
+    given: list[Signal]
+    notes: list[str] = dataclasses.field(default_factory=list)
+    left_out: list[str] = dataclasses.field(default_factory=list)  # each names a metric, and says why
+
+    def known(self, label: str, measured: Signal, **fields: Any) -> Metric:
+        """Of a scaler whose own definition says what it measures."""
+        return self.understood(label, Metric(signal=self._next_given() or measured, **fields))
+
+    def named(self, name: str, **fields: Any) -> Metric | None:
+        """As a metrics adapter serves it to an HPA, which sums its series. Adapters serve a counter as its rate."""
+        given, selector = self._next_given(), f"{{__name__={json.dumps(name, ensure_ascii=False)}}}"
+        series = identify(name, False, given)
+        selector = f"irate({selector}[1m])" if series and series.is_counter else selector
+        is_mean = series and series.signal == "utilisation" and fields["type"] == "Value" and not name.endswith("_sum")
+        query = f"{'avg' if is_mean else 'sum'}({selector})"
+        if series and series.is_mean and fields["type"] == "Pods":  # each pod reports the same mean
+            query += " * count(up)"
+        return self._queried(f"the metric '{name[:80]}'", query, given, fields, can_sleep=False)
+
+    def queried(self, query: str, **fields: Any) -> Metric | None:
+        return self._queried(f"the query '{_shortened(query)}'", query, self._next_given(), fields, can_sleep=True)
+
+    def understood(self, label: str, metric: Metric) -> Metric:
+        target = f", against {metric.target:g} {'in all' if metric.type == 'Value' else 'for each pod'}"
+        expression = _while_awake(expression_of(metric))
+        self.notes.append(f"{label} is simulated as {in_words(expression)}{target * (metric.schedule is None)}")
+        return metric
+
+    def require_any(self, metrics: list[Metric], otherwise: str) -> None:
+        """What cannot be modelled is left out only if something else remains."""
+        if not metrics:
+            raise GpusimError(min(self.left_out, key=lambda why: "current_signal" not in why, default=otherwise))
+        self.notes += [f"LEFT OUT, so the real fleet may be larger than simulated: {why}" for why in self.left_out]
+
+    def _next_given(self) -> Signal | None:
+        return self.given.pop(0) if self.given else None
+
+    def _queried(
+        self, label: str, query: str, given: Signal | None, fields: dict[str, Any], can_sleep: bool
+    ) -> Metric | None:
+        from gpusim.autoscalers.queries.promql import NotModelled
+
+        metric = Metric(query=query, query_signal=given, **fields)
+        try:
+            expression = expression_of(metric)
+        except NotModelled as error:
+            self.left_out.append(f"{label} {error}")
+            return None
+        signals = [each.value for each in walk(expression) if each.op == "signal"]
+        if "utilisation" in signals and _is_reached_when_idle(metric):
+            metric = dataclasses.replace(metric, query_is_share=True)
+            expression = expression_of(metric)
+        main: Any = next((each for each in signals if each not in ("ready", "requested")), "concurrency")
+        main = "concurrency" if {"running", "waiting"} <= set(signals) else main.replace("completion", "arrival")
+        expression = expression if can_sleep else _while_awake(expression)
+        for aggregate, plain in (("sum", signal(main)), ("mean", apply("/", signal(main), READY))):
+            if expression == plain:
+                return self.understood(label, Metric(signal=main, aggregate=aggregate, **fields))  # type: ignore[arg-type]
+        return self.understood(label, dataclasses.replace(metric, signal=main))
+
+
+def _is_reached_when_idle(metric: Metric) -> bool:
+    assert metric.target is not None
+    return steady_value(expression_of(metric), steady_signals(IMPLAUSIBLE_UTILISATION, 1, 1, 1.0)) > metric.target
+
+
+def _while_awake(expression: Expression) -> Expression:
+    """As it is while some pod is ready."""
+    if expression == ANY_READY or (expression.op == "max_over" and expression.args == (ANY_READY,)):
+        return Expression("number", value=1.0)
+    args = tuple(map(_while_awake, expression.args))
+    return apply(expression.op, *args) if args and expression.value is None else expression._replace(args=args)
+
+
+def _shortened(text: str) -> str:
+    text = " ".join(text.split())
+    return text if len(text) <= 100 else f"{text[:97]}..."

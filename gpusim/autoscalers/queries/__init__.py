@@ -1,0 +1,1 @@
+"""What a trigger measures: from PromQL or a cron schedule to an expression over the simulated signals."""

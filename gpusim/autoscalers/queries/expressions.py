@@ -1,0 +1,110 @@
+"""Expressions over the fleet's signals: how they are built, computed and put into words."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Expression(NamedTuple):
+    """`op` is a key of OPERATIONS or WINDOWS; or `signal`, `number` or `schedule`, which have only a `value`."""
+
+    op: str
+    args: tuple["Expression", ...] = ()
+    value: Any = None  # a window's is its length in seconds
+
+
+def _divide(numerator: Tensor, denominator: Tensor) -> Tensor:
+    """KEDA reads NaN and infinity as 0."""
+    return torch.where(denominator == 0, 0.0, numerator / torch.where(denominator == 0, 1.0, denominator))
+
+
+COMPARISONS = {">": torch.gt, ">=": torch.ge, "<": torch.lt, "<=": torch.le, "==": torch.eq, "!=": torch.ne}
+OPERATIONS: dict[str, Callable[..., Tensor]] = {
+    **{"+": torch.add, "-": torch.sub, "*": torch.mul, "/": _divide, "min": torch.minimum, "max": torch.maximum},
+    **{"ceil": torch.ceil, "floor": torch.floor, "abs": torch.abs},
+    **COMPARISONS,
+}
+WINDOWS = {"mean_over": "mean", "max_over": "highest", "min_over": "lowest", "before": ""}  # with their words
+_PRECEDENCE = {"*": 3, "/": 3, "+": 2, "-": 2} | dict.fromkeys(COMPARISONS, 1)
+_WORDS = {
+    "concurrency": "(waiting + running)",
+    "arrival_rate": "arrivals a second",
+    "completion_rate": "completions a second",
+    "utilisation": "summed percents of slots in use",
+    "ready": "ready pods",
+    "requested": "pods",
+}
+
+
+def number(value: float) -> Expression:
+    return Expression("number", value=float(value))
+
+
+def signal(name: str) -> Expression:
+    return Expression("signal", value=name)
+
+
+ONE, READY = number(1), signal("ready")
+ANY_READY = Expression(">", (READY, number(0)))
+
+
+def apply(op: str, *args: Expression) -> Expression:
+    """Numbers are folded, and factors of 1 left out."""
+    if all(each.op == "number" for each in args):
+        return number(float(OPERATIONS[op](*(torch.tensor(each.value, dtype=torch.float64) for each in args))))
+    if (op in "*/" and args[1] == ONE) or (op in ("min", "max") and args[0] == args[1]):
+        return args[0]
+    if op == "*" and args[0] == ONE:
+        return args[1]
+    if op == "/" and args[0].op == "*" and args[0].args[1] == args[1] == READY:
+        return args[0].args[0]
+    return Expression(op, args)
+
+
+def walk(expression: Expression) -> Iterator[Expression]:
+    """Arguments come before what is made of them."""
+    for each in expression.args:
+        yield from walk(each)
+    yield expression
+
+
+def compute(expression: Expression, like: Tensor, given: Callable[[Expression, list[Tensor]], Tensor]) -> Tensor:
+    """In float64. `given` supplies signals, schedules and windows, from the values of their arguments."""
+    values: dict[Expression, Tensor] = {}
+    for each in walk(expression):
+        if each not in values:
+            args = [values[arg] for arg in each.args]
+            if each.op == "number":  # a tensor, since CUDA divides by a plain number inexactly
+                values[each] = torch.full_like(like, each.value, dtype=torch.float64)
+            else:
+                values[each] = (OPERATIONS[each.op](*args) if each.op in OPERATIONS else given(each, args)).double()
+    return values[expression]
+
+
+def steady_value(expression: Expression, signals: Mapping[str, float]) -> float:
+    """When the signals have held these values for long, and every schedule is on."""
+
+    def given(each: Expression, args: list[Tensor]) -> Tensor:
+        if each.op in WINDOWS:
+            return args[0]
+        return torch.tensor(signals[each.value] if each.op == "signal" else each.value.replicas, dtype=torch.float64)
+
+    return float(compute(expression, torch.zeros(()), given))
+
+
+def in_words(expression: Expression, above: int = 0) -> str:
+    op, args, value = expression
+    if op in ("signal", "number"):
+        return _WORDS.get(value, value) if op == "signal" else f"{value:g}"
+    if op == "schedule":
+        return f"{value.replicas} replicas from '{value.start}' to '{value.end}' in {value.timezone}"
+    if op == "before":
+        return f"({in_words(args[0])}, {value:g} s ago)"
+    if op in WINDOWS:
+        return f"({WINDOWS[op]} over {value:g} s of {in_words(args[0])})"
+    if op not in _PRECEDENCE:
+        return f"{op}({', '.join(map(in_words, args))})"
+    text = f"{in_words(args[0], _PRECEDENCE[op] - 1)} {op.replace('*', 'x')} {in_words(args[1], _PRECEDENCE[op])}"
+    return f"(1 if {text}, else 0)" if op in COMPARISONS else f"({text})" if _PRECEDENCE[op] <= above else text

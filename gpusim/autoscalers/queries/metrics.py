@@ -1,0 +1,47 @@
+"""A metric's expression, and its value in a steady fleet."""
+
+from gpusim.autoscalers.queries.expressions import READY, Expression, apply, signal, steady_value
+from gpusim.settings.rules import Metric
+from gpusim.sim.params import Params
+
+OVERLOAD = 1e4  # times a replica's slots
+
+
+def expression_of(metric: Metric) -> Expression:
+    """Summed over the pods, for a `Pods` metric."""
+    if metric.schedule is not None:
+        return Expression("schedule", value=metric.schedule)
+    if metric.query is not None:
+        from gpusim.autoscalers.queries.promql import compile_query  # plain signals need no parser
+
+        return compile_query(metric.query, metric.query_signal, metric.query_is_share)
+    is_mean = metric.aggregate == "mean" and metric.type != "Pods"
+    return apply("/", signal(metric.signal), READY) if is_mean else signal(metric.signal)
+
+
+def steady_signals(offered: float, ready: int, slots: int, duration_s: float) -> dict[str, float]:
+    """With `offered` requests in the system, of which the fleet's slots run what they can."""
+    running = min(offered, ready * slots)
+    counts = {
+        "running": running,
+        "waiting": offered - running,
+        "concurrency": offered,
+        "ready": ready,
+        "requested": ready,
+    }
+    rates = {"arrival_rate": offered / duration_s, "completion_rate": running / duration_s}
+    return counts | rates | {"utilisation": running * 100 / slots}
+
+
+def steady_level(metric: Metric, load: float, replicas: int, params: Params) -> float:
+    """What its target is compared with, when each replica has `load` times its slots in requests."""
+    slots, duration_s = params.service.slots, params.service.job_work * params.step_s
+    value = steady_value(expression_of(metric), steady_signals(load * slots * replicas, replicas, slots, duration_s))
+    return value if metric.type == "Value" else value / replicas
+
+
+def can_wake(metric: Metric, params: Params) -> bool:
+    """Whether requests alone can take it over its activation threshold while no replica is ready."""
+    signals = steady_signals(OVERLOAD * params.service.slots, 0, params.service.slots, 1.0)
+    expression = expression_of(metric) if metric.query or metric.schedule else signal(metric.signal)
+    return steady_value(expression, signals) > metric.activation_threshold

@@ -1,0 +1,108 @@
+"""A rule with its queries computed for it, once a step."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gpusim.autoscalers.controller import Controller
+from gpusim.autoscalers.queries.expressions import WINDOWS, Expression, compute, walk
+from gpusim.autoscalers.windows import init_window, push
+from gpusim.errors import GpusimError
+from gpusim.policy.rule import Rule, RulePolicy
+from gpusim.sim.params import Calendar, Params
+from gpusim.sim.service import Observation, ready_gpus
+
+MAX_ROWS = 4000
+
+
+class Settings(NamedTuple):
+    inner: Any
+    first_step: Tensor  # int32 where on the timeline the run begins
+    step_s: Tensor
+
+
+class Memory(NamedTuple):
+    inner: Any
+    windows: tuple[Tensor, ...]  # float64 [rows, *B]
+
+
+def query_key(index: int) -> str:
+    """In the observation that the inner rule sees."""
+    return f"query {index}"
+
+
+@dataclass(frozen=True)
+class WithQueries(Rule):
+    """A window that is not yet full covers the steps so far."""
+
+    inner: Controller
+    queries: tuple[Expression, ...]
+    duration_s: float  # of the mean request
+    calendar: Calendar
+
+    def starting_at(self, settings: Settings, first_step: Tensor) -> Settings:
+        return settings._replace(first_step=first_step.int())
+
+    def init(self, settings: Settings, obs: Observation) -> Memory:
+        like = torch.zeros_like(obs["active_gpus"], dtype=torch.float64)
+        empty = {"mean_over": 0.0, "max_over": -math.inf, "min_over": math.inf, "before": 0.0}
+        windows = tuple(init_window(self._rows(each), like + empty[each.op]) for each in self._windows())
+        for each in {each for query in self.queries for each in walk(query) if each.op == "schedule"}:
+            self._table(each, like.device)  # now, so that it is not built while a step is traced
+        return Memory(self.inner.init(settings.inner, obs), windows)
+
+    def act(self, settings: Settings, memory: Memory, obs: Observation) -> tuple[Tensor, Memory]:
+        old = dict(zip(self._windows(), memory.windows, strict=True))
+        new, steps = dict(old), obs["time_step"]
+
+        def given(each: Expression, args: list[Tensor]) -> Tensor:
+            if each.op == "signal":
+                return self._signal(each.value, obs, settings.step_s)
+            if each.op == "schedule":
+                return self._table(each, steps.device)[(steps + settings.first_step).clamp_max(self.calendar.steps - 1)]
+            if each not in old:
+                return args[0]
+            combine: Any = {"mean_over": torch.add, "max_over": torch.maximum, "min_over": torch.minimum}.get(each.op)
+            new[each] = window = push(old[each], args[0], combine or (lambda earlier, _: earlier))
+            return window[-1] / (steps + 1).clamp_max(len(window)) if each.op == "mean_over" else window[-1]
+
+        values = {query_key(index): compute(query, steps, given) for index, query in enumerate(self.queries)}
+        delta, inner = self.inner.act(settings.inner, memory.inner, {**obs, **values})
+        return delta, Memory(inner, tuple(new.values()))
+
+    def _signal(self, name: str, obs: Observation, step_s: Tensor) -> Tensor:
+        if name == "completion_rate":
+            return obs["busy_slots"].double() * (1 / self.duration_s)
+        if name in ("ready", "requested"):
+            return ready_gpus(obs) if name == "ready" else obs["active_gpus"]
+        return self.inner.signal(obs, name, step_s)
+
+    def _windows(self) -> list[Expression]:
+        """Those that reach back past the last step."""
+        windows = dict.fromkeys(each for query in self.queries for each in walk(query) if each.op in WINDOWS)
+        return [each for each in windows if self._rows(each) > 1]
+
+    def _rows(self, window: Expression) -> int:
+        rows = max(1, round(window.value / self.inner.step_s) + (window.op == "before"))
+        if rows > MAX_ROWS:
+            raise GpusimError(f"a query's window of {window.value:g} s spans over {MAX_ROWS:,} steps; raise env.step_s")
+        return int(rows)
+
+    def _table(self, schedule: Expression, device: torch.device) -> Tensor:
+        from gpusim.autoscalers.queries.schedule import replicas_by_step
+
+        return replicas_by_step(schedule.value, self.calendar, self.inner.step_s, device)
+
+
+def with_queries(
+    policy: RulePolicy, queries: tuple[Expression, ...], params: Params, device: torch.device
+) -> RulePolicy:
+    if not queries:
+        return policy
+    assert isinstance(policy.rule, Controller)
+    rule = WithQueries(policy.rule, queries, params.service.job_work * params.step_s, params.calendar)
+    first_step = torch.zeros(1, dtype=torch.int32, device=device)
+    return RulePolicy(rule, Settings(policy.settings, first_step, first_step.double() + params.step_s))

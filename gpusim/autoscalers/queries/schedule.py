@@ -1,0 +1,52 @@
+"""KEDA's cron trigger, as the replicas that it asks for in each step of the timeline."""
+
+import datetime
+import functools
+import zoneinfo
+
+import numpy as np
+import torch
+from cronsim import CronSim, CronSimError
+from torch import Tensor
+
+from gpusim.errors import GpusimError
+from gpusim.settings.rules import Schedule
+from gpusim.sim.params import Calendar
+
+UNDATED = (2024, 1, 1)  # a load with no dates starts on this Monday, at midnight in the schedule's own zone
+
+
+def check(schedule: Schedule) -> None:
+    try:
+        now = datetime.datetime(*UNDATED, tzinfo=zoneinfo.ZoneInfo(schedule.timezone))
+    except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
+        raise GpusimError(
+            f"the time zone '{schedule.timezone}' is not known; use a name such as Europe/Berlin"
+        ) from None
+    for text in (schedule.start, schedule.end):
+        try:
+            if len(text.split()) != 5:
+                raise CronSimError("it needs five fields")
+            next(CronSim(text, now))
+        except (CronSimError, StopIteration) as error:
+            raise GpusimError(f"'{text}' is not a cron time ({error}); write it as in '0 8 * * 1-5'") from None
+
+
+@functools.lru_cache(maxsize=16)
+def replicas_by_step(schedule: Schedule, calendar: Calendar, step_s: float, device: torch.device) -> Tensor:
+    """-> float64 [steps]. A trigger is on while its next end comes before its next start."""
+    zone = zoneinfo.ZoneInfo(schedule.timezone)
+    start_s = datetime.datetime(*UNDATED, tzinfo=zone).timestamp() if calendar.start_s is None else calendar.start_s
+    times = start_s + np.arange(calendar.steps) * step_s
+
+    def next_after(text: str) -> np.ndarray:
+        events = []
+        for event in CronSim(text, datetime.datetime.fromtimestamp(start_s, zone)):
+            events.append(event.timestamp())
+            if events[-1] > times[-1]:
+                break
+        return np.append(events, np.inf)[np.searchsorted(events, times, side="right")]
+
+    return torch.as_tensor(
+        (next_after(schedule.end) < next_after(schedule.start)) * float(schedule.replicas), device=device
+    )

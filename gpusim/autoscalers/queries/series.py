@@ -1,0 +1,106 @@
+"""What a time series measures, from its name."""
+
+import re
+from typing import Literal, NamedTuple
+
+from gpusim.settings.rules import Signal
+
+# pods: each ready pod exports its own share. one: a single series for the fleet. None: the name does not say.
+Scope = Literal["pods", "one"] | None
+
+
+class Series(NamedTuple):
+    signal: str  # a `Signal`, or completion_rate, ready or requested
+    scope: Scope = None
+    is_counter: bool = False  # the signal is then its rate
+    is_mean: bool = False  # a single series that has already been divided by the pods
+    is_share: bool | None = None  # of utilisation: from 0 to 1, and not a percent. None: the name does not say
+
+
+def _each(series: Series, *names: str) -> dict[str, Series]:
+    return dict.fromkeys(names, series)
+
+
+_ROUTERS = ("llm_d_epp", "inference_objective", "inference_model")  # llm-d's, and its two earlier prefixes
+# With colons as underscores, as metrics adapters often serve them.
+KNOWN: dict[str, Series] = {
+    **_each(
+        Series("running", "pods"), "vllm_num_requests_running", "sglang_num_running_reqs", "tgi_batch_current_size"
+    ),
+    **_each(Series("waiting", "pods"), "vllm_num_requests_waiting", "sglang_num_queue_reqs", "tgi_queue_size"),
+    **_each(Series("waiting", "pods"), "nv_inference_pending_request_count", "inference_pool_per_pod_queue_size"),
+    **_each(Series("arrival_rate", "pods", True), "tgi_request_count"),
+    **_each(Series("completion_rate", "pods", True), "vllm_request_success_total", "sglang_num_requests_total"),
+    **_each(Series("completion_rate", "pods", True), "tgi_request_success", "nv_inference_request_success"),
+    **_each(Series("completion_rate", "pods", True), "vllm_e2e_request_latency_seconds_count", "nv_inference_count"),
+    **_each(Series("utilisation", "pods", is_share=True), "nv_gpu_utilization"),
+    **_each(Series("utilisation", "pods", is_share=False), "dcgm_fi_dev_gpu_util"),
+    **_each(Series("arrival_rate", "one", True), "vllm_num_incoming_requests_total"),  # vLLM's own router
+    **_each(Series("arrival_rate", "one", True), *(f"{router}_request_total" for router in _ROUTERS)),
+    **_each(
+        Series("concurrency", "one"), "llm_d_epp_request_running", *(f"{r}_running_requests" for r in _ROUTERS[1:])
+    ),
+    **_each(
+        Series("waiting", "one"), "llm_d_epp_flow_control_queue_size", "inference_extension_flow_control_queue_size"
+    ),
+    **_each(
+        Series("waiting", "one", is_mean=True), "llm_d_epp_average_queue_size", "inference_pool_average_queue_size"
+    ),
+    **_each(Series("ready", "one"), "llm_d_epp_ready_endpoints", "inference_pool_ready_pods"),
+    **_each(Series("ready", "one"), *(f"kube_deployment_status_replicas_{how}" for how in ("ready", "available"))),
+    **_each(Series("requested", "one"), "kube_deployment_status_replicas", "kube_deployment_spec_replicas"),
+    **_each(Series("requested", "one"), "kube_horizontalpodautoscaler_status_current_replicas"),
+    **_each(Series("ready", "pods"), "up", "kube_pod_status_ready"),
+}
+# Not simulated. They are shares from 0 to 1, which matters if the user takes one for the share of slots in use.
+CACHE_SHARES: dict[str, Scope] = {
+    **dict.fromkeys(("vllm_kv_cache_usage_perc", "vllm_gpu_cache_usage_perc", "sglang_token_usage"), "pods"),
+    **dict.fromkeys(("llm_d_epp_average_kv_cache_utilization", "inference_pool_average_kv_cache_utilization"), "one"),
+    "llm_d_epp_flow_control_pool_saturation": "one",
+}
+_UNCLEAR = (
+    r"latency|duration|_time|_seconds|token|byte|cache|memory|cpu|error|fail|preempt|abort|reject|drop|limit|max_"
+)
+_PATTERNS: dict[str, str] = {
+    "concurrency": r"in_?flight|concurren|ongoing",
+    "arrival_rate": r"per_second|(?<![a-z])[rq]ps(?![a-z])|requests?_rate",
+    "waiting": r"waiting|queue|pending|backlog",
+    "running": r"running",
+    "utilisation": r"gpu_util|utili[sz]ation|duty_cycle",
+}
+
+
+def identify(name: str, in_rate: bool, given: Signal | None = None) -> Series | None:
+    """`in_rate`: the query takes its rate. `given` is the user's word for what it measures."""
+    name = re.sub(r"[^a-z0-9]+", "_", name.casefold())
+    known = next((KNOWN[each] for each in _matches(name, KNOWN)), None)
+    share = next(iter(_matches(name, CACHE_SHARES)), None)
+    if given is not None:
+        if share is not None:
+            return Series(given, CACHE_SHARES[share], is_mean=CACHE_SHARES[share] == "one", is_share=True)
+        if known is not None:
+            return known._replace(signal=given)
+        return Series(given, is_counter=in_rate and given == "arrival_rate", is_share=_is_share(name))
+    if known is not None or share is not None:
+        return known
+    if in_rate and re.search(r"request.*(duration|latency).*_count$", name) and "token" not in name:
+        return Series("completion_rate", is_counter=True)
+    if re.search(_UNCLEAR, name):
+        return None
+    measured = next((each for each, pattern in _PATTERNS.items() if re.search(pattern, name)), None)
+    if in_rate and measured is None and re.search(r"req|http|call|quer|rq_|message|job|predict|inference", name):
+        return Series("arrival_rate", is_counter=True)
+    if measured is None:
+        return None
+    is_mean = bool(re.search(r"_avg$|(^|_)average_", name))
+    return Series(measured, "one" if is_mean else None, is_mean=is_mean, is_share=_is_share(name))
+
+
+def _matches(name: str, table: dict[str, Series] | dict[str, Scope]) -> list[str]:
+    """A monitoring service may put its own prefix before a name, and its type after it."""
+    bare = re.sub(r"_(gauge|counter|unknown)$", "", name)
+    return [each for each in table if bare == each or ("_" in each and bare.endswith(f"_{each}"))]
+
+
+def _is_share(name: str) -> bool | None:
+    return False if "percent" in name else True if re.search(r"_(ratio|fraction|share)$", name) else None
