@@ -156,6 +156,7 @@ def _settings(
     if names_earlier_run(overrides) and not may_resume:
         if isinstance(workload, Trace):
             raise GpusimError("with run=, name other traffic by workload.path= in the overrides, and not by workload=")
+        overrides = [each for each in overrides if each not in ("env=medium", "env=inference")]  # the defaults
         return settings_from_earlier(overrides, has_workload=workload is not None)
     if isinstance(workload, Trace):
         return _with_trace(overrides, workload)

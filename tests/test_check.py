@@ -55,6 +55,12 @@ def history_of(text, traffic="time_s,rps\n1000,5\n1600,5\n", encoding="utf-8"):
     return read_history("fleet.csv", trace.settings, trace)
 
 
+def test_a_latency_may_have_its_unit_in_each_cell(cli):
+    history = history_of("time_s,replicas,p95 latency\n0,2,250 ms\n60,2,1.5 s\n120,2,2 min\n180,2,slow\n")
+    np.testing.assert_allclose(history.series["latency"], [0.25, 1.5, 120, np.nan])
+    assert "row 5" in history.warnings[0]
+
+
 def test_a_history_is_put_on_the_clock_of_the_traffic(cli):
     assert history_of("time_s,replicas\n1060,2\n1120,3\n").times_s.tolist() == [60, 120]
     assert history_of("time_s,replicas\n0,2\n60,3\n").times_s.tolist() == [0, 60]  # as in timeline.csv

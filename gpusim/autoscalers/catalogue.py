@@ -9,6 +9,7 @@ import torch
 from gpusim.autoscalers import hpa, keda, kpa, predictive, ray_serve, simple
 from gpusim.autoscalers.batched import BatchedSettings
 from gpusim.autoscalers.controller import Controller
+from gpusim.autoscalers.queries.metrics import require_valid
 from gpusim.errors import GpusimError
 from gpusim.policy.rule import RulePolicy
 from gpusim.settings import rules
@@ -83,6 +84,7 @@ def resolve(rule: R, params: Params) -> R:
     changes: dict[str, Any] = {}
 
     def with_target(metric: Metric) -> Metric:
+        require_valid(metric)
         if metric.schedule is not None:
             return dataclasses.replace(metric, target=metric.target or 1.0)
         if metric.query is not None and metric.target is None:

@@ -59,9 +59,8 @@ class Simulation:
             derive_seed(problem.settings.eval_seed, "check"),
         )
         self.span = Span(spec, runtime, (), seed, draws, len(steps), origins, range(steps.stop))
-        around = (
-            np.searchsorted(rows, np.arange(len(steps)), side) - back for side, back in (("right", 1), ("left", 0))
-        )
+        each_step = np.arange(len(steps))
+        around = np.searchsorted(rows, each_step, "right") - 1, np.searchsorted(rows, each_step)
         samples = torch.as_tensor(
             np.stack([replicas[each.clip(0, len(rows) - 1)] for each in around]), device=runtime.device
         )

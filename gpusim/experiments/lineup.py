@@ -128,7 +128,11 @@ class Lineup:
             if self.current is None:
                 raise GpusimError("there is no current policy; add current=FILE, your autoscaler's YAML")
             return self.current.rule
-        return self._manifest(name).rule if Path(name).suffix in (".yaml", ".yml", ".json") else self._saved_run(name)
+        return (
+            self._manifest(name).rule
+            if Path(name).suffix.lower() in (".yaml", ".yml", ".json")
+            else self._saved_run(name)
+        )
 
     @property
     def current_system(self) -> str | None:

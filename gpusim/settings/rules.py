@@ -169,3 +169,7 @@ class Rules:
     kpa: KpaSettings = field(default_factory=KpaSettings)
     ray_serve: RayServeSettings = field(default_factory=RayServeSettings)
     predictive: PredictiveSettings = field(default_factory=PredictiveSettings)
+
+    def __post_init__(self) -> None:
+        if any(metric.query or metric.schedule for metric in self.hpa.metrics):
+            raise ValueError("an HPA has no query or schedule; set those under rules.keda")

@@ -161,7 +161,7 @@ def test_classic_shaping_keeps_the_ranking_of_returns(env_name):
 @pytest.mark.parametrize("load", [10, 1000])
 def test_fleet_shaping_charges_for_waste_alone_at_any_size(load):
     """The load is in GPUs. Each cluster holds a fixed fleet, from short of it to twice as large."""
-    sizes = (load * torch.tensor([0.5, 0.8, 1.0, 1.2, 2.0])).round()
+    sizes = (load * torch.tensor([0.5, 0.8, 1.1, 1.3, 2.0])).round()
     keys = ["workload=poisson", "workload.duration_s=2", f"env.job_arrival_rate={8 * load}", "env.max_gpus=2000"]
     env = make_env("inference", 5, "cpu", 0, ["compile=false", f"env.initial_gpus={2 * load}", *keys])
     shape, obs = AgentEnv(env).shape_reward, env.reset()

@@ -1,5 +1,6 @@
 """Manifests as people run them, each with its right value."""
 
+import dataclasses
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,8 @@ import gpusim
 from gpusim.autoscalers.catalogue import build
 from gpusim.autoscalers.manifests import read_manifest
 from gpusim.evaluation.rollout import EVERYTHING, rollout
+from gpusim.runtime import Runtime, scan
+from gpusim.settings.rules import Metric
 from tests.helpers import problem
 
 CASES = Path(__file__).parents[1] / "data" / "manifests"
@@ -159,3 +162,24 @@ def test_a_share_is_tuned_as_a_share(cli):
         <= float(yaml.safe_load(Path("run/keda.yaml").read_text())["spec"]["triggers"][0]["metadata"]["threshold"])
         <= 1
     )
+
+
+@pytest.mark.parametrize("native", [True, False], ids=["native", "torch.compile"])
+def test_queries_schedules_and_scale_events_compile(native, device, monkeypatch, caplog):
+    if native and device != "cpu":
+        pytest.skip("native kernels are for the CPU")
+    if native:
+        monkeypatch.delattr(scan, "compiled")
+    elif device == "cpu":  # trace whole graphs, and spare the suite the C++ compiler
+        compile_ = torch.compile
+        monkeypatch.setattr(torch, "compile", lambda body, options, **modes: compile_(body, **modes, backend="eager"))
+    monkeypatch.setattr(Runtime, "has_native_kernels", native)
+    monkeypatch.setattr(scan, "SHORT_S", 0)
+    schedule = {"start": "*/20 * * * *", "end": "5-59/20 * * * *", "timezone": "Asia/Kolkata", "replicas": 40}
+    others = (rule_of("rate_window").metric, Metric(schedule=schedule, target=1))
+    rule, runs = dataclasses.replace(rule_of("vllm_production"), other_metrics=others), []
+    for mode in (False, True):
+        span = problem("env=inference", *LOAD, f"device={device}", f"compile={mode}", "env.metric_delay_s=15").scored
+        runs.append(rollout(span, build([rule], span.params, span.runtime.device), EVERYTHING).timeline)
+    assert "running eagerly" not in caplog.text and runs[0].requested.max() == 40
+    torch.testing.assert_close(*runs)

@@ -157,7 +157,7 @@ def test_exported_yaml_reads_back_the_same(read, system):
 )
 def test_pasted_configs_name_what_is_ignored(read, text, rule, ignored):
     from_a_chat = textwrap.indent(f"```yaml\n{text}```\n", "    ").replace("\n", "\r\n")
-    for manifest in (read(text), read(from_a_chat, encoding="utf-16")):
+    for manifest in (read(text), read(from_a_chat, encoding="utf-16"), read(text.replace("\n", "\r"))):
         assert (manifest.rule, manifest.notes[-1]) == (rule, f"not simulated: {ignored}")
 
 
@@ -204,6 +204,7 @@ def test_the_user_names_the_signal_of_an_unclear_metric(read):
         (KEDA.replace("ScaledObject", "ScaledJob"), "ScaledJob is not simulated"),
         (HPA + KEDA, "2 autoscalers"),
         (HPA.replace("  maxReplicas: 40\n", ""), "spec.maxReplicas is missing"),
+        (HPA.replace("maxReplicas: 40", "maxReplicas: 1e999"), "not a valid quantity"),
         (HPA.replace("2500m", "lots"), "not a valid quantity"),
         (HPA.replace("600", "-1"), "stabilization_window_seconds=-1"),
         (HPA.replace("  maxReplicas", "\tmaxReplicas"), "line 13"),

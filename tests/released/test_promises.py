@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import gpusim.cli
+from gpusim.autoscalers import hpa
 from gpusim.config.messages import all_keys
 from gpusim.sim.services.short_waits import ShortWaits
 from gpusim.sim.waits import Delay
@@ -64,6 +65,7 @@ def test_classic_episodes_are_the_same_bit_for_bit(case):
 def test_commands_give_the_same_figures(stored, name, monkeypatch):
     leave_out_short_waits(monkeypatch)
     monkeypatch.setattr(search, "STAFFING_DEVIATIONS", 0)  # which widens the search for the sake of those waits
+    monkeypatch.setitem(hpa.DEFAULT_WINDOW_S, "down", 300.001)  # it also kept a sync longer than the real HPA does
     summary = stored.summary(*cases.COMMANDS[name], *cases.COMMON, "tune.margin=0", "eval.replay=false")
     assert_still_holds(summary, ANSWERS["summaries"][name])
 

@@ -23,7 +23,7 @@ def read_text(path: Path) -> str:
         raise GpusimError("is too large for an autoscaler's config; keep only the autoscaler")
     data = path.read_bytes()
     raw = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
-    text = re.sub(r"(?m)^[ \t]*```.*\n?", "", raw.replace("\r\n", "\n").replace("\u00a0", " "))
+    text = re.sub(r"(?m)^[ \t]*```.*\n?", "", re.sub(r"\r\n?", "\n", raw).replace("\u00a0", " "))
     text = textwrap.dedent(text) if not re.search(r"(?m)^\S", text) else text
     return text.replace("\n", "\r\n") if "\r\n" in raw else text
 

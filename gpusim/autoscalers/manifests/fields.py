@@ -109,7 +109,7 @@ def present(**values: Any) -> dict[str, Any]:
 def quantity(value: Any) -> float:
     """A Kubernetes quantity, such as 200m."""
     match = re.fullmatch(rf"([-+.\deE]+?)({'|'.join(_SUFFIXES)})", str(value).strip())
-    if not match:
+    if not match or abs(float(match[1])) > 2**63:
         raise ValueError(value)
     return float(Decimal(match[1]) * Decimal(_SUFFIXES[match[2]]))
 

@@ -8,7 +8,6 @@ from gpusim.autoscalers.manifests.fields import Fields, Placeholder, as_quantity
 from gpusim.autoscalers.manifests.found import Edits, Found, changed
 from gpusim.autoscalers.manifests.metrics import METRIC_NAMES, MetricReader
 from gpusim.autoscalers.manifests.target import Target
-from gpusim.errors import GpusimError
 from gpusim.settings.rules import Behavior, HpaSettings, Metric, ScalingPolicy, ScalingRules
 
 Located = list[tuple[Metric, Fields]]  # each metric, with the field of its target
@@ -56,8 +55,6 @@ def read_hpa(document: Fields, reader: MetricReader) -> Found:
 def write_hpa(settings: HpaSettings, target: Target) -> dict[str, Any]:
     def entry(metric: Metric) -> dict[str, Any]:
         assert metric.target is not None
-        if metric.query is not None or metric.schedule is not None:
-            raise GpusimError("an HPA has no query or schedule; set those under rules.keda")
         kind, by = (
             "Pods" if metric.type == "Pods" else "External",
             "Value" if metric.type == "Value" else "AverageValue",

@@ -27,7 +27,7 @@ class Target:
             "kpa": "First move the workload out of Knative, which would go on scaling it.",
             "ray_serve": "First move the workload out of Ray Serve, which would go on scaling it.",
         }.get(system)
-        if resource := _RESOURCES.get(document["kind"].node):
+        if resource := _RESOURCES.get(str(document["kind"].node)):
             command = f"kubectl delete {resource} {own or 'NAME'}" + f" -n {namespace}" * bool(namespace)
             first_step = f"First delete the old autoscaler, or the two will fight: {command}"
         kind, api_version = (

@@ -71,7 +71,7 @@ def walk(expression: Expression) -> Iterator[Expression]:
 
 
 def compute(expression: Expression, like: Tensor, given: Callable[[Expression, list[Tensor]], Tensor]) -> Tensor:
-    """In float64. `given` supplies signals, schedules and windows, from the values of their arguments."""
+    """In float64. `given` supplies whatever is no number or operation, from the values of their arguments."""
     values: dict[Expression, Tensor] = {}
     for each in walk(expression):
         if each not in values:

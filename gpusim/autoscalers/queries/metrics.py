@@ -1,6 +1,7 @@
 """A metric's expression, and its value in a steady fleet."""
 
 from gpusim.autoscalers.queries.expressions import READY, Expression, apply, signal, steady_value
+from gpusim.errors import GpusimError
 from gpusim.settings.rules import Metric
 from gpusim.sim.params import Params
 
@@ -17,6 +18,17 @@ def expression_of(metric: Metric) -> Expression:
         return compile_query(metric.query, metric.query_signal, metric.query_is_share)
     is_mean = metric.aggregate == "mean" and metric.type != "Pods"
     return apply("/", signal(metric.signal), READY) if is_mean else signal(metric.signal)
+
+
+def require_valid(metric: Metric) -> None:
+    if metric.schedule is not None:
+        from gpusim.autoscalers.queries.schedule import check
+
+        check(metric.schedule)
+    try:
+        expression_of(metric)
+    except GpusimError as error:
+        raise GpusimError(f"the query {error}") from None
 
 
 def steady_signals(offered: float, ready: int, slots: int, duration_s: float) -> dict[str, float]:

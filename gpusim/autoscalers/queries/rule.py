@@ -1,7 +1,7 @@
 """A rule with its queries computed for it, once a step."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -42,6 +42,8 @@ class WithQueries(Rule):
     queries: tuple[Expression, ...]
     duration_s: float  # of the mean request
     calendar: Calendar
+    # By a schedule's place among the queries and by device. `init` fills it, since a traced step could not.
+    tables: dict[tuple[int, str], Tensor] = field(default_factory=dict, compare=False)
 
     def starting_at(self, settings: Settings, first_step: Tensor) -> Settings:
         return settings._replace(first_step=first_step.int())
@@ -50,8 +52,12 @@ class WithQueries(Rule):
         like = torch.zeros_like(obs["active_gpus"], dtype=torch.float64)
         empty = {"mean_over": 0.0, "max_over": -math.inf, "min_over": math.inf, "before": 0.0}
         windows = tuple(init_window(self._rows(each), like + empty[each.op]) for each in self._windows())
-        for each in {each for query in self.queries for each in walk(query) if each.op == "schedule"}:
-            self._table(each, like.device)  # now, so that it is not built while a step is traced
+        for index, query in enumerate(self.queries):
+            if query.op == "schedule":
+                from gpusim.autoscalers.queries.schedule import replicas_by_step  # nothing else needs its library
+
+                table = replicas_by_step(query.value, self.calendar, self.inner.step_s, like.device)
+                self.tables[index, like.device.type] = table
         return Memory(self.inner.init(settings.inner, obs), windows)
 
     def act(self, settings: Settings, memory: Memory, obs: Observation) -> tuple[Tensor, Memory]:
@@ -61,15 +67,19 @@ class WithQueries(Rule):
         def given(each: Expression, args: list[Tensor]) -> Tensor:
             if each.op == "signal":
                 return self._signal(each.value, obs, settings.step_s)
-            if each.op == "schedule":
-                return self._table(each, steps.device)[(steps + settings.first_step).clamp_max(self.calendar.steps - 1)]
             if each not in old:
                 return args[0]
             combine: Any = {"mean_over": torch.add, "max_over": torch.maximum, "min_over": torch.minimum}.get(each.op)
             new[each] = window = push(old[each], args[0], combine or (lambda earlier, _: earlier))
             return window[-1] / (steps + 1).clamp_max(len(window)) if each.op == "mean_over" else window[-1]
 
-        values = {query_key(index): compute(query, steps, given) for index, query in enumerate(self.queries)}
+        now = (steps + settings.first_step).clamp_max(self.calendar.steps - 1)
+        values = {
+            query_key(index): self.tables[index, steps.device.type][now]
+            if query.op == "schedule"
+            else compute(query, steps, given)
+            for index, query in enumerate(self.queries)
+        }
         delta, inner = self.inner.act(settings.inner, memory.inner, {**obs, **values})
         return delta, Memory(inner, tuple(new.values()))
 
@@ -90,11 +100,6 @@ class WithQueries(Rule):
         if rows > MAX_ROWS:
             raise GpusimError(f"a query's window of {window.value:g} s spans over {MAX_ROWS:,} steps; raise env.step_s")
         return int(rows)
-
-    def _table(self, schedule: Expression, device: torch.device) -> Tensor:
-        from gpusim.autoscalers.queries.schedule import replicas_by_step
-
-        return replicas_by_step(schedule.value, self.calendar, self.inner.step_s, device)
 
 
 def with_queries(

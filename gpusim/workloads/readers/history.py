@@ -19,6 +19,7 @@ from gpusim.workloads.readers.table import Table, words
 from gpusim.workloads.readers.times import TIME, with_times
 from gpusim.workloads.trace import Trace
 
+_UNIT = r"\s*(ns|us|µs|ms|s|min)$"
 # By role, the names that a column may have: the likeliest first.
 _NAMES = {
     "replicas": (
@@ -47,7 +48,7 @@ def read_history(path: str, settings: WorkloadSettings, traffic: Trace | None) -
         names = _choose(table, time, findings)
         numbers, columns = NumberReader(table, settings.decimal), Columns(time, clock, list(names.values()))
         frame = _with_times(table.load(columns.used), columns, numbers, settings, findings)
-        series = {role: numbers.read(frame, name) for role, name in names.items()}
+        series = {role: _read(role, frame, name, numbers, findings) for role, name in names.items()}
         for role, values in series.items():
             if (values < 0).any() or (role == "replicas" and (values > 2**24).any()):
                 row = frame[ROW].filter((values < 0) | (values > 2**24))[0]
@@ -70,16 +71,30 @@ def read_history(path: str, settings: WorkloadSettings, traffic: Trace | None) -
     except pl.exceptions.PolarsError as error:
         raise GpusimError(f"{path}: cannot be parsed ({str(error).splitlines()[0][:160]}); export it again") from None
     arrays = {role: frame[role].to_numpy().astype(float) for role in names if frame[role].is_not_null().any()}
-    if "latency" in arrays:
-        arrays["latency"] *= SECONDS[unit_in_name(names["latency"]) or "s"]
     times_s = frame[TIME].to_numpy() + _offset_s(findings, traffic)
     counts_ready = bool({"ready", "available"} & set(words(names["replicas"])))
     return History(times_s, arrays, counts_ready, [f"{path}: {warning}" for warning in findings.warnings])
 
 
+def _read(role: str, frame: pl.DataFrame, name: str, numbers: NumberReader, findings: Findings) -> pl.Series:
+    """A latency is in seconds, unless its cell or else its name gives a unit."""
+    scale: pl.Series | float = SECONDS[unit_in_name(name) or "s"] if role == "latency" else 1.0
+    if role == "latency" and frame[name].dtype == pl.String:
+        scale = frame[name].str.extract(_UNIT).replace_strict(SECONDS | {"µs": 1e-6}, default=scale)
+        frame = frame.with_columns(frame[name].str.replace(_UNIT, ""))
+    values = numbers.read(frame, name) * scale
+    if role != "replicas":
+        findings.patch(
+            frame[ROW].filter(values.is_null() & frame[name].is_not_null()), f"have no {role}: it is no number"
+        )
+    return values
+
+
 def _choose(table: Table, time: str, findings: Findings) -> dict[str, str]:
     """-> the name of each role's column."""
-    left, names = [name for name in table.names if name != time and is_numeric(table.sample[name])], {}
+    cells = {name: table.sample[name] for name in table.names if name != time}
+    bare = {name: each.str.replace(_UNIT, "") if each.dtype == pl.String else each for name, each in cells.items()}
+    left, names = [name for name, each in bare.items() if is_numeric(each)], {}
     for role in ("replicas", "latency", "queue"):  # a queue time is a latency
         for pattern in _NAMES[role]:
             found = [name for name in left if re.fullmatch(pattern, " ".join(words(name.partition("{")[0])))]
