@@ -39,7 +39,7 @@ class _Deployed(nn.Module):
         given = dict(zip(input_names(policy, params), inputs, strict=True))
         usable = {name: _is_usable(name, values) for name, values in given.items()}
         clean = {name: _where(usable[name], values, torch.zeros_like(values)) for name, values in given.items()}
-        obs, is_first = params.view.from_onnx(clean)
+        obs, is_first = params.view.from_onnx(dict(clean))
         seen = features(params, obs)
         if HISTORY in obs:
             is_first = is_first | ~usable[HISTORY]

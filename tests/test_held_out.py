@@ -53,6 +53,7 @@ def test_another_test_part_changes_no_setting_weight_or_recommendation(cli, case
     for test_seed in (1, 3):
         Path("load.csv").write_text(contents(test_seed))
         asked = ["policies=[hpa,predictive,static]", "rules.hpa.metric.signal=arrival_rate", "slo.p95_wait_s=30"]
+        asked += ["eval.replay=false"] * (case not in ("requests", "jobs"))  # once for each engine
         summary = gpusim.tune(env, [*overrides, *asked, "current=now.yaml"]).summary
         settings = {name: figures["settings"] for name, figures in summary["policies"].items()}
         choices.append((settings, summary["tuning"], summary["recommended"]["policy"], summary["recommended"]["yaml"]))

@@ -32,7 +32,7 @@ def write_load(rates, name="load.csv"):
 def test_tune_writes_manifests_that_give_the_same_result(cli):
     load = write_load([100 + 60 * math.sin(index / 2) for index in range(20)])
     Path("now.yaml").write_text(HPA)
-    tuned = cli.summary("tune", *QUICK, load, "slo.p95_wait_s=5", "current=now.yaml")
+    tuned = cli.summary("tune", *QUICK, load, "slo.p95_wait_s=5", "current=now.yaml", "eval.replay=false")
     assert tuned["reference"] == "current"
     assert "your current policy" in tuned["verdict"][0]
     assert "name: llm-hpa\n" in Path("run/hpa.yaml").read_text()
