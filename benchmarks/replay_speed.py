@@ -1,0 +1,34 @@
+"""Requests a second that the replay simulates, in closed loop with HPA, drawing them and its figures included."""
+
+import dataclasses
+import statistics
+import time
+
+from gpusim.config import compose
+from gpusim.evaluation.problem import Problem, SpanProblem
+from gpusim.evaluation.replay import replay
+from gpusim.experiments.lineup import Lineup
+
+LOAD = ["env=inference", "workload=bursts", "workload.durations=lognormal", "workload.days=1", "split=all"]
+LOAD += ["slo.p95_wait_s=5", "eval.draws=1", "device=cpu", "compile=true"]
+RATES, ROUTINGS, ROUNDS = (10, 100, 300), ("shared", "least_busy", "random"), 5
+
+
+def main() -> None:
+    print(f"| Requests a second | {' | '.join(ROUTINGS)} |\n|---|---|---|---|")
+    for rate in RATES:
+        problem, cells = Problem.of(compose([*LOAD, f"env.job_arrival_rate={rate}"])), []
+        assert isinstance(problem, SpanProblem)
+        policy, requests = Lineup(problem).policy("hpa"), problem.scored.first_draw_counts.sum()
+        for routing in ROUTINGS:
+            settings, seconds = dataclasses.replace(problem.settings.eval, routing=routing), []  # type: ignore[arg-type]
+            for _ in range(1 + ROUNDS):  # the first compiles
+                started = time.perf_counter()
+                replay(problem.scored, policy, settings)
+                seconds.append(time.perf_counter() - started)
+            cells.append(f"{requests / statistics.median(seconds[1:]) / 1e6:.1f}")
+        print(f"| {rate} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
