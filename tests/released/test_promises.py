@@ -7,6 +7,7 @@ from pathlib import Path
 import onnxruntime
 import pytest
 import torch
+import yaml
 
 import gpusim.cli
 from gpusim.autoscalers import hpa
@@ -32,8 +33,10 @@ def leave_out_short_waits(monkeypatch):
 
 
 def assert_still_holds(new, old, where="summary"):
-    """Keys may be added. Sentences may be reworded."""
-    if isinstance(old, dict):
+    """Keys may be added. Sentences may be reworded, and so may a manifest's comments."""
+    if where.endswith(".yaml"):
+        assert yaml.safe_load(new) == yaml.safe_load(old), where
+    elif isinstance(old, dict):
         for key in old:
             assert key in new, f"{where}.{key} is gone"
             if key not in ("gpusim", "verdict", "warnings"):
