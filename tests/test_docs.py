@@ -113,7 +113,7 @@ def test_the_walk_through_ends_in_a_cheaper_manifest(cli):
     assert cli(*trace).code == 0
     fitted = dict(key.split("=") for key in cli(*check).out.splitlines()[-1].split()[3:])
     assert float(fitted["workload.duration_s"]) == pytest.approx(2.4, rel=0.1)
-    assert cli(*tune, "tune.candidates=32", "eval.warm_up_s=600").code == 0
+    assert cli(*tune, "tune.candidates=32").code == 0
     before, after = cli.summary(*compare)["policies"].values()
     assert after["cost"] < before["cost"] and after["replay"]["meets_objective"]
 
