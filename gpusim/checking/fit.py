@@ -17,7 +17,7 @@ BLOCKS = 48  # of time, whose errors are taken as independent
 TOO_CLOSE, CLEARLY_WORSE = 0.02, 0.25  # in the loss, whatever the blocks say: about 2% and 28% more squared error
 NOISE_FLOOR = 0.02  # of a squared error, so that a perfect match of one series does not outweigh the others
 LONGEST_COLD_START_S = 900.0  # or three times the given one
-FREE, GUIDED = 0, 1
+FREE, GUIDED = 0, 1  # the two runs of a `Simulation`
 ROUNDS = 6
 AT_ONCE = 2**22  # rows x candidates
 
@@ -109,9 +109,8 @@ class _Search:
         size = max(16, AT_ONCE // len(self.observed.rows))
         for first in range(0, len(new), size):
             batch = new[first : first + size]
-            durations, slots, cold_starts = np.resize(
-                np.array(batch), (max(16, len(batch)), 3)
-            ).T  # one kernel serves all
+            # A short batch is padded, so that one kernel serves all.
+            durations, slots, cold_starts = np.resize(np.array(batch), (max(16, len(batch)), 3)).T
             fleets = Fleets(durations / self._centre, slots / self.problem.settings.env.slots_per_gpu, cold_starts)
             self.points |= zip(batch, self._errors(fleets), strict=False)
 

@@ -145,14 +145,13 @@ def _conclusions(problem: Problem, found: Fit) -> tuple[dict[str, float], dict[s
         low, high, value = min(values), max(values), getattr(best, field)
         is_narrow = high - low <= max(WIDEST_STEPS, value) if field == "cold_start" else high <= WIDEST_RATIO * low
         ranges[key] = [_rounded(low * unit), _rounded(high * unit)]
-        # No wait for replicas at all also fits a fleet that was merely lucky.
+        # A cold start of 0 also fits any fleet that happened never to run short.
         if not is_narrow or high == found.searched[field][1] or value == 0:
             unidentified.append(key)
         elif field != "slots" or value != env.slots_per_gpu:
             fitted[key] = _rounded(value * unit)
-    if (
-        best.slots != env.slots_per_gpu and "env.slots_per_gpu" in unidentified
-    ):  # the given ones are ruled out all the same
+    # Where the given slots are ruled out, the best are offered even if many would fit.
+    if best.slots != env.slots_per_gpu and "env.slots_per_gpu" in unidentified:
         fitted["env.slots_per_gpu"] = best.slots
     return fitted, ranges, unidentified
 

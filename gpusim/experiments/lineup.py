@@ -147,7 +147,7 @@ class Lineup:
         """Tuning the user's own system starts from their own settings. Another system keeps their upper limit."""
         rule = getattr(self.settings.rules, name)
         if for_tuning and self.current is not None:
-            own = self._resolved(self._as_set(self.current.found.rule))
+            own = self._resolved(self._with_pod_phase(self.current.found.rule))
             if name == self.current_system:
                 return own
             rule = catalogue.with_upper_limit(
@@ -155,8 +155,8 @@ class Lineup:
             )
         return self._resolved(rule)
 
-    def _as_set(self, rule: RuleSettings) -> RuleSettings:
-        """With what no manifest says."""
+    def _with_pod_phase(self, rule: RuleSettings) -> RuleSettings:
+        """No manifest says whether starting pods are Pending, so that comes from the settings."""
         phase = self.settings.rules.hpa.starting_pods
         return dataclasses.replace(rule, starting_pods=phase) if isinstance(rule, HpaSettings) else rule
 
@@ -181,11 +181,10 @@ class Lineup:
             self.note(
                 [
                     f"{path}: a cold start of {cold_start_s:g} s exceeds Knative's progress-deadline of "
-                    f"{deadline_s:g} s, "
-                    f"so a real revision would fail to start; raise that annotation"
+                    f"{deadline_s:g} s, so a real revision would fail to start; raise that annotation"
                 ]
             )
-        return dataclasses.replace(manifest, rule=self._resolved(self._as_set(manifest.rule)))
+        return dataclasses.replace(manifest, rule=self._resolved(self._with_pod_phase(manifest.rule)))
 
     def _resolved(self, rule: RuleSettings) -> RuleSettings:
         rule = catalogue.resolve(rule, self.params)

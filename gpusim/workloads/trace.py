@@ -10,6 +10,14 @@ import numpy as np
 from gpusim.settings.workload import WorkloadSettings
 
 
+def unix_time(text: str | None) -> float | None:
+    """Of an ISO date. One with no zone is taken as UTC."""
+    if text is None:
+        return None
+    date = datetime.datetime.fromisoformat(text)
+    return date.replace(tzinfo=date.tzinfo or datetime.UTC).timestamp()
+
+
 @dataclasses.dataclass(frozen=True)
 class Requests:
     """A row per request or job, in order of arrival. Each array is [requests], or None if the file has no such data."""
@@ -103,11 +111,8 @@ class Trace:
 
     @property
     def start_s(self) -> float | None:
-        """The first row's Unix time, if the file has dates. One with no zone is taken as UTC."""
-        if (start := self.summary["detected"]["start"]) is None:
-            return None
-        date = datetime.datetime.fromisoformat(start)
-        return date.replace(tzinfo=date.tzinfo or datetime.UTC).timestamp()
+        """The first row's Unix time, if the file has dates."""
+        return unix_time(self.summary["detected"]["start"])
 
     def __repr__(self) -> str:
         return f"Trace({self.summary['path']!r}: {self.total_arrivals:,.0f} arrivals over {self.span_s:,.0f} s)"

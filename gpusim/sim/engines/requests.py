@@ -60,6 +60,15 @@ def _report(fleet: _Fleet, link: Link, control: Any, step: int, arrived: int) ->
 
 
 @compiled
+def _carried_over(times: np.ndarray, waits: np.ndarray, first: int) -> tuple[int, int]:
+    """-> the requests that arrived before step `first`, and those of them that were not dropped."""
+    arrived, admitted = 0, 0
+    while arrived < len(times) and times[arrived] < first:
+        arrived, admitted = arrived + 1, admitted + int(waits[arrived] != DROPPED)
+    return arrived, admitted
+
+
+@compiled
 def _run_shared(
     fleet: _Fleet,
     free_at: np.ndarray,
@@ -72,9 +81,8 @@ def _run_shared(
     control: Any,
     rng: np.random.Generator,
 ) -> int:
-    head, tail, queued, started, finished = 0, 0, 0, fleet.started, fleet.finished
-    while tail < len(times) and times[tail] < first:
-        tail, queued = tail + 1, queued + int(waits[tail] != DROPPED)
+    head, started, finished = 0, fleet.started, fleet.finished
+    tail, queued = _carried_over(times, waits, first)
     for step in range(first, stop):
         if step == 0 or link.reply[0] != fleet.counts[READY]:
             _resize_shared(fleet, free_at, int(link.reply[0]), float(step), rng)
@@ -147,9 +155,8 @@ def _run_routed(
 ) -> int:
     """A request waits at the router only while no replica is ready."""
     (free_at, held, ends, owners, is_random), counts, slots = replicas, fleet.counts, fleet.slots
-    head, tail, unrouted, chosen, started, finished = 0, 0, 0, 0, fleet.started, fleet.finished
-    while tail < len(times) and times[tail] < first:
-        tail, unrouted = tail + 1, unrouted + int(waits[tail] != DROPPED)
+    head, started, finished = 0, fleet.started, fleet.finished
+    tail, unrouted = _carried_over(times, waits, first)
     for step in range(first, stop):
         _retire(counts, slots, held, ends, owners, float(step))
         if link.reply[0] != counts[READY]:

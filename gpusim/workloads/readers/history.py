@@ -1,7 +1,6 @@
 """A real fleet's history: a time, its replicas, and perhaps its queue and latency."""
 
 import dataclasses
-import datetime
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +16,7 @@ from gpusim.workloads.readers.formats import open_table
 from gpusim.workloads.readers.numbers import SECONDS, NumberReader, is_numeric, unit_in_name
 from gpusim.workloads.readers.table import Table, words
 from gpusim.workloads.readers.times import TIME, with_times
-from gpusim.workloads.trace import Trace
+from gpusim.workloads.trace import Trace, unix_time
 
 _UNIT = r"\s*(ns|us|µs|ms|s|min)$"
 # By role, the names that a column may have: the likeliest first.
@@ -129,10 +128,9 @@ def _with_times(
 
 def _offset_s(findings: Findings, traffic: Trace | None) -> float:
     """From the traffic's first row to the history's."""
-    start, traffic_start = findings.detected["start"], traffic.start_s if traffic else None
+    start, traffic_start = unix_time(findings.detected["start"]), traffic.start_s if traffic else None
     if start is not None and traffic_start is not None:
-        date = datetime.datetime.fromisoformat(start)
-        return date.replace(tzinfo=date.tzinfo or datetime.UTC).timestamp() - traffic_start
+        return start - traffic_start
     if start is not None:
         findings.warnings.append("it has dates and the traffic has none, so both are taken to start together")
         return 0.0
