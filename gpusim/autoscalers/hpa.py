@@ -222,7 +222,7 @@ def build_controller(batch: BatchedSettings[HpaSettings], params: Params) -> tup
         _direction(name, batch, tick_s) for name in ("up", "down")
     )
     metrics = (metric for each in (*batch.space, *batch.candidates) for metric in each.metrics)
-    queries = tuple(dict.fromkeys(expression_of(each) for each in metrics if each.query or each.schedule))
+    queries = tuple(dict.fromkeys(expression_of(each) for each in metrics if not each.is_plain))
     settings = HpaBatch(
         min_replicas=batch.tensor(lambda each: each.min_replicas, torch.int32),
         max_replicas=batch.tensor(lambda each: each.max_replicas, torch.int32),
@@ -237,15 +237,12 @@ def build_controller(batch: BatchedSettings[HpaSettings], params: Params) -> tup
 
 
 def _metric(batch: BatchedSettings[Metric], queries: tuple[Expression, ...], step_s: float) -> MetricBatch:
-    def is_plain(each: Metric) -> bool:
-        return not (each.query or each.schedule)
-
     return MetricBatch(
         signal=batch.choice(
-            lambda each: each.signal if is_plain(each) else query_key(queries.index(expression_of(each)))
+            lambda each: each.signal if each.is_plain else query_key(queries.index(expression_of(each)))
         ),
         type=batch.choice(lambda each: each.type),
-        aggregate=batch.choice(lambda each: each.aggregate if is_plain(each) and each.type != "Pods" else "sum"),
+        aggregate=batch.choice(lambda each: each.aggregate if each.is_plain and each.type != "Pods" else "sum"),
         target=(batch.tensor(lambda each: each.target) * 1000).round(),
         activation_threshold=batch.tensor(lambda each: each.activation_threshold),
         step_s=batch.divisor(step_s),

@@ -33,6 +33,5 @@ def record(events: Events, amount: Tensor, kept: Tensor, changes: Tensor) -> tup
     is_taken = (is_last_old | (is_first_free & (old_ones == 0))) & (amount != 0)
     lost, lost_age = (torch.where(is_taken, each, 0).sum(0).int() for each in (events.amount, age))
     row = torch.ones_like(changes).cumsum(0) - 1
-    return Events(torch.where(is_taken, 0, age), torch.where(is_taken, amount, events.amount)), changes - lost * (
-        row > lost_age
-    )
+    recorded = Events(torch.where(is_taken, 0, age), torch.where(is_taken, amount, events.amount))
+    return recorded, changes - lost * (row > lost_age)

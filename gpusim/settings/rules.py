@@ -48,6 +48,11 @@ class Metric:
     query_signal: Signal | None = None  # what its series measures, where the name does not say
     query_is_share: bool = False  # its utilisation runs from 0 to 1, where the name does not say
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it reads `signal` directly, with no query or schedule."""
+        return not (self.query or self.schedule)
+
 
 @settings
 class ScalingPolicy:
@@ -171,5 +176,5 @@ class Rules:
     predictive: PredictiveSettings = field(default_factory=PredictiveSettings)
 
     def __post_init__(self) -> None:
-        if any(metric.query or metric.schedule for metric in self.hpa.metrics):
+        if not all(metric.is_plain for metric in self.hpa.metrics):
             raise ValueError("an HPA has no query or schedule; set those under rules.keda")

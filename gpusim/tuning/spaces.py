@@ -48,7 +48,7 @@ class _Point:
             low, high = _LOADS.get(metric.signal, (0.15, 1.6))
             load = float(f"{low * (high / low) ** place:.3g}")
             target: float | None = target_at(load, metric.signal, params)
-            if metric.query or metric.schedule or (metric.aggregate == "sum") == (metric.type == "Value"):
+            if not metric.is_plain or (metric.aggregate == "sum") == (metric.type == "Value"):
                 replicas, waits = max(1, self.peak_gpus // 2), metric.signal == "waiting"
                 level, least, most = (
                     steady_level(metric, each + waits, replicas, params) for each in (load, low, OVERLOAD)

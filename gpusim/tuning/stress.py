@@ -41,7 +41,8 @@ def stressed_figures(case: Problem, rule: RuleSettings) -> dict[str, Any]:
     # Windows side by side would each forget a backlog that outlasts their warm-up, and leave out some hours.
     if figures is None or figures["wait_p99_s"] > windows.warm_up * windows.params.step_s / 10:
         figures = score(case.scored, policy).figures
-    if isinstance(case, SpanProblem) and case.replays and case.settings.eval.routing != "shared":  # as the scan assumes
+    # The scan assumes one shared queue, so any other routing needs the replay.
+    if isinstance(case, SpanProblem) and case.replays and case.settings.eval.routing != "shared":
         replayed = replay(case.scored, policy, case.settings.eval)
         figures["replay"] = replayed and replayed.figures
     return figures

@@ -124,7 +124,8 @@ def _read(system: str, document: Fields, part: Fields, config_map: Fields, reade
 def _autoscalers_in(document: Fields) -> Iterator[tuple[str, Fields]]:
     kind, inside = document["kind"].node, [each for each in descendants(document) if isinstance(each.node, dict)]
     if kind == "HorizontalPodAutoscaler":
-        yield from [("hpa", document)] * (not str(document["metadata"]["name"].node).startswith("keda-hpa-"))
+        if not str(document["metadata"]["name"].node).startswith("keda-hpa-"):  # KEDA makes those itself
+            yield "hpa", document
     elif kind == "ScaledObject":
         yield "keda", document
     elif kind == "InferenceService":

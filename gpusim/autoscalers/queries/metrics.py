@@ -55,5 +55,5 @@ def steady_level(metric: Metric, load: float, replicas: int, params: Params) -> 
 def can_wake(metric: Metric, params: Params) -> bool:
     """Whether requests alone can take it over its activation threshold while no replica is ready."""
     signals = steady_signals(OVERLOAD * params.service.slots, 0, params.service.slots, 1.0)
-    expression = expression_of(metric) if metric.query or metric.schedule else signal(metric.signal)
+    expression = signal(metric.signal) if metric.is_plain else expression_of(metric)
     return steady_value(expression, signals) > metric.activation_threshold
