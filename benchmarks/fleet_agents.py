@@ -12,9 +12,9 @@ from pathlib import Path
 import torch
 
 from benchmarks.memory import run_gpusim
+from gpusim.checkpoints import load_checkpoint
 from gpusim.config import compose
 from gpusim.evaluation.problem import Problem
-from gpusim.files import load_checkpoint
 from gpusim.training.loop import Training
 
 AGENTS = ("bptt", "dqn", "dqn+cnn", "td3", "td3+cnn", "sac", "sac+cnn", "ppo", "pg", "mbmpo", "bc")

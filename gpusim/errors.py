@@ -1,6 +1,7 @@
 """How gpusim tells a user that something is wrong."""
 
 import logging
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,6 +10,11 @@ log = logging.getLogger("gpusim")
 
 class GpusimError(ValueError):
     """A problem the user can fix. The message is one line that names the cause and the fix."""
+
+
+def as_argument(key: str, value: object) -> str:
+    """`key=value` for a suggested command, quoted so that a shell passes it on unchanged."""
+    return shlex.quote(f"{key}={value}")
 
 
 @contextmanager

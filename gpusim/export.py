@@ -67,7 +67,7 @@ def _where(mask: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
     return torch.where(mask.view(-1, *[1] * (chosen.dim() - 1)), chosen, other)
 
 
-def export_onnx(policy: LearnedPolicy, env: ClusterEnv, path: Path) -> None:
+def export_onnx(policy: LearnedPolicy, env: ClusterEnv, path: Path, trained_steps: int) -> None:
     params = env.model.params
     for name in params.view.feature_params:
         if name in env.model.varying:
@@ -92,7 +92,8 @@ def export_onnx(policy: LearnedPolicy, env: ClusterEnv, path: Path) -> None:
     program.model.metadata_props.update(
         format_version=str(VERSION), inputs=json.dumps(names), outputs=json.dumps(outputs), step_s=f"{params.step_s:g}"
     )
+    program.model.metadata_props["trained_steps"] = str(trained_steps)
     for node in program.model.graph:
         node.metadata_props.clear()  # stack traces, with this machine's paths
-    with atomic_write(path) as file:
+    with atomic_write(path, is_new=True) as file:
         file.write(program.model_proto.SerializeToString())

@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import gpusim
 from gpusim.agents.replay_learner import ReplayLearner
-from gpusim.files import load_checkpoint
+from gpusim.checkpoints import load_checkpoint
 from gpusim.training.loop import Training
 
 QUICK = (
@@ -44,7 +44,7 @@ def test_a_run_leaves_its_files_and_the_seed_sets_its_figures(cli):
 
     compared = cli.summary("compare", *QUICK, "policies=[static,a]")
     assert compared["policies"]["a"]["return_mean"] == first["policies"]["dqn"]["return_mean"]
-    assert "no checkpoint" in cli.error("train", "resume=run")  # which would overwrite the comparison
+    assert "only training resumes" in cli.error("train", "resume=run")  # which would overwrite the comparison
     env = gpusim.make_env("medium", 5, "cpu")
     assert env.step(gpusim.load_policy("a")(env.reset()))[1].shape == (5,)
     assert "another kind of env" in cli.error("compare", "env=inference", "policies=[a]")

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gpusim.agents.collect import collect
 from gpusim.agents.env import AgentEnv
-from gpusim.errors import GpusimError, log
+from gpusim.errors import GpusimError, as_argument, log
 from gpusim.files import atomic_write, check_version
 from gpusim.policy import Policy
 from gpusim.runtime.trees import map_tensors
@@ -50,11 +50,11 @@ class Demonstrations:
         del obs["policy"], next_obs["policy"]  # a file holds measurements, from which any release can derive features
         return cls(obs, deltas, next_obs, dict(zip(_OUTCOMES, outcomes, strict=True)))
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path, is_new: bool = False) -> None:
         tensors = {"actions": self.actions, **self.outcomes, **self.obs}
         tensors |= {f"next_{key}": value for key, value in self.next_obs.items()}
         arrays: dict[str, Any] = {key: value.cpu().numpy() for key, value in tensors.items()}
-        with atomic_write(path) as file:
+        with atomic_write(path, is_new) as file:
             np.savez_compressed(file, version=VERSION, **arrays)
 
     @classmethod
@@ -139,7 +139,7 @@ def _complete(params: Params, logged: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def _read_arrays(path: Path) -> dict[str, np.ndarray]:
     if not path.is_file():
-        raise GpusimError(f"there is no file {path}; write one with `gpusim record out={path}`")
+        raise GpusimError(f"there is no file {path}; write one with `gpusim record {as_argument('out', path)}`")
     try:
         with np.load(path, allow_pickle=False) as archive:
             return dict(archive)

@@ -1,14 +1,12 @@
 """The `gpusim` command. It parses and prints; `gpusim.experiments` does the work."""
 
 import importlib
-import logging
 import sys
 from collections.abc import Sequence
 
-from tqdm import tqdm
-
 from gpusim import __version__
-from gpusim.errors import GpusimError, log
+from gpusim.cli.terminal import print_error, terminal
+from gpusim.errors import GpusimError
 
 COMMANDS = {
     "train": ("Train an agent, and score it beside the rules.", "env=medium agent=dqn seed=0 out=runs/a"),
@@ -37,34 +35,25 @@ options:
   --multirun, -m    run once for each combination of values, as in seed=0,1,2"""
 
 
-class _Warnings(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        tqdm.write(f"warning: {record.getMessage()}", sys.stderr)  # on a line of its own, even under a progress bar
-
-
 def main(arguments: Sequence[str] | None = None) -> int:
     command, *rest = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    with terminal():
+        try:
+            return _run(command, rest)
+        except (GpusimError, OSError) as error:
+            return print_error(error)
+        except KeyboardInterrupt:
+            print("interrupted", file=sys.stderr)
+            return 130
+
+
+def _run(command: str, rest: list[str]) -> int:
     if command in ("-h", "--help", "--version") or (command in COMMANDS and {"-h", "--help"} & set(rest)):
         print(f"gpusim {__version__}" if command == "--version" else _help(command))
         return 0
-    log.handlers, log.propagate = [_Warnings()], False
-    try:
-        if command not in COMMANDS:
-            raise GpusimError(f"there is no command '{command}'; choose from {', '.join(COMMANDS)}")
-        return importlib.import_module("gpusim.cli.launch").launch(command, rest)
-    except GpusimError as error:
-        print("error:", *str(error).splitlines(), file=sys.stderr)
-        return 2
-    except BrokenPipeError:  # the reader, such as `head`, has seen enough
-        return 0
-    except OSError as error:
-        print(f"error: {error}; check the path, its permissions and the free disk space", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
-        return 130
-    finally:
-        log.handlers, log.propagate = [], True
+    if command not in COMMANDS:
+        raise GpusimError(f"there is no command '{command}'; choose from {', '.join(COMMANDS)}")
+    return importlib.import_module("gpusim.cli.launch").launch(command, rest)
 
 
 def _help(command: str) -> str:

@@ -1,13 +1,20 @@
 """Each command runs its experiment and prints the result. Imports are late, so that bad settings fail at once."""
 
 import dataclasses
+import os
+import shlex
+import shutil
 import sys
+from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpusim import config
-from gpusim.errors import GpusimError
-from gpusim.experiments.folders import new_file, stored_settings
+from gpusim.errors import GpusimError, as_argument
+from gpusim.experiments.claim import Claim, continued, locked
+from gpusim.experiments.folders import stored_settings
+from gpusim.files import new_file
 from gpusim.settings.agent import OwnAgentSettings
 from gpusim.settings.run import RunSettings
 
@@ -15,20 +22,27 @@ if TYPE_CHECKING:
     from gpusim.experiments.result import Result
 
 
-def run(command: str, settings: RunSettings) -> int:
-    """Returns the exit status."""
+def run(command: str, settings: RunSettings, naming_code: Sequence[str] = ()) -> int:
+    """Returns the exit status. `naming_code`: the arguments that a resume must repeat, since no run stores them."""
     if settings.device == "meta":
         raise GpusimError("device=meta holds no values, and serves tests only; use device=auto, cpu or cuda")
+    if command in ("train", "compare", "tune", "check"):
+        with Claim(continued(settings) if command == "train" else settings, command):
+            pass  # a folder that is taken is refused before torch is imported
+    if command == "train":
+        train(settings, naming_code)
+        return 0
     return globals()[command](settings) or 0
 
 
-def train(settings: RunSettings) -> None:
+def train(settings: RunSettings, naming_code: Sequence[str]) -> None:
     from gpusim.experiments.train import Stopped, train
 
     try:
         _show(train(settings, always_save=True))
     except Stopped as stopped:
-        print(f"Stopped and saved. Continue with: gpusim train resume={stopped.folder}", file=sys.stderr)
+        again = [_program(), "train", as_argument("resume", stopped.folder), *map(shlex.quote, naming_code)]
+        print("Stopped and saved. Continue with:", *again, file=sys.stderr)
 
 
 def compare(settings: RunSettings) -> None:
@@ -70,13 +84,16 @@ def trace(settings: RunSettings) -> None:
 def export(settings: RunSettings) -> None:
     if settings.run is None:
         raise GpusimError("there is nothing to export; add run=FOLDER, which `gpusim train` wrote")
-    path = new_file(settings.out or Path(settings.run, "policy.onnx"))
+    run = Path(settings.run).expanduser()
+    path = new_file(settings.out or run / "policy.onnx")
     trained_with = config.validate(stored_settings(settings.run, settings) | {"device": "cpu"})
     if isinstance(trained_with.agent, OwnAgentSettings):  # the class comes from the command, never from the run
         trained_with = dataclasses.replace(trained_with, agent=settings.agent)
-    from gpusim.experiments.export import export
+    is_in_run = path.parent.resolve() == run.resolve()
+    with locked(run, "export to another folder with out=") if is_in_run else nullcontext():
+        from gpusim.experiments.export import export
 
-    print(f"Wrote {path}, with the inputs {', '.join(export(settings.run, trained_with, path))}")
+        print(f"Wrote {path}, with the inputs {', '.join(export(settings.run, trained_with, path))}")
 
 
 def record(settings: RunSettings) -> None:
@@ -95,6 +112,15 @@ def doctor(settings: RunSettings) -> int:
         print(f"{verdict}  {name}: {text}", flush=True)
         failed |= verdict == "FAIL"
     return int(failed)
+
+
+def _program() -> str:
+    """How to start gpusim again as it was started now."""
+    python = shlex.quote(sys.executable)
+    if (processes := os.environ.get("LOCAL_WORLD_SIZE", "1")) != "1":
+        return f"{python} -m torch.distributed.run --nproc-per-node={processes} -m gpusim"
+    script = shutil.which("gpusim")
+    return "gpusim" if script and Path(script).parent == Path(sys.executable).parent else f"{python} -m gpusim"
 
 
 def _show(result: "Result | None") -> None:

@@ -10,6 +10,7 @@ from gpusim.config.earlier import names_earlier_run, settings_from_earlier
 from gpusim.config.resume import is_resume, resumed_settings
 from gpusim.errors import GpusimError
 from gpusim.experiments.folders import settings_yaml
+from gpusim.settings.run import RunSettings
 
 
 class _Parser(argparse.ArgumentParser):
@@ -41,4 +42,11 @@ def launch(command: str, arguments: list[str]) -> int:
     if options.cfg:
         print(settings_yaml(settings), end="")
         return 0
-    return commands.run(command, settings)
+    return commands.run(command, settings, _naming_code(options.overrides, options.config_dir, settings))
+
+
+def _naming_code(overrides: list[str], config_dir: str | None, settings: RunSettings) -> list[str]:
+    """The arguments that bring in the user's own classes and functions."""
+    groups = ("plugins", "agent._target_", "buffer._target_", *(["workload"] if settings.workload.plugin else []))
+    named = [each for each in overrides if each.lstrip("+").startswith(groups)]
+    return named if config_dir is None else [*named, "--config-dir", config_dir]

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import json
 import sys
 from pathlib import Path
 
@@ -13,8 +12,10 @@ from omegaconf import DictConfig
 
 from gpusim import config
 from gpusim.cli import commands
+from gpusim.cli.terminal import print_error
 from gpusim.errors import GpusimError
 from gpusim.experiments import folders
+from gpusim.experiments.claim import LOCK, locked
 from gpusim.plugins import make_importable
 from gpusim.settings.run import RunSettings
 
@@ -27,17 +28,34 @@ def sweep(command: str, overrides: list[str], config_dir: str | None) -> None:
     jobs = config.expand_sweep(overrides, config_dir)
     if any(job.resume for job in jobs) or len({job.out for job in jobs}) > 1:
         raise GpusimError("a sweep takes one out= and no resume=; each job gets a numbered folder under out")
-    if jobs[0].out is None:
+    out = None if jobs[0].out is None else Path(jobs[0].out).expanduser()
+    if out is None:
         earlier = sorted(Path("runs").glob("*-sweep"), reverse=True)
-        if stopped := next((each for each in earlier if _has_stopped(each, command, jobs)), None):
-            print(f"Continuing the sweep in {stopped}", file=sys.stderr)
-            overrides = [*overrides, f"out={stopped}"]
-    elif not _continues(Path(jobs[0].out).expanduser(), command, jobs):
-        folders.check_is_free(jobs[0])
+        if out := next((each for each in earlier if _has_stopped(each, command, jobs)), None):
+            print(f"Continuing the sweep in {out}", file=sys.stderr)
+            overrides = [*overrides, *config.prepare([f"out={out}"])]
+    else:
+        _check_folder(out, command, jobs)
     from gpusim.sim.services import check_env  # torch is slow to import
 
     for job in jobs:
         check_env(job.env)
+    if out is None:
+        _launch(command, overrides, config_dir)
+        return
+    out.mkdir(parents=True, exist_ok=True)
+    with locked(out):
+        _check_folder(out, command, jobs)  # another sweep may have come and gone since
+        _launch(command, overrides, config_dir)
+
+
+def _check_folder(out: Path, command: str, jobs: list[RunSettings]) -> None:
+    is_empty = not out.exists() or (out.is_dir() and all(path.name == LOCK for path in out.iterdir()))
+    if not is_empty and not _continues(out, command, jobs):
+        raise GpusimError(f"{out} already exists and is not an empty folder; choose another out=")
+
+
+def _launch(command: str, overrides: list[str], config_dir: str | None) -> None:
     task = functools.update_wrapper(functools.partial(_run_job, command, config_dir), _run_job)
     callers, extra = sys.argv, [] if config_dir is None else ["--config-dir", config_dir]
     sys.argv = ["gpusim", "--multirun", *extra, *overrides]
@@ -53,33 +71,16 @@ def _continues(out: Path, command: str, jobs: list[RunSettings]) -> bool:
     """Whether `out` holds this same sweep, or the first jobs of it."""
     started = [path.parent for path in out.glob(f"*/{folders.CONFIG}")]
     return (out / MARKER).is_file() and all(
-        folder.name.isdigit() and int(folder.name) < len(jobs) and _is_job(folder, command, jobs[int(folder.name)])
+        folder.name.isdigit()
+        and int(folder.name) < len(jobs)
+        and folders.holds_run(folder, jobs[int(folder.name)], command)
         for folder in started
     )
 
 
 def _has_stopped(out: Path, command: str, jobs: list[RunSettings]) -> bool:
-    is_finished = all(Path(out, str(number), "summary.json").is_file() for number in range(len(jobs)))
+    is_finished = all(folders.is_finished(out / str(number)) for number in range(len(jobs)))
     return Path(out, "0", folders.CONFIG).is_file() and not is_finished and _continues(out, command, jobs)
-
-
-def _is_job(folder: Path, command: str, job: RunSettings) -> bool:
-    def comparable(settings: RunSettings) -> object:
-        return folders.plain_settings(dataclasses.replace(settings, out=None, resume=None))
-
-    try:
-        stored = config.validate(folders.read_config(folder))
-    except GpusimError:
-        return False
-    return comparable(stored) == comparable(job) and _command_of(folder) in (None, command)
-
-
-def _command_of(folder: Path) -> str | None:
-    if (folder / "checkpoint.pt").is_file():
-        return "train"
-    if (folder / "summary.json").is_file():
-        return "tune" if "recommended" in json.loads((folder / "summary.json").read_bytes()) else "compare"
-    return None
 
 
 def _run_job(command: str, config_dir: str | None, job: DictConfig) -> None:
@@ -88,15 +89,13 @@ def _run_job(command: str, config_dir: str | None, job: DictConfig) -> None:
         make_importable(config_dir)
     out = Path(HydraConfig.get().runtime.output_dir)
     settings = dataclasses.replace(config.validate(job), out=str(out))
-    if (out / folders.CONFIG).is_file() and _is_job(out, command, settings):
-        if (out / "summary.json").is_file():
-            print(f"{out} is already finished", file=sys.stderr)
-            return
-        settings = dataclasses.replace(settings, resume=str(out))  # only `train` has anything to restore
+    if folders.is_finished(out) and folders.holds_run(out, settings, command):
+        print(f"{out} is already finished", file=sys.stderr)
+        return
     try:
-        commands.run(command, settings)
-    except GpusimError as error:  # Hydra would wrap it in a traceback
-        sys.exit(f"error: {error}")
-    if command == "train" and not (out / "summary.json").exists():
+        commands.run(command, settings, [] if config_dir is None else ["--config-dir", config_dir])
+    except (GpusimError, OSError) as error:  # Hydra would wrap it in a traceback
+        sys.exit(print_error(error))
+    if command == "train" and not folders.is_finished(out):
         print("To continue the whole sweep, run its command again.", file=sys.stderr)
         sys.exit(0)  # a signal stopped this job, and was meant for the whole sweep

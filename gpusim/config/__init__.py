@@ -31,6 +31,9 @@ CONF_DIR = next(path for path in (_PACKAGE / "conf", _PACKAGE.parent / "conf") i
 _TEXT_KEY = re.compile(
     r"out|resume|runs?|current|observed|record\.policy|train\.demonstrations|workload\.(path|series|\w+_column)"
 )
+_LIST = re.compile(r"\[([^][]*)\]")
+_ITEM = re.compile(r"""'[^']*'|"[^"]*"|[^,\s](?:\\.|[^,])*""")
+_SWEEP_SYNTAX = re.compile(r"^(choice|range|glob|sort|shuffle|interval|tag|str|int)\(|\$\{")
 _IMPLIED = {"workload.path": "workload=trace", "agent._target_": "agent=base"}
 
 
@@ -61,9 +64,13 @@ def prepare(overrides: Sequence[str], sweep: bool = False) -> list[str]:
         key, equals, value = override.partition("=")
         if not equals and not key.startswith("~"):
             raise GpusimError(f"cannot read '{override}'; write settings as key=value, such as env=medium")
-        is_plain = value == "null" or value[:1] in "'\"" or (value.isdigit() and key.endswith("_column"))
-        if _TEXT_KEY.fullmatch(key) and not is_plain and not (sweep and ("," in value or "${" in value)):
-            override = f"{key}={_quoted(value.replace('${', chr(92) + '${'))}"
+        if key == "policies":
+            override = f"{key}={_LIST.sub(lambda found: f'[{_quoted_items(found[1])}]', value)}"
+        elif _TEXT_KEY.fullmatch(key) and not _is_plain(key, value):
+            if not (sweep and ("," in value or "${" in value)):
+                override = f"{key}={_quoted(value.replace('${', chr(92) + '${'))}"
+            elif not _SWEEP_SYNTAX.search(value):
+                override = f"{key}={_quoted_items(value, key)}"
         prepared.append(f"++{override}" if key in ("agent._target_", "buffer._target_") else override)
     keys = {override.partition("=")[0].lstrip("+") for override in overrides}
     return [choice for key, choice in _IMPLIED.items() if key in keys and key.partition(".")[0] not in keys] + prepared
@@ -100,7 +107,11 @@ def _register_defaults() -> None:
     store.store("base", dataclasses.asdict(OffPolicySettings()), group="agent", package="agent")  # for a user's class
     for agent in AGENTS:
         store.store(f"base_{agent().name}", dataclasses.asdict(agent()), group="agent", package="agent")
-    OmegaConf.register_new_resolver("sweep_folder", lambda out, default: out or default, replace=True)
+    OmegaConf.register_new_resolver("sweep_folder", _sweep_folder, replace=True)
+
+
+def _sweep_folder(out: str | None, default: str) -> str:
+    return str(Path(out or default).expanduser())
 
 
 @contextmanager
@@ -126,6 +137,16 @@ def _search_path(config_dir: str | None) -> list[str]:
         raise GpusimError(f"there is no folder {config_dir}; check --config-dir")
     make_importable(config_dir)
     return [f"hydra.searchpath=[{_quoted(f'file://{Path(config_dir).resolve()}')}]"]
+
+
+def _is_plain(key: str, value: str) -> bool:
+    return value == "null" or value[:1] in "'\"" or (value.isdigit() and key.endswith("_column"))
+
+
+def _quoted_items(text: str, key: str = "") -> str:
+    """Of a list with commas. An item that the user has quoted or escaped stays as it is."""
+    items = (item.strip() for item in _ITEM.findall(text))
+    return ",".join(item if _is_plain(key, item) or "\\" in item else _quoted(item) for item in items)
 
 
 def _quoted(text: str) -> str:

@@ -6,11 +6,12 @@ from typing import Any
 
 from gpusim import config
 from gpusim.errors import GpusimError
-from gpusim.experiments.folders import plain_settings, stored_settings
+from gpusim.experiments.folders import command_of, plain_settings, stored_settings
 from gpusim.settings.run import RunSettings
 
 _SCORING = ("split", "policies", "current", "eval.", "slo.", "rules.", "tune.")
-_FREE_ON_RESUME = ("resume", "out", "device", "compile", "train.", *_SCORING)
+_FINDING_THE_TRACE = ("workload.path", "workload.time_column")  # the checkpoint then tells if it is the same
+_FREE_ON_RESUME = ("resume", "out", "device", "compile", "train.", *_SCORING, *_FINDING_THE_TRACE)
 
 
 def is_resume(overrides: list[str]) -> bool:
@@ -20,12 +21,18 @@ def is_resume(overrides: list[str]) -> bool:
 def resumed_settings(overrides: list[str], config_dir: str | None = None, has_workload: bool = False) -> RunSettings:
     """A resumed run keeps its settings. Those that shape its state may be repeated, but not changed."""
     given = config.parse_overrides(overrides)
-    run = str(Path(given["resume"]).parent if Path(given["resume"]).is_file() else given["resume"])
+    named = Path(given["resume"]).expanduser()
+    run = str(named.parent if named.is_file() else named)
     of_plugins = [each for each in overrides if each.lstrip("+").startswith(("workload", "plugins"))]
     stored = stored_settings(run, config.compose(of_plugins, config_dir), lacks_workload=not has_workload)
+    if (command := command_of(Path(run))) != "train":
+        wrote = f"is from `gpusim {command}`" if command else "holds no training"
+        raise GpusimError(f"{run} {wrote}, and only training resumes; run the command that wrote it again")
     stored = plain_settings(config.validate(stored))  # with the keys that later releases added
     _require_named(run, stored, _named_targets(given, config_dir))
     given = {key: value for key, value in given.items() if not key.startswith("plugins")}
+    if given.get("workload") == stored["workload"]["kind"] == "trace":  # which workload.path implies
+        del given["workload"]
     if any(not key.startswith(_FREE_ON_RESUME) for key in given):
         own_agent = [] if "agent" in given or "plugin" in stored["agent"] else [f"agent={stored['agent']['name']}"]
         asked = plain_settings(config.compose([*own_agent, *overrides], config_dir))
@@ -42,6 +49,9 @@ def resumed_settings(overrides: list[str], config_dir: str | None = None, has_wo
             node[name] = value
     if "train.total_steps" in given and "train.max_seconds" not in given:
         stored["train"]["max_seconds"] = None
+    trace = stored["workload"]["path"]
+    if trace and not has_workload and not Path(trace).expanduser().exists():
+        raise GpusimError(f"the run's trace is not at {trace}; add workload.path=FILE, with the place it has moved to")
     return config.validate(stored)
 
 

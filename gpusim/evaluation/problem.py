@@ -59,6 +59,11 @@ class Problem:
         spec = build_spec(settings.env, dataclasses.replace(workload, settings=settings.workload), runtime.device)
         return problem_of(settings, runtime, spec)
 
+    @property
+    def has_python_workload(self) -> bool:
+        """Whether the load is a function, which the settings cannot name."""
+        return self.spec.workload.shape is not None and self.settings.workload.plugin is None
+
     @cached_property
     def with_margin(self) -> "Problem":
         return self.with_less_capacity(self.margin) if self.margin else self

@@ -51,6 +51,11 @@ class Rollout:
 
 
 @torch.inference_mode()
+def require_scoring_memory(scenario: Scenario, candidates: int = 1, with_waits: bool = True) -> None:
+    needed = (scenario.params.working_bytes + WAITS_BYTES * with_waits) * candidates * scenario.draws
+    require_memory(needed, scenario.runtime.device, "scoring", "lower eval.episodes, eval.draws or tune.candidates")
+
+
 def rollout(
     scenario: Scenario,
     policy: Policy,
@@ -68,8 +73,7 @@ def rollout(
     wanted = wanted._replace(late_counts=wanted.late_counts and bool(scenario.objective))
     batch = (scenario.draws,) if candidates is None else (candidates, scenario.draws)
     clusters = math.prod(batch)
-    needed = (params.working_bytes + WAITS_BYTES * wanted.waits) * clusters
-    require_memory(needed, scenario.runtime.device, "scoring", "lower eval.episodes, eval.draws or tune.candidates")
+    require_scoring_memory(scenario, candidates or 1, wanted.waits)
     scan = _scan_for(scenario, policy, wanted)
     scan.expect(scenario.warm_up + scenario.steps, eager_s=eager_step_s(scenario, clusters))
 

@@ -11,10 +11,10 @@ from gpusim.checking.fit import FREE, Fit, Observed, fit
 from gpusim.checking.simulation import Fleets, Simulation
 from gpusim.errors import GpusimError
 from gpusim.evaluation.problem import Problem, SpanProblem
-from gpusim.experiments import folders
+from gpusim.experiments.claim import Claim
 from gpusim.experiments.lineup import Lineup
 from gpusim.experiments.result import Result, write_result
-from gpusim.experiments.scoring import claim_folder, score_lineup
+from gpusim.experiments.scoring import score_lineup
 from gpusim.policy.rule import as_rule
 from gpusim.progress import progress
 from gpusim.report.check import check_verdict
@@ -31,9 +31,16 @@ WIDEST_RATIO, WIDEST_STEPS = 1.5, 8  # a plausible range that is wider does not 
 
 
 def check(settings: RunSettings, workload: OwnWorkload = None, always_save: bool = False) -> Result:
+    with Claim(settings, "check", always_save) as claim:
+        result = _check(settings, workload, claim)
+        if claim.folder is not None:
+            write_result(result, claim.folder)
+    return result
+
+
+def _check(settings: RunSettings, workload: OwnWorkload, claim: Claim) -> Result:
     from gpusim.workloads.readers.history import read_history  # polars is slow to import
 
-    folders.check_is_free(settings)
     if settings.observed is None:
         raise GpusimError("there is no history to check against; add observed=FILE, with a time and replicas")
     if settings.current is None:
@@ -49,7 +56,7 @@ def check(settings: RunSettings, workload: OwnWorkload = None, always_save: bool
     if problem.spec.workload.trace is None and problem.spec.workload.shape is None:
         lineup.note(["the traffic is built in, and not that of your fleet; add workload.path=FILE"])
     lineup.check(["current"])
-    folder = claim_folder(problem, "check", always_save)
+    claim.open(python_workload=problem.has_python_workload)
 
     with progress("fitting") as shown:
         found = fit(
@@ -74,10 +81,7 @@ def check(settings: RunSettings, workload: OwnWorkload = None, always_save: bool
         "after_fit": _errors(after, real),
     }
     courses = {"observed": real, "simulated, as given": given, "simulated, fitted": after}
-    result = Result(summary | {"verdict": check_verdict(summary)}, dataclasses.replace(contents, courses=courses))
-    if folder is not None:
-        write_result(result, folder)
-    return result
+    return Result(summary | {"verdict": check_verdict(summary)}, dataclasses.replace(contents, courses=courses))
 
 
 def _on_steps(history: "History", problem: Problem, most: int | None) -> Observed:

@@ -1,22 +1,46 @@
 """Write a run's policy as one ONNX file."""
 
+import dataclasses
 from pathlib import Path
+from typing import Any
 
+from gpusim.checkpoints import load_checkpoint
 from gpusim.evaluation.problem import Problem
-from gpusim.experiments.folders import read_config
 from gpusim.export import export_onnx, input_names
-from gpusim.files import load_checkpoint
 from gpusim.policy.learned import policy_from_saved
 from gpusim.settings.run import RunSettings
+from gpusim.settings.workload import WorkloadSettings
 from gpusim.training.learners import own_network
+from gpusim.workloads.shapes import DAY_S
+
+STAND_IN_STEPS = 1000
 
 
 def export(run: str, trained_with: RunSettings, path: Path) -> list[str]:
     """-> the names of the file's inputs."""
-    saved, problem = load_checkpoint(run), Problem.of(trained_with)
-    if not read_config(run).get("python_workload"):  # a function's load is not stored, and no feature depends on it
-        problem.spec.require_same_load(saved["load"])
+    saved = load_checkpoint(run)
+    has_trace = trained_with.workload.kind == "trace"
+    problem = _without_trace(trained_with, saved["policy"]["codec"]) if has_trace else Problem.of(trained_with)
     policy = policy_from_saved(saved["policy"], actor=own_network(saved["policy"], problem))
     path.parent.mkdir(parents=True, exist_ok=True)
-    export_onnx(policy, problem.make_env(), path)
+    export_onnx(policy, problem.make_env(), path, saved["progress"]["steps"])
     return input_names(policy, problem.spec.params)
+
+
+def _without_trace(settings: RunSettings, codec: dict[str, Any]) -> Problem:
+    """The same fleet under a steady load.
+
+    All that a policy takes from a trace is the mean duration of a request. Its anchor's `queue_gpus` is in
+    proportion to that, so the checkpoint gives it back.
+    """
+
+    def steady(duration_steps: float) -> Problem:
+        env = dataclasses.replace(settings.env, sampler="torch", job_arrival_rate=1 / settings.env.step_s)
+        load = WorkloadSettings(days=STAND_IN_STEPS * env.step_s / DAY_S)
+        if env.kind != "classic":
+            load = dataclasses.replace(load, duration_s=duration_steps * env.step_s, durations="fixed", job_gpus=(1,))
+        return Problem.of(dataclasses.replace(settings, env=env, workload=load))
+
+    unit = steady(1)
+    of_one_step = getattr(unit.spec.params.view.anchor, "queue_gpus", 0)
+    return steady(codec["anchor"]["queue_gpus"] / of_one_step) if of_one_step else unit

@@ -1,15 +1,15 @@
-"""Run folders: a new one never replaces an earlier one, and each holds the settings that made it."""
+"""What a run folder says of itself: the command and the settings that made it, and whether it is finished."""
 
 import dataclasses
-import itertools
 import json
-import time
 from pathlib import Path
 from typing import Any
 
+import pydantic
 import yaml
 
 from gpusim.errors import GpusimError
+from gpusim.files import CHECKPOINT, write_text
 from gpusim.settings.run import RunSettings
 
 CONFIG = "config.yaml"
@@ -20,44 +20,46 @@ FLEET_KEYS = {
 }
 
 
-def check_is_free(settings: RunSettings) -> None:
-    if settings.out is None or _resumes_in_place(settings):
-        return
-    out = Path(settings.out).expanduser()
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        fix = f", or continue it with resume={out}" if (out / "checkpoint.pt").exists() else ""
-        raise GpusimError(f"{out} already exists and is not an empty folder; choose another out={fix}")
+def write_config(folder: Path, settings: RunSettings, command: str, python_workload: bool) -> None:
+    """`python_workload`: the load is a function, which settings cannot name."""
+    head = f"format_version: {CONFIG_VERSION}\ncommand: {command}\n" + "python_workload: true\n" * python_workload
+    write_text(folder / CONFIG, head + settings_yaml(settings))
 
 
-def new_file(name: str | Path) -> Path:
-    if (path := Path(name).expanduser()).exists():
-        raise GpusimError(f"{path} already exists; choose another out=")
-    return path
+def is_finished(folder: Path) -> bool:
+    """Each command writes one of these last."""
+    return (folder / "summary.json").is_file() or (folder / "trace.json").is_file()
 
 
-def create(settings: RunSettings, label: str, python_workload: bool = False) -> Path:
-    """Make the folder and write the settings in it. `python_workload`: the load is a function that they cannot name."""
-    if settings.out is not None:
-        out = Path(settings.out).expanduser()
-        out.mkdir(parents=True, exist_ok=True)
-    else:
-        stem = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{label}"
-        for out in map(Path, itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))):
-            try:
-                out.mkdir(parents=True)
-                break
-            except FileExistsError:
-                continue
-    text = f"format_version: {CONFIG_VERSION}\n" + "python_workload: true\n" * python_workload
-    text += settings_yaml(settings)
-    if _resumes_in_place(settings):
-        from gpusim.files import write_text
+def is_run(folder: Path) -> bool:
+    try:
+        return bool(read_config(folder))
+    except GpusimError:
+        return False
 
-        write_text(out / CONFIG, text)
-    else:
-        with (out / CONFIG).open("x", encoding="utf-8") as file:  # of two runs racing for one folder, one stops here
-            file.write(text)
-    return out
+
+def command_of(folder: Path) -> str | None:
+    """A config of 0.1.0 names no command, so there the other files tell. None if they do not."""
+    if command := _read_config_file(folder).get("command"):
+        return str(command)
+    if (folder / CHECKPOINT).is_file() or any(folder.glob("*.tfevents.*")):
+        return "train"
+    if (folder / "summary.json").is_file():
+        return "tune" if b'"recommended"' in (folder / "summary.json").read_bytes() else "compare"
+    return None
+
+
+def holds_run(folder: Path, settings: RunSettings, command: str) -> bool:
+    """Whether this command, with these settings, wrote `folder`."""
+
+    def comparable(settings: RunSettings) -> object:
+        return plain_settings(dataclasses.replace(settings, out=None, resume=None))
+
+    try:
+        stored = pydantic.TypeAdapter(RunSettings).validate_python(read_config(folder))
+    except (GpusimError, pydantic.ValidationError):
+        return False
+    return comparable(stored) == comparable(settings) and command_of(folder) in (None, command)
 
 
 def settings_yaml(settings: RunSettings) -> str:
@@ -78,6 +80,10 @@ def plain_settings(settings: RunSettings) -> dict[str, Any]:
 
 
 def read_config(run: str | Path) -> dict[str, Any]:
+    return {key: value for key, value in _read_config_file(run).items() if key != "command"}
+
+
+def _read_config_file(run: str | Path) -> dict[str, Any]:
     path = Path(run).expanduser() / CONFIG
     if not path.is_file():
         raise GpusimError(f"there is no {path}; give a folder that a gpusim command wrote")
@@ -131,9 +137,3 @@ def stored_settings(run: str, given: RunSettings, lacks_workload: bool = False) 
             "repeat the --config-dir and the workload settings that it was trained with"
         )
     return stored | {"plugins": given.plugins}
-
-
-def _resumes_in_place(settings: RunSettings) -> bool:
-    if settings.resume is None or settings.out is None:
-        return False
-    return Path(settings.resume).expanduser().resolve() == Path(settings.out).expanduser().resolve()

@@ -10,11 +10,13 @@ from torch import Tensor
 from gpusim.autoscalers import catalogue
 from gpusim.autoscalers.caveats import caveats
 from gpusim.autoscalers.manifests import Manifest, read_manifest
-from gpusim.errors import GpusimError, log
+from gpusim.checkpoints import load_checkpoint
+from gpusim.errors import GpusimError, as_argument, log
 from gpusim.evaluation.problem import Problem
+from gpusim.evaluation.rollout import require_scoring_memory
 from gpusim.experiments.folders import changed_fleet_keys, share_trained
 from gpusim.experiments.overlap import trained_seconds
-from gpusim.files import CHECKPOINT, load_checkpoint
+from gpusim.files import CHECKPOINT
 from gpusim.optimum.exact import Optimum, solve, upper_bound
 from gpusim.optimum.queue import NoExactSolution
 from gpusim.plugins import instantiate
@@ -75,6 +77,7 @@ class Lineup:
     def check(self, names: Sequence[str]) -> None:
         """Before scoring these: fail on bad input before any long work, and warn of what would mislead."""
         self.note(self.problem.spec.notes)
+        require_scoring_memory(self.problem.scored)
         if len(set(names)) < len(names):
             raise GpusimError("a policy is listed twice; list each once")
         for name in self.settings.plugins:
@@ -175,7 +178,8 @@ class Lineup:
         manifest = read_manifest(path, ([signals] if isinstance(signals, str) else signals or ()) if is_own else ())
         self.note([f"{path}: {note}" for note in manifest.notes])
         if self.settings.run is None and (changed := changed_fleet_keys(folder := Path(path).parent, self.settings)):
-            self.note([f"{path} was tuned with {', '.join(changed)}, unlike now; to keep that fleet, add run={folder}"])
+            fix = f"to keep that fleet, add {as_argument('run', folder)}"
+            self.note([f"{path} was tuned with {', '.join(changed)}, unlike now; {fix}"])
         cold_start_s, deadline_s = self.settings.env.longest_cold_start_s, manifest.found.start_deadline_s
         if deadline_s is not None and cold_start_s > deadline_s:
             self.note(
@@ -218,7 +222,7 @@ class Lineup:
         self.curves[name] = saved["progress"]["curve"]
         if (share := share_trained(name, saved["progress"])) < 1:
             self._about_runs.append(
-                f"{name} is unfinished, at {share:.0%} of its training; continue it with resume={name}"
+                f"{name} is unfinished, at {share:.0%} of its training; continue it with {as_argument('resume', name)}"
             )
         if seconds := trained_seconds(name, saved, problem):
             self._about_runs.append(

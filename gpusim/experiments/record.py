@@ -4,8 +4,8 @@ from pathlib import Path
 
 from gpusim.agents.demonstrations import Demonstrations
 from gpusim.evaluation.problem import Problem
-from gpusim.experiments.folders import new_file
 from gpusim.experiments.lineup import Lineup
+from gpusim.files import new_file
 from gpusim.runtime.memory import require_memory
 from gpusim.settings.run import RunSettings
 
@@ -21,5 +21,5 @@ def record(settings: RunSettings) -> tuple[Path, int]:
     policy = lineup.policy(settings.record.policy)
     demonstrations = Demonstrations.record(problem.make_env(), policy, settings.record.steps)
     path.parent.mkdir(parents=True, exist_ok=True)
-    demonstrations.save(path)
+    demonstrations.save(path, is_new=True)
     return path, transitions

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpusim.experiments import folders
-from gpusim.files import save_checkpoint, write_text
+from gpusim.checkpoints import save_checkpoint
+from gpusim.experiments.claim import Claim
+from gpusim.files import write_text
 from gpusim.policy.learned import LearnedPolicy
 from gpusim.report.curve import CURVE, Curve, curve_csv
 from gpusim.report.page import check_page, results_page
@@ -55,12 +56,18 @@ class Result:
         """Write what the command writes, into a new or empty folder."""
         contents = self._contents
         settings = dataclasses.replace(contents.settings, out=os.fspath(out), resume=None)
-        folders.check_is_free(settings)
-        folder = folders.create(settings, "", contents.python_workload)
-        if contents.checkpoint is not None:
-            save_checkpoint(folder, contents.checkpoint)
-        write_result(self, folder)
+        with Claim(settings, self._command) as claim:
+            folder = claim.open(python_workload=contents.python_workload)
+            assert folder is not None
+            if contents.checkpoint is not None:
+                save_checkpoint(folder, contents.checkpoint)
+            write_result(self, folder)
         return folder
+
+    @property
+    def _command(self) -> str:
+        marks = {"agent": "train", "recommended": "tune", "check": "check"}
+        return next((command for key, command in marks.items() if key in self.summary), "compare")
 
     def __repr__(self) -> str:
         table = [] if "check" in self.summary else [as_text(self.summary), ""]

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from gpusim.autoscalers import catalogue
@@ -10,7 +9,6 @@ from gpusim.autoscalers.caveats import stuck_at_limit
 from gpusim.evaluation.problem import Problem, SpanProblem
 from gpusim.evaluation.replay import replay
 from gpusim.evaluation.scores import Score, score_all
-from gpusim.experiments import folders
 from gpusim.experiments.lineup import TUNED, Entry, Lineup
 from gpusim.experiments.result import Contents
 from gpusim.policy import Policy
@@ -20,13 +18,6 @@ from gpusim.report.assumptions import assumptions
 from gpusim.report.summary import summarise
 from gpusim.settings.env import PRESET_VERSIONS
 from gpusim.settings.rules import RuleSettings
-
-
-def claim_folder(problem: Problem, label: str, always_save: bool) -> Path | None:
-    """The run folder, with its settings in it: `out`, or with `always_save` a new one under runs/."""
-    if problem.settings.out is None and not always_save:
-        return None
-    return folders.create(problem.settings, label, _has_python_workload(problem))
 
 
 def score_lineup(
@@ -69,7 +60,7 @@ def score_lineup(
     }
     contents = Contents(
         settings=problem.settings,
-        python_workload=_has_python_workload(problem),
+        python_workload=problem.has_python_workload,
         assumptions=assumptions(problem),
         timelines={name: score.timeline for name, score in scores.items()},
         hourly={name: (replays.get(name) or score).hourly for name, score in scores.items() if score.hourly},
@@ -118,7 +109,3 @@ def _settings_of(entry: Entry) -> dict[str, Any] | None:
     if isinstance(entry, ConstantPolicy):
         return {"action": round(float(entry.settings), 6)}
     return dataclasses.asdict(entry) if isinstance(entry, RuleSettings) else None
-
-
-def _has_python_workload(problem: Problem) -> bool:
-    return problem.spec.workload.shape is not None and problem.settings.workload.plugin is None

@@ -4,19 +4,21 @@ import copy
 import dataclasses
 from pathlib import Path
 
+from gpusim.checkpoints import load_checkpoint
 from gpusim.errors import GpusimError
 from gpusim.evaluation.problem import Problem
-from gpusim.experiments import folders
+from gpusim.experiments.claim import Claim, continued
 from gpusim.experiments.lineup import TRIVIAL, Lineup
 from gpusim.experiments.result import TrainResult, write_result
-from gpusim.experiments.scoring import claim_folder, score_lineup
-from gpusim.files import load_checkpoint
+from gpusim.experiments.scoring import score_lineup
 from gpusim.policy.learned import policy_from_saved
 from gpusim.ranks import joined
 from gpusim.report.verdict import with_verdict
 from gpusim.settings.run import RunSettings
 from gpusim.training.loop import Training
 from gpusim.workloads.workload import OwnWorkload
+
+RESULTS = ("summary.json", "report.html", "timeline.csv")  # the summary first: without it, a run is unfinished
 
 
 class Stopped(KeyboardInterrupt):
@@ -29,7 +31,15 @@ class Stopped(KeyboardInterrupt):
 
 def train(settings: RunSettings, workload: OwnWorkload = None, always_save: bool = False) -> TrainResult | None:
     """Under `torchrun`, only rank 0 scores and gets a result."""
-    folders.check_is_free(settings)  # before joining: rank 0 cannot go on to make the folder until all have looked
+    settings = settings if callable(workload) else continued(settings)
+    with Claim(settings, "train", always_save) as claim:
+        result = _train(settings, workload, claim)
+        if result is not None and claim.folder is not None:
+            write_result(result, claim.folder)
+    return result
+
+
+def _train(settings: RunSettings, workload: OwnWorkload, claim: Claim) -> TrainResult | None:
     saved = load_checkpoint(settings.resume) if settings.resume and _has_results(settings.resume) else None
     with joined(settings.device) as ranks:
         problem = Problem.of(settings, workload)
@@ -44,7 +54,8 @@ def train(settings: RunSettings, workload: OwnWorkload = None, always_save: bool
         if settings.split == "all" and problem.spec.timeline is not None:
             lineup.note([f"with split=all, {agent} is scored on the days that it trains on too, which flatters it"])
         training = Training(problem, lineup.optimum, saved, ranks)
-        folder = claim_folder(problem, agent, always_save)
+        claim.set_aside(RESULTS + ("policy.onnx",) * (training.share_done < 1))
+        folder = claim.open(agent, problem.has_python_workload)
         if not training.run(folder):
             raise Stopped(folder)
 
@@ -53,10 +64,7 @@ def train(settings: RunSettings, workload: OwnWorkload = None, always_save: bool
     contents = dataclasses.replace(contents, curves={agent: curve}, checkpoint=training.last_checkpoint)
     saved_policy, actor = copy.deepcopy((training.last_checkpoint["policy"], training.learner.policy.actor))
     policy = policy_from_saved(saved_policy, problem.runtime.device, actor)
-    result = TrainResult(with_verdict(summary), contents, policy, curve)
-    if folder is not None:
-        write_result(result, folder)
-    return result
+    return TrainResult(with_verdict(summary), contents, policy, curve)
 
 
 def _has_results(run: str) -> bool:

@@ -9,10 +9,10 @@ from gpusim.autoscalers.manifests.editing import unified_diff
 from gpusim.autoscalers.manifests.writing import write_manifest
 from gpusim.errors import GpusimError
 from gpusim.evaluation.problem import Problem, problem_of
-from gpusim.experiments import folders
+from gpusim.experiments.claim import Claim
 from gpusim.experiments.lineup import RULES, TUNED, Lineup
 from gpusim.experiments.result import Result, write_result
-from gpusim.experiments.scoring import claim_folder, score_lineup
+from gpusim.experiments.scoring import score_lineup
 from gpusim.progress import Advance, part_of, progress
 from gpusim.report.verdict import with_verdict
 from gpusim.settings.run import RunSettings
@@ -25,7 +25,14 @@ DEPLOYABLE = ("hpa", "keda", "kpa", "ray_serve", "static")
 
 
 def tune(settings: RunSettings, workload: OwnWorkload = None, always_save: bool = False) -> Result:
-    folders.check_is_free(settings)
+    with Claim(settings, "tune", always_save) as claim:
+        result = _tune(settings, workload, claim)
+        if claim.folder is not None:
+            write_result(result, claim.folder)
+    return result
+
+
+def _tune(settings: RunSettings, workload: OwnWorkload, claim: Claim) -> Result:
     listed = (*DEPLOYABLE, "predictive") if settings.policies is None else settings.policies
     systems = [name.removesuffix(TUNED) for name in listed]
     if not systems or not set(systems) <= set(RULES):
@@ -35,7 +42,7 @@ def tune(settings: RunSettings, workload: OwnWorkload = None, always_save: bool 
     names = (*(["current"] if lineup.current else []), *untuned, *(name + TUNED for name in systems))
     lineup.check(names)
     cases = stress_cases(lineup.problem)
-    folder = claim_folder(lineup.problem, "tune", always_save)
+    claim.open(python_workload=lineup.problem.has_python_workload)
 
     summary, contents = score_lineup(lineup, names, {}, [name for name in names if name not in untuned])
     manifests, (policy, choice) = _manifests(lineup), _choose(lineup, systems)
@@ -57,10 +64,7 @@ def tune(settings: RunSettings, workload: OwnWorkload = None, always_save: bool 
             "margin": _margin(lineup, choice, part_of(shown.advance, 0.8)),
             "stress": {name: stressed_figures(case, choice.rule) for name, case in cases.items()},
         }
-    result = Result(with_verdict(summary), dataclasses.replace(contents, manifests=manifests))
-    if folder is not None:
-        write_result(result, folder)
-    return result
+    return Result(with_verdict(summary), dataclasses.replace(contents, manifests=manifests))
 
 
 def _manifests(lineup: Lineup) -> dict[str, str]:

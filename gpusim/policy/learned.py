@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from gpusim.checkpoints import load_checkpoint
 from gpusim.errors import GpusimError
-from gpusim.files import load_checkpoint
 from gpusim.policy.cnn import network
 from gpusim.policy.codec import Codec
 from gpusim.policy.history import History, with_view

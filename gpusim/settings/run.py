@@ -25,7 +25,7 @@ class TrainSettings:
 class EvalSettings:
     seed: Whole | None = None  # of the episodes that policies are chosen and scored on; unset: `seed`
     episodes: Count = 16_384  # classic
-    draws: Count = 4  # fleets: draws of the arrivals over the scored span
+    draws: Annotated[int, Field(ge=1, le=100_000)] = 4  # fleets: draws of the arrivals over the scored span
     warm_up_s: NonNegative | None = None  # fleets; unset: an hour for inference, a week for batch
     replay: bool | Literal["auto"] = "auto"  # simulate every request too; auto: with an objective
     routing: Literal["shared", "least_busy", "random"] = "shared"  # in the replay
@@ -48,7 +48,7 @@ class ObjectiveSettings:
 
 @settings
 class TuneSettings:
-    candidates: Annotated[int, Field(ge=4, le=2**20)] = 1024  # settings tried for each autoscaler
+    candidates: Annotated[int, Field(ge=4, le=200_000)] = 1024  # settings tried for each autoscaler
     margin: Annotated[float, Field(ge=0, le=0.9)] = (
         0.1  # the share of capacity that tuned settings must be able to lose
     )

@@ -118,9 +118,16 @@ class EnvSpec:
             peak *= float(line.profile[: line.fit_steps].max())
         return peak * self.params.service.job_work / self.params.service.slots
 
-    def require_same_load(self, signature: str) -> None:
-        if signature != self.load_signature:
-            raise GpusimError("the trace has changed since the run began; restore it, or start a new run")
+    @property
+    def trace_digest(self) -> str | None:
+        return None if self.workload.trace is None else self.workload.trace.digest
+
+    def require_same_load(self, signature: str, digest: str | None) -> None:
+        """A checkpoint of 0.1.0 has no digest."""
+        if signature != self.load_signature or digest not in (None, self.trace_digest):
+            raise GpusimError(
+                "the trace has changed since the run began; give the original as workload.path=FILE, or start a new run"
+            )
 
     def draw_ranges(self, count: int, generator: torch.Generator, device: torch.device) -> dict[str, torch.Tensor]:
         drawn = {}

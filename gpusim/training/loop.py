@@ -14,10 +14,11 @@ from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
 from gpusim.agents.env import AgentEnv
+from gpusim.checkpoints import save_checkpoint
 from gpusim.errors import GpusimError
 from gpusim.evaluation.problem import Problem
 from gpusim.evaluation.scores import score
-from gpusim.files import save_checkpoint, write_text
+from gpusim.files import write_text
 from gpusim.progress import progress as show_progress
 from gpusim.ranks import ALONE, Ranks
 from gpusim.report.curve import CURVE, Curve, curve_csv
@@ -58,7 +59,7 @@ class Training:
                 raise GpusimError(
                     f"the run's random streams exist only on {saved['device']}; resume it with device={saved['device']}"
                 )
-            problem.spec.require_same_load(saved["load"])
+            problem.spec.require_same_load(saved["load"], saved.get("trace_digest"))
             if (count := len(saved["ranks"])) != ranks.size:
                 raise GpusimError(
                     f"the run has the clusters and buffers of {count} process(es); resume it with as many"
@@ -126,6 +127,7 @@ class Training:
         self.last_checkpoint = {
             "device": self.runtime.device.type,
             "load": self.problem.spec.load_signature,
+            "trace_digest": self.problem.spec.trace_digest,
             "trained_dates": self.problem.spec.fit_dates,
             "policy": self.learner.policy.to_saved(),
             "ranks": self.ranks.gather({"learner": self.learner.state_dict(), "env": self.env.state_dict()}),

@@ -2,7 +2,9 @@
 
 import dataclasses
 import datetime
+import hashlib
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -113,6 +115,15 @@ class Trace:
     def start_s(self) -> float | None:
         """The first row's Unix time, if the file has dates."""
         return unix_time(self.summary["detected"]["start"])
+
+    @cached_property
+    def digest(self) -> str:
+        """Of the traffic, and not of the file's name or layout. Single precision hides rounding in the reading."""
+        log, digest = self.requests, hashlib.sha256()
+        arrays = (log.times, log.durations, log.gpus, log.tokens_in, log.tokens_out) if log else (self.bins.counts,)
+        for values in arrays:
+            digest.update(b"" if values is None else values.astype("<f4").tobytes())
+        return digest.hexdigest()
 
     def __repr__(self) -> str:
         return f"Trace({self.summary['path']!r}: {self.total_arrivals:,.0f} arrivals over {self.span_s:,.0f} s)"
