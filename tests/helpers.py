@@ -4,7 +4,9 @@ from gpusim.autoscalers.simple import QueueRule, Static
 from gpusim.config import compose
 from gpusim.evaluation.problem import Problem
 from gpusim.policy.rule import RulePolicy
+from gpusim.settings.workload import WorkloadSettings
 from gpusim.training.loop import Training
+from gpusim.workloads.readers import read_trace
 
 
 def problem(*overrides):
@@ -26,3 +28,7 @@ def static(gpus):
 
 def queue_rule(extra_gpus, slots=1):
     return RulePolicy(QueueRule(), (torch.as_tensor(extra_gpus), torch.tensor(slots).double() if slots > 1 else None))
+
+
+def read_file(path, **keys):
+    return read_trace(WorkloadSettings(kind="trace", path=str(path), **keys))

@@ -7,7 +7,7 @@ from gpusim.settings.fields import Column, Count, NonNegative, Plugin, Positive,
 # The keys that change what is read from a file. The others apply to a trace that has already been read.
 READING_KEYS = {
     *("path", "time_column", "time_unit", "date_order", "time_zone", "decimal", "duration_column", "duration_unit"),
-    *("gpus_column", "tokens_in_column", "tokens_out_column", "tokens_in_per_s", "tokens_out_per_s"),
+    *("end_column", "gpus_column", "tokens_in_column", "tokens_out_column", "tokens_in_per_s", "tokens_out_per_s"),
     *("value_column", "values", "series", "bin_s", "gaps", "zeros_are_gaps"),
 }
 
@@ -44,6 +44,7 @@ class WorkloadSettings:
     decimal: Literal["point", "comma"] | None = None
     duration_column: Column | None = None
     duration_unit: Literal["s", "ms", "us", "ns", "min", "h", "d"] | None = None
+    end_column: Column | None = None
     gpus_column: Column | None = None
     tokens_in_column: Column | None = None
     tokens_out_column: Column | None = None

@@ -57,7 +57,8 @@ class Requests:
         if settings.tokens_in_per_s is None or settings.tokens_out_per_s is None:
             return self
         assert self.tokens_in is not None and self.tokens_out is not None
-        durations = self.tokens_in / settings.tokens_in_per_s + self.tokens_out / settings.tokens_out_per_s
+        durations = self.tokens_in / settings.tokens_in_per_s
+        durations += self.tokens_out / settings.tokens_out_per_s
         return dataclasses.replace(self, durations=durations)
 
 

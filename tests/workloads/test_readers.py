@@ -9,21 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpusim import GpusimError
-from gpusim.settings.workload import WorkloadSettings
-from gpusim.workloads.readers import formats, read_trace
-
-
-def read_file(path, **keys):
-    return read_trace(WorkloadSettings(kind="trace", path=str(path), **keys))
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read_contents(contents, **keys):
-        (tmp_path / "load").write_bytes(contents if isinstance(contents, bytes) else contents.encode())
-        return read_file(tmp_path / "load", **keys)
-
-    return read_contents
+from gpusim.workloads.readers import lines
+from tests.helpers import read_file
 
 
 @pytest.mark.parametrize(
@@ -320,7 +307,7 @@ def test_what_cannot_be_known_is_asked_for(read, contents, message):
 
 
 def test_the_size_limit_holds_after_decompression(read, monkeypatch):
-    monkeypatch.setattr(formats, "MAX_BYTES", 10_000)
+    monkeypatch.setattr(lines, "MAX_CHARS", 10_000)
     with pytest.raises(GpusimError, match="over the limit"):
         read(gzip.compress(b"1\n" * 10_000))
 

@@ -1,5 +1,6 @@
 """From a file, as people save and paste it, to its YAML documents."""
 
+import io
 import re
 import textwrap
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ import yaml
 
 from gpusim.autoscalers.manifests.fields import Fields, split_documents
 from gpusim.errors import GpusimError
+from gpusim.text import as_text
 
 MAX_BYTES = 2**20
 MAX_NODES = 50_000  # once aliases are expanded
@@ -21,8 +23,7 @@ def read_text(path: Path) -> str:
         raise GpusimError("there is no such file; check the path")
     if path.stat().st_size > MAX_BYTES:
         raise GpusimError("is too large for an autoscaler's config; keep only the autoscaler")
-    data = path.read_bytes()
-    raw = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+    raw = as_text(io.BufferedReader(io.BytesIO(path.read_bytes()), MAX_BYTES), newline="").read()
     text = re.sub(r"(?m)^[ \t]*```.*\n?", "", re.sub(r"\r\n?", "\n", raw).replace("\u00a0", " "))
     text = textwrap.dedent(text) if not re.search(r"(?m)^\S", text) else text
     return text.replace("\n", "\r\n") if "\r\n" in raw else text

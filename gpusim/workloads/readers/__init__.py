@@ -2,9 +2,6 @@
 
 from pathlib import Path
 
-import polars as pl
-
-from gpusim.errors import GpusimError
 from gpusim.settings.workload import WorkloadSettings
 from gpusim.workloads.readers import sacct
 from gpusim.workloads.readers.columns import choose_columns
@@ -19,17 +16,12 @@ from gpusim.workloads.trace import Requests, Trace
 def read_trace(settings: WorkloadSettings) -> Trace:
     assert settings.path is not None
     path, findings = Path(settings.path).expanduser(), Findings()
-    try:
-        table = open_table(path, findings)
+    with open_table(path, findings) as table:
         if sacct.is_sacct(table):
             table = sacct.jobs_table(table, settings, findings)
         columns = choose_columns(table, settings, findings)
         read = read_intervals if columns.values else read_events
         rows = read(table, columns, settings, findings)
-    except GpusimError as error:
-        raise GpusimError(f"{path}: {error}") from None
-    except pl.exceptions.PolarsError as error:
-        raise GpusimError(f"{path}: cannot be parsed ({str(error).splitlines()[0][:160]}); export it again") from None
-    bins = as_bins(rows)
-    summary = {"path": str(path), **describe(rows, bins, findings)}
+        bins = as_bins(rows)
+        summary = {"path": str(path), **describe(rows, bins, findings)}
     return Trace(bins, rows if isinstance(rows, Requests) else None, summary, settings, findings.origin_s)

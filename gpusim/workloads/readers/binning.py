@@ -5,11 +5,11 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-import polars as pl
+from scipy.ndimage import median_filter
 
 from gpusim.errors import GpusimError
 from gpusim.settings.workload import WorkloadSettings
-from gpusim.workloads.readers.findings import ROW, Findings
+from gpusim.workloads.readers.findings import Findings
 from gpusim.workloads.trace import Bins
 
 MAX_VALUE = 1e18
@@ -38,9 +38,14 @@ BinsBefore = Callable[[Series, float], Bins | None]  # from the rows before a ti
 
 
 def sum_series(
-    series: list[Series], kind: str, every_times: list[np.ndarray], settings: WorkloadSettings, findings: Findings
+    series: list[Series],
+    kind: str,
+    steps: np.ndarray,
+    stated_width: float | None,
+    settings: WorkloadSettings,
+    findings: Findings,
 ) -> Bins:
-    """`every_times` covers the unselected series too: they show the step of a sparse one."""
+    """`steps` are between the samples of every series, since an unselected one shows the step of a sparse one."""
     rule = settings.gaps or ("interpolate" if settings.zeros_are_gaps else "zero")
     series = [
         each._replace(values=np.where((each.values >= 0) & (each.values < MAX_VALUE), each.values, np.nan))
@@ -50,18 +55,19 @@ def sum_series(
         raise GpusimError(f"'{series[0].title}' holds no usable number; check workload.value_column")
     bad_rows = np.unique(np.concatenate([each.rows[np.isnan(each.values)] for each in series]))
     handling = "skipped" if kind == "counter" else f"treated as a gap (workload.gaps={rule})"
-    findings.patch(pl.Series(bad_rows), f"had a missing, NaN, negative or unreadable value, which was {handling}")
+    findings.patch(bad_rows, f"had a missing, NaN, negative or unreadable value, which was {handling}")
 
     series = [each.where(np.argsort(each.times, kind="stable")) for each in series]
     if settings.bin_s is None or kind == "counter":
         series = _without_repeats(series, findings)
+    findings.rows_used = len(np.unique(np.concatenate([each.rows for each in series])))
     if kind == "counter":
         parts = [part for each in series if (part := _from_counter(each, findings))]
         if not parts:
             raise GpusimError("a counter needs two samples; export a longer range")
         bins_before: BinsBefore | None = _counter_before
     else:
-        width = settings.bin_s or _interval(every_times)
+        width = settings.bin_s or _interval(steps, stated_width)
         findings.detected |= {"bin_s": width, "gaps": rule}
         sampling = _Sampling(kind, width, rule, len(series) == 1, settings)
         parts = [_from_samples(each, sampling, findings) for each in series]
@@ -128,14 +134,14 @@ def _without_repeats(series: list[Series], findings: Findings) -> list[Series]:
             )
         repeated_rows.append(each.rows[repeats])
         kept.append(each.where(~repeats))
-    rows = pl.DataFrame({ROW: np.unique(np.concatenate(repeated_rows))})
-    findings.drop(rows, pl.col(ROW) > 0, "it repeats another row's time and value")
+    findings.drop(np.unique(np.concatenate(repeated_rows)), "it repeats another row's time and value")
     return kept
 
 
-def _interval(every_times: list[np.ndarray]) -> float:
+def _interval(steps: np.ndarray, stated_width: float | None) -> float:
     """The shortest common step between samples. The others must be multiples of it: gaps."""
-    steps = np.concatenate([np.diff(times) for times in every_times])
+    if stated_width is not None and (steps >= stated_width).all():
+        steps = np.append(steps, np.full(len(steps) + 1, stated_width))
     if not len(steps):
         raise GpusimError("one sample does not show how long its interval is; add workload.bin_s=SECONDS")
     shortest = np.quantile(steps, 0.1, method="lower")
@@ -180,14 +186,28 @@ def _from_samples(series: Series, sampling: _Sampling, findings: Findings) -> Bi
 
 
 def _from_counter(series: Series, findings: Findings) -> Bins | None:
-    """The first sample adds nothing. After a reset, the new value counts."""
+    """The first sample adds nothing. After a reset, the new value counts.
+
+    A sum of counters falls only part of the way when one of them leaves it, and jumps when that one returns. Those
+    intervals take the rate around them.
+    """
     series = series.where(~np.isnan(series.values))
     if len(series.times) < 2:
         return None
-    rises, steps = np.diff(series.values), np.diff(series.times)
-    findings.patch(pl.Series(series.rows[1:][rises < 0]), "fell, which was read as a reset of the counter")
+    rises, steps, rows = np.diff(series.values), np.diff(series.times), series.rows[1:]
+    fell, counts = rises < 0, np.where(rises < 0, series.values[1:], rises)
+    if fell.all():
+        usual = np.zeros(len(steps))
+    else:
+        rates = np.interp(np.arange(len(steps)), np.flatnonzero(~fell), (rises / steps)[~fell])
+        usual = median_filter(rates, 7, mode="mirror") * steps
+    is_huge = counts > 10 * np.maximum(usual, np.quantile(usual, 0.75)) + 100
+    left = fell & is_huge
+    moved = left | (is_huge & (rises >= -rises[left].max() / 2)) if left.any() else left
+    findings.patch(rows[fell & ~left], "fell, which was read as a reset of the counter")
+    findings.patch(rows[moved], "moved as when a pod leaves or joins a sum of counters, and took the rate around it")
     findings.gaps += runs_of(steps > 1.5 * np.median(steps), series.times)
-    return Bins(series.times, np.where(rises < 0, series.values[1:], rises))
+    return Bins(series.times, np.where(moved, usual, counts))
 
 
 def runs_of(mask: np.ndarray, edges: np.ndarray) -> list[tuple[float, float]]:

@@ -1,152 +1,176 @@
-"""Dates as people spell them, to local time and an offset."""
+"""A column of dates, however they are spelled.
 
+dateutil knows the spellings, but takes a cell at a time. So the time of day is cut out of every cell at once, and
+dateutil reads only what is left, which differs once a day.
+"""
+
+import datetime
 import re
+from functools import lru_cache
+from typing import NamedTuple
 
+import dateutil.parser
+import numpy as np
 import polars as pl
 
 from gpusim.errors import GpusimError
+from gpusim.workloads.readers.rows import Buffer, Codes
 
-_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-_NAME = rf"(?<name>{'|'.join(_MONTHS)})[a-z]*\.?"
-_WEEKDAY = r"^\[?(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?"
-_CLOCK = r"(?<hour>\d{1,2})[:.](?<minute>\d\d)(?:[:.](?<second>\d\d(?:[.,]\d+)?))? ?(?<half>[ap]\.?m\.?)?"
-_ZONE = r" ?(?<zone>[a-z]{1,5})? ?(?<offset>[-+]\d{1,2}(?::?\d\d)?)?(?: [a-z]{3,5}| \(.*\))?"
-_REST = rf"(?:(?:[t_:]|,? (?:at |- )?){_CLOCK})?{_ZONE}\]?$"
-_SPELLINGS = [
-    _WEEKDAY + date
-    for date in (
-        r"(?<year>\d{4})[-/.] ?(?<month>\d{1,2})[-/.] ?(?<day>\d{1,2})" + _REST,
-        r"(?<first>\d{1,2})[-/.] ?(?<middle>\d{1,2})[-/.] ?(?<last>\d{4}|\d\d)" + _REST,
-        rf"(?<day>\d{{1,2}})(?:st|nd|rd|th|\.)?[-/ ]?{_NAME}[-/, ]*(?<year>\d{{4}}|\d\d)" + _REST,
-        rf"{_NAME}[- ](?<day>\d{{1,2}})(?:st|nd|rd|th)?[-, ]+(?<year>\d{{4}})" + _REST,
-        rf"(?<year>\d{{4}})[-/ ]{_NAME}[-/ ](?<day>\d{{1,2}})" + _REST,
-        rf"{_NAME} (?<day>\d{{1,2}}) {_CLOCK}{_ZONE} (?<year>\d{{4}})$",
-        r"(?<year>(?:19|20)\d\d)(?<month>[01]\d)(?<day>[0-3]\d)"
-        r"(?:[t _-]?(?<hour>[0-2]\d):?(?<minute>[0-5]\d):?(?<second>[0-5]\d(?:[.,]\d+)?)?)?" + _ZONE + "$",
-    )
-]
-_ANY_SPELLING = [re.compile(spelling.replace("(?<", "(?P<")) for spelling in _SPELLINGS]
-_ZONE_HOURS = {
-    "z": 0,
-    "utc": 0,
-    "gmt": 0,
-    "wet": 0,
-    "west": 1,
-    "bst": 1,
-    "cet": 1,
-    "cest": 2,
-    "eet": 2,
-    "eest": 3,
-    "jst": 9,
-}
-_ZONE_HOURS |= {
-    "est": -5,
-    "edt": -4,
-    "cst": -6,
-    "cdt": -5,
-    "mst": -7,
-    "mdt": -6,
-    "pst": -8,
-    "pdt": -7,
-    "aest": 10,
-    "aedt": 11,
-}
+MAX_DAYS = 50_000
+_SECOND = r"(?P<second>[0-6]\d(?:[.,]\d+)?)"
+_CLOCKS = (  # in a cell in upper case
+    rf"^(?P<day>\D*\d.*?)[T_: ](?P<hour>[0-2]?\d)[:.](?P<minute>[0-5]\d)(?:[:.]{_SECOND})?(?P<zone>(?:\D.*)?)$",
+    rf"^(?P<day>(?:19|20)\d{{6}})[T_ -]?(?P<hour>[0-2]\d)(?P<minute>[0-5]\d){_SECOND}?(?P<zone>(?:\D.*)?)$",
+)
+_THREE_NUMBERS = r"(\d{1,4})[-/.] ?(\d\d?)[-/.] ?(\d{1,4})"
+_HAS_DAY = re.compile(rf"\W*([A-Z]+\W+)?({_THREE_NUMBERS}|(19|20)\d{{6}}\b|\w*\W*[A-Z]{{3,}}\W*\d)")
 _ISO_FORMATS = [f"%Y-%m-%d{gap}%H:%M:%S%.f{zone}" for gap in " T" for zone in ("", "Z", "%#z")]
+_ISO_DAYS = {False: "1970-01-01 1:00", True: "1970-01-01 1:00Z"}  # by whether the format has a zone
+_ZONE_HOURS = {
+    "WET": 0,
+    "WEST": 1,
+    "BST": 1,
+    "CET": 1,
+    "CEST": 2,
+    "EET": 2,
+    "EEST": 3,
+    "JST": 9,
+    "AEST": 10,
+    "AEDT": 11,
+}
+_ZONE_HOURS |= {"EST": -5, "EDT": -4, "CST": -6, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7}
+
+
+class _Day(NamedTuple):
+    start_us: float  # the Unix time of its midnight
+    has_zone: bool
+    unknown_zone: str | None
 
 
 def looks_like_date(cell: str) -> bool:
-    return any(spelling.match(" ".join(cell.lower().split())) for spelling in _ANY_SPELLING)
+    cell = " ".join(cell.upper().split())
+    if len(cell) > 100 or re.fullmatch(r"\d{9,11}|\d{13}|\d{15,}", cell.partition(".")[0]):  # Unix times
+        return False
+    parts = next(filter(None, (re.match(clock, cell) for clock in _CLOCKS)), None)
+    day = f"{parts['day']} 1:00{parts['zone']}" if parts else cell
+    return any(_day(day, order) for order in ("dmy", "mdy", "ymd"))
 
 
-def parse_dates(cells: pl.Series, rows: pl.Series, order: str | None) -> tuple[pl.Series, pl.Series]:
-    """-> the time, in UTC where the cell gives a zone, null where it is no date; and whether it gives a zone."""
+class Dates:
+    """Takes in cells, and gives Unix microseconds. A time with no zone is taken as UTC, and marked."""
+
+    def __init__(self, order: str | None) -> None:
+        self._order, self._days, self._clocks = order, Codes(MAX_DAYS), Buffer()
+        self._examples: dict[str, tuple[int, str]] = {}  # by day: its first row and cell
+
+    def add(self, cells: pl.Series, rows: pl.Series) -> None:
+        microseconds, has_zone = _as_iso(cells)
+        days = pl.repeat(_ISO_DAYS[has_zone], len(cells), eager=True)
+        if len(others := (microseconds.is_null() & cells.is_not_null()).arg_true()):
+            parts = _split(cells[others].cast(pl.String)).with_columns(row=rows[others], cell=cells[others])
+            microseconds, days = microseconds.scatter(others, parts["clock"]), days.scatter(others, parts["day"])
+            for day, row, cell in parts.select("day", "row", "cell").unique("day", keep="first").iter_rows():
+                self._examples.setdefault(day, (row, cell))
+        self._clocks.add(microseconds)
+        self._days.add(days)
+        if self._days.has_too_many:
+            raise GpusimError(f"the times have over {MAX_DAYS:,} different dates; check workload.time_column")
+
+    def finish(self) -> tuple[np.ndarray, np.ndarray]:
+        """-> the times, NaN where a cell is no date; and whether each has a zone."""
+        order = self._order or self._only_order()
+        days = [_day(text, order) or _Day(np.nan, False, None) for text in self._days.texts]
+        unknown = {day.unknown_zone for day in days} - {None}
+        if unknown and (len(unknown) > 1 or any(day.has_zone for day in days)):  # one zone shifts all times alike
+            raise GpusimError(f"the zone '{min(map(str, unknown))}' is not known; write an offset such as +02:00")
+        codes, times = self._days.take(), self._clocks.take()
+        if any(day.start_us for day in days):
+            times += np.array([day.start_us for day in days])[codes]
+        return times, np.array([day.has_zone for day in days])[codes]
+
+    def first_unreadable(self) -> tuple[int, str] | None:
+        order = self._order or self._only_order()
+        return min((example for text, example in self._examples.items() if not _day(text, order)), default=None)
+
+    def _only_order(self) -> str:
+        """The one order of day, month and year that every date allows."""
+        readings = {text: {order: _day(text, order) for order in ("dmy", "mdy", "ymd")} for text in self._examples}
+        dates = {text: days for text, days in readings.items() if any(days.values())}
+        possible = [order for order in ("dmy", "mdy", "ymd") if all(days[order] for days in dates.values())]
+        unsure = [text for text, days in dates.items() if len(set(days.values())) > 1]
+        is_one_day = len(unsure) == len(dates) and len({str(re.findall(_THREE_NUMBERS, text)) for text in unsure}) == 1
+        if len(possible) == 1 or not unsure or (possible and is_one_day):  # within a day, the order changes nothing
+            return possible[0]
+        row, cell = min(self._examples[text] for text in unsure)
+        if not possible:
+            raise GpusimError(f"row {row} on: some dates have the day first and some the month; write them one way")
+        choices = " or ".join(f"workload.date_order={order}" for order in possible)
+        raise GpusimError(f"row {row}: '{cell}' does not show whether day or month comes first; add {choices}")
+
+
+def _as_iso(cells: pl.Series) -> tuple[pl.Series, bool]:
+    """The common case, and many times faster. -> microseconds, null for other spellings; and if they have a zone."""
+    if cells.dtype in (pl.Datetime, pl.Date):
+        return cells.dt.epoch("us").cast(pl.Float64), getattr(cells.dtype, "time_zone", None) is not None
+    cells = cells.cast(pl.String)
     head = cells.drop_nulls().head(200)
-    for iso in _ISO_FORMATS:  # the common case, and many times faster than the patterns
+    for iso in _ISO_FORMATS:
         if head.str.to_datetime(iso, time_unit="us", strict=False).null_count() <= len(head) // 10:
-            times = cells.str.to_datetime(iso, time_unit="us", strict=False, cache=False).dt.replace_time_zone(None)
-            zoned = pl.repeat(not iso.endswith("f"), len(cells), eager=True)
-            # "%Y" would also take the "24" of "24-01-02" for a year.
-            others = ((times.is_null() | (times.dt.year() < 1000)) & cells.is_not_null()).arg_true()
-            if len(others):
-                their_times, their_zoned = _parse_spelled(cells[others], rows[others], order)
-                times, zoned = times.scatter(others, their_times), zoned.scatter(others, their_zoned)
-            return times, zoned
-    return _parse_spelled(cells, rows, order)
+            times = cells.str.to_datetime(iso, time_unit="us", strict=False, cache=False).dt.epoch("us")
+            is_too_early = (times < -3e16).fill_null(False)  # "%Y" takes the "24" of "24-01-02" for a year
+            return times.cast(pl.Float64).set(is_too_early, None), not iso.endswith("f")
+    return pl.repeat(None, len(cells), dtype=pl.Float64, eager=True), False
 
 
-def _parse_spelled(cells: pl.Series, rows: pl.Series, order: str | None) -> tuple[pl.Series, pl.Series]:
-    left = cells.str.to_lowercase().str.replace_all(r"\s+", " ").rename("cell").to_frame().with_row_index()
-    matched = []
-    for spelling in _SPELLINGS:
-        fits = left["cell"].str.contains(spelling).fill_null(False)
-        matched.append(left.filter(fits).select("index", pl.col("cell").str.extract_groups(spelling).struct.unnest()))
-        left = left.filter(~fits)
-    parts = pl.concat([*matched, left.select("index")], how="diagonal").sort("index")
-    parts = parts.with_columns(
-        pl.col("year", "month", "day", "first", "middle", "last", "hour", "minute").cast(pl.Int32),
-        pl.col("second").str.replace(",", ".").cast(pl.Float64),
+def _split(cells: pl.Series) -> pl.DataFrame:
+    """`day`: the cell at 1:00. `clock`: the microseconds from midnight, or from noon if it says PM."""
+    texts = cells.unique(maintain_order=True).rename("cell").to_frame()  # a log has many rows a second
+    text = pl.col("cell").str.to_uppercase().str.replace_all(r"\s+", " ").str.strip_chars()
+    with_marks, compact = (text.str.extract_groups(clock) for clock in _CLOCKS)
+    parts = texts.with_columns(
+        text=text, parts=pl.when(text.str.contains(_CLOCKS[0])).then(with_marks).otherwise(compact)
     )
-    if parts["first"].is_not_null().any():
-        year, month, day = {
-            "dmy": ("last", "middle", "first"),
-            "mdy": ("last", "first", "middle"),
-            "ymd": ("first", "middle", "last"),
-        }[order or _order(parts, cells, rows)]
-        parts = parts.with_columns(pl.coalesce("year", year), pl.coalesce("month", month), pl.coalesce("day", day))
-
-    year_number = pl.when(pl.col("year") < 100).then(
-        pl.col("year") + pl.when(pl.col("year") < 69).then(2000).otherwise(1900)
+    hour, minute, second = (
+        pl.col(name).str.replace(",", ".").cast(pl.Float64, strict=False).fill_null(0)
+        for name in ("hour", "minute", "second")
     )
-    month_number = pl.col("name").replace_strict({name: number for number, name in enumerate(_MONTHS, 1)}, default=None)
-    date = pl.format("{}-{}-{}", year_number.otherwise("year"), pl.coalesce("month", month_number), "day")
-    hour = (
-        pl.when(pl.col("half").is_null())
-        .then("hour")
-        .otherwise(pl.col("hour") % 12 + 12 * pl.col("half").str.starts_with("p"))
+    hour = pl.when(pl.col("zone").str.contains(r"^ ?[AP]\.?M\b")).then(hour % 12).when(hour <= 24).then(hour)
+    parts = parts.unnest("parts").select(
+        "cell",
+        day=pl.coalesce(pl.format("{} 1:00{}", "day", "zone"), "text").str.head(100),
+        clock=((hour * 3600 + minute * 60 + second) * 1e6).round(),
     )
-    clock = hour.fill_null(0) * 3600 + pl.col("minute").fill_null(0) * 60 + pl.col("second").fill_null(0)
-    on_clock = (pl.col("hour") <= 24).fill_null(True) & (pl.col("minute") < 60).fill_null(True)
-    offset = _offset_seconds(parts, rows)
-    elapsed = ((clock - offset.fill_null(0)) * 1e6).round().cast(pl.Int64).cast(pl.Duration("us"))
-    times = parts.select(
-        pl.when(on_clock).then(date.str.to_datetime("%Y-%m-%d", time_unit="us", strict=False) + elapsed)
-    )
-    return times.to_series(), offset.is_not_null()
+    return cells.rename("cell").to_frame().join(parts, "cell", "left", maintain_order="left")
 
 
-def _order(parts: pl.DataFrame, cells: pl.Series, rows: pl.Series) -> str:
-    """The one order of day, month and year that every date allows."""
-    unsure = parts.filter(pl.col("first").is_not_null())
-    first, middle, last = (int(unsure.select(pl.col(name).max()).item()) for name in ("first", "middle", "last"))
-    example = unsure["index"][0]
-    allowed = {
-        "dmy": first <= 31 and middle <= 12,
-        "mdy": first <= 12 and middle <= 31,
-        "ymd": last <= 31 and middle <= 12 and "-" in cells[example][:3],
-    }
-    possible = [order for order, fits in allowed.items() if fits]
-    one_day = parts["year"].is_null().all() and unsure.select("first", "middle", "last").n_unique() == 1
-    if len(possible) == 1 or (possible and one_day):  # within one day, the order changes nothing
-        return possible[0]
-    if not possible:
-        raise GpusimError(
-            f"row {rows[example]} on: some dates have the day first and some the month; write them one way"
+@lru_cache(2**12)
+def _day(text: str, order: str) -> _Day | None:
+    """None unless the text gives a year, a month and a day."""
+    if not _HAS_DAY.match(text):
+        return None
+    has_clock, zones = " 1:00" in text, []
+    text = re.sub(r"([-+]\d{4}) [A-Z]{3,5}$", r"\1", text.replace(" - ", " "))  # Go adds the zone's name to its offset
+    # dateutil reads "GMT+1" as an hour behind, and takes none of this punctuation.
+    text = re.sub(r"(?:GMT|UTC)(?=[-+]\d)|\(.*\)|[][@]|(?<=[AP])\.|(?<=M)\.", "", text)
+    if numbers := re.search(_THREE_NUMBERS, text):
+        is_year_first = len(numbers[1]) == 4
+        named = dict(zip("ymd" if is_year_first else order, numbers.groups(), strict=True))
+        may_be_ymd = is_year_first or order != "ymd" or "-" in numbers[0]
+        if len(named["y"]) not in (2, 4) or int(named["m"]) > 12 or len(named["d"]) > 2 or not may_be_ymd:
+            return None
+        year = int(named["y"]) + (0 if len(named["y"]) == 4 else 2000 if int(named["y"]) < 69 else 1900)
+        text = text.replace(numbers[0], f"{year:04}-{named['m']}-{named['d']}", 1)
+
+    def offset(name: str | None, seconds: int | None) -> int | None:
+        zones.append(name if seconds is None and name not in _ZONE_HOURS else None)
+        return _ZONE_HOURS[name] * 3600 if seconds is None and name in _ZONE_HOURS else seconds
+
+    try:  # what the text leaves out comes from the default, so two defaults show it
+        first, second = (
+            dateutil.parser.parse(text, default=datetime.datetime(year, month, month), tzinfos=offset)
+            for year, month in ((2000, 1), (2004, 3))
         )
-    choices = " or ".join(f"workload.date_order={order}" for order in possible)
-    raise GpusimError(
-        f"row {rows[example]}: '{cells[example]}' does not show whether day or month comes first; add {choices}"
-    )
-
-
-def _offset_seconds(parts: pl.DataFrame, rows: pl.Series) -> pl.Series:
-    digits = parts["offset"].str.extract_groups(r"^(?<sign>[-+])(?<h>\d\d?):?(?<m>\d\d)?$").struct.unnest()
-    size = digits["h"].cast(pl.Int32) * 3600 + digits["m"].cast(pl.Int32).fill_null(0) * 60
-    stated = size * digits["sign"].replace_strict({"+": 1, "-": -1}, default=None)
-    offset = stated.fill_null(parts["zone"].replace_strict(_ZONE_HOURS, default=None, return_dtype=pl.Int32) * 3600)
-    unknown = offset.is_null() & parts["zone"].is_not_null()
-    if unknown.any() and parts["zone"].drop_nulls().n_unique() > 1:  # one zone throughout shifts all times alike
-        zone = parts["zone"].filter(unknown)[0].upper()
-        raise GpusimError(
-            f"row {rows.filter(unknown)[0]}: the zone '{zone}' is not known; write an offset such as +02:00"
-        )
-    return offset
+        start_s = first.replace(tzinfo=first.tzinfo or datetime.UTC).timestamp() - 3600 * has_clock
+    except (ValueError, ArithmeticError):
+        return None
+    return _Day(start_s * 1e6, first.tzinfo is not None, zones[0]) if first == second else None

@@ -1,7 +1,6 @@
 """Tables with a row per request or job."""
 
 import contextlib
-from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -9,113 +8,166 @@ import polars as pl
 from gpusim.errors import GpusimError
 from gpusim.settings.workload import WorkloadSettings
 from gpusim.workloads.readers.columns import Columns
-from gpusim.workloads.readers.findings import ROW, Findings
-from gpusim.workloads.readers.numbers import SECONDS, NumberReader, clock_seconds, unit_in_name
+from gpusim.workloads.readers.findings import ROW, Findings, named_rows
+from gpusim.workloads.readers.names import OTHER_WORDS, SECONDS, START, is_named, unit_in_name, words
+from gpusim.workloads.readers.numbers import Durations, Numbers
+from gpusim.workloads.readers.rows import Parser, Rows, load
 from gpusim.workloads.readers.table import Table
-from gpusim.workloads.readers.times import TIME, with_times
+from gpusim.workloads.readers.times import TIME, Lengths, Times, settle_times
 from gpusim.workloads.trace import Requests
 
-MAX_DURATION_S = 3650 * 86_400
-MAX_JOB_GPUS = 2**24
-MAX_TOKENS = 1e12
+LARGEST = {"durations": 3650 * 86_400, "gpus": 2**24, "tokens_in": 1e12, "tokens_out": 1e12}
 TOKENS = ("tokens_in", "tokens_out")
-
-
-class _Filled(NamedTuple):
-    values: np.ndarray
-    is_bad: np.ndarray  # the rows that took the median
+SPACING_ROWS = 100_000  # enough to tell whether rows are evenly spaced
 
 
 def read_events(table: Table, columns: Columns, settings: WorkloadSettings, findings: Findings) -> Requests:
-    sizes, numbers = dict(columns.sizes), NumberReader(table, settings.decimal)
-    by_tokens = settings.tokens_in_per_s is not None
+    times, sizes = Times(table, columns.time, settings, columns.clock), _size_parsers(table, columns, settings)
+    rows = load(table, {TIME: times, **sizes}, findings)
+    settle_times(rows, times, findings)
+    if settings.values is None and not table.is_log:
+        _refuse_intervals(rows, columns)
+    if "gpus" in rows:
+        rows.drop(rows["gpus"] == 0, findings, "the job needs no GPU")
+        if not len(rows[ROW]):
+            raise GpusimError(f"no job in '{columns.sizes['gpus']}' needs a GPU; check workload.gpus_column")
+    if "durations" in sizes:
+        _note_durations(sizes["durations"], rows["durations"], columns, settings, findings)
+    if (rows[TIME][1:] < rows[TIME][:-1]).any():  # ties keep the file's order, which decides who is served first
+        rows.keep(np.argsort(rows[TIME], kind="stable").astype(np.uint32))
+    rows[TIME] -= rows[TIME][0]
+    _note_early_rows(rows, findings)
+
+    fields, imputed = {}, {}
+    for role, parser in sizes.items():
+        # Counts that nothing uses yet are kept if they can be read, and are no reason to refuse the file or to warn.
+        is_spare = isinstance(parser, _Spare)
+        with contextlib.suppress(*[GpusimError] * is_spare):
+            if len(bad := _fill(rows, role, parser.names[-1], Findings() if is_spare else findings)):
+                imputed[role] = bad
+            fields[role] = rows[role]
+    if "gpus" in fields:
+        findings.patch(rows[ROW][fields["gpus"] % 1 > 0], "asked for part of a GPU, which was rounded up")
+        fields["gpus"] = np.ceil(rows.pop("gpus")).astype(np.int64)
+    findings.rows_used = len(rows.pop(ROW))
+    return Requests(rows[TIME], **fields, imputed=imputed).timed_by_tokens(settings)
+
+
+class _Spare(Numbers):
+    """Of a column that nothing uses yet. If it cannot be read, every value is missing."""
+
+    count = 0
+
+    def add(self, chunk: pl.DataFrame) -> None:
+        self.count += len(chunk)
+        super().add(chunk)
+
+    def finish(self) -> np.ndarray:
+        with contextlib.suppress(GpusimError):
+            return super().finish()
+        return np.full(self.count, np.nan)
+
+
+def _size_parsers(table: Table, columns: Columns, settings: WorkloadSettings) -> dict[str, Parser]:
+    """By the field of `Requests` that each gives."""
+    sizes, by_tokens, parsers = columns.sizes, settings.tokens_in_per_s is not None, dict[str, Parser]()
     if by_tokens and not set(TOKENS) <= set(sizes):
         raise GpusimError(
             "token rates are set, but no token counts were found; add workload.tokens_in_column and tokens_out_column"
         )
-    unused = {"duration"} if by_tokens else {role for role in TOKENS if sizes.get(role) == columns.time}
-    unused |= {role for role, key in (("duration", settings.duration_s), ("gpus", settings.job_gpus)) if key}
-    sizes = {role: name for role, name in sizes.items() if role not in unused}
-    names = [name for name in columns.used if name in (columns.time, columns.clock, *sizes.values())]
-    if columns.time in sizes.values():
+    for role in TOKENS:
+        if role in sizes and (by_tokens or not table.sample[sizes[role]].dtype.is_nested()):
+            parsers[role] = (Numbers if by_tokens else _Spare)(table, sizes[role], settings.decimal)
+    if not by_tokens and settings.duration_s is None:
+        if name := sizes.get("duration"):
+            unit = settings.duration_unit or unit_in_name(name) or "s"
+            parsers["durations"] = Durations(table, name, settings.decimal, SECONDS[unit])
+        elif columns.span:
+            parsers["durations"] = Lengths(table, *columns.span, settings)
+    if "gpus" in sizes and not settings.job_gpus:
+        parsers["gpus"] = Numbers(table, sizes["gpus"], settings.decimal)
+    if any(each.names == [columns.time] and not isinstance(each, _Spare) for each in parsers.values()):
         raise GpusimError(f"'{columns.time}' cannot hold both the time and a job's size; check the workload's columns")
-    frame = with_times(table.load(names), columns, numbers, settings, findings)
-    if columns.unexplained and settings.values is None and findings.detected["format"] != "sacct":
-        _refuse_intervals(frame, columns)
-
-    if "gpus" in sizes:
-        frame = findings.drop(frame, numbers.read(frame, sizes["gpus"]) == 0, "the job needs no GPU")
-        if frame.is_empty():
-            raise GpusimError(f"no job in '{sizes['gpus']}' needs a GPU; check workload.gpus_column")
-    fields: dict[str, _Filled] = {}
-    for role in (role for role in TOKENS if role in sizes):
-        # Counts that nothing uses yet are kept if they can be read, and are no reason to refuse the file or to warn.
-        with contextlib.suppress(*() if by_tokens else (GpusimError,)):
-            counts = numbers.read(frame, sizes[role])
-            fields[role] = _filled(frame, sizes[role], counts, MAX_TOKENS, findings if by_tokens else Findings())
-    if "duration" in sizes:
-        seconds = _duration_seconds(frame, sizes["duration"], numbers, settings, findings)
-        fields["durations"] = _filled(frame, sizes["duration"], seconds, MAX_DURATION_S, findings)
-    if "gpus" in sizes:
-        shares, is_bad = _filled(frame, sizes["gpus"], numbers.read(frame, sizes["gpus"]), MAX_JOB_GPUS, findings)
-        findings.patch(frame[ROW].filter(shares % 1 > 0), "asked for part of a GPU, which was rounded up")
-        fields["gpus"] = _Filled(np.ceil(shares).astype(np.int64), is_bad)
-
-    times = frame[TIME].to_numpy()
-    order = np.argsort(times, kind="stable")  # ties keep the file's order, which decides who is served first
-    imputed = {name: np.flatnonzero(field.is_bad[order]) for name, field in fields.items() if field.is_bad.any()}
-    in_order = {name: field.values[order] for name, field in fields.items()}
-    return Requests(times[order] - times.min(), **in_order, imputed=imputed).timed_by_tokens(settings)
+    return parsers
 
 
-def _refuse_intervals(frame: pl.DataFrame, columns: Columns) -> None:
-    """Evenly spaced rows with a number beside them are most likely not one request each."""
-    steps = frame[TIME].unique().sort().diff().drop_nulls()
-    if len(steps) > bool(columns.sizes) and ((steps / steps.median() - 1).abs() < 0.1).sum() >= 0.6 * len(steps):
+def _refuse_intervals(rows: Rows, columns: Columns) -> None:
+    """Rows on a regular grid, with a number beside them, are most likely not one request each."""
+    steps = np.diff(np.unique(rows[TIME][:SPACING_ROWS]))
+    if len(steps) <= bool(columns.sizes):
+        return
+    is_even = (np.abs(steps / np.median(steps) - 1) < 0.1).mean() >= 0.6
+    is_sparse_grid = not columns.sizes and len(steps) > 1 and (steps % 60 == 0).all()  # with empty intervals left out
+    counts = [name for name in columns.unexplained if is_even or not OTHER_WORDS & set(words(name))]
+    if counts and (is_even or is_sparse_grid):
         pick = "" if len(columns.unexplained) == 1 else " with workload.value_column="
         raise GpusimError(
-            f"rows are evenly spaced, so {', '.join(map(repr, columns.unexplained[:6]))} may hold the load; add "
+            f"rows are evenly spaced, so {', '.join(map(repr, counts[:6]))} may hold the load; add "
             f"workload.values=count, rate or counter{pick}, or workload.values=events if each row is one request"
         )
+    if (
+        columns.span
+        and not columns.sizes
+        and (rows.get("durations", steps * 0) == steps.min()).all()
+        and steps.min() >= 60
+    ):
+        raise GpusimError(
+            "each row ends where the next may start, so they look like intervals with no count; "
+            "export a count with each, or add workload.values=events if each row is one request"
+        )
 
 
-def _duration_seconds(
-    frame: pl.DataFrame, name: str, numbers: NumberReader, settings: WorkloadSettings, findings: Findings
-) -> pl.Series:
-    cells = frame[name]
-    if cells.dtype == pl.Duration:
-        return cells.dt.total_microseconds() / 1e6
-    if cells.dtype == pl.String and cells.head(1000).str.contains(":", literal=True).any():
-        return clock_seconds(cells)
-    unit = settings.duration_unit or unit_in_name(name)
+def _note_durations(
+    parser: Parser, seconds: np.ndarray, columns: Columns, settings: WorkloadSettings, findings: Findings
+) -> None:
+    if not isinstance(parser, Durations):
+        start, end = parser.names[0], parser.names[-1]
+        findings.detected |= {"start_column": start, "end_column": end}
+        if not is_named(start, START):
+            findings.warn(
+                f"durations run from '{start}' to '{end}', and so include any wait; a start column avoids that"
+            )
+        return
+    if not parser.has_bare_number:
+        return
+    unit = settings.duration_unit or unit_in_name(parser.name)
+    findings.detected["duration_unit"] = unit or "s"
     if unit is None and findings.detected.get("time_unit", "s") != "s":
         raise GpusimError(
-            f"the times are not in seconds, so the unit of '{name}' is unclear; "
+            f"the times are not in seconds, so the unit of '{parser.name}' is unclear; "
             "add workload.duration_unit=s (or ms, ...)"
         )
-    findings.detected["duration_unit"] = unit or "s"
-    seconds = numbers.read(frame, name) * SECONDS[unit or "s"]
-    if (
-        unit is None
-        and settings.time_unit is None
-        and findings.detected["format"] != "sacct"
-        and seconds.is_not_null().any()
-    ):
-        findings.warnings.append(
-            f"'{name}' is read as seconds, with a median of {seconds.median()!s}; if not, add workload.duration_unit"
+    known = seconds[np.isfinite(seconds)]
+    if unit is None and settings.time_unit is None and findings.detected["format"] != "sacct" and len(known):
+        median = np.median(known, overwrite_input=True)
+        findings.warn(
+            f"'{parser.name}' is read as seconds, with a median of {median}; if not, add workload.duration_unit"
         )
-    return seconds
 
 
-def _filled(frame: pl.DataFrame, name: str, values: pl.Series, most: float, findings: Findings) -> _Filled:
-    """The request did arrive, so a bad size takes the median of the good ones."""
-    good = values.is_between(0, most).fill_null(False)
-    if good.sum() <= len(good) / 2 and not good.all():
-        row, cell = frame[ROW].filter(~good)[0], frame[name].filter(~good)[0]
+def _note_early_rows(rows: Rows, findings: Findings) -> None:
+    """An export of a range of time also lists the jobs from before it that were still waiting or running."""
+    times, few = rows[TIME], max(1, len(rows[TIME]) // 50)
+    if len(times) >= 10 and times[few] > max(3600, times[-1] * (0.25 if len(times) >= 50 else 0.5)):
+        early = int(np.diff(times[: few + 1]).argmax()) + 1
+        findings.warn(
+            f"{named_rows(rows[ROW][:early])} arrived long before the rest, and so the span is {times[-1]:,.0f} s "
+            f"and not {times[-1] - times[early]:,.0f} s; remove what is from before the export's range"
+        )
+
+
+def _fill(rows: Rows, role: str, name: str, findings: Findings) -> np.ndarray:
+    """The request did arrive, so a bad size takes the median of the good ones. -> the indices of those that did."""
+    values = rows[role]
+    is_good = (values >= 0) & (values <= LARGEST[role])
+    bad = np.flatnonzero(~is_good)
+    if not len(bad):
+        return bad
+    if len(bad) >= len(values) / 2:
         raise GpusimError(
-            f"row {row}: '{cell or ''}' in '{name}' is not a usable number, like most of that column; "
+            f"row {rows[ROW][bad].min()}: '{name}' is not a usable number, like most of that column; "
             "correct it, choose another, or set workload.duration_s or workload.job_gpus in its place"
         )
-    findings.patch(frame[ROW].filter(~good), f"had a missing, negative or unreadable '{name}', and took the median")
-    is_bad = ~good.to_numpy()
-    return _Filled(np.where(is_bad, values.filter(good).median(), values.to_numpy()), is_bad)  # type: ignore[arg-type]
+    findings.patch(rows[ROW][bad], f"had a missing, negative or unreadable '{name}', and took the median")
+    values[bad] = np.median(values[is_good], overwrite_input=True)
+    return bad

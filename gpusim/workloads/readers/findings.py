@@ -1,37 +1,74 @@
-"""What a reading detected, left out and patched, so that none of it happens in silence."""
+"""The ledger of a reading: what it detected, and each row that it left out or patched."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import polars as pl
 
-ROW = "__row"  # the column of row numbers, as a spreadsheet would show them
+ROW = "__row"  # the column of row numbers: lines in a text file, and records in any other
+
+
+@dataclass
+class Entry:
+    reason: str
+    warn: bool
+    rows: int = 0
+    first_rows: list[int] = field(default_factory=list)
+
+    def add(self, rows: np.ndarray) -> None:
+        self.rows += len(rows)
+        self.first_rows = sorted([*self.first_rows, *np.sort(rows)[:5].tolist()])[:5]
+
+    @property
+    def named_rows(self) -> str:
+        more = f" and {self.rows - len(self.first_rows):,} more" if self.rows > 5 else ""
+        return f"row{'s' * (self.rows > 1)} {', '.join(map(str, self.first_rows))}{more}"
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"reason": self.reason, "rows": self.rows, "first_rows": self.first_rows}
 
 
 @dataclass
 class Findings:
+    """`rows_read` equals `rows_used` plus the dropped rows, and each of the three is counted on its own."""
+
     detected: dict[str, Any] = field(default_factory=dict)
     rows_read: int = 0
+    rows_used: int = 0
     origin_s: float = 0.0  # the first time, where times are relative
-    dropped: list[dict[str, Any]] = field(default_factory=list)
-    patched: list[dict[str, Any]] = field(default_factory=list)
+    dropped: dict[str, Entry] = field(default_factory=dict)  # by reason
+    patched: dict[str, Entry] = field(default_factory=dict)
+    joins: list[int] = field(default_factory=list)  # the rows at which a further export begins
     gaps: list[tuple[float, float]] = field(default_factory=list)  # (start, length) in seconds
-    warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
-    def drop(self, frame: pl.DataFrame, unwanted: pl.Expr | pl.Series, reason: str, warn: bool = True) -> pl.DataFrame:
-        mask = frame.select(unwanted).to_series().fill_null(False)
-        if not mask.any():
-            return frame
-        self.dropped.append(self._noted(frame[ROW].filter(mask), f"dropped: {reason}", reason, warn))
-        return frame.filter(~mask)
-
-    def patch(self, rows: pl.Series, reason: str) -> None:
+    def drop(self, rows: np.ndarray, reason: str, warn: bool = True) -> None:
+        """Rows that have been loaded, and so counted as read."""
         if len(rows):
-            self.patched.append(self._noted(rows, reason, reason, warn=True))
+            self.dropped.setdefault(reason, Entry(reason, warn)).add(rows)
 
-    def _noted(self, rows: pl.Series, message: str, reason: str, warn: bool) -> dict[str, Any]:
-        first = rows.bottom_k(5).sort().to_list()
-        if warn:
-            listed = ", ".join(map(str, first)) + (f" and {len(rows) - len(first):,} more" if len(rows) > 5 else "")
-            self.warnings.append(f"row{'s' * (len(rows) > 1)} {listed} {message}")
-        return {"reason": reason, "rows": len(rows), "first_rows": first}
+    def skip(self, chunk: pl.DataFrame, unwanted: pl.Expr, reason: str, warn: bool = True) -> pl.DataFrame:
+        """Rows that a format leaves out before they are loaded."""
+        mask = chunk.with_columns(__unwanted=unwanted.fill_null(False))["__unwanted"]
+        self.rows_read += int(mask.sum())
+        self.drop(chunk[ROW].filter(mask).to_numpy(), reason, warn)
+        return chunk.filter(~mask)
+
+    def patch(self, rows: np.ndarray, reason: str) -> None:
+        if len(rows):
+            self.patched.setdefault(reason, Entry(reason, warn=True)).add(rows)
+
+    def warn(self, note: str) -> None:
+        if (note := " ".join(note.split())) not in self.notes:
+            self.notes.append(note)
+
+    @property
+    def warnings(self) -> list[str]:
+        dropped = [f"{each.named_rows} dropped: {each.reason}" for each in self.dropped.values() if each.warn]
+        return [*dropped, *(f"{each.named_rows} {each.reason}" for each in self.patched.values()), *self.notes]
+
+
+def named_rows(rows: np.ndarray) -> str:
+    (entry := Entry("", warn=False)).add(rows)
+    return entry.named_rows

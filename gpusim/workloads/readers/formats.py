@@ -1,95 +1,97 @@
 """Open a file, and tell its format from its contents rather than its name."""
 
-import codecs
-import gzip
 import io
 import re
-import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import polars as pl
+from xopen import xopen
 
 from gpusim.errors import GpusimError
+from gpusim.text import as_text
+from gpusim.workloads.readers import logs, sacct_text, swf
 from gpusim.workloads.readers.delimited import delimited_table
 from gpusim.workloads.readers.findings import ROW, Findings
 from gpusim.workloads.readers.json_formats import json_table
-from gpusim.workloads.readers.table import SAMPLE_ROWS, Table, column
+from gpusim.workloads.readers.lines import Lines
+from gpusim.workloads.readers.table import CHUNK_ROWS, SAMPLE_ROWS, Table, column
 
-MAX_BYTES = 4 * 2**30  # after decompression
-_CHUNK = 2**24
+MAX_PACKED_PARQUET_BYTES = 2**30
 _REFUSED = {
     b"PK\x03\x04": "is a spreadsheet or a zip archive; save or extract it as CSV",
     b"\xd0\xcf\x11\xe0": "is a spreadsheet; save it as CSV",
-    b"\x28\xb5\x2f\xfd": "is compressed with zstd; decompress it, or use gzip",
-    b"\xfd7zXZ": "is compressed with xz; decompress it, or use gzip",
-    b"BZh9": "is compressed with bzip2; decompress it, or use gzip",
 }
 
 
-def open_table(path: Path, findings: Findings) -> Table:
-    data = _read_bytes(path)
-    if data.startswith(b"PAR1"):
-        findings.detected["format"] = "parquet"
-        return Table(
-            pl.read_parquet(data, n_rows=SAMPLE_ROWS),
-            lambda names: pl.scan_parquet(io.BytesIO(data)).select(map(column, names)).with_row_index(ROW, 1).collect(),
-        )
+@contextmanager
+def open_table(path: Path, findings: Findings) -> Iterator[Table]:
+    """Errors that arise while it is open get the file's name."""
+    try:
+        if not path.exists() or path.is_dir():
+            raise GpusimError(
+                "is a folder; name a file in it" if path.is_dir() else "there is no such file; check workload.path"
+            )
+        with path.open("rb") as file:
+            is_parquet = file.peek().startswith(b"PAR1") and file.seekable()
+            stream = io.BufferedReader(_Unpacked(file), 2**16)
+            yield _parquet_table(file, findings) if is_parquet else _table(stream, findings)
+    except GpusimError as error:
+        raise GpusimError(f"{path}: {' '.join(str(error).splitlines())}") from None
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
+        raise GpusimError(f"{path}: cannot be parsed ({str(error).splitlines()[0][:160]}); export it again") from None
+
+
+class _Unpacked(io.RawIOBase):
+    def __init__(self, file: io.BufferedReader) -> None:
+        file.raw.name = ""  # type: ignore[attr-defined]  # xopen would trust the suffix over the contents
+        self._stream = xopen(file, "rb", threads=0)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            return self._stream.readinto(buffer)  # type: ignore[attr-defined]
+        except Exception as error:  # each codec has its own types
+            raise GpusimError(f"is damaged or truncated ({error}); copy it again") from None
+
+
+def _table(stream: "io.BufferedReader[Any]", findings: Findings) -> Table:
     for magic, reason in _REFUSED.items():
-        if data.startswith(magic):
+        if stream.peek().startswith(magic):
             raise GpusimError(reason)
-    text, findings.detected["encoding"] = _as_utf8(data)
-    if not re.search(rb"\S", text):
+    if stream.peek().startswith(b"PAR1"):  # compressed or piped, where a reader cannot jump to its footer
+        data = stream.read(MAX_PACKED_PARQUET_BYTES)
+        if stream.peek():
+            raise GpusimError("is over the limit of 1 GiB for compressed Parquet; decompress it")
+        return _parquet_table(io.BytesIO(data), findings)
+
+    text = as_text(stream)
+    findings.detected["encoding"] = text.encoding.lower().removesuffix("-sig").replace("windows-", "cp")
+    lines = Lines(text)
+    if not lines.head:
         raise GpusimError("is empty; export it again")
-    if text[:4096].count(0) > 4:
+    start = "\n".join(line.text[:4096] for line in lines.head[:8])
+    if start.count("\0") > 4:
         raise GpusimError("is not text, JSON or Parquet; export it as CSV")
-    if re.match(rb'\s*(\{\s*["}]|\[\s*[\[{\]])', text):
-        return json_table(text, findings)
-    return delimited_table(text, findings)
+    if re.match(r'\s*(\{\s*["}]|\[\s*[\[{\]])', start):
+        return json_table(lines, findings)
+    for reader in (sacct_text.sacct_table, swf.swf_table, logs.w3c_table, logs.access_table):
+        if table := reader(lines, findings):
+            return table
+    return delimited_table(lines, findings)
 
 
-def _read_bytes(path: Path) -> bytes:
-    if not path.exists() or path.is_dir():
-        raise GpusimError(
-            "is a folder; name a file in it" if path.is_dir() else "there is no such file; check workload.path"
-        )
-    too_large = GpusimError(f"is over the limit of {MAX_BYTES / 2**30:g} GiB; export less, or a row per interval")
-    if path.stat().st_size > MAX_BYTES:
-        raise too_large
-    data = path.read_bytes()
-    if not data.startswith(b"\x1f\x8b"):
-        return data
-    unpacked = io.BytesIO()
-    try:
-        with gzip.open(io.BytesIO(data)) as file:
-            while chunk := file.read(_CHUNK):
-                if unpacked.write(chunk) and unpacked.tell() > MAX_BYTES:
-                    raise too_large
-    except (EOFError, gzip.BadGzipFile, zlib.error):
-        raise GpusimError("is a damaged or truncated gzip file; copy it again") from None
-    return unpacked.getvalue()
+def _parquet_table(source: io.BufferedReader | io.BytesIO, findings: Findings) -> Table:
+    findings.detected["format"] = "parquet"
+    frame = pl.scan_parquet(source)
+    while nested := [name for name, dtype in frame.collect_schema().items() if dtype == pl.Struct]:
+        frame = frame.unnest(nested, separator=".")
 
+    def chunks(names: list[str]) -> Iterator[pl.DataFrame]:
+        return frame.select(map(column, names)).with_row_index(ROW, 1).collect_batches(chunk_size=CHUNK_ROWS)
 
-def _as_utf8(data: bytes) -> tuple[bytes, str]:
-    head = data[:2048]
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif head.count(0) > len(head) // 3:  # UTF-16 with no mark: every other byte of Latin text is 0
-        encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    else:
-        encoding = "utf-8" if _is_utf8(data) else "cp1252"
-    text = data if encoding == "utf-8" else data.decode(encoding, errors="replace").encode()
-    while text.startswith(codecs.BOM_UTF8):
-        text = text[3:]
-    if b"\n" not in text[:65536].rstrip():
-        text = text.replace(b"\r", b"\n")
-    return text.removesuffix(b"\x1a"), encoding
-
-
-def _is_utf8(data: bytes) -> bool:
-    decoder = codecs.getincrementaldecoder("utf-8")()
-    try:
-        for start in range(0, len(data), _CHUNK):
-            decoder.decode(data[start : start + _CHUNK], final=start + _CHUNK >= len(data))
-    except UnicodeDecodeError:
-        return False
-    return True
+    return Table(frame.head(SAMPLE_ROWS).collect(), chunks)

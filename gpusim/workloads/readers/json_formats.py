@@ -1,134 +1,180 @@
-"""JSON Lines, a JSON list of records, Prometheus `query_range` and CloudWatch `get-metric-data`."""
+"""JSON of records: one on each line, a list, a list inside a response, or parallel arrays."""
 
-import io
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import polars as pl
 
 from gpusim.errors import GpusimError
+from gpusim.workloads.readers import monitoring, sacct
+from gpusim.workloads.readers.dates import looks_like_date
 from gpusim.workloads.readers.findings import ROW, Findings
+from gpusim.workloads.readers.json_values import NEW_LIST, json_values
+from gpusim.workloads.readers.lines import Block, Lines
+from gpusim.workloads.readers.monitoring import Record
+from gpusim.workloads.readers.names import is_named, time_rank
 from gpusim.workloads.readers.table import SAMPLE_ROWS, Table, column
 
+MAX_DEPTH, MAX_FIELDS, BATCH = 8, 1000, 20_000
+_NEXT_PAGE = r"has more|next( (page|token|page token|cursor))?"
 
-def json_table(text: bytes, findings: Findings) -> Table:
-    first_line = next(line for line in io.BytesIO(text) if line.strip())
-    try:
-        first = json.loads(first_line)
-    except (ValueError, RecursionError):
-        first = None
-    if isinstance(first, dict) and not _is_response(first):
+
+def json_table(lines: Lines, findings: Findings) -> Table:
+    first = _object(lines.head[0].text)
+    if first is not None and not monitoring.format_of(first) and _inner_records(first, len(lines.head) == 1) is None:
         findings.detected["format"] = "jsonl"
-        return _lines_table(text)
+        return _lines_table(lines)
+    findings.detected["format"] = "json"
+    records = _records(lines, findings)
+    if not (head := list(itertools.islice(records, SAMPLE_ROWS))):
+        said = "".join(f" ({note})" for note in findings.notes)
+        kept = ", which must start within 15 days for a period of 60 s" * (findings.detected["format"] == "cloudwatch")
+        raise GpusimError(f"holds no records{said}; check the query and its time range{kept}")
+    paths = _paths(head)
+
+    def chunks(names: list[str]) -> Iterator[pl.DataFrame]:
+        cells = (_cells(record, [paths[name] for name in names]) for record in itertools.chain(head, records))
+        for start in itertools.count(1, BATCH):
+            if not (batch := list(itertools.islice(cells, BATCH))):
+                return
+            yield _frame(batch, names).with_row_index(ROW, start)
+
+    return Table(_frame([_cells(record, paths.values()) for record in head], list(paths)), chunks)
+
+
+def _lines_table(lines: Lines) -> Table:
+    head = [_record_on(line) for line in lines.head]
+    paths = _paths(head)
+
+    def chunks(names: list[str]) -> Iterator[pl.DataFrame]:
+        wanted = {name: paths[name] for name in names}
+        for block in lines.blocks():
+            numbered = block.lines()
+            try:
+                records = pl.read_ndjson(block.text.encode(), schema=_schema(list(wanted.values())))
+                yield records.select(
+                    numbered[ROW], *(_field(path).replace("", None).alias(name) for name, path in wanted.items())
+                )
+            except (pl.exceptions.PolarsError, TypeError):
+                # Python's parser is slow, but it takes NaN, and names the line that it cannot take.
+                rows = [_cells(_record_on(Block(*line)), wanted.values()) for line in numbered.iter_rows()]
+                yield _frame(rows, names).with_columns(numbered[ROW])
+
+    return Table(_frame([_cells(record, paths.values()) for record in head], list(paths)), chunks)
+
+
+def _records(lines: Lines, findings: Findings) -> Iterator[Record]:
+    samples, count = monitoring.Samples(findings), 0
     try:
-        document = json.loads(text)
-    except json.JSONDecodeError as error:
-        raise GpusimError(f"is not valid JSON at line {error.lineno} ({error.msg}); export it again") from None
-    except RecursionError:
-        raise GpusimError("is nested too deeply to be a trace; export it again") from None
-    try:
-        return Table.of(_document_frame(document, findings))
+        for value in json_values(lines):
+            if value is NEW_LIST:
+                found: Iterable[Record] = ()
+            elif name := monitoring.format_of(value):
+                findings.detected["format"], found = name, samples.of(value)
+            elif (found := _inner_records(value, is_alone=not count)) is None:  # type: ignore[assignment]
+                count += 1
+                yield value
+                continue
+            elif any(is_named(key, _NEXT_PAGE) and each for key, each in value.items()):
+                findings.warn("a response says that there is a further page; check that the file has them all")
+            if count and (value is NEW_LIST or "metric" not in value):
+                findings.joins.append(count + 1)
+            for record in found:
+                count += 1
+                yield record
     except (KeyError, TypeError, AttributeError, IndexError, ValueError) as error:
         if isinstance(error, GpusimError):
             raise
         raise GpusimError(
             "is JSON, but not a list of records, a Prometheus result or a CloudWatch result; see docs/traces.md"
         ) from None
+    samples.finish()
 
 
-def _is_response(record: dict[str, Any]) -> bool:
-    """Whether a one-line object is a monitoring system's answer, and not a logged request."""
-    data = record.get("data", record)
-    is_prometheus = (isinstance(data, dict) and "resultType" in data) or {"status", "errorType", "error"} <= set(record)
-    return is_prometheus or "MetricDataResults" in record
+def _inner_records(value: Record, is_alone: bool) -> Iterable[Record] | None:
+    """The records in a response, or None if it is one itself. Among others, an object with a time is one."""
+    if (jobs := sacct.json_jobs(value)) is not None:
+        return jobs
+    if not is_alone and _has_time(value):
+        return None
+    lists = {path: each for path, each in _leaves(value) if isinstance(each, list)}
+    timed = {path: each for path, each in lists.items() if each and isinstance(each[0], dict) and _has_time(each[0])}
+    if len(timed) > 1 and not _has_time(value):
+        raise GpusimError(f"has several lists of records ({', '.join(map('.'.join, timed))}); keep one of them")
+    if len(timed) == 1:
+        return next(iter(timed.values()))
+    arrays = {".".join(path): each for path, each in lists.items() if each and not isinstance(each[0], dict | list)}
+    if times := [each for name, each in arrays.items() if time_rank(name.removesuffix("s")) is not None]:
+        arrays = {name.removesuffix("s") if each is times[0] else name: each for name, each in arrays.items()}
+        if any(len(each) != len(times[0]) and not isinstance(each[0], str) for each in arrays.values()):
+            raise GpusimError("has arrays of times and values that differ in length; export it again")
+        arrays = {name: each for name, each in arrays.items() if len(each) == len(times[0])}
+        own = {key: each for key, each in value.items() if isinstance(each, str)}
+        return (own | dict(zip(arrays, cells, strict=True)) for cells in zip(*arrays.values(), strict=True))
+    return [] if lists and not any(lists.values()) and not _has_time(value) else None  # an empty page
 
 
-def _lines_table(text: bytes) -> Table:
-    sample = _records_frame(list(itertools.islice(_parsed_lines(text), SAMPLE_ROWS)))
-
-    def load(names: list[str]) -> pl.DataFrame:
-        try:
-            frame = pl.scan_ndjson(io.BytesIO(text), schema=dict.fromkeys(names, pl.String))
-            return frame.select(map(column, names)).with_row_index(ROW, 1).collect(engine="streaming")
-        except pl.exceptions.PolarsError:
-            # Python's parser is slow, but it takes NaN, and names the line that it cannot take.
-            records = ({name: record.get(name) for name in names} for record in _parsed_lines(text))
-            return _records_frame(list(records)).with_row_index(ROW, 1)
-
-    return Table(sample, load)
-
-
-def _parsed_lines(text: bytes) -> Iterator[dict[str, Any]]:
-    for number, line in enumerate(io.BytesIO(text), 1):
-        if line.strip():
-            try:
-                record = json.loads(line)
-            except (ValueError, RecursionError):
-                record = None
-            if not isinstance(record, dict):
-                raise GpusimError(f"row {number} is not a whole JSON object; remove or complete it")
-            yield record
-
-
-def _records_frame(records: list[dict[str, Any]]) -> pl.DataFrame:
-    names = dict.fromkeys(name for record in records for name in record)
-    return pl.DataFrame(
-        {name: [_cell(record.get(name)) for record in records] for name in names}, dict.fromkeys(names, pl.String)
+def _has_time(record: Record) -> bool:
+    return any(
+        time_rank(path[-1]) is not None or (isinstance(each, str) and looks_like_date(each))
+        for path, each in _leaves(record)
+        if not isinstance(each, list)
     )
 
 
-def _cell(value: Any) -> str | None:
-    return None if value is None or isinstance(value, list | dict) else str(value)
+def _leaves(record: Record, above: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    for key, value in record.items():
+        if isinstance(value, dict) and len(above) < MAX_DEPTH:
+            yield from _leaves(value, (*above, key))
+        else:
+            yield (*above, key), value
 
 
-def _document_frame(document: Any, findings: Findings) -> pl.DataFrame:
-    if isinstance(document, dict) and "MetricDataResults" in document:
-        findings.detected["format"] = "cloudwatch"
-        return _series_frame(_cloudwatch(document))
-    if isinstance(document, dict) or (document and "metric" in document[0] and isinstance(document[0]["metric"], dict)):
-        findings.detected["format"] = "prometheus"
-        return _series_frame(_prometheus(document, findings))
-    findings.detected["format"] = "json"
-    if not document:
-        raise GpusimError("holds no records; check the query and its time range")
-    return _records_frame(document)
+def _paths(records: list[Record]) -> dict[str, tuple[str, ...]]:
+    """By its name as a column, such as `httpRequest.latency`: the keys that lead to each field."""
+    paths = {_text(".".join(path)): path for each in records if isinstance(each, dict) for path, _ in _leaves(each)}
+    if not paths.keys() - {ROW}:
+        raise GpusimError("has records with no fields; export it again")
+    return {name: path for name, path in itertools.islice(paths.items(), MAX_FIELDS) if name != ROW}
 
 
-def _prometheus(document: Any, findings: Findings) -> list[tuple[str, Any, Any]]:
-    if isinstance(document, dict):
-        if document.get("status") == "error":
-            raise GpusimError(f"is a failed Prometheus query ({document.get('error')}); run it again")
-        findings.warnings += [f"Prometheus warned: {warning}" for warning in document.get("warnings", ())]
-        document = document.get("data", document)["result"]
-    if any(not isinstance(series, dict) or "value" in series for series in document):
-        raise GpusimError("is an instant query, with one moment only; use /api/v1/query_range")
-    samples = []
-    for series in document:
-        labels = dict(series["metric"])
-        name = labels.pop("__name__", "")
-        label = name + "{" + ",".join(f'{key}="{value}"' for key, value in sorted(labels.items())) + "}"
-        samples += [(label, time, value) for time, value in series["values"]]
-    return samples
+def _cells(record: Any, paths: Iterable[tuple[str, ...]]) -> list[str | None]:
+    cells = []
+    for path in paths:
+        value = record
+        for key in path:
+            value = value.get(key) if isinstance(value, dict) else None
+        cells.append(None if value is None or value == "" or isinstance(value, list | dict) else _text(str(value)))
+    return cells
 
 
-def _cloudwatch(document: dict[str, Any]) -> list[tuple[str, Any, Any]]:
-    results = document["MetricDataResults"]
-    last_status = {
-        result["Id"]: result.get("StatusCode", "Complete") for result in results
-    }  # of pages joined by the CLI
-    if document.get("NextToken") or set(last_status.values()) != {"Complete"}:
-        raise GpusimError("is an incomplete CloudWatch result; fetch every page, without --max-items or --no-paginate")
-    return [
-        (f'{result.get("Label", "")}{{id="{result["Id"]}"}}', time, value)
-        for result in results
-        for time, value in zip(result["Timestamps"], result["Values"], strict=True)
-    ]
+def _text(text: str) -> str:
+    return text if text.isascii() else text.encode(errors="replace").decode()  # JSON allows half of a character
 
 
-def _series_frame(samples: list[tuple[str, Any, Any]]) -> pl.DataFrame:
-    if not samples:
-        raise GpusimError("holds no samples; check the query and its time range")
-    rows = [(label, _cell(time), _cell(value)) for label, time, value in samples]
-    return pl.DataFrame(rows, dict.fromkeys(("series", "time", "value"), pl.String), orient="row")
+def _frame(rows: list[list[str | None]], names: list[str]) -> pl.DataFrame:
+    return pl.DataFrame(rows, dict.fromkeys(names, pl.String), orient="row")
+
+
+def _schema(paths: list[tuple[str, ...]]) -> dict[str, Any]:
+    below = {key: [path[1:] for path in paths if path[0] == key and path[1:]] for key, *_ in paths}
+    return {key: pl.Struct(_schema(rest)) if rest else pl.String for key, rest in below.items()}
+
+
+def _field(path: tuple[str, ...]) -> pl.Expr:
+    return _field(path[:-1]).struct.field(path[-1]) if path[1:] else column(path[0])
+
+
+def _object(text: str) -> Record | None:
+    try:
+        return value if isinstance(value := json.loads(text), dict) else None
+    except (ValueError, RecursionError):
+        return None
+
+
+def _record_on(line: Block) -> Record:
+    if (record := _object(line.text)) is None:
+        raise GpusimError(f"row {line.row} is not a whole JSON object; remove or complete it")
+    return record

@@ -15,11 +15,11 @@ QUIET_LEAD_IN = 0.1  # share of the span
 
 
 def as_bins(trace: Requests | Bins) -> Bins:
-    """Requests are counted in the shortest round window that holds ten on average."""
+    """Requests are counted in the shortest round window that holds ten on average. The last takes in what is left."""
     if isinstance(trace, Bins):
         return trace
     window = next((each for each in WINDOWS_S if each * trace.total >= 10 * trace.span_s), WINDOWS_S[-1])
-    edges = np.arange(math.floor(trace.span_s / window) + 2) * float(window)
+    edges = np.append(np.arange(max(1, math.floor(trace.span_s / window))) * float(window), trace.span_s or window)
     return Bins(edges, trace.counts_between(edges).astype(float))
 
 
@@ -27,10 +27,9 @@ def describe(trace: Requests | Bins, bins: Bins, findings: Findings) -> dict[str
     if trace.span_s == 0 and trace.total > 1:
         raise GpusimError("every row of the trace has the same time; check workload.time_column")
     widths = np.diff(bins.edges)
-    rates, mean_rate = bins.counts / widths, bins.total / bins.span_s
+    rates, mean_rate = bins.counts / widths, trace.total / bins.span_s
     if isinstance(trace, Requests):
-        pauses = np.diff(trace.times)
-        is_long = pauses > max(60.0, 0.02 * trace.span_s, 20 * trace.span_s / trace.total)
+        is_long = np.diff(trace.times) > max(60.0, 0.02 * trace.span_s, 20 * trace.span_s / trace.total)
         gaps, zero_runs = runs_of(is_long, trace.times), []
     else:
         gaps = sorted(set(findings.gaps))
@@ -40,17 +39,16 @@ def describe(trace: Requests | Bins, bins: Bins, findings: Findings) -> dict[str
         zero_runs = runs_of((bins.counts == 0) & (in_gap.cumsum()[:-2] == 0), bins.edges)
     _warn(trace, bins, gaps, zero_runs, findings)
 
-    dropped = sum(entry["rows"] for entry in findings.dropped)
     description = {
         "detected": findings.detected,
         "rows_read": findings.rows_read,
-        "rows_used": findings.rows_read - dropped,
-        "rows_dropped": findings.dropped,
-        "rows_patched": findings.patched,
+        "rows_used": findings.rows_used,
+        "rows_dropped": [entry.as_dict() for entry in findings.dropped.values()],
+        "rows_patched": [entry.as_dict() for entry in findings.patched.values()],
         "total_arrivals": round(trace.total, 6),
         "span_s": round(trace.span_s, 6),
         "mean_rate_per_s": trace.total / trace.span_s if trace.span_s else None,
-        "peak_rate_per_s": float(rates.max()),
+        "peak_rate_per_s": max(float(rates.max()), mean_rate),  # which rounding could put above it
         "rate_window_s": float(np.median(widths)),
         "burstiness": float(np.sqrt(np.average((rates - mean_rate) ** 2, weights=widths)) / mean_rate)
         if mean_rate
@@ -81,19 +79,19 @@ def _warn(
 
     if gaps and "gaps" in findings.detected:
         other = "interpolate" if findings.detected["gaps"] == "zero" else "zero"
-        findings.warnings.append(
+        findings.warn(
             f"{told(gaps, 'gap(s)')}, filled by workload.gaps={findings.detected['gaps']}; the other rule is {other}"
         )
     elif gaps:
-        findings.warnings.append(f"{told(gaps, 'gap(s) between rows')}; check that the log is whole")
+        findings.warn(f"{told(gaps, 'gap(s) between rows')}; check that the log is whole")
     if zero_runs:
-        findings.warnings.append(
+        findings.warn(
             f"{told(zero_runs, 'run(s) of zeros')}; "
             "if monitoring was down rather than traffic, add workload.zeros_are_gaps=true"
         )
     lead_in = bins.edges[np.searchsorted(bins.counts.cumsum(), 0.005 * bins.total)]
     if lead_in > QUIET_LEAD_IN * trace.span_s:
-        findings.warnings.append(f"the first {lead_in:,.0f} s hold under 0.5% of the arrivals; consider cutting them")
+        findings.warn(f"the first {lead_in:,.0f} s hold under 0.5% of the arrivals; consider cutting them")
 
 
 def _stretches(stretches: list[tuple[float, float]]) -> dict[str, Any]:

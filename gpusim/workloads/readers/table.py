@@ -1,34 +1,54 @@
 """The one shape that every format is brought to."""
 
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import polars as pl
 
+from gpusim.errors import GpusimError
 from gpusim.workloads.readers.findings import ROW
+from gpusim.workloads.readers.names import words
 
 SAMPLE_ROWS = 2000
+CHUNK_ROWS = 2**17
 
 
 @dataclass(frozen=True)
 class Table:
-    """Columns are chosen from a sample, and only those chosen are then loaded."""
+    """Columns are chosen from a sample. Only those chosen are then read, a chunk of rows at a time."""
 
     sample: pl.DataFrame
-    load: Callable[[list[str]], pl.DataFrame]  # the named columns and ROW
+    chunks: Callable[[list[str]], Iterable[pl.DataFrame]]  # the named columns and ROW, with no blank row; call it once
     has_header: bool = True
     separator: str | None = None
+    is_log: bool = False  # the format itself says that a row is one request or job
+    time: str | None = None  # the column of arrival times, where the format says which it is
 
     @classmethod
-    def of(cls, frame: pl.DataFrame, separator: str | None = None) -> "Table":
-        frame = frame if ROW in frame.columns else frame.with_row_index(ROW, 1)
+    def of(cls, frame: pl.DataFrame, separator: str | None = None, time: str | None = None) -> "Table":
+        """Of a log that is in memory, with its ROW."""
         sample = frame.drop(ROW).gather_every(max(1, len(frame) // SAMPLE_ROWS))
-        return cls(sample, lambda names: frame.select(ROW, *map(column, names)), separator=separator)
+
+        def chunks(names: list[str]) -> Iterable[pl.DataFrame]:
+            return frame.select(ROW, *map(column, names)).iter_slices(CHUNK_ROWS)
+
+        return cls(sample, chunks, separator=separator, is_log=True, time=time)
 
     @property
     def names(self) -> list[str]:
         return self.sample.columns
+
+    def named(self, given: int | str, role: str) -> str:
+        """The column that the override for this role names."""
+        for matches in (
+            [name for name in self.names if name == str(given)],
+            [name for name in self.names if words(name) == words(str(given))],
+            self.names[given : given + 1] if isinstance(given, int) else [],
+        ):
+            if len(matches) == 1:
+                return matches[0]
+        fix = f"set workload.{role}_column to an index from 0, or one of {listed(self.names)}"
+        raise GpusimError(f"there is no column {given!r}; {fix}")
 
 
 def column(name: str) -> pl.Expr:
@@ -36,9 +56,8 @@ def column(name: str) -> pl.Expr:
     return pl.col(f"^{pl.escape_regex(name)}$")
 
 
-def words(name: str) -> list[str]:
-    """'RequestCount (req/s)' -> ['request', 'count', 'req', 's']"""
-    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", name).casefold())
+def listed(names: list[str]) -> str:
+    return ", ".join(repr(name[:40]) for name in names[:12]) + (", ..." if len(names) > 12 else "")
 
 
 def unique_names(names: list[str]) -> list[str]:

@@ -1,0 +1,88 @@
+"""What the name of a column or a series suggests. Its values must bear that out."""
+
+import re
+
+SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0, "h": 3600.0, "d": 86_400.0}
+UNIT_WORDS = {
+    **dict.fromkeys(("ns", "nanos", "nanoseconds"), "ns"),
+    **dict.fromkeys(("us", "μs", "usec", "micros", "microseconds"), "us"),
+    **dict.fromkeys(("ms", "msec", "millis", "milliseconds"), "ms"),
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), "s"),
+    **dict.fromkeys(("min", "mins", "minute", "minutes"), "min"),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), "h"),
+    **dict.fromkeys(("d", "day", "days"), "d"),
+}
+_AT = r"( ?(date ?time|time ?stamp|time|ts|at|date))?"
+START = rf"((request|job) )?(start|started|begin){_AT}"
+END = rf"((request|job|bin|interval|window) )?(end|ended|stop|stopped|finish|finished|completed){_AT}|completion time"
+_TIMES = (  # the likeliest first
+    rf"(arrival|arrived|submit|submitted|submission|received|created|enqueued?){_AT}",
+    r"time ?stamp|date ?time|time|ts|t|epoch|unix ?time(stamp)?|zeit|zeitstempel",
+    rf"{START}|(request|event|bin|interval|window) ?(time|timestamp|ts|at|start)",
+    r"date|datum|day|hour|minute|seconds?",
+)
+SIZES = {
+    "duration": r"(job |request )?(duration|elapsed( time)?|run ?time|service ?time|wall ?time)",
+    "gpus": r"(num |n |number of |requested )?gpus?( count| num| requested)?|ngpus?",
+    "tokens_in": r"(context|input|prompt|request) ?(tokens|length|len)|tokens in",
+    "tokens_out": r"(generated|output|completion|response) ?(tokens|length|len)|tokens out",
+}
+OWN_ID = r"(x )?(job|request|req|task|trace|query|call) ?(id|uuid)"  # of one request
+
+REQUEST_WORDS = {"requests", "reqs", "arrivals", "jobs", "queries", "hits", "calls", "invocations", "traffic"}
+REQUEST_WORDS |= {"rps", "qps", "rpm", "tps", "reqps"}
+LOAD_WORDS = REQUEST_WORDS | {"count", "counts", "counter", "rate", "irate", "increase", "value", "load", "n"}
+TOTALS = ("total", "sum", "all")
+# By what a series measures, where that is not arrivals.
+_MEASURES = {
+    "tokens": {"token", "tokens", "tok", "tpm"},
+    "bytes": {"byte", "bytes", "memory", "size"},
+    "a time": {"latency", "duration", "ttft", "p50", "p90", "p95", "p99"},
+    "failures": {"error", "errors", "failed", "failure", "failures", "retry", "retries", "4xx", "5xx"},
+    "requests in progress": {"running", "waiting", "pending", "queued", "inflight", "concurrent", "concurrency"},
+    "use of the fleet": {"cpu", "util", "utilization", "utilisation", "replicas", "nodes", "pods", "cpus", "cores"},
+}
+ID_WORDS = {"id", "status", "code", "gpu", "shard", "port", "le", "quantile"}  # numbers that name a thing
+OTHER_WORDS = set.union(*_MEASURES.values(), ID_WORDS, {"gpus", "node", "core", "host", "cost", "spend"})
+
+
+def words(name: str) -> list[str]:
+    """'RequestCount (req/s)' -> ['request', 'count', 'req', 's']"""
+    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", name).casefold())
+
+
+def unit_in_name(name: str) -> str | None:
+    return next((UNIT_WORDS[word] for word in reversed(words(name)) if word in UNIT_WORDS), None)
+
+
+def is_named(name: str, pattern: str) -> bool:
+    """Ignoring letter case, punctuation, the objects that a field is nested in, and a unit or zone at the end."""
+    for parts in (words(name), words(name.rpartition(".")[2])):
+        while not re.fullmatch(pattern, " ".join(parts)):
+            suffixes = (*UNIT_WORDS, "utc", "gmt", "local", "epoch", "unix", "iso", "iso8601", "raw", "in")
+            if len(parts) < 2 or parts.pop() not in suffixes:
+                break
+        else:
+            return True
+    return False
+
+
+def time_rank(name: str) -> int | None:
+    return next((rank for rank, pattern in enumerate(_TIMES) if is_named(name, pattern)), None)
+
+
+def names_requests(name: str, or_nothing: bool = True) -> bool:
+    """Whether it says that it counts requests, or with `or_nothing`, at least names no other thing."""
+    parts = set(words(name))
+    singular = {word.removesuffix("s") for word in REQUEST_WORDS} | {"query", "event", "events", "record", "records"}
+    return bool(parts & (REQUEST_WORDS | singular)) or (
+        or_nothing and parts <= {*LOAD_WORDS, *TOTALS, *UNIT_WORDS, "per"}
+    )
+
+
+def other_measure(name: str) -> str | None:
+    """What a metric of this name measures, if that is plainly not arrivals."""
+    parts = words(name)
+    if re.search(r"(response|service|processing) time|seconds( total)?$", " ".join(parts)) and "per" not in parts:
+        return "a time"
+    return next((measure for measure, marks in _MEASURES.items() if marks & set(parts)), None)
