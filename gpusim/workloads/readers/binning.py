@@ -5,11 +5,12 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from scipy.ndimage import median_filter
+from numpy.lib.stride_tricks import sliding_window_view
 
 from gpusim.errors import GpusimError
 from gpusim.settings.workload import WorkloadSettings
 from gpusim.workloads.readers.findings import Findings
+from gpusim.workloads.readers.rows import distinct
 from gpusim.workloads.trace import Bins
 
 MAX_VALUE = 1e18
@@ -60,7 +61,7 @@ def sum_series(
     series = [each.where(np.argsort(each.times, kind="stable")) for each in series]
     if settings.bin_s is None or kind == "counter":
         series = _without_repeats(series, findings)
-    findings.rows_used = len(np.unique(np.concatenate([each.rows for each in series])))
+    findings.rows_used = len(distinct(np.concatenate([each.rows for each in series])))
     if kind == "counter":
         parts = [part for each in series if (part := _from_counter(each, findings))]
         if not parts:
@@ -196,11 +197,11 @@ def _from_counter(series: Series, findings: Findings) -> Bins | None:
         return None
     rises, steps, rows = np.diff(series.values), np.diff(series.times), series.rows[1:]
     fell, counts = rises < 0, np.where(rises < 0, series.values[1:], rises)
-    if fell.all():
+    if fell.all() or not fell.any():
         usual = np.zeros(len(steps))
     else:
         rates = np.interp(np.arange(len(steps)), np.flatnonzero(~fell), (rises / steps)[~fell])
-        usual = median_filter(rates, 7, mode="mirror") * steps
+        usual = np.median(sliding_window_view(np.pad(rates, 3, "reflect"), 7), 1) * steps
     is_huge = counts > 10 * np.maximum(usual, np.quantile(usual, 0.75)) + 100
     left = fell & is_huge
     moved = left | (is_huge & (rises >= -rises[left].max() / 2)) if left.any() else left

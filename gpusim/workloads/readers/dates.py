@@ -15,6 +15,7 @@ import polars as pl
 
 from gpusim.errors import GpusimError
 from gpusim.workloads.readers.rows import Buffer, Codes
+from gpusim.workloads.readers.table import once_each
 
 MAX_DAYS = 50_000
 _SECOND = r"(?P<second>[0-6]\d(?:[.,]\d+)?)"
@@ -67,7 +68,7 @@ class Dates:
         microseconds, has_zone = _as_iso(cells)
         days = pl.repeat(_ISO_DAYS[has_zone], len(cells), eager=True)
         if len(others := (microseconds.is_null() & cells.is_not_null()).arg_true()):
-            parts = _split(cells[others].cast(pl.String)).with_columns(row=rows[others], cell=cells[others])
+            parts = once_each(cells[others].cast(pl.String), _split).with_columns(row=rows[others], cell=cells[others])
             microseconds, days = microseconds.scatter(others, parts["clock"]), days.scatter(others, parts["day"])
             for day, row, cell in parts.select("day", "row", "cell").unique("day", keep="first").iter_rows():
                 self._examples.setdefault(day, (row, cell))
@@ -124,10 +125,9 @@ def _as_iso(cells: pl.Series) -> tuple[pl.Series, bool]:
 
 def _split(cells: pl.Series) -> pl.DataFrame:
     """`day`: the cell at 1:00. `clock`: the microseconds from midnight, or from noon if it says PM."""
-    texts = cells.unique(maintain_order=True).rename("cell").to_frame()  # a log has many rows a second
     text = pl.col("cell").str.to_uppercase().str.replace_all(r"\s+", " ").str.strip_chars()
     with_marks, compact = (text.str.extract_groups(clock) for clock in _CLOCKS)
-    parts = texts.with_columns(
+    parts = pl.DataFrame({"cell": cells}).with_columns(
         text=text, parts=pl.when(text.str.contains(_CLOCKS[0])).then(with_marks).otherwise(compact)
     )
     hour, minute, second = (
@@ -135,12 +135,10 @@ def _split(cells: pl.Series) -> pl.DataFrame:
         for name in ("hour", "minute", "second")
     )
     hour = pl.when(pl.col("zone").str.contains(r"^ ?[AP]\.?M\b")).then(hour % 12).when(hour <= 24).then(hour)
-    parts = parts.unnest("parts").select(
-        "cell",
+    return parts.unnest("parts").select(
         day=pl.coalesce(pl.format("{} 1:00{}", "day", "zone"), "text").str.head(100),
         clock=((hour * 3600 + minute * 60 + second) * 1e6).round(),
     )
-    return cells.rename("cell").to_frame().join(parts, "cell", "left", maintain_order="left")
 
 
 @lru_cache(2**12)

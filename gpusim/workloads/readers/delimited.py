@@ -80,7 +80,7 @@ def _any_rows(block: Block, layout: Layout, names: list[str], wanted: list[str])
             first = reader.line_num
     except csv.Error as error:
         raise GpusimError(f"row {block.row + first} cannot be split into cells ({error}); check its quotes") from None
-    return _frame(rows, names, wanted).with_columns(pl.Series(ROW, numbers, pl.UInt32)), unfinished
+    return _frame(rows, names, wanted).insert_column(0, pl.Series(ROW, numbers, pl.UInt32)), unfinished
 
 
 def _frame(rows: list[list[str]], names: list[str], wanted: list[str]) -> pl.DataFrame:

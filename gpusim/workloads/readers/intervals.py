@@ -13,7 +13,7 @@ from gpusim.workloads.readers.columns import Columns
 from gpusim.workloads.readers.findings import ROW, Findings
 from gpusim.workloads.readers.names import SECONDS, names_requests, unit_in_name, words
 from gpusim.workloads.readers.numbers import Numbers, rate_unit
-from gpusim.workloads.readers.rows import Codes, Parser, load
+from gpusim.workloads.readers.rows import Codes, Parser, distinct, load
 from gpusim.workloads.readers.series import choose_series
 from gpusim.workloads.readers.table import Table, column
 from gpusim.workloads.readers.times import LABEL, TIME, Lengths, Times, settle_times
@@ -50,7 +50,7 @@ def read_intervals(table: Table, columns: Columns, settings: WorkloadSettings, f
 
     # Text names a series only where it tells apart rows of one time, or the user selects by it.
     is_monitoring = findings.detected["format"] in monitoring.FORMATS
-    is_long = is_monitoring or settings.series is not None or len(np.unique(rows[TIME])) < len(rows[TIME])
+    is_long = is_monitoring or settings.series is not None or len(distinct(rows[TIME])) < len(rows[TIME])
     groups = _groups(rows[LABEL], list(labels.codes.texts)) if is_long else {"": np.arange(len(rows[TIME]))}
     if (is_long and labels.codes.has_too_many) or len(groups) * len(values) > MAX_SERIES:
         raise GpusimError(f"has over {MAX_SERIES:,} series; sum them in the query, or add workload.values=events")
@@ -84,7 +84,7 @@ def read_intervals(table: Table, columns: Columns, settings: WorkloadSettings, f
         periods = [1.0 if unit else _rate_period(title) for title, unit in zip(titles, with_unit, strict=True)]
         series = [each._replace(values=each.values / period) for each, period in zip(series, periods, strict=True)]
         findings.detected["rate_per_s"] = sorted(set(periods))
-    steps = np.concatenate([np.diff(np.unique(rows[TIME][index])) for index in groups.values()])
+    steps = np.concatenate([np.diff(distinct(rows[TIME][index])) for index in groups.values()])
     stated = rows[_WIDTH][rows[_WIDTH] > 0] if widths else np.empty(0)
     return sum_series(series, kind, steps, float(np.median(stated)) if len(stated) else None, settings, findings)
 

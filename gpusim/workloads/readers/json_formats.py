@@ -60,7 +60,7 @@ def _lines_table(lines: Lines) -> Table:
             except (pl.exceptions.PolarsError, TypeError):
                 # Python's parser is slow, but it takes NaN, and names the line that it cannot take.
                 rows = [_cells(_record_on(Block(*line)), wanted.values()) for line in numbered.iter_rows()]
-                yield _frame(rows, names).with_columns(numbered[ROW])
+                yield _frame(rows, names).insert_column(0, numbered[ROW])
 
     return Table(_frame([_cells(record, paths.values()) for record in head], list(paths)), chunks)
 

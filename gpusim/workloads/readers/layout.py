@@ -11,7 +11,7 @@ from gpusim.workloads.readers.lines import MAX_LINE_CHARS, Block
 from gpusim.workloads.readers.names import time_rank
 
 SEPARATORS = ("\t", ";", "|", ",")  # a comma comes last, since it also stands inside numbers and dates
-TITLE_ROWS = 50
+TITLE_ROWS, TELLING_ROWS = 50, 200
 _NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?\s?[a-zA-Z/ ]{0,12}|\d+(-\d+)?:\d\d[\d:.,]*( ?[AaPp][Mm])?")
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARS))  # a logged prompt may be long
@@ -35,7 +35,7 @@ def layout_of(lines: list[Block]) -> Layout:
     declared = re.fullmatch(r'"?sep=(.)"?\s*', lines[0].text, re.IGNORECASE)
     separator = declared[1] if declared and declared[1] in (*SEPARATORS, " ", ":") else _separator(lines)
     rows = _split(lines, separator)
-    header, first = _locate(rows)
+    header, first = _locate(rows[:TELLING_ROWS])
     sample = [row.cells for row in rows[first:]]
     names = header.cells if header else [""] * Counter(map(len, sample)).most_common(1)[0][0]
     while len(names) > 1 and not names[-1] and not any(any(cells[len(names) - 1 :]) for cells in sample):
@@ -57,7 +57,7 @@ def _split(lines: list[Block], separator: str) -> list[_Line]:
 def _separator(lines: list[Block]) -> str:
     """The first separator that cuts most rows into the same number of cells."""
     for separator in SEPARATORS:
-        rows = _split(lines, separator)
+        rows = _split(lines, separator)[:TELLING_ROWS]
         data = [row for row in rows if any(map(_is_data, row.cells))]
         if not data:
             continue

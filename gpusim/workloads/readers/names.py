@@ -1,6 +1,7 @@
 """What the name of a column or a series suggests. Its values must bear that out."""
 
 import re
+from functools import lru_cache
 
 SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0, "h": 3600.0, "d": 86_400.0}
 UNIT_WORDS = {
@@ -67,6 +68,7 @@ def is_named(name: str, pattern: str) -> bool:
     return False
 
 
+@lru_cache(2**10)
 def time_rank(name: str) -> int | None:
     return next((rank for rank, pattern in enumerate(_TIMES) if is_named(name, pattern)), None)
 

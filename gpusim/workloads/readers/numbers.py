@@ -7,7 +7,7 @@ from gpusim.errors import GpusimError
 from gpusim.workloads.readers.findings import ROW
 from gpusim.workloads.readers.names import SECONDS, UNIT_WORDS
 from gpusim.workloads.readers.rows import Buffer
-from gpusim.workloads.readers.table import Table
+from gpusim.workloads.readers.table import Table, once_each
 
 _PREFIXES = {"k": 1e3, "K": 1e3, "M": 1e6, "Mil": 1e6, "B": 1e9, "Bil": 1e9, "G": 1e9, "T": 1e12, "Tri": 1e12}
 _SMALL_PREFIXES = {"m": 1e-3, "μ": 1e-6, "u": 1e-6, "n": 1e-9}
@@ -92,9 +92,13 @@ class Numbers:
         plain = cells.cast(pl.Float64, strict=False)
         if cells.dtype != pl.String:
             return plain
+        if plain.null_count() > cells.null_count():
+            return None
         may_group = self._decimal == "comma" or self._table.separator in (";", "\t")
-        is_plain = plain.null_count() == cells.null_count()
-        return plain if is_plain and not (may_group and cells.str.contains(".", literal=True).any()) else None
+        if not may_group or not cells.str.contains(".", literal=True).any():
+            return plain
+        self._proven |= _proven_marks(cells.head(1000))
+        return plain if self._decimal != "comma" and self._proven == {"point"} else None
 
     def _by_mark(self, digits: pl.Series, cells: pl.Series, rows: pl.Series) -> dict[str, pl.Series]:
         marked = digits.str.contains("[.,]").fill_null(False)
@@ -190,7 +194,7 @@ def _mostly(cells: pl.Series, pattern: str) -> bool:
 
 
 def _parts(cells: pl.Series, pattern: str) -> pl.DataFrame:
-    return _unspaced(cells).str.extract_groups(pattern).struct.unnest()
+    return once_each(cells, lambda texts: _unspaced(texts).str.extract_groups(pattern).struct.unnest())
 
 
 def _unspaced(cells: pl.Series) -> pl.Series:

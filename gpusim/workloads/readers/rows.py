@@ -71,6 +71,12 @@ class Rows(dict[str, np.ndarray]):
             self[name] = self[name][index]
 
 
+def distinct(values: np.ndarray) -> np.ndarray:
+    """`np.unique`, which hashes, is many times slower on values that are nearly in order."""
+    ordered = np.sort(values, kind="stable")
+    return ordered[np.append(True, ordered[1:] != ordered[:-1])]
+
+
 def require_room(rows: int, columns: int) -> None:
     if rows > (most := MAX_CELLS // max(columns, 3)):
         raise GpusimError(f"is over the limit of {most:,} rows; export less, or a row per interval")

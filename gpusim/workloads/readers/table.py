@@ -56,6 +56,13 @@ def column(name: str) -> pl.Expr:
     return pl.col(f"^{pl.escape_regex(name)}$")
 
 
+def once_each(cells: pl.Series, parse: Callable[[pl.Series], pl.DataFrame]) -> pl.DataFrame:
+    """`parse(cells)`, with a text that repeats parsed only once."""
+    texts = cells.unique()
+    parsed = parse(texts).with_columns(__text=texts)
+    return pl.DataFrame({"__text": cells}).join(parsed, "__text", "left", maintain_order="left").drop("__text")
+
+
 def listed(names: list[str]) -> str:
     return ", ".join(repr(name[:40]) for name in names[:12]) + (", ..." if len(names) > 12 else "")
 
