@@ -213,6 +213,7 @@ KINDS = {
         {},
         "sacct -P",
     ),
+    "sacct with any state": ("JobID|Submit|State|Elapsed\n1|2026-03-02T10:00:00|ÉCHEC.|01:00\n", {}, {N: 1}),
     "sacct as JSON": (json.dumps({"meta": {}, "jobs": SLURM_JSON}, indent=1), {}, {N: 2, HOURS: 3, SPAN: 60}),
     "a pipe and a line end": (
         "JobName|JobID|Submit|SubmitLine|Elapsed|AllocTRES\na|b|1|2026-03-02T10:00:00|x | y\nz|01:00:00|gres/gpu=2\nc|2|2026-03-02T11:00:00||02:00:00|gres/gpu=1\n",
@@ -241,6 +242,11 @@ KINDS = {
     "a day beside the clock": ("date,ts\n" + lines("2026-03-02,17724456SS"), {}, {SPAN: 19}),
     "another count": ("time,duration_s,rank_count\n" + lines("2026-03-02 10:00:SS,1,8"), {}, {N: 4}),
     "a rate that is no load": ("job_id,time,learning_rate\n" + lines("jSS,2026-03-02 10:00:SS,0.1"), {}, {N: 4}),
+    "a count beside a request line": (
+        lines('{"ts": 17724456SS, "request": "GET / HTTP/1.1", "connection_requests": 1}'),
+        {},
+        {N: 4},
+    ),
     "a count of something": (
         minutes("time,item_count", 4, 2),
         {},

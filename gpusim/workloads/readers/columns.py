@@ -46,7 +46,7 @@ def choose_columns(table: Table, settings: WorkloadSettings, findings: Findings)
     sizes = _size_columns(table, rest, settings)
     rest = [name for name in rest if name not in sizes.values() and not table.sample[name].dtype.is_nested()]
     numeric = [name for name in rest if is_numeric(table.sample[name])]
-    is_log = table.is_log or any(_is_own_id(table.sample[name]) for name in rest)
+    is_log = table.is_log or any(_is_of_one_request(table.sample[name]) for name in rest)
 
     is_told = (settings.values, settings.value_column, settings.series) != (None, None, None)
     values = _value_columns(table, time, numeric, bool(sizes), settings) if is_told or not is_log else []
@@ -75,7 +75,10 @@ def _size_columns(table: Table, names: list[str], settings: WorkloadSettings) ->
     return sizes
 
 
-def _is_own_id(cells: pl.Series) -> bool:
+def _is_of_one_request(cells: pl.Series) -> bool:
+    """Its id, or its HTTP request line."""
+    if cells.dtype == pl.String and cells.str.contains(r"^[A-Z]+ \S+ HTTP/").sum() > len(cells) / 2:
+        return True
     return is_named(cells.name, OWN_ID) and cells.drop_nulls().n_unique() > max(1, len(cells) / 2)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from gpusim.errors import GpusimError
 from gpusim.workloads.readers.findings import Findings
+from gpusim.workloads.readers.names import other_measure
 
 PROMETHEUS_LIKE = ("prometheus", "victoriametrics")
 FORMATS = (*PROMETHEUS_LIKE, "cloudwatch")
@@ -77,7 +78,7 @@ def _metric_statistics(value: Record) -> Iterator[Record]:
     for point in value["Datapoints"]:
         if "Sum" not in point:
             raise GpusimError("has no Sum, and other statistics do not count requests; export it with --statistics Sum")
-        unit = "" if point.get("Unit", "None").startswith(("Count", "None")) else f" {point['Unit']}"
+        unit = f" {point['Unit']}" if other_measure(point.get("Unit") or "") else ""
         yield from _records(f"{value.get('Label', '')}{unit}{{}}", [(point["Timestamp"], point["Sum"])])
 
 

@@ -51,7 +51,8 @@ def jobs_table(table: Table, settings: WorkloadSettings, findings: Findings) -> 
         chunks.append(_jobs_that_ran(chunk, fields, findings))
         require_room(jobs := jobs + len(chunks[-1]), 3 * chunk.width)  # text takes more room than numbers
     if not jobs:
-        raise GpusimError("has no job that ran; check sacct's --starttime")
+        why = "".join(f" ({each.named_rows}: {each.reason})" for each in findings.dropped.values())
+        raise GpusimError(f"has no job that ran{why}; check sacct's --starttime and --format")
     frame = _without_repeats(pl.concat(chunks), fields, findings)
     findings.joins.clear()  # the ids have shown which rows repeat
 

@@ -16,10 +16,11 @@ _SHAPES = {
     "jobid(raw)?": r"[0-9][-0-9A-Za-z_.+,%:\[\]]*",
     "submit|eligible|start|end": r"(?i:[-+0-9a-z:./, ]*[0-9]{2}[-+0-9a-z:./ ]*|unknown|none)?",
     "elapsed(raw)?": r"(?:[0-9][-0-9:.]*|(?i:invalid))?",
-    "state": r"(?:[A-Za-z_+]+(?: (?i:by) -?[0-9]+)?)?",
-    "(alloc|req)tres": r"(?:[-A-Za-z0-9_/:.]+=[-A-Za-z0-9_/:.=,+]*)?",
+    "(alloc|req)tres": "(?:CELL=CELL(?:,CELL=CELL)*)?",
 }
-_PLAIN = r"user|uid|gid|group|account|cluster|partition|qos|exitcode|n(cpus|nodes|tasks)|alloc(cpus|nodes)|timelimit"
+_PLAIN = (
+    r"state|user|uid|gid|group|account|cluster|partition|qos|exitcode|n(cpus|nodes|tasks)|alloc(cpus|nodes)|timelimit"
+)
 _FREE = "(?s:.*?)"
 _PADDING = ' \t"\u00a0'
 Split = Callable[[pl.DataFrame, list[str]], pl.DataFrame]  # from records to ROW, `is_whole` and the named fields
@@ -92,6 +93,7 @@ def _by_shape(names: list[str], delimiter: str) -> tuple[Split, str]:
     shapes = [
         next((shape for name, shape in _SHAPES.items() if re.fullmatch(name, each.lower())), None) for each in names
     ]
+    shapes = [shape and shape.replace("CELL", plain) for shape in shapes]
     cells = [
         shape or (plain if re.fullmatch(_PLAIN, name.lower()) else _FREE)
         for name, shape in zip(names, shapes, strict=True)
