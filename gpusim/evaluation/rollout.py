@@ -50,12 +50,12 @@ class Rollout:
     timeline: TimelinePoint | None  # each [steps, candidates], of the first draw
 
 
-@torch.inference_mode()
 def require_scoring_memory(scenario: Scenario, candidates: int = 1, with_waits: bool = True) -> None:
     needed = (scenario.params.working_bytes + WAITS_BYTES * with_waits) * candidates * scenario.draws
     require_memory(needed, scenario.runtime.device, "scoring", "lower eval.episodes, eval.draws or tune.candidates")
 
 
+@torch.inference_mode()
 def rollout(
     scenario: Scenario,
     policy: Policy,
