@@ -73,7 +73,7 @@ def test_the_peak_is_never_below_the_mean(read, seconds):
 
 SAMPLES = [
     *(((FOLDER / name).read_text(), keys) for name, (keys, _) in FILES.items()),
-    *((text, keys) for text, keys, _ in KINDS.values() if isinstance(text, str)),
+    *((text, keys) for text, keys, _ in KINDS.values() if isinstance(text, str) and len(text) < 2000),
     *((log_lines(pattern), {"duration_column": "latency"}) for pattern in LOGS.values()),
 ]
 PIECES = [
@@ -126,3 +126,8 @@ def test_blank_lines_are_not_rows(read, monkeypatch):
     assert (summary["total_arrivals"], summary["rows_dropped"][0]["first_rows"]) == (2, [2 * 10**7 + 3])
     with pytest.raises(GpusimError, match="limit of 3 rows"):
         read("time_s\n0\n1\n5\n9\n")
+
+
+def test_a_long_export_of_sacct_is_read_whole(read):
+    jobs = "".join(f"{n}|{T + n}|01:00:00|gres/gpu=1\n" for n in range(200_000))
+    assert read("JobID|Submit|Elapsed|AllocTRES\n" + jobs).summary["gpu_hours"] == 200_000

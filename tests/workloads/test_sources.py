@@ -298,6 +298,90 @@ KINDS = {
         {},
         "total of the other",
     ),
+    "an hour beside the date": (
+        "date,hour,count\n2026-03-02,23,7200\n2026-03-03,0,0\n2026-03-03,1,3600\n",
+        {},
+        {"peak_rate_per_s": 2, SPAN: 10_800},
+    ),
+    "gpu hours": (
+        "time,duration_h,gpu_hours\n" + lines("2026-03-02 10:00:SS,2,16"),
+        {},
+        {MEAN: 7200, "warning": "'gpu_hours' is not used"},
+    ),
+    "a serial number": (minutes("time,RequestCount", 1000, 1001, 1002), {}, "workload.values"),
+    "thousands": (minutes("time,Requests (thousands)", 1.5, 5), COUNT, {N: 6500}),
+    "statuses": (minutes("Time,2xx,4xx,5xx", "5,1,0", "7,0,1"), COUNT, {N: 14}),
+    "a status beside the count": (
+        cloudwatch(
+            {"Label": "RequestCount", "Values": [5, 7]}, {"Label": "HTTPCode_Target_2XX_Count", "Values": [4, 7]}
+        ),
+        COUNT,
+        {N: 12},
+    ),
+    "a long table of types": (
+        f"time,type,value\n{T},requests,5\n{T},input_tokens,900\n{T + 60},requests,7\n",
+        COUNT,
+        {N: 12},
+    ),
+    "exports of other series": (
+        minutes("Time,requests", 5, 7) + minutes("Time,tokens", 900, 900),
+        COUNT,
+        "row 4 is a header",
+    ),
+    "exports at two steps": (
+        "time_s,rps\n" + "".join(f"{at},1\n" for at in (0, 300, 600, 900, 1200, 1260, 1320)),
+        {},
+        "bin_s=300",
+    ),
+    "series at two steps": (
+        "time_s,pod,rps\n" + "".join(f"{at},p{step},1\n" for step in (20, 60) for at in range(0, 300, step)),
+        {},
+        {N: 600},
+    ),
+    "an unfinished interval": (f"time,count\n{T},10\n{T + 60},4\ntime,count\n{T + 60},10\n{T + 120},10\n", {}, {N: 30}),
+    "a job that never started": (
+        f"submit,start,end,gpus\n{T},{T},{T + 3600},1\n{T + 5},,{T + 9000},8\n{T + 7},{T + 7},{T + 3607},1\n",
+        {},
+        {HOURS: 2},
+    ),
+    "sacct with no id": (
+        "JobName|Submit|Elapsed|AllocTRES\n"
+        + "".join(f"{name}|2026-03-02T10:00:0{at}|01:00:00|gres/gpu=2\n" for at in "07" for name in ("fit", "batch")),
+        {},
+        {HOURS: 4, "warning": "no JobID"},
+    ),
+    "sacct with no header": (ENDED + OTHER_JOB, {}, "--noheader"),
+    "an error log among requests": (
+        lines(LOGS["traefik"]) + '2026/03/02 10:00:05 [warn] 7#7: slow, request: "POST /v1 HTTP/1.1"\n',
+        {},
+        {N: 4},
+    ),
+    "two rows for a request": (
+        "request_id,time\n" + 2 * lines("rSS,2026-03-02 10:00:SS"),
+        {},
+        {"warning": "share their 'request_id'"},
+    ),
+    "counts inside buckets": (
+        json.dumps(
+            {
+                "data": [
+                    {
+                        "start_time": T + at,
+                        "end_time": T + at + 60,
+                        "results": [{"num_model_requests": 5, "model": each} for each in "ab"],
+                    }
+                    for at in (0, 60)
+                ]
+            }
+        ),
+        COUNT,
+        {N: 20},
+    ),
+    "a late accent": (
+        "time_s,city,count\n" + "".join(f"{at},Bern,1\n" for at in range(9000)) + "0,Zürich,5\n",
+        {"series": "Zürich"},
+        {N: 5},
+    ),
     # Durations
     "units": (
         "time,duration\n"

@@ -154,10 +154,28 @@ def _interval(steps: np.ndarray, stated_width: float | None) -> float:
     return round(width, 6)
 
 
+def _own_step(steps: np.ndarray, width: float) -> float:
+    """Rates that are steadily further apart than the file's shortest step would be read as mostly gaps."""
+    if len(steps) < 4:
+        return width
+    is_longer = (np.ptp(sliding_window_view(steps, 4), axis=1) < 0.02 * width) & (steps[3:] > 1.5 * width)
+    if not is_longer.any():
+        return width
+    longer = float(np.median(steps[3:][is_longer]))
+    if steps.min() < 0.75 * longer:
+        raise GpusimError(
+            f"samples are {steps.min():.4g} s apart in places, and {longer:.4g} s in others; "
+            f"add workload.bin_s={longer:.4g}, or workload.gaps=zero if nothing arrived in between"
+        )
+    return longer
+
+
 def _from_samples(series: Series, sampling: _Sampling, findings: Findings) -> Bins:
     """Each sample opens an interval. The last has full width."""
     kind, width, rule, is_alone, settings = sampling
     times, values = series.times, series.values
+    if kind == "rate" and settings.bin_s is None and settings.gaps is None:
+        width = _own_step(np.diff(times), width)
     if settings.bin_s is not None:
         if times[-1] / width > MAX_BINS:
             raise GpusimError(f"workload.bin_s={width:g} cuts the trace into over {MAX_BINS:,} intervals; raise it")

@@ -9,6 +9,7 @@ from gpusim.settings.workload import WorkloadSettings
 from gpusim.workloads.readers import monitoring
 from gpusim.workloads.readers.findings import Findings
 from gpusim.workloads.readers.names import (
+    END,
     ID_WORDS,
     LOAD_WORDS,
     OTHER_WORDS,
@@ -17,6 +18,7 @@ from gpusim.workloads.readers.names import (
     TOTALS,
     is_named,
     names_requests,
+    time_rank,
     words,
 )
 from gpusim.workloads.readers.numbers import is_duration, is_numeric, rate_unit
@@ -58,14 +60,29 @@ def choose_columns(table: Table, settings: WorkloadSettings, findings: Findings)
     if settings.series is not None:
         raise GpusimError("has a row per event, so there are no series to select; remove workload.series")
     findings.detected |= {f"{role}_column": name for role, name in sizes.items()}
+    _note_doubts(table.sample, time, rest, sizes, findings)
     unexplained = [name for name in numeric if not is_log and not (sizes and OTHER_WORDS & set(words(name)))]
     return Columns(time, clock, span, sizes=sizes, unexplained=unexplained)
+
+
+def _note_doubts(sample: pl.DataFrame, time: str, rest: list[str], sizes: dict[str, str], findings: Findings) -> None:
+    """Signs that a log's rows are not one arrival each, or that it has sizes that go unused."""
+    if "duration" in sizes and is_named(time, END):
+        findings.warn(f"'{time}' is taken for the arrival, though it is named like an end; export the start too")
+    for cells in (sample[name].drop_nulls() for name in rest):
+        name = cells.name
+        if is_named(name, OWN_ID) and 1 < cells.n_unique() < 0.9 * len(cells):
+            findings.warn(f"rows share their '{name}', and each counts as an arrival; keep one row for each")
+        elif "gpus" not in sizes and {"gpu", "gpus"} & set(words(name)) and is_numeric(cells):
+            findings.warn(f"'{name}' is not used; if a column holds each job's GPUs in all, add workload.gpus_column=")
+        elif cells.dtype == pl.String and 0 < cells.str.contains(r'"[A-Z]+ \S+ HTTP/').sum() < len(cells):
+            findings.warn(f"only some rows of '{name}' hold an HTTP request, but all count; filter the others out")
 
 
 def _size_columns(table: Table, names: list[str], settings: WorkloadSettings) -> dict[str, str]:
     sizes = {}
     for role, pattern in SIZES.items():
-        found = [name for name in names if is_named(name, pattern)]
+        found = [name for name in names if is_named(name, pattern, is_time=role == "duration")]
         own = [name for name in found if "." not in name.rstrip(".")]
         nested = [name for name in found if is_numeric(table.sample[name]) or is_duration(table.sample[name])]
         if (given := getattr(settings, f"{role}_column")) is not None:
@@ -112,7 +129,7 @@ def _value_columns(
         raise GpusimError(
             "it is not clear which column holds the load; "
             f"add workload.value_column=, one of {listed(numeric or table.names)}, "
-            "or 'workload.series=*' to sum them"
+            "or 'workload.series=*' to sum them, or workload.values=events if each row is one request"
         )
     return []
 
@@ -130,7 +147,7 @@ def _label_columns(table: Table, times: list[str], others: list[str]) -> list[st
     def distinct(names: list[str]) -> int:
         return sample.select(map(column, names)).n_unique()
 
-    for name in (name for name in others if is_numeric(sample[name])):
+    for name in (name for name in others if is_numeric(sample[name]) and time_rank(name) is None):
         before, after = distinct([*times, *labels]), distinct([*times, *labels, name])
         is_named_id = bool(ID_WORDS & set(words(name))) and (after > before or name == "le")
         tells_apart = after == len(sample) >= 1.5 * before and 2 * sample[name].n_unique() <= len(sample)

@@ -11,9 +11,9 @@ from gpusim.workloads.readers.columns import Columns
 from gpusim.workloads.readers.findings import ROW, Findings, named_rows
 from gpusim.workloads.readers.names import OTHER_WORDS, SECONDS, START, is_named, unit_in_name, words
 from gpusim.workloads.readers.numbers import Durations, Numbers
-from gpusim.workloads.readers.rows import Parser, Rows, load
+from gpusim.workloads.readers.rows import TIME, Parser, Rows, load
 from gpusim.workloads.readers.table import Table
-from gpusim.workloads.readers.times import TIME, Lengths, Times, settle_times
+from gpusim.workloads.readers.times import Lengths, Times, settle_times
 from gpusim.workloads.trace import Requests
 
 LARGEST = {"durations": 3650 * 86_400, "gpus": 2**24, "tokens_in": 1e12, "tokens_out": 1e12}
@@ -27,6 +27,10 @@ def read_events(table: Table, columns: Columns, settings: WorkloadSettings, find
     settle_times(rows, times, findings)
     if settings.values is None and not table.is_log:
         _refuse_intervals(rows, columns)
+    if isinstance(sizes.get("durations"), Lengths):
+        rows.drop(np.isneginf(rows["durations"]), findings, "the job has an end and no start, so it never ran")
+        if not len(rows[ROW]):
+            raise GpusimError("no job has a start; add workload.duration_column or workload.duration_s")
     if "gpus" in rows:
         rows.drop(rows["gpus"] == 0, findings, "the job needs no GPU")
         if not len(rows[ROW]):
@@ -166,7 +170,7 @@ def _fill(rows: Rows, role: str, name: str, findings: Findings) -> np.ndarray:
     if len(bad) >= len(values) / 2:
         raise GpusimError(
             f"row {rows[ROW][bad].min()}: '{name}' is not a usable number, like most of that column; "
-            "correct it, choose another, or set workload.duration_s or workload.job_gpus in its place"
+            "give its workload.duration_unit, choose another, or set workload.duration_s or workload.job_gpus instead"
         )
     findings.patch(rows[ROW][bad], f"had a missing, negative or unreadable '{name}', and took the median")
     values[bad] = np.median(values[is_good], overwrite_input=True)

@@ -28,6 +28,23 @@ _REFUSED = {
 
 @contextmanager
 def open_table(path: Path, findings: Findings) -> Iterator[Table]:
+    with _opened(path) as file:
+        is_parquet = file.peek().startswith(b"PAR1") and file.seekable()
+        yield _parquet_table(file, findings) if is_parquet else _table(_unpacked(file), findings)
+
+
+@contextmanager
+def open_lines(path: Path) -> Iterator[Lines]:
+    with _opened(path) as file:
+        yield _lines(_unpacked(file), Findings())
+
+
+def is_json(lines: Lines) -> bool:
+    return bool(re.match(r'\s*(\{\s*["}]|\[\s*[\[{\]])', "\n".join(line.text[:4096] for line in lines.head[:8])))
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[io.BufferedReader]:
     """Errors that arise while it is open get the file's name."""
     try:
         if not path.exists() or path.is_dir():
@@ -35,9 +52,7 @@ def open_table(path: Path, findings: Findings) -> Iterator[Table]:
                 "is a folder; name a file in it" if path.is_dir() else "there is no such file; check workload.path"
             )
         with path.open("rb") as file:
-            is_parquet = file.peek().startswith(b"PAR1") and file.seekable()
-            stream = io.BufferedReader(_Unpacked(file), 2**16)
-            yield _parquet_table(file, findings) if is_parquet else _table(stream, findings)
+            yield file
     except GpusimError as error:
         raise GpusimError(f"{path}: {' '.join(str(error).splitlines())}") from None
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
@@ -59,25 +74,32 @@ class _Unpacked(io.RawIOBase):
             raise GpusimError(f"is damaged or truncated ({error}); copy it again") from None
 
 
-def _table(stream: "io.BufferedReader[Any]", findings: Findings) -> Table:
+def _unpacked(file: io.BufferedReader) -> "io.BufferedReader[Any]":
+    stream = io.BufferedReader(_Unpacked(file), 2**16)
     for magic, reason in _REFUSED.items():
         if stream.peek().startswith(magic):
             raise GpusimError(reason)
-    if stream.peek().startswith(b"PAR1"):  # compressed or piped, where a reader cannot jump to its footer
-        data = stream.read(MAX_PACKED_PARQUET_BYTES)
-        if stream.peek():
-            raise GpusimError("is over the limit of 1 GiB for compressed Parquet; decompress it")
-        return _parquet_table(io.BytesIO(data), findings)
+    return stream
 
+
+def _lines(stream: "io.BufferedReader[Any]", findings: Findings) -> Lines:
     text = as_text(stream)
     findings.detected["encoding"] = text.encoding.lower().removesuffix("-sig").replace("windows-", "cp")
     lines = Lines(text)
     if not lines.head:
         raise GpusimError("is empty; export it again")
-    start = "\n".join(line.text[:4096] for line in lines.head[:8])
-    if start.count("\0") > 4:
+    if sum(line.text.count("\0", 0, 4096) for line in lines.head[:8]) > 4:
         raise GpusimError("is not text, JSON or Parquet; export it as CSV")
-    if re.match(r'\s*(\{\s*["}]|\[\s*[\[{\]])', start):
+    return lines
+
+
+def _table(stream: "io.BufferedReader[Any]", findings: Findings) -> Table:
+    if stream.peek().startswith(b"PAR1"):  # compressed or piped, where a reader cannot jump to its footer
+        data = stream.read(MAX_PACKED_PARQUET_BYTES)
+        if stream.peek():
+            raise GpusimError("is over the limit of 1 GiB for compressed Parquet; decompress it")
+        return _parquet_table(io.BytesIO(data), findings)
+    if is_json(lines := _lines(stream, findings)):
         return json_table(lines, findings)
     for reader in (sacct_text.sacct_table, swf.swf_table, logs.w3c_table, logs.access_table):
         if table := reader(lines, findings):

@@ -14,10 +14,10 @@ from gpusim.workloads.readers.formats import open_table
 from gpusim.workloads.readers.intervals import Labels
 from gpusim.workloads.readers.names import SECONDS, unit_in_name, words
 from gpusim.workloads.readers.numbers import Durations, Numbers, is_duration, is_numeric
-from gpusim.workloads.readers.rows import Rows, load
+from gpusim.workloads.readers.rows import LABEL, TIME, Rows, load
 from gpusim.workloads.readers.table import Table
 from gpusim.workloads.readers.time_columns import time_columns
-from gpusim.workloads.readers.times import LABEL, TIME, Times, settle_times
+from gpusim.workloads.readers.times import Times, settle_times
 from gpusim.workloads.trace import Trace, unix_time
 
 # By role, the names that a column may have: the likeliest first.
@@ -63,7 +63,7 @@ def _read(table: Table, times: Times, names: dict[str, str], decimal: str | None
     parsers = {role: Numbers(table, name, decimal) for role, name in names.items()}
     if name := names.get("latency"):
         parsers["latency"] = Durations(table, name, decimal, SECONDS[unit_in_name(name) or "s"])
-    rows = load(table, {**parsers, TIME: times, LABEL: Labels([])}, findings)
+    rows = load(table, {TIME: times, LABEL: Labels([]), **parsers}, findings)
     settle_times(rows, times, findings)
     for role, parser in parsers.items():
         if (is_wrong := (rows[role] < 0) | ((rows[role] > 2**24) & (role == "replicas"))).any():

@@ -11,12 +11,12 @@ from gpusim.workloads.readers import monitoring
 from gpusim.workloads.readers.binning import Series, sum_series
 from gpusim.workloads.readers.columns import Columns
 from gpusim.workloads.readers.findings import ROW, Findings
-from gpusim.workloads.readers.names import SECONDS, names_requests, unit_in_name, words
+from gpusim.workloads.readers.names import MULTIPLES, SECONDS, names_requests, unit_in_name, words
 from gpusim.workloads.readers.numbers import Numbers, rate_unit
-from gpusim.workloads.readers.rows import Codes, Parser, distinct, load
+from gpusim.workloads.readers.rows import LABEL, TIME, Codes, Parser, distinct, load
 from gpusim.workloads.readers.series import choose_series
 from gpusim.workloads.readers.table import Table, column
-from gpusim.workloads.readers.times import LABEL, TIME, Lengths, Times, settle_times
+from gpusim.workloads.readers.times import Lengths, Times, settle_times
 from gpusim.workloads.trace import Bins
 
 MAX_SERIES = 10_000
@@ -45,7 +45,7 @@ def read_intervals(table: Table, columns: Columns, settings: WorkloadSettings, f
     times, labels = Times(table, columns.time, settings, columns.clock), Labels(columns.labels)
     values = {name: Numbers(table, name, settings.decimal) for name in columns.values}
     widths: dict[str, Parser] = {_WIDTH: Lengths(table, *columns.span, settings)} if columns.span else {}
-    rows = load(table, {**values, **widths, TIME: times, LABEL: labels}, findings)
+    rows = load(table, {TIME: times, LABEL: labels, **values, **widths}, findings)
     settle_times(rows, times, findings)
 
     # Text names a series only where it tells apart rows of one time, or the user selects by it.
@@ -59,6 +59,8 @@ def read_intervals(table: Table, columns: Columns, settings: WorkloadSettings, f
         for label in groups
         for name in values
     }
+    for name in values:  # as in "Requests (thousands)"
+        rows[name] *= next((MULTIPLES[word] for word in words(name) if word in MULTIPLES), 1)
     units = {name: rate_unit(table.sample[name]) for name in values}
     described = {title: f"{name} {units[name] or ''}".strip() for title, (name, _) in found.items()}
     reasons = choose_series(described, settings, findings)
@@ -80,6 +82,8 @@ def read_intervals(table: Table, columns: Columns, settings: WorkloadSettings, f
     if any(with_unit) and kind != "rate":
         raise GpusimError("the cells carry a unit of rate, such as req/s; use workload.values=rate")
     findings.detected["values"] = kind
+    if kind != "counter" and re.fullmatch(r"[\w:]+_total\{.*", titles[0]):
+        findings.warn(f"'{titles[0][:60]}' is named like a running counter; if it is one, use workload.values=counter")
     if kind == "rate":
         periods = [1.0 if unit else _rate_period(title) for title, unit in zip(titles, with_unit, strict=True)]
         series = [each._replace(values=each.values / period) for each, period in zip(series, periods, strict=True)]
@@ -126,6 +130,7 @@ def _stated_kind(title: str, series: Series) -> str | None:
     if "counter" in parts or (parts[-1:] == ["total"] and "{" in title):
         return "counter" if seldom_falls else None
     mostly_rises = len(changes) > 3 and (changes < 0).mean() <= 0.1 and (changes > 0).any()
+    mostly_rises |= len(changes) > 1 and (changes == 1).all() and ordered[0] > 10  # a serial number
     return "count" if {"count", "counts"} & set(parts) and not mostly_rises and "{" not in title else None
 
 

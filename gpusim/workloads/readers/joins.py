@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from gpusim.workloads.readers.findings import ROW, Findings
-from gpusim.workloads.readers.rows import Rows
+from gpusim.workloads.readers.rows import LABEL, Rows
 
 MAX_JOINS = 1000  # with more, each export is a page of one result
 
@@ -31,9 +31,14 @@ def drop_overlaps(rows: Rows, times: np.ndarray, findings: Findings) -> None:
         is_matched = copies.is_duplicated().to_numpy()
         # An export may have been cut in the middle of its first or last second.
         is_inside = (times[shared] > low) & (times[shared] < high)
-        if is_matched[is_inside].all() if is_inside.any() else is_matched.all():
+        is_intervals = findings.detected.get("row_is") == "interval"
+        if is_matched[is_inside].all() if is_inside.any() else is_matched.all() or (is_intervals and low == high):
             is_repeat[shared] = is_matched & (shared >= start)
+            if is_intervals and times[start:stop].max() > high:  # the earlier export ended in an unfinished interval
+                at_end = shared[~is_matched & (times[shared] == high)]
+                earlier, later = at_end[at_end < start], at_end[at_end >= start]
+                is_repeat[earlier] = np.isin(rows[LABEL][earlier], rows[LABEL][later])
         elif is_inside.any() and findings.detected.get("row_is") == "event":
             row = rows[ROW][start]
             findings.warn(f"the export from row {row} on overlaps an earlier one in time with other rows; both count")
-    rows.drop(is_repeat, findings, "an earlier export in the file has the same row")
+    rows.drop(is_repeat, findings, "another export in the file has that row too")

@@ -14,7 +14,7 @@ from gpusim.workloads.readers.findings import ROW, Findings
 from gpusim.workloads.readers.json_values import NEW_LIST, json_values
 from gpusim.workloads.readers.lines import Block, Lines
 from gpusim.workloads.readers.monitoring import Record
-from gpusim.workloads.readers.names import is_named, time_rank
+from gpusim.workloads.readers.names import REQUEST_WORDS, is_named, time_rank, words
 from gpusim.workloads.readers.table import SAMPLE_ROWS, Table, column
 
 MAX_DEPTH, MAX_FIELDS, BATCH = 8, 1000, 20_000
@@ -66,14 +66,15 @@ def _lines_table(lines: Lines) -> Table:
 
 
 def _records(lines: Lines, findings: Findings) -> Iterator[Record]:
-    samples, count = monitoring.Samples(findings), 0
+    samples, count, in_list = monitoring.Samples(findings), 0, False
     try:
         for value in json_values(lines):
             if value is NEW_LIST:
                 found: Iterable[Record] = ()
+                in_list = True
             elif name := monitoring.format_of(value):
                 findings.detected["format"], found = name, samples.of(value)
-            elif (found := _inner_records(value, is_alone=not count)) is None:  # type: ignore[assignment]
+            elif (found := _inner_records(value, is_alone=not count and not in_list)) is None:  # type: ignore[assignment]
                 count += 1
                 yield value
                 continue
@@ -104,7 +105,7 @@ def _inner_records(value: Record, is_alone: bool) -> Iterable[Record] | None:
     if len(timed) > 1 and not _has_time(value):
         raise GpusimError(f"has several lists of records ({', '.join(map('.'.join, timed))}); keep one of them")
     if len(timed) == 1:
-        return next(iter(timed.values()))
+        return (each for record in next(iter(timed.values())) for each in _by_group(record))
     arrays = {".".join(path): each for path, each in lists.items() if each and not isinstance(each[0], dict | list)}
     if times := [each for name, each in arrays.items() if time_rank(name.removesuffix("s")) is not None]:
         arrays = {name.removesuffix("s") if each is times[0] else name: each for name, each in arrays.items()}
@@ -113,12 +114,32 @@ def _inner_records(value: Record, is_alone: bool) -> Iterable[Record] | None:
         arrays = {name: each for name, each in arrays.items() if len(each) == len(times[0])}
         own = {key: each for key, each in value.items() if isinstance(each, str)}
         return (own | dict(zip(arrays, cells, strict=True)) for cells in zip(*arrays.values(), strict=True))
+    if is_alone and any(lists.values()) and not _has_time(value):
+        raise GpusimError(
+            "is JSON of a shape that is not known; make it a list of records with a time each, as with jq"
+        )
     return [] if lists and not any(lists.values()) and not _has_time(value) else None  # an empty page
+
+
+def _by_group(bucket: Any) -> Iterator[Record]:
+    """A usage API may list, in each interval, a count for each model or project."""
+    fields = bucket.items() if isinstance(bucket, dict) else ()
+    for key, groups in (
+        (key, each) for key, each in fields if isinstance(each, list) and each and isinstance(each[0], dict)
+    ):
+        if any(
+            REQUEST_WORDS & set(words(name)) and isinstance(value, int | float) for name, value in groups[0].items()
+        ):
+            yield from ({**bucket, key: None, **group} for group in groups)
+            return
+    yield bucket
 
 
 def _has_time(record: Record) -> bool:
     return any(
-        time_rank(path[-1]) is not None or (isinstance(each, str) and looks_like_date(each))
+        time_rank(path[-1]) is not None
+        or "timestamp" in path[-1].casefold()
+        or (isinstance(each, str) and looks_like_date(each))
         for path, each in _leaves(record)
         if not isinstance(each, list)
     )

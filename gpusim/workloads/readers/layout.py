@@ -77,7 +77,7 @@ def _locate(rows: list[_Line]) -> tuple[_Line | None, int]:
     """The header, if there is one, and the index of the first row of data."""
     data = [row.cells for row in rows if any(map(_is_data, row.cells))]
     if not data:
-        raise GpusimError("has no rows with a time or a number; export it again")
+        raise GpusimError("has no rows with a time or a number in a cell of its own; save it as CSV or JSON")
     pattern = Counter(tuple(map(_is_data, cells)) for cells in reversed(data)).most_common(1)[0][0]
     key = pattern.index(True)  # a column that holds data, not text
 

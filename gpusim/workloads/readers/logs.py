@@ -12,7 +12,7 @@ from gpusim.workloads.readers.names import time_rank
 from gpusim.workloads.readers.table import Table, unique_names
 
 _PATHS = (  # each also shows that the line is a request
-    r'(?:^|[^,;|\t\s] +|=)"[A-Z]{3,9} (\S+) HTTP/[\d.]+"',
+    r'(?:^|[^,;:|\t\s] +|=)"[A-Z]{3,9} (\S+) HTTP/[\d.]+"',
     r'\| +[A-Z]{3,9} +"(/[^"]*)"',  # Gin
     r"^\d{10}\.\d{3} +\d+ \S+ [A-Z_]+/\d{3} \d+ [A-Z]+ (\S+)",  # Squid
 )
@@ -31,6 +31,7 @@ _LATENCIES = {  # with the unit of each
     r'\s(?:rt|request_time)="?(\d+\.\d+)': "s",  # nginx
     r'" \d+ (\d+\.\d{3}) \[': "s",  # ingress-nginx
     r'["\d] (\d+\.\d{3})(?: [-\d.]+)*\s*$': "s",  # nginx, with $request_time at the end
+    r'" (\d{4,})\s*$': "",  # Apache's %D, whose unit is that of workload.duration_unit
     r"\s(\d[\d.m]*[µmn]?s)(?: \||\s*$)": "",  # Traefik and Gin
 }
 _PROBE = r"(?i)/(health\w*|ready\w*|live\w*|metrics|ping)/?(\?|$)"

@@ -17,7 +17,7 @@ _AT = r"( ?(date ?time|time ?stamp|time|ts|at|date))?"
 START = rf"((request|job) )?(start|started|begin){_AT}"
 END = rf"((request|job|bin|interval|window) )?(end|ended|stop|stopped|finish|finished|completed){_AT}|completion time"
 _TIMES = (  # the likeliest first
-    rf"(arrival|arrived|submit|submitted|submission|received|created|enqueued?){_AT}",
+    rf"(arrival|arrived|submit|submitted|submission|received|created|creation|enqueued?){_AT}",
     r"time ?stamp|date ?time|time|ts|t|epoch|unix ?time(stamp)?|zeit|zeitstempel",
     rf"{START}|(request|event|bin|interval|window) ?(time|timestamp|ts|at|start)",
     r"date|datum|day|hour|minute|seconds?",
@@ -34,15 +34,17 @@ REQUEST_WORDS = {"requests", "reqs", "arrivals", "jobs", "queries", "hits", "cal
 REQUEST_WORDS |= {"rps", "qps", "rpm", "tps", "reqps"}
 LOAD_WORDS = REQUEST_WORDS | {"count", "counts", "counter", "rate", "irate", "increase", "value", "load", "n"}
 TOTALS = ("total", "sum", "all")
+MULTIPLES = {"thousand": 1e3, "thousands": 1e3, "million": 1e6, "millions": 1e6}
 # By what a series measures, where that is not arrivals.
 _MEASURES = {
     "tokens": {"token", "tokens", "tok", "tpm"},
     "bytes": {"byte", "bytes", "memory", "size"},
     "a time": {"latency", "duration", "ttft", "p50", "p90", "p95", "p99"},
-    "failures": {"error", "errors", "failed", "failure", "failures", "retry", "retries", "4xx", "5xx"},
+    "failures": {"error", "errors", "failed", "failure", "failures", "retry", "retries"},
     "requests in progress": {"running", "waiting", "pending", "queued", "inflight", "concurrent", "concurrency"},
     "use of the fleet": {"cpu", "util", "utilization", "utilisation", "replicas", "nodes", "pods", "cpus", "cores"},
 }
+ONE_STATUS = "the responses of one status"
 ID_WORDS = {"id", "status", "code", "gpu", "shard", "port", "le", "quantile"}  # numbers that name a thing
 OTHER_WORDS = set.union(*_MEASURES.values(), ID_WORDS, {"gpus", "node", "core", "host", "cost", "spend"})
 
@@ -56,12 +58,12 @@ def unit_in_name(name: str) -> str | None:
     return next((UNIT_WORDS[word] for word in reversed(words(name)) if word in UNIT_WORDS), None)
 
 
-def is_named(name: str, pattern: str) -> bool:
-    """Ignoring letter case, punctuation, the objects that a field is nested in, and a unit or zone at the end."""
+def is_named(name: str, pattern: str, is_time: bool = True) -> bool:
+    """Ignoring letter case, punctuation, the objects around a nested field, and a time's unit or zone at the end."""
     for parts in (words(name), words(name.rpartition(".")[2])):
         while not re.fullmatch(pattern, " ".join(parts)):
             suffixes = (*UNIT_WORDS, "utc", "gmt", "local", "epoch", "unix", "iso", "iso8601", "raw", "in")
-            if len(parts) < 2 or parts.pop() not in suffixes:
+            if not is_time or len(parts) < 2 or parts.pop() not in suffixes:
                 break
         else:
             return True
@@ -87,4 +89,8 @@ def other_measure(name: str) -> str | None:
     parts = words(name)
     if re.search(r"(response|service|processing) time|seconds( total)?$", " ".join(parts)) and "per" not in parts:
         return "a time"
+    if re.search(r"\b[2-5]xx\b|httpcode", " ".join(parts)):
+        return ONE_STATUS
+    if re.search(r"per (instance|target|pod|replica)", " ".join(parts)):
+        return "a mean over replicas"
     return next((measure for measure, marks in _MEASURES.items() if marks & set(parts)), None)

@@ -1,6 +1,7 @@
 """Columns as plain arrays. Each chunk's text becomes numbers as it is read, so memory follows the rows used."""
 
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
 import numpy as np
@@ -10,6 +11,7 @@ from gpusim.errors import GpusimError
 from gpusim.workloads.readers.findings import ROW, Findings
 from gpusim.workloads.readers.table import Table
 
+TIME, LABEL = "__time", "__label"  # the keys of each row's time, and of the code of its series
 MAX_CELLS = 300_000_000  # rows times the columns that are used
 
 
@@ -84,12 +86,20 @@ def require_room(rows: int, columns: int) -> None:
 
 def load(table: Table, parsers: Mapping[str, Parser], findings: Findings) -> Rows:
     numbers, count = Buffer(np.uint32), 0
-    for chunk in table.chunks(list(dict.fromkeys(name for each in parsers.values() for name in each.names))):
-        require_room(count := count + len(chunk), len(parsers))
-        if len(chunk):
-            numbers.add(chunk[ROW])
-            for parser in parsers.values():
-                parser.add(chunk)
+
+    def parse(chunk: pl.DataFrame) -> None:
+        numbers.add(chunk[ROW])
+        for parser in parsers.values():
+            parser.add(chunk)
+
+    # One chunk is parsed while the next is read.
+    with ThreadPoolExecutor(1) as worker:
+        parsed = worker.submit(lambda: None)
+        for chunk in table.chunks(list(dict.fromkeys(name for each in parsers.values() for name in each.names))):
+            require_room(count := count + len(chunk), len(parsers))
+            parsed.result()
+            parsed = worker.submit(parse, chunk) if len(chunk) else parsed
+        parsed.result()
     findings.rows_read += count
     if not count:
         raise GpusimError("has no rows to use; export it again")

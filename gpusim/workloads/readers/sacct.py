@@ -14,7 +14,7 @@ from gpusim.workloads.readers.table import Table, column
 
 _GPU_FIELDS = ("alloctres", "allocgres", "reqtres", "reqgres")
 _RUN_FIELDS = ("cluster", "jobid", "jobidraw", "submit", "start")  # together they name one run of a job
-_FIELDS = (*_RUN_FIELDS, *_GPU_FIELDS, "eligible", "end", "elapsed", "elapsedraw", "state")
+_FIELDS = (*_RUN_FIELDS, *_GPU_FIELDS, "eligible", "end", "elapsed", "elapsedraw", "state", "jobname")
 _NO_TIME = "(?i)^(unknown|none)$"
 
 
@@ -22,10 +22,14 @@ def are_sacct_fields(names: list[str]) -> bool:
     plain = set(map(_plain, names))
     has_own_field = bool({"submit", "eligible", "elapsed", "elapsedraw", "alloctres"} & plain)
     has_own_names = "JobID" in names and bool({"Start", "State", "JobName"} & set(names))
-    return bool({"jobid", "jobidraw"} & plain) and (has_own_field or has_own_names)
+    has_id = bool({"jobid", "jobidraw"} & plain)
+    return (has_id and (has_own_field or has_own_names)) or {"alloctres", "submit"} <= plain
 
 
 def is_sacct(table: Table) -> bool:
+    texts = [cells for cells in table.sample if cells.dtype == pl.String]
+    if not table.has_header and any(cells.str.contains("gres/gpu", literal=True).any() for cells in texts):
+        raise GpusimError("is from sacct, and has no header to name its fields; export it without --noheader")
     return are_sacct_fields(table.names)
 
 
@@ -33,6 +37,8 @@ def jobs_table(table: Table, settings: WorkloadSettings, findings: Findings) -> 
     """With sacct's own fields, those that overrides name, and `gpus`."""
     findings.detected["format"] = "sacct"
     names = {_plain(name): name for name in table.names if _plain(name) in _FIELDS}
+    if {"jobid", "jobidraw"} & set(names):
+        names.pop("jobname", None)  # which shows steps only where there is no id
     fields = {key: column(name).cast(pl.String) for key, name in names.items()}
     time = next((names[key] for key in ("eligible", "submit", "start") if key in names), None)
     if settings.time_column is None and not {"eligible", "submit"} & set(names):
@@ -45,7 +51,7 @@ def jobs_table(table: Table, settings: WorkloadSettings, findings: Findings) -> 
 
     overrides = [(role, getattr(settings, f"{role}_column")) for role in ("time", "end", *SIZES)]
     wanted = [table.named(given, role) for role, given in overrides if given not in (None, "gpus")]
-    wanted += [name for name in table.names if is_named(name, SIZES["gpus"])]
+    wanted += [name for name in table.names if is_named(name, SIZES["gpus"], is_time=False)]
     chunks, jobs = [], 0
     for chunk in table.chunks(list(dict.fromkeys([*names.values(), *wanted]))):
         chunks.append(_jobs_that_ran(chunk, fields, findings))
@@ -53,7 +59,11 @@ def jobs_table(table: Table, settings: WorkloadSettings, findings: Findings) -> 
     if not jobs:
         why = "".join(f" ({each.named_rows}: {each.reason})" for each in findings.dropped.values())
         raise GpusimError(f"has no job that ran{why}; check sacct's --starttime and --format")
-    frame = _without_repeats(pl.concat(chunks), fields, findings)
+    frame = pl.concat(chunks)
+    if {"jobid", "jobidraw"} & set(fields):
+        frame = _without_repeats(frame, fields, findings)
+    else:
+        findings.warn("there is no JobID, so the steps that srun starts count as jobs; add it, or use sacct -X")
     findings.joins.clear()  # the ids have shown which rows repeat
 
     if "end" in fields:
@@ -90,15 +100,18 @@ def json_jobs(document: dict[str, Any]) -> Iterator[dict[str, Any]] | None:
 
 def _jobs_that_ran(chunk: pl.DataFrame, fields: dict[str, pl.Expr], findings: Findings) -> pl.DataFrame:
     job_id = fields.get("jobid", fields.get("jobidraw"))
-    assert job_id is not None
-    chunk = findings.skip(chunk, job_id.str.contains(r"^[\d_+]+[.,]\w"), "it is a step of a job", warn=False)
+    is_step = (
+        fields.get("jobname", pl.lit("")).is_in(["batch", "extern"])
+        if job_id is None
+        else job_id.str.contains(r"^[\d_+]+[.,]\w")
+    )
+    chunk = findings.skip(chunk, is_step, "it is a step of a job", warn=False)
     signs = {"start": _NO_TIME, "state": "(?i)^pending", "elapsed": "^[0:]+$", "elapsedraw": "^0+$"}
     never_ran = [fields[key].str.contains(sign) for key, sign in signs.items() if key in fields]
     chunk = findings.skip(chunk, pl.any_horizontal(never_ran or [pl.lit(False)]), "the job never ran")
     # Without -P, sacct cuts a cell that is too wide, and ends it in a plus.
-    for key in ("eligible", "submit", "elapsed", *_GPU_FIELDS):
-        is_cut = fields[key].str.contains(r"\+$") if key in fields else pl.lit(False)
-        if len(cut := chunk.filter(is_cut & ~fields.get(key, job_id).str.contains(r"gpu=\d+,"))):
+    for cells in (fields[key] for key in ("eligible", "submit", "elapsed", *_GPU_FIELDS) if key in fields):
+        if len(cut := chunk.filter(cells.str.ends_with("+"), ~cells.str.contains(r"gpu=\d+,"))):
             raise GpusimError(f"row {cut[ROW][0]} has a cell that sacct cut short; export it again with sacct -P")
     return chunk
 

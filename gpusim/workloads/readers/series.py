@@ -7,9 +7,10 @@ from gpusim.errors import GpusimError, as_argument
 from gpusim.settings.workload import WorkloadSettings
 from gpusim.workloads.readers.findings import Findings
 from gpusim.workloads.readers.monitoring import PROMETHEUS_LIKE
-from gpusim.workloads.readers.names import TOTALS, names_requests, other_measure, words
+from gpusim.workloads.readers.names import ONE_STATUS, TOTALS, names_requests, other_measure, words
 
 _METRIC_LABELS = ("metric", "metric_name", "__name__", "measure", "measurement", "_field")
+_TABLE_LABELS = ("type", "kind", "query", "name", "stat")  # which in Prometheus are labels like any other
 
 
 def choose_series(found: dict[str, str], settings: WorkloadSettings, findings: Findings) -> dict[str, str | None]:
@@ -29,7 +30,9 @@ def choose_series(found: dict[str, str], settings: WorkloadSettings, findings: F
             findings.warn(f"{_listed([_metric(title) or title for title in titles])} left out: {reason}")
 
     others = {title: what for title in kept if (what := _other_measure(title, found[title], is_prometheus))}
-    if len(others) == len(kept):
+    if len(others) == len(kept) and set(others.values()) == {ONE_STATUS} and "2xx" in str(kept).casefold():
+        others = {}  # the statuses add up to the requests
+    elif len(others) == len(kept):
         _require_users_word(others, settings, findings)
     elif is_prometheus or any(
         names_requests(_metric(title), or_nothing=False) for title in kept if title not in others
@@ -96,7 +99,8 @@ def _labels(title: str) -> dict[str, str]:
 
 def _metric(title: str) -> str:
     """The name of what a series measures, with none of its other labels."""
-    named = [value for key, value in _labels(title).items() if key.casefold() in _METRIC_LABELS]
+    keys = _METRIC_LABELS if title.endswith('"}') else (*_METRIC_LABELS, *_TABLE_LABELS)
+    named = [value for key, value in _labels(title).items() if key.casefold() in keys]
     return named[0] if named else re.split(r"\{|[^\s={]+=", title)[0].strip()
 
 

@@ -18,6 +18,8 @@ def time_columns(table: Table, settings: WorkloadSettings) -> tuple[str, str | N
     """-> the column of times; and that of the time of day, where the first holds only dates."""
 
     def is_time_of_day(name: str, before: str | None) -> bool:
+        if is_named(name, "hour|hr|hour of day", is_time=False) and _mostly_matches(table.sample[name], r"^[0-2]?\d$"):
+            return any(map(holds_dates, table.sample))
         if not _mostly_matches(table.sample[name], _TIME_OF_DAY):
             return False
         follows_a_date = before is not None and holds_dates(table.sample[before])

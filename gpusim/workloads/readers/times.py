@@ -13,10 +13,9 @@ from gpusim.workloads.readers.findings import ROW, Findings
 from gpusim.workloads.readers.joins import drop_overlaps
 from gpusim.workloads.readers.names import SECONDS, unit_in_name
 from gpusim.workloads.readers.numbers import Durations, Numbers, is_duration, is_numeric
-from gpusim.workloads.readers.rows import Rows
+from gpusim.workloads.readers.rows import LABEL, TIME, Rows
 from gpusim.workloads.readers.table import CHUNK_ROWS, Table
 
-TIME, LABEL = "__time", "__label"
 EPOCH_RANGE = (9.4e8, 2.5e9)  # Unix seconds from 2000 to 2049
 DAY_S = 86_400
 
@@ -110,11 +109,11 @@ class Times:
         date, *clock = (chunk[name] for name in self.names)
         if date.dtype.is_nested():
             raise GpusimError(f"'{self.name}' holds lists, and not times; set workload.time_column")
-        return date.cast(pl.String) + " " + clock[0].cast(pl.String) if clock else date
+        return date.cast(pl.String) + " " + clock[0].cast(pl.String).str.replace(r"^(\d+)$", "$1:00") if clock else date
 
 
 class Lengths:
-    """A parser of the seconds from one column of times to another."""
+    """A parser of the seconds from one column of times to another. Where only the start is missing, minus infinity."""
 
     def __init__(self, table: Table, start: str, end: str, settings: WorkloadSettings) -> None:
         self.names, self._ends = [start, end], [Times(table, name, settings) for name in (start, end)]
@@ -127,6 +126,7 @@ class Lengths:
         first, last = self._ends
         start, end = (each.in_utc(each.finish(), None) for each in self._ends)
         end *= last.unit_s / first.unit_s
+        start[np.isnan(start)] = np.inf
         end -= start
         end *= first.unit_s
         return end.round(6, out=end)
