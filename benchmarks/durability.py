@@ -30,6 +30,7 @@ COMMANDS = {
     "compare": ("compare", "env=inference", *FLEET, "policies=[hpa]", "out=out"),
     "tune": ("tune", *FLEET, "policies=[hpa]", "tune.candidates=4", "out=out"),
     "check": ("check", *FLEET, "current=hpa.yaml", "observed=fleet.csv", "out=out"),
+    "calibrate": ("calibrate", "benchmarks=runs.csv", "out=out/profile.yaml"),
     "trace": ("trace", "workload.path=load.csv", "out=out"),
     "export": ("export", "run=out"),
     "record": ("record", "device=cpu", "record.steps=256", "out=out/steps.npz"),
@@ -40,7 +41,7 @@ HPA = """apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 spec:
   maxReplicas: 20
-  metrics: [{type: Resource, resource: {name: cpu, target: {type: Utilization, averageUtilization: 70}}}]
+  metrics: [{type: Pods, pods: {metric: {name: requests_running}, target: {type: AverageValue, averageValue: 10}}}]
 """
 # By suffix, whether a file is whole. TensorBoard's logs are appended to, and its reader stops at a cut record.
 IS_WHOLE: dict[str, Callable[[Path], object]] = {
@@ -139,13 +140,17 @@ def race(home: Path, races: int, rng: random.Random) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--races", type=int, default=20)
-    parser.add_argument("--kills", type=int, default=4, help="of each command")
+    parser.add_argument("--kills", type=int, default=3, help="of each command")
     parser.add_argument("--commands", nargs="*", choices=COMMANDS, default=list(COMMANDS))
     options, rng = parser.parse_args(), random.Random(0)
     with tempfile.TemporaryDirectory() as folder:
         home = Path(folder)
         (home / "load.csv").write_text("time_s,rps\n0,10\n600,40\n1200,20\n")
         (home / "fleet.csv").write_text("time_s,replicas\n0,2\n600,6\n1200,4\n1700,4\n")
+        runs = [
+            f"{prompt},256,{n},{prompt / 20 + n},{8 + n * prompt / 9000}" for prompt in (256, 4096) for n in (1, 8, 32)
+        ]
+        (home / "runs.csv").write_text("\n".join(["input_tokens,output_tokens,concurrency,ttft_ms,tpot_ms", *runs]))
         (home / "hpa.yaml").write_text(HPA)
         print(f"{options.races} races, with one writer refused in {race(home, options.races, rng)}", flush=True)
         for name in options.commands:

@@ -22,6 +22,10 @@ COMMANDS = {
         "Hold the simulation against a real fleet's history, and fit its settings.",
         "workload.path=load.csv current=hpa.yaml observed=fleet.csv",
     ),
+    "calibrate": (
+        "Fit an LLM serving profile to benchmarks of one replica.",
+        "'benchmarks=sweeps/*.json' out=profile.yaml",
+    ),
     "aggregate": ("Sum up a sweep's runs over their seeds.", "runs=runs/sweep"),
     "trace": ("Print what is read from a traffic file, as JSON.", "workload.path=load.csv"),
     "export": ("Write a run's policy as one ONNX file.", "run=runs/a"),

@@ -64,6 +64,12 @@ def check(settings: RunSettings) -> None:
     print(f"Report: {Path(result.folder or '', 'report.html')}", result, sep="\n")  # the keys for tune come last
 
 
+def calibrate(settings: RunSettings) -> None:
+    from gpusim.experiments.calibrate import calibrate
+
+    print(*calibrate(settings), sep="\n")
+
+
 def aggregate(settings: RunSettings) -> None:
     if settings.runs is None:
         raise GpusimError("there is nothing to aggregate; add runs=FOLDER, the out= of a sweep")

@@ -9,6 +9,7 @@ from plotly.offline import get_plotlyjs
 
 from gpusim import __version__
 from gpusim.report import charts
+from gpusim.report.calibration import fit_chart
 from gpusim.report.check import courses_chart
 from gpusim.report.seeds import CAPTION, seed_charts, seed_rows
 from gpusim.report.table import caption, table_rows
@@ -56,6 +57,13 @@ def check_page(
 def aggregate_page(results: dict[str, Any]) -> str:
     rows, figures = seed_rows(results), seed_charts(results)
     return _render("aggregate.html", rows=rows, caption=CAPTION, figures=figures, warnings=results["warnings"])
+
+
+def calibration_page(
+    verdict: list[str], profile: str, held_out: dict[str, tuple[np.ndarray, np.ndarray]], warnings: list[str]
+) -> str:
+    figures = {name: fit_chart(name, *points) for name, points in held_out.items() if len(points[0])}
+    return _render("calibration.html", verdict=verdict, profile=profile, figures=figures, warnings=warnings)
 
 
 def load_page(description: dict[str, Any], bins: Bins) -> str:

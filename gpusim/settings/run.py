@@ -11,6 +11,8 @@ from gpusim.settings.fields import Count, NonNegative, Plugin, Positive, Whole, 
 from gpusim.settings.rules import Rules, Signal
 from gpusim.settings.workload import WorkloadSettings
 
+Limit = Annotated[int, Field(ge=1, le=2**31)]
+
 
 @settings
 class TrainSettings:
@@ -61,6 +63,16 @@ class RecordSettings:
 
 
 @settings
+class CalibrateSettings:
+    """The engine's limits. Unset, they come from the files; or else the cache is fitted, and the others assumed."""
+
+    max_num_seqs: Limit | None = None
+    max_num_batched_tokens: Limit | None = None
+    kv_cache_tokens: Limit | None = None
+    gpus_per_replica: Limit | None = None
+
+
+@settings
 class RunSettings:
     seed: Whole = 0
     device: str = "auto"
@@ -74,6 +86,7 @@ class RunSettings:
     plugins: dict[str, Plugin] = field(default_factory=dict)  # the user's own policies, by name
     current: str | None = None  # the YAML of the autoscaler that runs today
     observed: str | None = None  # the real fleet's history, for `check`
+    benchmarks: str | None = None  # the files that `calibrate` fits
     current_signal: Signal | tuple[Signal, ...] | None = None  # what its metrics measure
 
     env: EnvSettings = field(default_factory=EnvSettings)
@@ -86,6 +99,7 @@ class RunSettings:
     rules: Rules = field(default_factory=Rules)
     tune: TuneSettings = field(default_factory=TuneSettings)
     record: RecordSettings = field(default_factory=RecordSettings)
+    calibrate: CalibrateSettings = field(default_factory=CalibrateSettings)
 
     @property
     def eval_seed(self) -> int:

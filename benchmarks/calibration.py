@@ -1,0 +1,115 @@
+"""The error of `gpusim calibrate` on public measurements. With --write, it also refits the shipped profiles."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from gpusim.calibration.fit import Points, fit_profile
+from gpusim.calibration.reading import read_benchmarks
+from gpusim.calibration.steady import columns_of, predict
+from gpusim.errors import GpusimError
+from gpusim.experiments.calibrate import describe, fit_measurements
+from gpusim.settings.profile import SHIPPED, profile_yaml
+
+FITTED_SHAPES = ((256, 256), (1024, 1024), (4096, 256))
+SERVER = ("model_path", "system", "precision", "tp_size", "pp_size", "backend_version")
+INFERNO = "llm-inferno/model-trainer 047f0ae, Apache-2.0; Llama-3.1-8B on vLLM, GPU not stated"
+AICONFIGURATOR = "ai-dynamo/aiconfigurator 095f58a, Apache-2.0; Llama-3.1-70B in FP8 on vLLM, on two H100"
+RTX_4090 = "casys-kaist/LLMServingSim 5daddb2, MIT; vLLM 0.19 on one RTX 4090"
+SHIPPED_SERVER = ("meta-llama/Llama-3.1-70B", "h100_sxm", "fp8", 2)
+
+
+def on_other_shapes(folder: Path) -> dict[str, np.ndarray]:
+    """Fitted on three shapes: the errors on the nine others with up to 1,024 output tokens.
+
+    A sweep's rates are eighths of its measured saturation, so all but its last and its flood are up to 7/8.
+    """
+    sweeps = {
+        (prompt, output): folder / "inferno-llama-8b" / f"sweep-i{prompt}-o{output}.json.gz"
+        for prompt in (64, 256, 1024, 4096)
+        for output in (64, 256, 1024)
+    }
+    runs = {shape: read_benchmarks(str(path)).runs for shape, path in sweeps.items()}
+    profile, burst = fit_profile(columns_of([run for shape in FITTED_SHAPES for run in runs.pop(shape)]), {})
+    points = pl.read_csv(folder / "inferno-llama-8b" / "points.csv")
+    last_rate = {(i, o): rate for i, o, rate in points.filter(k=9).select("i", "o", "offered").iter_rows()}
+    scored = columns_of(
+        [
+            run
+            for shape, own in runs.items()
+            for run in own
+            if run.concurrency == 1 or run.request_rate < 0.97 * last_rate[shape]
+        ]
+    )
+    predicted = predict(profile, scored, burst)
+    constant = np.median(scored["tpot_s"])  # the best case for a model with fixed slots
+    errors = {name: Points(scored[name], getattr(predicted, name)).errors for name in ("tpot_s", "ttft_s")}
+    return errors | {"constant tpot_s": np.abs(constant / scored["tpot_s"] - 1)}
+
+
+def servers(folder: Path) -> dict[tuple[object, ...], pl.DataFrame]:
+    """aiconfigurator's vLLM points with no data parallelism, as a plain table for each server."""
+    points = pl.read_csv(folder / "aiconfigurator-silicon" / "silicon_sample.csv.gz", infer_schema_length=None)
+    points = points.filter(backend="vllm", mode="agg", attention_dp_size=1).with_columns(
+        input_tokens="isl",
+        output_tokens="osl",
+        concurrency="batch_size",
+        ttft_ms="silicon_ttft_ms",
+        tpot_ms="silicon_tpot_ms",
+    )
+    return dict(points.partition_by(SERVER, as_dict=True))
+
+
+def calibrated(benchmarks: Path | pl.DataFrame, **limits: int) -> tuple[str, dict[str, dict[str, float]]]:
+    """-> the profile's file, and its held-out errors."""
+    with tempfile.TemporaryDirectory() as folder:
+        if isinstance(benchmarks, pl.DataFrame):
+            table = benchmarks.select("input_tokens", "output_tokens", "concurrency", "ttft_ms", "tpot_ms")
+            table.write_csv(benchmarks := Path(folder, "runs.csv"))
+        found = read_benchmarks(str(benchmarks))
+    fit, _ = fit_measurements(found, found.limits | limits)
+    about = describe(fit, found)
+    return profile_yaml(fit.profile, {key: each for key, each in about.items() if each is not None}), about[
+        "held_out_error"
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "folder", type=Path, help="with inferno-llama-8b, aiconfigurator-silicon and llmservingsim-rtx4090"
+    )
+    parser.add_argument("--write", action="store_true")
+    options = parser.parse_args()
+    for name, errors in on_other_shapes(options.folder).items():
+        print(
+            f"inferno, {len(errors)} runs of other shapes, {name}: {np.median(errors):.1%}, at worst {errors.max():.0%}"
+        )
+
+    profiles = {
+        "llama-8b": (INFERNO, *calibrated(options.folder / "inferno-llama-8b" / "*.json.gz")),
+        "llama-8b-rtx4090": (RTX_4090, *calibrated(options.folder / "llmservingsim-rtx4090")),
+    }
+    medians, tables = [], servers(options.folder)
+    for server, table in tables.items():
+        try:
+            text, error = calibrated(table, gpus_per_replica=table["tp_size"][0])
+        except GpusimError:  # too few shapes or loads
+            continue
+        medians.append([error[name]["median"] for name in ("tpot_s", "ttft_s")])
+        if server[:4] == SHIPPED_SERVER:
+            profiles["llama-70b-fp8-2xh100"] = (AICONFIGURATOR, text, error)
+    print(f"aiconfigurator: {len(medians)} of {len(tables)} servers have enough runs")
+    for name, own in zip(("TPOT", "TTFT"), np.array(medians).T, strict=True):
+        print(f"  their median {name} errors: median {np.median(own):.1%}, 90th percentile {np.quantile(own, 0.9):.1%}")
+    for name, (source, text, error) in profiles.items():
+        print(name, error)
+        if options.write:
+            (SHIPPED / f"{name}.yaml").write_text(f"{text}measurements: {source}\n")
+
+
+if __name__ == "__main__":
+    main()

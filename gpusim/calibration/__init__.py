@@ -1,0 +1,1 @@
+"""From benchmarks of an LLM engine to a serving profile."""

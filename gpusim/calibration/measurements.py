@@ -1,0 +1,71 @@
+"""What benchmarks measured on one replica, whichever tool made them. Times are in seconds."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Run(NamedTuple):
+    """Means over one benchmark run, at a request rate or at a number of clients. NaN stands for unknown."""
+
+    input_tokens: float
+    output_tokens: float
+    ttft_s: float
+    tpot_s: float
+    request_rate: float = math.nan
+    concurrency: float = math.nan
+    completed_per_s: float = math.nan
+    duration_s: float = math.nan
+    input_spread: float = 0.0  # the standard deviation of the tokens
+    output_spread: float = 0.0
+    is_poisson: bool = True  # or else evenly spaced
+    is_cut_off: bool = False  # it ended at a time limit, and so left requests unfinished
+    failed_share: float = 0.0
+
+    @property
+    def running(self) -> float:
+        """The mean number of requests that were decoding, by Little's law."""
+        rate = self.request_rate if math.isnan(self.completed_per_s) else self.completed_per_s
+        return self.concurrency if math.isnan(rate) else rate * self.output_tokens * self.tpot_s
+
+    def fault(self) -> str | None:
+        """Why it cannot be used."""
+        for name, value in (("prompt length", self.input_tokens), ("TTFT", self.ttft_s), ("TPOT", self.tpot_s)):
+            if not 0 < value < 1e8:
+                return f"its {name} is missing, or not a positive number of a possible size"
+        if not 2 <= self.output_tokens < 1e8:
+            return "it has under two output tokens, and so no TPOT"
+        if not (0 < self.request_rate < 1e8 or 1 <= self.concurrency < 1e8):
+            return "it has neither a positive request rate nor a concurrency"
+        if self.completed_per_s <= 0 or self.duration_s <= 0 or self.ttft_s > self.duration_s:
+            return "its throughput or its duration is impossible"
+        if self.failed_share > 0.05:
+            return "over 5% of its requests failed"
+        if self.is_cut_off and self.concurrency != 1 and self.output_tokens * self.tpot_s > self.duration_s / 4:
+            return "a request lasts over a quarter of the run, so it never settled"
+        return None
+
+
+class Request(NamedTuple):
+    """One request of a run in which each was timed."""
+
+    arrival_s: float
+    input_tokens: float
+    output_tokens: float
+    ttft_s: float
+    tpot_s: float
+
+    def fault(self) -> str | None:
+        is_possible = 1 <= self.input_tokens < 1e8 and 1 <= self.output_tokens < 1e6 and math.isfinite(self.arrival_s)
+        is_timed = 0 < self.ttft_s < 1e8 and 0 <= self.tpot_s < 1e8
+        return None if is_possible and is_timed else "a count or a time is missing or impossible"
+
+
+@dataclass
+class Measurements:
+    runs: list[Run] = field(default_factory=list)
+    requests: list[Request] = field(default_factory=list)
+    limits: dict[str, int] = field(default_factory=dict)  # those of the profile that the files state
+    models: set[str] = field(default_factory=set)
+    dropped: dict[str, list[str]] = field(default_factory=dict)  # by reason: where each stands
+    notes: list[str] = field(default_factory=list)

@@ -1,0 +1,60 @@
+"""A serving profile: how long one iteration of an LLM engine takes on one replica, and the engine's limits."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import pydantic
+import yaml
+
+from gpusim.errors import GpusimError
+from gpusim.files import check_version
+from gpusim.settings.fields import Count, NonNegative, Positive, settings
+
+VERSION = 1
+SHIPPED = Path(__file__).with_name("profiles")
+MAX_BYTES = 2**20
+
+
+@settings
+class Profile:
+    iteration_s: Positive  # whatever the batch holds: mostly reading the weights
+    prompt_token_s: Positive
+    decode_request_s: NonNegative
+    context_token_s: NonNegative  # for each cached token of a decoding request
+    prompt_quadratic_s: NonNegative = 0.0  # times the growth of the square of a prompt's position
+    ttft_overhead_s: NonNegative = 0.0  # outside the engine, such as tokenising
+    kv_cache_tokens: Count
+    max_num_seqs: Count = 1024
+    max_num_batched_tokens: Count = 8192
+    gpus_per_replica: Count = 1
+
+
+def shipped_profiles() -> list[str]:
+    return sorted(path.stem for path in SHIPPED.glob("*.yaml"))
+
+
+def read_profile(name: str) -> Profile:
+    """A file, or the name of a shipped profile. Keys that are not the profile's own describe it, and are left out."""
+    path = SHIPPED / f"{name}.yaml" if name in shipped_profiles() else Path(name).expanduser()
+    if not path.is_file() or path.stat().st_size > MAX_BYTES:
+        raise GpusimError(
+            f"{name} is no profile; give a file from `gpusim calibrate`, or {', '.join(shipped_profiles())}"
+        )
+    try:
+        stored = yaml.safe_load(path.read_bytes())
+    except (yaml.YAMLError, ValueError, RecursionError):
+        stored = None
+    if not isinstance(stored, dict) or "version" not in stored:
+        raise GpusimError(f"{path} is not YAML with a version; write it with `gpusim calibrate`")
+    check_version(path, stored["version"], VERSION)
+    known = {field.name for field in dataclasses.fields(Profile)}
+    try:
+        return pydantic.TypeAdapter(Profile).validate_python({key: stored[key] for key in known & set(stored)})
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        raise GpusimError(f"{path}: {problem['loc'][0]} is not valid ({problem['msg'].lower()}); correct it") from None
+
+
+def profile_yaml(profile: Profile, about: dict[str, Any]) -> str:
+    return yaml.safe_dump({"version": VERSION, **dataclasses.asdict(profile), **about}, sort_keys=False, width=116)
