@@ -14,9 +14,9 @@ NEARLY_ALWAYS = 0.95
 def caveats(rule: RuleSettings, params: Params) -> list[str]:
     name, notes, slots = name_of(rule), [], params.service.slots
     least, most = params.supply.min_gpus, params.supply.max_gpus
-    held = f"but env.min_gpus and env.max_gpus hold it to {least} to {most}"
+    held = f"but env.min_gpus and env.max_gpus hold it to {least} to {most}{' replicas' * (params.replica_gpus > 1)}"
     if isinstance(rule, rules.StaticSettings) and not least <= (rule.gpus or least) <= most:
-        notes.append(f"static asks for {rule.gpus} GPUs, {held}")
+        notes.append(f"static asks for {rule.gpus} {'GPUs' if params.replica_gpus == 1 else 'replicas'}, {held}")
     if (limit := slot_limit(rule)) is not None and limit < slots:
         key = "containerConcurrency" if name == "kpa" else "max_ongoing_requests"
         effect = (

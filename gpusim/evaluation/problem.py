@@ -186,8 +186,8 @@ class SpanProblem(Problem):
         work, most = self.scored.offered_work[self.scored.warm_up :], params.supply.max_gpus
         if (over := float((work > most * params.service.slots).double().mean())) > 0.05:
             notes.append(
-                f"the load needs more than env.max_gpus={most} for {over:.0%} of the scored span; "
-                "raise it unless that limit is real"
+                f"the load needs more than env.max_gpus={self.settings.env.gpu_limit} for {over:.0%} of the scored "
+                "span; raise it unless that limit is real"
             )
         if self.settings.split == "test":
             change = line.profile[line.fit_steps :].mean() / line.profile[: line.fit_steps].mean() - 1

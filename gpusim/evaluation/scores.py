@@ -16,7 +16,6 @@ from gpusim.evaluation.scenario import Scenario
 from gpusim.policy import Policy
 from gpusim.policy.rule import as_rule, stack
 from gpusim.progress import Advance, ignore, part_of
-from gpusim.sim.params import HOUR_S
 
 STACKED_CLUSTERS = 1024  # up to here an eager step's cost is nearly all overhead, which policies can share
 
@@ -73,7 +72,7 @@ def figures_of(scenario: Scenario, result: Rollout) -> dict[str, np.ndarray | No
     mean = {name: torch.atleast_2d(total).mean(1) * windows for name, total in result.totals.items()}
     figures: dict[str, Tensor | None] = {
         "return_mean": mean["return"],
-        "gpu_hours": mean["billed_gpus"] * (params.step_s / HOUR_S),
+        "gpu_hours": mean["billed_gpus"] * params.gpu_hours,
         "cost": mean["cost"],
         "cost_per_30_days": scenario.per_30_days(mean["cost"]),
         "unserved_cost": mean.get("unserved_cost"),

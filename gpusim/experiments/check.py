@@ -12,7 +12,7 @@ from gpusim.checking.simulation import Fleets, Simulation
 from gpusim.errors import GpusimError
 from gpusim.evaluation.problem import Problem, SpanProblem
 from gpusim.experiments.claim import Claim
-from gpusim.experiments.lineup import Lineup
+from gpusim.experiments.lineup import Lineup, with_current_replicas
 from gpusim.experiments.result import Result, write_result
 from gpusim.experiments.scoring import score_lineup
 from gpusim.policy.rule import as_rule
@@ -32,7 +32,7 @@ WIDEST_RATIO, WIDEST_STEPS = 1.5, 8  # a plausible range that is wider does not 
 
 def check(settings: RunSettings, workload: OwnWorkload = None, always_save: bool = False) -> Result:
     with Claim(settings, "check", always_save) as claim:
-        result = _check(settings, workload, claim)
+        result = _check(with_current_replicas(settings), workload, claim)
         if claim.folder is not None:
             write_result(result, claim.folder)
     return result
@@ -73,7 +73,7 @@ def _check(settings: RunSettings, workload: OwnWorkload, claim: Claim) -> Result
         "span_s": len(observed.steps) * settings.env.step_s,
         "series": list(history.series),
         "replicas_are": "ready" if found.counts_ready else "requested",
-        "observed_gpu_hours": float(real["replicas"].sum()) * settings.env.step_s / HOUR_S,
+        "observed_gpu_hours": float(real["replicas"].sum()) * problem.spec.params.gpu_hours,
         **_errors(given, real),
         "fitted": fitted,
         "ranges": ranges,

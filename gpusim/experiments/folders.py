@@ -15,7 +15,16 @@ from gpusim.settings.run import RunSettings
 CONFIG = "config.yaml"
 CONFIG_VERSION = 1
 FLEET_KEYS = {
-    "env": ("step_s", "cold_start_s", "metric_delay_s", "slots_per_gpu", "min_gpus", "max_gpus", "gpu_hour_price"),
+    "env": (
+        "step_s",
+        "cold_start_s",
+        "metric_delay_s",
+        "slots_per_gpu",
+        "min_gpus",
+        "max_gpus",
+        "gpu_hour_price",
+        "gpus_per_replica",
+    ),
     "workload": ("duration_s", "duration_scale", "durations"),
 }
 
@@ -107,7 +116,11 @@ def changed_fleet_keys(folder: Path, settings: RunSettings) -> list[str]:
     except GpusimError:
         return []
     then = {(group, key): stored[group].get(key, now[group][key]) for group, keys in FLEET_KEYS.items() for key in keys}
-    return [f"{group}.{key}={value}" for (group, key), value in then.items() if value != now[group][key]]
+    return [
+        f"{group}.{key}={value}"
+        for (group, key), value in then.items()
+        if value != now[group][key] and (key, value) != ("gpus_per_replica", None)
+    ]
 
 
 def share_trained(run: str | Path, progress: dict[str, Any]) -> float:

@@ -28,7 +28,8 @@ from gpusim.progress import Advance, ignore
 from gpusim.report.curve import Curve
 from gpusim.report.wording import duration
 from gpusim.runtime import derive_seed
-from gpusim.settings.rules import HpaSettings, QueueSettings, RuleSettings, StaticSettings
+from gpusim.settings.rules import HpaSettings, QueueSettings, RuleSettings, Signal, StaticSettings
+from gpusim.settings.run import RunSettings
 from gpusim.training.learners import own_network
 from gpusim.tuning.choice import Tuned
 from gpusim.tuning.search import best_constant, best_number, tune
@@ -37,6 +38,25 @@ RULES = tuple(catalogue.NAMES.values())
 TUNED = "_tuned"
 TRIVIAL = ("random", "constant")
 Entry = RuleSettings | Policy
+
+
+def with_current_replicas(settings: RunSettings) -> RunSettings:
+    """With the GPUs of a replica as the user's manifest states them, unless the settings do."""
+    if settings.current is None or settings.env.gpus_per_replica is not None or settings.env.kind != "inference":
+        return settings
+    if (gpus := read_manifest(settings.current, _signals(settings)).found.replica_gpus or 1) == 1:
+        return settings
+    if settings.env.gpu_limit // gpus * gpus < max(settings.env.min_gpus, 1):
+        raise GpusimError(f"{settings.current} has {gpus} GPUs a replica, which do not fit; raise env.max_gpus")
+    log.warning(
+        f"{settings.current} has {gpus} GPUs a replica, and each is billed; env.gpus_per_replica overrides that"
+    )
+    return dataclasses.replace(settings, env=dataclasses.replace(settings.env, gpus_per_replica=gpus))
+
+
+def _signals(settings: RunSettings) -> Sequence[Signal]:
+    signals = settings.current_signal
+    return [signals] if isinstance(signals, str) else signals or ()
 
 
 class Lineup:
@@ -172,14 +192,16 @@ class Lineup:
         return RandomPolicy(codec, derive_seed(self.settings.eval_seed, "random"), problem.runtime.device)
 
     def _manifest(self, path: str) -> Manifest:
-        signals, current = self.settings.current_signal, self.settings.current
         # A tuned copy of the current file has the same metrics, and stands beside its diff.
-        is_own = path == current or Path(path).with_suffix(".diff").is_file()
-        manifest = read_manifest(path, ([signals] if isinstance(signals, str) else signals or ()) if is_own else ())
+        is_own = path == self.settings.current or Path(path).with_suffix(".diff").is_file()
+        manifest = read_manifest(path, _signals(self.settings) if is_own else ())
         self.note([f"{path}: {note}" for note in manifest.notes])
         if self.settings.run is None and (changed := changed_fleet_keys(folder := Path(path).parent, self.settings)):
             fix = f"to keep that fleet, add {as_argument('run', folder)}"
             self.note([f"{path} was tuned with {', '.join(changed)}, unlike now; {fix}"])
+        if (gpus := manifest.found.replica_gpus) not in (None, self.params.replica_gpus):
+            billed = self.params.replica_gpus
+            self.note([f"{path} has {gpus} GPUs a replica, and is billed for {billed}; set env.gpus_per_replica"])
         cold_start_s, deadline_s = self.settings.env.longest_cold_start_s, manifest.found.start_deadline_s
         if deadline_s is not None and cold_start_s > deadline_s:
             self.note(

@@ -34,7 +34,7 @@ def assumptions(problem: Problem) -> dict[str, str]:
         "Model": problem.spec.scoring.description,
         "Load": source + (f", scaled {workload.scale:g}x" if workload.scale != 1 else ""),
         "Durations": (f"a mean of {problem.spec.params.service.job_work * env.step_s:,.3g} slot-seconds"),
-        "Fleet": f"{sizes} GPUs, {env.slots_per_gpu} slot(s) each, one GPU a replica",
+        "Fleet": f"{sizes} GPUs, in replicas of {env.replica_gpus} GPU(s) and {env.slots_per_gpu} slot(s)",
         "Time": f"{env.step_s:g} s a step; {_shown(env.cold_start_s)} s cold start, "
         "rounded up to whole steps and billed",
         "Prices": f"{price}; {penalty}; {_shown(env.job_revenue)} revenue a job",

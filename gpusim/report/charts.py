@@ -120,11 +120,11 @@ def timeline(lines: dict[str, np.ndarray], step_s: float, policies: int) -> Figu
     unit, unit_s = time_unit(len(lines["load"]) * step_s)
     styles: dict[str, tuple[str, dict[str, Any]]] = {
         "load": (
-            "load (GPUs)",
+            "load",
             {"line": {"color": "#94a3b8", "width": 1}, "fill": "tozeroy", "fillcolor": "rgba(148,163,184,.25)"},
         ),
-        "requested": ("requested GPUs", {"line": {"color": COLOURS[1], "width": 1, "shape": "hv"}}),
-        "ready": ("ready GPUs", {"line": {"color": COLOURS[0], "width": 1.5, "shape": "hv"}}),
+        "requested": ("requested", {"line": {"color": COLOURS[1], "width": 1, "shape": "hv"}}),
+        "ready": ("ready", {"line": {"color": COLOURS[0], "width": 1.5, "shape": "hv"}}),
         "queue": ("queue", {"line": {"color": COLOURS[7], "width": 1}, "yaxis": "y2"}),
     }
     traces = [
@@ -139,7 +139,7 @@ def timeline(lines: dict[str, np.ndarray], step_s: float, policies: int) -> Figu
         for key, (name, style) in styles.items()
     ]
     pooled = f"; each point is the peak of {stride * step_s:g} s" if stride > 1 else ""
-    layout = new_layout(f"{unit} into the scored span{pooled}", "GPUs")
+    layout = new_layout(f"{unit} into the scored span{pooled}", "replicas")
     layout["hovermode"] = "x unified"
     layout["xaxis"]["anchor"] = "y2"
     layout["yaxis2"] = layout["yaxis"] | {"title": {"text": "waiting"}, "domain": [0, 0.24], "rangemode": "nonnegative"}

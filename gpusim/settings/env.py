@@ -35,7 +35,8 @@ class EnvSettings:
 
     cold_start_s: PerCluster = 0.0
     metric_delay_s: NonNegative = 0.0  # the age of the measurements that a policy sees
-    slots_per_gpu: Count = 1
+    slots_per_gpu: Count = 1  # of a whole replica, where that has several GPUs
+    gpus_per_replica: Count | None = None  # unset: as the manifest in `current` says, or 1
     min_gpus: Whole = 0
     max_gpus: Count | None = None
     initial_gpus: Whole | None = None  # unset: enough for the opening load
@@ -51,6 +52,8 @@ class EnvSettings:
     def __post_init__(self) -> None:
         if self.min_gpus > self.gpu_limit or self.gpu_limit > MAX_GPUS:
             raise ValueError(f"keep env.min_gpus <= env.max_gpus <= {MAX_GPUS}")
+        if self.replica_limits[0] > self.replica_limits[1] or not self.replica_limits[1]:
+            raise ValueError(f"no whole number of replicas of {self.replica_gpus} GPUs fits; raise env.max_gpus")
         if self.max_steps is not None:
             shortest, longest = extremes(self.max_steps)
             if not 1 <= shortest <= longest < 2**31 or shortest % 1 or longest % 1:
@@ -94,6 +97,17 @@ class EnvSettings:
     @property
     def episode_steps(self) -> PerCluster:
         return self.max_steps or float(max(1, round(self.window_s / self.step_s)))
+
+    @property
+    def replica_gpus(self) -> int:
+        return self.gpus_per_replica or 1
+
+    @property
+    def replica_limits(self) -> tuple[int, int]:
+        return self.replicas_for(self.min_gpus), self.gpu_limit // self.replica_gpus
+
+    def replicas_for(self, gpus: int) -> int:
+        return -(-gpus // self.replica_gpus)
 
     @property
     def gpu_limit(self) -> int:

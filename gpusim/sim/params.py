@@ -29,7 +29,7 @@ class Params(NamedTuple):
     initial_budget: Value  # infinite where there is none
     arrival_rate: Value  # mean jobs a step
     job_revenue: Value  # a job served
-    gpu_price: Value  # a GPU-step
+    gpu_price: Value  # a replica-step
     wait_penalty: Value  # a waiting job-step
     cold_start: Value  # steps, to be rounded up. `supply.cold_start` is the longest
 
@@ -39,6 +39,7 @@ class Params(NamedTuple):
     view: "AgentView"
 
     calendar: Calendar = Calendar()
+    replica_gpus: int = 1  # The dynamics count replicas, and call them GPUs. This only multiplies the bill
     metric_delay: int = 0  # steps: the age of the measurements that a policy sees
     # How the fleet departs from its settings, unknown to any policy. Margins and `check` vary these.
     capacity: Value = 1.0  # the share of a GPU's slots that serve
@@ -47,6 +48,11 @@ class Params(NamedTuple):
     @property
     def has_budget(self) -> bool:
         return isinstance(self.initial_budget, Tensor) or self.initial_budget != math.inf
+
+    @property
+    def gpu_hours(self) -> float:
+        """Of one replica in one step."""
+        return self.replica_gpus * self.step_s / HOUR_S
 
     @property
     def working_bytes(self) -> int:

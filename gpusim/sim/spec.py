@@ -65,6 +65,7 @@ class EnvSpec:
             "wait_penalty": env.wait_step_penalty,
             "cold_start": scaled(env.cold_start_s, (1 - 1e-12) / env.step_s),  # so that 0.3 / 0.1 rounds up to 3
         }
+        values["gpu_price"] = scaled(values["gpu_price"], env.replica_gpus)
         if env.wait_hour_penalty is not None:
             values["wait_penalty"] = scaled(env.wait_hour_penalty, hours)
         if extremes(values["arrival_rate"])[1] * parts.backlog_steps > 2**30:
@@ -82,6 +83,7 @@ class EnvSpec:
             calendar=Calendar(
                 workload.trace.start_s if workload.trace else None, len(line.profile) if line else longest
             ),
+            replica_gpus=env.replica_gpus,
             metric_delay=env.metric_delay_steps,
         )
         ranges = {name: span for name, span in values.items() if isinstance(span, Range)}

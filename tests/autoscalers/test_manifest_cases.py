@@ -58,7 +58,36 @@ def test_knative_settings_in_other_objects(name, expected):
 def test_ray_configs_in_other_objects():
     rule = rule_of("ray_configmap")
     assert (rule.target_ongoing_requests, rule.min_replicas, rule.max_replicas) == (12, 1, 8)
-    assert "a replica has 4 GPUs" in read_manifest(CASES / "ray_llm.yaml").notes[0]
+
+
+def test_a_replica_is_billed_for_all_of_its_gpus(cli):
+    load = (
+        "compare",
+        "env=inference",
+        "workload=poisson",
+        "workload.days=0.25",
+        "workload.test_days=0.125",
+        "eval.draws=1",
+        "device=cpu",
+    )
+    current = (*load, f"current={CASES / 'ray_llm.yaml'}", "policies=[current]", "eval.replay=true")
+    four, one = (
+        cli.summary(*current, *keys, out=f"{len(keys)}")["policies"]["current"]
+        for keys in ([], ["env.gpus_per_replica=1"])
+    )
+    for figures in (four, four["replay"]):  # 15 replicas for 3 hours
+        assert (figures["gpu_hours"], figures["cost"]) == pytest.approx((180, 180 * 2.5))
+    assert (one["gpu_hours"], one["wait_p99_s"]) == pytest.approx((45, four["wait_p99_s"]))
+
+    # The limits count GPUs, and a rule counts replicas.
+    for limits, wanted, replicas in ((["env.max_gpus=59"], 99, 14), (["env.min_gpus=61"], 1, 16)):
+        fixed = (*load, "env.gpus_per_replica=4", *limits, f"rules.static.gpus={wanted}", "policies=[static]")
+        summary = cli.summary(*fixed, out=f"fixed{wanted}")
+        assert summary["policies"]["static"]["gpu_hours"] == pytest.approx(replicas * 4 * 3)
+        assert summary["policies"]["static"]["return_mean"] <= summary["bound"]
+    assert "raise env.max_gpus" in cli.error(*current, "env.max_gpus=3")
+    assert "raise env.max_gpus" in cli.error(*load, "env.max_gpus=3", "env.gpus_per_replica=4")
+    assert "inference only" in cli.error("compare", "env=batch", "env.gpus_per_replica=4")
 
 
 def test_what_each_trigger_measures():

@@ -1,6 +1,7 @@
 """Ray Serve's `autoscaling_config`, both ways."""
 
 import dataclasses
+import math
 from typing import Any
 
 from gpusim.autoscalers.manifests.fields import Fields, present
@@ -36,10 +37,10 @@ def read_ray_serve(deployment: Fields, around: Fields | None) -> Found:
     notes = []
     if config[OLD_TARGET].take() is not None and not config["target_ongoing_requests"]:
         notes.append(f"Ray 2.61 ignores {OLD_TARGET} and uses 2, and so does gpusim; rename it target_ongoing_requests")
-    if around is not None and (gpus := around["engine_kwargs"]["tensor_parallel_size"].take()) not in (None, 1):
-        notes.append(
-            f"a replica has {gpus} GPUs, and gpusim counts it as one; give a replica's price as env.gpu_hour_price"
-        )
+    splits = [around["engine_kwargs"][f"{kind}_parallel_size"] for kind in ("tensor", "pipeline")] if around else []
+    sizes = [each.take(int) for each in splits if each]
+    if min(sizes, default=1) < 1:
+        raise GpusimError("a parallel size in engine_kwargs is below 1; correct it")
 
     def edits(tuned: RayServeSettings) -> Edits:
         found = changed(
@@ -49,7 +50,7 @@ def read_ray_serve(deployment: Fields, around: Fields | None) -> Found:
             found[initial.path] = tuned.min_replicas  # Ray refuses fewer
         return found
 
-    return Found(rule, edits, notes=notes)
+    return Found(rule, edits, notes=notes, replica_gpus=math.prod(sizes) if sizes else None)
 
 
 def write_ray_serve(settings: RayServeSettings, target: Target, slots: int) -> dict[str, Any]:

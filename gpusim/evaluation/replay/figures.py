@@ -42,7 +42,7 @@ def score_of(span: Span, plan: Plan, stretches: list[Stretch], scan: Score | Non
     hourly, figures = waits.by_hour(), dict[str, Any]()
     figures |= {
         "return_mean": float(revenue - cost - unserved_cost - waits.total * params.wait_penalty),
-        "gpu_hours": billed * params.step_s / HOUR_S,
+        "gpu_hours": billed * params.gpu_hours,
         "cost": cost,
         "cost_per_30_days": cost * MONTH_S / (span.steps * params.step_s),
         "unserved_cost": float(unserved_cost),

@@ -34,6 +34,8 @@ SCORING = Scoring(
 
 
 def check(env: EnvSettings) -> None:
+    if env.replica_gpus != 1:
+        raise GpusimError("env.gpus_per_replica applies to env=inference only; remove it")
     if env.queue_limit is not None:
         raise GpusimError("env.queue_limit applies to env=inference only; remove it")
     if env.metric_delay_s:

@@ -39,9 +39,10 @@ def fleet_parts(
     env: EnvSettings, view: "FleetView", scoring: SpanScoring, demand: Demand, timeline: Timeline, notes: list[str]
 ) -> Parts:
     has_budget, fits = env.initial_budget is not None, extremes(env.episode_steps)[1] <= timeline.fit_steps
+    initial = None if env.initial_gpus is None else env.replicas_for(env.initial_gpus)
     return Parts(
         service=view.service,
-        supply=OnDemand(env.cold_start_steps, env.min_gpus, env.gpu_limit, env.initial_gpus, has_budget),
+        supply=OnDemand(env.cold_start_steps, *env.replica_limits, initial, has_budget),
         view=view,
         scoring=scoring,
         demand=demand,

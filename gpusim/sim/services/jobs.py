@@ -30,6 +30,8 @@ MAX_UNITS = 200_000_000  # GPUs, summed over a trace's jobs
 
 def check(env: EnvSettings) -> None:
     check_fleet(env)
+    if env.replica_gpus != 1:
+        raise GpusimError("env.gpus_per_replica applies to env=inference only; remove it")
     if env.queue_limit is not None:
         raise GpusimError("env.queue_limit applies to env=inference only; remove it")
     if env.slots_per_gpu != 1 or env.max_gpus is None:
