@@ -10,13 +10,13 @@ from typing import IO, Any
 from gpusim.errors import GpusimError
 
 CHECKPOINT = "checkpoint.pt"
-PARTIAL = ".partial"  # the suffix of a file that is still being written
+PARTIAL = ".*.partial"  # the names of files that are still being written
 
 
 @contextmanager
 def atomic_write(path: Path, is_new: bool = False) -> Iterator[IO[bytes]]:
     """At every moment `path` holds either the whole old file or the whole new one. A new file replaces nothing."""
-    partial = path.with_name(f".{secrets.token_hex(8)}{PARTIAL}")
+    partial = path.with_name(PARTIAL.replace("*", secrets.token_hex(8)))
     try:
         with partial.open("xb") as file:
             yield file

@@ -215,3 +215,10 @@ def test_the_suggested_command_works_when_pasted(cli, monkeypatch):
     words = shlex.split(said.partition("Continue with:")[2])
     assert cli(*words[words.index("train") :]).code == 0
     assert Path("Zoë's run (1)/summary.json").is_file()
+
+
+def test_a_partial_file_of_the_user_is_not_taken_for_ours(cli):
+    Path("mine").mkdir()
+    Path("mine/download.partial").write_text("half")
+    assert "already exists" in cli.error(*TUNE, "out=mine")
+    assert contents("mine") == {"download.partial": b"half"}

@@ -67,7 +67,7 @@ class Claim(ExitStack):
         self.folder.mkdir(parents=True, exist_ok=True)
         self._hold(self.folder)
         self._check_is_free()  # another command may have come and gone since this one entered
-        for abandoned in self.folder.glob(f"*{PARTIAL}"):
+        for abandoned in self.folder.glob(PARTIAL):
             abandoned.unlink()
         folders.write_config(self.folder, self.settings, self.command, python_workload)
         return self.folder
@@ -103,7 +103,7 @@ class Claim(ExitStack):
 
     def _loses_nothing(self, folder: Path) -> bool:
         """It is empty, or holds an unfinished run: one with no result yet, or the same run as this."""
-        names = {path.name for path in folder.iterdir() if path.name != LOCK and not path.name.endswith(PARTIAL)}
+        names = {path.name for path in folder.iterdir() if path.name != LOCK and not path.match(PARTIAL)}
         if not names:
             return True
         if folders.is_finished(folder) or CHECKPOINT in names or not folders.is_run(folder):
