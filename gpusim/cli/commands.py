@@ -22,26 +22,26 @@ if TYPE_CHECKING:
     from gpusim.experiments.result import Result
 
 
-def run(command: str, settings: RunSettings, naming_code: Sequence[str] = ()) -> int:
-    """Returns the exit status. `naming_code`: the arguments that a resume must repeat, since no run stores them."""
+def run(command: str, settings: RunSettings, plugin_arguments: Sequence[str] = ()) -> int:
+    """Returns the exit status. A resume must repeat `plugin_arguments`, since no run folder names code to run."""
     if settings.device == "meta":
         raise GpusimError("device=meta holds no values, and serves tests only; use device=auto, cpu or cuda")
     if command in ("train", "compare", "tune", "check"):
         with Claim(continued(settings) if command == "train" else settings, command):
             pass  # a folder that is taken is refused before torch is imported
     if command == "train":
-        train(settings, naming_code)
+        train(settings, plugin_arguments)
         return 0
     return globals()[command](settings) or 0
 
 
-def train(settings: RunSettings, naming_code: Sequence[str]) -> None:
+def train(settings: RunSettings, plugin_arguments: Sequence[str]) -> None:
     from gpusim.experiments.train import Stopped, train
 
     try:
         _show(train(settings, always_save=True))
     except Stopped as stopped:
-        again = [_program(), "train", as_argument("resume", stopped.folder), *map(shlex.quote, naming_code)]
+        again = [_program(), "train", as_argument("resume", stopped.folder), *map(shlex.quote, plugin_arguments)]
         print("Stopped and saved. Continue with:", *again, file=sys.stderr)
 
 

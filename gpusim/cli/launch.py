@@ -42,10 +42,10 @@ def launch(command: str, arguments: list[str]) -> int:
     if options.cfg:
         print(settings_yaml(settings), end="")
         return 0
-    return commands.run(command, settings, _naming_code(options.overrides, options.config_dir, settings))
+    return commands.run(command, settings, _plugin_arguments(options.overrides, options.config_dir, settings))
 
 
-def _naming_code(overrides: list[str], config_dir: str | None, settings: RunSettings) -> list[str]:
+def _plugin_arguments(overrides: list[str], config_dir: str | None, settings: RunSettings) -> list[str]:
     """The arguments that bring in the user's own classes and functions."""
     groups = ("plugins", "agent._target_", "buffer._target_", *(["workload"] if settings.workload.plugin else []))
     named = [each for each in overrides if each.lstrip("+").startswith(groups)]

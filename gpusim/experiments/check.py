@@ -13,7 +13,7 @@ from gpusim.errors import GpusimError
 from gpusim.evaluation.problem import Problem, SpanProblem
 from gpusim.experiments.claim import Claim
 from gpusim.experiments.lineup import Lineup, with_current_replicas
-from gpusim.experiments.result import Result, write_result
+from gpusim.experiments.result import Result, in_run_folder
 from gpusim.experiments.scoring import score_lineup
 from gpusim.policy.rule import as_rule
 from gpusim.progress import progress
@@ -31,11 +31,9 @@ WIDEST_RATIO, WIDEST_STEPS = 1.5, 8  # a plausible range that is wider does not 
 
 
 def check(settings: RunSettings, workload: OwnWorkload = None, always_save: bool = False) -> Result:
-    with Claim(settings, "check", always_save) as claim:
-        result = _check(with_current_replicas(settings), workload, claim)
-        if claim.folder is not None:
-            write_result(result, claim.folder)
-    return result
+    return in_run_folder(
+        settings, "check", always_save, lambda claim: _check(with_current_replicas(settings), workload, claim)
+    )
 
 
 def _check(settings: RunSettings, workload: OwnWorkload, claim: Claim) -> Result:

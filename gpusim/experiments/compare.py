@@ -4,7 +4,7 @@ from gpusim.errors import GpusimError
 from gpusim.evaluation.problem import Problem
 from gpusim.experiments.claim import Claim
 from gpusim.experiments.lineup import Lineup, with_current_replicas
-from gpusim.experiments.result import Result, write_result
+from gpusim.experiments.result import Result, in_run_folder
 from gpusim.experiments.scoring import score_lineup
 from gpusim.report.verdict import with_verdict
 from gpusim.settings.run import RunSettings
@@ -12,11 +12,9 @@ from gpusim.workloads.workload import OwnWorkload
 
 
 def compare(settings: RunSettings, workload: OwnWorkload = None, always_save: bool = False) -> Result:
-    with Claim(settings, "compare", always_save) as claim:
-        result = _compare(with_current_replicas(settings), workload, claim)
-        if claim.folder is not None:
-            write_result(result, claim.folder)
-    return result
+    return in_run_folder(
+        settings, "compare", always_save, lambda claim: _compare(with_current_replicas(settings), workload, claim)
+    )
 
 
 def _compare(settings: RunSettings, workload: OwnWorkload, claim: Claim) -> Result:

@@ -3,8 +3,9 @@
 import dataclasses
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -20,6 +21,8 @@ from gpusim.settings.run import RunSettings
 
 if TYPE_CHECKING:
     import polars
+
+R = TypeVar("R", bound="Result | None")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -81,6 +84,15 @@ class TrainResult(Result):
     def __init__(self, summary: dict[str, Any], contents: Contents, policy: LearnedPolicy, curve: Curve) -> None:
         super().__init__(summary, contents)
         self.policy, self.curve = policy, curve
+
+
+def in_run_folder(settings: RunSettings, command: str, always_save: bool, work: Callable[[Claim], R]) -> R:
+    """Hold the run's folder during `work`, which opens it once its input is checked. Then write the result there."""
+    with Claim(settings, command, always_save) as claim:
+        result = work(claim)
+        if result is not None and claim.folder is not None:
+            write_result(result, claim.folder)
+    return result
 
 
 def write_result(result: Result, folder: Path) -> None:

@@ -9,7 +9,7 @@ from gpusim.errors import GpusimError
 from gpusim.evaluation.problem import Problem
 from gpusim.experiments.claim import Claim, continued
 from gpusim.experiments.lineup import TRIVIAL, Lineup
-from gpusim.experiments.result import TrainResult, write_result
+from gpusim.experiments.result import TrainResult, in_run_folder
 from gpusim.experiments.scoring import score_lineup
 from gpusim.policy.learned import policy_from_saved
 from gpusim.ranks import joined
@@ -32,11 +32,7 @@ class Stopped(KeyboardInterrupt):
 def train(settings: RunSettings, workload: OwnWorkload = None, always_save: bool = False) -> TrainResult | None:
     """Under `torchrun`, only rank 0 scores and gets a result."""
     settings = settings if callable(workload) else continued(settings)
-    with Claim(settings, "train", always_save) as claim:
-        result = _train(settings, workload, claim)
-        if result is not None and claim.folder is not None:
-            write_result(result, claim.folder)
-    return result
+    return in_run_folder(settings, "train", always_save, lambda claim: _train(settings, workload, claim))
 
 
 def _train(settings: RunSettings, workload: OwnWorkload, claim: Claim) -> TrainResult | None:

@@ -11,7 +11,7 @@ from gpusim.errors import GpusimError
 from gpusim.evaluation.problem import Problem, problem_of
 from gpusim.experiments.claim import Claim
 from gpusim.experiments.lineup import RULES, TUNED, Lineup, with_current_replicas
-from gpusim.experiments.result import Result, write_result
+from gpusim.experiments.result import Result, in_run_folder
 from gpusim.experiments.scoring import score_lineup
 from gpusim.progress import Advance, part_of, progress
 from gpusim.report.verdict import with_verdict
@@ -25,11 +25,9 @@ DEPLOYABLE = ("hpa", "keda", "kpa", "ray_serve", "static")
 
 
 def tune(settings: RunSettings, workload: OwnWorkload = None, always_save: bool = False) -> Result:
-    with Claim(settings, "tune", always_save) as claim:
-        result = _tune(with_current_replicas(settings), workload, claim)
-        if claim.folder is not None:
-            write_result(result, claim.folder)
-    return result
+    return in_run_folder(
+        settings, "tune", always_save, lambda claim: _tune(with_current_replicas(settings), workload, claim)
+    )
 
 
 def _tune(settings: RunSettings, workload: OwnWorkload, claim: Claim) -> Result:

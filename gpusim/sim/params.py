@@ -39,7 +39,7 @@ class Params(NamedTuple):
     view: "AgentView"
 
     calendar: Calendar = Calendar()
-    replica_gpus: int = 1  # The dynamics count replicas, and call them GPUs. This only multiplies the bill
+    replica_gpus: int = 1  # multiplies the bill only: each "GPU" of the state is one replica
     metric_delay: int = 0  # steps: the age of the measurements that a policy sees
     # How the fleet departs from its settings, unknown to any policy. Margins and `check` vary these.
     capacity: Value = 1.0  # the share of a GPU's slots that serve

@@ -9,10 +9,9 @@ from gpusim.errors import GpusimError
 from gpusim.workloads.readers.findings import ROW, Findings
 from gpusim.workloads.readers.layout import Layout, layout_of
 from gpusim.workloads.readers.lines import Block, Lines
-from gpusim.workloads.readers.table import Table, column, unique_names
+from gpusim.workloads.readers.table import PADDING, Table, column, unique_names
 
 _SURPLUS = "__surplus"
-_PADDING = ' \t"\u00a0'
 
 
 def delimited_table(lines: Lines, findings: Findings) -> Table:
@@ -71,7 +70,7 @@ def _any_rows(block: Block, layout: Layout, names: list[str], wanted: list[str])
         for cells in reader:
             if first < len(lines) < reader.line_num:
                 unfinished = block.starting_at(block.row + first)
-            elif "".join(cells).strip(_PADDING):
+            elif "".join(cells).strip(PADDING):
                 if reader.line_num > first + 1:  # two stray quotes would also make one row of many lines
                     own = lines[first : reader.line_num]
                     next(csv.reader(own, delimiter=layout.separator, skipinitialspace=True, strict=True))
@@ -91,7 +90,7 @@ def _frame(rows: list[list[str]], names: list[str], wanted: list[str]) -> pl.Dat
 
 
 def _cleaned(names: list[str]) -> list[pl.Expr]:
-    return [column(name).str.strip_chars(_PADDING).replace("", None) for name in names]
+    return [column(name).str.strip_chars(PADDING).replace("", None) for name in names]
 
 
 def _without_headers(chunk: pl.DataFrame, layout: Layout, names: list[str], findings: Findings) -> pl.DataFrame:

@@ -6,18 +6,19 @@ import numpy as np
 import polars as pl
 
 from gpusim.workloads.readers.findings import ROW, Findings
-from gpusim.workloads.readers.rows import LABEL, Rows
+from gpusim.workloads.readers.rows import LABEL, TIME, Rows
 
 MAX_JOINS = 1000  # with more, each export is a page of one result
 
 
-def drop_overlaps(rows: Rows, times: np.ndarray, findings: Findings) -> None:
+def drop_overlaps(rows: Rows, findings: Findings) -> None:
     """An export that has the same rows as earlier ones, for all the time that they share, repeats them.
 
     One with other rows in that time is of another server or series, so all of its rows count.
     """
     if not 0 < len(findings.joins) <= MAX_JOINS:
         return
+    times = rows[TIME]
     starts = np.unique([0, *np.searchsorted(rows[ROW], findings.joins), len(times)])
     is_repeat = np.zeros(len(times), bool)
     for start, stop in itertools.pairwise(starts[1:]):

@@ -35,13 +35,14 @@ def json_table(lines: Lines, findings: Findings) -> Table:
     paths = _paths(head)
 
     def chunks(names: list[str]) -> Iterator[pl.DataFrame]:
-        cells = (_cells(record, [paths[name] for name in names]) for record in itertools.chain(head, records))
+        wanted = [paths[name] for name in names]
+        cells = (_cells(record, wanted) for record in itertools.chain(head, records))
         for start in itertools.count(1, BATCH):
             if not (batch := list(itertools.islice(cells, BATCH))):
                 return
             yield _frame(batch, names).with_row_index(ROW, start)
 
-    return Table(_frame([_cells(record, paths.values()) for record in head], list(paths)), chunks)
+    return Table(_sample(head, paths), chunks)
 
 
 def _lines_table(lines: Lines) -> Table:
@@ -62,7 +63,7 @@ def _lines_table(lines: Lines) -> Table:
                 rows = [_cells(_record_on(Block(*line)), wanted.values()) for line in numbered.iter_rows()]
                 yield _frame(rows, names).insert_column(0, numbered[ROW])
 
-    return Table(_frame([_cells(record, paths.values()) for record in head], list(paths)), chunks)
+    return Table(_sample(head, paths), chunks)
 
 
 def _records(lines: Lines, findings: Findings) -> Iterator[Record]:
@@ -123,13 +124,9 @@ def _inner_records(value: Record, is_alone: bool) -> Iterable[Record] | None:
 
 def _by_group(bucket: Any) -> Iterator[Record]:
     """A usage API may list, in each interval, a count for each model or project."""
-    fields = bucket.items() if isinstance(bucket, dict) else ()
-    for key, groups in (
-        (key, each) for key, each in fields if isinstance(each, list) and each and isinstance(each[0], dict)
-    ):
-        if any(
-            REQUEST_WORDS & set(words(name)) and isinstance(value, int | float) for name, value in groups[0].items()
-        ):
+    for key, groups in bucket.items() if isinstance(bucket, dict) else ():
+        first = groups[0] if isinstance(groups, list) and groups and isinstance(groups[0], dict) else {}
+        if any(REQUEST_WORDS & set(words(name)) and isinstance(value, int | float) for name, value in first.items()):
             yield from ({**bucket, key: None, **group} for group in groups)
             return
     yield bucket
@@ -159,6 +156,10 @@ def _paths(records: list[Record]) -> dict[str, tuple[str, ...]]:
     if not paths.keys() - {ROW}:
         raise GpusimError("has records with no fields; export it again")
     return {name: path for name, path in itertools.islice(paths.items(), MAX_FIELDS) if name != ROW}
+
+
+def _sample(records: list[Record], paths: dict[str, tuple[str, ...]]) -> pl.DataFrame:
+    return _frame([_cells(record, paths.values()) for record in records], list(paths))
 
 
 def _cells(record: Any, paths: Iterable[tuple[str, ...]]) -> list[str | None]:

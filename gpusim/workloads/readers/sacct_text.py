@@ -9,7 +9,7 @@ from gpusim.errors import GpusimError
 from gpusim.workloads.readers.findings import ROW, Findings
 from gpusim.workloads.readers.lines import Lines
 from gpusim.workloads.readers.sacct import are_sacct_fields
-from gpusim.workloads.readers.table import Table, unique_names
+from gpusim.workloads.readers.table import PADDING, Table, unique_names
 
 # A job's name or folder may hold the delimiter, or a line end. What the other fields look like shows where each is.
 _SHAPES = {
@@ -22,7 +22,6 @@ _PLAIN = (
     r"state|user|uid|gid|group|account|cluster|partition|qos|exitcode|n(cpus|nodes|tasks)|alloc(cpus|nodes)|timelimit"
 )
 _FREE = "(?s:.*?)"
-_PADDING = ' \t"\u00a0'
 Split = Callable[[pl.DataFrame, list[str]], pl.DataFrame]  # from records to ROW, `is_whole` and the named fields
 
 
@@ -38,14 +37,14 @@ def sacct_table(lines: Lines, findings: Findings) -> Table | None:
 def _table(lines: Lines, at: int, names: list[str], findings: Findings) -> Table | None:
     header, below = lines.head[at], lines.head[at + 1 :]
     gaps = set(re.split(r"[A-Za-z]\w*", header.text.replace('"', ""))[1:-1])
-    delimiter, names = min(gaps).strip(_PADDING), unique_names(names)
+    delimiter, names = min(gaps).strip(PADDING), unique_names(names)
     if (
         below
         and re.fullmatch(r"[- ]+", below[0].text)
         and len(dashes := list(re.finditer("-+", below[0].text))) == len(names)
     ):
         split, starts = _by_width(dict(zip(names, dashes, strict=True))), ""
-    elif len({gap.strip(_PADDING) for gap in gaps}) > 1 or not delimiter or re.search(r"\d", delimiter):
+    elif len({gap.strip(PADDING) for gap in gaps}) > 1 or not delimiter or re.search(r"\d", delimiter):
         return None
     elif delimiter in (",", ";") and any('"' in line.text for line in lines.head):
         return None  # a spreadsheet has saved it as CSV
@@ -101,7 +100,7 @@ def _by_shape(names: list[str], delimiter: str) -> tuple[Split, str]:
 
     def pattern(count: int, wanted: list[str]) -> str:
         groups = (f"({cell})" if name in wanted else cell for name, cell in zip(names, cells[:count], strict=False))
-        return "^" + between.join(f"[{_PADDING}]*{group}[{_PADDING}]*" for group in groups)
+        return "^" + between.join(f"[{PADDING}]*{group}[{PADDING}]*" for group in groups)
 
     def split(records: pl.DataFrame, wanted: list[str]) -> pl.DataFrame:
         whole, line = rf"{pattern(len(names), wanted)}(?:{between})?\s*$", pl.col("line")

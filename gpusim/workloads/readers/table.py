@@ -11,6 +11,7 @@ from gpusim.workloads.readers.names import words
 
 SAMPLE_ROWS = 2000
 CHUNK_ROWS = 2**17
+PADDING = ' \t"\u00a0'  # around a cell
 
 
 @dataclass(frozen=True)

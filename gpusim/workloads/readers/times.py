@@ -150,7 +150,7 @@ def settle_times(rows: Rows, parser: Times, findings: Findings) -> None:
     rows.drop(np.isnan(parser.in_utc(rows[TIME], rows.get(LABEL))), findings, "the time is missing or cannot be read")
     if not len(rows[TIME]):
         raise GpusimError("no time exists in that zone; check workload.time_zone")
-    drop_overlaps(rows, rows[TIME], findings)
+    drop_overlaps(rows, findings)
 
     times, first = rows[TIME], float(rows[TIME].min())
     times -= first
