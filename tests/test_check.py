@@ -37,6 +37,17 @@ def test_hidden_settings_are_recovered_from_a_replayed_history(cli):
     assert "simulated, fitted" in Path("checked/report.html").read_text()
 
 
+def test_an_engine_that_is_slower_than_its_profile_is_found_out(cli):
+    rates = np.random.default_rng(0).choice([15, 25, 60], 12)
+    Path("load.csv").write_text("time_s,rps\n" + "".join(f"{600 * row},{rate}\n" for row, rate in enumerate(rates)))
+    Path("hpa.yaml").write_text(HPA)
+    common = ("workload.path=load.csv", "current=hpa.yaml", "env.step_s=30", "env.cold_start_s=60")
+    history = replayed_history("fleet.csv", [*common, "env=llm", "workload.duration_scale=1.3"], every=2)
+    check = cli.summary("check", "env=llm", *common, history)["check"]
+    assert check["fitted"]["workload.duration_scale"] == pytest.approx(1.3, rel=0.07)
+    assert "env.slots_per_gpu" not in check["ranges"]
+
+
 def test_a_fixed_fleet_with_no_queue_identifies_nothing(cli):
     Path("load.csv").write_text("time_s,rps\n0,10\n600,20\n")
     Path("fixed.yaml").write_text("kind: Deployment\nspec: {replicas: 6}")

@@ -118,6 +118,18 @@ def test_the_walk_through_ends_in_a_cheaper_manifest(cli):
     assert after["cost"] < before["cost"] and after["replay"]["meets_objective"]
 
 
+def test_the_llm_walk_through_ends_in_a_diff_that_holds_in_every_hour(cli):
+    page = Path("short.md")
+    page.write_text((ROOT / "docs/llm-walkthrough.md").read_text().replace("2 * 86_400", "3 * 3600"))
+    follow(page)
+    calibrate, tune, _ = commands(page)
+    assert cli(*calibrate).code == 0
+    summary = cli.summary(*tune[:-1], "tune.candidates=32", "eval.warm_up_s=900")
+    tuned, current = (summary["policies"][name]["replay"] for name in ("keda_tuned", "current"))
+    assert tuned["hours_missed"] == 0 and tuned["worst_hour_ttft_s"] < 2 and tuned["cost"] < current["cost"]
+    assert "-  minReplicaCount: 8" in summary["recommended"]["diff"]
+
+
 def test_every_setting_is_documented():
     quoted = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", "".join(page.read_text() for page in PAGES)))))
     assert [key for key in all_keys() if not key.startswith("rules.") and key.split(".")[-1] not in quoted] == []

@@ -50,6 +50,7 @@ def exported(cli, env, agent, *overrides):
         ("inference", "td3", *FLEET, "env.initial_budget=9"),
         ("batch", "sac", *FLEET),
         ("inference", "bptt", *FLEET),
+        ("llm", "bptt", *FLEET, "env.job_arrival_rate=2000"),
         ("easy", "mbmpo", "agent.repeats=1", "agent.outer_steps=1", "agent.model_hidden=[]"),
         ("inference", "dqn", *FLEET, "agent.encoder=cnn"),
         ("hard", "td3", "agent.encoder=cnn"),

@@ -47,6 +47,7 @@ CASES = [
     ["agent=dqn", "env.job_arrival_rate={low:1,high:9}", "env.max_steps={low:2,high:5}"],
     ["agent=dqn", "env=inference", "workload.durations=lognormal", "env.queue_limit=50", "env.initial_budget=10"],
     ["agent=dqn", "env=batch"],
+    ["agent=dqn", "env=llm", "env.metric_delay_s=15"],
     ["agent=sac", "agent.encoder=cnn"],
     ["agent=dqn", "buffer=prioritized", "env=surge", "env.cold_start_s={low:1,high:3}"],
     ["agent=td3", "buffer=prioritized", "env=tide", "env.sampler=table", "agent.anchor=false"],
@@ -64,8 +65,9 @@ def test_step_add_sample_and_update_stay_on_the_device(overrides):
     assert learner.agent.updates > 0
 
 
-def test_back_propagation_through_the_fluid_stays_on_the_device():
-    built = problem("env=inference", "device=meta", "env.num_envs=8", "env.cold_start_s=15", "agent.window=1")
+@pytest.mark.parametrize("env", ["inference", "llm"])
+def test_back_propagation_through_the_fluid_stays_on_the_device(env):
+    built = problem(f"env={env}", "device=meta", "env.num_envs=8", "env.cold_start_s=15", "agent.window=1")
     learner = build_learner(AgentEnv.of(built.make_env(), built.settings.agent), built.settings)
     with NoTensorsFromTheHost(), OnlyOnDevice():
         assert learner.advance(0.5) == 8 * 16
@@ -92,13 +94,15 @@ def scan_piece(device, system, *overrides):
     scan.expect(10**6, 1.0)
     arrivals = scenario.arrivals.at(slice(4 if device == "meta" else 2 * GRAPH_STEPS + 1))
     return lambda: _Tally(scenario, EVERYTHING, carry.running).add(
-        scan(carry, (policy.settings, {}), arrivals, (8, 2))[1]
+        scan(carry, (policy.settings, {}), arrivals, (8, 2))[1], arrivals
     )
 
 
-@pytest.mark.parametrize(("system", "env"), [*((system, "inference") for system in SYSTEMS), ("hpa", "batch")])
+@pytest.mark.parametrize(
+    ("system", "env"), [*((each, "inference") for each in SYSTEMS), ("hpa", "batch"), ("keda", "llm")]
+)
 def test_the_scan_and_its_tallies_stay_on_the_device(system, env):
-    run = scan_piece("meta", system, f"env={env}")
+    run = scan_piece("meta", system, f"env={env}", *["slo.p95_ttft_s=1", "slo.p95_tpot_s=1"] * (env == "llm"))
     with NoTensorsFromTheHost(), OnlyOnDevice():
         run()
 

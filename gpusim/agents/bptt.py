@@ -40,7 +40,9 @@ class BPTTLearner:
     def __init__(self, task: AgentEnv, settings: BPTTSettings) -> None:
         env = task.env
         if not env.model.params.service.differentiable:
-            raise GpusimError("agent=bptt needs the fluid model of env=inference; for this env choose agent=dqn")
+            raise GpusimError(
+                "agent=bptt needs the gradient of env=inference or env=llm; for this env choose agent=dqn"
+            )
         self.task, self.settings = task, settings
         with seeded_weights(task.seed):
             self.actor = Actor(Architecture(task.num_features, 1, settings.hidden, "tanh")).to(env.device)
@@ -59,7 +61,8 @@ class BPTTLearner:
         self.steps = settings.window * max(self.params.supply.cold_start, 4)
         self.tail = settings.tail * max(self.params.supply.cold_start, 4)
         self.transitions = (self.steps + self.tail) * env.num_envs
-        held = self.transitions * (600 + 8 * self.params.supply.cold_start)  # bytes that the backward pass keeps
+        kept = 600 + 8 * self.params.supply.cold_start + 2 * self.params.service.state_bytes  # for the backward pass
+        held = self.transitions * kept
         require_memory(held, env.device, "agent=bptt", "lower env.num_envs, or raise env.step_s")
         self._cost, self._cost_unit = torch.zeros((), device=env.device), cost_unit(env.model.params)
 

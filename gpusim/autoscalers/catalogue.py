@@ -9,7 +9,8 @@ import torch
 from gpusim.autoscalers import hpa, keda, kpa, predictive, ray_serve, simple
 from gpusim.autoscalers.batched import BatchedSettings
 from gpusim.autoscalers.controller import Controller
-from gpusim.autoscalers.queries.metrics import require_valid
+from gpusim.autoscalers.queries.metrics import expression_of, reads_tokens, require_valid
+from gpusim.autoscalers.token_signals import TOKEN_SIGNALS, has_tokens, steady_token_signals
 from gpusim.errors import GpusimError
 from gpusim.policy.rule import RulePolicy
 from gpusim.settings import rules
@@ -71,7 +72,16 @@ def target_at(utilisation: float, signal: str, params: Params) -> float:
     """The per-replica target that keeps this share of a GPU's slots in use."""
     slots = params.service.slots
     full = {"arrival_rate": slots / (params.service.job_work * params.step_s), "utilisation": 100}.get(signal, slots)
-    return max(0.001, round(float(f"{utilisation * full:.3g}"), 3))
+    target = utilisation * full
+    if signal in TOKEN_SIGNALS:
+        target = steady_token_signals(params.service, target, 1)[signal]
+    return max(0.001, round(float(f"{target:.3g}"), 3))
+
+
+def default_target(signal: str, params: Params, factor: float = 1.0) -> float:
+    """For 70% of the requests a second that a replica can serve."""
+    share = params.service.share_of_slots(DEFAULT_UTILISATION)
+    return target_at(factor * (DEFAULT_UTILISATION if signal == "arrival_rate" else share), signal, params)
 
 
 def resolve(rule: R, params: Params) -> R:
@@ -85,20 +95,21 @@ def resolve(rule: R, params: Params) -> R:
 
     def with_target(metric: Metric) -> Metric:
         require_valid(metric)
+        if reads_tokens(expression_of(metric)) and not has_tokens(params.service):
+            raise GpusimError(f"{name} reads tokens or the KV cache; choose env=llm, or another rules.{name}.metric")
         if metric.schedule is not None:
             return dataclasses.replace(metric, target=metric.target or 1.0)
         if metric.query is not None and metric.target is None:
             raise GpusimError(f"{name} has a query and no target; add rules.{name}.metric.target, in the query's units")
-        return dataclasses.replace(
-            metric, target=metric.target or target_at(DEFAULT_UTILISATION, metric.signal, params)
-        )
+        return dataclasses.replace(metric, target=metric.target or default_target(metric.signal, params))
 
     if isinstance(rule, rules.HpaSettings | rules.KedaSettings):
         changes = {"metric": with_target(rule.metric), "other_metrics": tuple(map(with_target, rule.other_metrics))}
     if isinstance(rule, rules.KpaSettings):
-        defaults["target"] = target_at(1, "arrival_rate" if rule.metric == "rps" else "concurrency", params)
+        signal = "arrival_rate" if rule.metric == "rps" else "concurrency"
+        defaults["target"] = default_target(signal, params, 1 / DEFAULT_UTILISATION)  # Knative takes 70% of it
     if isinstance(rule, rules.RayServeSettings):
-        defaults["target_ongoing_requests"] = target_at(DEFAULT_UTILISATION, "concurrency", params)
+        defaults["target_ongoing_requests"] = default_target("concurrency", params)
     rule = dataclasses.replace(
         rule, **changes, **{key: value for key, value in defaults.items() if getattr(rule, key, 0) is None}
     )

@@ -4,6 +4,7 @@ import numpy as np
 
 from gpusim.autoscalers.catalogue import CONTROLLERS, limits, name_of, slot_limit
 from gpusim.autoscalers.queries.metrics import OVERLOAD, can_wake, steady_level
+from gpusim.autoscalers.token_signals import has_tokens
 from gpusim.settings import rules
 from gpusim.settings.rules import RuleSettings
 from gpusim.sim.params import Params
@@ -22,7 +23,7 @@ def caveats(rule: RuleSettings, params: Params) -> list[str]:
         effect = (
             "so a replica runs only that many" if params.service.scales_capacity else "which this env does not simulate"
         )
-        notes.append(f"{key} is {limit}, below env.slots_per_gpu={slots}, {effect}")
+        notes.append(f"{key} is {limit}, below {_slots(params)}, {effect}")
     if name in CONTROLLERS:
         controller = CONTROLLERS[name]
         finest = controller.loop_s * controller.max_sub_steps
@@ -41,6 +42,11 @@ def caveats(rule: RuleSettings, params: Params) -> list[str]:
     return notes
 
 
+def _slots(params: Params) -> str:
+    slots = params.service.slots
+    return f"a full batch of {slots}" if has_tokens(params.service) else f"env.slots_per_gpu={slots}"
+
+
 def _of_metrics(name: str, rule: rules.HpaSettings | rules.KedaSettings, params: Params) -> list[str]:
     metrics, notes, (low, high) = (rule.metric, *rule.other_metrics), [], limits(rule, params)
     tolerance = (rule.behavior or rules.Behavior()).scale_up.tolerance
@@ -50,7 +56,7 @@ def _of_metrics(name: str, rule: rules.HpaSettings | rules.KedaSettings, params:
     ):
         notes.append(
             f"{name} can never scale up: its metric stops at {highest[0]:g} with "
-            f"env.slots_per_gpu={params.service.slots}, and the target of {metrics[0].target:g} "
+            f"{_slots(params)}, and the target of {metrics[0].target:g} "
             f"cannot be reached and passed by {tolerance:.0%}"
         )
     may_sleep = isinstance(rule, rules.KedaSettings) and (low == 0 or rule.idle_replica_count is not None)
@@ -71,9 +77,10 @@ def stuck_at_limit(rule: RuleSettings, requested: np.ndarray, params: Params) ->
     if name_of(rule) not in CONTROLLERS or low >= high:
         return None
     for word, size in (("lower", low), ("upper", high)):
+        key = "env.profile" if has_tokens(params.service) else "workload.duration_s"
         if (share := float((requested == size).mean())) >= NEARLY_ALWAYS:
             return (
                 f"sits at its {word} limit of {size} replicas {share:.0%} of the time. If the real fleet does not, "
-                "a metric is misread or the fleet is misdescribed; check current_signal= and workload.duration_s"
+                f"a metric is misread or the fleet is misdescribed; check current_signal= and {key}"
             )
     return None

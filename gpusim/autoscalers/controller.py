@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from gpusim.autoscalers.token_signals import TOKEN_SIGNALS
 from gpusim.policy.rule import Rule
 from gpusim.sim.service import Observation, ready_gpus, waiting_slots
 
@@ -58,6 +59,8 @@ class Controller(Rule):
 
     def signal(self, obs: Observation, name: str, step_s: Tensor) -> Tensor:
         """Summed over the fleet, in float64. Long jobs count by the GPUs they hold or want."""
+        if name in TOKEN_SIGNALS:
+            return TOKEN_SIGNALS[name](obs)
         if name in obs:  # a query's value
             return obs[name]
         if name == "arrival_rate":

@@ -44,6 +44,11 @@ class Fit(NamedTuple):
     searched: dict[str, tuple[float, float]]  # by field of `Point`, the extremes that were tried
 
 
+def fits_slots(problem: Problem) -> bool:
+    """An LLM's batch follows from limits that the user knows."""
+    return problem.spec.params.service.scales_capacity and not problem.spec.scoring.tokens
+
+
 def fit(problem: Problem, policy: RulePolicy, observed: Observed, advance: Advance) -> Fit:
     """The slots are changed only if the history rules the given ones out."""
     env, can_scale = problem.settings.env, problem.spec.params.service.scales_capacity
@@ -72,7 +77,7 @@ def fit(problem: Problem, policy: RulePolicy, observed: Observed, advance: Advan
     search.add(itertools.product(durations(1, 16, 41), [given.slots], [given.cold_start, *cold_starts[3::3]]))
     search.centre_on(search.best())
     descend(slots := given.slots)
-    for _ in range(ROUNDS * can_scale):
+    for _ in range(ROUNDS * fits_slots(problem)):
         duration, own, cold_start = best = search.best()
         options = _whole(np.append(own * np.geomspace(1 / 3, 3, 15), [own - 1, own + 1, given.slots]), least=1)
         search.add(itertools.product(durations(duration, 1.1, 5), options, [cold_start]))

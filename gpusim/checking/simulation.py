@@ -19,7 +19,7 @@ from gpusim.policy.rule import Rule, RulePolicy
 from gpusim.runtime import derive_seed
 from gpusim.runtime.scan import Scan
 from gpusim.sim.params import Params
-from gpusim.sim.state import State, initial_state, with_averages
+from gpusim.sim.state import State, initial_state, measure, with_averages
 from gpusim.sim.step import step, whole_gpus
 from gpusim.workloads.demand import Arrivals
 
@@ -109,6 +109,7 @@ def _step(
     wanted = (before + whole_gpus(actions, params)).clamp(supply.min_gpus, supply.max_gpus)
     state, (_, served, _) = step(params, state, wanted.clamp(least, most) - before, arrivals)
     queue = served.waiting if served.dropped is None else (served.waiting - served.dropped * drop_wait).clamp_min(0)
-    return (state, memory), Course(
-        wanted, supply.measure(state.supply).ready, queue, queue / served.jobs.double().clamp_min(1)
-    )
+    after = measure(params, state)
+    if "ttft_s" in after:  # an LLM's penalty is also on the requests that run
+        queue = after["waiting_slots"]
+    return (state, memory), Course(wanted, after["ready_gpus"], queue, queue / served.jobs.double().clamp_min(1))

@@ -1,13 +1,13 @@
 """A latency objective, and the counts of late requests that it is judged by."""
 
 from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gpusim.runtime.trees import map_tensors
-from gpusim.settings.run import ObjectiveSettings
+from gpusim.settings.run import ObjectiveSettings, limits_of
 from gpusim.sim.params import HOUR_S
 from gpusim.sim.waits import QueueHistory, Waits
 
@@ -15,7 +15,7 @@ from gpusim.sim.waits import QueueHistory, Waits
 class Target(NamedTuple):
     """This `quantile` of the `metric` is at most `limit_s`, in all but `miss_share` of the windows."""
 
-    metric: Literal["wait"]
+    metric: str  # a key of LATENCIES
     quantile: float
     limit_s: float
     window_s: float | None = None  # None: the whole span is one window
@@ -34,17 +34,13 @@ class Counts(NamedTuple):
 
 
 def objective_of(slo: ObjectiveSettings) -> Objective:
-    limits = {0.95: slo.p95_wait_s, 0.99: slo.p99_wait_s}
-    return tuple(
-        Target("wait", quantile, limit, slo.every_s, slo.miss_share)
-        for quantile, limit in limits.items()
-        if limit is not None
-    )
+    limits = limits_of(vars(slo)).items()
+    return tuple(Target(metric, rank / 100, limit, slo.every_s, slo.miss_share) for (metric, rank), limit in limits)
 
 
-def lead_quantile(objective: Objective) -> float:
+def lead_quantile(objective: Objective, metric: str) -> float:
     """The one that hours are described by."""
-    return objective[0].quantile if objective else 0.95
+    return next((target.quantile for target in objective if target.metric == metric), 0.95)
 
 
 def window_steps(window_s: float | None, step_s: float, steps: int) -> int:
@@ -66,7 +62,7 @@ class LateCounts:
 
     def __init__(self, target: Target, waits: type[Waits], step_s: float, steps: int, zeros: Tensor) -> None:
         """`zeros` is float64 [clusters]."""
-        self._waits, self._limit = waits, target.limit_s / step_s
+        self.metric, self._waits, self._limit = target.metric, waits, target.limit_s / step_s
         lengths = [window_steps(window_s, step_s, steps) for window_s in (target.window_s, HOUR_S)]
         self._counts = {length: Counts(*zeros.repeat(2, -(-steps // length), 1)) for length in lengths}
         self.own, self.hourly = (self._counts[length] for length in lengths)

@@ -42,8 +42,14 @@ class Problem:
         self.replays = has_engine and (bool(self.objective) if wanted == "auto" else wanted)
         if wanted is True and not has_engine:
             raise GpusimError("this env follows every job already, and has no replay; remove eval.replay")
-        if settings.eval.routing != "shared" and not (isinstance(scoring, SpanScoring) and scoring.routes):
+        routings = scoring.routings if isinstance(scoring, SpanScoring) else ("shared",)
+        self.routes_as_scanned = settings.eval.routing == routings[0]
+        if len(routings) == 1 and not self.routes_as_scanned:
             raise GpusimError("the jobs of this env share one queue; remove eval.routing, or choose env=inference")
+        if settings.eval.routing not in routings:
+            raise GpusimError(f"each replica here has its own queue; set eval.routing to {' or '.join(routings)}")
+        if any(target.metric not in scoring.latencies for target in self.objective):
+            raise GpusimError("this env has no tokens to time; choose env=llm, or limit slo.p95_wait_s instead")
         if settings.slo.every_s is not None and settings.slo.every_s < spec.params.step_s:
             raise GpusimError(
                 f"slo.every_s is shorter than a step; raise it to env.step_s={spec.params.step_s:g} or more"
@@ -69,13 +75,13 @@ class Problem:
         return self.with_less_capacity(self.margin) if self.margin else self
 
     def with_less_capacity(self, share: float) -> "Problem":
-        """The same arrivals on a fleet that has lost this share of its slots, unknown to its policies.
+        """The same arrivals on a fleet that has lost this share of its capacity, unknown to its policies.
 
         Where jobs hold whole GPUs they take longer instead, and in the classic model more of them arrive.
         """
         params, workload = self.spec.params, self.settings.workload
         if params.service.scales_capacity:
-            spec = dataclasses.replace(self.spec, params=params._replace(capacity=1 - share))
+            spec = dataclasses.replace(self.spec, params=params.service.weakened(params, share))
             return problem_of(self.settings, self.runtime, spec)
         key = "duration_scale" if isinstance(self, SpanProblem) else "scale"
         changed: dict[str, Any] = {key: getattr(workload, key) / (1 - share)}

@@ -46,12 +46,13 @@ KEPT_SCANS = 32
 class Rollout:
     totals: Totals  # each [draws], or [candidates, draws]
     late: list[LateCounts]  # for each target of the objective
-    waits: Waits | None  # pooled over draws
+    latencies: dict[str, Waits]  # pooled over draws; empty unless waits are wanted
     timeline: TimelinePoint | None  # each [steps, candidates], of the first draw
 
 
 def require_scoring_memory(scenario: Scenario, candidates: int = 1, with_waits: bool = True) -> None:
-    needed = (scenario.params.working_bytes + WAITS_BYTES * with_waits) * candidates * scenario.draws
+    waits_bytes = WAITS_BYTES * len(scenario.spec.scoring.latencies) ** 2 * with_waits
+    needed = (scenario.params.working_bytes + waits_bytes) * candidates * scenario.draws
     require_memory(needed, scenario.runtime.device, "scoring", "lower eval.episodes, eval.draws or tune.candidates")
 
 
@@ -91,7 +92,7 @@ def rollout(
         carry = Carry(warm.state._replace(budget=carry.state.budget), warm.memory, carry.running, totals)
     for arrivals in _pieces(scenario, clusters, is_warm_up=False):
         carry, record = scan(carry, constants, arrivals, batch)
-        tally.add(record)
+        tally.add(record, arrivals)
         advance(len(arrivals.jobs) / scenario.steps)
         if scenario.has_ended(carry.running):
             break
@@ -99,8 +100,8 @@ def rollout(
     totals = dict(carry.totals)
     if totals["bad_actions"].any():
         raise GpusimError("the policy gave a NaN or infinite action; check it, or train it again")
-    if "busy_slots" in totals:
-        work_done = totals["busy_slots"] + (warm.totals["busy_slots"] if scenario.warm_up else 0)
+    if "work" in totals:
+        work_done = totals["work"] + (warm.totals["work"] if scenario.warm_up else 0)
         if (charge := scenario.unserved_cost(work_done)) is not None:
             totals |= {"unserved_cost": charge, "return": totals["return"] - charge}
     if inherited is not None:  # jobs held back during the warm-up earn nothing in the scored span
@@ -133,8 +134,9 @@ def _first_carry(scenario: Scenario, policy: RulePolicy, wanted: Wanted, batch: 
     if not policy.reads_features:
         state = with_averages(state, None)
     memory = policy.rule.init(policy.settings, see(policy.rule, scenario.params, state))
-    names = ["return", "bad_actions", *["busy_slots"] * (wanted.totals or scenario.charges_unserved)]
+    names = ["return", "bad_actions", *["work"] * (wanted.totals or scenario.charges_unserved)]
     names += [*SUMMED_TOTALS, *FINAL_TOTALS] * wanted.totals
+    names += ["cached", "ready_gpus"] * (wanted.totals and "kv_usage" in scenario.params.service.metrics)
     totals = {name: torch.zeros_like(state.total_reward) for name in names}
     return Carry(state, memory, torch.ones_like(state.total_reward), totals)
 
@@ -150,34 +152,38 @@ class _Tally:
     """Takes the scan's outputs a piece at a time, so that memory does not grow with steps x clusters."""
 
     def __init__(self, scenario: Scenario, wanted: Wanted, like: Tensor) -> None:
-        self.scoring, zeros = scenario.spec.scoring, torch.zeros_like(like).flatten()
+        self.scoring, self.params, zeros = scenario.spec.scoring, scenario.params, torch.zeros_like(like).flatten()
         self.late = [
-            LateCounts(target, self.scoring.waits, scenario.params.step_s, scenario.steps, zeros)
+            LateCounts(target, self.scoring.latencies[target.metric], scenario.params.step_s, scenario.steps, zeros)
             for target in (scenario.objective if wanted.late_counts else ())
         ]
-        self.waits: Waits | None = None
+        self.latencies: dict[str, Waits] = {}
         if wanted.waits:
             longest = max(scenario.steps + 1, self.scoring.drop_wait)
             hour, groups = window_steps(HOUR_S, scenario.params.step_s, scenario.steps), len(zeros) // scenario.draws
             by_hour = wanted.timeline and scenario.per == "span" and not scenario.parallel_windows
             hours = (-(-scenario.steps // hour), hour) if by_hour else None
-            self.waits = self.scoring.waits(groups, scenario.draws, longest, zeros.device, hours)
+            for name, kind in self.scoring.latencies.items():
+                self.latencies[name] = kind(groups, scenario.draws, longest, zeros.device, hours)
         self.points: list[TimelinePoint] = []
 
-    def add(self, record: Record) -> None:
+    def add(self, record: Record, arrivals: Arrivals) -> None:
         if record.queue is not None:
-            history, dropped = map_tensors(lambda each: each.flatten(1), (record.queue, record.dropped))
+            histories = {"wait": record.queue}
+            if self.scoring.tokens:
+                histories |= self.scoring.tokens.histories(self.params, record.queue, record.latency, arrivals)
+            histories, dropped = map_tensors(lambda each: each.flatten(1), (histories, record.dropped))
             for counts in self.late:
-                counts.add(history, dropped)
-            if self.waits is not None:
+                counts.add(histories[counts.metric], dropped)
+            for name, waits in self.latencies.items():
                 if dropped is not None:
-                    self.waits.add_dropped(dropped, self.scoring.drop_wait)
-                self.waits.add(history)
+                    waits.add_dropped(dropped, self.scoring.drop_wait)
+                waits.add(histories[name])
         if record.point is not None:
             self.points.append(map_tensors(lambda each: each[..., 0].reshape(len(each), -1).clone(), record.point))
 
     def result(self, totals: Totals) -> Rollout:
-        if self.waits is not None:
-            self.waits.finish(totals["steps"].flatten())
+        for waits in self.latencies.values():
+            waits.finish(totals["steps"].flatten())
         timeline = map_tensors(lambda *pieces: torch.cat(pieces), *self.points) if self.points else None
-        return Rollout(totals, self.late, self.waits, timeline)
+        return Rollout(totals, self.late, self.latencies, timeline)

@@ -60,6 +60,11 @@ class Scenario:
     def start(self) -> EpisodeStart:
         return self._opening()[1]
 
+    @property
+    def lead_latency(self) -> str:
+        """The one that describes a policy where there is room for only one."""
+        return self.objective[0].metric if self.objective else next(iter(self.spec.scoring.latencies))
+
     def first(self, draws: int) -> "Scenario":
         origins = None if self.origins is None else self.origins[:draws]
         return dataclasses.replace(self, draws=min(draws, self.draws), origins=origins, scans={})

@@ -47,6 +47,7 @@ class Record(NamedTuple):
 
     queue: QueueHistory | None
     dropped: Tensor | None
+    latency: Any  # as in `Served`
     point: TimelinePoint | None
 
 
@@ -74,8 +75,8 @@ def scored_step(
         return value.double() if terminated is None else value * running
 
     added = {"return": reward}
-    if "busy_slots" in carry.totals:
-        added["busy_slots"] = measure(params, state)["busy_slots"]
+    if "work" in carry.totals:
+        added["work"] = measure(params, state)["busy_slots"] if served.work is None else served.work
     if actions.is_floating_point():
         added["bad_actions"] = torch.where(is_finite(actions), 0.0, 1.0)
     totals, queue, dropped, point = dict(carry.totals), None, None, None
@@ -85,6 +86,8 @@ def scored_step(
         added |= {"steps": running, "arrivals": state.incoming_jobs, "billed_gpus": bill.gpus, "cost": bill.cost}
         added["waiting"] = served.waiting
         added["scaling_actions"] = after["active_gpus"] != obs["active_gpus"]
+        if "cached" in totals:
+            added |= {"cached": after["kv_usage"] * after["ready_gpus"], "ready_gpus": after["ready_gpus"]}
         if served.dropped is not None:
             added["dropped"] = served.dropped
         for name, last in (
@@ -106,4 +109,4 @@ def scored_step(
         fleet = params.supply.measure(state.supply)
         point = TimelinePoint(params.service.load(after), fleet.requested, fleet.ready, after["queue_size"])
     still_running = running if terminated is None else torch.where(terminated, 0.0, running)
-    return Carry(state, memory, still_running, totals), Record(queue, dropped, point)
+    return Carry(state, memory, still_running, totals), Record(queue, dropped, queue and served.latency, point)

@@ -25,7 +25,7 @@ class Score:
     returns: np.ndarray  # [draws], kept for paired comparisons
     figures: dict[str, Any]
     timeline: dict[str, np.ndarray]  # time_s and the fields of `TimelinePoint`, each [steps]; or empty
-    hourly: dict[str, np.ndarray]  # each [hours]: wait_s at the lead quantile, and `excess_late`; or empty
+    hourly: dict[str, np.ndarray]  # each [hours]: wait_s and the like at the lead quantile, and `excess_late`; or empty
 
 
 def score(scenario: Scenario, policy: Policy) -> Score:
@@ -67,7 +67,7 @@ def scores_of(scenario: Scenario, result: Rollout) -> list[Score]:
 
 def figures_of(scenario: Scenario, result: Rollout) -> dict[str, np.ndarray | None]:
     """Each [candidates]; None where a figure does not apply. Waits are there if the rollout tallied them."""
-    params, waits = scenario.params, result.waits
+    params = scenario.params
     windows = scenario.draws if scenario.parallel_windows else 1
     mean = {name: torch.atleast_2d(total).mean(1) * windows for name, total in result.totals.items()}
     figures: dict[str, Tensor | None] = {
@@ -76,11 +76,13 @@ def figures_of(scenario: Scenario, result: Rollout) -> dict[str, np.ndarray | No
         "cost": mean["cost"],
         "cost_per_30_days": scenario.per_30_days(mean["cost"]),
         "unserved_cost": mean.get("unserved_cost"),
-        "utilisation": mean["busy_slots"] / (mean["billed_gpus"] * params.service.slots).clamp_min(1e-300),
+        "utilisation": mean["work"] / (mean["billed_gpus"] * params.service.slots).clamp_min(1e-300),
     }
-    if waits is not None:
-        figures["wait_mean_s"] = waits.mean() * params.step_s
-        figures |= {f"wait_p{rank}_s": waits.quantile(rank / 100) * params.step_s for rank in (50, 95, 99)}
+    for name, waits in result.latencies.items():
+        figures[f"{name}_mean_s"] = waits.mean() * params.step_s
+        figures |= {f"{name}_p{rank}_s": waits.quantile(rank / 100) * params.step_s for rank in (50, 95, 99)}
+    if "cached" in mean:
+        figures["kv_usage"] = mean["cached"] / mean["ready_gpus"].clamp_min(1e-300)
     figures |= {
         "late_share": _late_share(result.late[0].own, scenario) if result.late else None,
         "arrivals": mean["arrivals"],
@@ -90,8 +92,7 @@ def figures_of(scenario: Scenario, result: Rollout) -> dict[str, np.ndarray | No
         "scaling_actions": mean["scaling_actions"],
         "meets_objective": None,
     }
-    if waits is not None and (by_hour := waits.quantile_by_window(lead_quantile(scenario.objective))) is not None:
-        figures["worst_hour_wait_s"] = by_hour.amax(1) * params.step_s
+    figures |= {f"worst_hour_{name}": hours.amax(1) for name, hours in _hourly_latencies(scenario, result).items()}
     if result.late and scenario.per == "span":
         figures["hours_missed"], figures["hours"] = missed_windows(scenario, [each.hourly for each in result.late])
     if result.late and scenario.objective[0].window_s is not None:
@@ -128,16 +129,24 @@ def half_width(samples: np.ndarray, scenario: Scenario) -> float | None:
     return float(special.stdtrit(len(samples) - 1, 0.975) * samples.std(ddof=1) / math.sqrt(len(samples)))
 
 
+def _hourly_latencies(scenario: Scenario, result: Rollout) -> dict[str, Tensor]:
+    """Each [candidates, hours] seconds, if the rollout tallied hours."""
+    return {
+        f"{name}_s": hours * scenario.params.step_s
+        for name, waits in result.latencies.items()
+        if (hours := waits.quantile_by_window(lead_quantile(scenario.objective, name))) is not None
+    }
+
+
 def _by_hour(scenario: Scenario, result: Rollout) -> dict[str, np.ndarray]:
     """Each [candidates, hours]."""
-    waits = None if result.waits is None else result.waits.quantile_by_window(lead_quantile(scenario.objective))
-    if waits is None:
+    if not (columns := _hourly_latencies(scenario, result)):
         return {}
-    columns = {"wait_s": waits * scenario.params.step_s}
     if result.late:
         excess = excess_late(scenario.objective, [each.hourly for each in result.late])
         columns["excess_late"] = excess.T.unflatten(0, (-1, scenario.draws)).amax(1)
-        columns["late"] = result.late[0].hourly.late.T.unflatten(0, (-1, scenario.draws))[:, 0]
+        late = torch.stack([each.hourly.late for each in result.late]).sum(0)
+        columns["late"] = late.T.unflatten(0, (-1, scenario.draws))[:, 0]
     return {name: values.cpu().numpy() for name, values in columns.items()}
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gpusim.autoscalers.catalogue import build
-from gpusim.checking.fit import FREE, Fit, Observed, fit
+from gpusim.checking.fit import FREE, Fit, Observed, fit, fits_slots
 from gpusim.checking.simulation import Fleets, Simulation
 from gpusim.errors import GpusimError
 from gpusim.evaluation.problem import Problem, SpanProblem
@@ -46,7 +46,7 @@ def _check(settings: RunSettings, workload: OwnWorkload, claim: Claim) -> Result
     problem = Problem.of(dataclasses.replace(settings, split="all"), workload)
     if not isinstance(problem, SpanProblem) or problem.spec.varying:
         raise GpusimError(
-            "check takes one real fleet; choose env=inference or env=batch, with no list or range in env."
+            "check takes one real fleet; choose env=inference, llm or batch, with no list or range in env."
         )
     history = read_history(settings.observed, settings.workload, problem.spec.workload.trace)
     lineup, observed = Lineup(problem), _on_steps(history, problem, None)
@@ -133,6 +133,7 @@ def _conclusions(problem: Problem, found: Fit) -> tuple[dict[str, float], dict[s
     env, workload, best = problem.settings.env, problem.settings.workload, found.best
     line, service = problem.spec.timeline, problem.spec.params.service
     has_own = workload.duration_s is None and line and line.log and line.log.requests.durations is not None
+    has_own = has_own or problem.spec.scoring.tokens is not None  # there the factor is on the profile's times
     duration_key = "workload.duration_scale" if has_own else "workload.duration_s"
     unit = workload.duration_scale if has_own else service.job_work * env.step_s / workload.duration_scale
     keys = {
@@ -142,7 +143,8 @@ def _conclusions(problem: Problem, found: Fit) -> tuple[dict[str, float], dict[s
     }
     same_slots = [best, *(point for point in found.plausible if point.slots == best.slots)]
     fitted, ranges, unidentified = {}, {}, []
-    for field, (key, unit) in keys.items() if service.scales_capacity else [("cold_start", keys["cold_start"])]:
+    for field in (*["duration"] * service.scales_capacity, *["slots"] * fits_slots(problem), "cold_start"):
+        key, unit = keys[field]
         values = [getattr(point, field) for point in ([best, *found.plausible] if field == "slots" else same_slots)]
         low, high, value = min(values), max(values), getattr(best, field)
         is_narrow = high - low <= max(WIDEST_STEPS, value) if field == "cold_start" else high <= WIDEST_RATIO * low

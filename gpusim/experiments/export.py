@@ -8,7 +8,7 @@ from gpusim.checkpoints import load_checkpoint
 from gpusim.evaluation.problem import Problem
 from gpusim.export import export_onnx, input_names
 from gpusim.policy.learned import policy_from_saved
-from gpusim.settings.run import RunSettings
+from gpusim.settings.run import EvalSettings, ObjectiveSettings, RunSettings
 from gpusim.settings.workload import WorkloadSettings
 from gpusim.training.learners import own_network
 from gpusim.workloads.shapes import DAY_S
@@ -30,17 +30,20 @@ def export(run: str, trained_with: RunSettings, path: Path) -> list[str]:
 def _without_trace(settings: RunSettings, codec: dict[str, Any]) -> Problem:
     """The same fleet under a steady load.
 
-    All that a policy takes from a trace is the mean duration of a request. Its anchor's `queue_gpus` is in
-    proportion to that, so the checkpoint gives it back.
+    All that a policy takes from a trace is how much work a request is, and how many fill a replica. The anchor in
+    the checkpoint gives both back.
     """
+    env = dataclasses.replace(settings.env, sampler="torch", job_arrival_rate=1 / settings.env.step_s, profile=None)
+    load = WorkloadSettings(days=STAND_IN_STEPS * env.step_s / DAY_S)
 
     def steady(duration_steps: float) -> Problem:
-        env = dataclasses.replace(settings.env, sampler="torch", job_arrival_rate=1 / settings.env.step_s)
-        load = WorkloadSettings(days=STAND_IN_STEPS * env.step_s / DAY_S)
-        if env.kind != "classic":
-            load = dataclasses.replace(load, duration_s=duration_steps * env.step_s, durations="fixed", job_gpus=(1,))
-        return Problem.of(dataclasses.replace(settings, env=env, workload=load))
+        sizes: dict[str, Any] = {"duration_s": duration_steps * env.step_s, "durations": "fixed", "job_gpus": (1,)}
+        sized = load if env.kind == "classic" else dataclasses.replace(load, **sizes)
+        return Problem.of(dataclasses.replace(settings, env=env, workload=sized))
 
+    if env.kind == "llm":  # an agent sees it as it sees these slots
+        settings = dataclasses.replace(settings, eval=EvalSettings(), slo=ObjectiveSettings())
+        env = dataclasses.replace(env, kind="inference", slots_per_gpu=codec["anchor"]["slots"])
     unit = steady(1)
     of_one_step = getattr(unit.spec.params.view.anchor, "queue_gpus", 0)
     return steady(codec["anchor"]["queue_gpus"] / of_one_step) if of_one_step else unit

@@ -10,6 +10,7 @@ import yaml
 
 from gpusim.errors import GpusimError
 from gpusim.files import CHECKPOINT, write_text
+from gpusim.settings.profile import shipped_profiles
 from gpusim.settings.run import RunSettings
 
 CONFIG = "config.yaml"
@@ -24,8 +25,9 @@ FLEET_KEYS = {
         "max_gpus",
         "gpu_hour_price",
         "gpus_per_replica",
+        "profile",
     ),
-    "workload": ("duration_s", "duration_scale", "durations"),
+    "workload": ("duration_s", "duration_scale", "durations", "tokens_in", "tokens_out"),
 }
 
 
@@ -82,6 +84,7 @@ def plain_settings(settings: RunSettings) -> dict[str, Any]:
         (plain["train"], "demonstrations"),
         (plain, "current"),
         (plain, "observed"),
+        *[(plain["env"], "profile")] * (settings.env.profile not in shipped_profiles()),
     ):
         if group[key] is not None:  # so that the run resumes from any folder
             group[key] = str(Path(group[key]).expanduser().resolve())

@@ -4,14 +4,18 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import get_args
 
 from torch import Tensor
 
 from gpusim.autoscalers import catalogue
 from gpusim.autoscalers.caveats import caveats
 from gpusim.autoscalers.manifests import Manifest, read_manifest
+from gpusim.autoscalers.queries.vllm import metric_on
+from gpusim.autoscalers.token_signals import TOKEN_SIGNALS, has_tokens
 from gpusim.checkpoints import load_checkpoint
 from gpusim.errors import GpusimError, as_argument, log
+from gpusim.evaluation.feasibility import why_impossible
 from gpusim.evaluation.problem import Problem
 from gpusim.evaluation.rollout import require_scoring_memory
 from gpusim.experiments.folders import changed_fleet_keys, share_trained
@@ -28,7 +32,7 @@ from gpusim.progress import Advance, ignore
 from gpusim.report.curve import Curve
 from gpusim.report.wording import duration
 from gpusim.runtime import derive_seed
-from gpusim.settings.rules import HpaSettings, QueueSettings, RuleSettings, Signal, StaticSettings
+from gpusim.settings.rules import HpaSettings, KedaSettings, Metric, QueueSettings, RuleSettings, Signal, StaticSettings
 from gpusim.settings.run import RunSettings
 from gpusim.training.learners import own_network
 from gpusim.tuning.choice import Tuned
@@ -36,6 +40,7 @@ from gpusim.tuning.search import best_constant, best_number, tune
 
 RULES = tuple(catalogue.NAMES.values())
 TUNED = "_tuned"
+BY_SIGNAL: dict[str, Signal] = {f"keda_on_{signal}": signal for signal in get_args(Signal)}  # they exist only tuned
 TRIVIAL = ("random", "constant")
 Entry = RuleSettings | Policy
 
@@ -104,7 +109,7 @@ class Lineup:
             if name.removesuffix(TUNED) in (*RULES, "optimal", "current", self.settings.agent.name):
                 raise GpusimError(f"the plug-in '{name}' has the name of one of gpusim's own policies; rename it")
         for name in names:
-            if name.removesuffix(TUNED) in RULES:
+            if name.removesuffix(TUNED) in RULES or self._is_by_signal(name):
                 self._base(name.removesuffix(TUNED), for_tuning=name.endswith(TUNED))
             elif name not in TRIVIAL or name in self.settings.plugins:
                 self.entry(name)
@@ -112,6 +117,8 @@ class Lineup:
             why := self.problem.too_short()
         ):
             self.note([why])
+        if impossible := why_impossible(self.problem):
+            self.note([impossible])
         self.note([*self._about_runs, *self.problem.caveats()])
 
     def entry(self, name: str, advance: Advance = ignore) -> Entry:
@@ -136,7 +143,7 @@ class Lineup:
             if isinstance(rule, StaticSettings | QueueSettings) and None in dataclasses.astuple(rule):
                 return best_number(self.problem.fit, rule)
             return rule
-        if (system := name.removesuffix(TUNED)) in RULES:
+        if (system := name.removesuffix(TUNED)) in RULES or self._is_by_signal(name):
             self.tuned[system] = self.search(system, self.problem, advance)
             return self.tuned[system].rule
         if name in self.settings.plugins:
@@ -168,7 +175,7 @@ class Lineup:
 
     def _base(self, name: str, for_tuning: bool = False) -> RuleSettings:
         """Tuning the user's own system starts from their own settings. Another system keeps their upper limit."""
-        rule = getattr(self.settings.rules, name)
+        rule = self._keda_on(BY_SIGNAL[name]) if name in BY_SIGNAL else getattr(self.settings.rules, name)
         if for_tuning and self.current is not None:
             own = self._resolved(self._with_pod_phase(self.current.found.rule))
             if name == self.current_system:
@@ -177,6 +184,17 @@ class Lineup:
                 rule, min(catalogue.limits(own, self.params)[1], self.params.supply.max_gpus)
             )
         return self._resolved(rule)
+
+    def _is_by_signal(self, name: str) -> bool:
+        return name.endswith(TUNED) and name.removesuffix(TUNED) in BY_SIGNAL and name not in self.settings.plugins
+
+    def _keda_on(self, signal: Signal) -> KedaSettings:
+        """On an LLM it reads vLLM's own metrics, so that its manifest holds the query that was simulated."""
+        if signal in TOKEN_SIGNALS and not has_tokens(self.params.service):
+            raise GpusimError(f"only env=llm has the signal {signal}; choose that, or remove it from tune.signals")
+        target = catalogue.default_target(signal, self.params)
+        metric = metric_on(signal, target) if has_tokens(self.params.service) else Metric(signal=signal, target=target)
+        return dataclasses.replace(self.settings.rules.keda, metric=metric, other_metrics=())
 
     def _with_pod_phase(self, rule: RuleSettings) -> RuleSettings:
         """No manifest says whether starting pods are Pending, so that comes from the settings."""
@@ -194,7 +212,7 @@ class Lineup:
     def _manifest(self, path: str) -> Manifest:
         # A tuned copy of the current file has the same metrics, and stands beside its diff.
         is_own = path == self.settings.current or Path(path).with_suffix(".diff").is_file()
-        manifest = read_manifest(path, _signals(self.settings) if is_own else ())
+        manifest = read_manifest(path, _signals(self.settings) if is_own else (), has_tokens(self.params.service))
         self.note([f"{path}: {note}" for note in manifest.notes])
         if self.settings.run is None and (changed := changed_fleet_keys(folder := Path(path).parent, self.settings)):
             fix = f"to keep that fleet, add {as_argument('run', folder)}"

@@ -7,10 +7,12 @@ from typing import Any
 from gpusim.autoscalers.catalogue import name_of
 from gpusim.autoscalers.manifests.editing import unified_diff
 from gpusim.autoscalers.manifests.writing import write_manifest
+from gpusim.autoscalers.token_signals import TOKEN_SIGNALS, has_tokens
 from gpusim.errors import GpusimError
+from gpusim.evaluation.feasibility import why_impossible
 from gpusim.evaluation.problem import Problem, problem_of
 from gpusim.experiments.claim import Claim
-from gpusim.experiments.lineup import RULES, TUNED, Lineup, with_current_replicas
+from gpusim.experiments.lineup import BY_SIGNAL, RULES, TUNED, Lineup, with_current_replicas
 from gpusim.experiments.result import Result, in_run_folder
 from gpusim.experiments.scoring import score_lineup
 from gpusim.progress import Advance, part_of, progress
@@ -36,14 +38,17 @@ def _tune(settings: RunSettings, workload: OwnWorkload, claim: Claim) -> Result:
     if not systems or not set(systems) <= set(RULES):
         raise GpusimError(f"only rules can be tuned; list policies= from {', '.join(RULES)}")
     lineup = Lineup(Problem.of(settings, workload))
+    if impossible := why_impossible(lineup.problem):
+        raise GpusimError(impossible)
+    by_signal = _compared_signals(lineup)
     untuned = [name for name in systems if name not in ("static", "queue")]  # those two have no default to show
-    names = (*(["current"] if lineup.current else []), *untuned, *(name + TUNED for name in systems))
+    names = (*(["current"] if lineup.current else []), *untuned, *(name + TUNED for name in systems + by_signal))
     lineup.check(names)
     cases = stress_cases(lineup.problem)
     claim.open(python_workload=lineup.problem.has_python_workload)
 
     summary, contents = score_lineup(lineup, names, {}, [name for name in names if name not in untuned])
-    manifests, (policy, choice) = _manifests(lineup), _choose(lineup, systems)
+    manifests, (policy, choice) = _manifests(lineup), _choose(lineup, systems + by_signal)
     file = f"{policy.removesuffix(TUNED)}.yaml"
     if policy == "current" and lineup.current:
         manifests[file] = lineup.current.with_settings(None)
@@ -57,12 +62,35 @@ def _tune(settings: RunSettings, workload: OwnWorkload, claim: Claim) -> Result:
         "fit": choice.fit,
         "rejected_by_replay": choice.rejected,
     }
+    if by_signal:
+        summary["signals"] = _ranked_signals(lineup, by_signal)
     with progress("margin and stress") as shown:
         summary["recommended"] |= {
-            "margin": _margin(lineup, choice, part_of(shown.advance, 0.8)),
+            "margin": _margin(lineup, policy, choice, part_of(shown.advance, 0.8)),
             "stress": {name: stressed_figures(case, choice.rule) for name, case in cases.items()},
         }
     return Result(with_verdict(summary), dataclasses.replace(contents, manifests=manifests))
+
+
+def _compared_signals(lineup: Lineup) -> list[str]:
+    """As the names of their systems. `all` leaves out utilisation, which is `running` in other units."""
+    if (wanted := lineup.settings.tune.signals) != "all":
+        return [name for name, signal in BY_SIGNAL.items() if signal in wanted]
+    lacking = {"utilisation", *(() if has_tokens(lineup.params.service) else TOKEN_SIGNALS)}
+    return [name for name, signal in BY_SIGNAL.items() if signal not in lacking]
+
+
+def _ranked_signals(lineup: Lineup, systems: list[str]) -> dict[str, Any]:
+    """From best to worst on the fit part."""
+    return {
+        BY_SIGNAL[name]: {
+            "policy": name + TUNED,
+            "file": f"{name}.yaml",
+            "fit": lineup.tuned[name].fit,
+            "holds_with_margin": lineup.tuned[name].holds <= Holds.WITH_MARGIN,
+        }
+        for name in sorted(systems, key=lambda name: lineup.tuned[name].rank)
+    }
 
 
 def _manifests(lineup: Lineup) -> dict[str, str]:
@@ -87,9 +115,8 @@ def _choose(lineup: Lineup, systems: list[str]) -> tuple[str, Tuned]:
     """The user's current policy comes first, so that it stays unless another is strictly better."""
     options = {"current": search.try_one(lineup.problem, lineup.current.rule)} if lineup.current else {}
     systems = [name for name in systems if name == lineup.current_system or not _stays_with_own_system(lineup)]
-    options |= {
-        name + TUNED: lineup.tuned[name] for name in [name for name in systems if name in DEPLOYABLE] or systems
-    }
+    deployable = [name for name in systems if name in DEPLOYABLE or name in BY_SIGNAL]
+    options |= {name + TUNED: lineup.tuned[name] for name in deployable or systems}
     return min(options.items(), key=lambda option: option[1].rank)
 
 
@@ -101,7 +128,7 @@ def _switch(lineup: Lineup, choice: Tuned) -> dict[str, Any]:
     return {"system": name, "policy": name + TUNED, "file": f"{name}.yaml", "is_better_on_fit_days": is_better}
 
 
-def _margin(lineup: Lineup, choice: Tuned, advance: Advance) -> dict[str, Any] | None:
+def _margin(lineup: Lineup, policy: str, choice: Tuned, advance: Advance) -> dict[str, Any] | None:
     """Its cost is on the fit part, against the same search with no margin."""
     problem, settings, extra_cost = lineup.problem, lineup.settings, None
     if not problem.margin:
@@ -110,9 +137,10 @@ def _margin(lineup: Lineup, choice: Tuned, advance: Advance) -> dict[str, Any] |
         bare = dataclasses.replace(
             settings,
             tune=dataclasses.replace(settings.tune, margin=0),
-            eval=dataclasses.replace(settings.eval, replay=problem.replays and settings.eval.routing != "shared"),
+            eval=dataclasses.replace(settings.eval, replay=problem.replays and not problem.routes_as_scanned),
         )
-        cheapest = lineup.search(name_of(choice.rule), problem_of(bare, problem.runtime, problem.spec), advance)
+        system = name_of(choice.rule) if policy == "current" else policy.removesuffix(TUNED)
+        cheapest = lineup.search(system, problem_of(bare, problem.runtime, problem.spec), advance)
         if cheapest.holds == Holds.FULLY and cheapest.fit["cost"]:
             extra_cost = choice.fit["cost"] / cheapest.fit["cost"] - 1
     on_worse_days = choice.holds == Holds.FULLY

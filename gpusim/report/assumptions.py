@@ -3,6 +3,7 @@
 from gpusim.evaluation.problem import Problem
 from gpusim.report.wording import duration
 from gpusim.settings.fields import PerCluster, extremes
+from gpusim.sim.scoring import SpanScoring
 
 ROUTINGS = {
     "shared": "The fleet shares one queue.",
@@ -13,7 +14,7 @@ ROUTINGS = {
 
 def assumptions(problem: Problem) -> dict[str, str]:
     settings, scored = problem.settings, problem.scored
-    env, workload = settings.env, settings.workload
+    env, workload, params = settings.env, settings.workload, problem.spec.params
     shape = f"built-in '{workload.kind}'" if problem.spec.workload.shape is None else "your own shape"
     shape = shape if workload.plugin is None else workload.plugin["_target_"]
     source = workload.path or f"{shape} at a mean rate of {_shown(env.job_arrival_rate)}"
@@ -33,15 +34,16 @@ def assumptions(problem: Problem) -> dict[str, str]:
     rows = {
         "Model": problem.spec.scoring.description,
         "Load": source + (f", scaled {workload.scale:g}x" if workload.scale != 1 else ""),
-        "Durations": (f"a mean of {problem.spec.params.service.job_work * env.step_s:,.3g} slot-seconds"),
-        "Fleet": f"{sizes} GPUs, in replicas of {env.replica_gpus} GPU(s) and {env.slots_per_gpu} slot(s)",
+        "Durations": (f"a mean of {params.service.job_work * env.step_s:,.3g} slot-seconds"),
+        "Fleet": f"{sizes} GPUs, in replicas of {params.replica_gpus} GPU(s) and {params.service.slots} slot(s)",
+        **problem.spec.scoring.assumptions,
         "Time": f"{env.step_s:g} s a step; {_shown(env.cold_start_s)} s cold start, "
         "rounded up to whole steps and billed",
         "Prices": f"{price}; {penalty}; {_shown(env.job_revenue)} revenue a job",
         "Budget": "none" if env.initial_budget is None else _shown(env.initial_budget),
         "Seed": str(settings.seed),
     }
-    if scored.per == "span":
+    if isinstance(scoring := problem.spec.scoring, SpanScoring):
         part = "the last 30%" if workload.test_days is None else f"the last {workload.test_days:g} days"
         span = (
             f"{part}, after {duration(scored.warm_up * env.step_s)} of warm-up"
@@ -52,7 +54,7 @@ def assumptions(problem: Problem) -> dict[str, str]:
         rows["Metrics"] = f"Controllers see measurements that are {env.metric_delay_steps * env.step_s:g} s old"
         if problem.replays:
             rows["Replay"] = ROUTINGS[settings.eval.routing]
-        rows["Left out"] = "Node provisioning, failures, and any slowdown of a GPU as its slots fill."
+        rows["Left out"] = scoring.left_out
     return rows
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from gpusim.report.wording import judged, lead_rank, limits
+from gpusim.report.wording import judged, lead
+from gpusim.settings.run import LATENCIES, limits_of
 
 Figure = dict[str, Any]
 COLOURS = ("#2563eb", "#d97706", "#059669", "#db2777", "#7c3aed", "#0891b2", "#65a30d", "#dc2626", "#475569")
@@ -15,17 +16,25 @@ _TICKS = [0, *(digit * 10**power for power in range(9) for digit in (1, 3))]
 WAIT_AXIS = {"tickvals": np.log1p(_TICKS).tolist(), "ticktext": [f"{tick:,}" for tick in _TICKS]}  # for log(1 + wait)
 
 
+def _unit(latency: str) -> tuple[str, float]:
+    """-> its name, and how many there are in a second. The axis shows little below 1."""
+    return ("s", 1) if latency == "wait" else ("ms", 1000)
+
+
 def frontier(summary: dict[str, Any]) -> Figure:
     """Markers are scored policies. Lines are the best trade-offs that tuning saw on the fit part."""
-    per_episode, objective = summary["scored"]["per"] == "episode", summary["objective_p95_wait_s"]
+    per_episode, (latency, _) = summary["scored"]["per"] == "episode", lead(summary)
+    (unit, scale), label = _unit(latency), f"p95 {LATENCIES[latency]}"
+    limit_s, key = limits_of(summary["objective"] or {}).get((latency, 95)), f"{latency}_p95_s"
+    objective = None if limit_s is None else limit_s * scale
     cost_key = "cost" if per_episode else "cost_per_30_days"
     families = list(dict.fromkeys(name.removesuffix("_tuned") for name in summary["policies"]))
     colour = {family: COLOURS[index % len(COLOURS)] for index, family in enumerate(families)}
     traces: list[dict[str, Any]] = []
 
     def add(points: list[tuple[float, float]], name: str, family: str, **style: Any) -> None:
-        costs, waits = zip(*points, strict=True)
-        hover = "cost %{y:,.0f}<br>p95 wait %{customdata:,.3~f} s"
+        costs, waits = zip(*((cost, seconds * scale) for cost, seconds in points), strict=True)
+        hover = f"cost %{{y:,.0f}}<br>{label} %{{customdata:,.3~f}} {unit}"
         traces.append(
             {
                 "x": np.log1p(waits).tolist(),
@@ -52,7 +61,7 @@ def frontier(summary: dict[str, Any]) -> Figure:
         family, is_chosen = name.removesuffix("_tuned"), name == summary.get("recommended", {}).get("policy")
         symbol = "star" if is_chosen else "circle-open" if f"{name}_tuned" in summary["policies"] else "circle"
         add(
-            [(judged(figures)[cost_key], judged(figures)["wait_p95_s"])],
+            [(judged(figures)[cost_key], judged(figures)[key])],
             name,
             family,
             mode="markers",
@@ -64,26 +73,28 @@ def frontier(summary: dict[str, Any]) -> Figure:
             },
         )
 
-    longest = max(1.0, objective or 0, *(judged(figures)["wait_p95_s"] for figures in summary["policies"].values()))
+    longest = max(1.0, objective or 0, *(judged(figures)[key] * scale for figures in summary["policies"].values()))
     right = math.log1p(longest * 6)
     shown = [cost for trace in traces for x, cost in zip(trace["x"], trace["y"], strict=True) if x <= right]
     margin = 0.08 * (max(shown) - min(shown)) + 0.01 * max(shown) or 1
-    layout = new_layout("p95 wait (s)", "GPU cost an episode" if per_episode else "GPU cost per 30 days")
+    layout = new_layout(f"{label} ({unit})", "GPU cost an episode" if per_episode else "GPU cost per 30 days")
     layout["xaxis"] |= WAIT_AXIS | {"range": [-0.03 * right, right]}
     layout["yaxis"] |= {"range": [min(shown) - margin, max(shown) + margin]}
     if objective is not None:
         at = math.log1p(objective)
         line = {"color": "#64748b", "dash": "dash", "width": 1}
-        label = {"text": "objective", "textposition": "end", "textangle": 0, "xanchor": "left", "yanchor": "top"}
+        mark = {"text": "objective", "textposition": "end", "textangle": 0, "xanchor": "left", "yanchor": "top"}
         layout["shapes"] = [
-            {"type": "line", "x0": at, "x1": at, "yref": "paper", "y0": 0, "y1": 1, "line": line, "label": label}
+            {"type": "line", "x0": at, "x1": at, "yref": "paper", "y0": 0, "y1": 1, "line": line, "label": mark}
         ]
     return {"data": traces, "layout": layout}
 
 
 def hours(hourly: dict[str, np.ndarray], summary: dict[str, Any]) -> Figure:
     """A marker for each hour's wait. An hour that a sampled replay left out has none."""
-    waits, rank, objective = hourly["wait_s"], lead_rank(summary), summary["objective"]
+    (latency, rank), objective = lead(summary), summary["objective"]
+    (unit, scale), title = _unit(latency), f"p{rank} {LATENCIES[latency]}"
+    waits = hourly[f"{latency}_s"] * scale
     misses = hourly["excess_late"] > 0 if objective else np.zeros(len(waits), bool)
     groups = {"within the limit" if objective else "hour": (~misses, COLOURS[0]), "over it": (misses, COLOURS[7])}
     traces = [
@@ -94,20 +105,20 @@ def hours(hourly: dict[str, np.ndarray], summary: dict[str, Any]) -> Figure:
             "name": name,
             "mode": "markers",
             "marker": {"color": colour, "size": 7},
-            "hovertemplate": f"hour %{{x}}<br>{rank} wait %{{customdata}} s",
+            "hovertemplate": f"hour %{{x}}<br>{title} %{{customdata}} {unit}",
         }
         for name, (mask, colour) in groups.items()
         if len(rows := np.flatnonzero(mask & np.isfinite(waits)))
     ]
-    layout = new_layout("hours into the scored span", f"{rank} wait (s)")
+    layout = new_layout("hours into the scored span", f"{title} ({unit})")
     layout |= {"height": 280, "showlegend": True}
-    limit = limits(objective)[rank] if objective else 0
+    limit = limits_of(objective)[latency, rank] * scale if objective else 0
     top = math.log1p(1.5 * max(1.0, limit, np.nanmax(waits)))
     layout["xaxis"]["range"] = [0, len(waits)]
     layout["yaxis"] |= WAIT_AXIS | {"range": [-0.05 * top, top]}
     if objective:
         at, line = math.log1p(limit), {"color": "#64748b", "dash": "dash", "width": 1}
-        label = {"text": f"{limit:g} s", "textposition": "end", "yanchor": "bottom"}
+        label = {"text": f"{limit:g} {unit}", "textposition": "end", "yanchor": "bottom"}
         layout["shapes"] = [
             {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": at, "y1": at, "line": line, "label": label}
         ]

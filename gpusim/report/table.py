@@ -4,7 +4,19 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from gpusim.report.wording import Figures, bill, duration, judged, lead_rank, missed, number, objective_text
+from gpusim.report.wording import (
+    Figures,
+    bill,
+    duration,
+    judged,
+    latencies,
+    latency,
+    lead,
+    missed,
+    number,
+    objective_text,
+)
+from gpusim.settings.run import LATENCIES, limits_of
 
 Column = tuple[str, bool, Callable[[Figures], str]]  # its title, whether it says anything here, and its cell
 
@@ -22,6 +34,7 @@ def _by_objective(summary: dict[str, Any], wide: bool) -> list[Column]:
     """Cost and the objective come first. The penalty for waiting plays no part, so a fleet's return is left out."""
     policies, reference, objective = summary["policies"], summary["reference"], summary["objective"]
     is_span, base = summary["scored"]["per"] == "span", bill(policies[reference])
+    names, limited, (first, lead_rank) = latencies(summary), limits_of(objective), lead(summary)
 
     def any_has(key: str) -> bool:
         return any(judged(figures)[key] for figures in policies.values())
@@ -35,13 +48,21 @@ def _by_objective(summary: dict[str, Any], wide: bool) -> list[Column]:
             lambda p: "" if p is judged(policies[reference]) else f"{bill(p) / base - 1:+.1%}",
         ),
         ("objective", True, lambda p: "meets" if p["meets_objective"] else "misses"),
-        ("p95 wait", True, lambda p: f"{number(p['wait_p95_s'])} s"),
-        ("p99 wait", True, lambda p: f"{number(p['wait_p99_s'])} s"),
-        (f"worst hour's {lead_rank(summary)}", is_span, lambda p: f"{number(p['worst_hour_wait_s'])} s"),
+        *(
+            _latency_column(name, f"p{rank}", wide or rank == 95 or name == "wait" or (name, rank) in limited)
+            for name in names
+            for rank in (95, 99)
+        ),
+        (
+            f"worst hour's p{lead_rank}" + f" {LATENCIES[first]}" * (len(names) > 1),
+            is_span,
+            lambda p: latency(p, first, "worst_hour_{}_s"),
+        ),
         ("hours missed", is_span, lambda p: missed(p, "hours")),
         ("windows missed", objective["every_s"] not in (None, 3600 * is_span), lambda p: missed(p, "windows")),
         ("late", wide or not is_span, lambda p: f"{p['late_share']:.1%}"),
-        ("mean wait", wide, lambda p: f"{number(p['wait_mean_s'])} s"),
+        *(_latency_column(name, "mean", wide) for name in names),
+        ("KV cache", wide and "ttft" in names, lambda p: f"{p['kv_usage']:.0%}"),
         ("GPU-hours", wide and is_span, lambda p: number(p["gpu_hours"])),
         ("in use", is_span, lambda p: f"{p['utilisation']:.0%}"),
         ("return", not is_span, lambda p: _with_interval(p["return_mean"], p["return_ci95"])),
@@ -58,13 +79,17 @@ def _by_objective(summary: dict[str, Any], wide: bool) -> list[Column]:
     return [(title, wanted, partial(_of_judged, cell)) for title, wanted, cell in columns]
 
 
+def _latency_column(name: str, statistic: str, wanted: bool) -> Column:
+    return f"{statistic} {LATENCIES[name]}", wanted, lambda p: latency(p, name, f"{{}}_{statistic}_s")
+
+
 def _of_judged(cell: Callable[[Figures], str], figures: Figures) -> str:
     return cell(judged(figures))
 
 
 def _by_return(summary: dict[str, Any], wide: bool) -> list[Column]:
     policies, reference = summary["policies"], summary["reference"]
-    per_episode = summary["scored"]["per"] == "episode"
+    per_episode, names = summary["scored"]["per"] == "episode", latencies(summary)
 
     def any_has(key: str) -> bool:
         return any(figures[key] for figures in policies.values())
@@ -82,14 +107,16 @@ def _by_return(summary: dict[str, Any], wide: bool) -> list[Column]:
         ("per 30 days", wide and not per_episode, lambda p: number(p["cost_per_30_days"])),
         ("GPU-hours", wide and not per_episode, lambda p: number(p["gpu_hours"])),
         ("in use", not per_episode, lambda p: f"{p['utilisation']:.0%}"),
-        ("mean wait", wide, lambda p: f"{number(p['wait_mean_s'])} s"),
-        ("p50 wait", wide, lambda p: f"{number(p['wait_p50_s'])} s"),
-        ("p95 wait", wide or not per_episode, lambda p: f"{number(p['wait_p95_s'])} s"),
-        ("p99 wait", wide, lambda p: f"{number(p['wait_p99_s'])} s"),
+        *(
+            _latency_column(name, statistic, wide or (statistic == "p95" and not per_episode))
+            for name in names
+            for statistic in ("mean", "p50", "p95", "p99")
+        ),
+        ("KV cache", wide and "ttft" in names, lambda p: f"{p['kv_usage']:.0%}"),
         (
             "replay's p95",
             any(p.get("replay") for p in policies.values()),
-            lambda p: f"{number(p['replay']['wait_p95_s'])} s" if p.get("replay") else "",
+            lambda p: latency(p["replay"], names[0], "{}_p95_s") if p.get("replay") else "",
         ),
         ("dropped", any_has("dropped"), lambda p: number(p["dropped"])),
         ("out of budget", per_episode or any_has("out_of_budget_share"), lambda p: f"{p['out_of_budget_share']:.0%}"),

@@ -1,6 +1,19 @@
 """What the figures amount to, in sentences. The first is the recommendation."""
 
-from gpusim.report.wording import Figures, Summary, bill, duration, judged, lead_rank, missed, number, objective_text
+from gpusim.report.wording import (
+    Figures,
+    Summary,
+    bill,
+    duration,
+    judged,
+    latencies,
+    latency,
+    lead,
+    missed,
+    number,
+    objective_text,
+)
+from gpusim.settings.run import LATENCIES
 
 
 def with_verdict(summary: Summary) -> Summary:
@@ -33,14 +46,16 @@ def _of_tuning(summary: Summary) -> list[str]:
             )
         sentences = [f"{action}: {outcome}."]
     sentences[1:1] = _waits(summary, figures)
-    sentences += _margin(choice) + _switch(summary)
-    return sentences + [_under_stress(case, stressed) for case, stressed in choice["stress"].items()]
+    sentences += _margin(choice) + _switch(summary) + _signals(summary)
+    return sentences + [_under_stress(summary, *case) for case in choice["stress"].items()]
 
 
-def _under_stress(case: str, figures: Figures) -> str:
+def _under_stress(summary: Summary, case: str, figures: Figures) -> str:
     found = judged(figures)
     meets = {None: "", True: "meets the objective and ", False: "misses the objective and "}[found["meets_objective"]]
     waits = f"p95 {number(found['wait_p95_s'])} s, p99 {number(found['wait_p99_s'])} s"
+    if (names := latencies(summary)) != ["wait"]:
+        waits = ", ".join(f"p95 {LATENCIES[name]} {latency(found, name, '{}_p95_s')}" for name in names)
     hours = f", {missed(found, 'hours')} hours over the limit" if "hours" in found else ""
     return f"With {case}, it {meets}{_cost(figures)} ({waits}{hours})."
 
@@ -59,6 +74,25 @@ def _switch(summary: Summary) -> list[str]:
         gain = f"cost {change:.1%} more" if change > 0 else f"save another {-change:.1%}"
         gain += ", and meet the objective" if judged(theirs)["meets_objective"] else ", but miss the objective"
     return [f"Switching to {switch['system']}, with {switch['file']}, would {gain} on {_days(summary)}."]
+
+
+def _signals(summary: Summary) -> list[str]:
+    """They are listed from best to worst on the fit days."""
+    if not (compared := summary.get("signals")):
+        return []
+    parts = []
+    for name, entry in compared.items():
+        figures, misses = summary["policies"][entry["policy"]], ""
+        if judged(entry["fit"])["meets_objective"] is False:
+            misses = ", and no setting met the objective"
+        elif judged(figures)["meets_objective"] is False:
+            misses = ", but misses the objective"
+        elif not entry["holds_with_margin"]:
+            misses = ", with no margin"
+        parts.append(f"{name} {_cost(figures)}{misses}")
+    best, entry = next(iter(compared.items()))
+    first = f"The best signal to scale on, judged on the fit days, is {best} ({entry['file']})"
+    return [f"{first}. On {_days(summary)} {'; '.join(parts)}."]
 
 
 def _margin(choice: Figures) -> list[str]:
@@ -93,7 +127,7 @@ def _of_comparison(summary: Summary) -> list[str]:
         best = min(passing, key=lambda name: bill(policies[name]))
         first = f"{best} is the cheapest with {objective_text(objective)}: it {_cost(policies[best])}"
     else:
-        keys = ("windows_missed", f"wait_{lead_rank(summary)}_s")
+        keys = ("windows_missed", "{}_p{}_s".format(*lead(summary)))
         best = min(rivals, key=lambda name: [judged(policies[name]).get(key, 0) for key in keys])
         first = f"No policy has {objective_text(objective)}; the nearest, {best}, {_cost(policies[best])}"
     sentences = [f"{first}{_against_reference(summary, best) if summary['reference'] == 'current' else ''}."]
@@ -111,8 +145,11 @@ def _of_comparison(summary: Summary) -> list[str]:
 
 
 def _waits(summary: Summary, figures: Figures) -> list[str]:
-    found, objective = judged(figures), summary["objective"]
-    text = f"Its p95 wait is {number(found['wait_p95_s'])} s and its p99 is {number(found['wait_p99_s'])} s"
+    found, objective, (first, rank) = judged(figures), summary["objective"], lead(summary)
+    text = "Its " + "; its ".join(
+        f"p95 {LATENCIES[name]} is {latency(found, name, '{}_p95_s')} and its p99 is {latency(found, name, '{}_p99_s')}"
+        for name in latencies(summary)
+    )
     if "replayed_share" in found:
         share = found["replayed_share"]
         part = (
@@ -121,7 +158,8 @@ def _waits(summary: Summary, figures: Figures) -> list[str]:
         text += f", in a replay of {part}"
     if "worst_hour_wait_s" not in found:
         return [f"{text}."]
-    text += f". The worst hour's {lead_rank(summary)} is {number(found['worst_hour_wait_s'])} s"
+    which = f"p{rank}" + f" {LATENCIES[first]}" * (len(latencies(summary)) > 1)
+    text += f". The worst hour's {which} is {latency(found, first, 'worst_hour_{}_s')}"
     if objective is None:
         return [f"{text}."]
     text += f", and {missed(found, 'hours')} hours are over the limit"

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from gpusim.settings.run import LATENCIES, limits_of
+
 Figures = dict[str, Any]
 Summary = dict[str, Any]
 
@@ -26,18 +28,27 @@ def bill(figures: Figures) -> float:
     return float(judged(figures)["cost"] + (judged(figures).get("unserved_cost") or 0))
 
 
-def limits(objective: dict[str, Any]) -> dict[str, float]:
-    """By percentile, as in {'p95': 5}."""
-    return {rank: limit for rank in ("p95", "p99") if (limit := objective[f"{rank}_wait_s"]) is not None}
+def latency(figures: Figures, name: str, key: str) -> str:
+    """`key` is that of a figure, with {} in place of the latency's name. TPOT is the only one that is read in ms."""
+    seconds = figures[key.format(name)]
+    return f"{number(1000 * seconds)} ms" if name == "tpot" else f"{number(seconds)} s"
 
 
-def lead_rank(summary: Summary) -> str:
-    """The percentile that hours are described by."""
-    return "p95" if summary["objective"] is None else next(iter(limits(summary["objective"])))
+def latencies(summary: Summary) -> list[str]:
+    """Those worth showing: of an LLM its TTFT and TPOT, and the wait only if it is limited."""
+    has_tokens = any("ttft_p95_s" in figures for figures in summary["policies"].values())
+    limited = [name for name, _ in limits_of(summary["objective"] or {})]
+    return list(dict.fromkeys([*limited, *(["ttft", "tpot"] if has_tokens else ["wait"])]))
+
+
+def lead(summary: Summary) -> tuple[str, int]:
+    """The latency and the percentile that hours are described by."""
+    return next(iter(limits_of(summary["objective"] or {})), (latencies(summary)[0], 95))
 
 
 def objective_text(objective: dict[str, Any]) -> str:
-    text = " and ".join(f"a {rank} wait within {limit:g} s" for rank, limit in limits(objective).items())
+    limits = limits_of(objective).items()
+    text = " and ".join(f"a p{rank} {LATENCIES[name]} within {limit:g} s" for (name, rank), limit in limits)
     if (every_s := objective["every_s"]) is None:
         return text
     window = {60: "minute", 3600: "hour", 86_400: "day"}.get(every_s, f"{every_s:g} s window")

@@ -10,7 +10,7 @@ MAX_COLD_START_STEPS = 10_000
 MAX_DELAY_STEPS = 1000
 MAX_REGIMES = 32
 # A preset's version rises whenever the same seed and actions would give other arrivals, observations or rewards.
-PRESET_VERSIONS = dict.fromkeys(("easy", "medium", "hard", "surge", "tide", "batch"), 1) | {"inference": 2}
+PRESET_VERSIONS = dict.fromkeys(("easy", "medium", "hard", "surge", "tide", "batch", "llm"), 1) | {"inference": 2}
 
 
 @settings
@@ -18,7 +18,7 @@ class EnvSettings:
     """A `PerCluster` value is a number, a list with one entry per cluster, or `{low, high}`, drawn at each reset."""
 
     preset: str | None = None  # the name of the shipped file that these settings started from
-    kind: str = "classic"  # of service: classic, inference or batch
+    kind: str = "classic"  # of service: classic, inference, llm or batch
     num_envs: Count = 512
     sampler: Literal["torch", "table"] = (
         "torch"  # table: several times faster, for Poisson arrivals at a finite set of rates
@@ -36,7 +36,8 @@ class EnvSettings:
     cold_start_s: PerCluster = 0.0
     metric_delay_s: NonNegative = 0.0  # the age of the measurements that a policy sees
     slots_per_gpu: Count = 1  # of a whole replica, where that has several GPUs
-    gpus_per_replica: Count | None = None  # unset: as the manifest in `current` says, or 1
+    profile: str | None = None  # of an LLM engine: a file from `gpusim calibrate`, or the name of a shipped one
+    gpus_per_replica: Count | None = None  # unset: as the profile says, or else the manifest in `current`, or 1
     min_gpus: Whole = 0
     max_gpus: Count | None = None
     initial_gpus: Whole | None = None  # unset: enough for the opening load

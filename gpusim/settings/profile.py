@@ -29,6 +29,10 @@ class Profile:
     max_num_batched_tokens: Count = 8192
     gpus_per_replica: Count = 1
 
+    def slowed(self, factor: float) -> "Profile":
+        times = {key: value * factor for key, value in dataclasses.asdict(self).items() if key.endswith("_s")}
+        return dataclasses.replace(self, **times)
+
 
 def shipped_profiles() -> list[str]:
     return sorted(path.stem for path in SHIPPED.glob("*.yaml"))

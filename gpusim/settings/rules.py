@@ -1,6 +1,6 @@
 """Settings of the rule-based autoscalers: upstream's names in snake case, upstream's defaults, times in seconds.
 
-Targets and replica limits that are unset follow the env: 70% of a GPU's slots, and env.min_gpus to env.max_gpus.
+Targets and replica limits that are unset follow the env: 70% of capacity, and env.min_gpus to env.max_gpus.
 """
 
 from dataclasses import field
@@ -10,7 +10,9 @@ from pydantic import Field
 
 from gpusim.settings.fields import Count, NonNegative, Positive, Share, Whole, settings
 
-Signal = Literal["waiting", "running", "concurrency", "arrival_rate", "utilisation"]
+Signal = Literal[
+    "waiting", "running", "concurrency", "arrival_rate", "utilisation", "kv_usage", "token_rate", "ttft_p95", "tpot_p95"
+]
 Window = Annotated[int, Field(ge=0, le=3600)]
 Replicas = Annotated[int, Field(ge=0, lt=2**31)]
 

@@ -1,7 +1,8 @@
 """The settings of a whole command."""
 
+from collections.abc import Mapping
 from dataclasses import field
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -12,6 +13,7 @@ from gpusim.settings.rules import Rules, Signal
 from gpusim.settings.workload import WorkloadSettings
 
 Limit = Annotated[int, Field(ge=1, le=2**31)]
+LATENCIES = {"ttft": "TTFT", "tpot": "TPOT", "wait": "wait"}  # that an objective can limit, with their names in reports
 
 
 @settings
@@ -38,14 +40,24 @@ class EvalSettings:
 class ObjectiveSettings:
     p95_wait_s: NonNegative | None = None
     p99_wait_s: NonNegative | None = None
+    p95_ttft_s: Positive | None = None  # time to first token, for env=llm
+    p99_ttft_s: Positive | None = None
+    p95_tpot_s: Positive | None = None  # time per output token, as a request's own mean
+    p99_tpot_s: Positive | None = None
     every_s: Positive | None = None  # the window in which each must hold; unset: the whole span
     miss_share: Annotated[float, Field(ge=0, lt=1)] = 0.0  # of the windows
 
     def __post_init__(self) -> None:
-        if self.every_s is not None and self.p95_wait_s is None and self.p99_wait_s is None:
-            raise ValueError("slo.every_s needs a limit; add slo.p95_wait_s or slo.p99_wait_s")
+        if self.every_s is not None and not limits_of(vars(self)):
+            raise ValueError("slo.every_s needs a limit; add slo.p95_wait_s, or for env=llm slo.p95_ttft_s")
         if self.miss_share and self.every_s is None:
             raise ValueError("slo.miss_share is a share of windows; add slo.every_s, such as 3600")
+
+
+def limits_of(slo: Mapping[str, Any]) -> dict[tuple[str, int], float]:
+    """Those that are set, by latency and percentile, as in {('wait', 95): 5}. The first leads in reports."""
+    keys = {(latency, rank): f"p{rank}_{latency}_s" for latency in LATENCIES for rank in (95, 99)}
+    return {pair: slo[key] for pair, key in keys.items() if slo.get(key) is not None}
 
 
 @settings
@@ -54,6 +66,7 @@ class TuneSettings:
     margin: Annotated[float, Field(ge=0, le=0.9)] = (
         0.1  # the share of capacity that tuned settings must be able to lose
     )
+    signals: tuple[Signal, ...] | Literal["all"] = ()  # KEDA is tuned on each of these too, to compare them
 
 
 @settings

@@ -1,9 +1,13 @@
 """The `workload` group."""
 
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from gpusim.settings.fields import Column, Count, NonNegative, Plugin, Positive, Share, settings
 
+Tokens = Annotated[float, Field(ge=1, le=1e8)]
+Sigma = Annotated[float, Field(ge=0, le=3)]
 # The keys that change what is read from a file. The others apply to a trace that has already been read.
 READING_KEYS = {
     *("path", "time_column", "time_unit", "date_order", "time_zone", "decimal", "duration_column", "duration_unit"),
@@ -34,6 +38,10 @@ class WorkloadSettings:
     durations: Literal["fixed", "exponential", "lognormal"] | None = None
     duration_sigma: Positive = 1.0
     job_gpus: tuple[Count, ...] | None = None
+    tokens_in: Tokens | None = None  # the mean of a lognormal, for env=llm
+    tokens_out: Tokens | None = None
+    tokens_in_sigma: Sigma = 0.8  # of the logarithm; 0: all requests are alike
+    tokens_out_sigma: Sigma = 0.8
 
     # Traces. Unset keys are detected.
     path: str | None = None

@@ -1,8 +1,9 @@
 """What a kind of service says about how its policies are scored."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -11,7 +12,7 @@ from gpusim.progress import Advance
 from gpusim.runtime import Runtime
 from gpusim.sim.engines import EngineFactory
 from gpusim.sim.params import Params
-from gpusim.sim.waits import Waits
+from gpusim.sim.waits import FirstTokens, LaterTokens, QueueHistory, Waits
 from gpusim.workloads.demand import Arrivals, EpisodeStart
 from gpusim.workloads.requests import RequestSource
 
@@ -19,6 +20,14 @@ UNSERVED_PRICE_FACTOR = 2.0  # undone work costs what a half-idle fleet would ha
 # Each draw's parameters, offered work and arrivals [draws, steps] -> returns [draws] that no policy can beat, even
 # knowing the future.
 Bounds = Callable[[Sequence[Params], np.ndarray, np.ndarray, Advance], np.ndarray]
+
+
+class TokenScoring(NamedTuple):
+    """For a service that has a TTFT and a TPOT. Both dicts are by those names, in lower case."""
+
+    # From a block of the queue's history, of `Served.latency` and of the arrivals.
+    histories: Callable[[Params, QueueHistory, Any, Arrivals], dict[str, QueueHistory]]
+    alone_s: dict[str, np.ndarray]  # [rows of `SpanScoring.requests`] on an idle replica
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +40,13 @@ class Scoring:
     validation_episodes: int  # for each point of a learning curve
     drop_wait: float = 0.0  # steps that a dropped job counts as having waited; 0 where no job can be dropped
     has_exact_optimum: bool = False  # `gpusim.optimum` solves these dynamics
+    tokens: TokenScoring | None = None
+    assumptions: dict[str, str] = field(default_factory=dict)  # more rows for the report, or other words for some
+
+    @property
+    def latencies(self) -> dict[str, type[Waits]]:
+        """What is tallied, and by which class. The first describes a policy where no objective says otherwise."""
+        return ({"ttft": FirstTokens, "tpot": LaterTokens} if self.tokens else {}) | {"wait": self.waits}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +64,9 @@ class SpanScoring(Scoring):
     # For the replay. A service with no engine has none.
     requests: RequestSource | None = None
     engine: EngineFactory | None = None
-    routes: bool = False  # whether the engine can give each replica a queue of its own
+    routings: tuple[str, ...] = ("shared",)  # that the engine has. The first is what the scan assumes
+
+    left_out: str = "Node provisioning, failures, and any slowdown of a GPU as its slots fill."
 
 
 def draw_by_draw(bound: Callable[[Params, np.ndarray, np.ndarray], float]) -> Bounds:

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from gpusim.errors import GpusimError
+from gpusim.sim.delays import Delay
 from gpusim.sim.params import Params, Value
 from gpusim.sim.supply import Fleet
-from gpusim.sim.waits import Delay
 from gpusim.workloads.demand import Arrivals, EpisodeStart
 
 Observation = Mapping[str, Tensor]
+# What reaches a controller through its monitoring, and so comes late. It knows its own replicas at once.
+METRICS = ("incoming_jobs", "queue_size", "waiting_slots", "busy_slots")
 
 
 class Served(NamedTuple):
@@ -27,6 +29,8 @@ class Served(NamedTuple):
     draining: Tensor | None = None  # released GPUs that still ran work
     dropped: Tensor | None = None  # jobs refused by a full queue
     delay: Delay | None = None  # the wait within the step, beyond that of the backlog
+    work: Tensor | None = None  # slot-steps of offered work that were done; None: as many as the busy slots
+    latency: Any = None  # tensors for `TokenScoring.histories`
 
 
 class Service(Protocol):
@@ -41,6 +45,8 @@ class Service(Protocol):
     state_bytes: int = 0  # for each cluster, beyond a few numbers
     scales_capacity: bool = False  # whether `serve` heeds `params.capacity` and `params.slowdown`
     differentiable: bool = False  # whether the reward has a useful gradient in the fleet's size
+    metrics: tuple[str, ...] = METRICS  # those, and then any more that it measures
+    lightest_target: float = 0.15  # the least share of a replica's slots that is worth scaling to
 
     def init(self, load: Value, gpus: Tensor, start: EpisodeStart) -> Any:
         """The state at the start of an episode, with `gpus` [*B] ready for the opening `load`."""
@@ -59,6 +65,18 @@ class Service(Protocol):
     def opening(self, params: Params, start: EpisodeStart) -> tuple[Value, Value]:
         """The load in GPUs that an episode opens with, and the arrivals that its first observation shows."""
         return 0.0, 0
+
+    def weakened(self, params: Params, share: float) -> Params:
+        """Of a fleet that has lost this share of its capacity. Only for a service that `scales_capacity`."""
+        return params._replace(capacity=1 - share)
+
+    def share_of_slots(self, utilisation: float) -> float:
+        """That is in use while a replica serves this share of the most that it can."""
+        return utilisation
+
+    def steady_gauges(self, requests: float) -> dict[str, Tensor]:
+        """Its own metrics, of one replica that has held this many requests for long."""
+        return {}
 
     def held_gpus(self, state: Any) -> Tensor | None:
         """GPUs that stay up whatever is requested, because they run work that cannot stop."""

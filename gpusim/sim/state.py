@@ -9,9 +9,6 @@ from gpusim.sim.params import NO_BUDGET, Params, full_like
 from gpusim.sim.service import Observation
 from gpusim.workloads.demand import EpisodeStart
 
-# What reaches a controller through its monitoring, and so comes late. It knows its own replicas at once.
-METRICS = ("incoming_jobs", "queue_size", "waiting_slots", "busy_slots")
-
 
 class State(NamedTuple):
     """A tree of tensors. In every leaf the cluster axes `B` come last."""
@@ -22,7 +19,7 @@ class State(NamedTuple):
     total_reward: Tensor  # float64 [*B] in this episode so far
     supply: Any  # the supply's own state
     service: Any  # the service's own state
-    past: dict[str, Tensor] | None  # [metric_delay + 1, *B] for each of METRICS, oldest first; None: no delay
+    past: dict[str, Tensor] | None  # [metric_delay + 1, *B] for each metric, oldest first; None: no delay
     load_averages: Tensor | None  # float32 [K, *B] the memory behind the features; None where none is kept
 
 
@@ -35,16 +32,16 @@ def initial_state(params: Params, shape: tuple[int, ...], device: torch.device, 
     incoming = full_like(time_step, incoming, torch.int32)
     state = State(time_step, incoming, budget, total_reward, supply, service, None, None)
     obs = measure(params, state)
-    rows = (params.metric_delay + 1, *shape)
-    past = {f"past_{name}": obs[name].expand(rows).clone() for name in METRICS} if params.metric_delay else None
+    rows, metrics = (params.metric_delay + 1, *shape), params.service.metrics
+    past = {f"past_{name}": obs[name].expand(rows).clone() for name in metrics} if params.metric_delay else None
     return State(*state[:-2], past, params.view.init_averages(obs))
 
 
 def remember(params: Params, state: State) -> State:
     """Add the newest measurements to the delay line and to the moving averages, where those are kept."""
     if state.past is not None:
-        obs = measure(params, state)
-        past = {f"past_{name}": torch.cat([state.past[f"past_{name}"][1:], obs[name][None]]) for name in METRICS}
+        obs, metrics = measure(params, state), params.service.metrics
+        past = {f"past_{name}": torch.cat([state.past[f"past_{name}"][1:], obs[name][None]]) for name in metrics}
         state = State(*state[:-2], past, state.load_averages)
     if state.load_averages is not None:
         state = with_averages(state, params.view.update_averages(state.load_averages, reported(params, state)))
@@ -69,8 +66,8 @@ def measure(params: Params, state: State) -> dict[str, Tensor]:
 
 def reported(params: Params, state: State) -> dict[str, Tensor]:
     """The measurements as they reach a controller."""
-    obs = measure(params, state)
-    return obs if state.past is None else obs | {name: state.past[f"past_{name}"][0] for name in METRICS}
+    obs, metrics = measure(params, state), params.service.metrics
+    return obs if state.past is None else obs | {name: state.past[f"past_{name}"][0] for name in metrics}
 
 
 def observe(params: Params, state: State) -> dict[str, Tensor]:

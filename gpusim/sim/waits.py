@@ -5,7 +5,6 @@ Cohorts that outlast a block are carried to the next. Beyond `CARRIED` steps of 
 moves a wait by about one part in `CARRIED`. All times are in steps.
 """
 
-import itertools
 import math
 from abc import ABC, abstractmethod
 from typing import ClassVar, NamedTuple
@@ -15,21 +14,13 @@ from torch import Tensor
 from torch.nn.functional import pad, threshold
 
 from gpusim.runtime.trees import map_tensors
+from gpusim.sim.delays import Delay, Mixture
 
 CARRIED = 128
 BINS_PER_E = 64  # histogram bins are 1.6% wide
 WINDOW_BINS_PER_E = 16
-SHORTEST = 1e-3  # anything shorter is no wait
 WORK_EPSILON = 1e-6  # a smaller backlog is rounding error
-STRATA = (1.0, 0.4, 0.1, 0.02, 0.0)  # of a delay's tail. Each gives the histogram one point
 GOLDEN_RATIO = 0.6180339887
-
-
-class Delay(NamedTuple):
-    """A wait on top of that for the backlog: with this `chance`, exponential with this `mean`."""
-
-    chance: Tensor
-    mean: Tensor
 
 
 class QueueHistory(NamedTuple):
@@ -39,7 +30,7 @@ class QueueHistory(NamedTuple):
     done: Tensor
     backlog: Tensor
     capacity: Tensor
-    delay: Delay | None = None
+    delay: Delay | Mixture | None = None
 
 
 class _Cohorts(NamedTuple):
@@ -48,19 +39,20 @@ class _Cohorts(NamedTuple):
     level: Tensor  # work to be done, from the block's start, before the cohort's last job starts
     time: Tensor  # the end of the step in which it arrived
     jobs: Tensor
-    delay: Delay | None
+    delay: Delay | Mixture | None
 
 
 class Histogram:
     """Rows of waits, in bins of equal relative width. A bin stands for the mean of its waits."""
 
-    def __init__(self, rows: int, longest: float, bins_per_e: int, device: torch.device) -> None:
-        self._bins_per_e, bins = bins_per_e, int(math.log(max(longest, 1) / SHORTEST) * bins_per_e) + 3
+    def __init__(self, rows: int, shortest: float, longest: float, bins_per_e: int, device: torch.device) -> None:
+        self._shortest, self._bins_per_e = shortest, bins_per_e
+        bins = int(math.log(max(longest, 1) / shortest) * bins_per_e) + 3
         self._count = torch.zeros(rows, bins, dtype=torch.float64, device=device)
         self._sum = torch.zeros_like(self._count)
 
     def add(self, row: Tensor, wait: Tensor, jobs: Tensor) -> None:
-        bins = (wait.float() / SHORTEST).clamp_min(0.5).log() * self._bins_per_e + 1
+        bins = (wait.float() / self._shortest).clamp_min(0.5).log() * self._bins_per_e + 1
         index = (row * self._count.shape[1] + bins.long().clamp(0, self._count.shape[1] - 1)).flatten()
         self._count.view(-1).scatter_add_(0, index, jobs.flatten())
         self._sum.view(-1).scatter_add_(0, index, (wait * jobs).flatten())
@@ -78,14 +70,16 @@ class Waits(ABC):
     """A histogram of waits for each group of `draws` consecutive clusters."""
 
     arrival_step: ClassVar[int]  # how much of the step in which a job arrives counts as waiting
+    shortest: ClassVar[float] = 1e-3  # anything shorter is no wait
 
     def __init__(
         self, groups: int, draws: int, longest: float, device: torch.device, windows: tuple[int, int] | None = None
     ) -> None:
         """`windows` is a number of windows and their length. Each then gets a histogram too, by time of arrival."""
         self.groups, self._windows = groups, windows
-        self._whole = Histogram(groups, longest, BINS_PER_E, device)
-        self._by_window = Histogram(groups * (windows[0] if windows else 0), longest, WINDOW_BINS_PER_E, device)
+        self._whole = Histogram(groups, self.shortest, longest, BINS_PER_E, device)
+        rows = groups * (windows[0] if windows else 0)
+        self._by_window = Histogram(rows, self.shortest, longest, WINDOW_BINS_PER_E, device)
         self._group = torch.arange(groups * draws, device=device)[:, None] // draws
         self._waiting: _Cohorts | None = None
         self._now = 0
@@ -95,9 +89,9 @@ class Waits(ABC):
     def lookahead(limit: float) -> int:
         """The steps after its arrival that show whether a job waited longer than `limit`."""
 
-    @staticmethod
+    @classmethod
     @abstractmethod
-    def count_late(history: QueueHistory, limit: float) -> Tensor:
+    def count_late(cls, history: QueueHistory, limit: float) -> Tensor:
         """-> [steps - lookahead, clusters] the jobs of each cohort that waited longer. No histogram is involved."""
 
     @abstractmethod
@@ -155,7 +149,7 @@ class Waits(ABC):
 
     def _record(self, wait: Tensor, jobs: Tensor, time: Tensor) -> None:
         """Each [clusters, cohorts]."""
-        wait = threshold(wait, SHORTEST, 0.0)
+        wait = threshold(wait, self.shortest, 0.0)
         self._whole.add(self._group, wait, jobs)
         if self._windows is not None:
             count, length = self._windows
@@ -171,9 +165,9 @@ class FluidWaits(Waits):
     def lookahead(limit: float) -> int:
         return math.floor(limit + 1e-9) + 1
 
-    @staticmethod
-    def count_late(history: QueueHistory, limit: float) -> Tensor:
-        whole, limit = FluidWaits.lookahead(limit) - 1, max(limit, SHORTEST) + 1e-9
+    @classmethod
+    def count_late(cls, history: QueueHistory, limit: float) -> Tensor:
+        whole, limit = FluidWaits.lookahead(limit) - 1, max(limit, cls.shortest) + 1e-9
         rows = len(history.jobs) - whole - 1
         in_time = history.capacity[whole + 1 :] * (limit - whole)  # the work that can be done within the limit
         if whole:
@@ -182,8 +176,7 @@ class FluidWaits(Waits):
         time_left = limit - limit * history.backlog[:rows] / in_time.clamp_min(WORK_EPSILON)
         if history.delay is None:
             return history.jobs[:rows] * (time_left < 0)
-        chance, mean = (each[:rows] for each in history.delay)
-        delayed_past = chance * (-time_left / mean).float().clamp(-30, 0).exp()
+        delayed_past = map_tensors(lambda each: each[:rows], history.delay).tail(time_left)
         return history.jobs[:rows] * torch.where(time_left < 0, 1.0, delayed_past)
 
     def _start(self, cohorts: _Cohorts, done: Tensor, history: QueueHistory) -> tuple[Tensor, Tensor]:
@@ -193,15 +186,38 @@ class FluidWaits(Waits):
         ahead = cohorts.level - (done - history.done).gather(1, step)
         within = ahead / history.capacity.gather(1, step).clamp_min(1e-9)
         wait, jobs = (self._now + step + within.clamp(0, 1) - cohorts.time).clamp_min(0), cohorts.jobs * started
-        if cohorts.delay is not None:
-            # Each step takes another point of each stratum, so that over time they cover it evenly.
-            delayed, place = jobs * cohorts.delay.chance, (cohorts.time * GOLDEN_RATIO + 0.5).frac().clamp_min(1e-3)
-            for high, low in itertools.pairwise(STRATA):
-                extra = -(low + (high - low) * place).float().log() * cohorts.delay.mean
-                self._record(wait + extra, delayed * (high - low), cohorts.time)
-            jobs = jobs - delayed
-        self._record(wait, jobs, cohorts.time)
+        self._record_with_delay(wait, jobs, cohorts)
         return cohorts.level, cohorts.jobs * ~started
+
+    def _record_with_delay(self, wait: Tensor, jobs: Tensor, cohorts: _Cohorts) -> None:
+        # Each step takes another point of each stratum, so that over time they cover it evenly.
+        place = (cohorts.time * GOLDEN_RATIO + 0.5).frac().clamp_min(1e-3)
+        for extra, share in [(0.0, 1.0)] if cohorts.delay is None else cohorts.delay.points(place):
+            self._record(wait + extra, jobs * share, cohorts.time)
+
+
+class FirstTokens(FluidWaits):
+    """The time to first token: the delay includes the request's own prompt."""
+
+    shortest = 1e-6
+
+
+class LaterTokens(FirstTokens):
+    """The time per output token. It is all delay, and a cohort is the requests that end in a step."""
+
+    @staticmethod
+    def lookahead(limit: float) -> int:
+        return 0
+
+    @classmethod
+    def count_late(cls, history: QueueHistory, limit: float) -> Tensor:
+        assert history.delay is not None
+        return history.jobs * history.delay.tail(torch.full_like(history.jobs, limit, dtype=torch.float32))
+
+    def add(self, history: QueueHistory) -> None:
+        jobs, delay = map_tensors(lambda each: each.T, (history.jobs, history.delay))
+        self._record_with_delay(torch.zeros_like(jobs), jobs, _Cohorts(jobs, self._times(jobs), jobs, delay))
+        self._now += len(history.jobs)
 
 
 class JobWaits(Waits):
@@ -213,8 +229,8 @@ class JobWaits(Waits):
     def lookahead(limit: float) -> int:
         return math.floor(limit + 1e-9)
 
-    @staticmethod
-    def count_late(history: QueueHistory, limit: float) -> Tensor:
+    @classmethod
+    def count_late(cls, history: QueueHistory, limit: float) -> Tensor:
         whole = JobWaits.lookahead(limit)
         ahead = _backlog_left_after(history, whole).clamp_min(0)
         still_queued = history.backlog[whole:]  # 0 once the episode has ended, when no wait grows any longer

@@ -1,6 +1,7 @@
 """From the settings that a search tried to the one that it recommends. Only the fit part is looked at."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 from functools import cache
@@ -40,7 +41,7 @@ class Tuned:
     loss: tuple[float, ...]  # lower is better, and comparable between rules that hold equally far
     fit: Figures  # the chosen settings' figures on the fit part
     tried: int
-    frontier: list[tuple[float, float]]  # (cost, p95 wait) on the fit part
+    frontier: list[tuple[float, float]]  # (cost, p95 of the lead latency) on the fit part
     rejected: int = 0  # settings that passed in the scan and failed in the replay
 
     @property
@@ -62,7 +63,8 @@ def choose(
         indices = [index for index in order if index in indices]
     rules = [trials.rules[index] for index in indices]
     figures = _figures(fit, rules, trials.space, part_of(advance, 0.5))
-    costs, waits = np.array([(each.get("cost_per_30_days", each["cost"]), each["wait_p95_s"]) for each in figures]).T
+    p95 = f"{fit.lead_latency}_p95_s"
+    costs, waits = np.array([(each.get("cost_per_30_days", each["cost"]), each[p95]) for each in figures]).T
     frontier = [(float(costs[index]), float(waits[index])) for index in pareto_front(costs, waits, SHORTLIST)]
     if not problem.objective:
         best = int(np.argmax([each["return_mean"] for each in figures]))
@@ -78,7 +80,7 @@ def choose(
     advance(0.5)
     judged = figures[best].get("replay") or figures[best]
     bill = figures[best]["cost"] + figures[best].get("unserved_cost", 0)
-    loss = (judged["late_share"], judged["wait_p95_s"], bill) if holds[best] == Holds.NOT else (bill,)
+    loss = (judged["late_share"], judged[p95], bill) if holds[best] == Holds.NOT else (bill,)
     return Tuned(rules[best], holds[best], loss, figures[best], len(trials.rules), frontier, rejected)
 
 
@@ -130,10 +132,11 @@ def _confirm(
     level = min(holds)
     places = [place for place, own in enumerate(holds) if own == level]
     # The replay may fail everything near the scan's edge, so beyond the first two only safer settings are tried.
-    safer, least_wait = places[:2], figures[places[0]]["wait_mean_s"]
+    means = [f"{target.metric}_mean_s" for target in problem.objective]
+    safer, slowness = places[:2], {place: math.prod(figures[place][key] for key in means) for place in places}
     for place in places[2:]:
-        if figures[place]["wait_mean_s"] < least_wait:
-            safer, least_wait = [*safer, place], figures[place]["wait_mean_s"]
+        if slowness[place] < min(slowness[each] for each in (places[0], *safer[2:])):
+            safer.append(place)
     best = places[0] if level == Holds.NOT else _first_passing(safer, confirmed)
     if best is None:
         best = min(

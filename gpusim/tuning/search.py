@@ -11,8 +11,9 @@ from scipy.stats import qmc
 
 from gpusim.autoscalers.catalogue import build
 from gpusim.evaluation.problem import Problem
-from gpusim.evaluation.rollout import RETURNS, rollout
+from gpusim.evaluation.rollout import COUNTS, RETURNS, rollout
 from gpusim.evaluation.scenario import Scenario, Span
+from gpusim.evaluation.scores import overshoot
 from gpusim.policy.codec import Codec
 from gpusim.policy.trivial import ConstantPolicy
 from gpusim.progress import Advance, ignore, part_of
@@ -120,4 +121,11 @@ def _peak_gpus(fit: Scenario) -> int:
     supply, slots = fit.params.supply, fit.peak_slots()
     if fit.objective and isinstance(fit, Span):
         slots = (slots + STAFFING_DEVIATIONS * math.sqrt(slots)) / float(fit.params.capacity)
-    return max(supply.min_gpus, min(supply.max_gpus, math.ceil(slots / fit.params.service.slots)))
+    peak = max(supply.min_gpus, min(supply.max_gpus, math.ceil(slots / fit.params.service.slots)))
+    if not (fit.objective and fit.spec.scoring.tokens):
+        return peak
+    # Tokens slow down long before a replica is full, so a tight objective can need many times the peak.
+    sizes = np.unique(np.geomspace(max(1, peak), supply.max_gpus, GRID).round().astype(int)).tolist()
+    policy = build([StaticSettings(gpus=size) for size in sizes], fit.params, fit.runtime.device)
+    meets = (overshoot(fit, rollout(fit, policy, COUNTS, len(sizes))) <= 0).tolist()
+    return int(sizes[min(meets.index(True) + 1, len(sizes) - 1)] if any(meets) else supply.max_gpus)

@@ -9,14 +9,15 @@ from typing import Any, TypeVar
 
 from gpusim.autoscalers.catalogue import limits, target_at, usable_share
 from gpusim.autoscalers.queries.metrics import OVERLOAD, steady_level
+from gpusim.autoscalers.token_signals import has_tokens
 from gpusim.settings import rules
 from gpusim.settings.rules import Behavior, Metric, RuleSettings, ScalingPolicy, ScalingRules
 from gpusim.sim.params import Params
 
 T = TypeVar("T")
 DIMENSIONS = 10
-# The range of a target, as requests for each of a replica's slots. For any other signal it is 0.15 to 1.6.
-_LOADS = {"waiting": (0.02, 20.0), "running": (0.15, 1.0), "utilisation": (0.15, 1.0)}
+OVERFULL = 1.6  # requests for each of a replica's slots
+_STOP_WHEN_FULL = ("running", "utilisation", "kv_usage", "token_rate", "tpot_p95")
 
 
 class _Point:
@@ -39,13 +40,13 @@ class _Point:
         return least + round(max(0.0, 1.5 * self._next() - 0.5) * max(0, min(most, self.peak_gpus) - least))
 
     def target(self, signal: str, usable: float = 1.0) -> float:
-        return target_at(self.logarithmic(*_LOADS.get(signal, (0.15, 1.6)), 3) * usable, signal, self.params)
+        return target_at(self.logarithmic(*self._loads(signal), 3) * usable, signal, self.params)
 
     def retargeted(self, metrics: Sequence[Metric]) -> list[Metric]:
         """They share one coordinate. Targets are in each metric's units. One that ignores the load stays."""
         place, params, tuned = self._next(), self.params, []
         for metric in metrics:
-            low, high = _LOADS.get(metric.signal, (0.15, 1.6))
+            low, high = self._loads(metric.signal)
             load = float(f"{low * (high / low) ** place:.3g}")
             target: float | None = target_at(load, metric.signal, params)
             if not metric.is_plain or (metric.aggregate == "sum") == (metric.type == "Value"):
@@ -56,6 +57,13 @@ class _Point:
                 target = max(0.001, round(float(f"{level:.3g}"), 3)) if least < most else metric.target
             tuned.append(dataclasses.replace(metric, target=target))
         return tuned
+
+    def _loads(self, signal: str) -> tuple[float, float]:
+        """The range of a target, as requests for each of a replica's slots."""
+        lightest = self.params.service.lightest_target
+        if signal == "waiting":
+            return (0.001 if has_tokens(self.params.service) else 0.02), 20.0
+        return lightest, 1.0 if signal in _STOP_WHEN_FULL else OVERFULL
 
 
 def settings_at(base: RuleSettings, coordinates: Iterable[float], params: Params, peak_gpus: int) -> RuleSettings:

@@ -30,7 +30,7 @@ def stress_cases(problem: Problem) -> dict[str, Problem]:
         longer = replace(workload, duration_scale=1.1 * workload.duration_scale)
         changed["10% longer durations"] = replace(settings, workload=longer)
     cases = {name: Problem.of(each, problem.spec.workload) for name, each in changed.items()}
-    if problem.spec.params.service.scales_capacity:
+    if problem.spec.params.service.scales_capacity and not problem.spec.scoring.tokens:  # there it is only slower
         cases["5% fewer slots"] = problem.with_less_capacity(0.05)
     return cases
 
@@ -41,8 +41,7 @@ def stressed_figures(case: Problem, rule: RuleSettings) -> dict[str, Any]:
     # Windows side by side would each forget a backlog that outlasts their warm-up, and leave out some hours.
     if figures is None or figures["wait_p99_s"] > windows.warm_up * windows.params.step_s / 10:
         figures = score(case.scored, policy).figures
-    # The scan assumes one shared queue, so any other routing needs the replay.
-    if isinstance(case, SpanProblem) and case.replays and case.settings.eval.routing != "shared":
+    if isinstance(case, SpanProblem) and case.replays and not case.routes_as_scanned:
         replayed = replay(case.scored, policy, case.settings.eval)
         figures["replay"] = replayed and replayed.figures
     return figures

@@ -8,22 +8,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpusim.runtime.trees import map_tensors
 from gpusim.workloads.poisson import SeededPoisson
 from gpusim.workloads.timeline import Timeline
 
-DrawWork = Callable[[Tensor, torch.Generator], Tensor]  # arrivals -> the work that they bring
+DrawWork = Callable[[Tensor, torch.Generator], Any]  # arrivals -> the work that they bring
 
 
 class Arrivals(NamedTuple):
     """One step, [clusters], or a block, [steps, clusters]."""
 
     jobs: Tensor  # int32
-    work: Tensor | None = None  # float64 slot-steps that these jobs bring in all; None: the mean for each
+    work: Any = None  # float64 sums over these jobs, such as of slot-steps or tokens; None: the mean for each
     offered: Tensor | None = None  # float64 slot-steps that fall in this very step, where a log gives them exactly
     next_regime: Tensor | None = None  # int32 that of the step after this one, where a regime is visible
 
     def at(self, index: Any) -> "Arrivals":
-        return Arrivals(*(None if field is None else field[index] for field in self))  # type: ignore[arg-type]
+        return map_tensors(lambda field: field[index], self)
 
 
 class EpisodeStart(NamedTuple):
@@ -125,16 +126,17 @@ def build_demand(
     *,
     draw_work: DrawWork | None = None,
     pool: int | None = None,
+    work: Any = None,
     offered: np.ndarray | None = None,
 ) -> Demand:
-    """The keywords are what a service adds to the counts: `draw_work` and `pool` to a draw, `offered` to a log."""
+    """The keywords are what a service adds to the counts: the first two to a draw, and the others to a log."""
     if timeline is None:
         return SteadyDemand()
     profile = torch.as_tensor(timeline.profile, device=device)
     if timeline.log is None:
         return PoissonDemand(profile, draw_work, pool)
     counts = torch.as_tensor(timeline.log.counts, device=device).long()
-    arrivals = Arrivals(counts.int(), offered=None if offered is None else torch.as_tensor(offered, device=device))
+    arrivals = Arrivals(counts.int(), work, None if offered is None else torch.as_tensor(offered, device=device))
     return ReplayedDemand(profile, arrivals, counts.cumsum(0) - counts)
 
 

@@ -15,6 +15,14 @@ class RequestBatch(NamedTuple):
     times: np.ndarray
     durations: np.ndarray
     gpus: np.ndarray  # int64
+    tokens: np.ndarray  # int64 [requests, 2] of the prompt and the output; or [requests, 0]
+
+    @classmethod
+    def joined(cls, first: "RequestBatch | None", second: "RequestBatch") -> "RequestBatch":
+        return second if first is None else cls(*map(np.concatenate, zip(first, second, strict=True)))
+
+    def at(self, rows: np.ndarray | slice) -> "RequestBatch":
+        return RequestBatch(*(each[rows] for each in self))
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +32,7 @@ class RequestSource:
     durations: np.ndarray
     gpus: np.ndarray
     log: RequestLog | None
+    tokens: np.ndarray | None = None
 
     def behind(self, counts: np.ndarray, origin: int, first: int | None, rng: np.random.Generator) -> RequestBatch:
         """`counts` [steps] arrive from step `origin` of the timeline on, and times are counted from there.
@@ -34,20 +43,25 @@ class RequestSource:
         if self.log is not None:
             assert first is not None
             rows = np.searchsorted(self._arrived, np.arange(first, first + total), side="right")
-            return RequestBatch(self.log.times[rows] - origin, self.durations[rows], self.gpus[rows])
+            return self._batch(self.log.times[rows] - origin, rows)
         times = rng.random(total)
         times *= 1 - 1e-8  # so that no sum rounds up into the next step
         times += np.repeat(np.arange(len(counts), dtype=float), counts)
         times.sort()
         if self._are_alike:
-            return RequestBatch(times, np.full(total, self.durations[0]), np.full(total, self.gpus[0]))
+            sizes = np.full(total, self.durations[0]), np.full(total, self.gpus[0])
+            return RequestBatch(times, *sizes, np.empty((total, 0), np.int64))
         pool = len(self.gpus)
         rows = rng.integers(pool, size=total) if first is None else np.arange(first, first + total) % pool
-        return RequestBatch(times, self.durations[rows], self.gpus[rows])
+        return self._batch(times, rows)
+
+    def _batch(self, times: np.ndarray, rows: np.ndarray) -> RequestBatch:
+        tokens = np.empty((len(rows), 0), np.int64) if self.tokens is None else self.tokens[rows]
+        return RequestBatch(times, self.durations[rows], self.gpus[rows], tokens)
 
     @cached_property
     def _are_alike(self) -> bool:
-        return not (np.ptp(self.durations) or np.ptp(self.gpus))
+        return self.tokens is None and not (np.ptp(self.durations) or np.ptp(self.gpus))
 
     @cached_property
     def _arrived(self) -> np.ndarray:

@@ -84,11 +84,9 @@ def test_with_no_pods_their_series_are_empty():
 @pytest.mark.parametrize(
     ("query", "cause"),
     [
-        (
-            "histogram_quantile(0.95, sum by (le) (rate(vllm:time_to_first_token_seconds_bucket[1m])))",
-            "histogram_quantile",
-        ),
-        ("sum(rate(vllm:generation_tokens_total[1m]))", "generation_tokens_total"),
+        ("histogram_quantile(0.95, sum by (le) (rate(vllm:request_success_total[1m])))", "histogram_quantile"),
+        ("sum(rate(vllm:time_to_first_token_seconds_bucket[1m]))", "histogram_quantile"),
+        ("sum(rate(vllm:num_preemptions_total[1m]))", "num_preemptions_total"),
         ("sum(vllm:request_success_total)", "without rate"),
         ("sum(rate(vllm:num_requests_waiting[1m]))", "of a gauge"),
         ("vllm:num_requests_waiting", "a series for each pod"),

@@ -12,8 +12,8 @@ import yaml
 import gpusim.cli
 from gpusim.autoscalers import hpa
 from gpusim.config.messages import all_keys
+from gpusim.sim.delays import Delay
 from gpusim.sim.services.short_waits import ShortWaits
-from gpusim.sim.waits import Delay
 from gpusim.tuning import search
 from tests.released import cases
 

@@ -54,6 +54,14 @@ def test_every_operation_rounds_as_eager_does(clusters):
     torch.testing.assert_close(got, expected, rtol=1e-15, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_exp_is_within_rounding(dtype):
+    values = torch.cat([torch.linspace(-800, 800, 5001), torch.tensor(SPECIAL)]).to(dtype)
+    rounding = torch.finfo(dtype)
+    got = native_map(torch.exp)(values)
+    torch.testing.assert_close(got, values.exp(), rtol=3 * rounding.eps, atol=rounding.tiny, equal_nan=True)
+
+
 def test_log1p_and_rsqrt_are_within_float32_rounding():
     values = torch.cat([torch.logspace(-30, 30, 2000), -torch.logspace(-30, -1e-3, 500), torch.tensor(SPECIAL)])
     got = native_map(lambda x: (x.log1p(), x.rsqrt()))(values)

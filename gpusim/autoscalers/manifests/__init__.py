@@ -46,9 +46,9 @@ class Manifest:
         return text.replace("\n", "\r\n") if "\r\n" in self.text else text
 
 
-def read_manifest(path: str, signals: Sequence[Signal] = ()) -> Manifest:
+def read_manifest(path: str, signals: Sequence[Signal] = (), has_tokens: bool = False) -> Manifest:
     try:
-        return _interpret(read_text(Path(path).expanduser()), MetricReader(list(signals)))
+        return _interpret(read_text(Path(path).expanduser()), MetricReader(list(signals), has_tokens))
     except GpusimError as error:
         raise GpusimError(f"{path}: {error}") from None
     except pydantic.ValidationError as error:

@@ -17,6 +17,8 @@ from gpusim.autoscalers.manifests.fields import (
 from gpusim.autoscalers.manifests.found import Edits, Found, changed
 from gpusim.autoscalers.manifests.metrics import METRIC_NAMES, MetricReader
 from gpusim.autoscalers.manifests.target import Target
+from gpusim.autoscalers.queries import vllm
+from gpusim.autoscalers.token_signals import TOKEN_SIGNALS
 from gpusim.errors import GpusimError
 from gpusim.settings.rules import KedaSettings, Metric, RuleSettings, Schedule, Signal, StaticSettings
 
@@ -115,16 +117,22 @@ def _while_paused(rule: KedaSettings, pauses: dict[str, Fields]) -> RuleSettings
     return rule if pauses else None
 
 
+def _query_of(metric: Metric) -> str:
+    if metric.query in vllm.QUERIES.values() or (metric.is_plain and metric.signal in TOKEN_SIGNALS):
+        return Placeholder(metric.query or vllm.last_step_query(metric), "add the labels that select your model")
+    plain = f"{'avg' if metric.aggregate == 'mean' else 'sum'}({METRIC_NAMES[metric.signal]})"
+    return metric.query or Placeholder(plain, "your own series that measures this")
+
+
 def write_keda(settings: KedaSettings, target: Target) -> dict[str, Any]:
     def trigger(metric: Metric) -> dict[str, Any]:
         assert metric.target is not None
         if (schedule := metric.schedule) is not None:
             times = {"timezone": schedule.timezone, "start": schedule.start, "end": schedule.end}
             return {"type": "cron", "metadata": times | {"desiredReplicas": str(schedule.replicas)}}
-        query = f"{'avg' if metric.aggregate == 'mean' else 'sum'}({METRIC_NAMES[metric.signal]})"
         metadata = {
             "serverAddress": Placeholder("http://prometheus:9090", "your Prometheus"),
-            "query": metric.query or Placeholder(query, "your own series that measures this"),
+            "query": _query_of(metric),
             "threshold": as_number(metric.target),
             "activationThreshold": as_number(metric.activation_threshold),
         }

@@ -59,7 +59,8 @@ def write_hpa(settings: HpaSettings, target: Target) -> dict[str, Any]:
             "Pods" if metric.type == "Pods" else "External",
             "Value" if metric.type == "Value" else "AverageValue",
         )
-        name = METRIC_NAMES[metric.signal] + ("_avg" if metric.aggregate == "mean" else "_sum" if by == "Value" else "")
+        says_sum = by == "Value" or (metric.signal.endswith("p95") and kind != "Pods")
+        name = METRIC_NAMES[metric.signal] + ("_avg" if metric.aggregate == "mean" else "_sum" * says_sum)
         amount = {"type": by, by[0].lower() + by[1:]: as_quantity(metric.target)}
         served = Placeholder(name, "the name under which your metrics adapter serves this")
         return {"type": kind, kind.lower(): {"metric": {"name": served}, "target": amount}}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from typing import Any
 
 from gpusim.autoscalers.queries.expressions import (
@@ -14,8 +15,9 @@ from gpusim.autoscalers.queries.expressions import (
     steady_value,
     walk,
 )
-from gpusim.autoscalers.queries.metrics import expression_of, steady_signals
+from gpusim.autoscalers.queries.metrics import expression_of, reads_tokens, steady_signals
 from gpusim.autoscalers.queries.series import identify
+from gpusim.autoscalers.token_signals import LEVELS, TOKEN_SIGNALS
 from gpusim.errors import GpusimError
 from gpusim.settings.rules import Metric, Signal
 
@@ -25,7 +27,14 @@ METRIC_NAMES: dict[Signal, str] = {
     "concurrency": "requests_in_flight",
     "arrival_rate": "requests_per_second",
     "utilisation": "slot_utilisation_percent",
+    "kv_usage": "kv_cache_usage",
+    "token_rate": "tokens_per_second",
+    "ttft_p95": "ttft_p95_seconds",
+    "tpot_p95": "tpot_p95_seconds",
 }
+# The signal that a query is tuned as, by a word in the first one that it reads.
+_TUNED_AS = {"completion": "arrival_rate", "token_rate": "token_rate", "ttft": "ttft_p95", "tpot": "tpot_p95"}
+_GAPS = r"inter_token_latency_seconds_bucket|(?<!request_)time_per_output_token_seconds_bucket"
 IMPLAUSIBLE_UTILISATION = 0.02  # a target this low, read as a percent, is a share from 0 to 1
 
 
@@ -34,6 +43,7 @@ class MetricReader:
     """Hands out the user's `current_signal` choices in order."""
 
     given: list[Signal]
+    has_tokens: bool = False  # whether the env does
     notes: list[str] = dataclasses.field(default_factory=list)
     left_out: list[str] = dataclasses.field(default_factory=list)  # each names a metric, and says why
 
@@ -46,7 +56,7 @@ class MetricReader:
         given, selector = self._next_given(), f"{{__name__={json.dumps(name, ensure_ascii=False)}}}"
         series = identify(name, False, given)
         selector = f"irate({selector}[1m])" if series and series.is_counter else selector
-        is_mean = series and series.signal == "utilisation" and fields["type"] == "Value" and not name.endswith("_sum")
+        is_mean = series and series.signal in LEVELS and fields["type"] == "Value" and not name.endswith("_sum")
         query = f"{'avg' if is_mean else 'sum'}({selector})"
         if series and series.is_mean and fields["type"] == "Pods":  # each pod reports the same mean
             query += " * count(up)"
@@ -81,12 +91,22 @@ class MetricReader:
         except NotModelled as error:
             self.left_out.append(f"{label} {error}")
             return None
+        if reads_tokens(expression) and not self.has_tokens:
+            self.left_out.append(
+                f"{label} reads tokens or the KV cache, which only env=llm simulates; choose that, or add "
+                "current_signal=, such as utilisation, for what it stands for"
+            )
+            return None
+        if re.search(_GAPS, query):
+            self.notes.append(f"{label} is on single gaps between tokens, which spread more than the simulated TPOT")
         signals = [each.value for each in walk(expression) if each.op == "signal"]
-        if "utilisation" in signals and _is_reached_when_idle(metric):
+        signals.sort(key=lambda name: name not in TOKEN_SIGNALS)
+        if "utilisation" in signals and not reads_tokens(expression) and _is_reached_when_idle(metric):
             metric = dataclasses.replace(metric, query_is_share=True)
             expression = expression_of(metric)
         main: Any = next((each for each in signals if each not in ("ready", "requested")), "concurrency")
-        main = "concurrency" if {"running", "waiting"} <= set(signals) else main.replace("completion", "arrival")
+        main = next((tuned_as for word, tuned_as in _TUNED_AS.items() if word in main), main)
+        main = "concurrency" if {"running", "waiting"} <= set(signals) else main
         expression = expression if can_sleep else _while_awake(expression)
         for aggregate, plain in (("sum", signal(main)), ("mean", apply("/", signal(main), READY))):
             if expression == plain:

@@ -1,10 +1,13 @@
 """Expressions over the fleet's signals: how they are built, computed and put into words."""
 
 from collections.abc import Callable, Iterator, Mapping
+from statistics import NormalDist
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from gpusim.autoscalers.token_signals import lognormal_quantile
 
 
 class Expression(NamedTuple):
@@ -23,7 +26,7 @@ def _divide(numerator: Tensor, denominator: Tensor) -> Tensor:
 COMPARISONS = {">": torch.gt, ">=": torch.ge, "<": torch.lt, "<=": torch.le, "==": torch.eq, "!=": torch.ne}
 OPERATIONS: dict[str, Callable[..., Tensor]] = {
     **{"+": torch.add, "-": torch.sub, "*": torch.mul, "/": _divide, "min": torch.minimum, "max": torch.maximum},
-    **{"ceil": torch.ceil, "floor": torch.floor, "abs": torch.abs},
+    **{"ceil": torch.ceil, "floor": torch.floor, "abs": torch.abs, "quantile": lognormal_quantile},
     **COMPARISONS,
 }
 WINDOWS = {"mean_over": "mean", "max_over": "highest", "min_over": "lowest", "before": ""}  # with their words
@@ -33,6 +36,10 @@ _WORDS = {
     "arrival_rate": "arrivals a second",
     "completion_rate": "completions a second",
     "utilisation": "summed percents of slots in use",
+    "kv_usage": "summed shares of the KV cache",
+    **{f"{kind}token_rate": f"{kind.replace('_', ' ')}tokens a second" for kind in ("", "prompt_", "output_")},
+    **{f"{name}_sum": f"{name.upper()} x completions a second" for name in ("ttft", "tpot")},
+    **{f"{name}_p95": f"summed p95 {name.upper()}s" for name in ("ttft", "tpot")},
     "ready": "ready pods",
     "requested": "pods",
 }
@@ -100,6 +107,10 @@ def in_words(expression: Expression, above: int = 0) -> str:
         return _WORDS.get(value, value) if op == "signal" else f"{value:g}"
     if op == "schedule":
         return f"{value.replicas} replicas from '{value.start}' to '{value.end}' in {value.timezone}"
+    if op == "quantile":
+        name = next(each.value for each in walk(args[1]) if str(each.value).endswith("_sum"))
+        window = next((f" over {each.value:g} s" for each in walk(args[1]) if each.op == "mean_over"), "")
+        return f"the p{100 * NormalDist().cdf(args[3].value):.4g} of {name.removesuffix('_sum').upper()}{window}"
     if op == "before":
         return f"({in_words(args[0])}, {value:g} s ago)"
     if op in WINDOWS:

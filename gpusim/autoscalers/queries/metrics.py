@@ -1,6 +1,7 @@
 """A metric's expression, and its value in a steady fleet."""
 
-from gpusim.autoscalers.queries.expressions import READY, Expression, apply, signal, steady_value
+from gpusim.autoscalers.queries.expressions import READY, Expression, apply, signal, steady_value, walk
+from gpusim.autoscalers.token_signals import TOKEN_SIGNALS, steady_token_signals
 from gpusim.errors import GpusimError
 from gpusim.settings.rules import Metric
 from gpusim.sim.params import Params
@@ -18,6 +19,10 @@ def expression_of(metric: Metric) -> Expression:
         return compile_query(metric.query, metric.query_signal, metric.query_is_share)
     is_mean = metric.aggregate == "mean" and metric.type != "Pods"
     return apply("/", signal(metric.signal), READY) if is_mean else signal(metric.signal)
+
+
+def reads_tokens(expression: Expression) -> bool:
+    return any(each.op == "signal" and each.value in TOKEN_SIGNALS for each in walk(expression))
 
 
 def require_valid(metric: Metric) -> None:
@@ -45,15 +50,22 @@ def steady_signals(offered: float, ready: int, slots: int, duration_s: float) ->
     return counts | rates | {"utilisation": running * 100 / slots}
 
 
+def _steady_fleet(offered: float, ready: int, params: Params) -> dict[str, float]:
+    service = params.service
+    signals = steady_signals(offered, ready, service.slots, service.job_work * params.step_s)
+    if of_tokens := steady_token_signals(service, offered, ready):  # a batch that is not full is faster
+        of_tokens["arrival_rate"] = max(signals["arrival_rate"], of_tokens["completion_rate"])
+    return signals | of_tokens
+
+
 def steady_level(metric: Metric, load: float, replicas: int, params: Params) -> float:
     """What its target is compared with, when each replica has `load` times its slots in requests."""
-    slots, duration_s = params.service.slots, params.service.job_work * params.step_s
-    value = steady_value(expression_of(metric), steady_signals(load * slots * replicas, replicas, slots, duration_s))
+    value = steady_value(expression_of(metric), _steady_fleet(load * params.service.slots * replicas, replicas, params))
     return value if metric.type == "Value" else value / replicas
 
 
 def can_wake(metric: Metric, params: Params) -> bool:
     """Whether requests alone can take it over its activation threshold while no replica is ready."""
-    signals = steady_signals(OVERLOAD * params.service.slots, 0, params.service.slots, 1.0)
+    signals = _steady_fleet(OVERLOAD * params.service.slots, 0, params)
     expression = signal(metric.signal) if metric.is_plain else expression_of(metric)
     return steady_value(expression, signals) > metric.activation_threshold

@@ -3,12 +3,24 @@
 import functools
 import math
 import re
-from typing import Any, NamedTuple
+from statistics import NormalDist
+from typing import Any, NamedTuple, get_args
 
 import promql_parser as ast
 
-from gpusim.autoscalers.queries.expressions import ANY_READY, COMPARISONS, ONE, READY, Expression, apply, number, signal
+from gpusim.autoscalers.queries.expressions import (
+    ANY_READY,
+    COMPARISONS,
+    ONE,
+    READY,
+    Expression,
+    apply,
+    number,
+    signal,
+    walk,
+)
 from gpusim.autoscalers.queries.series import KNOWN, Scope, Series, identify
+from gpusim.autoscalers.token_signals import LEVELS, TOKEN_SIGNALS
 from gpusim.errors import GpusimError
 from gpusim.settings.rules import Signal
 
@@ -64,7 +76,10 @@ class _Compiler:
         names = [
             name for name, series in measured.items() if series is None or series.signal not in ("ready", "requested")
         ]
-        unknown = [name for name in names if measured[name] is None] or (names if len(names) == 1 else [])
+        unknown = [name for name in names if measured[name] is None]
+        unknown = unknown or [name for name in names if (own := measured[name]) and own.signal in TOKEN_SIGNALS]
+        unknown = unknown or (names if len(names) == 1 else [])
+        self.moment: str | None = None  # what a histogram's buckets stand for, inside histogram_quantile()
         self.given: dict[str, Signal | None] = dict.fromkeys(unknown, given)
         if given == "concurrency" and len(unknown) == 2:
             self.given = dict(zip(unknown, ("running", "waiting"), strict=True))
@@ -104,9 +119,15 @@ class _Compiler:
         if series is None:
             raise NotModelled(
                 f"reads {name[:60]}, and it is not clear what that measures, or it is not simulated; "
-                "add current_signal=, one of waiting, running, concurrency, arrival_rate, utilisation "
-                "(a list, for several metrics)"
+                f"add current_signal=, one of {', '.join(get_args(Signal))} (a list, for several metrics)"
             )
+        if series.signal.endswith("_bucket") != (self.moment is not None):
+            raise NotModelled(
+                f"reads {name[:60]}, and histogram_quantile() goes only with TTFT's or TPOT's buckets; fix it"
+            )
+        if self.moment is not None:
+            latency = series.signal.removesuffix("bucket")
+            series = series._replace(signal="completion_rate" if self.moment == "count" else latency + self.moment)
         for matcher in node.matchers.matchers:
             keeps_most = str(matcher).startswith(f"{matcher.name}!") != bool(
                 re.match(r"2|ok|success", matcher.value.lower())
@@ -188,6 +209,8 @@ class _Compiler:
             return self._over_time(name, first, context)
         if name in _UNCHANGED:
             return self.instant(first, context)
+        if name == "histogram_quantile":
+            return self._quantile(self.instant(first, context).total, node.args[1], context)
         if name not in ("ceil", "floor", "abs", "round", "clamp", "clamp_min", "clamp_max"):
             raise NotModelled(f"uses {name}(), which is not modelled; scale on requests that wait, run or arrive")
         inner, *others = (self.instant(each, context) for each in node.args)
@@ -201,6 +224,19 @@ class _Compiler:
         else:
             value = apply(name, value)
         return _from_each(value, inner.scope, inner.present)
+
+    def _quantile(self, share: Expression, buckets: Any, context: Scope) -> Vector:
+        """The buckets are read three times: as the count, the sum and the sum of squares of their latencies."""
+        if share.op != "number" or not 0 < share.value < 1 or self.moment is not None:
+            raise NotModelled("uses histogram_quantile() with no plain share between 0 and 1; simplify it")
+        moments = []
+        for self.moment in ("count", "sum", "squares"):
+            moments.append(self.instant(buckets, context))
+        self.moment, score = None, number(NormalDist().inv_cdf(share.value))
+        if not any(str(each.value).endswith("_sum") for each in walk(moments[1].total)):
+            raise NotModelled("takes histogram_quantile() of no histogram; check the query")
+        value = apply("quantile", *(each.total for each in moments), score)
+        return _from_each(value, moments[0].scope, moments[0].present)
 
     def _over_time(self, name: str, node: Any, context: Scope) -> Vector:
         seconds, is_subquery = node.range.total_seconds(), isinstance(node, ast.SubqueryExpr)
@@ -227,8 +263,10 @@ def _vector_of(series: Series, context: Scope, is_share: bool) -> Vector:
     total, scope = signal(series.signal), series.scope or context
     if series.signal == "utilisation" and (is_share if series.is_share is None else series.is_share):
         total = apply("/", total, number(100))
-    # A single series of utilisation can only be the fleet's mean.
-    if series.is_mean or (series.signal == "utilisation" and scope == "one"):
+    if series.signal == "kv_usage" and series.is_share is False:
+        total = apply("*", total, number(100))
+    # A single series of a level can only be the fleet's mean.
+    if series.is_mean or (series.signal in LEVELS and scope == "one"):
         total = apply("/", total, READY)
     is_count = series.signal in ("waiting", "running", "concurrency")
     return Vector(total, scope, ANY_READY if series.scope == "pods" else ONE, series.is_counter, is_count)

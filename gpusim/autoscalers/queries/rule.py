@@ -85,7 +85,11 @@ class WithQueries(Rule):
 
     def _signal(self, name: str, obs: Observation, step_s: Tensor) -> Tensor:
         if name == "completion_rate":
-            return obs["busy_slots"].double() * (1 / self.duration_s)
+            return (
+                obs["completions_per_s"]
+                if "completions_per_s" in obs
+                else obs["busy_slots"].double() * (1 / self.duration_s)
+            )
         if name in ("ready", "requested"):
             return ready_gpus(obs) if name == "ready" else obs["active_gpus"]
         return self.inner.signal(obs, name, step_s)

@@ -1,6 +1,7 @@
 """What a time series measures, from its name."""
 
 import re
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from gpusim.settings.rules import Signal
@@ -10,11 +11,11 @@ Scope = Literal["pods", "one"] | None
 
 
 class Series(NamedTuple):
-    signal: str  # a `Signal`, or completion_rate, ready or requested
+    signal: str  # a `Signal` or a key of TOKEN_SIGNALS; or completion_rate, ready, requested, or a histogram's buckets
     scope: Scope = None
     is_counter: bool = False  # the signal is then its rate
     is_mean: bool = False  # a single series that has already been divided by the pods
-    is_share: bool | None = None  # of utilisation: from 0 to 1, and not a percent. None: the name does not say
+    is_share: bool | None = None  # of a usage: from 0 to 1, and not a percent. None: the name does not say
 
 
 def _each(series: Series, *names: str) -> dict[str, Series]:
@@ -52,12 +53,43 @@ KNOWN: dict[str, Series] = {
     **_each(Series("requested", "one"), "kube_horizontalpodautoscaler_status_current_replicas"),
     **_each(Series("ready", "pods"), "up", "kube_pod_status_ready"),
 }
-# Not simulated. They are shares from 0 to 1, which matters if the user takes one for the share of slots in use.
-CACHE_SHARES: dict[str, Scope] = {
-    **dict.fromkeys(("vllm_kv_cache_usage_perc", "vllm_gpu_cache_usage_perc", "sglang_token_usage"), "pods"),
-    **dict.fromkeys(("llm_d_epp_average_kv_cache_utilization", "inference_pool_average_kv_cache_utilization"), "one"),
-    "llm_d_epp_flow_control_pool_saturation": "one",
+_HISTOGRAMS = {
+    "ttft": ("vllm_time_to_first_token", "sglang_time_to_first_token"),
+    "tpot": (
+        *("vllm_request_time_per_output_token", "vllm_time_per_output_token", "vllm_inter_token_latency"),
+        *("sglang_time_per_output_token", "sglang_inter_token_latency"),
+    ),
 }
+# Only env=llm has these. Elsewhere the user may take one for another signal.
+OF_TOKENS: dict[str, Series] = {
+    **_each(
+        Series("kv_usage", "pods", is_share=True),
+        *("vllm_kv_cache_usage_perc", "vllm_gpu_cache_usage_perc", "sglang_token_usage"),
+    ),
+    **_each(
+        Series("kv_usage", "one", is_mean=True, is_share=True),
+        *("llm_d_epp_average_kv_cache_utilization", "inference_pool_average_kv_cache_utilization"),
+    ),
+    **_each(Series("prompt_token_rate", "pods", True), "vllm_prompt_tokens_total", "sglang_prompt_tokens_total"),
+    **_each(
+        Series("output_token_rate", "pods", True), "vllm_generation_tokens_total", "sglang_generation_tokens_total"
+    ),
+    **{
+        f"{name}_seconds_{part}": Series("completion_rate" if part == "count" else f"{latency}_{part}", "pods", True)
+        for latency, names in _HISTOGRAMS.items()
+        for name in names
+        for part in ("count", "sum", "bucket")
+    },
+}
+_TOKEN_PATTERNS = {
+    "kv_usage": r"kv_?cache.*(usage|utili[sz]ation)",
+    "output_token_rate": r"(output|generat[a-z]+|completion)_tokens?_(per_s|rate)",
+    "prompt_token_rate": r"(input|prompt)_tokens?_(per_s|rate)",
+    "token_rate": r"tokens?_(per_s|rate)",
+    "ttft_p95": r"(?=.*p95).*(ttft|first_token)(?!.*(_ms|milli))",
+    "tpot_p95": r"(?=.*p95).*(tpot|per_output_token)(?!.*(_ms|milli))",
+}
+_SATURATION = "llm_d_epp_flow_control_pool_saturation"  # not simulated; a mean from 0 to 1
 _UNCLEAR = (
     r"latency|duration|_time|_seconds|token|byte|cache|memory|cpu|error|fail|preempt|abort|reject|drop|limit|max_"
 )
@@ -74,15 +106,21 @@ def identify(name: str, in_rate: bool, given: Signal | None = None) -> Series | 
     """`in_rate`: the query takes its rate. `given` is the user's word for what it measures."""
     name = re.sub(r"[^a-z0-9]+", "_", name.casefold())
     known = next((KNOWN[each] for each in _matches(name, KNOWN)), None)
-    share = next(iter(_matches(name, CACHE_SHARES)), None)
+    of_tokens = next((OF_TOKENS[each] for each in _matches(name, OF_TOKENS)), None)
+    is_saturation = bool(_matches(name, [_SATURATION]))
     if given is not None:
-        if share is not None:
-            return Series(given, CACHE_SHARES[share], is_mean=CACHE_SHARES[share] == "one", is_share=True)
+        if is_saturation:
+            return Series(given, "one", is_mean=True, is_share=True)
+        if of_tokens is not None and of_tokens.is_share:
+            return of_tokens._replace(signal=given)
         if known is not None:
             return known._replace(signal=given)
-        return Series(given, is_counter=in_rate and given == "arrival_rate", is_share=_is_share(name))
-    if known is not None or share is not None:
-        return known
+        return Series(given, is_counter=in_rate and given in ("arrival_rate", "token_rate"), is_share=_is_share(name))
+    if known or of_tokens or is_saturation:
+        return known or of_tokens
+    if measured := next((each for each, pattern in _TOKEN_PATTERNS.items() if re.search(pattern, name)), None):
+        is_mean = name.endswith("_avg") or (measured.endswith("p95") and not name.endswith("_sum"))
+        return Series(measured, "one" if is_mean else None, is_mean=is_mean, is_share=_is_share(name))
     if in_rate and re.search(r"request.*(duration|latency).*_count$", name) and "token" not in name:
         return Series("completion_rate", is_counter=True)
     if re.search(_UNCLEAR, name):
@@ -96,7 +134,7 @@ def identify(name: str, in_rate: bool, given: Signal | None = None) -> Series | 
     return Series(measured, "one" if is_mean else None, is_mean=is_mean, is_share=_is_share(name))
 
 
-def _matches(name: str, table: dict[str, Series] | dict[str, Scope]) -> list[str]:
+def _matches(name: str, table: Iterable[str]) -> list[str]:
     """A monitoring service may put its own prefix before a name, and its type after it."""
     bare = re.sub(r"_(gauge|counter|unknown)$", "", name)
     return [each for each in table if bare == each or ("_" in each and bare.endswith(f"_{each}"))]

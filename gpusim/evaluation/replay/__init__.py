@@ -29,10 +29,9 @@ def replay(
     if counts.sum() > limit and not params.has_budget:  # a budget ties every hour to all before it
         scan, hour = scan or score_all(span, [(policy, 1)])[0], window_steps(HOUR_S, params.step_s, span.steps)
         lead_in = max(round(LEAD_IN_S / params.step_s), LEAD_IN_COLD_STARTS * params.supply.cold_start)
-        late = scan.hourly.get("late", np.zeros_like(scan.hourly["wait_s"]))
-        plan = plans.sample(
-            counts, scan.timeline["queue"], late, int(scan.hourly["wait_s"].argmax()), hour, lead_in, limit
-        )
+        hours = scan.hourly[f"{span.lead_latency}_s"]
+        late = scan.hourly.get("late", np.zeros_like(hours))
+        plan = plans.sample(counts, scan.timeline["queue"], late, int(hours.argmax()), hour, lead_in, limit)
     if plan is None:
         return None
     stretches, total = [], sum(map(len, plan.stretches))

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from gpusim.evaluation.scored_step import see
 from gpusim.policy.rule import Rule, RulePolicy
-from gpusim.sim.engines import REPORTED
 from gpusim.sim.params import Params, Value
 from gpusim.sim.service import Observation, Served, Service
 from gpusim.sim.state import State, initial_state, measure, with_averages
@@ -16,7 +15,10 @@ from gpusim.sim.supply import Fleet
 from gpusim.workloads.demand import EpisodeStart
 
 # The order of `Link.reply`. The first two are for the next step, and the others describe the one that has ended.
-REPLIED = ("next_ready", "next_requested", "ready", "requested", "billed", "cost", "budget", "queue", "bad_action")
+REPLIED = (
+    *("next_ready", "next_requested"),
+    *("ready", "requested", "billed", "cost", "budget", "queue", "cached", "bad_action"),
+)
 
 
 class Report(NamedTuple):
@@ -32,7 +34,7 @@ class Reported(Service):
 
     def __init__(self, service: Service, holds_gpus: bool) -> None:
         self.slots, self.job_work, self.waiting_work = service.slots, service.job_work, service.waiting_work
-        self.service, self.holds_gpus = service, holds_gpus
+        self.service, self.holds_gpus, self.metrics = service, holds_gpus, service.metrics
 
     def init(self, load: Value, gpus: Tensor, start: EpisodeStart) -> Any:
         raise NotImplementedError("the real service opens a run: see `opening_state`")
@@ -73,7 +75,7 @@ def opening_state(params: Params, policy: RulePolicy, device: torch.device, star
     """That of the real service, as `Reported` holds it."""
     state = initial_state(params, (1,), device, start)
     obs = measure(params, state)
-    state = state._replace(service={name: obs[name] for name in REPORTED[1:-1]})
+    state = state._replace(service={name: obs[name] for name in params.service.metrics[1:]})
     return state if policy.reads_features else with_averages(state, None)
 
 
@@ -90,12 +92,13 @@ def decide(
 def control_step(
     rule: Rule, params: Params, carry: Decided, constants: Constants, report: Tensor
 ) -> tuple[Decided, Tensor]:
-    """Close the step that `report` [REPORTED, 1] describes, and decide on the next -> the reply [REPLIED, 1]."""
-    measured = dict(zip(REPORTED, report.unbind(), strict=True))
-    arrivals: Any = Report(measured["jobs"].int(), measured, measured["draining"])
+    """Close the step that `report` [metrics + 1, 1] describes, and decide on the next -> the reply [REPLIED, 1]."""
+    measured = dict(zip((*params.service.metrics, "draining"), report.unbind(), strict=True))
+    arrivals: Any = Report(measured["incoming_jobs"].int(), measured, measured["draining"])
     state, outcome = step(params, carry.state, carry.delta, arrivals)
     state = state._replace(budget=torch.where(state.time_step > constants.warm_up, state.budget, carry.state.budget))
     decided, coming, is_bad = decide(rule, params, state, carry.memory, constants)
     fleet = params.supply.measure(state.supply)
     reply = (coming.ready, coming.requested, fleet.ready, fleet.requested, *outcome.bill, state.budget)
-    return decided, torch.stack([each.double() for each in (*reply, measured["queue_size"], is_bad)])
+    cached = fleet.ready * measured.get("kv_usage", 0.0)
+    return decided, torch.stack([each.double() for each in (*reply, measured["queue_size"], cached, is_bad)])

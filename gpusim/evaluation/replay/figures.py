@@ -31,7 +31,12 @@ def score_of(span: Span, plan: Plan, stretches: list[Stretch], scan: Score | Non
     def total(name: str, follows: np.ndarray) -> float:
         return float(np.nan_to_num(series[name]) @ weights * follows.sum() / (follows @ weights))
 
-    waits = _Waits(span, weights, Waited(*map(np.concatenate, zip(*(each.waited for each in stretches), strict=True))))
+    timed = {
+        name: _Waits(span, weights, Waited.joined(each.waited[name] for each in stretches))
+        for name in stretches[0].waited
+    }
+    waits, penalised = timed["wait"], list(timed.values())[-1]
+    latencies, judge = {name: timed[name] for name in span.scoring.latencies}, _Judge(span, weights, timed)
     billed, cost, is_whole = total("billed", sizes), total("cost", sizes), bool((weights == 1).all())
     unfinished = float(np.nan_to_num(series["queue"][-1]))
     unserved_cost = (
@@ -39,17 +44,24 @@ def score_of(span: Span, plan: Plan, stretches: list[Stretch], scan: Score | Non
     )
     revenue = (arrivals.sum() - waits.dropped - unfinished) * params.job_revenue
     is_broke = bool(money_left(params, series["budget"][-1]) <= 0)
-    hourly, figures = waits.by_hour(), dict[str, Any]()
-    figures |= {
-        "return_mean": float(revenue - cost - unserved_cost - waits.total * params.wait_penalty),
+    hourly = {f"{name}_s": each.by_hour(lead_quantile(span.objective, name)) for name, each in latencies.items()}
+    hourly |= {"excess_late": judge.excess(waits.hour)} if span.objective else {}
+    hourly = {name: np.where(weights[:: waits.hour] > 0, values, np.nan) for name, values in hourly.items()}
+    figures: dict[str, Any] = {
+        "return_mean": float(revenue - cost - unserved_cost - penalised.total * params.wait_penalty),
         "gpu_hours": billed * params.gpu_hours,
         "cost": cost,
         "cost_per_30_days": cost * MONTH_S / (span.steps * params.step_s),
         "unserved_cost": float(unserved_cost),
         "utilisation": total("busy", arrivals + 1e-9) / max(billed * params.service.slots, 1e-300),
-        "wait_mean_s": waits.total / max(1, arrivals.sum()) * params.step_s,
-        **{f"wait_p{rank}_s": waits.quantile(rank / 100) * params.step_s for rank in (50, 95, 99)},
-        "worst_hour_wait_s": float(np.nanmax(hourly["wait_s"])),
+    }
+    for name, each in latencies.items():
+        figures[f"{name}_mean_s"] = each.total / max(1, arrivals.sum()) * params.step_s
+        figures |= {f"{name}_p{rank}_s": each.quantile(rank / 100) * params.step_s for rank in (50, 95, 99)}
+        figures[f"worst_hour_{name}_s"] = float(np.nanmax(hourly[f"{name}_s"]))
+    if "kv_usage" in params.service.metrics:
+        figures["kv_usage"] = total("cached", sizes) / max(total("ready", sizes), 1e-300)
+    figures |= {
         "late_share": None,
         "arrivals": float(arrivals.sum()),
         "dropped": waits.dropped,
@@ -60,7 +72,7 @@ def score_of(span: Span, plan: Plan, stretches: list[Stretch], scan: Score | Non
         "replayed_share": 1.0 if is_whole else float(arrivals[weights > 0].sum() / arrivals.sum()),
     }
     if span.objective:
-        figures |= waits.against_objective()
+        figures |= judge.figures()
         figures["meets_objective"] &= not is_broke
     timeline = {name: series[name] for name in TIMELINE} | {"time_s": span.times_s(span.steps)}
     return Score(np.array([figures["return_mean"]]), figures, timeline, hourly)
@@ -86,22 +98,28 @@ class _Waits:
             0.0 if above >= 1 else float(np.quantile(self.wait, 1 - above, weights=self.weight, method="inverted_cdf"))
         )
 
-    def by_hour(self) -> dict[str, np.ndarray]:
-        """NaN where an hour was not replayed."""
-        starts, share = np.arange(0, self.span.steps, self.hour), lead_quantile(self.span.objective)
-        hours = zip(
-            np.split(self.wait, np.searchsorted(self.step, starts[1:])),
-            self._sums(self.arrivals, self.hour),
-            strict=True,
-        )
-        columns = {"wait_s": np.array([_quantile(*hour, share) for hour in hours]) * self.span.params.step_s}
-        if self.span.objective:
-            columns["excess_late"] = self._excess(self.hour)
-        return {name: np.where(self.weights[starts] > 0, values, np.nan) for name, values in columns.items()}
+    def by_hour(self, share: float) -> np.ndarray:
+        """In seconds."""
+        cuts = np.searchsorted(self.step, np.arange(self.hour, self.span.steps, self.hour))
+        hours = zip(np.split(self.wait, cuts), _sums(self.arrivals, self.hour), strict=True)
+        return np.array([_quantile(*hour, share) for hour in hours]) * self.span.params.step_s
 
-    def against_objective(self) -> dict[str, Any]:
+    def late(self, limit_s: float) -> np.ndarray:
+        """-> [steps], weighted."""
+        is_late = self.is_dropped | (self.wait > np.float32(limit_s / self.span.params.step_s + 1e-7))
+        return np.bincount(self.step[is_late], minlength=self.span.steps) * self.weights
+
+
+class _Judge:
+    """Holds the replay against the objective."""
+
+    def __init__(self, span: Span, weights: np.ndarray, timed: dict[str, _Waits]) -> None:
+        self.span, self.weights, self.arrivals = span, weights, span.first_draw_counts[span.warm_up :]
+        self.late, self.hour = [timed[each.metric].late(each.limit_s) for each in span.objective], timed["wait"].hour
+
+    def figures(self) -> dict[str, Any]:
         span, target = self.span, self.span.objective[0]
-        shares = [self._late(each.limit_s).sum() / max(1, self.arrivals.sum()) for each in span.objective]
+        shares = [late.sum() / max(1, self.arrivals.sum()) for late in self.late]
         figures: dict[str, Any] = {"late_share": min(1.0, float(shares[0]))}
         figures["hours_missed"], figures["hours"] = self._missed(self.hour)
         if target.window_s is None:
@@ -111,28 +129,22 @@ class _Waits:
         meets = missed <= target.miss_share * windows + 1e-9
         return figures | {"windows_missed": missed, "windows": windows, "meets_objective": meets}
 
+    def excess(self, length: int) -> np.ndarray:
+        """`excess_late` of windows of this many steps."""
+        arrivals = torch.from_numpy(_sums(self.arrivals * self.weights, length))
+        counts = [Counts(arrivals, torch.from_numpy(_sums(late, length))) for late in self.late]
+        return excess_late(self.span.objective, counts).numpy()
+
     def _missed(self, length: int) -> tuple[float, float]:
         """-> the windows that miss, and those with any request. A sampled hour stands for other hours' windows too."""
         stands_for = np.maximum.reduceat(self.weights, np.arange(0, len(self.weights), length))
-        missed = (self._excess(length) > 0) @ (stands_for if length <= self.hour else np.sign(stands_for))
-        windows = float((self._sums(self.arrivals, length) > 0).sum())
+        missed = (self.excess(length) > 0) @ (stands_for if length <= self.hour else np.sign(stands_for))
+        windows = float((_sums(self.arrivals, length) > 0).sum())
         return min(windows, float(np.round(missed))), windows
 
-    def _excess(self, length: int) -> np.ndarray:
-        arrivals = self._sums(self.arrivals * self.weights, length)
-        late = (self._sums(self._late(target.limit_s), length) for target in self.span.objective)
-        return excess_late(
-            self.span.objective, [Counts(*map(torch.from_numpy, (arrivals, each))) for each in late]
-        ).numpy()
 
-    def _late(self, limit_s: float) -> np.ndarray:
-        """-> [steps], weighted."""
-        is_late = self.is_dropped | (self.wait > np.float32(limit_s / self.span.params.step_s + 1e-7))
-        return np.bincount(self.step[is_late], minlength=self.span.steps) * self.weights
-
-    @staticmethod
-    def _sums(values: np.ndarray, length: int) -> np.ndarray:
-        return np.add.reduceat(values, np.arange(0, len(values), length))
+def _sums(values: np.ndarray, length: int) -> np.ndarray:
+    return np.add.reduceat(values, np.arange(0, len(values), length))
 
 
 def _quantile(waits: np.ndarray, requests: int, share: float) -> float:

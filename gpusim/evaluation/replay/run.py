@@ -1,7 +1,7 @@
 """Run one policy and an engine in closed loop, over a stretch of a span's first draw."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from gpusim.progress import Advance, ignore
 from gpusim.runtime import Runtime, derive_seed
 from gpusim.runtime.stepper import Bound, Stepper
 from gpusim.runtime.trees import map_tensors
-from gpusim.sim.engines import DROPPED, NOT_STARTED, REPORTED, Link
+from gpusim.sim.engines import DROPPED, NOT_STARTED, Link
 from gpusim.sim.params import Params
 from gpusim.workloads.requests import RequestBatch
 
@@ -26,15 +26,19 @@ BATCH_REQUESTS = 2**17  # few enough to stay in the cache
 
 
 class Waited(NamedTuple):
-    """The requests that did not start at once. Each is [requests]."""
+    """The requests for which a latency is not 0. Each is [requests]."""
 
     step: np.ndarray  # int32 of arrival, counted from the start of the warm-up
     wait: np.ndarray  # float32 steps; DROPPED for a request that was refused
 
+    @classmethod
+    def joined(cls, parts: Iterable["Waited"]) -> "Waited":
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
 
 class Stretch(NamedTuple):
     by_step: dict[str, np.ndarray]  # `busy`, and the names in REPLIED; each [steps]
-    waited: Waited
+    waited: dict[str, Waited]  # by the names in `Engine.latencies`
     owed: float  # slot-steps that were due by the span's end, and not done
 
 
@@ -46,7 +50,8 @@ def run_stretch(
     assert span.scoring.engine is not None
     params = span.params_of_draw(0)
     length = len(steps) + params.supply.cold_start + 1  # starting GPUs still get ready after the end
-    link = Link(np.zeros(len(REPORTED)), np.zeros(len(REPLIED)), np.zeros((length, len(REPLIED))), np.zeros(length), 0)
+    report = np.zeros(len(params.service.metrics) + 1)
+    link = Link(report, np.zeros(len(REPLIED)), np.zeros((length, len(REPLIED))), np.zeros(length), 0)
     control = _controller(span, params, policy, steps, gpus, link)
     link = link._replace(argument=control.argument)
     capacity = float(policy.limited(params).capacity)
@@ -54,27 +59,31 @@ def run_stretch(
         params._replace(capacity=capacity), routing, length, np.random.default_rng(derive_seed(span.seed, "routing"))
     )
 
-    waited, owed, end = list[Waited](), 0.0, span.warm_up + span.steps - steps.start
-    queue, queue_waits = RequestBatch(np.empty(0), np.empty(0), np.empty(0, np.int64)), np.empty(0)
+    waited = {name: list[Waited]() for name in engine.latencies}
+    owed, end = 0.0, span.warm_up + span.steps - steps.start
+    queue, known = None, np.empty((len(waited), 0))
     for part, arrived in _batches(span, steps, length):
-        requests = RequestBatch(*map(np.concatenate, zip(queue, arrived, strict=True))) if len(queue_waits) else arrived
-        waits = np.append(queue_waits, np.full(len(arrived.times), NOT_STARTED))
-        done = engine.run(requests, waits, part, link, control.function)
+        requests = RequestBatch.joined(queue, arrived)
+        latencies = np.append(known, np.full((len(known), len(arrived.times)), NOT_STARTED), axis=1)
+        done = engine.run(requests, latencies, part, link, control.function)
         control.raise_if_failed()
         if part.stop == length:  # the last fleet is too small to start these, so they count with their wait so far
-            waits, done = np.where(waits == NOT_STARTED, len(steps) - requests.times, waits), len(waits)
-        rows = np.flatnonzero(waits[:done])
-        late, wait = RequestBatch(*(each[rows] for each in requests)), waits[rows]
-        waited.append(Waited(late.times.astype(np.int32) + steps.start, wait.astype(np.float32)))
-        due = np.minimum(late.durations, end - late.times)
-        owed += late.gpus @ (due - np.where(wait == DROPPED, 0, (end - late.times - wait).clip(0, due)))
-        queue, queue_waits = RequestBatch(*(each[done:] for each in requests)), waits[done:]
+            latencies = np.where(latencies == NOT_STARTED, len(steps) - requests.times, latencies)
+            done = len(requests.times)
+        for name, values in zip(waited, latencies, strict=True):
+            rows = np.flatnonzero(values[:done])
+            waited[name].append(Waited(requests.times[rows].astype(np.int32) + steps.start, values[rows].astype("f4")))
+            if name == "wait":
+                late, wait = requests.at(rows), values[rows]
+                due = np.minimum(late.durations, end - late.times)
+                owed += late.gpus @ (due - np.where(wait == DROPPED, 0, (end - late.times - wait).clip(0, due)))
+        queue, known = requests.at(slice(done, None)) if done < len(requests.times) else None, latencies[:, done:]
         advance(len(part) / length)
 
     by_step = dict(zip((*REPLIED, "busy"), (*link.replies[: len(steps)].T, link.busy[: len(steps)]), strict=True))
     if by_step["bad_action"].any():
         raise GpusimError("the policy gave a NaN or infinite action in the replay; check it, or train it again")
-    return Stretch(by_step, Waited(*map(np.concatenate, zip(*waited, strict=True))), owed)
+    return Stretch(by_step, {name: Waited.joined(parts) for name, parts in waited.items()}, owed)
 
 
 def _batches(span: Span, steps: range, length: int) -> Iterator[tuple[range, RequestBatch]]:

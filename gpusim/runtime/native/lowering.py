@@ -21,6 +21,7 @@ BINARY |= {"__lshift__": "<<", "__rshift__": ">>"}
 FUNCTIONS = {"minimum": "minimum", "maximum": "maximum", "sign": "sign", "abs": "absolute", "lerp": "lerp"}
 FUNCTIONS |= {"floor": "round_down", "ceil": "round_up", "trunc": "round_to_zero", "round": "round_to_even"}
 FUNCTIONS |= {"sqrt": "square_root", "log1p": "log1p_of", "remainder": "modulo", "floor_divide": "floor_divide"}
+FUNCTIONS |= {"exp": "exp_of"}
 FORMULAS = {"rsub": "({1} - {0})", "neg": "(-{0})", "reciprocal": "(1 / {0})", "rsqrt": "(1 / square_root({0}))"}
 FORMULAS |= {name: f"({{0}} {symbol} {{1}})" for name, symbol in (BINARY | COMPARISONS).items()}
 COPIES = {"_to_copy", "clone", "alias", "detach", "lift_fresh_copy"}

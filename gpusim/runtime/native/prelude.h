@@ -62,6 +62,18 @@ INLINE float log1p_of(float a) {
   return select((sum > 0) & (sum < __builtin_inff()), result, select(sum == 0, -__builtin_inff(), square_root(sum)));
 }
 
+// With a = k log(2) + r, exp(a) = 2^k exp(r), by Taylor's series. 2^k is in two halves, so that it can overflow.
+INLINE double exp_of(double a) {
+  double within_range = at_most(at_least(a, -760.0), 720.0), k = round_to_even(within_range * 1.4426950408889634);
+  double r = fused(k, -1.9082149292705877e-10, fused(k, -0.6931471803691238, within_range)), series = 1;
+#pragma GCC unroll 13
+  for (int n = 13; n > 0; n--) series = fused(series * r, 1.0 / n, 1.0);
+  double half = round_down(k / 2), to_exponent = 0x1p52 + 1023;  // adding this leaves k + 1023 in the lowest bits
+  return series * bit_cast<double>(bit_cast<unsigned long long>(half + to_exponent) << 52) *
+         bit_cast<double>(bit_cast<unsigned long long>(k - half + to_exponent) << 52);
+}
+INLINE float exp_of(float a) { return float(exp_of(double(a))); }
+
 // A copy that bypasses the cache, and so need not read the old contents from memory first.
 #ifdef __SSE2__
 #include <emmintrin.h>

@@ -10,14 +10,17 @@ from gpusim.workloads.requests import RequestBatch
 
 
 class JobEngine:
+    latencies: tuple[str, ...] = ("wait",)
+
     def __init__(self) -> None:
         self._ends, self._sizes = np.empty(0), np.empty(0, np.int64)  # a heap of the running jobs
         self._running = 0
 
-    def run(self, requests: RequestBatch, waits: np.ndarray, steps: range, link: Link, control: Any) -> int:
+    def run(self, requests: RequestBatch, latencies: np.ndarray, steps: range, link: Link, control: Any) -> int:
+        waits = latencies[0]
         self._ends, self._sizes = (with_room(heap, self._running, len(waits)) for heap in (self._ends, self._sizes))
         heap = (self._ends, self._sizes, self._running)
-        head, self._running = _run(*heap, *requests, waits, steps.start, steps.stop, link, control)
+        head, self._running = _run(*heap, *requests[:3], waits, steps.start, steps.stop, link, control)
         return int(head)
 
 

@@ -27,6 +27,8 @@ class _Fleet(NamedTuple):
 
 
 class RequestEngine:
+    latencies: tuple[str, ...] = ("wait",)
+
     def __init__(
         self, queue_limit: int | None, params: Params, routing: str, steps: int, rng: np.random.Generator
     ) -> None:
@@ -40,7 +42,8 @@ class RequestEngine:
         self._held = np.zeros(most, np.int64)  # requests on each replica, running or queued
         self._ends, self._owners = np.empty(0), np.empty(0, np.int64)  # a heap of those requests
 
-    def run(self, requests: RequestBatch, waits: np.ndarray, steps: range, link: Link, control: Any) -> int:
+    def run(self, requests: RequestBatch, latencies: np.ndarray, steps: range, link: Link, control: Any) -> int:
+        waits = latencies[0]
         durations = requests.durations if self._stretch == 1 else requests.durations * self._stretch
         work = (requests.times, durations, waits, steps.start, steps.stop, link, control, self._rng)
         if self._routing == "shared":

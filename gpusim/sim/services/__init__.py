@@ -7,7 +7,7 @@ import torch
 
 from gpusim.errors import GpusimError
 from gpusim.settings.env import EnvSettings
-from gpusim.sim.services import classic, fleet, fluid, jobs, regimes
+from gpusim.sim.services import classic, fleet, fluid, jobs, llm, regimes
 from gpusim.sim.spec import EnvSpec, Parts
 from gpusim.sim.view import Anchor
 from gpusim.workloads.workload import Workload
@@ -17,6 +17,7 @@ class Kind(NamedTuple):
     build: Callable[[EnvSettings, Workload, torch.device], Parts]
     anchor: Callable[..., Anchor]  # rebuilds a saved policy's anchor from its fields
     check: Callable[[EnvSettings], None] = lambda env: None  # refuses settings that do not fit, before any long work
+    complete: Callable[[EnvSettings], EnvSettings] = lambda env: env  # fills in settings that follow from others
 
 
 def _classic(env: EnvSettings, workload: Workload, device: torch.device) -> Parts:
@@ -26,6 +27,7 @@ def _classic(env: EnvSettings, workload: Workload, device: torch.device) -> Part
 KINDS = {
     "classic": Kind(_classic, classic.QueueAnchor, classic.check),
     "inference": Kind(fluid.build, fleet.LoadAnchor, fleet.check_fleet),
+    "llm": Kind(llm.build, fleet.LoadAnchor, llm.check, llm.with_replica_gpus),
     "batch": Kind(jobs.build, fleet.LoadAnchor, jobs.check),
 }
 
@@ -37,9 +39,12 @@ def kind_named(name: str) -> Kind:
 
 
 def check_env(env: EnvSettings) -> None:
+    if env.profile is not None and env.kind != "llm":
+        raise GpusimError("a profile describes an LLM engine; choose env=llm, or remove env.profile")
     kind_named(env.kind).check(env)
 
 
 def build_spec(env: EnvSettings, workload: Workload, device: torch.device) -> EnvSpec:
     check_env(env)
+    env = kind_named(env.kind).complete(env)
     return EnvSpec.of(kind_named(env.kind).build(env, workload, device), env, workload, device)

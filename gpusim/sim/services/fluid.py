@@ -14,6 +14,7 @@ from gpusim.progress import Advance
 from gpusim.runtime import Runtime
 from gpusim.runtime.scan import Scan
 from gpusim.settings.env import EnvSettings
+from gpusim.sim.delays import Delay
 from gpusim.sim.engines import Engine
 from gpusim.sim.params import Params, Value, clamp, full_like
 from gpusim.sim.scoring import SpanScoring
@@ -22,7 +23,7 @@ from gpusim.sim.services.fleet import FleetView, fleet_parts
 from gpusim.sim.services.short_waits import ShortWaits, dispersion_within_steps
 from gpusim.sim.spec import Parts
 from gpusim.sim.supply import Fleet
-from gpusim.sim.waits import Delay, FluidWaits
+from gpusim.sim.waits import FluidWaits
 from gpusim.workloads.demand import Arrivals, EpisodeStart, build_demand
 from gpusim.workloads.requests import RequestSource
 from gpusim.workloads.sizes import BuiltInSizes, request_sizes
@@ -60,7 +61,7 @@ def build(env: EnvSettings, workload: Workload, device: torch.device) -> Parts:
         bounds=service.bounds,
         requests=RequestSource(durations, np.ones(len(durations), np.int64), timeline.log),
         engine=service.engine,
-        routes=True,
+        routings=("shared", "least_busy", "random"),
     )
     demand = build_demand(timeline, device, draw_work=shape.draw_work if shape.variation else None, offered=offered)
     return fleet_parts(env, FleetView(service, env.cold_start_steps), scoring, demand, timeline, notes)

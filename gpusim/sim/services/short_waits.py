@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
+from gpusim.sim.delays import Delay
 from gpusim.sim.params import Value, clamp
-from gpusim.sim.waits import Delay
 from gpusim.workloads.timeline import RequestLog
 
 # Fitted to event simulations of Poisson arrivals on 4 to 64 slots. benchmarks/fidelity.py measures the error.

@@ -1,0 +1,142 @@
+"""`env=llm` on an hour of a request log: the scan's error against the replay, and the speed of both."""
+
+import argparse
+import json
+import math
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from benchmarks.timing import machine
+from gpusim.autoscalers.catalogue import build, resolve
+from gpusim.evaluation.replay import replay
+from gpusim.evaluation.rollout import COUNTS, FIGURES, rollout
+from gpusim.evaluation.scores import figures_of
+from gpusim.settings.rules import HpaSettings, Metric
+from gpusim.workloads.trace import Requests
+from tests.helpers import read_file
+from tests.llm_cases import PROFILES, llm_problem, replayed, scanned, shifted_copies
+
+OBJECTIVE = ("slo.p95_ttft_s=2", "slo.p95_tpot_s=0.05")
+COPIES, UTILISATIONS = (1, 3, 8), (1.05, 0.9, 0.8, 0.7, 0.6, 0.45, 0.3, 0.15)
+REGIMES = {"Healthy": (0, 2), "Near saturation": (2, 20), "Overloaded": (20, math.inf)}  # by the replay's p95 TTFT
+COMPARED = ("ttft_p95_s", "ttft_p99_s", "tpot_mean_s", "tpot_p95_s", "kv_usage")
+CANDIDATES, ROUNDS = 4096, 5
+
+
+def accuracy(trace: Path, folder: Path, peer: str | None) -> None:
+    rows = []
+    for copies in COPIES:
+        log = shifted_copies(trace, copies, folder / "log.csv")
+        for profile in PROFILES.values():
+            built = llm_problem(profile, log)
+            load = built.spec.params.arrival_rate * built.spec.params.service.waiting_work
+            sizes = sorted({max(1, round(load / each)) for each in UTILISATIONS})
+            for size, scan in zip(sizes, scanned(built, sizes), strict=True):
+                events = replayed(built, size)
+                rows.append([events["ttft_p95_s"], *(abs(scan[key] / events[key] - 1) for key in COMPARED)])
+    table = np.array(rows)
+    for name, (low, high) in REGIMES.items():
+        errors = table[(low < table[:, 0]) & (table[:, 0] <= high), 1:]
+        cells = (f"{np.median(each):.1%} / {each.max():.0%}" for each in errors.T if len(each))
+        print(f"| {name} | {len(errors)} | {' | '.join(cells)} |")
+
+
+def fewest(trace: Path, folder: Path, peer: str | None) -> None:
+    log, sizes = shifted_copies(trace, 8, folder / "log.csv"), list(range(1, 65))
+    for name, profile in PROFILES.items():
+        built = llm_problem(profile, log, *OBJECTIVE)
+        in_scan = sizes[[each["meets_objective"] for each in scanned(built, sizes)].index(True)]
+        in_replay = next(size for size in sizes if replayed(built, size)["meets_objective"])
+        print(f"| {name} | {in_scan} | {in_replay} |")
+
+
+def speed(trace: Path, folder: Path, peer: str | None) -> None:
+    """A configuration is one setting of an HPA. The peer gets a fixed fleet of the size that those average."""
+    log = shifted_copies(trace, 1, folder / "log.csv")
+    built = llm_problem(PROFILES["Qwen3 32B, 2 H100"], log, *OBJECTIVE, "compile=true", "env.cold_start_s=180")
+    span, params, device = built.scored, built.spec.params, built.runtime.device
+    targets = np.geomspace(8, 40, CANDIDATES).round(3).tolist()
+    rules = [resolve(HpaSettings(metric=Metric(target=target)), params) for target in targets]
+    one = build([rules[CANDIDATES // 2]], params, device)
+    rates = {
+        "Scan, judging the objective": CANDIDATES
+        / _seconds(lambda: figures_of(span, rollout(span, build(rules, params, device), COUNTS, CANDIDATES))),
+        "Scan, with every percentile": CANDIDATES
+        / _seconds(lambda: figures_of(span, rollout(span, build(rules, params, device), FIGURES, CANDIDATES))),
+        "Replay": 1 / _seconds(lambda: replay(span, one, built.settings.eval)),
+    }
+    if peer is not None:
+        score, requests = replay(span, one, built.settings.eval), read_file(log).requests
+        assert score is not None and requests is not None
+        rates |= _aisimulate(peer, requests, round(float(score.timeline["ready"].mean())), folder)
+    print(machine(torch.device("cpu")))
+    for name, rate in rates.items():
+        print(f"| {name} | {rate:,.{0 if rate > 100 else 2}f} | {rate / list(rates.values())[-1]:,.1f}x |")
+
+
+def _seconds(call: Callable[[], object]) -> float:
+    """The median, after a first call that compiles."""
+    call()
+    times = []
+    for _ in range(ROUNDS):
+        started = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - started)
+    return statistics.median(times)
+
+
+def _aisimulate(command: str, requests: Requests, replicas: int, folder: Path) -> dict[str, float]:
+    """Its whole command, and its simulation alone by its own clock. No two prompts share a block."""
+    assert requests.tokens_in is not None and requests.tokens_out is not None
+    blocks = np.append(0, np.ceil(requests.tokens_in / 512).cumsum()).astype(int).tolist()
+    columns = zip(requests.times, requests.tokens_in, requests.tokens_out, blocks, blocks[1:], strict=False)
+    rows = (
+        {"timestamp": round(1000 * at), "input_length": int(prompt), "output_length": int(output)}
+        | {"hash_ids": list(range(first, stop))}
+        for at, prompt, output, first, stop in columns
+    )
+    (folder / "trace.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    workers = {"parallelism": {"tensor": 2, "replicas": replicas}, "kv_cache": {"prefix_caching": False}}
+    engine = {"mode": "aggregated", "model": "Qwen/Qwen3-32B", "hardware": "h100_sxm", "backend": "vllm"}
+    traffic = {
+        "source": {"type": "trace", "paths": [str(folder / "trace.jsonl")]},
+        "load": {"type": "trace_timestamps"},
+    }
+    config = {"traffic": traffic, "engine": engine | {"workers": {"aggregated": workers}}}
+    (folder / "peer.yaml").write_text(json.dumps(config))
+    own_s = []
+
+    def predict() -> None:
+        arguments = ["predict", "-c", str(folder / "peer.yaml"), "--output-dir", str(folder / "peer"), "--overwrite"]
+        subprocess.run([command, *arguments], check=True, stdout=subprocess.DEVNULL)
+        report = json.loads((folder / "peer" / "prediction.json").read_text())
+        assert report["completed_requests"] == len(requests.times)
+        own_s.append(report["wall_time_ms"] / 1000)
+
+    whole_s = _seconds(predict)
+    return {
+        "AISimulate, the command": 1 / whole_s,
+        "AISimulate, the simulation alone": 1 / statistics.median(own_s[1:]),
+    }
+
+
+def main() -> None:
+    parts = {"accuracy": accuracy, "fewest": fewest, "speed": speed}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("trace", type=Path, help="a request log with tokens, such as Azure's conversation trace")
+    parser.add_argument("--aisimulate", help="its command, from an environment of its own")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        parts[arguments.part](arguments.trace, Path(folder), arguments.aisimulate)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,60 @@
+"""The signals that only an LLM engine has, from its gauges. Each is summed over the ready replicas."""
+
+from collections.abc import Callable
+from statistics import NormalDist
+
+import torch
+from torch import Tensor
+
+from gpusim.sim.service import Observation, Service
+
+P95_SCORE = NormalDist().inv_cdf(0.95)
+# Signals of which each replica has its own level, so that a fleet is described by their mean.
+LEVELS = ("utilisation", "kv_usage", "ttft_p95", "tpot_p95")
+
+
+def lognormal_quantile(count: Tensor, total: Tensor, squares: Tensor, score: Tensor | float) -> Tensor:
+    """Of values with this count, sum and sum of squares, at this many normal deviations. 0 if there are none."""
+    count, total = count.clamp_min(1e-30), total.clamp_min(0)
+    variance = (squares * count / (total * total + 1e-60) - 1).clamp(0, 1e6).float().log1p()
+    return total / count * (score * variance.sqrt() - variance / 2).exp()
+
+
+def _of_latency(name: str) -> dict[str, Callable[[Observation], Tensor]]:
+    def square(obs: Observation) -> Tensor:
+        mean, deviation = obs[f"{name}_s"], obs[f"{name}_deviation_s"]
+        return mean * mean + deviation * deviation
+
+    def p95(obs: Observation) -> Tensor:
+        mean = obs[f"{name}_s"]
+        return lognormal_quantile(torch.ones_like(mean), mean, square(obs), P95_SCORE) * obs["ready_gpus"]
+
+    return {
+        f"{name}_p95": p95,
+        f"{name}_sum": lambda obs: obs["completions_per_s"] * obs[f"{name}_s"],  # the rates of a histogram's sums
+        f"{name}_squares": lambda obs: obs["completions_per_s"] * square(obs),
+    }
+
+
+TOKEN_SIGNALS: dict[str, Callable[[Observation], Tensor]] = {
+    "kv_usage": lambda obs: obs["kv_usage"] * obs["ready_gpus"],
+    "token_rate": lambda obs: obs["prompt_tokens_per_s"] + obs["output_tokens_per_s"],
+    "prompt_token_rate": lambda obs: obs["prompt_tokens_per_s"],
+    "output_token_rate": lambda obs: obs["output_tokens_per_s"],
+    **_of_latency("ttft"),
+    **_of_latency("tpot"),
+}
+
+
+def has_tokens(service: Service) -> bool:
+    return "kv_usage" in service.metrics
+
+
+def steady_token_signals(service: Service, offered: float, ready: int) -> dict[str, float]:
+    """With `offered` requests in the system. Empty for a service that has no tokens."""
+    if not (gauges := service.steady_gauges(offered / max(ready, 1))):
+        return {}
+    obs = {name: value * (ready if name.endswith("_per_s") else 1) for name, value in gauges.items()}
+    obs["ready_gpus"] = torch.tensor(ready)
+    signals = {name: float(signal(obs)) for name, signal in TOKEN_SIGNALS.items()}
+    return signals | {"completion_rate": float(obs["completions_per_s"])}

@@ -1,0 +1,65 @@
+"""How the time that a step's requests take is distributed, beyond their wait for the backlog. Times are in steps.
+
+Each field has a value for each cluster and step. `tail` counts late requests, and `points` fills a histogram.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+EXPONENTIAL_STRATA = (1.0, 0.4, 0.1, 0.02, 0.0)  # of the tail. Each gives the histogram one point
+NORMAL_STRATA = (1.0, 0.75, 0.5, 0.3, 0.15, 0.06, 0.015, 0.0)
+TINY = 1e-12
+
+
+class Delay(NamedTuple):
+    """With this `chance`, exponential with this `mean`; and otherwise none."""
+
+    chance: Tensor
+    mean: Tensor
+
+    def tail(self, time: Tensor) -> Tensor:
+        """The share that takes longer than `time`, which is at least 0."""
+        return self.chance * (-time / self.mean).float().clamp(-30, 0).exp()
+
+    def points(self, place: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """-> times, and their shares of the requests. `place`, from 0 to 1, says where in each stratum."""
+        for high, low in itertools.pairwise(EXPONENTIAL_STRATA):
+            yield -(low + (high - low) * place).float().log() * self.mean, self.chance * (high - low)
+        yield torch.zeros_like(self.mean), 1 - self.chance
+
+
+class Lognormal(NamedTuple):
+    share: Tensor  # of the requests
+    mean: Tensor
+    variance: Tensor
+
+    def log_moments(self) -> tuple[Tensor, Tensor]:
+        mean = self.mean.float().clamp_min(TINY)
+        variance = (self.variance.float() / mean / mean).log1p().clamp_min(TINY)
+        return mean.log() - variance / 2, variance.sqrt()
+
+
+class Mixture(NamedTuple):
+    """Their shares add up to 1."""
+
+    parts: tuple[Lognormal, ...]
+
+    def tail(self, time: Tensor) -> Tensor:
+        log_time, total = time.float().clamp_min(TINY).log(), torch.zeros_like(time, dtype=torch.float32)
+        for part in self.parts:
+            centre, deviation = part.log_moments()
+            total = total + part.share * torch.erfc(((log_time - centre) / (math.sqrt(2) * deviation)).clamp_max(6))
+        return total / 2
+
+    def points(self, place: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        strata = list(itertools.pairwise(NORMAL_STRATA))
+        scores = [-torch.special.ndtri((low + (high - low) * place.clamp_max(0.999)).float()) for high, low in strata]
+        for part in self.parts:
+            centre, deviation = part.log_moments()
+            for (high, low), score in zip(strata, scores, strict=True):
+                yield (centre + deviation * score).exp(), part.share * (high - low)

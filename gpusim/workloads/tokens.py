@@ -1,0 +1,143 @@
+"""The tokens of each request, from the trace where it says, or else sampled; and their sums over a step's arrivals."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from scipy import special
+from torch import Tensor
+
+from gpusim.errors import GpusimError
+from gpusim.workloads.sizes import POOL
+from gpusim.workloads.timeline import RequestLog, Timeline
+from gpusim.workloads.workload import Workload
+
+BUILT_IN = {"tokens_in": 1000.0, "tokens_out": 200.0}
+CLASSES = 4  # of prompts, by length
+MOST_CUT = 0.01  # of the requests. If more are too long for the cache, the profile is the wrong one
+LEAST_DECODED = 0.01  # tokens, so that even a request of one token has a context
+
+
+class Tokens(NamedTuple):
+    """A row for each request of the timeline's log, or for each of a pool if there is no log."""
+
+    counts: np.ndarray  # int64 [requests, 2] of the prompt and of the output
+    fit_rows: int  # statistics may use only this many: the others lie in the test part
+    notes: tuple[str, ...]
+
+
+class TokenSums(NamedTuple):
+    """Over some requests. Sums can be added, and shared out in proportion, which means cannot."""
+
+    prompt: Any
+    prompt_squared: Any
+    decoded: Any  # output tokens after the first, which comes with the prompt
+    context: Any  # cached tokens that those read
+    inverse_decoded: Any
+
+
+class PromptSums(NamedTuple):
+    """Over the prompts of one class."""
+
+    count: Any
+    total: Any
+    squared: Any
+
+
+class TokenWork(NamedTuple):
+    """What a step's arrivals bring."""
+
+    sums: TokenSums
+    classes: tuple[PromptSums, ...]  # only for the tail of TTFT, which long prompts decide
+
+
+def request_tokens(workload: Workload, timeline: Timeline, most: int) -> Tokens:
+    """A request that has more than `most` tokens in all is cut to that."""
+    settings, log, columns, notes = workload.settings, timeline.log, [], []
+    rows, fit_rows = (POOL, POOL) if log is None else (len(log.times), log.fit_rows)
+    for stream, (key, built_in) in enumerate(BUILT_IN.items()):
+        mean, sigma = getattr(settings, key), getattr(settings, f"{key}_sigma")
+        logged = None if log is None or mean else getattr(log.requests, key)
+        if logged is None:
+            # Each part is sampled on its own, so that the number of test rows cannot move the others.
+            seeds = ([abs(settings.shape_seed), 4, stream, part] for part in range(2))
+            parts = zip((fit_rows, rows - fit_rows), seeds, strict=True)
+            logged = np.concatenate([_lognormal(mean or built_in, sigma, *part) for part in parts if part[0]])
+            if workload.trace is not None and mean is None:
+                fix = f"set workload.{key}" + f", or workload.{key}_column" * (log is not None)
+                notes.append(f"the trace gives no {key}, so a mean of {built_in:,.0f} a request is assumed; {fix}")
+        elif log is not None and len(patched := log.requests.imputed.get(key, ())):
+            notes.append(f"{len(patched):,} request(s) have no valid {key}, and took the median")
+        columns.append(logged)
+    counts = np.stack(columns, 1).round().astype(np.int64).clip(1)
+    if is_too_long := int((counts.sum(1) > most).sum()):
+        text = f"{is_too_long:,} of {rows:,} requests have more than the {most:,} tokens that the profile's cache holds"
+        if is_too_long > MOST_CUT * rows or most < 2:
+            raise GpusimError(f"{text}; choose another env.profile, or check the token counts")
+        notes.append(f"{text}, and were cut to that")
+        counts[:, 1] = counts[:, 1].clip(max=np.maximum(most // 2, most - counts[:, 0]))
+        counts[:, 0] = counts[:, 0].clip(max=most - counts[:, 1])
+    return Tokens(counts, fit_rows, tuple(notes))
+
+
+def _lognormal(mean: float, sigma: float, count: int, seed: list[int]) -> np.ndarray:
+    """Evenly spaced quantiles in random order, scaled to have exactly this mean."""
+    shape = np.exp(sigma * special.ndtri((np.random.default_rng(seed).permutation(count) + 0.5) / count))
+    return shape * (mean / shape.mean())
+
+
+def sums_of(counts: np.ndarray) -> TokenSums:
+    """Of each request alone."""
+    prompt, output = counts.T.astype(float)
+    decoded = (output - 1).clip(LEAST_DECODED)
+    return TokenSums(prompt, prompt**2, decoded, decoded * (prompt + output / 2), 1 / decoded.clip(1))
+
+
+def _columns(tokens: Tokens) -> list[np.ndarray]:
+    """The leaves of `TokenWork`, for each request alone."""
+    sums = sums_of(tokens.counts)
+    group = np.searchsorted(_class_edges(sums.prompt[: tokens.fit_rows]), sums.prompt)
+    return [*sums, *(each * (group == index) for index in range(CLASSES) for each in (1.0, *sums[:2]))]
+
+
+def _as_work(columns: Tensor) -> TokenWork:
+    own, classes = columns[: len(TokenSums._fields)], columns[len(TokenSums._fields) :]
+    return TokenWork(TokenSums(*own), tuple(PromptSums(*each) for each in classes.split(len(PromptSums._fields))))
+
+
+def _class_edges(prompts: np.ndarray) -> np.ndarray:
+    """By k-means, which gives a mode in the tail a class of its own."""
+    ordered = np.quantile(prompts, np.linspace(0, 1, 4098)[1:-1])
+    edges, total = np.quantile(ordered, 1 - np.geomspace(0.6, 0.05, CLASSES - 1)), np.append(0, ordered.cumsum())
+    for _ in range(50):
+        cuts = np.r_[0, np.searchsorted(ordered, edges, side="right"), len(ordered)]
+        sizes = np.diff(cuts)
+        centres = np.where(sizes > 0, np.diff(total[cuts]) / sizes.clip(1), ordered[cuts[:-1].clip(max=cuts[-1] - 1)])
+        edges = (centres[1:] + centres[:-1]) / 2
+    return edges
+
+
+def work_by_step(tokens: Tokens, log: RequestLog, device: torch.device) -> TokenWork:
+    """Each float64 [steps]."""
+    steps = log.times.astype(np.int64)
+    columns = [np.bincount(steps, each * log.copies, len(log.counts)) for each in _columns(tokens)]
+    return _as_work(torch.as_tensor(np.stack(columns), device=device))
+
+
+@dataclass(frozen=True, eq=False)
+class TokenPool:
+    """A step's arrivals are a run of the pool's requests, from a random place."""
+
+    running_totals: Tensor  # float64 [leaves, 2 x requests + 1], twice through the pool
+
+    @classmethod
+    def of(cls, tokens: Tokens, device: torch.device) -> "TokenPool":
+        columns = np.pad(np.tile(_columns(tokens), 2), ((0, 0), (1, 0)))
+        return cls(torch.as_tensor(columns.cumsum(1), device=device))
+
+    def draw(self, jobs: Tensor, generator: torch.Generator) -> TokenWork:
+        totals, size = self.running_totals, self.running_totals.shape[1] // 2
+        first = torch.randint(size, jobs.shape, generator=generator, device=jobs.device)
+        whole = totals[:, size].view(-1, *[1] * jobs.dim()) * (jobs // size)
+        return _as_work(totals[:, first + jobs % size] - totals[:, first] + whole)
