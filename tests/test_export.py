@@ -23,6 +23,8 @@ QUICK = (
     "policies=[]",
 )
 FLEET = ("workload.days=0.3", "env.max_steps=30")
+SUPPLY = ("env.reserved_gpus=8", "env.reserved_hour_price=1", "env.spot_share=0.5", "env.spot_hour_price=1")
+SUPPLY += ("env.gpus_per_node=4", "env.node_start_s=30", "env.node_idle_s=60")
 
 
 def exported(cli, env, agent, *overrides):
@@ -51,6 +53,7 @@ def exported(cli, env, agent, *overrides):
         ("batch", "sac", *FLEET),
         ("inference", "bptt", *FLEET),
         ("llm", "bptt", *FLEET, "env.job_arrival_rate=2000"),
+        ("inference", "bptt", *FLEET, *SUPPLY),
         ("easy", "mbmpo", "agent.repeats=1", "agent.outer_steps=1", "agent.model_hidden=[]"),
         ("inference", "dqn", *FLEET, "agent.encoder=cnn"),
         ("hard", "td3", "agent.encoder=cnn"),

@@ -40,6 +40,8 @@ def learner_on(device, *overrides):
     return env, build_learner(AgentEnv.of(env, built.settings.agent), built.settings)
 
 
+SUPPLY = ["env.reserved_gpus=8", "env.reserved_hour_price=1", "env.spot_share=0.5", "env.spot_hour_price=1"]
+SUPPLY += ["env.spot_fallback=true", "env.gpus_per_node=4", "env.node_start_s=30", "env.node_idle_s=60"]
 CASES = [
     ["agent=dqn"],
     ["agent=td3", "env.sampler=table"],
@@ -47,6 +49,8 @@ CASES = [
     ["agent=dqn", "env.job_arrival_rate={low:1,high:9}", "env.max_steps={low:2,high:5}"],
     ["agent=dqn", "env=inference", "workload.durations=lognormal", "env.queue_limit=50", "env.initial_budget=10"],
     ["agent=dqn", "env=batch"],
+    ["agent=dqn", "env=batch", *SUPPLY],
+    ["agent=dqn", "env=llm", *SUPPLY],
     ["agent=dqn", "env=llm", "env.metric_delay_s=15"],
     ["agent=sac", "agent.encoder=cnn"],
     ["agent=dqn", "buffer=prioritized", "env=surge", "env.cold_start_s={low:1,high:3}"],

@@ -61,7 +61,7 @@ class BPTTLearner:
         self.steps = settings.window * max(self.params.supply.cold_start, 4)
         self.tail = settings.tail * max(self.params.supply.cold_start, 4)
         self.transitions = (self.steps + self.tail) * env.num_envs
-        kept = 600 + 8 * self.params.supply.cold_start + 2 * self.params.service.state_bytes  # for the backward pass
+        kept = 600 + 8 * self.params.supply.rows + 2 * self.params.service.state_bytes  # for the backward pass
         held = self.transitions * kept
         require_memory(held, env.device, "agent=bptt", "lower env.num_envs, or raise env.step_s")
         self._cost, self._cost_unit = torch.zeros((), device=env.device), cost_unit(env.model.params)

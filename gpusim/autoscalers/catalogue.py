@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from gpusim.autoscalers import hpa, keda, kpa, predictive, ray_serve, simple
+from gpusim.autoscalers import hpa, keda, kpa, predictive, ray_serve, simple, slurm
 from gpusim.autoscalers.batched import BatchedSettings
 from gpusim.autoscalers.controller import Controller
 from gpusim.autoscalers.queries.metrics import expression_of, reads_tokens, require_valid
@@ -28,6 +28,7 @@ _BUILDERS: dict[str, Callable[[BatchedSettings[Any], Params], RulePolicy]] = {
     "keda": keda.build,
     "kpa": kpa.build,
     "ray_serve": ray_serve.build,
+    "slurm": slurm.build,
     "predictive": predictive.build,
 }
 CONTROLLERS: dict[str, type[Controller]] = {
@@ -41,6 +42,7 @@ _LIMITS = {
     "keda": ("min_replica_count", "max_replica_count"),
     "kpa": ("min_scale", "max_scale"),
     "ray_serve": ("min_replicas", "max_replicas"),
+    "slurm": ("min_nodes", "max_nodes"),
 }
 
 
@@ -91,6 +93,8 @@ def resolve(rule: R, params: Params) -> R:
     if name in _LIMITS:
         least, most = _LIMITS[name]
         defaults = {least: max(params.supply.min_gpus, int(name == "hpa")), most: params.supply.max_gpus}
+    if isinstance(rule, rules.SlurmSettings):
+        defaults = dict(zip(_LIMITS[name], slurm.node_limits(params), strict=True))
     changes: dict[str, Any] = {}
 
     def with_target(metric: Metric) -> Metric:
@@ -114,7 +118,7 @@ def resolve(rule: R, params: Params) -> R:
         rule, **changes, **{key: value for key, value in defaults.items() if getattr(rule, key, 0) is None}
     )
     if name in _LIMITS:
-        low, high = limits(rule, params)
+        low, high = (each // _unit(rule, params) for each in limits(rule, params))
         if not int(name == "hpa") <= low <= high or high == 0:
             raise GpusimError(
                 f"{name} has {least}={low} and {most}={high}; keep {int(name == 'hpa')} <= {least} <= {most}"
@@ -123,16 +127,22 @@ def resolve(rule: R, params: Params) -> R:
 
 
 def limits(rule: RuleSettings, params: Params) -> tuple[int, int]:
+    """In replicas."""
     if name_of(rule) not in _LIMITS:
         return params.supply.min_gpus, params.supply.max_gpus
-    low, high = (getattr(rule, key) for key in _LIMITS[name_of(rule)])
+    low, high = (getattr(rule, key) * _unit(rule, params) for key in _LIMITS[name_of(rule)])
     return low, params.supply.max_gpus if isinstance(rule, rules.KpaSettings) and high == 0 else high
 
 
-def with_upper_limit(rule: R, most: int) -> R:
+def _unit(rule: RuleSettings, params: Params) -> int:
+    """The replicas in one of what its limits count."""
+    return params.supply.node.replicas if isinstance(rule, rules.SlurmSettings) else 1
+
+
+def with_upper_limit(rule: R, most: int, params: Params) -> R:
     """Unless it has one of its own."""
     key = _LIMITS[name_of(rule)][1] if name_of(rule) in _LIMITS else None
-    changes: dict[str, Any] = {key: most} if key and getattr(rule, key) is None else {}
+    changes: dict[str, Any] = {key: -(-most // _unit(rule, params))} if key and getattr(rule, key) is None else {}
     return dataclasses.replace(rule, **changes)
 
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from gpusim.autoscalers.catalogue import CONTROLLERS, limits, name_of, slot_limit
 from gpusim.autoscalers.queries.metrics import OVERLOAD, can_wake, steady_level
+from gpusim.autoscalers.slurm import boot_s, node_limits
 from gpusim.autoscalers.token_signals import has_tokens
 from gpusim.settings import rules
 from gpusim.settings.rules import RuleSettings
@@ -37,6 +38,14 @@ def caveats(rule: RuleSettings, params: Params) -> list[str]:
         low, high = limits(rule, params)
         if low < least or high > most:
             notes.append(f"{name} allows {low} to {high} replicas, {held}")
+    if isinstance(rule, rules.SlurmSettings):
+        if (boot := boot_s(params)) > rule.resume_timeout + 1e-6:
+            notes.append(
+                f"a node boots in {boot:.0f} s, and Slurm marks it down after its ResumeTimeout of "
+                f"{rule.resume_timeout} s, so no node ever wakes; raise ResumeTimeout, or correct env.cold_start_s"
+            )
+        if (rule.max_nodes or 0) > node_limits(params)[1]:
+            notes.append(f"slurm allows {rule.max_nodes} nodes of {params.supply.node.gpus} GPU(s), {held}")
     if isinstance(rule, rules.HpaSettings | rules.KedaSettings):
         notes += _of_metrics(name, rule, params)
     return notes

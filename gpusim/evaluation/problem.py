@@ -8,7 +8,7 @@ import torch
 
 from gpusim.errors import GpusimError
 from gpusim.evaluation.objective import objective_of, window_steps
-from gpusim.evaluation.scenario import Scenario, Span
+from gpusim.evaluation.scenario import Purchase, Scenario, Span
 from gpusim.runtime import Runtime, derive_seed
 from gpusim.settings.run import RunSettings
 from gpusim.sim.env import ClusterEnv
@@ -24,8 +24,8 @@ SCREENED_WINDOWS = 8  # from this many on, a search can drop candidates after a 
 FEWEST_COLD_STARTS, FEWEST_REQUESTS = 10, 200  # in a scored span that means something, which also lasts an hour
 
 
-def problem_of(settings: RunSettings, runtime: Runtime, spec: EnvSpec) -> "Problem":
-    return (SpanProblem if isinstance(spec.scoring, SpanScoring) else Problem)(settings, runtime, spec)
+def problem_of(settings: RunSettings, runtime: Runtime, spec: EnvSpec, purchase: Purchase | None = None) -> "Problem":
+    return (SpanProblem if isinstance(spec.scoring, SpanScoring) else Problem)(settings, runtime, spec, purchase)
 
 
 class Problem:
@@ -33,8 +33,8 @@ class Problem:
 
     scenario_type = Scenario
 
-    def __init__(self, settings: RunSettings, runtime: Runtime, spec: EnvSpec) -> None:
-        self.settings, self.runtime, self.spec = settings, runtime, spec
+    def __init__(self, settings: RunSettings, runtime: Runtime, spec: EnvSpec, purchase: Purchase | None) -> None:
+        self.settings, self.runtime, self.spec, self.purchase = settings, runtime, spec, purchase
         self.objective = objective_of(settings.slo)
         self.margin = settings.tune.margin if self.objective else 0.0
         scoring, wanted = spec.scoring, settings.eval.replay
@@ -82,11 +82,15 @@ class Problem:
         params, workload = self.spec.params, self.settings.workload
         if params.service.scales_capacity:
             spec = dataclasses.replace(self.spec, params=params.service.weakened(params, share))
-            return problem_of(self.settings, self.runtime, spec)
+            return problem_of(self.settings, self.runtime, spec, self.purchase)
         key = "duration_scale" if isinstance(self, SpanProblem) else "scale"
         changed: dict[str, Any] = {key: getattr(workload, key) / (1 - share)}
         settings = dataclasses.replace(self.settings, workload=dataclasses.replace(workload, **changed))
-        return Problem.of(settings, self.spec.workload)
+        return Problem.of(settings, self.spec.workload).buying(self.purchase)
+
+    def buying(self, purchase: Purchase | None) -> "Problem":
+        """The same arrivals, with this reservation and spot share."""
+        return self if purchase == self.purchase else problem_of(self.settings, self.runtime, self.spec, purchase)
 
     def make_env(self, runtime: Runtime | None = None) -> ClusterEnv:
         settings = self.settings
@@ -160,7 +164,7 @@ class SpanProblem(Problem):
         draws = settings.eval.draws if self.spec.demand.is_random or self.spec.varying else 1
         origins = torch.full((draws,), part.start - warm_up, device=self.runtime.device)
         seed = derive_seed(settings.eval_seed, "scored")
-        return Span(self.spec, self.runtime, self.objective, seed, draws, len(part), origins, range(part.stop), warm_up)
+        return self._span(seed, len(part), origins, part.stop, warm_up, False)
 
     @cached_property
     def fit_in_one_run(self) -> Span:
@@ -183,8 +187,7 @@ class SpanProblem(Problem):
             windows = max(counts, key=lambda count: length // unit // count * count)
             steps = length if windows == 1 else length // unit // windows * unit
         origins = part.stop - torch.arange(1, windows + 1, device=self.runtime.device) * steps - warm_up
-        seed, whole = derive_seed(self.settings.eval_seed, split), range(part.stop)
-        return Span(self.spec, self.runtime, self.objective, seed, windows, steps, origins, whole, warm_up, windows > 1)
+        return self._span(derive_seed(self.settings.eval_seed, split), steps, origins, part.stop, warm_up, windows > 1)
 
     def caveats(self) -> list[str]:
         params, line, notes = self.spec.params, self.spec.timeline, []
@@ -216,6 +219,10 @@ class SpanProblem(Problem):
             f"the scored span has only {scored.steps * step_s:,.0f} s and {requests:,} requests, too little to show "
             f"whether settings hold; score at least {needed_s:,.0f} s and {FEWEST_REQUESTS} requests, and ideally days"
         )
+
+    def _span(self, seed: int, steps: int, origins: torch.Tensor, stop: int, warm_up: int, is_parallel: bool) -> Span:
+        place = (len(origins), steps, origins, range(stop), warm_up, is_parallel)
+        return Span(self.spec, self.runtime, self.objective, seed, *place, self.purchase)
 
     @property
     def _scoring(self) -> SpanScoring:

@@ -31,6 +31,7 @@ from gpusim.runtime.scan import Scan
 from gpusim.runtime.trees import map_tensors
 from gpusim.sim.params import HOUR_S
 from gpusim.sim.state import initial_state, measure, with_averages
+from gpusim.sim.supply.prices import Purchases
 from gpusim.sim.waits import Waits
 from gpusim.workloads.demand import Arrivals
 
@@ -136,6 +137,7 @@ def _first_carry(scenario: Scenario, policy: RulePolicy, wanted: Wanted, batch: 
     memory = policy.rule.init(policy.settings, see(policy.rule, scenario.params, state))
     names = ["return", "bad_actions", *["work"] * (wanted.totals or scenario.charges_unserved)]
     names += [*SUMMED_TOTALS, *FINAL_TOTALS] * wanted.totals
+    names += Purchases._fields * (wanted.totals and scenario.params.supply.prices is not None)
     names += ["cached", "ready_gpus"] * (wanted.totals and "kv_usage" in scenario.params.service.metrics)
     totals = {name: torch.zeros_like(state.total_reward) for name in names}
     return Carry(state, memory, torch.ones_like(state.total_reward), totals)

@@ -3,27 +3,35 @@
 import dataclasses
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from gpusim.evaluation.objective import Objective
-from gpusim.progress import Advance, ignore
+from gpusim.progress import Advance, ignore, part_of
 from gpusim.runtime import Runtime
 from gpusim.runtime.scan import Scan
 from gpusim.runtime.stepper import Stepper
 from gpusim.runtime.trees import map_tensors
-from gpusim.sim.params import Params
+from gpusim.sim.params import Params, Value
 from gpusim.sim.scoring import UNSERVED_PRICE_FACTOR, SpanScoring
 from gpusim.sim.spec import EnvSpec
+from gpusim.sim.supply.prices import flat_tariffs
 from gpusim.workloads.demand import Arrivals, Cursor, EpisodeStart, next_positions
 
 MONTH_S = 30 * 86_400
 BLOCK_ELEMENTS = 2**20
 BLOCK_STEPS = 512
 UNROLLED_STEPS = 10  # divides the length of every preset; 25 compiles to slower code
+
+
+class Purchase(NamedTuple):
+    """In place of these fields of `Params`. A tensor is [candidates, 1]."""
+
+    reserved_gpus: Value
+    spot_share: Value
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -40,6 +48,7 @@ class Scenario:
     part: range = range(0)  # of the timeline; a run that reaches its end wraps around
     warm_up: int = 0  # unscored steps before the scored ones
     parallel_windows: bool = False  # the draws are consecutive windows of one span, so their totals add up
+    purchase: Purchase | None = None
     scans: dict[object, Scan] = dataclasses.field(default_factory=dict)  # compiled code, kept for the next policy
     steppers: dict[object, Stepper] = dataclasses.field(default_factory=dict)  # the same for the replay
 
@@ -54,7 +63,9 @@ class Scenario:
         index = torch.arange(self.draws, device=device)
         listed = {name: value[index % len(value)] for name, value in params.per_cluster().items()}
         drawn = self.spec.draw_ranges(self.draws, self.runtime.generator(self.seed, "ranges"), device)
-        return params.with_values(listed | drawn)
+        zeros = torch.zeros(self.draws, dtype=torch.float64, device=device)  # tensors share one kernel
+        bought = {name: zeros + value for name, value in self.purchase._asdict().items()} if self.purchase else {}
+        return params.with_values(listed | drawn | bought)
 
     @cached_property
     def start(self) -> EpisodeStart:
@@ -183,7 +194,15 @@ class Span(Scenario):
     def bounds(self, advance: Advance = ignore) -> list[float]:
         """For each draw, a return that no policy can beat."""
         offered, jobs = (each[self.warm_up :].T.cpu().numpy() for each in (self.offered_work, self.arrivals.jobs))
-        return self.scoring.bounds(list(map(self.params_of_draw, range(self.draws))), offered, jobs, advance).tolist()
+        assert self.origins is not None
+        first = int(self.origins.min()) + self.warm_up
+        steps = range(first, int(self.origins.max()) + self.warm_up + self.steps)
+        by_draw = [flat_tariffs(self.params_of_draw(draw), steps, self.steps) for draw in range(self.draws)]
+        tariffs, bounds = list(zip(*by_draw, strict=False)), []
+        for tariff in tariffs:
+            params, fixed = zip(*tariff, strict=True)
+            bounds.append(self.scoring.bounds(params, offered, jobs, part_of(advance, 1 / len(tariffs))) - fixed)
+        return np.min(bounds, axis=0).tolist()
 
     def params_of_draw(self, draw: int) -> Params:
         own: dict[str, Any] = {name: float(values[draw]) for name, values in self.params.per_cluster().items()}

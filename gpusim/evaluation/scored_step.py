@@ -40,6 +40,7 @@ class TimelinePoint(NamedTuple):
     requested: Tensor  # GPUs
     ready: Tensor  # GPUs
     queue: Tensor  # jobs
+    in_use: Tensor | None  # real GPUs, where they are not all on demand
 
 
 class Record(NamedTuple):
@@ -86,6 +87,8 @@ def scored_step(
         added |= {"steps": running, "arrivals": state.incoming_jobs, "billed_gpus": bill.gpus, "cost": bill.cost}
         added["waiting"] = served.waiting
         added["scaling_actions"] = after["active_gpus"] != obs["active_gpus"]
+        if bill.purchases is not None:
+            added |= dict(zip(bill.purchases._fields, bill.purchases, strict=True))
         if "cached" in totals:
             added |= {"cached": after["kv_usage"] * after["ready_gpus"], "ready_gpus": after["ready_gpus"]}
         if served.dropped is not None:
@@ -107,6 +110,7 @@ def scored_step(
         queue = QueueHistory(jobs, done, backlog, capacity, served.delay)
     if wanted.timeline:
         fleet = params.supply.measure(state.supply)
-        point = TimelinePoint(params.service.load(after), fleet.requested, fleet.ready, after["queue_size"])
+        in_use = None if bill.purchases is None else bill.purchases.in_use
+        point = TimelinePoint(params.service.load(after), fleet.requested, fleet.ready, after["queue_size"], in_use)
     still_running = running if terminated is None else torch.where(terminated, 0.0, running)
     return Carry(state, memory, still_running, totals), Record(queue, dropped, queue and served.latency, point)

@@ -11,11 +11,13 @@ from scipy import special
 from torch import Tensor
 
 from gpusim.evaluation.objective import Counts, excess_late, lead_quantile
+from gpusim.evaluation.purchases import purchase_figures
 from gpusim.evaluation.rollout import EVERYTHING, Rollout, eager_step_s, rollout
-from gpusim.evaluation.scenario import Scenario
+from gpusim.evaluation.scenario import Scenario, Span
 from gpusim.policy import Policy
 from gpusim.policy.rule import as_rule, stack
 from gpusim.progress import Advance, ignore, part_of
+from gpusim.sim.supply.prices import safe_fall
 
 STACKED_CLUSTERS = 1024  # up to here an eager step's cost is nearly all overhead, which policies can share
 
@@ -59,7 +61,10 @@ def scores_of(scenario: Scenario, result: Rollout) -> list[Score]:
         timeline = {}
         if result.timeline is not None:
             steps = int(torch.atleast_2d(result.totals["steps"])[row, 0])
-            timeline = {name: values[:steps, row].cpu().numpy() for name, values in result.timeline._asdict().items()}
+            lines = result.timeline._asdict().items()
+            timeline = {name: values[:steps, row].cpu().numpy() for name, values in lines if values is not None}
+            if (in_use := timeline.pop("in_use", None)) is not None and isinstance(scenario, Span):
+                figures["reserved_safe_fall"] = safe_fall(scenario.params_of_draw(0), in_use)
             timeline["time_s"] = scenario.times_s(steps)
         scores.append(Score(returns, figures, timeline, {name: values[row] for name, values in by_hour.items()}))
     return scores
@@ -78,6 +83,8 @@ def figures_of(scenario: Scenario, result: Rollout) -> dict[str, np.ndarray | No
         "unserved_cost": mean.get("unserved_cost"),
         "utilisation": mean["work"] / (mean["billed_gpus"] * params.service.slots).clamp_min(1e-300),
     }
+    if scenario.per == "span":
+        figures |= purchase_figures(params, mean, mean["steps"], figures["gpu_hours"], mean["cost"])
     for name, waits in result.latencies.items():
         figures[f"{name}_mean_s"] = waits.mean() * params.step_s
         figures |= {f"{name}_p{rank}_s": waits.quantile(rank / 100) * params.step_s for rank in (50, 95, 99)}

@@ -12,7 +12,7 @@ from gpusim.checking.simulation import Fleets, Simulation
 from gpusim.errors import GpusimError
 from gpusim.evaluation.problem import Problem, SpanProblem
 from gpusim.experiments.claim import Claim
-from gpusim.experiments.lineup import Lineup, with_current_replicas
+from gpusim.experiments.lineup import Lineup, with_current_sizes
 from gpusim.experiments.result import Result, in_run_folder
 from gpusim.experiments.scoring import score_lineup
 from gpusim.policy.rule import as_rule
@@ -32,7 +32,7 @@ WIDEST_RATIO, WIDEST_STEPS = 1.5, 8  # a plausible range that is wider does not 
 
 def check(settings: RunSettings, workload: OwnWorkload = None, always_save: bool = False) -> Result:
     return in_run_folder(
-        settings, "check", always_save, lambda claim: _check(with_current_replicas(settings), workload, claim)
+        settings, "check", always_save, lambda claim: _check(with_current_sizes(settings), workload, claim)
     )
 
 

@@ -3,7 +3,7 @@
 from gpusim.errors import GpusimError
 from gpusim.evaluation.problem import Problem
 from gpusim.experiments.claim import Claim
-from gpusim.experiments.lineup import Lineup, with_current_replicas
+from gpusim.experiments.lineup import Lineup, with_current_sizes
 from gpusim.experiments.result import Result, in_run_folder
 from gpusim.experiments.scoring import score_lineup
 from gpusim.report.verdict import with_verdict
@@ -13,7 +13,7 @@ from gpusim.workloads.workload import OwnWorkload
 
 def compare(settings: RunSettings, workload: OwnWorkload = None, always_save: bool = False) -> Result:
     return in_run_folder(
-        settings, "compare", always_save, lambda claim: _compare(with_current_replicas(settings), workload, claim)
+        settings, "compare", always_save, lambda claim: _compare(with_current_sizes(settings), workload, claim)
     )
 
 

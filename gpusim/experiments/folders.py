@@ -26,6 +26,11 @@ FLEET_KEYS = {
         "gpu_hour_price",
         "gpus_per_replica",
         "profile",
+        "gpus_per_node",
+        "node_start_s",
+        "node_idle_s",
+        "reserved_gpus",
+        "spot_share",
     ),
     "workload": ("duration_s", "duration_scale", "durations", "tokens_in", "tokens_out"),
 }
@@ -84,6 +89,7 @@ def plain_settings(settings: RunSettings) -> dict[str, Any]:
         (plain["train"], "demonstrations"),
         (plain, "current"),
         (plain, "observed"),
+        (plain["env"]["spot_trace"], "path"),
         *[(plain["env"], "profile")] * (settings.env.profile not in shipped_profiles()),
     ):
         if group[key] is not None:  # so that the run resumes from any folder

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 from torch import Tensor
 
@@ -32,10 +32,20 @@ from gpusim.progress import Advance, ignore
 from gpusim.report.curve import Curve
 from gpusim.report.wording import duration
 from gpusim.runtime import derive_seed
-from gpusim.settings.rules import HpaSettings, KedaSettings, Metric, QueueSettings, RuleSettings, Signal, StaticSettings
+from gpusim.settings.rules import (
+    HpaSettings,
+    KedaSettings,
+    Metric,
+    QueueSettings,
+    RuleSettings,
+    Signal,
+    SlurmSettings,
+    StaticSettings,
+)
 from gpusim.settings.run import RunSettings
 from gpusim.training.learners import own_network
 from gpusim.tuning.choice import Tuned
+from gpusim.tuning.purchasing import best_purchase, tune_with_purchase
 from gpusim.tuning.search import best_constant, best_number, tune
 
 RULES = tuple(catalogue.NAMES.values())
@@ -45,18 +55,23 @@ TRIVIAL = ("random", "constant")
 Entry = RuleSettings | Policy
 
 
-def with_current_replicas(settings: RunSettings) -> RunSettings:
-    """With the GPUs of a replica as the user's manifest states them, unless the settings do."""
-    if settings.current is None or settings.env.gpus_per_replica is not None or settings.env.kind != "inference":
+def with_current_sizes(settings: RunSettings) -> RunSettings:
+    """With the GPUs of a replica and of a node as the user's file states them, unless the settings do."""
+    if settings.current is None or settings.env.kind == "classic":
         return settings
-    if (gpus := read_manifest(settings.current, _signals(settings)).found.replica_gpus or 1) == 1:
-        return settings
-    if settings.env.gpu_limit // gpus * gpus < max(settings.env.min_gpus, 1):
-        raise GpusimError(f"{settings.current} has {gpus} GPUs a replica, which do not fit; raise env.max_gpus")
-    log.warning(
-        f"{settings.current} has {gpus} GPUs a replica, and each is billed; env.gpus_per_replica overrides that"
-    )
-    return dataclasses.replace(settings, env=dataclasses.replace(settings.env, gpus_per_replica=gpus))
+    env, found = settings.env, read_manifest(settings.current, _signals(settings), has_tokens=True).found
+    stated = {"replica": found.replica_gpus if env.kind == "inference" else None, "node": found.node_gpus}
+    for what, gpus in stated.items():
+        if gpus is not None and gpus > 1 and getattr(env, key := f"gpus_per_{what}") is None:
+            try:
+                changed: dict[str, Any] = {key: gpus}
+                env = dataclasses.replace(env, **changed)
+            except ValueError:
+                raise GpusimError(
+                    f"{settings.current} has {gpus} GPUs a {what}, which do not fit; raise env.max_gpus"
+                ) from None
+            log.warning(f"{settings.current} has {gpus} GPUs a {what}, and each is billed; env.{key} overrides that")
+    return dataclasses.replace(settings, env=env)
 
 
 def _signals(settings: RunSettings) -> Sequence[Signal]:
@@ -73,6 +88,7 @@ class Lineup:
         self.curves: dict[str, Curve] = {}  # of saved runs
         self.notes: list[str] = []
         self._entries: dict[str, Entry] = {}
+        self._problems: dict[str, Problem] = {}
         self._about_runs: list[str] = []
 
     @cached_property
@@ -160,7 +176,7 @@ class Lineup:
             return self.current.rule
         return (
             self._manifest(name).rule
-            if Path(name).suffix.lower() in (".yaml", ".yml", ".json")
+            if Path(name).suffix.lower() in (".yaml", ".yml", ".json", ".conf")
             else self._saved_run(name)
         )
 
@@ -169,9 +185,26 @@ class Lineup:
         return None if self.current is None else catalogue.name_of(self.current.found.rule)
 
     def search(self, system: str, problem: Problem, advance: Advance) -> Tuned:
-        if self.current is not None and system == self.current_system:
-            return tune(problem, self._base(system, for_tuning=True), advance, self.current.found.writable)
-        return tune(problem, self._base(system, for_tuning=True), advance)
+        base, is_own = self._base(system, for_tuning=True), system == self.current_system
+
+        def writable(rule: RuleSettings) -> RuleSettings:
+            return (
+                catalogue.resolve(self.current.found.writable(rule), self.params) if self.current and is_own else rule
+            )
+
+        return tune_with_purchase(problem, lambda own, part: tune(own, base, part, writable), advance)
+
+    def problem_for(self, name: str, policy: Policy | None = None) -> Problem:
+        """Under `auto`, each policy has a purchase of its own. `policy` is for one that has no entry here."""
+        if name not in self._problems:
+            purchase = None
+            if name.endswith(TUNED) and name.removesuffix(TUNED) in self.tuned:
+                purchase = self.tuned[name.removesuffix(TUNED)].purchase
+            elif self.settings.env.reserved_gpus == "auto":
+                purchase = best_purchase(self.problem, self.policy(name) if policy is None else policy)
+            same = (each for each in self._problems.values() if each.purchase == purchase)
+            self._problems[name] = next(same, None) or self.problem.buying(purchase)
+        return self._problems[name]
 
     def _base(self, name: str, for_tuning: bool = False) -> RuleSettings:
         """Tuning the user's own system starts from their own settings. Another system keeps their upper limit."""
@@ -181,7 +214,7 @@ class Lineup:
             if name == self.current_system:
                 return own
             rule = catalogue.with_upper_limit(
-                rule, min(catalogue.limits(own, self.params)[1], self.params.supply.max_gpus)
+                rule, min(catalogue.limits(own, self.params)[1], self.params.supply.max_gpus), self.params
             )
         return self._resolved(rule)
 
@@ -220,6 +253,9 @@ class Lineup:
         if (gpus := manifest.found.replica_gpus) not in (None, self.params.replica_gpus):
             billed = self.params.replica_gpus
             self.note([f"{path} has {gpus} GPUs a replica, and is billed for {billed}; set env.gpus_per_replica"])
+        stated, simulated = manifest.found.node_gpus, self.params.supply.node.gpus
+        if isinstance(manifest.rule, SlurmSettings) and (stated or self.settings.env.gpus_per_node) != simulated:
+            self.note([f"{path} is simulated with {simulated} GPU(s) a node; check env.gpus_per_node"])
         cold_start_s, deadline_s = self.settings.env.longest_cold_start_s, manifest.found.start_deadline_s
         if deadline_s is not None and cold_start_s > deadline_s:
             self.note(
@@ -256,7 +292,7 @@ class Lineup:
         codec, own = policy.codec, Codec.of(problem.spec)
         features = problem.make_env().get_observations()["policy"].shape[-1]
         if codec.kind != own.kind or policy.num_features != features:
-            raise GpusimError(f"{name} was trained on another kind of env; use the env in its config.yaml")
+            raise GpusimError(f"{name} was trained on another kind of env or supply; use the env in its config.yaml")
         # The network is scale-free, so it takes this env's limits and slots, and keeps only its own action range.
         policy.codec = dataclasses.replace(own, reach=codec.reach, levels=codec.levels, sizes=codec.sizes)
         self.curves[name] = saved["progress"]["curve"]

@@ -34,7 +34,12 @@ def score_lineup(
             shown.note = name.removesuffix(TUNED)
             entries[name] = lineup.entry(name, part_of(shown.advance, 1 / max(searches, 1)))
     with progress("scoring") as shown:
-        scores = _score(problem, entries, shown.advance)
+        problems = {name: lineup.problem_for(name, given.get(name)) for name in entries}
+        scores: dict[str, Score] = {}
+        for own in dict.fromkeys(problems.values()):
+            sharing = {name: entry for name, entry in entries.items() if problems[name] is own}
+            scores |= _score(own, sharing, part_of(shown.advance, len(sharing) / len(entries)))
+        scores = {name: scores[name] for name in entries}
     if "current" in scores and lineup.current is not None:
         stuck = stuck_at_limit(lineup.current.rule, scores["current"].timeline["requested"], lineup.params)
         lineup.note([f"the current policy {stuck}"] if stuck else [])
@@ -46,6 +51,8 @@ def score_lineup(
     summary = summarise(problem.scored, scores, lineup.optimum, bound, reference)
     for name, entry in entries.items():
         summary["policies"][name]["settings"] = _settings_of(entry)
+        if chosen := _chosen_purchase(problems[name]):
+            summary["policies"][name]["purchase"] = chosen
     for name, score in replays.items():
         summary["policies"][name]["replay"] = score and score.figures
     preset = problem.settings.env.preset
@@ -87,12 +94,13 @@ def _score(problem: Problem, entries: dict[str, Entry], advance: Advance) -> dic
 
 def _replay(lineup: Lineup, entries: dict[str, Entry], scans: dict[str, Score]) -> dict[str, Score | None]:
     problem, replays = lineup.problem, {}
-    assert isinstance(problem, SpanProblem)
     with progress("replaying") as shown:
         for name, entry in entries.items():
             shown.note, policy = name, lineup.policy(name) if isinstance(entry, RuleSettings) else entry
             advance = part_of(shown.advance, 1 / len(entries))
-            replays[name] = replay(problem.scored, policy, problem.settings.eval, scans[name], advance)
+            own = lineup.problem_for(name)
+            assert isinstance(own, SpanProblem)
+            replays[name] = replay(own.scored, policy, problem.settings.eval, scans[name], advance)
     limit = f"eval.replay_requests={problem.settings.eval.replay_requests}"
     if any(score and score.figures["replayed_share"] < 1 for score in replays.values()):
         lineup.note(
@@ -103,6 +111,12 @@ def _replay(lineup: Lineup, entries: dict[str, Entry], scans: dict[str, Score]) 
             [f"{', '.join(skipped)}: not replayed, as the queue lasts too long for {limit}; raise that to do so"]
         )
     return replays
+
+
+def _chosen_purchase(problem: Problem) -> dict[str, float]:
+    """By the keys under `env.` that are `auto`."""
+    values = problem.purchase._asdict() if problem.purchase else {}
+    return {key: float(value) for key, value in values.items() if getattr(problem.settings.env, key) == "auto"}
 
 
 def _settings_of(entry: Entry) -> dict[str, Any] | None:

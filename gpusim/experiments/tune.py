@@ -12,7 +12,7 @@ from gpusim.errors import GpusimError
 from gpusim.evaluation.feasibility import why_impossible
 from gpusim.evaluation.problem import Problem, problem_of
 from gpusim.experiments.claim import Claim
-from gpusim.experiments.lineup import BY_SIGNAL, RULES, TUNED, Lineup, with_current_replicas
+from gpusim.experiments.lineup import BY_SIGNAL, RULES, TUNED, Lineup, with_current_sizes
 from gpusim.experiments.result import Result, in_run_folder
 from gpusim.experiments.scoring import score_lineup
 from gpusim.progress import Advance, part_of, progress
@@ -23,23 +23,25 @@ from gpusim.tuning.choice import Holds, Tuned
 from gpusim.tuning.stress import stress_cases, stressed_figures
 from gpusim.workloads.workload import OwnWorkload
 
-DEPLOYABLE = ("hpa", "keda", "kpa", "ray_serve", "static")
+DEPLOYABLE = ("slurm", "hpa", "keda", "kpa", "ray_serve", "static")
 
 
 def tune(settings: RunSettings, workload: OwnWorkload = None, always_save: bool = False) -> Result:
     return in_run_folder(
-        settings, "tune", always_save, lambda claim: _tune(with_current_replicas(settings), workload, claim)
+        settings, "tune", always_save, lambda claim: _tune(with_current_sizes(settings), workload, claim)
     )
 
 
 def _tune(settings: RunSettings, workload: OwnWorkload, claim: Claim) -> Result:
-    listed = (*DEPLOYABLE, "predictive") if settings.policies is None else settings.policies
-    systems = [name.removesuffix(TUNED) for name in listed]
-    if not systems or not set(systems) <= set(RULES):
+    systems = [name.removesuffix(TUNED) for name in settings.policies or ()]
+    if settings.policies == () or not set(systems) <= set(RULES):
         raise GpusimError(f"only rules can be tuned; list policies= from {', '.join(RULES)}")
     lineup = Lineup(Problem.of(settings, workload))
     if impossible := why_impossible(lineup.problem):
         raise GpusimError(impossible)
+    if settings.policies is None:
+        has_slurm = settings.env.kind == "batch" or lineup.current_system == "slurm"
+        systems = [name for name in (*DEPLOYABLE, "predictive") if name != "slurm" or has_slurm]
     by_signal = _compared_signals(lineup)
     untuned = [name for name in systems if name not in ("static", "queue")]  # those two have no default to show
     names = (*(["current"] if lineup.current else []), *untuned, *(name + TUNED for name in systems + by_signal))
@@ -47,9 +49,11 @@ def _tune(settings: RunSettings, workload: OwnWorkload, claim: Claim) -> Result:
     cases = stress_cases(lineup.problem)
     claim.open(python_workload=lineup.problem.has_python_workload)
 
-    summary, contents = score_lineup(lineup, names, {}, [name for name in names if name not in untuned])
+    summary, contents = score_lineup(
+        lineup, names, {}, [name for name in names if name not in untuned or name == names[0]]
+    )
     manifests, (policy, choice) = _manifests(lineup), _choose(lineup, systems + by_signal)
-    file = f"{policy.removesuffix(TUNED)}.yaml"
+    file = _file_of(lineup, policy.removesuffix(TUNED))
     if policy == "current" and lineup.current:
         manifests[file] = lineup.current.with_settings(None)
     summary["recommended"] = {
@@ -57,8 +61,8 @@ def _tune(settings: RunSettings, workload: OwnWorkload, claim: Claim) -> Result:
         "system": name_of(choice.rule),
         "file": file,
         "yaml": manifests[file],
-        "diff": manifests.get(file.replace(".yaml", ".diff")),
-        "switch": _switch(lineup, choice) if _stays_with_own_system(lineup) else None,
+        "diff": manifests.get(str(Path(file).with_suffix(".diff"))),
+        "switch": _switch(lineup, choice) if _own_system(lineup) else None,
         "fit": choice.fit,
         "rejected_by_replay": choice.rejected,
     }
@@ -67,7 +71,9 @@ def _tune(settings: RunSettings, workload: OwnWorkload, claim: Claim) -> Result:
     with progress("margin and stress") as shown:
         summary["recommended"] |= {
             "margin": _margin(lineup, policy, choice, part_of(shown.advance, 0.8)),
-            "stress": {name: stressed_figures(case, choice.rule) for name, case in cases.items()},
+            "stress": {
+                name: stressed_figures(case.buying(choice.purchase), choice.rule) for name, case in cases.items()
+            },
         }
     return Result(with_verdict(summary), dataclasses.replace(contents, manifests=manifests))
 
@@ -97,24 +103,36 @@ def _manifests(lineup: Lineup) -> dict[str, str]:
     """By file name. The user's own system gets their own file back, with a diff."""
     files, current = {}, lineup.current
     for name, tuned in lineup.tuned.items():
+        file = _file_of(lineup, name)
         if current is not None and name == lineup.current_system:
-            files[f"{name}.yaml"] = text = current.with_settings(tuned.rule)
+            files[file] = current.with_settings(tuned.rule)
             files[f"{name}.diff"] = unified_diff(
-                current.text, text, Path(lineup.settings.current or "").name, f"{name}.yaml"
+                current.text, files[file], Path(lineup.settings.current or "").name, file
             )
         else:
-            files[f"{name}.yaml"] = write_manifest(tuned.rule, lineup.params, current.target if current else None)
+            files[file] = write_manifest(tuned.rule, lineup.params, current.target if current else None)
     return files
 
 
-def _stays_with_own_system(lineup: Lineup) -> bool:
-    return lineup.settings.policies is None and lineup.current_system in DEPLOYABLE
+def _file_of(lineup: Lineup, system: str) -> str:
+    if lineup.current is not None and system in ("current", lineup.current_system):
+        return system + lineup.current.suffix
+    return system + (".conf" if system == "slurm" else ".yaml")
+
+
+def _own_system(lineup: Lineup) -> str | None:
+    """The one that a recommendation stays with, unless the user lists some: their own, or for long jobs Slurm."""
+    if lineup.settings.policies is not None:
+        return None
+    if lineup.current_system in DEPLOYABLE:
+        return lineup.current_system
+    return "slurm" if lineup.settings.env.kind == "batch" else None
 
 
 def _choose(lineup: Lineup, systems: list[str]) -> tuple[str, Tuned]:
     """The user's current policy comes first, so that it stays unless another is strictly better."""
-    options = {"current": search.try_one(lineup.problem, lineup.current.rule)} if lineup.current else {}
-    systems = [name for name in systems if name == lineup.current_system or not _stays_with_own_system(lineup)]
+    options = {"current": search.try_one(lineup.problem_for("current"), lineup.current.rule)} if lineup.current else {}
+    systems = [name for name in systems if _own_system(lineup) in (None, name)]
     deployable = [name for name in systems if name in DEPLOYABLE or name in BY_SIGNAL]
     options |= {name + TUNED: lineup.tuned[name] for name in deployable or systems}
     return min(options.items(), key=lambda option: option[1].rank)
@@ -122,10 +140,10 @@ def _choose(lineup: Lineup, systems: list[str]) -> tuple[str, Tuned]:
 
 def _switch(lineup: Lineup, choice: Tuned) -> dict[str, Any]:
     """The best of the other systems on the fit days."""
-    others = [name for name in DEPLOYABLE if name != lineup.current_system]
+    others = [name for name in DEPLOYABLE if name in lineup.tuned and name != _own_system(lineup)]
     name = min(others, key=lambda name: lineup.tuned[name].rank)
     is_better = lineup.tuned[name].rank < choice.rank
-    return {"system": name, "policy": name + TUNED, "file": f"{name}.yaml", "is_better_on_fit_days": is_better}
+    return {"system": name, "policy": name + TUNED, "file": _file_of(lineup, name), "is_better_on_fit_days": is_better}
 
 
 def _margin(lineup: Lineup, policy: str, choice: Tuned, advance: Advance) -> dict[str, Any] | None:

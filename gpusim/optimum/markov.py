@@ -16,6 +16,7 @@ from gpusim.policy.rule import Rule, RulePolicy
 from gpusim.sim.params import Params, typical
 from gpusim.sim.service import Observation
 from gpusim.sim.spec import EnvSpec
+from gpusim.workloads.demand import EpisodeStart
 from gpusim.workloads.regimes import Chain, RegimeDemand
 
 MAX_CELLS = 3_000_000_000  # pairs of a state and an action, over all time steps
@@ -71,7 +72,9 @@ def solve(spec: EnvSpec, device: torch.device) -> MarkovOptimum:
     shifted = torch.cat([torch.minimum(pipelines, actions), actions], 2)
     ready, following = shifted[..., 0], index_of[(shifted[..., 1:] * digits).sum(2)]
 
-    initial = supply.measure(supply.init(params.arrival_rate, torch.zeros(1, dtype=torch.int32))).requested
+    initial = supply.measure(
+        supply.init(params, params.arrival_rate, torch.zeros(1, dtype=torch.int32), EpisodeStart())
+    ).requested
     first = index_of[((initial - supply.min_gpus) * digits).sum()]
     while True:  # queues beyond the table are extrapolated. Widen it until that no longer shows in the value
         values, gpus = _induct(params, chain, steps, longest_queue, ready, following)

@@ -2,6 +2,7 @@
 
 from gpusim.evaluation.problem import Problem
 from gpusim.report.wording import duration
+from gpusim.settings.env import EnvSettings
 from gpusim.settings.fields import PerCluster, extremes
 from gpusim.sim.scoring import SpanScoring
 
@@ -40,6 +41,7 @@ def assumptions(problem: Problem) -> dict[str, str]:
         "Time": f"{env.step_s:g} s a step; {_shown(env.cold_start_s)} s cold start, "
         "rounded up to whole steps and billed",
         "Prices": f"{price}; {penalty}; {_shown(env.job_revenue)} revenue a job",
+        **_of_supply(env),
         "Budget": "none" if env.initial_budget is None else _shown(env.initial_budget),
         "Seed": str(settings.seed),
     }
@@ -55,6 +57,27 @@ def assumptions(problem: Problem) -> dict[str, str]:
         if problem.replays:
             rows["Replay"] = ROUTINGS[settings.eval.routing]
         rows["Left out"] = scoring.left_out
+    return rows
+
+
+def _of_supply(env: EnvSettings) -> dict[str, str]:
+    rows = {}
+    if env.reserved_gpus:
+        count = "For each policy, the best number on the fit days" if env.reserved_gpus == "auto" else env.reserved_gpus
+        rows["Reserved GPUs"] = f"{count}, at {env.reserved_hour_price:g} an hour, always paid for and used first"
+    if env.spot_share:
+        share = "A tuned share" if env.spot_share == "auto" else f"{env.spot_share:.0%}"
+        rows["Spot"] = (
+            f"{share} of the GPUs above any reservation, at {env.spot_hour_price:g} an hour; available as in "
+            f"{env.spot_trace.path or 'no trace, and so never lost'}, with {env.spot_notice_s:g} s of notice and "
+            f"{'a' if env.spot_fallback else 'no'} fallback to on demand. Idle GPUs and the newest work are lost first."
+        )
+    if env.gpus_per_node or env.node_start_s or env.node_idle_s:
+        rows["Nodes"] = (
+            f"Of {env.gpus_per_node or 'one replica'}{' GPUs' * bool(env.gpus_per_node)}, billed whole; "
+            f"{env.node_start_s:g} s to start, and kept for {env.node_idle_s:g} s when idle. Packing is perfect: "
+            "work always fills as few nodes as it can."
+        )
     return rows
 
 

@@ -11,6 +11,7 @@ from gpusim import __version__
 from gpusim.report import charts
 from gpusim.report.calibration import fit_chart
 from gpusim.report.check import courses_chart
+from gpusim.report.purchases import purchase_rows
 from gpusim.report.seeds import CAPTION, seed_charts, seed_rows
 from gpusim.report.table import caption, table_rows
 from gpusim.report.wording import duration, number
@@ -35,6 +36,7 @@ def results_page(
         summary=summary,
         recommended=recommended,
         rows=table_rows(summary, wide=True),
+        purchases=purchase_rows(summary),
         caption=caption(summary),
         figures=figures,
         timeline_names=names,

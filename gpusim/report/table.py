@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from gpusim.report.purchases import purchase_rows
 from gpusim.report.wording import (
     Figures,
     bill,
@@ -147,7 +148,8 @@ def caption(summary: dict[str, Any]) -> str:
 
 
 def as_text(summary: dict[str, Any]) -> str:
-    return f"{aligned(table_rows(summary))}\n{caption(summary)}"
+    bill_by_kind = f"\n\n{aligned(rows)}" if (rows := purchase_rows(summary)) else ""
+    return f"{aligned(table_rows(summary))}\n{caption(summary)}{bill_by_kind}"
 
 
 def aligned(rows: list[list[str]]) -> str:

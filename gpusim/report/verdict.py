@@ -1,5 +1,6 @@
 """What the figures amount to, in sentences. The first is the recommendation."""
 
+from gpusim.report.purchases import purchase_sentences
 from gpusim.report.wording import (
     Figures,
     Summary,
@@ -45,7 +46,7 @@ def _of_tuning(summary: Summary) -> list[str]:
                 f"Only {duration(summary['scored']['span_s'])} was scored, too little to act on. The best is {what}"
             )
         sentences = [f"{action}: {outcome}."]
-    sentences[1:1] = _waits(summary, figures)
+    sentences[1:1] = _waits(summary, figures) + purchase_sentences(figures)
     sentences += _margin(choice) + _switch(summary) + _signals(summary)
     return sentences + [_under_stress(summary, *case) for case in choice["stress"].items()]
 
@@ -132,7 +133,7 @@ def _of_comparison(summary: Summary) -> list[str]:
         first = f"No policy has {objective_text(objective)}; the nearest, {best}, {_cost(policies[best])}"
     sentences = [f"{first}{_against_reference(summary, best) if summary['reference'] == 'current' else ''}."]
     if objective is not None or summary["scored"]["per"] == "span":
-        sentences += _waits(summary, policies[best])
+        sentences += _waits(summary, policies[best]) + purchase_sentences(policies[best])
     ties = [name for name in policies[best]["ties"] if name in rivals] if objective is None else []
     if agent is not None and best != agent:
         sentences.append(f"The learned policy, {agent}, {'ties with' if agent in ties else 'loses to'} {best}.")

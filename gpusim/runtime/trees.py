@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import KeyPath, tree_flatten_with_path, tree_map_with_path
+from torch.utils._pytree import KeyPath, MappingKey, tree_flatten_with_path, tree_map_with_path
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ def tree_where(mask: Tensor, chosen: T, other: T) -> T:
 
 
 def named_tensors(tree: Any) -> dict[str, Tensor]:
-    """A flat dict for saving. Each tensor goes by its own field's name, which must be unique in the tree."""
+    """A flat dict for saving. Each tensor goes by its field's name, after any dict's key, which must be unique."""
     named: dict[str, Tensor] = {}
     for path, leaf in tree_flatten_with_path(tree)[0]:
         if isinstance(leaf, Tensor):
@@ -52,7 +52,8 @@ def from_named_tensors(saved: Mapping[str, Tensor], like: T) -> T:
 
 def _name(path: KeyPath) -> str:
     last: Any = path[-1]
-    return str(last.name if hasattr(last, "name") else last.key)
+    above = [f"{each.key}_" for each in path[:-1] if isinstance(each, MappingKey)]
+    return "".join(above) + str(last.name if hasattr(last, "name") else last.key)
 
 
 # The functions below serve compiled calls. torch's own would take longer than a step of a few thousand clusters.

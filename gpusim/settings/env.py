@@ -1,9 +1,12 @@
 """The `env` group."""
 
 import math
-from typing import Literal
+from dataclasses import field
+from typing import Annotated, Literal
 
-from gpusim.settings.fields import Count, NonNegative, PerCluster, Positive, Share, Whole, extremes, settings
+from pydantic import Field
+
+from gpusim.settings.fields import Column, Count, NonNegative, PerCluster, Positive, Share, Whole, extremes, settings
 
 MAX_GPUS = 2**24  # counts stay exact in float32 up to here
 MAX_COLD_START_STEPS = 10_000
@@ -11,6 +14,26 @@ MAX_DELAY_STEPS = 1000
 MAX_REGIMES = 32
 # A preset's version rises whenever the same seed and actions would give other arrivals, observations or rewards.
 PRESET_VERSIONS = dict.fromkeys(("easy", "medium", "hard", "surge", "tide", "batch", "llm"), 1) | {"inference": 2}
+
+
+_SUPPLY_KEYS = (
+    *("reserved_gpus", "reserved_hour_price", "spot_share", "spot_hour_price", "spot_trace", "spot_notice_s"),
+    *("spot_fallback", "gpus_per_node", "node_start_s", "node_idle_s"),
+)
+
+
+@settings
+class SpotTraceSettings:
+    """A table of the spot GPUs that are available over time. The keys mean what they do under `workload`."""
+
+    path: str | None = None
+    scale: Positive = 1.0
+    time_column: Column | None = None
+    time_unit: Literal["s", "ms", "us", "ns", "min", "h", "d"] | None = None
+    date_order: Literal["dmy", "mdy", "ymd"] | None = None
+    time_zone: str | None = None
+    decimal: Literal["point", "comma"] | None = None
+    value_column: Column | None = None
 
 
 @settings
@@ -50,6 +73,17 @@ class EnvSettings:
     gpu_step_price: PerCluster = 2.5  # the classic prices, used where the hourly ones are unset
     wait_step_penalty: PerCluster = 1.0
 
+    reserved_gpus: Annotated[int, Field(ge=0, le=MAX_GPUS)] | Literal["auto"] = 0  # always paid for, and used first
+    reserved_hour_price: NonNegative | None = None
+    spot_share: Share | Literal["auto"] = 0.0  # of the GPUs above the reservation
+    spot_hour_price: NonNegative | None = None
+    spot_trace: SpotTraceSettings = field(default_factory=SpotTraceSettings)
+    spot_notice_s: NonNegative = 0.0  # from the warning to the loss
+    spot_fallback: bool = False  # whether GPUs on demand cover missing spot
+    gpus_per_node: Annotated[int, Field(ge=1, le=4096)] | None = None  # billed whole; unset: a node is a replica
+    node_start_s: NonNegative = 0.0  # before the cold start of a replica on a new node
+    node_idle_s: NonNegative = 0.0  # for which a node stays after it was last needed
+
     def __post_init__(self) -> None:
         if self.min_gpus > self.gpu_limit or self.gpu_limit > MAX_GPUS:
             raise ValueError(f"keep env.min_gpus <= env.max_gpus <= {MAX_GPUS}")
@@ -66,6 +100,18 @@ class EnvSettings:
         if self.metric_delay_s / self.step_s > MAX_DELAY_STEPS:
             raise ValueError(f"env.metric_delay_s spans over {MAX_DELAY_STEPS:,} steps; lower it, or raise env.step_s")
         self._check_regimes()
+        self._check_supply()
+
+    def _check_supply(self) -> None:
+        if self.reserved_gpus and self.reserved_hour_price is None:
+            raise ValueError("a reservation needs its price; add env.reserved_hour_price")
+        if self.spot_share and self.spot_hour_price is None:
+            raise ValueError("spot GPUs need their price; add env.spot_hour_price")
+        if (self.gpus_per_node or 1) > self.gpu_limit:
+            raise ValueError("no whole node fits; raise env.max_gpus to env.gpus_per_node or more")
+        for key in ("node_start_s", "node_idle_s", "spot_notice_s"):
+            if getattr(self, key) / self.step_s > MAX_COLD_START_STEPS:
+                raise ValueError(f"env.{key} spans over {MAX_COLD_START_STEPS} steps; lower it, or raise env.step_s")
 
     def _check_regimes(self) -> None:
         count, rows = len(self.regime_rates or ()), self.regime_transitions
@@ -89,11 +135,24 @@ class EnvSettings:
 
     @property
     def cold_start_steps(self) -> int:
-        return math.ceil(self.longest_cold_start_s / self.step_s - 1e-9)
+        return self.steps_of(self.longest_cold_start_s)
+
+    @property
+    def start_steps(self) -> int:
+        """Of a replica on a new node."""
+        return self.cold_start_steps + self.steps_of(self.node_start_s)
+
+    @property
+    def supply_keys(self) -> list[str]:
+        """Those of reservations, spot and nodes that are set."""
+        return [key for key in _SUPPLY_KEYS if getattr(self, key) not in (None, 0, SpotTraceSettings())]
 
     @property
     def metric_delay_steps(self) -> int:
-        return math.ceil(self.metric_delay_s / self.step_s - 1e-9)
+        return self.steps_of(self.metric_delay_s)
+
+    def steps_of(self, seconds: float) -> int:
+        return math.ceil(seconds / self.step_s - 1e-9)
 
     @property
     def episode_steps(self) -> PerCluster:

@@ -162,8 +162,28 @@ class PredictiveSettings:
     release_s: Positive = 300.0  # time constant of scaling down
 
 
+@settings
+class SlurmSettings:
+    """The defaults are those of AWS ParallelCluster."""
+
+    suspend_time: Whole | None = 600  # for which a node stays idle; null: for ever
+    min_nodes: Replicas | None = None  # that are kept on
+    max_nodes: Replicas | None = None
+    resume_timeout: Whole = 1800  # a node that takes longer to boot is marked down
+    suspend_timeout: Annotated[int, Field(ge=0, le=7200)] = 120  # before a suspended node can be woken
+    resume_rate: Whole = 0  # nodes a minute; 0: no limit
+    suspend_rate: Whole = 0
+
+
 RuleSettings = (
-    StaticSettings | QueueSettings | HpaSettings | KedaSettings | KpaSettings | RayServeSettings | PredictiveSettings
+    SlurmSettings
+    | StaticSettings
+    | QueueSettings
+    | HpaSettings
+    | KedaSettings
+    | KpaSettings
+    | RayServeSettings
+    | PredictiveSettings
 )
 
 
@@ -175,6 +195,7 @@ class Rules:
     keda: KedaSettings = field(default_factory=KedaSettings)
     kpa: KpaSettings = field(default_factory=KpaSettings)
     ray_serve: RayServeSettings = field(default_factory=RayServeSettings)
+    slurm: SlurmSettings = field(default_factory=SlurmSettings)
     predictive: PredictiveSettings = field(default_factory=PredictiveSettings)
 
     def __post_init__(self) -> None:

@@ -31,7 +31,7 @@ class Params(NamedTuple):
     job_revenue: Value  # a job served
     gpu_price: Value  # a replica-step
     wait_penalty: Value  # a waiting job-step
-    cold_start: Value  # steps, to be rounded up. `supply.cold_start` is the longest
+    cold_start: Value  # steps of a replica's own start, to be rounded up
 
     step_s: float
     service: "Service"
@@ -41,6 +41,8 @@ class Params(NamedTuple):
     calendar: Calendar = Calendar()
     replica_gpus: int = 1  # multiplies the bill only: each "GPU" of the state is one replica
     metric_delay: int = 0  # steps: the age of the measurements that a policy sees
+    reserved_gpus: Value = 0.0  # real GPUs, and not replicas
+    spot_share: Value = 0.0  # of the fleet above those
     # How the fleet departs from its settings, unknown to any policy. Margins and `check` vary these.
     capacity: Value = 1.0  # the share of a GPU's slots that serve
     slowdown: Value = 1.0  # on the duration of every request
@@ -57,7 +59,7 @@ class Params(NamedTuple):
     @property
     def working_bytes(self) -> int:
         """Roughly what one cluster needs during a step."""
-        return 256 + 16 * self.supply.cold_start + 64 * self.metric_delay + self.service.state_bytes
+        return 256 + 16 * self.supply.rows + 64 * self.metric_delay + self.service.state_bytes
 
     def per_cluster(self) -> dict[str, Tensor]:
         """The parameters that differ by cluster."""

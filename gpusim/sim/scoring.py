@@ -12,6 +12,7 @@ from gpusim.progress import Advance
 from gpusim.runtime import Runtime
 from gpusim.sim.engines import EngineFactory
 from gpusim.sim.params import Params
+from gpusim.sim.supply.prices import can_lose_gpus
 from gpusim.sim.waits import FirstTokens, LaterTokens, QueueHistory, Waits
 from gpusim.workloads.demand import Arrivals, EpisodeStart
 from gpusim.workloads.requests import RequestSource
@@ -66,7 +67,7 @@ class SpanScoring(Scoring):
     engine: EngineFactory | None = None
     routings: tuple[str, ...] = ("shared",)  # that the engine has. The first is what the scan assumes
 
-    left_out: str = "Node provisioning, failures, and any slowdown of a GPU as its slots fill."
+    left_out: str = "Failures, and any slowdown of a GPU as its slots fill."
 
 
 def draw_by_draw(bound: Callable[[Params, np.ndarray, np.ndarray], float]) -> Bounds:
@@ -81,5 +82,5 @@ def _of_each_draw(
 
 
 def smallest_fleet(params: Params) -> int:
-    """That any policy pays for. A spent budget releases even the GPUs below `min_gpus`."""
-    return 0 if params.has_budget else params.supply.min_gpus
+    """That any policy pays for. A spent budget, or lost spot, takes even the GPUs below `min_gpus`."""
+    return 0 if params.has_budget or can_lose_gpus(params) else params.supply.min_gpus

@@ -3,21 +3,25 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from gpusim.errors import GpusimError
 from gpusim.settings.env import EnvSettings
 from gpusim.settings.fields import PerCluster, Range, extremes, scaled
-from gpusim.sim.params import HOUR_S, Calendar, Params, Value
+from gpusim.sim.params import HOUR_S, Calendar, Params, Value, typical
 from gpusim.sim.scoring import Scoring
 from gpusim.sim.service import Service
 from gpusim.sim.supply import Supply
+from gpusim.sim.supply.on_demand import OPENING_UTILISATION
 from gpusim.sim.view import AgentView
 from gpusim.workloads.demand import Demand
 from gpusim.workloads.poisson_table import PoissonTable
 from gpusim.workloads.regimes import RegimeDemand
 from gpusim.workloads.timeline import Timeline
 from gpusim.workloads.workload import Workload
+
+FIRST_SPOT_SHARE = 0.5  # under `auto`, for whatever is not tuned
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +89,9 @@ class EnvSpec:
             ),
             replica_gpus=env.replica_gpus,
             metric_delay=env.metric_delay_steps,
+            spot_share=FIRST_SPOT_SHARE if env.spot_share == "auto" else env.spot_share,
         )
+        params = params._replace(reserved_gpus=_reservation(env, params, line))
         ranges = {name: span for name, span in values.items() if isinstance(span, Range)}
 
         table = _rate_table(params, parts, ranges, device) if env.sampler == "table" else None
@@ -140,6 +146,18 @@ class EnvSpec:
             else:
                 drawn[name] = span.low + uniform * (span.high - span.low)
         return drawn
+
+
+def _reservation(env: EnvSettings, params: Params, line: Timeline | None) -> float:
+    """For `auto`, a first guess from the load of the fit part. Agents train with it."""
+    if env.reserved_gpus != "auto":
+        return float(env.reserved_gpus)
+    assert line is not None and params.supply.prices is not None and params.supply.prices.reserved is not None
+    # The last GPU pays if it is in use for a larger share of the time than its price is of that on demand.
+    share = params.supply.prices.reserved * params.replica_gpus / max(typical(params.gpu_price), 1e-300)
+    level = np.quantile(line.profile[: line.fit_steps], max(0.0, 1 - share))
+    load = level * typical(params.arrival_rate) * params.service.job_work / params.service.slots
+    return float(min(round(load / OPENING_UTILISATION), params.supply.max_gpus) * params.replica_gpus * (share < 1))
 
 
 def _rate_table(params: Params, parts: Parts, ranges: dict[str, Range], device: torch.device) -> PoissonTable:

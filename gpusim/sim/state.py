@@ -26,7 +26,7 @@ class State(NamedTuple):
 def initial_state(params: Params, shape: tuple[int, ...], device: torch.device, start: EpisodeStart) -> State:
     time_step = torch.zeros(shape, dtype=torch.int32, device=device)
     load, incoming = params.service.opening(params, start)
-    supply = params.supply.init(load, time_step)
+    supply = params.supply.init(params, load, time_step, start)
     service = params.service.init(load, params.supply.measure(supply).ready, start)
     budget, total_reward = full_like(time_step, params.initial_budget), full_like(time_step, 0.0)
     incoming = full_like(time_step, incoming, torch.int32)
@@ -61,6 +61,7 @@ def measure(params: Params, state: State) -> dict[str, Tensor]:
         "current_budget": state.budget if params.has_budget else state.budget.clamp_max(NO_BUDGET),
         "incoming_jobs": state.incoming_jobs,
         **params.service.measure(params, state.service, fleet),
+        **params.supply.observe(params, state.supply),
     }
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from gpusim.sim.params import Params
 from gpusim.sim.service import Served
 from gpusim.sim.state import State, remember
-from gpusim.sim.supply import Bill
+from gpusim.sim.supply.prices import Bill
 from gpusim.workloads.demand import Arrivals
 
 

@@ -13,7 +13,7 @@ from gpusim.autoscalers.catalogue import build
 from gpusim.evaluation.problem import Problem, SpanProblem
 from gpusim.evaluation.replay import replay
 from gpusim.evaluation.rollout import FIGURES
-from gpusim.evaluation.scenario import Scenario
+from gpusim.evaluation.scenario import Purchase, Scenario
 from gpusim.evaluation.scores import figures_of
 from gpusim.progress import Advance, ignore, part_of
 from gpusim.settings.rules import RuleSettings
@@ -42,6 +42,7 @@ class Tuned:
     fit: Figures  # the chosen settings' figures on the fit part
     tried: int
     frontier: list[tuple[float, float]]  # (cost, p95 of the lead latency) on the fit part
+    purchase: Purchase | None  # that it was tuned under
     rejected: int = 0  # settings that passed in the scan and failed in the replay
 
     @property
@@ -68,9 +69,8 @@ def choose(
     frontier = [(float(costs[index]), float(waits[index])) for index in pareto_front(costs, waits, SHORTLIST)]
     if not problem.objective:
         best = int(np.argmax([each["return_mean"] for each in figures]))
-        return Tuned(
-            rules[best], Holds.FULLY, (-figures[best]["return_mean"],), figures[best], len(trials.rules), frontier
-        )
+        loss: tuple[float, ...] = (-figures[best]["return_mean"],)
+        return Tuned(rules[best], Holds.FULLY, loss, figures[best], len(trials.rules), frontier, problem.purchase)
 
     holds = [_holds(trials.results[index].miss, each) for index, each in zip(indices, figures, strict=True)]
     best, rejected = holds.index(min(holds)), 0
@@ -81,7 +81,7 @@ def choose(
     judged = figures[best].get("replay") or figures[best]
     bill = figures[best]["cost"] + figures[best].get("unserved_cost", 0)
     loss = (judged["late_share"], judged[p95], bill) if holds[best] == Holds.NOT else (bill,)
-    return Tuned(rules[best], holds[best], loss, figures[best], len(trials.rules), frontier, rejected)
+    return Tuned(rules[best], holds[best], loss, figures[best], len(trials.rules), frontier, problem.purchase, rejected)
 
 
 def _holds(miss: float, at_full_capacity: Figures) -> Holds:

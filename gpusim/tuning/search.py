@@ -19,6 +19,7 @@ from gpusim.policy.trivial import ConstantPolicy
 from gpusim.progress import Advance, ignore, part_of
 from gpusim.runtime import derive_seed
 from gpusim.settings.rules import QueueSettings, RuleSettings, StaticSettings
+from gpusim.sim.supply.prices import can_lose_gpus
 from gpusim.tuning.choice import Tuned, choose
 from gpusim.tuning.spaces import DIMENSIONS, settings_at
 from gpusim.tuning.trials import ELITES, Trials
@@ -103,17 +104,28 @@ def _tune_one_number(problem: Problem, base: OneNumber, advance: Advance) -> Tun
     return choose(problem, problem.fit, trials, advance=advance)
 
 
-def _narrow(fit: Scenario, base: OneNumber, best_of: Callable[[list[RuleSettings]], RuleSettings]) -> RuleSettings:
-    """Search a grid, then the cells beside its best point, until the grid holds every whole number left."""
-    (key,) = dataclasses.asdict(base)
-    low, high = fit.params.supply.min_gpus if isinstance(base, StaticSettings) else 0, _peak_gpus(fit)
+def narrowed(low: int, high: int, best_of: Callable[[list[int]], int]) -> int:
+    """Search a grid, then the cells beside its best point, until the grid holds every whole number left.
+
+    `best_of` gives an index.
+    """
     while True:
-        grid = np.unique(np.linspace(low, high, GRID).round().astype(int)).tolist()
-        rules: list[RuleSettings] = [dataclasses.replace(base, **{key: value}) for value in grid]
-        best = rules.index(best_of(rules))
+        grid: list[int] = np.unique(np.linspace(low, high, GRID).round().astype(int)).tolist()
+        best = best_of(grid)
         if len(grid) == high - low + 1:
-            return rules[best]
+            return grid[best]
         low, high = grid[max(best - 1, 0)], grid[min(best + 1, len(grid) - 1)]
+
+
+def _narrow(fit: Scenario, base: OneNumber, best_of: Callable[[list[RuleSettings]], RuleSettings]) -> RuleSettings:
+    (key,) = dataclasses.asdict(base)
+
+    def rules_with(values: list[int]) -> list[RuleSettings]:
+        return [type(base)(**{key: value}) for value in values]
+
+    low = fit.params.supply.min_gpus if isinstance(base, StaticSettings) else 0
+    best = narrowed(low, _peak_gpus(fit), lambda grid: (rules := rules_with(grid)).index(best_of(rules)))
+    return rules_with([best])[0]
 
 
 def _peak_gpus(fit: Scenario) -> int:
@@ -122,9 +134,9 @@ def _peak_gpus(fit: Scenario) -> int:
     if fit.objective and isinstance(fit, Span):
         slots = (slots + STAFFING_DEVIATIONS * math.sqrt(slots)) / float(fit.params.capacity)
     peak = max(supply.min_gpus, min(supply.max_gpus, math.ceil(slots / fit.params.service.slots)))
-    if not (fit.objective and fit.spec.scoring.tokens):
+    if not (fit.objective and (fit.spec.scoring.tokens or can_lose_gpus(fit.params))):
         return peak
-    # Tokens slow down long before a replica is full, so a tight objective can need many times the peak.
+    # Tokens slow down long before a replica is full, and spot may be missing, so it can need many times the peak.
     sizes = np.unique(np.geomspace(max(1, peak), supply.max_gpus, GRID).round().astype(int)).tolist()
     policy = build([StaticSettings(gpus=size) for size in sizes], fit.params, fit.runtime.device)
     meets = (overshoot(fit, rollout(fit, policy, COUNTS, len(sizes))) <= 0).tolist()

@@ -1,6 +1,6 @@
 """What tuning may change in each autoscaler, as a map from a point of the unit cube to settings.
 
-The signal, the upper limit on replicas and cluster-wide flags stay as the user has them.
+The signal and cluster-wide flags stay as the user has them, and so does the upper limit, except in Slurm.
 """
 
 import dataclasses
@@ -16,6 +16,7 @@ from gpusim.sim.params import Params
 
 T = TypeVar("T")
 DIMENSIONS = 10
+IDLE_MINUTES = (1, 2, 5, 10, 15, 20, 30, 45, 60, 90, 120, 240)
 OVERFULL = 1.6  # requests for each of a replica's slots
 _STOP_WHEN_FULL = ("running", "utilisation", "kv_usage", "token_rate", "tpot_p95")
 
@@ -68,6 +69,8 @@ class _Point:
 
 def settings_at(base: RuleSettings, coordinates: Iterable[float], params: Params, peak_gpus: int) -> RuleSettings:
     point = _Point(coordinates, params, peak_gpus)
+    if isinstance(base, rules.SlurmSettings):
+        return _slurm(point, base)
     # KEDA's idle count must lie below its minimum.
     needs_one = isinstance(base, rules.HpaSettings) or getattr(base, "idle_replica_count", None) is not None
     floor = point.floor(max(params.supply.min_gpus, needs_one), limits(base, params)[1])
@@ -119,6 +122,16 @@ def settings_at(base: RuleSettings, coordinates: Iterable[float], params: Params
                 "release_s": point.logarithmic(15, 3600),
             }
     return dataclasses.replace(base, **changes)
+
+
+def _slurm(point: _Point, base: rules.SlurmSettings) -> rules.SlurmSettings:
+    """A third of the points keep the most nodes. Fewer make jobs wait for nodes that are up anyway."""
+    assert base.max_nodes is not None
+    each, share = point.params.supply.node.replicas, point.linear(0.2, 1.4)
+    peak = min(base.max_nodes, -(-point.peak_gpus // each))
+    most = base.max_nodes if share >= 1 else max(1, round(share * peak))
+    least = min(most, -(-point.floor(point.params.supply.min_gpus, most * each) // each))
+    return dataclasses.replace(base, suspend_time=60 * point.among(IDLE_MINUTES), min_nodes=least, max_nodes=most)
 
 
 def _kubernetes(point: _Point, base: rules.HpaSettings | rules.KedaSettings) -> dict[str, Any]:

@@ -32,6 +32,7 @@ class EpisodeStart(NamedTuple):
 
     level: Tensor | None = None  # float64 [clusters] the arrival rate then, over the mean rate; None: the mean
     first_request: Tensor | None = None  # int64 [clusters] the next request to arrive, as an index in the list of all
+    position: Tensor | None = None  # int64 [clusters] its step on the timeline
 
 
 class Cursor(NamedTuple):
@@ -91,7 +92,7 @@ class PoissonDemand:
         first = None
         if self.pool is not None:
             first = torch.randint(self.pool, origins.shape, generator=generator, device=origins.device)
-        return Cursor(origins), EpisodeStart(self.profile[origins], first)
+        return Cursor(origins), EpisodeStart(self.profile[origins], first, origins)
 
     def draw(
         self, cursor: Cursor, rate: Tensor, steps: int, part: range, generator: torch.Generator
@@ -111,7 +112,7 @@ class ReplayedDemand:
     is_random = is_plain_poisson = False
 
     def init(self, clusters: int, origins: Tensor | None, generator: torch.Generator) -> tuple[Cursor, EpisodeStart]:
-        return Cursor(origins), EpisodeStart(self.profile[origins], self.arrived_before[origins])
+        return Cursor(origins), EpisodeStart(self.profile[origins], self.arrived_before[origins], origins)
 
     def draw(
         self, cursor: Cursor, rate: Tensor, steps: int, part: range, generator: torch.Generator

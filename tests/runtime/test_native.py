@@ -36,6 +36,7 @@ def every_operation(x, y, odd, i, j, rows, mask, shared):
         torch.cat([i[None], torch.maximum(rows[:-1], i)]),
         torch.stack([row * 2 for row in rows.unbind()]).T,
         rows.gather(0, (j % 5)[None])[0],
+        rows.scatter(0, (j % 5)[None], i[None]),
         rows.cumsum(0),
         rows.cumsum(-2),
         rows.T.cumsum(-1).T + 1,

@@ -54,7 +54,7 @@ def build(env, workload, device):
         bounds=lambda params, offered, arrivals, advance: -params[0].gpu_price * offered.sum(1) / 2,
     )
     view = FleetView(Pairs(), env.cold_start_steps)
-    return fleet_parts(env, view, scoring, build_demand(timeline, device), timeline, [])
+    return fleet_parts(env, view, scoring, build_demand(timeline, device), timeline, [], device)
 
 
 @pytest.fixture

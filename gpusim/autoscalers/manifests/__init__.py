@@ -1,4 +1,4 @@
-"""Each system's own YAML: read as people paste it, and edited in place with tuned settings."""
+"""Each system's own file: read as people paste it, and edited in place with tuned settings."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pydantic
 
-from gpusim.autoscalers.manifests import keda, knative, kserve, kubernetes, ray
+from gpusim.autoscalers.manifests import keda, knative, kserve, kubernetes, ray, slurm_conf
 from gpusim.autoscalers.manifests.documents import descendants, documents_of, read_text
 from gpusim.autoscalers.manifests.fields import Fields
 from gpusim.autoscalers.manifests.found import Edits, Found, changed
 from gpusim.autoscalers.manifests.metrics import MetricReader
+from gpusim.autoscalers.manifests.parallelcluster import read_parallelcluster
 from gpusim.autoscalers.manifests.target import Target
 from gpusim.errors import GpusimError
 from gpusim.settings import rules
@@ -35,14 +36,14 @@ class Manifest:
     notes: list[str]
     text: str  # the file as it was read
     removed: Edits  # the server's own fields
+    suffix: str = ".yaml"
 
     def with_settings(self, tuned: RuleSettings | None) -> str:
         """The file with these settings in place of its own, if any, and without the server's own fields."""
         from gpusim.autoscalers.manifests.editing import edited  # only `tune` needs its library
 
-        text = edited(
-            self.text.replace("\r\n", "\n"), ({} if tuned is None else self.found.edits(tuned)) | self.removed
-        )
+        edits = ({} if tuned is None else self.found.edits(tuned)) | self.removed
+        text = (edited if self.suffix == ".yaml" else slurm_conf.edited_conf)(self.text.replace("\r\n", "\n"), edits)
         return text.replace("\n", "\r\n") if "\r\n" in self.text else text
 
 
@@ -57,6 +58,9 @@ def read_manifest(path: str, signals: Sequence[Signal] = (), has_tokens: bool = 
 
 
 def _interpret(text: str, reader: MetricReader) -> Manifest:
+    if slurm_conf.is_slurm_conf(text):
+        found = slurm_conf.read_slurm_conf(text.replace("\r\n", "\n"))
+        return Manifest(found.rule, found, Target(), found.notes, text, {}, ".conf")
     documents = documents_of(text.replace("\r\n", "\n"))
     if any(each["kind"].node == "ScaledJob" for each in documents):
         raise GpusimError("a KEDA ScaledJob is not simulated; give a ScaledObject")
@@ -65,7 +69,8 @@ def _interpret(text: str, reader: MetricReader) -> Manifest:
         entries = [entry for entry in entries if entry[0] not in fallbacks] or entries
     if not entries:
         raise GpusimError(
-            "holds no HPA, ScaledObject, InferenceService, Knative annotations or autoscaling_config; paste one"
+            "holds no HPA, ScaledObject, InferenceService, Knative annotations, autoscaling_config or Slurm config; "
+            "paste one"
         )
     if len(entries) > 1:
         raise GpusimError(f"holds {len(entries)} autoscalers; keep only one")
@@ -91,7 +96,9 @@ def _interpret(text: str, reader: MetricReader) -> Manifest:
         is_read = each is document or (each is config_map and system == "kpa")
         ignored += each.ignored() if is_read else [f"the {kind or 'document'} {name or ''}".strip()]
     notes = [*reader.notes, *found.notes, *filter(None, [obsolete])]
-    notes += [f"not simulated: {', '.join(ignored)}"] * bool(ignored)
+    notes += [f"not simulated: {', '.join(ignored)}"] * bool(
+        ignored and system != "slurm"
+    )  # most of that does not scale
     return Manifest(found.paused or found.rule, found, target, notes, text, removed)
 
 
@@ -113,6 +120,8 @@ def _read(system: str, document: Fields, part: Fields, config_map: Fields, reade
             replicas = part["spec"]["replicas"]
             rule = rules.StaticSettings(gpus=replicas.take())
             return Found(rule, lambda tuned: changed(rule, tuned, {"gpus": replicas.path}))
+        case "slurm":
+            return read_parallelcluster(part)
         case "none":
             raise kserve.refusal()
     own = part["rules"][system]
@@ -128,6 +137,8 @@ def _autoscalers_in(document: Fields) -> Iterator[tuple[str, Fields]]:
             yield "hpa", document
     elif kind == "ScaledObject":
         yield "keda", document
+    elif isinstance(document["Scheduling"].node, dict):
+        yield "slurm", document["Scheduling"]
     elif kind == "InferenceService":
         yield kserve.system_of(document), document
     elif (kind == "Service" and "knative" in str(document["apiVersion"].node)) or any(

@@ -18,7 +18,8 @@ class Found:
     paused: RuleSettings | None = None  # what runs now, in place of `rule`
     notes: list[str] = field(default_factory=list)
     start_deadline_s: float | None = None  # a replica that takes longer to start counts as failed
-    replica_gpus: int | None = None  # where the file says
+    replica_gpus: int | None = None  # where the file says, as is the next
+    node_gpus: int | None = None
 
 
 def changed(old: Any, new: Any, paths: dict[str, Path], convert: Callable[[Any], Any] = lambda value: value) -> Edits:

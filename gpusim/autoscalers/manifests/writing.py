@@ -12,6 +12,7 @@ from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 from gpusim.autoscalers.catalogue import name_of
 from gpusim.autoscalers.manifests import keda, knative, kubernetes, ray
 from gpusim.autoscalers.manifests.fields import Placeholder, present
+from gpusim.autoscalers.manifests.slurm_conf import write_slurm_conf
 from gpusim.autoscalers.manifests.target import Target
 from gpusim.settings import rules
 from gpusim.settings.rules import RuleSettings
@@ -27,6 +28,8 @@ _HEADERS = {
 
 
 def write_manifest(rule: RuleSettings, params: Params, target: Target | None = None) -> str:
+    if isinstance(rule, rules.SlurmSettings):
+        return write_slurm_conf(rule, params.supply.node.gpus)
     target, name = target or Target(), name_of(rule)
     header = [_HEADERS.get(name, "No production system runs this rule. These are its gpusim settings.")]
     header += [target.first_step] if target.first_step and name in _HEADERS else []

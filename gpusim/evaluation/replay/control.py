@@ -7,17 +7,19 @@ from torch import Tensor
 
 from gpusim.evaluation.scored_step import see
 from gpusim.policy.rule import Rule, RulePolicy
+from gpusim.settings.env import MAX_GPUS
 from gpusim.sim.params import Params, Value
 from gpusim.sim.service import Observation, Served, Service
 from gpusim.sim.state import State, initial_state, measure, with_averages
 from gpusim.sim.step import is_finite, step, whole_gpus
 from gpusim.sim.supply import Fleet
+from gpusim.sim.supply.prices import Purchases
 from gpusim.workloads.demand import EpisodeStart
 
-# The order of `Link.reply`. The first two are for the next step, and the others describe the one that has ended.
+# The order of `Link.reply`. The first four are for the next step, and the others describe the one that has ended.
 REPLIED = (
-    *("next_ready", "next_requested"),
-    *("ready", "requested", "billed", "cost", "budget", "queue", "cached", "bad_action"),
+    *("next_ready", "next_requested", "next_lost", "next_usable"),
+    *("ready", "requested", "billed", "cost", *Purchases._fields, "budget", "queue", "cached", "bad_action"),
 )
 
 
@@ -89,6 +91,13 @@ def decide(
     return Decided(state, memory, delta), params.supply.measure(supply), ~is_finite(actions.double())
 
 
+def for_engine(fleet: Fleet) -> tuple[Tensor, ...]:
+    """How a reply begins."""
+    if fleet.lost is None or fleet.usable is None:
+        return fleet.ready, fleet.requested, torch.zeros_like(fleet.ready), torch.full_like(fleet.ready, MAX_GPUS)
+    return fleet.ready, fleet.requested, fleet.lost, fleet.usable
+
+
 def control_step(
     rule: Rule, params: Params, carry: Decided, constants: Constants, report: Tensor
 ) -> tuple[Decided, Tensor]:
@@ -99,6 +108,8 @@ def control_step(
     state = state._replace(budget=torch.where(state.time_step > constants.warm_up, state.budget, carry.state.budget))
     decided, coming, is_bad = decide(rule, params, state, carry.memory, constants)
     fleet = params.supply.measure(state.supply)
-    reply = (coming.ready, coming.requested, fleet.ready, fleet.requested, *outcome.bill, state.budget)
+    bill, nothing = outcome.bill, torch.zeros_like(fleet.ready)
+    purchases = bill.purchases or [nothing] * len(Purchases._fields)
+    reply = (*for_engine(coming), fleet.ready, fleet.requested, bill.gpus, bill.cost, *purchases, state.budget)
     cached = fleet.ready * measured.get("kv_usage", 0.0)
     return decided, torch.stack([each.double() for each in (*reply, measured["queue_size"], cached, is_bad)])

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from gpusim.evaluation.objective import Counts, excess_late, lead_quantile, window_steps
+from gpusim.evaluation.purchases import purchase_figures
 from gpusim.evaluation.replay.plan import Plan
 from gpusim.evaluation.replay.run import Stretch, Waited
 from gpusim.evaluation.scenario import MONTH_S, Span
@@ -13,6 +14,7 @@ from gpusim.evaluation.scores import Score
 from gpusim.sim.engines import DROPPED
 from gpusim.sim.params import HOUR_S, money_left
 from gpusim.sim.scoring import UNSERVED_PRICE_FACTOR
+from gpusim.sim.supply.prices import Purchases
 
 TIMELINE = ("requested", "ready", "queue")
 
@@ -38,6 +40,11 @@ def score_of(span: Span, plan: Plan, stretches: list[Stretch], scan: Score | Non
     waits, penalised = timed["wait"], list(timed.values())[-1]
     latencies, judge = {name: timed[name] for name in span.scoring.latencies}, _Judge(span, weights, timed)
     billed, cost, is_whole = total("billed", sizes), total("cost", sizes), bool((weights == 1).all())
+    bought = {name: total(name, np.ones(span.steps) if name == "reserved" else sizes) for name in Purchases._fields}
+    if (prices := params.supply.prices) is not None:  # a reservation does not scale with the fleet
+        billed = (bought["reserved"] + bought["on_demand"] + bought["spot"]) / params.replica_gpus
+        cost = bought["on_demand"] * float(params.gpu_price) / params.replica_gpus
+        cost += bought["reserved"] * (prices.reserved or 0) + bought["spot"] * (prices.spot or 0)
     unfinished = float(np.nan_to_num(series["queue"][-1]))
     unserved_cost = (
         sum(each.owed for each in stretches) / params.service.slots * UNSERVED_PRICE_FACTOR * params.gpu_price
@@ -54,6 +61,7 @@ def score_of(span: Span, plan: Plan, stretches: list[Stretch], scan: Score | Non
         "cost_per_30_days": cost * MONTH_S / (span.steps * params.step_s),
         "unserved_cost": float(unserved_cost),
         "utilisation": total("busy", arrivals + 1e-9) / max(billed * params.service.slots, 1e-300),
+        **purchase_figures(params, bought, span.steps, billed * params.gpu_hours, cost),
     }
     for name, each in latencies.items():
         figures[f"{name}_mean_s"] = each.total / max(1, arrivals.sum()) * params.step_s

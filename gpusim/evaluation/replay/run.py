@@ -10,7 +10,15 @@ import torch
 from torch.utils._pytree import tree_structure
 
 from gpusim.errors import GpusimError
-from gpusim.evaluation.replay.control import REPLIED, Constants, as_reported, control_step, decide, opening_state
+from gpusim.evaluation.replay.control import (
+    REPLIED,
+    Constants,
+    as_reported,
+    control_step,
+    decide,
+    for_engine,
+    opening_state,
+)
 from gpusim.evaluation.scenario import Span
 from gpusim.evaluation.scored_step import see
 from gpusim.policy.rule import RulePolicy
@@ -114,10 +122,10 @@ def _controller(span: Span, params: Params, policy: RulePolicy, steps: range, gp
         lambda each: each.to(runtime.device),
         (opening_state(opening, policy, home, start), Constants(policy.settings, *limits)),
     )
-    params = as_reported(params, home, start)
+    params = as_reported(params, home, start)._replace(supply=params.supply.on(runtime.device))
     memory = rule.init(constants.settings, see(rule, params, state))
     decided, fleet, _ = decide(rule, params, state, memory, constants)
-    link.reply[:2] = fleet.ready.item(), fleet.requested.item()
+    link.reply[:4] = torch.cat(for_engine(fleet)).tolist()
 
     if (key := (rule, tree_structure(policy.settings))) not in span.steppers:
         span.steppers[key] = Stepper(runtime, partial(control_step, rule, params), rule.is_pure)

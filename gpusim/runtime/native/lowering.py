@@ -132,7 +132,7 @@ class Program:
             if source.shape and not shape and source.shape != (1,):
                 raise Unsupported("one cluster's value is taken for all")
             return Value(shape, dtype, VIEWS[name](source, shape, *args[1:]), True)
-        if name in ("cat", "stack", "gather", "index", "sum", "cumsum"):
+        if name in ("cat", "stack", "gather", "scatter", "index", "sum", "cumsum"):
             return getattr(self, f"_{name}")(self.buffer(shape, dtype), *args)
         value = _elementwise(name, shape, dtype, args, kwargs)
         # It is stored if it would otherwise be computed again: for another user, or for each row of a larger one.
@@ -159,6 +159,17 @@ class Program:
             return source.at(_replaced(index, axis, f"within({rows.at(index)}, {source.shape[axis]})"))
 
         return self.assign(result, result._replace(at=element), alone=True)
+
+    def _scatter(self, result: Value, base: Value, axis: int, rows: Value, source: Value) -> Value:
+        if axis != 0 or len(result.shape) != 2 or not isinstance(source, Value) or rows.shape != source.shape:
+            raise Unsupported("only a scatter among a cluster's rows has a native form")
+        self.assign(result, base)
+
+        def statement(index: Index) -> str:
+            return f"{result.at([f'within({rows.at(index)}, {result.shape[0]})', index[1]])} = {source.at(index)}"
+
+        self.loop(source.shape, statement, alone=True)
+        return result
 
     def _index(self, result: Value, table: Value, indices: Sequence[Value | None]) -> Value:
         if len(table.shape) != 1 or indices[0] is None or indices[0].dtype == torch.bool:

@@ -12,6 +12,7 @@ import numpy as np
 from gpusim.sim.params import Params
 from gpusim.workloads.requests import RequestBatch
 
+READY, REQUESTED, LOST, USABLE = range(4)  # how `Link.reply` begins: the next step's fleet, as in `Fleet`
 DROPPED, NOT_STARTED = -1.0, -2.0  # in place of a wait
 
 
@@ -19,7 +20,7 @@ class Link(NamedTuple):
     """Between an engine and its controller."""
 
     report: np.ndarray  # the engine writes the service's metrics and the draining GPUs, and then calls the controller
-    reply: np.ndarray  # which writes this: first the GPUs that are ready for the next step, and those requested
+    reply: np.ndarray  # which writes this
     replies: np.ndarray  # [steps, len(reply)] the reply after each step
     busy: np.ndarray  # [steps] slot-steps of work done
     argument: int  # for the controller

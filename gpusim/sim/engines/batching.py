@@ -208,6 +208,21 @@ def _evict_newest(replicas: Replicas, index: int, requests: Requests) -> None:
 
 
 @compiled
+def lose(replicas: Replicas, index: int, requests: Requests, first: int) -> int:
+    """Its requests go before `first` in a list that `behind` links, to start from nothing -> the list's new first."""
+    own = replicas.state[index]
+    while own.decoding or own.partial != NONE:
+        _evict_newest(replicas, index, requests)
+    number = own.first
+    while number != NONE:
+        requests.generated[number - requests.offset], number = 0, requests.behind[number - requests.offset]
+    if own.first != NONE:
+        requests.behind[own.last - requests.offset], first = first, own.first
+    own.first, own.held, own.waiting, own.busy_until = NONE, 0, 0, np.inf
+    return first
+
+
+@compiled
 def _length(requests: Requests, number: int) -> int:
     """The cache that a request needs when it is admitted."""
     row = number - requests.offset

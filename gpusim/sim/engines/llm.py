@@ -1,7 +1,8 @@
 """A fleet of LLM engines behind a router. A request waits at the router only while no replica is ready.
 
 Scaling down releases the least busy replica, which is billed until it has worked through its own requests. Gauges are
-read at the end of each step, as a scrape would, and only from ready replicas.
+read at the end of each step, as a scrape would, and only from ready replicas. The requests of a lost replica start
+again, and their TTFT is that of the last try.
 """
 
 from typing import Any, NamedTuple
@@ -9,17 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpusim.settings.profile import Profile
-from gpusim.sim.engines import NOT_STARTED, Link
-from gpusim.sim.engines.batching import LATENCY, NONE, Costs, Replicas, Requests, advance, enqueue
+from gpusim.sim.engines import LOST, NOT_STARTED, Link
+from gpusim.sim.engines.batching import LATENCY, NONE, Costs, Replicas, Requests, advance, enqueue, lose
 from gpusim.sim.engines.common import change, close, compiled, hand_over, new_level
 from gpusim.sim.params import Params
 from gpusim.workloads.requests import RequestBatch
 
-READY, ARRIVED, ROUTED = range(3)  # in `_Fleet.counts`
+READY, ARRIVED, ROUTED, FIRST_CUT_OFF, CUT_OFF = range(5)  # in `_Fleet.counts`
 
 
 class _Fleet(NamedTuple):
-    counts: np.ndarray  # int64: replicas, and requests since the start
+    counts: np.ndarray  # int64: replicas; requests since the start; and the list of those that must start again
     order: np.ndarray  # int64 [replicas] their indices, the ready ones first
     draining: np.ndarray  # a level, as of `new_level`
     step_s: float
@@ -33,7 +34,7 @@ class LlmEngine:
         most, self._rng = params.supply.max_gpus, rng
         self._costs = Costs.of(profile, float(params.slowdown) / params.step_s, float(params.capacity))
         self._replicas = Replicas.idle(most, self._costs.most_running)
-        counts, is_random = np.zeros(3, np.int64), routing == "random"
+        counts, is_random = np.array([0, 0, 0, NONE, 0]), routing == "random"
         self._fleet = _Fleet(counts, np.arange(most), new_level(steps), params.step_s, is_random)
         self._offset, self._progress = 0, np.zeros((2, 0), np.int64)  # of the requests that lead the next batch
 
@@ -62,24 +63,44 @@ def _run(
     counts, times, offset = fleet.counts, requests.times, requests.offset
     for step in range(first, stop):
         ready, before, drained = int(link.reply[0]), counts[ARRIVED], 0.0
+        for _ in range(min(int(link.reply[LOST]), counts[READY])):
+            counts[READY] -= 1
+            counts[CUT_OFF] += replicas.state[fleet.order[counts[READY]]].held
+            counts[FIRST_CUT_OFF] = lose(replicas, fleet.order[counts[READY]], requests, counts[FIRST_CUT_OFF])
         for remaining in range(counts[READY], ready, -1):
             drained += _release(costs, replicas, fleet, requests, remaining, float(step))
         counts[READY] = ready
         while counts[ARRIVED] - offset < len(times) and times[counts[ARRIVED] - offset] < step + 1:
             counts[ARRIVED] += 1
+        while ready and counts[CUT_OFF]:
+            number, counts[CUT_OFF] = counts[FIRST_CUT_OFF], counts[CUT_OFF] - 1
+            counts[FIRST_CUT_OFF] = requests.behind[number - offset]
+            _route(costs, replicas, fleet, requests, number, float(step), rng)
         while ready and counts[ROUTED] < counts[ARRIVED]:
-            now = max(times[counts[ROUTED] - offset], float(step))
-            if fleet.is_random:
-                place = int(rng.random() * ready)
-                advance(costs, replicas, fleet.order[place], requests, now)
-            else:
-                place = _least_busy(costs, replicas, fleet, requests, ready, now)
-            enqueue(replicas, fleet.order[place], requests, counts[ROUTED], now)
+            _route(costs, replicas, fleet, requests, counts[ROUTED], max(times[counts[ROUTED] - offset], step), rng)
             counts[ROUTED] += 1
         for index in fleet.order[:ready]:
             advance(costs, replicas, index, requests, step + 1.0 if step + 1 < len(link.busy) else np.inf)
         if _report(costs, replicas, fleet, requests, link, control, step, counts[ARRIVED] - before, drained):
             break
+
+
+@compiled
+def _route(
+    costs: Costs,
+    replicas: Replicas,
+    fleet: _Fleet,
+    requests: Requests,
+    number: int,
+    now: float,
+    rng: np.random.Generator,
+) -> None:
+    if fleet.is_random:
+        place = int(rng.random() * fleet.counts[READY])
+        advance(costs, replicas, fleet.order[place], requests, now)
+    else:
+        place = _least_busy(costs, replicas, fleet, requests, fleet.counts[READY], now)
+    enqueue(replicas, fleet.order[place], requests, number, now)
 
 
 @compiled
@@ -122,7 +143,7 @@ def _report(
     work: float,
 ) -> bool:
     ready, step_s = fleet.counts[READY], fleet.step_s
-    waiting, running, cached = float(fleet.counts[ARRIVED] - fleet.counts[ROUTED]), 0.0, 0.0
+    waiting, running, cached = float(fleet.counts[ARRIVED] - fleet.counts[ROUTED] + fleet.counts[CUT_OFF]), 0.0, 0.0
     prompts = outputs = firsts = ttft = ttft_squared = finished = tpot = tpot_squared = 0.0
     for index in fleet.order[:ready]:
         own = replicas.state[index]

@@ -1,7 +1,8 @@
 """Requests that each hold one slot, first come first served: in one queue for the fleet, or in one for each replica.
 
 A slot is only the time at which it is next free, so a request's start is known as soon as it has a queue. Scaling down
-releases the least busy replica, which is billed until its last request ends.
+releases the least busy replica, which is billed until its last request ends. The requests of a lost replica start
+again, ahead of the queue, and keep the wait that they had.
 """
 
 import math
@@ -9,9 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpusim.sim.engines import DROPPED, Link
+from gpusim.sim.engines import DROPPED, LOST, Link
 from gpusim.sim.engines.common import change, close, compiled, hand_over, new_level, pop, push, sift_down, with_room
+from gpusim.sim.engines.restarts import CUT_OFF, Restarts, cut_off, forget_ended, next_cut_off, no_restarts, remember
 from gpusim.sim.params import Params
+from gpusim.sim.supply.prices import can_lose_gpus
 from gpusim.workloads.requests import RequestBatch
 
 READY, ADMITTED, OUTSTANDING, QUEUED = range(4)  # in `_Fleet.counts`
@@ -24,6 +27,7 @@ class _Fleet(NamedTuple):
     started: np.ndarray  # levels, as of `new_level`
     finished: np.ndarray
     draining: np.ndarray
+    restarts: Restarts
 
 
 class RequestEngine:
@@ -36,7 +40,8 @@ class RequestEngine:
         slots, most = math.ceil(usable - 1e-9), params.supply.max_gpus
         self._stretch = slots / usable  # slots are whole, so what is left of a loss of capacity slows the requests
         limit = math.inf if queue_limit is None else float(queue_limit)
-        self._fleet = _Fleet(slots, limit, np.zeros(4, np.int64), *(new_level(steps) for _ in range(3)))
+        levels, restarts = (new_level(steps), new_level(steps), new_level(steps)), no_restarts(can_lose_gpus(params))
+        self._fleet = _Fleet(slots, limit, np.zeros(4, np.int64), *levels, restarts)
         self._routing, self._rng = routing, rng
         self._free_at = np.empty(most * slots + 1) if routing == "shared" else np.empty((most, slots + 1))
         self._held = np.zeros(most, np.int64)  # requests on each replica, running or queued
@@ -46,10 +51,11 @@ class RequestEngine:
         waits = latencies[0]
         durations = requests.durations if self._stretch == 1 else requests.durations * self._stretch
         work = (requests.times, durations, waits, steps.start, steps.stop, link, control, self._rng)
+        self._fleet = self._fleet._replace(restarts=self._fleet.restarts.with_room(len(waits), float(steps.start)))
         if self._routing == "shared":
             return int(_run_shared(self._fleet, self._free_at, *work))
-        size = int(self._fleet.counts[OUTSTANDING])
-        self._ends, self._owners = (with_room(heap, size, len(waits)) for heap in (self._ends, self._owners))
+        size, more = int(self._fleet.counts[OUTSTANDING]), len(waits) + int(self._fleet.restarts.counts[CUT_OFF])
+        self._ends, self._owners = (with_room(heap, size, more) for heap in (self._ends, self._owners))
         replicas = _Replicas(self._free_at, self._held, self._ends, self._owners, self._routing == "random")
         return int(_run_routed(self._fleet, replicas, *work))
 
@@ -84,16 +90,18 @@ def _run_shared(
     control: Any,
     rng: np.random.Generator,
 ) -> int:
-    head, started, finished = 0, fleet.started, fleet.finished
+    head, started, finished, restarts = 0, fleet.started, fleet.finished, fleet.restarts
     tail, queued = _carried_over(times, waits, first)
     for step in range(first, stop):
-        if step == 0 or link.reply[0] != fleet.counts[READY]:
-            _resize_shared(fleet, free_at, int(link.reply[0]), float(step), rng)
+        if step == 0 or link.reply[LOST] or link.reply[0] != fleet.counts[READY]:
+            _resize_shared(fleet, free_at, int(link.reply[0]), int(link.reply[LOST]), float(step), rng)
         size, before, dropped = fleet.counts[READY] * fleet.slots, tail, 0
         end = step + 1.0 if step + 1 < len(link.busy) else 1e300
         while True:
             arrives = tail < len(times) and times[tail] < end
             now = times[tail] if arrives else end
+            while restarts.counts[CUT_OFF] and free_at[0] <= now and free_at[0] < end:
+                _start_again(fleet, free_at, size, float(step))
             while head < tail and free_at[0] <= now and free_at[0] < end:
                 if waits[head] != DROPPED:
                     start = max(times[head], free_at[0])
@@ -101,6 +109,8 @@ def _run_shared(
                     change(started, start, 1.0)
                     change(finished, start + durations[head], 1.0)
                     waits[head], queued = start - times[head], queued - 1
+                    if restarts.is_needed:
+                        remember(restarts, start, durations[head])
                 head += 1
             if not arrives:
                 break
@@ -116,13 +126,33 @@ def _run_shared(
 
 
 @compiled
-def _resize_shared(fleet: _Fleet, free_at: np.ndarray, ready: int, now: float, rng: np.random.Generator) -> None:
+def _start_again(fleet: _Fleet, free_at: np.ndarray, slots: int, now: float) -> float:
+    """The next request that was cut off takes the first of these slots to come free -> when it ends."""
+    start, duration = max(now, free_at[0]), next_cut_off(fleet.restarts)
+    sift_down(free_at, slots, 0, start + duration)
+    change(fleet.started, start, 1.0)
+    change(fleet.finished, start + duration, 1.0)
+    remember(fleet.restarts, start, duration)
+    return float(start + duration)
+
+
+@compiled
+def _resize_shared(
+    fleet: _Fleet, free_at: np.ndarray, ready: int, lost: int, now: float, rng: np.random.Generator
+) -> None:
     """Running requests are spread evenly over the replicas, so the least busy one holds a random few of them."""
     running = 0
     for index in range(fleet.counts[READY] * fleet.slots):
         if free_at[index] > now:
             free_at[running], running = free_at[index], running + 1
-    for replicas in range(fleet.counts[READY], ready, -1):
+    kept = max(0, fleet.counts[READY] - lost)
+    if lost:
+        forget_ended(fleet.restarts, now)
+        for _ in range(round(running * (1 - kept / max(1, fleet.counts[READY])))):
+            index, running = int(rng.random() * running), running - 1
+            fleet.counts[ADMITTED] += cut_off(fleet.restarts, free_at[index], now, fleet.started, fleet.finished)
+            free_at[index] = free_at[running]
+    for replicas in range(kept, ready, -1):
         last_end = now
         for _ in range(running // replicas):
             index, running = int(rng.random() * running), running - 1
@@ -158,13 +188,18 @@ def _run_routed(
 ) -> int:
     """A request waits at the router only while no replica is ready."""
     (free_at, held, ends, owners, is_random), counts, slots = replicas, fleet.counts, fleet.slots
-    head, started, finished = 0, fleet.started, fleet.finished
+    head, started, finished, restarts = 0, fleet.started, fleet.finished, fleet.restarts
     tail, unrouted = _carried_over(times, waits, first)
     for step in range(first, stop):
         _retire(counts, slots, held, ends, owners, float(step))
+        if link.reply[LOST]:
+            _lose_routed(fleet, replicas, int(link.reply[LOST]), float(step))
         if link.reply[0] != counts[READY]:
             _resize_routed(fleet, replicas, int(link.reply[0]), float(step))
         ready, before = counts[READY], tail
+        while ready and restarts.counts[CUT_OFF]:
+            chosen = int(rng.random() * ready) if is_random else _least_busy(held, ready)
+            _hold(fleet, replicas, chosen, _start_again(fleet, free_at[chosen], slots, float(step)))
         while tail < len(times) and times[tail] < step + 1:
             if ready == 0 and unrouted >= fleet.queue_limit:
                 waits[tail] = DROPPED
@@ -181,17 +216,41 @@ def _run_routed(
                 else:
                     start = max(now, free_at[chosen, 0])
                     sift_down(free_at[chosen], slots, 0, start + durations[head])
-                    push(ends, owners, counts[OUTSTANDING], start + durations[head], chosen)
                     change(started, start, 1.0)
                     change(finished, start + durations[head], 1.0)
-                    counts[OUTSTANDING] += 1
-                    counts[QUEUED] += held[chosen] >= slots
-                    held[chosen] += 1
+                    _hold(fleet, replicas, chosen, start + durations[head])
+                    if restarts.is_needed:
+                        remember(restarts, start, durations[head])
                     waits[head] = start - times[head]
             head += 1
         if _report(fleet, link, control, step, tail - before):
             break
     return head
+
+
+@compiled
+def _hold(fleet: _Fleet, replicas: _Replicas, chosen: int, end: float) -> None:
+    push(replicas.ends, replicas.owners, fleet.counts[OUTSTANDING], end, chosen)
+    fleet.counts[OUTSTANDING] += 1
+    fleet.counts[QUEUED] += replicas.held[chosen] >= fleet.slots
+    replicas.held[chosen] += 1
+
+
+@compiled
+def _lose_routed(fleet: _Fleet, replicas: _Replicas, lost: int, now: float) -> None:
+    """The last ones are lost. The heap is built again from the requests of the others."""
+    counts, ends, owners, size = fleet.counts, replicas.ends, replicas.owners, 0
+    kept = max(0, counts[READY] - lost)
+    forget_ended(fleet.restarts, now)
+    for index in range(counts[OUTSTANDING]):
+        if owners[index] >= kept:
+            counts[ADMITTED] += cut_off(fleet.restarts, ends[index], now, fleet.started, fleet.finished)
+        else:
+            push(ends, owners, size, ends[index], owners[index])
+            size += 1
+    for index in range(kept, counts[READY]):
+        counts[QUEUED] -= max(0, replicas.held[index] - fleet.slots)
+    counts[READY], counts[OUTSTANDING] = kept, size
 
 
 @compiled

@@ -41,6 +41,8 @@ def kind_named(name: str) -> Kind:
 def check_env(env: EnvSettings) -> None:
     if env.profile is not None and env.kind != "llm":
         raise GpusimError("a profile describes an LLM engine; choose env=llm, or remove env.profile")
+    if env.kind == "classic" and (keys := env.supply_keys):
+        raise GpusimError(f"env.{keys[0]} is for fleets; choose env=inference, llm or batch")
     kind_named(env.kind).check(env)
 
 

@@ -14,7 +14,8 @@ from gpusim.sim.params import Params, Value, as_float32, cost_unit, money_left, 
 from gpusim.sim.scoring import Scoring
 from gpusim.sim.service import Observation, Served, Service, zero_counts
 from gpusim.sim.spec import Parts
-from gpusim.sim.supply import Fleet, OnDemand
+from gpusim.sim.supply import Fleet
+from gpusim.sim.supply.on_demand import OnDemand
 from gpusim.sim.view import Shaping
 from gpusim.sim.waits import JobWaits
 from gpusim.workloads.demand import Arrivals, EpisodeStart, build_demand
@@ -46,7 +47,7 @@ def build(env: EnvSettings, workload: Workload, device: torch.device) -> Parts:
     timeline = None if workload.is_steady else build_timeline(workload, env)
     return Parts(
         service=Classic(env.slots_per_gpu),
-        supply=OnDemand(env.cold_start_steps, env.min_gpus, env.gpu_limit, env.initial_gpus),
+        supply=OnDemand(env.min_gpus, env.gpu_limit, env.initial_gpus, cold_start=env.cold_start_steps),
         view=ClassicView(QueueAnchor(env.slots_per_gpu)),
         scoring=SCORING,
         demand=build_demand(timeline, device),

@@ -14,7 +14,7 @@ from gpusim.sim.params import Params, cost_unit, typical
 from gpusim.sim.scoring import SpanScoring
 from gpusim.sim.service import Observation, Service
 from gpusim.sim.spec import Parts
-from gpusim.sim.supply import OnDemand
+from gpusim.sim.supply.building import fleet_supply
 from gpusim.sim.view import Shaping, headroom_unit, symlog
 from gpusim.workloads.demand import Demand
 from gpusim.workloads.timeline import Timeline
@@ -36,13 +36,21 @@ def check_fleet(env: EnvSettings) -> None:
 
 
 def fleet_parts(
-    env: EnvSettings, view: "FleetView", scoring: SpanScoring, demand: Demand, timeline: Timeline, notes: list[str]
+    env: EnvSettings,
+    view: "FleetView",
+    scoring: SpanScoring,
+    demand: Demand,
+    timeline: Timeline,
+    notes: list[str],
+    device: torch.device,
+    holds_work: bool = False,
 ) -> Parts:
-    has_budget, fits = env.initial_budget is not None, extremes(env.episode_steps)[1] <= timeline.fit_steps
-    initial = None if env.initial_gpus is None else env.replicas_for(env.initial_gpus)
+    """`holds_work`: the service has `held_gpus`."""
+    fits = extremes(env.episode_steps)[1] <= timeline.fit_steps
+    supply, about_supply = fleet_supply(env, len(timeline.profile), holds_work, device)
     return Parts(
         service=view.service,
-        supply=OnDemand(env.cold_start_steps, *env.replica_limits, initial, has_budget),
+        supply=supply,
         view=view,
         scoring=scoring,
         demand=demand,
@@ -50,7 +58,7 @@ def fleet_parts(
         max_steps=env.episode_steps if fits else float(timeline.fit_steps),
         rate_steps=env.step_s,
         backlog_steps=10,
-        notes=tuple(notes),
+        notes=(*notes, *about_supply),
     )
 
 
@@ -112,6 +120,8 @@ class FleetView:
         columns = [symlog(column) for column in columns]
         if params.has_budget:
             columns.append((obs["current_budget"] / params.initial_budget).float().clamp(0, 1))
+        for name in params.supply.observed:
+            columns.append(symlog((obs[name].float() - load * (name == "reserved_gpus")) * per_unit))
         return columns
 
     def action_range(self, params: Params, reach: float) -> tuple[float, int]:
@@ -148,7 +158,8 @@ class FleetView:
 
     def onnx_inputs(self, params: Params) -> list[str]:
         budget = ["current_budget"] * params.has_budget
-        return ["active_gpus", "ready_gpus", "waiting_slots", self.load_input, *budget, "load_averages"]
+        measured = ["active_gpus", "ready_gpus", "waiting_slots", self.load_input]
+        return [*measured, *budget, *params.supply.observed, "load_averages"]
 
     def from_onnx(self, inputs: dict[str, Tensor]) -> tuple[dict[str, Tensor], Tensor]:
         is_first = inputs["load_averages"].sum(1) == 0

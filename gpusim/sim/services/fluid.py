@@ -64,7 +64,7 @@ def build(env: EnvSettings, workload: Workload, device: torch.device) -> Parts:
         routings=("shared", "least_busy", "random"),
     )
     demand = build_demand(timeline, device, draw_work=shape.draw_work if shape.variation else None, offered=offered)
-    return fleet_parts(env, FleetView(service, env.cold_start_steps), scoring, demand, timeline, notes)
+    return fleet_parts(env, FleetView(service, env.start_steps), scoring, demand, timeline, notes, device)
 
 
 @dataclass(frozen=True)
@@ -149,6 +149,12 @@ class Fluid(Service):
         shape, mean, slots = self.shape, self.shape.mean * params.slowdown, self.slots * params.capacity
         in_flight, offered = shape.spread(state.in_flight, arrivals)
         offered = offered * params.slowdown
+        redone = None
+        if fleet.lost is not None:  # a running request has had as long as it has left, on average
+            lost = torch.minimum(fleet.lost, was_ready)
+            cut_off = state.busy_slots * lost / clamp(was_ready, low=1)
+            redone, was_ready = cut_off * (shape.residual * params.slowdown), was_ready - lost
+            state = FluidState(state.backlog + redone, state.busy_slots - cut_off, *state[2:])
         mean_draining, draining = self._drain(state, fleet.ready, was_ready)
         capacity = fleet.ready.double() * slots + mean_draining * (slots * shape.residual / shape.drain)
         backlog = state.backlog + offered
@@ -163,7 +169,10 @@ class Fluid(Service):
             delay, short_queue = Delay(delay.chance * fits, delay.mean), short_queue * fits
         waiting = backlog / mean + short_queue
         waiting = waiting if dropped is None else waiting + dropped * self.drop_wait
-        served = Served(jobs, waiting, busy, backlog, capacity, mean_draining, dropped, delay)
+        work = None if redone is None else busy - redone
+        served = Served(
+            jobs if work is None else work / mean, waiting, busy, backlog, capacity, mean_draining, dropped, delay, work
+        )
         return FluidState(backlog, busy, in_flight, draining, short_queue), served
 
     def measure(self, params: Params, state: FluidState, fleet: Fleet) -> dict[str, Tensor]:

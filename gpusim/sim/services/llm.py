@@ -66,7 +66,7 @@ def build(env: EnvSettings, workload: Workload, device: torch.device) -> Parts:
     scoring = SpanScoring(
         description="Replicas batch continuously, so tokens slow down as the batch grows, until the cache or the batch "
         "is full. The scan is a fluid of requests, which a good router spreads evenly.",
-        left_out="Prefix caching, disaggregated prefill, speculative decoding, node provisioning and failures. "
+        left_out="Prefix caching, disaggregated prefill, speculative decoding and failures. "
         "Error is largest near saturation.",
         assumptions={
             "Durations": f"from a mean of {replica.mean.prompt:,.0f} tokens in and {replica.mean.decoded + 1:,.0f} out",
@@ -88,7 +88,7 @@ def build(env: EnvSettings, workload: Workload, device: torch.device) -> Parts:
         demand = build_demand(timeline, device, draw_work=TokenPool.of(tokens, device).draw)
     else:
         demand = build_demand(timeline, device, work=work_by_step(tokens, timeline.log, device))
-    return fleet_parts(env, FleetView(service, env.cold_start_steps), scoring, demand, timeline, notes)
+    return fleet_parts(env, FleetView(service, env.start_steps), scoring, demand, timeline, notes, device)
 
 
 def _histories(

@@ -114,6 +114,10 @@ class Llm(Service):
         self, params: Params, state: LlmState, fleet: Fleet, was_ready: Tensor, arrivals: Arrivals
     ) -> tuple[LlmState, Served]:
         replica, step_s = self.replica, self.step_s / params.slowdown  # a slower engine runs on a slower clock
+        repeated = None
+        if fleet.lost is not None:
+            lost = torch.minimum(fleet.lost, was_ready).double()
+            (state, repeated), was_ready = self._after_loss(state, lost / clamp(was_ready, low=1)), was_ready - lost
         ready, count = fleet.ready.double(), arrivals.jobs.double()
         replicas, released = clamp(ready, low=1), clamp(was_ready.double() - ready, low=0)
 
@@ -179,10 +183,11 @@ class Llm(Service):
         work_s = admitted * replica.prefill_s(mean) + replica.decoding_work_s(
             finished.tokens_left + drained.tokens_left, finished.reads_left + drained.reads_left
         )
+        jobs, work_s = (admitted, work_s) if repeated is None else (admitted - repeated[0], work_s - repeated[1])
         chance = clamp(for_place.chance + in_prefill, high=1)
         until_scheduled_s = for_place_s + for_prompts_s / (1 + 2 * in_prefill)
         return LlmState(queued, still_queued, left, speed, waiting, busy, gauges), Served(
-            jobs=admitted,
+            jobs=jobs,
             waiting=queued + left.requests + (latency.before_prompt_s + own_s) * admitted / step_s,
             done=admitted,
             backlog=queued,
@@ -210,6 +215,14 @@ class Llm(Service):
     def steady_gauges(self, requests: float) -> dict[str, Tensor]:
         batch = min(requests, self.slots)
         return self.replica.steady_gauges(torch.tensor(batch, dtype=torch.float64), requests - batch)._asdict()
+
+    def _after_loss(self, state: LlmState, share: Tensor) -> tuple[LlmState, tuple[Tensor, Tensor]]:
+        """This share of the running requests queues again, as average ones -> their number and the work that adds."""
+        lost, mean = state.running.times(share), self.replica.mean
+        tokens = map_tensors(lambda own, usual: own + lost.requests * usual, state.queued_tokens, mean)
+        added_s = lost.requests * self.replica.work_s(mean) - self.replica.decoding_work_s(*lost[1:])
+        after = LlmState(state.queued + lost.requests, tokens, state.running.times(1 - share), *state[3:])
+        return after, (lost.requests, added_s)
 
     def _admission(self, running: Running, likely: Tensor, mean: TokenSums, step_s: Value, share: Value) -> _Admission:
         """Into the places that are free or come free in the step, as fast as prompts can be computed.

@@ -132,7 +132,7 @@ class Lengths:
         return end.round(6, out=end)
 
 
-def settle_times(rows: Rows, parser: Times, findings: Findings) -> None:
+def settle_times(rows: Rows, parser: Times, findings: Findings, may_be_sparse: bool = False) -> None:
     """Make TIME seconds from the first. Rows go that have no time, or that an earlier export in the file holds."""
     unreadable = np.isnan(rows[TIME])
     count = int(unreadable.sum()) - parser.blank_rows
@@ -160,7 +160,8 @@ def settle_times(rows: Rows, parser: Times, findings: Findings) -> None:
         times /= 1e6
     if parser.is_date and parser.are_numbers:
         times.round(6, out=times)  # float64 keeps no more of an epoch
-    _refuse_strays(rows)
+    if not may_be_sparse:
+        _refuse_strays(rows)
     findings.origin_s = 0.0 if parser.is_date else first * unit_s
     findings.detected["start"] = _as_iso(first * unit_s, parser.are_numbers) if parser.is_date else None
 

@@ -1,0 +1,232 @@
+"""A `slurm.conf`: its power saving, for the nodes that have GPUs."""
+
+import dataclasses
+import itertools
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gpusim.autoscalers.manifests.found import Edits, Found
+from gpusim.errors import GpusimError
+from gpusim.settings.rules import SlurmSettings
+
+MAX_NODES = 200_000
+# Slurm's own defaults, by the setting's name here.
+DEFAULTS = {"resume_timeout": 60, "suspend_timeout": 30, "resume_rate": 300, "suspend_rate": 60}
+_PAIR = re.compile(r'([A-Za-z]\w*)[ \t]*=[ \t]*("[^"\n]*"|[^\s"]*)')
+_HOSTS = re.compile(r"(?:[^,\[]|\[[^\]]*\])+")  # one entry of a list
+
+
+class _Value(NamedTuple):
+    text: str
+    span: tuple[int, int]  # in the file
+
+
+Line = dict[str, _Value]  # by key, in lower case
+
+
+def is_slurm_conf(text: str) -> bool:
+    return bool(re.search(r"(?im)^[ \t]*(ClusterName|SlurmctldHost|NodeName|PartitionName|SuspendTime)[ \t]*=", text))
+
+
+def read_slurm_conf(text: str) -> Found:
+    """Its edits are by the span of the text that they replace."""
+    lines, end = _lines(text), (len(text), len(text))
+    top = {key: value for line in lines if not {"nodename", "partitionname"} & set(line) for key, value in line.items()}
+    groups, gpus = _gpu_nodes(lines)
+    hosts = {host for group in groups for host in expand(group.text)}
+    partitions = [line for line in _with_defaults(lines, "partitionname") if _holds(line, hosts, lines)]
+
+    def places(key: str) -> list[_Value]:
+        """A partition's own value wins."""
+        found = [line.get(key, top.get(key)) for line in partitions] or [top.get(key)]
+        return list(dict.fromkeys(each for each in found if each is not None))
+
+    numbers = {
+        name: max((_seconds(name, each) or 0 for each in places(name.replace("_", ""))), default=usual)
+        for name, usual in DEFAULTS.items()
+    }
+    idle = [_seconds("SuspendTime", each) for each in places("suspendtime")]
+    exempt = top.get("suspendexcnodes")
+    kept_on, other_entries = _kept_on(exempt.text if exempt else "", hosts)
+    always_on = top["suspendexcparts"].text.split(",") if "suspendexcparts" in top else []
+    on_by_partition = any(line["partitionname"].text in always_on for line in partitions)
+    rule = SlurmSettings(
+        suspend_time=None if not idle or None in idle or on_by_partition else max(each or 0 for each in idle),
+        min_nodes=kept_on,
+        max_nodes=len(hosts) or None,
+        **numbers,
+    )
+    shrinkable = _one_range(groups, lines, hosts)
+
+    def writable(tuned: SlurmSettings) -> SlurmSettings:
+        if on_by_partition:
+            return rule
+        least = tuned.min_nodes if hosts else rule.min_nodes
+        most = tuned.max_nodes if shrinkable else rule.max_nodes
+        return dataclasses.replace(tuned, min_nodes=least, max_nodes=most)
+
+    def edits(tuned: SlurmSettings) -> Edits:
+        changes, added, names = Edits(), [], [group.text for group in groups]
+        if tuned.suspend_time != rule.suspend_time:
+            idle_text = "INFINITE" if tuned.suspend_time is None else str(tuned.suspend_time)
+            changes |= {each.span: idle_text for each in places("suspendtime")}
+            added += [f"SuspendTime={idle_text}"] * (
+                "suspendtime" not in top and not all("suspendtime" in line for line in partitions or [{}])
+            )
+        if shrinkable and tuned.max_nodes not in (None, rule.max_nodes):
+            names = [_first(groups[0].text, tuned.max_nodes or 1)]
+            changes |= dict.fromkeys(shrinkable, names[0])
+        if tuned.min_nodes != rule.min_nodes or (tuned.min_nodes and names != [group.text for group in groups]):
+            # A count applies to all the names before it, back to the last count. So ours go first.
+            entries = ",".join([f"{','.join(names)}:{tuned.min_nodes}"] * bool(tuned.min_nodes) + other_entries)
+            changes |= {exempt.span: entries or '""'} if exempt else {}
+            added += [f"SuspendExcNodes={entries}"] * (exempt is None)
+        lead = "\n" * (bool(added) and not text.endswith("\n"))
+        return changes | {end: changes.get(end, "") + lead + "".join(f"{line}\n" for line in added)}
+
+    notes = _notes(text, top, hosts, rule, shrinkable, on_by_partition)
+    return Found(rule, edits, writable, notes=notes, node_gpus=gpus)
+
+
+def edited_conf(text: str, edits: Edits) -> str:
+    for (first, stop), new in sorted(edits.items(), reverse=True):
+        text = text[: int(first)] + new + text[int(stop) :]
+    return text
+
+
+def write_slurm_conf(rule: SlurmSettings, node_gpus: int) -> str:
+    nodes = _first("gpu[1-1]", rule.max_nodes or 1)
+    numbers = {"SuspendTime": "INFINITE" if rule.suspend_time is None else rule.suspend_time}
+    numbers |= {name.title().replace("_", ""): getattr(rule, name) for name in DEFAULTS}
+    lines = [
+        "# For slurm.conf, beside your SuspendProgram and ResumeProgram. Replace each PLACEHOLDER with your nodes.",
+        "# In ParallelCluster these are ScaledownIdletime, in minutes, and a compute resource's MinCount and MaxCount.",
+        *(f"{key}={value}" for key, value in numbers.items()),
+        *[f"SuspendExcNodes={nodes}:{rule.min_nodes} # PLACEHOLDER"] * bool(rule.min_nodes),
+        f"NodeName={nodes} Gres=gpu:{node_gpus} State=CLOUD # PLACEHOLDER",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def expand(hosts: str) -> list[str]:
+    """As in `gpu[01-03,07],login`."""
+    names: list[str] = []
+    for entry in _HOSTS.findall(hosts):
+        parts = [[part] if index % 2 == 0 else _numbers(part) for index, part in enumerate(re.split(r"[][]", entry))]
+        names += map("".join, itertools.islice(itertools.product(*parts), MAX_NODES + 1))
+        if len(names) > MAX_NODES:
+            raise GpusimError(f"names over {MAX_NODES:,} nodes; check its ranges")
+    return names
+
+
+def _numbers(ranges: str) -> list[str]:
+    if not re.fullmatch(r"\d{1,9}(-\d{1,9})?(,\d{1,9}(-\d{1,9})?)*", ranges):
+        raise GpusimError(f"has [{ranges[:40]}], which is no range of nodes; correct it")
+    pairs = ((each.partition("-")[0], each.rpartition("-")[2]) for each in ranges.split(","))
+    each_range = (range(int(low), int(high) + 1)[: MAX_NODES + 1] for low, high in pairs)
+    widths = (len(each.partition("-")[0]) for each in ranges.split(","))
+    numbers = (f"{n:0{width}d}" for own, width in zip(each_range, widths, strict=True) for n in own)
+    return list(itertools.islice(numbers, MAX_NODES + 1))
+
+
+def _first(hosts: str, count: int) -> str:
+    """The start of a single range."""
+    return re.sub(r"\[(\d+)-\d+\]", lambda found: f"[{found[1]}-{int(found[1]) + count - 1:0{len(found[1])}d}]", hosts)
+
+
+def _lines(text: str) -> list[Line]:
+    """Comments and line continuations become blanks, so that every position stays."""
+    blanked = re.sub(r"(?<!\\)#.*", lambda found: " " * len(found[0]), text)
+    blanked = re.sub(r"\\[ \t]*\n", lambda found: " " * len(found[0]), blanked)
+    return [
+        {pair[1].lower(): _Value(pair[2].strip('"'), pair.span(2)) for pair in _PAIR.finditer(blanked, *line.span())}
+        for line in re.finditer(r".+", blanked)
+    ]
+
+
+def _with_defaults(lines: list[Line], key: str) -> Iterator[Line]:
+    defaults = Line()
+    for line in (line for line in lines if key in line):
+        if line[key].text.upper() == "DEFAULT":
+            defaults |= line
+        else:
+            yield defaults | line
+
+
+def _gpu_nodes(lines: list[Line]) -> tuple[list[_Value], int | None]:
+    """-> their names, and the GPUs of each. If no node says that it has any, all count."""
+    groups: dict[int, list[_Value]] = {}
+    for line in _with_defaults(lines, "nodename"):
+        entries = re.sub(r"\(.*?\)", "", line["gres"].text if "gres" in line else "").lower().split(",")
+        counts = (each.rpartition(":")[2] for each in entries if each.partition(":")[0] == "gpu")
+        groups.setdefault(sum(int(each) if each.isdecimal() else 1 for each in counts), []).append(line["nodename"])
+    if len(sizes := sorted(set(groups) - {0})) > 1:
+        raise GpusimError(f"has nodes of {' and '.join(map(str, sizes))} GPUs; keep the NodeName lines of one size")
+    return (groups[sizes[0]], sizes[0]) if sizes else (groups.get(0, []), None)
+
+
+def _holds(partition: Line, hosts: set[str], lines: list[Line]) -> bool:
+    """A set of nodes may be defined by their features, and then is taken to hold them."""
+    names = set(expand(partition["nodes"].text)) if "nodes" in partition else set()
+    sets = [line for line in lines if "nodeset" in line and line["nodeset"].text in names]
+    return "ALL" in names or bool(names & hosts) or any("nodes" not in each or _holds(each, hosts, []) for each in sets)
+
+
+def _seconds(name: str, value: _Value) -> int | None:
+    """None: never."""
+    if value.text.upper() in ("-1", "INFINITE", "NONE", "UNLIMITED"):
+        return None
+    if not re.fullmatch(r"\d{1,9}", value.text):
+        raise GpusimError(f"has {value.text[:40]!r} for {name}, which is no whole number; correct it")
+    return int(value.text)
+
+
+def _kept_on(exempt: str, hosts: set[str]) -> tuple[int, list[str]]:
+    """From `SuspendExcNodes` -> how many of `hosts` it keeps on, and its entries for other nodes."""
+    kept, others, pending = 0, [], []
+    for entry in [*_HOSTS.findall(exempt), ":"]:  # names with no count after them are all kept on
+        names, has_count, count = entry.partition(":")
+        pending += [names] * bool(names)
+        if has_count:
+            own = hosts.intersection(expand(",".join(pending)))
+            kept += min(len(own), int(count)) if count.isdecimal() else len(own)
+            foreign = [each for each in pending if not hosts.issuperset(expand(each))]
+            others += [",".join(foreign) + f":{count}" * bool(count and not own)] * bool(foreign)
+            pending = []
+    return kept, others
+
+
+def _one_range(groups: list[_Value], lines: list[Line], hosts: set[str]) -> list[tuple[int, int]]:
+    """Where the nodes are named, if that is always by the same single range, which can then be shortened."""
+    if len(groups) != 1 or not re.fullmatch(r"[^][,]*\[\d+-\d+\][^][,]*", groups[0].text):
+        return []
+    spans = []
+    for line in lines:
+        if line.get("nodename") == groups[0] and {"nodeaddr", "nodehostname"} & set(line):
+            return []
+        for value in (line[key] for key in ("nodename", "nodes", "downnodes") if key in line):
+            start = value.span[0] + (value.span[1] - value.span[0] > len(value.text))  # past any quote
+            for entry in _HOSTS.finditer(value.text):
+                if entry[0] == groups[0].text:
+                    spans.append((start + entry.start(), start + entry.end()))
+                elif hosts.intersection(expand(entry[0])):
+                    return []
+    return spans
+
+
+def _notes(
+    text: str, top: Line, hosts: set[str], rule: SlurmSettings, shrinkable: object, always_on: bool
+) -> list[str]:
+    notes = {
+        "its Include lines are not followed; paste in those that define nodes or power saving": bool(
+            re.search(r"(?im)^[ \t]*include[ \t]", text)
+        ),
+        "it names no nodes, so only the idle time is tuned, and env.max_gpus limits the nodes": not hosts,
+        "its GPU nodes are not one plain range, so their number is not tuned": bool(hosts and not shrinkable),
+        "SuspendExcParts keeps the GPU nodes on, so nothing is tuned; remove their partition there": always_on,
+        "it has no SuspendProgram or no ResumeProgram, and Slurm saves no power without both": not (
+            {"suspendprogram", "resumeprogram"} <= set(top)
+        ),
+    }
+    return [note for note, applies in notes.items() if applies]

@@ -1,0 +1,208 @@
+"""Replicas on whole nodes, in two pools: firm ones, which are reserved or on demand, and spot.
+
+Packing is perfect, so a pool is a stack: the replicas fill its lowest nodes, and the highest node is the first to be
+released or lost. Counts are int32, or floats where gradients are taken.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from gpusim.runtime.trees import map_tensors
+from gpusim.sim.params import Params, Value, clamp, full_like
+from gpusim.sim.supply import Fleet
+from gpusim.sim.supply.on_demand import Limits, a_step_closer, all_ready
+from gpusim.sim.supply.prices import Bill, priced
+from gpusim.workloads.demand import EpisodeStart
+
+
+class Market(NamedTuple):
+    """Spot nodes, each int32 [steps of the timeline]."""
+
+    available: Tensor
+    unwarned: Tensor  # that will still be there when the notice has run out
+
+
+class Pool(NamedTuple):
+    """Each [*B] or [rows, *B]."""
+
+    replicas: Tensor  # starting or ready, or waiting for their node
+    ready_within: Tensor  # replicas, as in `a_step_closer`
+    nodes_within: Tensor  # the same for nodes. The last row is billed
+    needed: Tensor | None  # row k: the most nodes that were needed in the last k + 1 steps; None: no idle time
+
+    @property
+    def ready(self) -> Tensor:
+        return self.ready_within[0]
+
+
+class Spot(NamedTuple):
+    """Each [*B]. All but the first are replicas."""
+
+    market_step: Tensor  # of the next step, on the timeline
+    fallback: Tensor  # firm ones that stand in for spot
+    to_be_had: Tensor  # beyond those in the pool
+    warned: Tensor
+    preempted: Tensor  # in this step
+    lost: Tensor  # of those, the ready ones
+
+
+class PoolsState(NamedTuple):
+    active_gpus: Tensor  # [*B] replicas that the policy asks for
+    pools: dict[str, Pool]  # firm, and perhaps spot
+    spot: Spot | None
+
+
+@dataclass(frozen=True, eq=False)
+class Pools(Limits):
+    replica_start: int = 0  # steps, as are the next two
+    node_start: int = 0
+    node_idle: int = 0
+    market: Market | None = None  # None: no spot
+    has_fallback: bool = False
+    holds_work: bool = False  # whether `provision` is told of GPUs that still run work, so that they are in the pools
+
+    @property
+    def cold_start(self) -> int:
+        return self.node_start + self.replica_start
+
+    @property
+    def rows(self) -> int:
+        return (self.cold_start + self.node_idle + 8) * (1 if self.market is None else 2)
+
+    @property
+    def observed(self) -> tuple[str, ...]:
+        of_spot = ("spot_gpus", "warned_gpus", "unfilled_gpus") * (self.market is not None)
+        return (*super().observed, "spare_gpus", *of_spot)
+
+    def init(self, params: Params, load: Value, clusters: Tensor, start: EpisodeStart) -> PoolsState:
+        active = self._opening(load, clusters)
+        if self.market is None:
+            return PoolsState(active, {"firm": self._ready_pool(active)}, None)
+        assert start.position is not None
+        step = full_like(active, start.position % len(self.market.available), torch.int32)
+        asked = self._spot_of(params, active)
+        spot = torch.minimum(asked, self.market.unwarned[step] * self.node.replicas)
+        fallback = (asked - spot) * int(self.has_fallback)
+        pools = {"firm": self._ready_pool(active - asked + fallback), "spot": self._ready_pool(spot)}
+        return PoolsState(active, pools, Spot(step, fallback, *(torch.zeros_like(active) for _ in range(4))))
+
+    def on(self, device: torch.device) -> Self:
+        return replace(self, market=map_tensors(lambda table: table.to(device), self.market))
+
+    def provision(
+        self, params: Params, state: PoolsState, delta: Tensor, held: Tensor | None, budget: Tensor
+    ) -> PoolsState:
+        active, firm = self._requested(params, state.active_gpus + delta, budget), state.pools["firm"]
+        wanted = active if held is None else torch.maximum(active, held)
+        if self.market is None or state.spot is None:
+            return PoolsState(active, {"firm": self._resized(params, firm, wanted)}, None)
+
+        old, step = state.pools["spot"], state.spot.market_step
+        nodes, unwarned_nodes = (table[step.int()].to(active.dtype) for table in self.market)
+        available, unwarned = nodes * self.node.replicas, unwarned_nodes * self.node.replicas
+        asked = kept = self._spot_of(params, wanted)
+        if held is not None:  # a running job keeps its GPU, whichever pool that is in
+            kept = torch.maximum(asked, torch.minimum(old.ready, held - firm.ready))
+        before = torch.minimum(old.replicas, kept)
+        # Warned replicas serve until they are lost, and no new one starts on a node that is about to go.
+        granted = torch.minimum(kept, torch.maximum(torch.minimum(before, available), unwarned))
+        spot = self._resized(params, old, granted, nodes)
+
+        fallback = state.spot.fallback
+        if self.has_fallback:  # it starts at the warning, and stays until spot replicas are ready again
+            not_ready = clamp(asked - torch.minimum(spot.ready, unwarned), low=0)
+            fallback = torch.maximum(clamp(asked - unwarned, low=0), torch.minimum(fallback, not_ready))
+        firm_wanted = wanted - asked + fallback
+        if held is not None:
+            firm_wanted = torch.maximum(firm_wanted, torch.minimum(firm.ready, held - spot.ready))
+        events = Spot(
+            market_step=torch.where(step + 1 < len(self.market.available), step + 1, 0),
+            fallback=fallback,
+            to_be_had=available - granted,
+            warned=clamp(granted - unwarned, low=0),
+            preempted=clamp(before - available, low=0),
+            lost=clamp(torch.minimum(old.ready, kept) - available, low=0),
+        )
+        return PoolsState(active, {"firm": self._resized(params, firm, firm_wanted), "spot": spot}, events)
+
+    def measure(self, state: PoolsState) -> Fleet:
+        active, next_row = state.active_gpus, min(1, self.replica_start)
+        usable, coming = (_total([pool.ready_within[row] for pool in state.pools.values()]) for row in (0, next_row))
+        fleet = Fleet(active, torch.minimum(usable, active), torch.minimum(coming, active))
+        return fleet if state.spot is None else Fleet(*fleet[:3], state.spot.lost, usable)
+
+    def observe(self, params: Params, state: PoolsState) -> dict[str, Tensor]:
+        replicas = _total([pool.replicas for pool in state.pools.values()])
+        room = _total([pool.nodes_within[-1] for pool in state.pools.values()]) * self.node.replicas
+        obs = self._reservation(params, replicas) | {"spare_gpus": room - replicas}
+        if state.spot is not None:
+            obs |= {"spot_gpus": state.pools["spot"].replicas, "warned_gpus": state.spot.warned}
+            obs["unfilled_gpus"] = clamp(state.active_gpus - replicas, low=0)
+        return obs
+
+    def bill(self, params: Params, state: PoolsState, draining: Tensor | None) -> Bill:
+        assert self.prices is not None
+        draining = torch.zeros_like(state.active_gpus) if draining is None or self.holds_work else draining
+        if state.spot is None:
+            return priced(params, self.prices, self._billed(state.pools["firm"], draining.double()))
+        is_above = (state.active_gpus + draining) * params.replica_gpus > params.reserved_gpus
+        of_spot = torch.minimum(draining.double() * params.spot_share, state.spot.to_be_had * is_above)
+        firm, spot = self._billed(state.pools["firm"], draining - of_spot), self._billed(state.pools["spot"], of_spot)
+        return priced(params, self.prices, firm, spot, state.spot.preempted.double() * params.replica_gpus)
+
+    def _billed(self, pool: Pool, draining: Tensor) -> Tensor:
+        """GPUs. `draining` is a mean over the step, so that under one replica holds a node for part of it."""
+        nodes, each = pool.nodes_within[-1].double(), self.node.replicas
+        extra = clamp(pool.replicas + draining - nodes * each, low=0)
+        if each > 1:
+            extra = torch.maximum(clamp(extra, high=1), extra * (1 / each))
+        return (nodes + extra) * self.node.gpus
+
+    def _ready_pool(self, replicas: Tensor) -> Pool:
+        nodes = self._nodes_for(replicas)
+        needed = all_ready(nodes, self.node_idle) if self.node_idle else None
+        return Pool(
+            replicas.clone(), all_ready(replicas, self.replica_start), all_ready(nodes, self.node_start), needed
+        )
+
+    def _resized(self, params: Params, pool: Pool, replicas: Tensor, most_nodes: Tensor | None = None) -> Pool:
+        """A replica starts once its node is ready. A node stays for the idle time after it was last needed."""
+        nodes, needed = self._nodes_for(replicas), None
+        if pool.needed is not None:
+            earlier = pool.needed[:-1] if most_nodes is None else torch.minimum(pool.needed[:-1], most_nodes)
+            needed = torch.cat([nodes[None], torch.maximum(earlier, nodes)])
+        nodes_within = a_step_closer(pool.nodes_within, nodes if needed is None else needed[-1])
+        placed = torch.minimum(replicas, nodes_within[0] * self.node.replicas) if self.node_start else replicas
+        return Pool(replicas, a_step_closer(pool.ready_within, placed, params.cold_start), nodes_within, needed)
+
+    def _spot_of(self, params: Params, replicas: Tensor) -> Tensor:
+        """Nodes above the reservation take turns to be spot, so that no change of size moves a replica."""
+        each, nodes = self.node.replicas, self._nodes_for(replicas)
+        reserved = (full_like(nodes, params.reserved_gpus) * (1 / self.node.gpus) - 1e-9).ceil()
+
+        def spot_among(count: Tensor) -> Tensor:
+            exact = clamp(count - reserved, low=0) * params.spot_share
+            return _as_count(exact, (exact + 1e-9).floor(), replicas)
+
+        if each == 1:
+            return spot_among(nodes)
+        below = spot_among(nodes - 1)
+        return below * each + (spot_among(nodes) - below) * (replicas - (nodes - 1) * each)
+
+    def _nodes_for(self, replicas: Tensor) -> Tensor:
+        if self.node.replicas == 1:
+            return replicas
+        exact = replicas.double() * (1 / self.node.replicas)
+        return _as_count(exact, (exact - 1e-7).ceil(), replicas)
+
+
+def _as_count(exact: Tensor, whole: Tensor, like: Tensor) -> Tensor:
+    """`whole`, with the gradient of `exact`."""
+    return (exact + (whole - exact).detach() if exact.requires_grad else whole).to(like.dtype)
+
+
+def _total(counts: list[Tensor]) -> Tensor:
+    return sum(counts[1:], counts[0])
