@@ -10,6 +10,7 @@ import pytest
 
 from gpusim.config.messages import all_keys
 from gpusim.training.loop import Training
+from tests.helpers import problem
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -128,6 +129,14 @@ def test_the_llm_walk_through_ends_in_a_diff_that_holds_in_every_hour(cli):
     tuned, current = (summary["policies"][name]["replay"] for name in ("keda_tuned", "current"))
     assert tuned["hours_missed"] == 0 and tuned["worst_hour_ttft_s"] < 2 and tuned["cost"] < current["cost"]
     assert "-  minReplicaCount: 8" in summary["recommended"]["diff"]
+
+
+def test_the_commands_on_prices_and_supply_are_valid(cli):
+    page = ROOT / "docs/supply.md"
+    Path("spot.csv").write_text(blocks(page, "text")[0])
+    for _, *overrides in commands(page):
+        built = problem(*["env=inference"] * (not overrides[0].startswith("env=")), *overrides, "workload.days=0.1")
+        assert built.spec.params.supply.prices is not None
 
 
 def test_every_setting_is_documented():

@@ -68,6 +68,11 @@ def _of_metrics(name: str, rule: rules.HpaSettings | rules.KedaSettings, params:
             f"{_slots(params)}, and the target of {metrics[0].target:g} "
             f"cannot be reached and passed by {tolerance:.0%}"
         )
+    if any(each.signal in ("ttft_p95", "tpot_p95") for each in metrics):
+        notes.append(
+            "a latency that an autoscaler reads is simulated smoothly, and Prometheus interpolates quantiles in coarse "
+            "buckets; check such a threshold against your own graphs"
+        )
     may_sleep = isinstance(rule, rules.KedaSettings) and (low == 0 or rule.idle_replica_count is not None)
     if may_sleep and not any(can_wake(each, params) for each in metrics):
         notes.append(

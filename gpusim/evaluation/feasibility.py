@@ -6,7 +6,7 @@ from gpusim.evaluation.objective import Target, window_steps
 from gpusim.evaluation.problem import Problem
 from gpusim.settings.run import LATENCIES
 
-_CAUSES = {"ttft": "computing its prompt takes", "tpot": "each token takes"}
+_CAUSES = {"ttft": "the prompt and the first token take", "tpot": "each token takes"}
 
 
 def why_impossible(problem: Problem) -> str | None:

@@ -8,6 +8,7 @@ from gpusim.checkpoints import load_checkpoint
 from gpusim.evaluation.problem import Problem
 from gpusim.export import export_onnx, input_names
 from gpusim.policy.learned import policy_from_saved
+from gpusim.settings.env import SpotTraceSettings
 from gpusim.settings.run import EvalSettings, ObjectiveSettings, RunSettings
 from gpusim.settings.workload import WorkloadSettings
 from gpusim.training.learners import own_network
@@ -33,7 +34,8 @@ def _without_trace(settings: RunSettings, codec: dict[str, Any]) -> Problem:
     All that a policy takes from a trace is how much work a request is, and how many fill a replica. The anchor in
     the checkpoint gives both back.
     """
-    env = dataclasses.replace(settings.env, sampler="torch", job_arrival_rate=1 / settings.env.step_s, profile=None)
+    env = dataclasses.replace(settings.env, sampler="torch", job_arrival_rate=1 / settings.env.step_s)
+    env = dataclasses.replace(env, profile=None, spot_trace=SpotTraceSettings())
     load = WorkloadSettings(days=STAND_IN_STEPS * env.step_s / DAY_S)
 
     def steady(duration_steps: float) -> Problem:

@@ -58,7 +58,8 @@ def _under_stress(summary: Summary, case: str, figures: Figures) -> str:
     if (names := latencies(summary)) != ["wait"]:
         waits = ", ".join(f"p95 {LATENCIES[name]} {latency(found, name, '{}_p95_s')}" for name in names)
     hours = f", {missed(found, 'hours')} hours over the limit" if "hours" in found else ""
-    return f"With {case}, it {meets}{_cost(figures)} ({waits}{hours})."
+    is_unlike = "replay" in summary["policies"][summary["recommended"]["policy"]] and "replayed_share" not in found
+    return f"With {case}, it {meets}{_cost(figures)} ({'in the scan: ' * is_unlike}{waits}{hours})."
 
 
 def _switch(summary: Summary) -> list[str]:
@@ -183,7 +184,9 @@ def _against_reference(summary: Summary, name: str) -> str:
     """On what was optimised: the bill under an objective, and otherwise the return."""
     reference, policies = summary["reference"], summary["policies"]
     ours, theirs = policies[name], policies[reference]
-    label = "your current policy" if reference == "current" else f"default {reference}"
+    label = (
+        "your current policy" if reference == "current" else "default " * (not reference.endswith("_tuned")) + reference
+    )
     if name == reference or not (bill(theirs) and theirs["return_mean"]):
         return ""
     if summary["objective"] is not None:

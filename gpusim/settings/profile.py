@@ -1,6 +1,7 @@
 """A serving profile: how long one iteration of an LLM engine takes on one replica, and the engine's limits."""
 
 import dataclasses
+import difflib
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from gpusim.settings.fields import Count, NonNegative, Positive, settings
 VERSION = 1
 SHIPPED = Path(__file__).with_name("profiles")
 MAX_BYTES = 2**20
+LONGEST_S = 60
 
 
 @settings
@@ -53,11 +55,17 @@ def read_profile(name: str) -> Profile:
         raise GpusimError(f"{path} is not YAML with a version; write it with `gpusim calibrate`")
     check_version(path, stored["version"], VERSION)
     known = {field.name for field in dataclasses.fields(Profile)}
+    for key in set(map(str, stored)) - known:
+        if meant := difflib.get_close_matches(key, known, 1, 0.85):
+            raise GpusimError(f"{path}: {key} is no key of a profile; write {meant[0]}")
     try:
-        return pydantic.TypeAdapter(Profile).validate_python({key: stored[key] for key in known & set(stored)})
+        profile = pydantic.TypeAdapter(Profile).validate_python({key: stored[key] for key in known & set(stored)})
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         raise GpusimError(f"{path}: {problem['loc'][0]} is not valid ({problem['msg'].lower()}); correct it") from None
+    if too_long := [key for key, value in vars(profile).items() if key.endswith("_s") and value > LONGEST_S]:
+        raise GpusimError(f"{path}: {too_long[0]} is over {LONGEST_S} s; give it in seconds")
+    return profile
 
 
 def profile_yaml(profile: Profile, about: dict[str, Any]) -> str:

@@ -1,6 +1,7 @@
 """Everything that defines an env, from settings in seconds and hours."""
 
 import math
+import zlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +22,7 @@ from gpusim.workloads.regimes import RegimeDemand
 from gpusim.workloads.timeline import Timeline
 from gpusim.workloads.workload import Workload
 
+_AND_FILES = ", and files "
 FIRST_SPOT_SHARE = 0.5  # under `auto`, for whatever is not tuned
 
 
@@ -39,6 +41,7 @@ class Parts:
     backlog_steps: float  # the arrivals of this many steps must fit in a 32-bit count
     mean_rate: float | None = None  # arrivals a step, in place of env.job_arrival_rate
     notes: tuple[str, ...] = ()
+    files: str = ""  # stands for what was read from files other than the trace
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,7 @@ class EnvSpec:
     longest_episode: int
     table: PoissonTable | None  # if set, an env draws its arrivals from this, inside its step
     notes: tuple[str, ...]  # what a reader of the results should know about the input
+    files: str  # as in `Parts`
 
     @classmethod
     def of(cls, parts: Parts, env: EnvSettings, workload: Workload, device: torch.device) -> "EnvSpec":
@@ -96,7 +100,9 @@ class EnvSpec:
 
         table = _rate_table(params, parts, ranges, device) if env.sampler == "table" else None
         notes = (*(workload.trace.warnings if workload.trace else ()), *parts.notes)
-        return cls(env.kind, params, ranges, workload, line, parts.demand, parts.scoring, longest, table, notes)
+        return cls(
+            env.kind, params, ranges, workload, line, parts.demand, parts.scoring, longest, table, notes, parts.files
+        )
 
     @property
     def varying(self) -> set[str]:
@@ -105,7 +111,8 @@ class EnvSpec:
 
     @property
     def load_signature(self) -> str:
-        return "" if self.timeline is None else self.timeline.signature
+        of_files = f"{_AND_FILES}{zlib.crc32(self.files.encode()):x}" * bool(self.files)
+        return "" if self.timeline is None else self.timeline.signature + of_files
 
     @property
     def fit_dates(self) -> tuple[float, float] | None:
@@ -132,7 +139,12 @@ class EnvSpec:
 
     def require_same_load(self, signature: str, digest: str | None) -> None:
         """A checkpoint of 0.1.0 has no digest."""
-        if signature != self.load_signature or digest not in (None, self.trace_digest):
+        own, saved = self.load_signature.partition(_AND_FILES), signature.partition(_AND_FILES)
+        if own[0] == saved[0] and own != saved:
+            raise GpusimError(
+                "the profile or the spot trace has changed since the run began; restore it, or start anew"
+            )
+        if own != saved or digest not in (None, self.trace_digest):
             raise GpusimError(
                 "the trace has changed since the run began; give the original as workload.path=FILE, or start a new run"
             )

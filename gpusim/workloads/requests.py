@@ -43,7 +43,13 @@ class RequestSource:
         if self.log is not None:
             assert first is not None
             rows = np.searchsorted(self._arrived, np.arange(first, first + total), side="right")
-            return self._batch(self.log.times[rows] - origin, rows)
+            times = self.log.times[rows] - origin
+            if self.tokens is not None and (is_copy := np.diff(rows, prepend=-1) == 0).any():
+                # Copies that came together would be computed as one huge prompt, so they spread over their step.
+                times = np.where(is_copy, np.floor(times) + rng.random(total) * (1 - 1e-8), times)
+                order = np.argsort(times, kind="stable")
+                times, rows = times[order], rows[order]
+            return self._batch(times, rows)
         times = rng.random(total)
         times *= 1 - 1e-8  # so that no sum rounds up into the next step
         times += np.repeat(np.arange(len(counts), dtype=float), counts)

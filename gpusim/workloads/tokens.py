@@ -1,6 +1,8 @@
 """The tokens of each request, from the trace where it says, or else sampled; and their sums over a step's arrivals."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +17,8 @@ from gpusim.workloads.workload import Workload
 
 BUILT_IN = {"tokens_in": 1000.0, "tokens_out": 200.0}
 CLASSES = 4  # of prompts, by length
+# Classes of long outputs, and where each begins, in mean outputs. Mixed with the rest, they would seem to slow all.
+LONG_OUTPUTS = {"long": 4, "longest": 20}
 MOST_CUT = 0.01  # of the requests. If more are too long for the cache, the profile is the wrong one
 LEAST_DECODED = 0.01  # tokens, so that even a request of one token has a context
 
@@ -45,10 +49,25 @@ class PromptSums(NamedTuple):
     squared: Any
 
 
+class Outputs(NamedTuple):
+    """Sums over some requests."""
+
+    requests: Any
+    tokens_left: Any  # that they have yet to decode
+    reads_left: Any  # cached tokens that those will read
+
+    def times(self, factor: Any) -> "Outputs":
+        return Outputs(*(each * factor for each in self))
+
+    def plus(self, *others: "Outputs") -> "Outputs":
+        return Outputs(*(sum(rest, own) for own, *rest in zip(self, *others, strict=True)))
+
+
 class TokenWork(NamedTuple):
     """What a step's arrivals bring."""
 
     sums: TokenSums
+    long: dict[str, Outputs]  # the part of those sums in each of LONG_OUTPUTS
     classes: tuple[PromptSums, ...]  # only for the tail of TTFT, which long prompts decide
 
 
@@ -66,10 +85,14 @@ def request_tokens(workload: Workload, timeline: Timeline, most: int) -> Tokens:
             logged = np.concatenate([_lognormal(mean or built_in, sigma, *part) for part in parts if part[0]])
             if workload.trace is not None and mean is None:
                 fix = f"set workload.{key}" + f", or workload.{key}_column" * (log is not None)
-                notes.append(f"the trace gives no {key}, so a mean of {built_in:,.0f} a request is assumed; {fix}")
+                notes.append(
+                    f"the trace gives no {key} for most requests, so a mean of {built_in:,.0f} is assumed; {fix}"
+                )
         elif log is not None and len(patched := log.requests.imputed.get(key, ())):
             notes.append(f"{len(patched):,} request(s) have no valid {key}, and took the median")
         columns.append(logged)
+    if settings.duration_s is not None:
+        notes.append("workload.duration_s is not used, since tokens decide how long a request takes")
     counts = np.stack(columns, 1).round().astype(np.int64).clip(1)
     if is_too_long := int((counts.sum(1) > most).sum()):
         text = f"{is_too_long:,} of {rows:,} requests have more than the {most:,} tokens that the profile's cache holds"
@@ -94,16 +117,28 @@ def sums_of(counts: np.ndarray) -> TokenSums:
     return TokenSums(prompt, prompt**2, decoded, decoded * (prompt + output / 2), 1 / decoded.clip(1))
 
 
-def _columns(tokens: Tokens) -> list[np.ndarray]:
+def mean_work(tokens: Tokens) -> TokenWork:
+    """Of a request in the fit part, as numbers."""
+    return _as_work([float(each[: tokens.fit_rows].mean()) for each in _columns(tokens)])
+
+
+def _columns(tokens: Tokens) -> Iterator[np.ndarray]:
     """The leaves of `TokenWork`, for each request alone."""
-    sums = sums_of(tokens.counts)
-    group = np.searchsorted(_class_edges(sums.prompt[: tokens.fit_rows]), sums.prompt)
-    return [*sums, *(each * (group == index) for index in range(CLASSES) for each in (1.0, *sums[:2]))]
+    yield from (sums := sums_of(tokens.counts))
+    edges = np.multiply(list(LONG_OUTPUTS.values()), sums.decoded[: tokens.fit_rows].mean() + 1)
+    by_output = np.searchsorted(edges, sums.decoded)
+    for index in range(len(LONG_OUTPUTS)):
+        yield from (each * (by_output == index + 1) for each in (1.0, sums.decoded, sums.context))
+    by_prompt = np.searchsorted(_class_edges(sums.prompt[: tokens.fit_rows]), sums.prompt)
+    for index in range(CLASSES):
+        yield from (each * (by_prompt == index) for each in (1.0, sums.prompt, sums.prompt_squared))
 
 
-def _as_work(columns: Tensor) -> TokenWork:
-    own, classes = columns[: len(TokenSums._fields)], columns[len(TokenSums._fields) :]
-    return TokenWork(TokenSums(*own), tuple(PromptSums(*each) for each in classes.split(len(PromptSums._fields))))
+def _as_work(columns: Iterable[Any]) -> TokenWork:
+    leaves = iter(columns)
+    sums = TokenSums(*islice(leaves, len(TokenSums._fields)))
+    long = {name: Outputs(*islice(leaves, 3)) for name in LONG_OUTPUTS}
+    return TokenWork(sums, long, tuple(PromptSums(*islice(leaves, 3)) for _ in range(CLASSES)))
 
 
 def _class_edges(prompts: np.ndarray) -> np.ndarray:
@@ -133,7 +168,7 @@ class TokenPool:
 
     @classmethod
     def of(cls, tokens: Tokens, device: torch.device) -> "TokenPool":
-        columns = np.pad(np.tile(_columns(tokens), 2), ((0, 0), (1, 0)))
+        columns = np.pad(np.tile(list(_columns(tokens)), 2), ((0, 0), (1, 0)))
         return cls(torch.as_tensor(columns.cumsum(1), device=device))
 
     def draw(self, jobs: Tensor, generator: torch.Generator) -> TokenWork:

@@ -15,12 +15,13 @@ from gpusim.evaluation.replay import replay, run
 from gpusim.evaluation.rollout import rollout
 from gpusim.evaluation.scores import score
 from gpusim.runtime.trees import map_tensors, named_tensors
+from gpusim.settings.profile import profile_yaml
 from gpusim.settings.rules import HpaSettings
 from gpusim.sim.engines.batching import serve
 from gpusim.sim.state import initial_state, measure
 from gpusim.sim.step import step
 from gpusim.workloads.demand import Arrivals
-from gpusim.workloads.tokens import TokenSums, TokenWork, sums_of
+from gpusim.workloads.tokens import Outputs, TokenSums, TokenWork, sums_of
 from tests.helpers import problem, static
 from tests.llm_cases import PROFILES, llm_problem, replayed, scanned, shifted_copies, write_log
 
@@ -87,6 +88,38 @@ def test_the_scan_follows_the_replay_on_healthy_fleets(tmp_path, name):
         assert scan["return_mean"] == pytest.approx(events["return_mean"], rel=0.02)
 
 
+@pytest.mark.parametrize("tail", ["one", "lognormal"])
+def test_a_few_long_outputs_do_not_slow_the_others(tmp_path, tail):
+    times, prompts, outputs = requests(5, 1800)
+    outputs[3000] = 128_000
+    stated = ("workload.tokens_out=1500", "workload.tokens_out_sigma=1.5") * (tail == "lognormal")
+    built = llm_problem(PROFILES["Llama 8B"], write_log(tmp_path / "log.csv", times, prompts, outputs), *stated)
+    size = 4 if stated else 1
+    assert scanned(built, [size])[0]["ttft_p95_s"] == pytest.approx(replayed(built, size)["ttft_p95_s"], rel=0.3)
+
+
+def test_the_copies_of_a_scaled_log_do_not_arrive_together(tmp_path):
+    built = llm_problem(SMALL, write_log(tmp_path / "log.csv", *requests(2, 300)), "workload.scale=20")
+    assert scanned(built, [20])[0]["ttft_p95_s"] == pytest.approx(replayed(built, 20)["ttft_p95_s"], rel=0.15)
+
+
+def test_a_run_does_not_resume_with_a_changed_profile(cli):
+    Path("own.yaml").write_text(text := profile_yaml(SMALL, {}))
+    quick = (
+        "agent=dqn",
+        "env.num_envs=4",
+        "train.total_steps=16",
+        "train.log_lines=1",
+        "policies=[]",
+        "env.max_steps=8",
+    )
+    cli.summary("train", *SHORT, "env.profile=own.yaml", "workload.days=0.01", *quick)
+    Path("own.yaml").write_text(text.replace("max_num_seqs: 256", "max_num_seqs: 16"))
+    assert "profile or the spot trace has changed" in cli.error("train", "resume=run", "train.total_steps=32")
+    Path("own.yaml").write_text(text.replace("max_num_seqs", "max_num_seq"))
+    assert "max_num_seq is no key" in cli.error("compare", "run=run")
+
+
 def test_a_controller_sees_the_same_in_the_scan_and_the_replay(tmp_path):
     built = llm_problem(SMALL, write_log(tmp_path / "log.csv", *requests(20)), "env.metric_delay_s=15")
     scan, events = Sizes([10]), Sizes([10])
@@ -127,8 +160,11 @@ def test_requests_and_work_are_conserved_and_no_replica_works_more_than_it_is_bi
     arrived = served = offered = done = 0.0
     for index in range(40):
         count, size = (rng.choice([0, 1, 50, 300]), rng.choice([0, 1, 2, 30])) if index < 12 else (0, 10**5)
-        sums = sums_of(np.tile([rng.choice([1, 500, 20_000]), rng.choice([1, 300, 1000])], (count, 1)))
-        work = TokenWork(TokenSums(*(torch.tensor([each.sum()]) for each in sums)), ())
+        output = rng.choice([1, 300, 1000, 9000])
+        sums = sums_of(np.tile([rng.choice([1, 500, 20_000]), output], (count, 1)))
+        total = TokenSums(*(torch.tensor([each.sum()]) for each in sums))
+        outputs = Outputs(torch.tensor([count]).double(), total.decoded, total.context)
+        work = TokenWork(total, {"long": outputs.times(output == 1000), "longest": outputs.times(output == 9000)}, ())
         delta = (size - state.supply.active_gpus).int()
         state, outcome = step(params, state, delta, Arrivals(torch.tensor([count]).int(), work))
         assert all(each.isfinite() and each >= 0 for each in named_tensors(state.service).values())
@@ -136,7 +172,8 @@ def test_requests_and_work_are_conserved_and_no_replica_works_more_than_it_is_bi
         arrived, served = arrived + count, served + outcome.served.jobs.item()
         offered, done = offered + service.replica.work_s(sums).sum(), done + outcome.served.work.item()
         assert arrived == pytest.approx(served + measure(params, state)["queue_size"].item())
-    assert done * params.step_s / service.slots == pytest.approx(offered, rel=1e-3, abs=1e-2)
+    left = sum(service.replica.decoding_work_s(*each[1:]).item() for each in state.service.running.values())
+    assert done * params.step_s / service.slots + left == pytest.approx(offered, rel=1e-3, abs=1e-2)
 
 
 def test_the_gradient_in_the_fleet_is_that_of_finite_differences(spec):
@@ -206,7 +243,7 @@ def test_stated_tokens_have_their_means():
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (["slo.p95_ttft_s=0.05"], "for 5% of the requests, computing its prompt takes 0.07"),
+        (["slo.p95_ttft_s=0.05"], "for 5% of the requests, the prompt and the first token take 0.07"),
         (["slo.p99_tpot_s=0.005"], "no fleet size can meet slo.p99_tpot_s=0.005"),
         (["env.profile=nothing.yaml"], "is no profile"),
         (["env.slots_per_gpu=16"], "remove env.slots_per_gpu"),

@@ -11,7 +11,7 @@ import numpy as np
 
 from gpusim.settings.profile import Profile
 from gpusim.sim.engines import LOST, NOT_STARTED, Link
-from gpusim.sim.engines.batching import LATENCY, NONE, Costs, Replicas, Requests, advance, enqueue, lose
+from gpusim.sim.engines.batching import LATENCY, NONE, TPOT, Costs, Replicas, Requests, advance, enqueue, lose
 from gpusim.sim.engines.common import change, close, compiled, hand_over, new_level
 from gpusim.sim.params import Params
 from gpusim.workloads.requests import RequestBatch
@@ -43,6 +43,8 @@ class LlmEngine:
         generated, behind = progress
         own = Requests(self._offset, requests.times, requests.tokens, requests.durations, generated, behind, latencies)
         _run(self._costs, self._replicas, self._fleet, own, steps.start, steps.stop, link, control, self._rng)
+        if steps.stop == len(link.busy):  # a request that never ran is late by its TTFT alone
+            latencies[TPOT] = latencies[TPOT].clip(0)
         done = int(np.append(latencies[LATENCY] == NOT_STARTED, True).argmax())
         self._offset, self._progress = self._offset + done, progress[:, done:]
         return done

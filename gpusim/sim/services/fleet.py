@@ -1,5 +1,6 @@
 """What the services of real fleets share: times in seconds, prices by the hour, and features from moving averages."""
 
+import hashlib
 import math
 from dataclasses import dataclass
 from typing import ClassVar
@@ -48,6 +49,7 @@ def fleet_parts(
     """`holds_work`: the service has `held_gpus`."""
     fits = extremes(env.episode_steps)[1] <= timeline.fit_steps
     supply, about_supply = fleet_supply(env, len(timeline.profile), holds_work, device)
+    spot = None if supply.prices is None else supply.prices.most_spot
     return Parts(
         service=view.service,
         supply=supply,
@@ -58,6 +60,7 @@ def fleet_parts(
         max_steps=env.episode_steps if fits else float(timeline.fit_steps),
         rate_steps=env.step_s,
         backlog_steps=10,
+        files="" if spot is None else hashlib.sha256(spot.tobytes()).hexdigest(),
         notes=(*notes, *about_supply),
     )
 

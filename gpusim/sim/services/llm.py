@@ -26,7 +26,7 @@ from gpusim.sim.waits import FluidWaits, QueueHistory
 from gpusim.workloads.demand import Arrivals, EpisodeStart, build_demand
 from gpusim.workloads.requests import RequestSource
 from gpusim.workloads.timeline import build_timeline
-from gpusim.workloads.tokens import TokenPool, TokenSums, request_tokens, sums_of, work_by_step
+from gpusim.workloads.tokens import TokenPool, TokenSums, mean_work, request_tokens, sums_of, work_by_step
 from gpusim.workloads.workload import Workload
 
 DEFAULT_PROFILE = "llama-8b"
@@ -50,7 +50,9 @@ def with_replica_gpus(env: EnvSettings) -> EnvSettings:
     try:
         return dataclasses.replace(env, gpus_per_replica=env.gpus_per_replica or profile.gpus_per_replica)
     except ValueError:
-        raise GpusimError(f"no replica of {profile.gpus_per_replica} GPUs fits; raise env.max_gpus") from None
+        raise GpusimError(
+            f"no whole number of {profile.gpus_per_replica}-GPU replicas fits; raise env.max_gpus"
+        ) from None
 
 
 def build(env: EnvSettings, workload: Workload, device: torch.device) -> Parts:
@@ -59,7 +61,7 @@ def build(env: EnvSettings, workload: Workload, device: torch.device) -> Parts:
     tokens = request_tokens(workload, timeline, profile.kv_cache_tokens)
     requests = sums_of(tokens.counts)
     replica = Replica.of(profile, TokenSums(*(each[: tokens.fit_rows] for each in requests)))
-    service, notes = Llm(replica, env.step_s), list(tokens.notes)
+    service, notes = Llm(replica, mean_work(tokens), env.step_s), list(tokens.notes)
     if env.profile is None and workload.trace is not None:
         notes.append(f"the engine is the shipped {DEFAULT_PROFILE}; fit your own env.profile with `gpusim calibrate`")
     durations = replica.work_s(requests) * (replica.slots / env.step_s)
@@ -88,7 +90,8 @@ def build(env: EnvSettings, workload: Workload, device: torch.device) -> Parts:
         demand = build_demand(timeline, device, draw_work=TokenPool.of(tokens, device).draw)
     else:
         demand = build_demand(timeline, device, work=work_by_step(tokens, timeline.log, device))
-    return fleet_parts(env, FleetView(service, env.start_steps), scoring, demand, timeline, notes, device)
+    parts = fleet_parts(env, FleetView(service, env.start_steps), scoring, demand, timeline, notes, device)
+    return dataclasses.replace(parts, files=f"{parts.files}{profile}")
 
 
 def _histories(
@@ -119,7 +122,7 @@ def _lag(service: Llm) -> int:
 
 def _offered_work(service: Llm, runtime: Runtime, arrivals: Arrivals, start: EpisodeStart) -> Tensor:
     work = service.replica.work_s(arrivals.work.sums) * (service.slots / service.step_s)
-    return pad(work, (0, 0, _lag(service), 0))[: len(work)]
+    return pad(work, (0, 0, min(len(work), _lag(service)), 0))[: len(work)]
 
 
 def _bound(service: Llm, params: Params, offered: np.ndarray, arrivals: np.ndarray) -> float:

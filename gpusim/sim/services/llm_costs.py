@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from gpusim.settings.profile import Profile
@@ -105,11 +104,6 @@ class Replica:
             "ttft": profile.ttft_overhead_s + self.prefill_s(requests) + chunks * profile.iteration_s,
             "tpot": profile.iteration_s + self.per_decoding_s(requests.context / requests.decoded),
         }
-
-    def most_running(self, capacity: Value, context: Tensor, mean: TokenSums) -> tuple[Tensor, Tensor]:
-        """-> the requests that it can run, and those that fit in its cache beside the gap that the next one leaves."""
-        fit = clamp((self.profile.kv_cache_tokens - mean.prompt_squared / (2 * mean.prompt)) / context, low=1)
-        return torch.minimum(fit, torch.ones_like(fit) * (self.most_sequences * capacity)), fit
 
     def own_prompt(self, mean: TokenSums, decode_s: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and variance of the iterations that compute a request's prompt, without other prompts."""
