@@ -12,6 +12,7 @@ from torch.fx import Node
 
 Index = Sequence[str]  # a C++ expression for each axis
 TYPES = {torch.bool: "i32", torch.int32: "i32", torch.int64: "i64", torch.float32: "float", torch.float64: "double"}
+TYPES |= {torch.int16: "short"}
 STACK_BYTES = 4096  # larger temporaries go on the heap
 
 # Operands are converted to the result's type first, or for a comparison to their common type.

@@ -1,7 +1,7 @@
 """Replicas on whole nodes, in two pools: firm ones, which are reserved or on demand, and spot.
 
 Packing is perfect, so a pool is a stack: the replicas fill its lowest nodes, and the highest node is the first to be
-released or lost. Counts are int32, or floats where gradients are taken.
+released or lost. Counts are integers, or floats where gradients are taken.
 """
 
 from dataclasses import dataclass, replace
@@ -35,7 +35,10 @@ class Pool(NamedTuple):
 
     @property
     def ready(self) -> Tensor:
-        return self.ready_within[0]
+        return self.ready_in(0)
+
+    def ready_in(self, steps: int) -> Tensor:
+        return self.ready_within[steps].to(self.replicas.dtype)
 
 
 class Spot(NamedTuple):
@@ -130,13 +133,13 @@ class Pools(Limits):
 
     def measure(self, state: PoolsState) -> Fleet:
         active, next_row = state.active_gpus, min(1, self.replica_start)
-        usable, coming = (_total([pool.ready_within[row] for pool in state.pools.values()]) for row in (0, next_row))
+        usable, coming = (_total([pool.ready_in(row) for pool in state.pools.values()]) for row in (0, next_row))
         fleet = Fleet(active, torch.minimum(usable, active), torch.minimum(coming, active))
         return fleet if state.spot is None else Fleet(*fleet[:3], state.spot.lost, usable)
 
     def observe(self, params: Params, state: PoolsState) -> dict[str, Tensor]:
         replicas = _total([pool.replicas for pool in state.pools.values()])
-        room = _total([pool.nodes_within[-1] for pool in state.pools.values()]) * self.node.replicas
+        room = _total([pool.nodes_within[-1].to(replicas.dtype) for pool in state.pools.values()]) * self.node.replicas
         obs = self._reservation(params, replicas) | {"spare_gpus": room - replicas}
         if state.spot is not None:
             obs |= {"spot_gpus": state.pools["spot"].replicas, "warned_gpus": state.spot.warned}
@@ -162,21 +165,27 @@ class Pools(Limits):
         return (nodes + extra) * self.node.gpus
 
     def _ready_pool(self, replicas: Tensor) -> Pool:
-        nodes = self._nodes_for(replicas)
+        dtype = torch.int16 if self.max_gpus < 2**15 else torch.int32  # narrow rows take half the time
+        nodes, ready = self._nodes_for(replicas).to(dtype), replicas.to(dtype)
         needed = all_ready(nodes, self.node_idle) if self.node_idle else None
-        return Pool(
-            replicas.clone(), all_ready(replicas, self.replica_start), all_ready(nodes, self.node_start), needed
-        )
+        return Pool(replicas.clone(), all_ready(ready, self.replica_start), all_ready(nodes, self.node_start), needed)
 
     def _resized(self, params: Params, pool: Pool, replicas: Tensor, most_nodes: Tensor | None = None) -> Pool:
         """A replica starts once its node is ready. A node stays for the idle time after it was last needed."""
-        nodes, needed = self._nodes_for(replicas), None
+        nodes, needed = self._nodes_for(replicas).to(pool.nodes_within.dtype), None
         if pool.needed is not None:
-            earlier = pool.needed[:-1] if most_nodes is None else torch.minimum(pool.needed[:-1], most_nodes)
+            earlier = (
+                pool.needed[:-1] if most_nodes is None else torch.minimum(pool.needed[:-1], most_nodes.to(nodes.dtype))
+            )
             needed = torch.cat([nodes[None], torch.maximum(earlier, nodes)])
         nodes_within = a_step_closer(pool.nodes_within, nodes if needed is None else needed[-1])
-        placed = torch.minimum(replicas, nodes_within[0] * self.node.replicas) if self.node_start else replicas
-        return Pool(replicas, a_step_closer(pool.ready_within, placed, params.cold_start), nodes_within, needed)
+        placed = (
+            torch.minimum(replicas, nodes_within[0].to(replicas.dtype) * self.node.replicas)
+            if self.node_start
+            else replicas
+        )
+        ready_within = a_step_closer(pool.ready_within, placed.to(nodes.dtype), params.cold_start)
+        return Pool(replicas, ready_within, nodes_within, needed)
 
     def _spot_of(self, params: Params, replicas: Tensor) -> Tensor:
         """Nodes above the reservation take turns to be spot, so that no change of size moves a replica."""
