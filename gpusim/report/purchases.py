@@ -7,6 +7,8 @@ def purchase_rows(summary: Summary) -> list[list[str]]:
     """A header, then a row for each policy. Empty if every GPU is on demand."""
     found = {name: judged(figures) for name, figures in summary["policies"].items()}
     reserves, has_spot = (any(each.get(key) for each in found.values()) for key in ("reserved_gpus", "spot_gpu_hours"))
+    if not (reserves or has_spot):
+        return []
     columns = [
         ("reserved GPUs", reserves, lambda p: f"{p['reserved_gpus']:,.0f}"),
         ("used", reserves, lambda p: f"{p['reserved_use']:.0%}" if p["reserved_gpus"] else ""),
@@ -19,7 +21,7 @@ def purchase_rows(summary: Summary) -> list[list[str]]:
     shown = [(title, cell) for title, wanted, cell in columns if wanted]
     header = [f"bill for {duration(summary['scored']['span_s'])}", *(title for title, _ in shown)]
     rows = [[name, *(cell(figures) for _, cell in shown)] for name, figures in found.items()]
-    return [header, *rows] if reserves or has_spot else []
+    return [header, *rows]
 
 
 def purchase_sentences(figures: Figures) -> list[str]:
