@@ -1,7 +1,12 @@
+import dataclasses
+import functools
+import re
+
 import torch
+import yaml
 
 from gpusim.autoscalers.simple import QueueRule, Static
-from gpusim.config import compose
+from gpusim.config import compose, validate
 from gpusim.evaluation.problem import Problem
 from gpusim.policy.rule import RulePolicy
 from gpusim.settings.workload import WorkloadSettings
@@ -10,8 +15,23 @@ from gpusim.workloads.readers import read_trace
 
 
 def problem(*overrides):
-    """Eager and on the CPU, unless the overrides say otherwise."""
-    return Problem.of(compose(["device=cpu", "compile=false", *overrides]))
+    """Eager and on the CPU, unless the overrides say otherwise.
+
+    Composing takes a tenth of a second, so plain values are set here, on what the other overrides composed before.
+    """
+    overrides = ("device=cpu", "compile=false", *overrides)
+    last = {each.partition("=")[0]: each for each in overrides}
+    plain = [each for each in last.values() if re.fullmatch(r"(\w+\.\w+|seed)=(-?\d+(\.\d+)?|true|false)", each)]
+    stored = dataclasses.asdict(_composed(*(each for each in last.values() if each not in plain)))
+    for each in plain:
+        *group, key = each.partition("=")[0].split(".")
+        (stored[group[0]] if group else stored)[key] = yaml.safe_load(each.partition("=")[2])
+    return Problem.of(validate(stored))
+
+
+@functools.cache
+def _composed(*overrides):
+    return compose(overrides)
 
 
 def trained(*overrides):

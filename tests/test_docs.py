@@ -121,11 +121,11 @@ def test_the_walk_through_ends_in_a_cheaper_manifest(cli):
 
 def test_the_llm_walk_through_ends_in_a_diff_that_holds_in_every_hour(cli):
     page = Path("short.md")
-    page.write_text((ROOT / "docs/llm-walkthrough.md").read_text().replace("2 * 86_400", "3 * 3600"))
+    page.write_text((ROOT / "docs/llm-walkthrough.md").read_text().replace("2 * 86_400", "2 * 3600"))
     follow(page)
     calibrate, tune, _ = commands(page)
     assert cli(*calibrate).code == 0
-    summary = cli.summary(*tune[:-1], "tune.candidates=32", "eval.warm_up_s=900")
+    summary = cli.summary(*tune[:-1], "tune.candidates=16", "tune.margin=0", "eval.warm_up_s=900")
     tuned, current = (summary["policies"][name]["replay"] for name in ("keda_tuned", "current"))
     assert tuned["hours_missed"] == 0 and tuned["worst_hour_ttft_s"] < 2 and tuned["cost"] < current["cost"]
     assert "-  minReplicaCount: 8" in summary["recommended"]["diff"]

@@ -12,7 +12,8 @@ from gpusim.checking.simulation import Fleets, Simulation
 from gpusim.errors import GpusimError
 from gpusim.evaluation.problem import Problem, SpanProblem
 from gpusim.experiments.claim import Claim
-from gpusim.experiments.lineup import Lineup, with_current_sizes
+from gpusim.experiments.current import with_current_sizes
+from gpusim.experiments.lineup import Lineup
 from gpusim.experiments.result import Result, in_run_folder
 from gpusim.experiments.scoring import score_lineup
 from gpusim.policy.rule import as_rule

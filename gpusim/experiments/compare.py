@@ -3,7 +3,8 @@
 from gpusim.errors import GpusimError
 from gpusim.evaluation.problem import Problem
 from gpusim.experiments.claim import Claim
-from gpusim.experiments.lineup import Lineup, with_current_sizes
+from gpusim.experiments.current import with_current_sizes
+from gpusim.experiments.lineup import Lineup
 from gpusim.experiments.result import Result, in_run_folder
 from gpusim.experiments.scoring import score_lineup
 from gpusim.report.verdict import with_verdict

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 from torch import Tensor
 
@@ -18,6 +18,7 @@ from gpusim.errors import GpusimError, as_argument, log
 from gpusim.evaluation.feasibility import why_impossible
 from gpusim.evaluation.problem import Problem
 from gpusim.evaluation.rollout import require_scoring_memory
+from gpusim.experiments.current import current_signals
 from gpusim.experiments.folders import changed_fleet_keys, share_trained
 from gpusim.experiments.overlap import trained_seconds
 from gpusim.files import CHECKPOINT
@@ -42,7 +43,6 @@ from gpusim.settings.rules import (
     SlurmSettings,
     StaticSettings,
 )
-from gpusim.settings.run import RunSettings
 from gpusim.training.learners import own_network
 from gpusim.tuning.choice import Tuned
 from gpusim.tuning.purchasing import best_purchase, tune_with_purchase
@@ -53,30 +53,6 @@ TUNED = "_tuned"
 BY_SIGNAL: dict[str, Signal] = {f"keda_on_{signal}": signal for signal in get_args(Signal)}  # they exist only tuned
 TRIVIAL = ("random", "constant")
 Entry = RuleSettings | Policy
-
-
-def with_current_sizes(settings: RunSettings) -> RunSettings:
-    """With the GPUs of a replica and of a node as the user's file states them, unless the settings do."""
-    if settings.current is None or settings.env.kind == "classic":
-        return settings
-    env, found = settings.env, read_manifest(settings.current, _signals(settings), has_tokens=True).found
-    stated = {"replica": found.replica_gpus if env.kind == "inference" else None, "node": found.node_gpus}
-    for what, gpus in stated.items():
-        if gpus is not None and gpus > 1 and getattr(env, key := f"gpus_per_{what}") is None:
-            try:
-                changed: dict[str, Any] = {key: gpus}
-                env = dataclasses.replace(env, **changed)
-            except ValueError:
-                raise GpusimError(
-                    f"{settings.current} has {gpus} GPUs a {what}, which do not fit; raise env.max_gpus"
-                ) from None
-            log.warning(f"{settings.current} has {gpus} GPUs a {what}, and each is billed; env.{key} overrides that")
-    return dataclasses.replace(settings, env=env)
-
-
-def _signals(settings: RunSettings) -> Sequence[Signal]:
-    signals = settings.current_signal
-    return [signals] if isinstance(signals, str) else signals or ()
 
 
 class Lineup:
@@ -245,7 +221,9 @@ class Lineup:
     def _manifest(self, path: str) -> Manifest:
         # A tuned copy of the current file has the same metrics, and stands beside its diff.
         is_own = path == self.settings.current or Path(path).with_suffix(".diff").is_file()
-        manifest = read_manifest(path, _signals(self.settings) if is_own else (), has_tokens(self.params.service))
+        manifest = read_manifest(
+            path, current_signals(self.settings) if is_own else (), has_tokens(self.params.service)
+        )
         self.note([f"{path}: {note}" for note in manifest.notes])
         if self.settings.run is None and (changed := changed_fleet_keys(folder := Path(path).parent, self.settings)):
             fix = f"to keep that fleet, add {as_argument('run', folder)}"

@@ -12,7 +12,8 @@ from gpusim.errors import GpusimError
 from gpusim.evaluation.feasibility import why_impossible
 from gpusim.evaluation.problem import Problem, problem_of
 from gpusim.experiments.claim import Claim
-from gpusim.experiments.lineup import BY_SIGNAL, RULES, TUNED, Lineup, with_current_sizes
+from gpusim.experiments.current import with_current_sizes
+from gpusim.experiments.lineup import BY_SIGNAL, RULES, TUNED, Lineup
 from gpusim.experiments.result import Result, in_run_folder
 from gpusim.experiments.scoring import score_lineup
 from gpusim.progress import Advance, part_of, progress

@@ -6,7 +6,18 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from gpusim.settings.fields import Column, Count, NonNegative, PerCluster, Positive, Share, Whole, extremes, settings
+from gpusim.settings.fields import (
+    Column,
+    Count,
+    NonNegative,
+    PerCluster,
+    Positive,
+    Share,
+    TimeUnit,
+    Whole,
+    extremes,
+    settings,
+)
 
 MAX_GPUS = 2**24  # counts stay exact in float32 up to here
 MAX_COLD_START_STEPS = 10_000
@@ -29,7 +40,7 @@ class SpotTraceSettings:
     path: str | None = None
     scale: Positive = 1.0
     time_column: Column | None = None
-    time_unit: Literal["s", "ms", "us", "ns", "min", "h", "d"] | None = None
+    time_unit: TimeUnit | None = None
     date_order: Literal["dmy", "mdy", "ymd"] | None = None
     time_zone: str | None = None
     decimal: Literal["point", "comma"] | None = None

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Annotated, Any, TypeVar, dataclass_transform
+from typing import Annotated, Any, Literal, TypeVar, dataclass_transform
 
 import pydantic
 from pydantic import AfterValidator, Field, PlainValidator
@@ -14,6 +14,7 @@ Whole = Annotated[int, Field(ge=0, lt=2**62)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
+TimeUnit = Literal["s", "ms", "us", "ns", "min", "h", "d"]
 Column = Annotated[int, Field(ge=0, strict=True)] | str
 
 

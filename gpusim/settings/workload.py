@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from gpusim.settings.fields import Column, Count, NonNegative, Plugin, Positive, Share, settings
+from gpusim.settings.fields import Column, Count, NonNegative, Plugin, Positive, Share, TimeUnit, settings
 
 Tokens = Annotated[float, Field(ge=1, le=1e8)]
 Sigma = Annotated[float, Field(ge=0, le=3)]
@@ -46,12 +46,12 @@ class WorkloadSettings:
     # Traces. Unset keys are detected.
     path: str | None = None
     time_column: Column | None = None
-    time_unit: Literal["s", "ms", "us", "ns", "min", "h", "d"] | None = None
+    time_unit: TimeUnit | None = None
     date_order: Literal["dmy", "mdy", "ymd"] | None = None
     time_zone: str | None = None
     decimal: Literal["point", "comma"] | None = None
     duration_column: Column | None = None
-    duration_unit: Literal["s", "ms", "us", "ns", "min", "h", "d"] | None = None
+    duration_unit: TimeUnit | None = None
     end_column: Column | None = None
     gpus_column: Column | None = None
     tokens_in_column: Column | None = None

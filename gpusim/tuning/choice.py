@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 from functools import cache
-from typing import Any
 
 import numpy as np
 
@@ -16,10 +15,10 @@ from gpusim.evaluation.rollout import FIGURES
 from gpusim.evaluation.scenario import Purchase, Scenario
 from gpusim.evaluation.scores import figures_of
 from gpusim.progress import Advance, ignore, part_of
+from gpusim.report.wording import Figures, judged
 from gpusim.settings.rules import RuleSettings
 from gpusim.tuning.trials import MISSES, MISSES_ON_WORSE_DAYS, SHORTLIST, Trials, pareto_front, rollouts
 
-Figures = dict[str, Any]
 Neighbours = Callable[[int], list[RuleSettings]]  # of a candidate, by its index; none if it is not from the search
 PASSING_NEIGHBOURS = 0.75
 NEIGHBOUR_ROUNDS, ROUND_SIZE = 3, 12  # this many of the cheapest have their neighbours tried
@@ -78,9 +77,8 @@ def choose(
         assert isinstance(problem, SpanProblem)
         best, rejected = _confirm(problem, trials, rules, holds, figures)
     advance(0.5)
-    judged = figures[best].get("replay") or figures[best]
-    bill = figures[best]["cost"] + figures[best].get("unserved_cost", 0)
-    loss = (judged["late_share"], judged[p95], bill) if holds[best] == Holds.NOT else (bill,)
+    found, bill = judged(figures[best]), figures[best]["cost"] + figures[best].get("unserved_cost", 0)
+    loss = (found["late_share"], found[p95], bill) if holds[best] == Holds.NOT else (bill,)
     return Tuned(rules[best], holds[best], loss, figures[best], len(trials.rules), frontier, problem.purchase, rejected)
 
 

@@ -87,7 +87,7 @@ def test_a_replica_is_billed_for_all_of_its_gpus(cli):
         assert summary["policies"]["static"]["return_mean"] <= summary["bound"]
     assert "raise env.max_gpus" in cli.error(*current, "env.max_gpus=3")
     assert "raise env.max_gpus" in cli.error(*load, "env.max_gpus=3", "env.gpus_per_replica=4")
-    assert "inference only" in cli.error("compare", "env=batch", "env.gpus_per_replica=4")
+    assert "set env.gpus_per_node" in cli.error("compare", "env=batch", "env.gpus_per_replica=4")
 
 
 def test_what_each_trigger_measures():

@@ -147,7 +147,7 @@ def test_a_file_that_cannot_be_simulated_is_refused(tmp_path, text, message):
 
 
 def test_tune_recommends_slurm_for_long_jobs_and_its_file_scores_the_same(cli):
-    small = ("env=batch", "workload.days=1", "tune.candidates=8", "eval.draws=1", "tune.margin=0")
+    small = ("env=batch", "workload.days=0.4", "tune.candidates=8", "eval.draws=1", "tune.margin=0")
     assert cli.summary("tune", *small, out="new")["recommended"]["file"] == "slurm.conf"
     Path("slurm.conf").write_text(CONF)
     summary = cli.summary("tune", *small, "current=slurm.conf", "policies=[slurm]")

@@ -58,7 +58,7 @@ def test_a_function_with_no_native_form_waits_until_torch_compile_pays(monkeypat
 
 def test_two_fields_of_one_name_cannot_be_saved():
     with pytest.raises(ValueError, match="budget"):
-        trees.named_tensors({"budget": torch.ones(1), "service": {"budget": torch.zeros(1)}})
+        trees.named_tensors(({"budget": torch.ones(1)}, {"budget": torch.zeros(1)}))
 
 
 @pytest.mark.parametrize(

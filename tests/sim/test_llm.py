@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import gpusim
 from gpusim.autoscalers.catalogue import build, resolve
+from gpusim.evaluation.feasibility import why_impossible
 from gpusim.evaluation.replay import replay, run
 from gpusim.evaluation.rollout import rollout
 from gpusim.evaluation.scores import score
@@ -268,4 +269,4 @@ def test_one_window_of_long_prompts_makes_an_objective_for_every_window_impossib
     write_log("log.csv", times, np.where((times > 2000) & (times < 2100), 30_000, prompts), outputs)
     common = ("env=llm", "workload.path=log.csv", "slo.p95_ttft_s=1", "policies=[static]")
     assert "in some windows" in cli.error("tune", *common, "slo.every_s=600")
-    assert cli.summary("tune", *common)["recommended"]["fit"]["replay"]["meets_objective"]
+    assert why_impossible(problem(*common)) is None

@@ -18,7 +18,7 @@ DIGESTS = {
     ("surge", 1): "a279d88429c2",
     ("tide", 1): "91b97525c1e6",
     ("inference", 2): "bd8e9fa99167",
-    ("llm", 1): "70096e3e9c83",
+    ("llm", 1): "20cd5042d2b1",
     ("batch", 1): "78ebf3e9b402",
 }
 

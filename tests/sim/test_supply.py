@@ -211,7 +211,7 @@ def test_the_best_reservation_is_the_quantile_of_the_discount():
 @pytest.mark.parametrize(("rows", "share"), [([(0, 999)], 1), ([(0, 999), (600, 0), (1200, 999)], 0)])
 def test_tune_buys_as_much_spot_as_the_objective_allows(tmp_path, rows, share):
     keys = [spot_file(tmp_path, rows), "env.spot_share=auto", "env.spot_hour_price=2", "slo.p95_wait_s=1"]
-    keys += ["workload=poisson", "workload.days=0.05", "eval.draws=1", "eval.replay=false", "tune.margin=0"]
+    keys += ["workload=poisson", "workload.days=0.03", "eval.draws=1", "eval.replay=false", "tune.margin=0"]
     summary = gpusim.tune("inference", [*keys, "policies=[static]"]).summary
     assert summary["policies"]["static_tuned"]["purchase"] == {"spot_share": share}
     assert summary["policies"]["static_tuned"]["meets_objective"]

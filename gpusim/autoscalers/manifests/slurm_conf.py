@@ -1,25 +1,24 @@
 """A `slurm.conf`: its power saving, for the nodes that have GPUs."""
 
 import dataclasses
-import itertools
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpusim.autoscalers.manifests.found import Edits, Found
+from gpusim.autoscalers.manifests.hostlists import ENTRY, expand, first_of
 from gpusim.errors import GpusimError
 from gpusim.settings.rules import SlurmSettings
 
-MAX_NODES = 200_000
 # Slurm's own defaults, by the setting's name here.
 DEFAULTS = {"resume_timeout": 60, "suspend_timeout": 30, "resume_rate": 300, "suspend_rate": 60}
 _PAIR = re.compile(r'([A-Za-z]\w*)[ \t]*=[ \t]*("[^"\n]*"|[^\s"]*)')
-_HOSTS = re.compile(r"(?:[^,\[]|\[[^\]]*\])+")  # one entry of a list
 
 
 class _Value(NamedTuple):
     text: str
     span: tuple[int, int]  # in the file
+    with_key: tuple[int, int]
 
 
 Line = dict[str, _Value]  # by key, in lower case
@@ -75,12 +74,13 @@ def read_slurm_conf(text: str) -> Found:
                 "suspendtime" not in top and not all("suspendtime" in line for line in partitions or [{}])
             )
         if shrinkable and tuned.max_nodes not in (None, rule.max_nodes):
-            names = [_first(groups[0].text, tuned.max_nodes or 1)]
+            names = [first_of(groups[0].text, tuned.max_nodes or 1)]
             changes |= dict.fromkeys(shrinkable, names[0])
         if tuned.min_nodes != rule.min_nodes or (tuned.min_nodes and names != [group.text for group in groups]):
             # A count applies to all the names before it, back to the last count. So ours go first.
             entries = ",".join([f"{','.join(names)}:{tuned.min_nodes}"] * bool(tuned.min_nodes) + other_entries)
-            changes |= {exempt.span: entries or '""'} if exempt else {}
+            if exempt is not None:
+                changes[exempt.span if entries else exempt.with_key] = entries
             added += [f"SuspendExcNodes={entries}"] * (exempt is None)
         lead = "\n" * (bool(added) and not text.endswith("\n"))
         return changes | {end: changes.get(end, "") + lead + "".join(f"{line}\n" for line in added)}
@@ -96,7 +96,7 @@ def edited_conf(text: str, edits: Edits) -> str:
 
 
 def write_slurm_conf(rule: SlurmSettings, node_gpus: int) -> str:
-    nodes = _first("gpu[1-1]", rule.max_nodes or 1)
+    nodes = first_of("gpu[1-1]", rule.max_nodes or 1)
     numbers = {"SuspendTime": "INFINITE" if rule.suspend_time is None else rule.suspend_time}
     numbers |= {name.title().replace("_", ""): getattr(rule, name) for name in DEFAULTS}
     lines = [
@@ -109,38 +109,15 @@ def write_slurm_conf(rule: SlurmSettings, node_gpus: int) -> str:
     return "\n".join(lines) + "\n"
 
 
-def expand(hosts: str) -> list[str]:
-    """As in `gpu[01-03,07],login`."""
-    names: list[str] = []
-    for entry in _HOSTS.findall(hosts):
-        parts = [[part] if index % 2 == 0 else _numbers(part) for index, part in enumerate(re.split(r"[][]", entry))]
-        names += map("".join, itertools.islice(itertools.product(*parts), MAX_NODES + 1))
-        if len(names) > MAX_NODES:
-            raise GpusimError(f"names over {MAX_NODES:,} nodes; check its ranges")
-    return names
-
-
-def _numbers(ranges: str) -> list[str]:
-    if not re.fullmatch(r"\d{1,9}(-\d{1,9})?(,\d{1,9}(-\d{1,9})?)*", ranges):
-        raise GpusimError(f"has [{ranges[:40]}], which is no range of nodes; correct it")
-    pairs = ((each.partition("-")[0], each.rpartition("-")[2]) for each in ranges.split(","))
-    each_range = (range(int(low), int(high) + 1)[: MAX_NODES + 1] for low, high in pairs)
-    widths = (len(each.partition("-")[0]) for each in ranges.split(","))
-    numbers = (f"{n:0{width}d}" for own, width in zip(each_range, widths, strict=True) for n in own)
-    return list(itertools.islice(numbers, MAX_NODES + 1))
-
-
-def _first(hosts: str, count: int) -> str:
-    """The start of a single range."""
-    return re.sub(r"\[(\d+)-\d+\]", lambda found: f"[{found[1]}-{int(found[1]) + count - 1:0{len(found[1])}d}]", hosts)
-
-
 def _lines(text: str) -> list[Line]:
     """Comments and line continuations become blanks, so that every position stays."""
     blanked = re.sub(r"(?<!\\)#.*", lambda found: " " * len(found[0]), text)
     blanked = re.sub(r"\\[ \t]*\n", lambda found: " " * len(found[0]), blanked)
     return [
-        {pair[1].lower(): _Value(pair[2].strip('"'), pair.span(2)) for pair in _PAIR.finditer(blanked, *line.span())}
+        {
+            pair[1].lower(): _Value(pair[2].strip('"'), pair.span(2), pair.span())
+            for pair in _PAIR.finditer(blanked, *line.span())
+        }
         for line in re.finditer(r".+", blanked)
     ]
 
@@ -185,7 +162,7 @@ def _seconds(name: str, value: _Value) -> int | None:
 def _kept_on(exempt: str, hosts: set[str]) -> tuple[int, list[str]]:
     """From `SuspendExcNodes` -> how many of `hosts` it keeps on, and its entries for other nodes."""
     kept, others, pending = 0, [], []
-    for entry in [*_HOSTS.findall(exempt), ":"]:  # names with no count after them are all kept on
+    for entry in [*ENTRY.findall(exempt), ":"]:  # names with no count after them are all kept on
         names, has_count, count = entry.partition(":")
         pending += [names] * bool(names)
         if has_count:
@@ -207,7 +184,7 @@ def _one_range(groups: list[_Value], lines: list[Line], hosts: set[str]) -> list
             return []
         for value in (line[key] for key in ("nodename", "nodes", "downnodes") if key in line):
             start = value.span[0] + (value.span[1] - value.span[0] > len(value.text))  # past any quote
-            for entry in _HOSTS.finditer(value.text):
+            for entry in ENTRY.finditer(value.text):
                 if entry[0] == groups[0].text:
                     spans.append((start + entry.start(), start + entry.end()))
                 elif hosts.intersection(expand(entry[0])):
