@@ -39,16 +39,21 @@ def caveats(rule: RuleSettings, params: Params) -> list[str]:
         if low < least or high > most:
             notes.append(f"{name} allows {low} to {high} replicas, {held}")
     if isinstance(rule, rules.SlurmSettings):
-        if (boot := boot_s(params)) > rule.resume_timeout + 1e-6:
-            notes.append(
-                f"a node boots in {boot:.0f} s, and Slurm marks it down after its ResumeTimeout of "
-                f"{rule.resume_timeout} s, so no node ever wakes; raise ResumeTimeout, or correct env.cold_start_s"
-            )
+        notes += filter(None, [why_no_node_wakes(rule, params)])
         if (rule.max_nodes or 0) > node_limits(params)[1]:
             notes.append(f"slurm allows {rule.max_nodes} nodes of {params.supply.node.gpus} GPU(s), {held}")
     if isinstance(rule, rules.HpaSettings | rules.KedaSettings):
         notes += _of_metrics(name, rule, params)
     return notes
+
+
+def why_no_node_wakes(rule: rules.SlurmSettings, params: Params) -> str | None:
+    if (boot := boot_s(params)) <= rule.resume_timeout + 1e-6:
+        return None
+    return (
+        f"a node boots in {boot:.0f} s, and Slurm marks it down after its ResumeTimeout of {rule.resume_timeout} s, "
+        "so no node ever wakes; raise ResumeTimeout, or correct env.cold_start_s"
+    )
 
 
 def _slots(params: Params) -> str:

@@ -26,6 +26,6 @@ def purchase_figures(
         "on_demand_gpu_hours": own.on_demand * hours if prices else gpu_hours,
         "reserved_cost": reserved_cost,
         "spot_cost": spot_cost,
-        "on_demand_cost": (cost - reserved_cost - spot_cost) * (own.on_demand > 0 if prices else 1),
+        "on_demand_cost": abs(cost - reserved_cost - spot_cost) * (own.on_demand > 0 if prices else 1),
         "preemptions": own.preempted,
     }

@@ -9,7 +9,7 @@ from typing import get_args
 from torch import Tensor
 
 from gpusim.autoscalers import catalogue
-from gpusim.autoscalers.caveats import caveats
+from gpusim.autoscalers.caveats import caveats, why_no_node_wakes
 from gpusim.autoscalers.manifests import Manifest, read_manifest
 from gpusim.autoscalers.queries.vllm import metric_on
 from gpusim.autoscalers.token_signals import TOKEN_SIGNALS, has_tokens
@@ -102,7 +102,10 @@ class Lineup:
                 raise GpusimError(f"the plug-in '{name}' has the name of one of gpusim's own policies; rename it")
         for name in names:
             if name.removesuffix(TUNED) in RULES or self._is_by_signal(name):
-                self._base(name.removesuffix(TUNED), for_tuning=name.endswith(TUNED))
+                base = self._base(name.removesuffix(TUNED), for_tuning=name.endswith(TUNED))
+                stuck = why_no_node_wakes(base, self.params) if isinstance(base, SlurmSettings) else None
+                if stuck and name.endswith(TUNED):
+                    raise GpusimError(stuck)
             elif name not in TRIVIAL or name in self.settings.plugins:
                 self.entry(name)
         if (self.problem.objective or any(name.endswith(TUNED) for name in names)) and (
@@ -176,7 +179,7 @@ class Lineup:
             purchase = None
             if name.endswith(TUNED) and name.removesuffix(TUNED) in self.tuned:
                 purchase = self.tuned[name.removesuffix(TUNED)].purchase
-            elif self.settings.env.reserved_gpus == "auto":
+            elif "auto" in (self.settings.env.reserved_gpus, self.settings.env.spot_share):
                 purchase = best_purchase(self.problem, self.policy(name) if policy is None else policy)
             same = (each for each in self._problems.values() if each.purchase == purchase)
             self._problems[name] = next(same, None) or self.problem.buying(purchase)

@@ -11,6 +11,7 @@ from gpusim.autoscalers.token_signals import TOKEN_SIGNALS, has_tokens
 from gpusim.errors import GpusimError
 from gpusim.evaluation.feasibility import why_impossible
 from gpusim.evaluation.problem import Problem, problem_of
+from gpusim.evaluation.scenario import Span
 from gpusim.experiments.claim import Claim
 from gpusim.experiments.current import with_current_sizes
 from gpusim.experiments.lineup import BY_SIGNAL, RULES, TUNED, Lineup
@@ -25,6 +26,7 @@ from gpusim.tuning.stress import stress_cases, stressed_figures
 from gpusim.workloads.workload import OwnWorkload
 
 DEPLOYABLE = ("slurm", "hpa", "keda", "kpa", "ray_serve", "static")
+QUICK_REPLAY_REQUESTS = 200_000
 
 
 def tune(settings: RunSettings, workload: OwnWorkload = None, always_save: bool = False) -> Result:
@@ -50,9 +52,11 @@ def _tune(settings: RunSettings, workload: OwnWorkload, claim: Claim) -> Result:
     cases = stress_cases(lineup.problem)
     claim.open(python_workload=lineup.problem.has_python_workload)
 
-    summary, contents = score_lineup(
-        lineup, names, {}, [name for name in names if name not in untuned or name == names[0]]
-    )
+    # The replay follows one draw, so rows from it and from the scan do not compare well. Where it is quick, all get it.
+    scored = lineup.problem.scored
+    is_quick = isinstance(scored, Span) and scored.first_draw_counts.sum() <= QUICK_REPLAY_REQUESTS
+    replayed = [name for name in names if is_quick or name not in untuned or name == names[0]]
+    summary, contents = score_lineup(lineup, names, {}, replayed)
     manifests, (policy, choice) = _manifests(lineup), _choose(lineup, systems + by_signal)
     file = _file_of(lineup, policy.removesuffix(TUNED))
     if policy == "current" and lineup.current:

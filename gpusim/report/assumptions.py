@@ -66,7 +66,7 @@ def _of_supply(env: EnvSettings) -> dict[str, str]:
         count = "For each policy, the best number on the fit days" if env.reserved_gpus == "auto" else env.reserved_gpus
         rows["Reserved GPUs"] = f"{count}, at {env.reserved_hour_price:g} an hour, always paid for and used first"
     if env.spot_share:
-        share = "A tuned share" if env.spot_share == "auto" else f"{env.spot_share:.0%}"
+        share = "For each policy, the best share" if env.spot_share == "auto" else f"{env.spot_share:.0%}"
         rows["Spot"] = (
             f"{share} of the GPUs above any reservation, at {env.spot_hour_price:g} an hour; available as in "
             f"{env.spot_trace.path or 'no trace, and so never lost'}, with {env.spot_notice_s:g} s of notice and "

@@ -17,6 +17,11 @@ def purchase_rows(summary: Summary) -> list[list[str]]:
         ("on demand", True, lambda p: number(p["on_demand_cost"])),
         ("in all", True, lambda p: number(p["cost"])),
         ("preemptions", has_spot, lambda p: number(p["preemptions"])),
+        (
+            "from",
+            any("replayed_share" in p for p in found.values()),
+            lambda p: "replay" if "replayed_share" in p else "scan",
+        ),
     ]
     shown = [(title, cell) for title, wanted, cell in columns if wanted]
     header = [f"bill for {duration(summary['scored']['span_s'])}", *(title for title, _ in shown)]

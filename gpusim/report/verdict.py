@@ -59,7 +59,7 @@ def _under_stress(summary: Summary, case: str, figures: Figures) -> str:
         waits = ", ".join(f"p95 {LATENCIES[name]} {latency(found, name, '{}_p95_s')}" for name in names)
     hours = f", {missed(found, 'hours')} hours over the limit" if "hours" in found else ""
     is_unlike = "replay" in summary["policies"][summary["recommended"]["policy"]] and "replayed_share" not in found
-    return f"With {case}, it {meets}{_cost(figures)} ({'in the scan: ' * is_unlike}{waits}{hours})."
+    return f"With {case}, it {meets}{_cost(figures)}{' in the scan' * is_unlike} ({waits}{hours})."
 
 
 def _switch(summary: Summary) -> list[str]:

@@ -23,7 +23,7 @@ from gpusim.workloads.timeline import Timeline
 from gpusim.workloads.workload import Workload
 
 _AND_FILES = ", and files "
-FIRST_SPOT_SHARE = 0.5  # under `auto`, for whatever is not tuned
+FIRST_SPOT_SHARE = 0.5  # under `auto`, what agents train with
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,15 +1,16 @@
 """Choose the reservation and the spot share on the fit part, where the settings say `auto`."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from gpusim.autoscalers.catalogue import build
 from gpusim.evaluation.problem import Problem, problem_of
 from gpusim.evaluation.rollout import COUNTS, rollout
-from gpusim.evaluation.scenario import Purchase, Scenario
+from gpusim.evaluation.scenario import Purchase
 from gpusim.evaluation.scores import overshoot
 from gpusim.policy import Policy
 from gpusim.progress import Advance, ignore, part_of
@@ -48,28 +49,35 @@ def tune_with_purchase(problem: Problem, search: Search, advance: Advance = igno
     return min(tried, key=lambda each: each.rank)
 
 
-def best_purchase(problem: Problem, policy: Policy) -> Purchase | None:
-    """With the reservation that makes this policy cheapest, of those under which it meets any objective."""
-    if problem.settings.env.reserved_gpus != "auto":
-        return problem.purchase
-    params = problem.spec.params
-    share, each = problem.purchase.spot_share if problem.purchase else params.spot_share, params.supply.node.gpus
+def best_purchase(problem: Problem, policy: Policy) -> Purchase:
+    """The cheapest for this policy, of those under which it comes nearest to any objective.
 
-    def best_of(nodes: list[int]) -> int:
-        counts = torch.tensor(nodes, dtype=torch.float64, device=problem.runtime.device)[:, None] * each
+    If the problem has a purchase, its spot share stays.
+    """
+    env, params = problem.settings.env, problem.spec.params
+    reserved, share = problem.purchase or Purchase(params.reserved_gpus, params.spot_share)
 
-        def under_each(scenario: Scenario) -> Scenario:
-            return dataclasses.replace(scenario, purchase=Purchase(counts, share))
+    def column(values: Sequence[float]) -> Tensor:
+        return torch.tensor(values, dtype=torch.float64, device=problem.runtime.device)[:, None]
 
-        totals = rollout(under_each(problem.fit), policy, COUNTS, len(nodes)).totals
+    def best_of(purchases: Purchase, count: int) -> int:
+        fit, weak = (dataclasses.replace(each.fit, purchase=purchases) for each in (problem, problem.with_margin))
+        totals = rollout(fit, policy, COUNTS, count).totals
         bills = (totals["cost"] + totals["unserved_cost"] if problem.objective else -totals["return"]).sum(1)
-        misses = torch.zeros_like(bills, dtype=torch.bool)
-        if problem.objective and share:  # a smaller reservation means more spot
-            weak = under_each(problem.with_margin.fit)
-            misses = overshoot(weak, rollout(weak, policy, COUNTS, len(nodes))) > 0
+        misses = torch.zeros_like(bills)
+        if problem.objective and env.spot_share:  # a smaller reservation means more spot
+            misses = overshoot(weak, rollout(weak, policy, COUNTS, count)).clamp_min(0).round(decimals=3)
         return int(np.lexsort([bills.cpu().numpy(), misses.cpu().numpy()])[0])
 
-    return Purchase(narrowed(0, -(-params.supply.max_gpus // params.supply.node.replicas), best_of) * each, share)
+    if env.spot_share == "auto" and problem.purchase is None:
+        share = SPOT_SHARES[best_of(Purchase(reserved, column(SPOT_SHARES)), len(SPOT_SHARES))]
+    if env.reserved_gpus == "auto":
+        node = params.supply.node
+        most = -(-params.supply.max_gpus // node.replicas)
+        reserved = node.gpus * narrowed(
+            0, most, lambda grid: best_of(Purchase(column(grid) * node.gpus, share), len(grid))
+        )
+    return Purchase(reserved, share)
 
 
 def _with_own_reservation(problem: Problem, tuned: Tuned) -> Tuned:

@@ -93,7 +93,7 @@ def test_a_slurm_conf_is_edited_in_place(tmp_path, line_end):
     assert manifest.rule == SlurmSettings(
         suspend_time=1800, min_nodes=4, max_nodes=16, **SLURM | {"resume_timeout": 900}
     )
-    assert (manifest.found.node_gpus, manifest.notes) == (8, [])
+    assert manifest.found.node_gpus == 8 and "also holds for nodes without GPUs" in manifest.notes[0]
     assert manifest.with_settings(manifest.rule) == manifest.text
     tuned = dataclasses.replace(manifest.rule, suspend_time=300, min_nodes=3, max_nodes=12)
     expected = CONF.replace("=1800", "=300").replace("001-016", "001-012")
@@ -115,6 +115,26 @@ def test_what_is_written_reads_back(tmp_path, text, least):
     manifest = read(tmp_path, text)
     tuned = manifest.found.writable(dataclasses.replace(manifest.rule, suspend_time=120, min_nodes=least, max_nodes=5))
     assert read(tmp_path, manifest.with_settings(tuned)).rule == tuned and tuned.suspend_time == 120
+
+
+@pytest.mark.parametrize(
+    "apart",
+    ["", "SuspendTime=900\nSuspendExcParts=own\n", "SuspendTime=900\nSuspendExcNodes=gpu[01-04]\n"],
+)
+def test_nodes_on_the_premises_stay_on(tmp_path, apart):
+    nodes = "NodeName=gpu[01-04] Gres=gpu:8\nNodeName=aws[01-12] Gres=gpu:8 State=CLOUD\n"
+    partitions = "PartitionName=own Nodes=gpu[01-04]\nPartitionName=aws Nodes=aws[01-12] SuspendTime=900\n"
+    manifest = read(tmp_path, apart + nodes + partitions)
+    assert (manifest.rule.suspend_time, manifest.rule.min_nodes, manifest.rule.max_nodes) == (900, 4, 16)
+    tuned = manifest.found.writable(dataclasses.replace(manifest.rule, suspend_time=60, min_nodes=0, max_nodes=10))
+    text = manifest.with_settings(tuned)
+    assert tuned.min_nodes == 4 and read(tmp_path, text).rule == tuned
+    assert "aws[01-06] SuspendTime=60" in text and (apart or text.count("SuspendTime") == 1)
+
+
+def test_settings_under_which_no_node_can_wake_are_not_tuned(cli):
+    Path("slurm.conf").write_text("SuspendTime=600\nNodeName=n[1-16] Gres=gpu:8\n")
+    assert "raise ResumeTimeout" in cli.error("tune", "env=batch", "workload.days=1", "current=slurm.conf")
 
 
 def test_a_parallelcluster_config_is_edited_in_place(tmp_path):

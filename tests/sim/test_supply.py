@@ -215,6 +215,8 @@ def test_tune_buys_as_much_spot_as_the_objective_allows(tmp_path, rows, share):
     summary = gpusim.tune("inference", [*keys, "policies=[static]"]).summary
     assert summary["policies"]["static_tuned"]["purchase"] == {"spot_share": share}
     assert summary["policies"]["static_tuned"]["meets_objective"]
+    untuned = gpusim.compare("inference", [*keys, "policies=[static]", "rules.static.gpus=15"]).summary
+    assert untuned["policies"]["static"]["purchase"] == {"spot_share": share}
 
 
 def test_agents_see_their_own_supply_and_not_the_market(tmp_path):
@@ -255,9 +257,13 @@ def test_a_spot_trace_holds_each_value_until_the_next_and_repeats(tmp_path, text
         (["env.spot_share=1", *PRICES, "env.spot_trace.path=none.csv"], "check env.spot_trace.path"),
         (["env.spot_share=1", *PRICES, "env.spot_trace.path=bare.csv"], "add env.spot_trace.time_unit"),
         (["env.spot_share=1", *PRICES, "env.spot_trace.path=negative.csv"], "row 3"),
+        (["env.spot_share=1", *PRICES, "env.spot_trace.path=prices.csv"], "not of prices"),
+        (["env.spot_share=1", *PRICES, "env.spot_trace.path=zones.csv"], "a series for each 'zone'"),
     ],
 )
 def test_bad_supply_is_refused(cli, overrides, message):
     Path("bare.csv").write_text("0,4\n5,2\n")
+    Path("prices.csv").write_text("time_s,SpotPrice\n0,0.91\n5,1.2\n")
+    Path("zones.csv").write_text("time_s,zone,gpus\n0,a,60\n0,b,2\n5,a,60\n5,b,0\n")
     Path("negative.csv").write_text("time_s,gpus\n0,4\n5,-2\n")
     assert message in cli.error("compare", *["env=inference"] * ("env=easy" not in overrides), *overrides)

@@ -34,7 +34,11 @@ def read_slurm_conf(text: str) -> Found:
     top = {key: value for line in lines if not {"nodename", "partitionname"} & set(line) for key, value in line.items()}
     groups, gpus = _gpu_nodes(lines)
     hosts = {host for group in groups for host in expand(group.text)}
-    partitions = [line for line in _with_defaults(lines, "partitionname") if _holds(line, hosts, lines)]
+    members = [(line, _members(line, hosts, lines)) for line in _with_defaults(lines, "partitionname")]
+    exempt, stay_on = top.get("suspendexcnodes"), _always_on(lines, top, members, hosts)
+    partitions = [line for line, own in members if own - stay_on]
+    movable = [group for group in groups if stay_on.isdisjoint(expand(group.text))]
+    others = len(hosts) - sum(len(expand(group.text)) for group in movable)
 
     def places(key: str) -> list[_Value]:
         """A partition's own value wins."""
@@ -46,47 +50,54 @@ def read_slurm_conf(text: str) -> Found:
         for name, usual in DEFAULTS.items()
     }
     idle = [_seconds("SuspendTime", each) for each in places("suspendtime")]
-    exempt = top.get("suspendexcnodes")
-    kept_on, other_entries = _kept_on(exempt.text if exempt else "", hosts)
-    always_on = top["suspendexcparts"].text.split(",") if "suspendexcparts" in top else []
-    on_by_partition = any(line["partitionname"].text in always_on for line in partitions)
+    kept_on, other_entries = _kept_on(exempt.text if exempt else "", hosts - stay_on)
     rule = SlurmSettings(
-        suspend_time=None if not idle or None in idle or on_by_partition else max(each or 0 for each in idle),
-        min_nodes=kept_on,
+        suspend_time=None if not idle or None in idle else max(each or 0 for each in idle),
+        min_nodes=len(stay_on) + kept_on,
         max_nodes=len(hosts) or None,
         **numbers,
     )
-    shrinkable = _one_range(groups, lines, hosts)
+    shrinkable = _one_range(movable, lines)
 
     def writable(tuned: SlurmSettings) -> SlurmSettings:
-        if on_by_partition:
-            return rule
-        least = tuned.min_nodes if hosts else rule.min_nodes
-        most = tuned.max_nodes if shrinkable else rule.max_nodes
-        return dataclasses.replace(tuned, min_nodes=least, max_nodes=most)
+        most = max(others + 1, tuned.max_nodes or 0) if shrinkable else rule.max_nodes
+        least = min(max(tuned.min_nodes or 0, len(stay_on)), len(stay_on) + (most or 0) - others)
+        return dataclasses.replace(tuned, min_nodes=least if movable else rule.min_nodes, max_nodes=most)
 
     def edits(tuned: SlurmSettings) -> Edits:
-        changes, added, names = Edits(), [], [group.text for group in groups]
+        changes, added, names = Edits(), [], [group.text for group in movable]
         if tuned.suspend_time != rule.suspend_time:
             idle_text = "INFINITE" if tuned.suspend_time is None else str(tuned.suspend_time)
             changes |= {each.span: idle_text for each in places("suspendtime")}
-            added += [f"SuspendTime={idle_text}"] * (
-                "suspendtime" not in top and not all("suspendtime" in line for line in partitions or [{}])
-            )
-        if shrinkable and tuned.max_nodes not in (None, rule.max_nodes):
-            names = [first_of(groups[0].text, tuned.max_nodes or 1)]
+            added += [f"SuspendTime={idle_text}"] * (not idle)
+        if is_shortened := bool(shrinkable and tuned.max_nodes not in (None, rule.max_nodes)):
+            names = [first_of(movable[0].text, (tuned.max_nodes or 1) - others)]
             changes |= dict.fromkeys(shrinkable, names[0])
-        if tuned.min_nodes != rule.min_nodes or (tuned.min_nodes and names != [group.text for group in groups]):
+        count = (tuned.min_nodes or 0) - len(stay_on)
+        if count != kept_on or (count and is_shortened):
             # A count applies to all the names before it, back to the last count. So ours go first.
-            entries = ",".join([f"{','.join(names)}:{tuned.min_nodes}"] * bool(tuned.min_nodes) + other_entries)
+            entries = ",".join([f"{','.join(names)}:{count}"] * bool(count) + other_entries)
             if exempt is not None:
                 changes[exempt.span if entries else exempt.with_key] = entries
             added += [f"SuspendExcNodes={entries}"] * (exempt is None)
         lead = "\n" * (bool(added) and not text.endswith("\n"))
         return changes | {end: changes.get(end, "") + lead + "".join(f"{line}\n" for line in added)}
 
-    notes = _notes(text, top, hosts, rule, shrinkable, on_by_partition)
-    return Found(rule, edits, writable, notes=notes, node_gpus=gpus)
+    has_other_nodes = len(list(_with_defaults(lines, "nodename"))) > len(groups)
+    notes = {
+        "its Include lines are not followed; paste in those that define nodes or power saving": bool(
+            re.search(r"(?im)^[ \t]*include[ \t]", text)
+        ),
+        "it names no nodes, so only the idle time is tuned, and env.max_gpus limits the nodes": not hosts,
+        "its GPU nodes are not one plain range, so their number is not tuned": bool(hosts and not shrinkable),
+        f"{len(stay_on)} of its GPU nodes are never suspended, and tuning leaves them on": bool(stay_on),
+        "the cluster-wide SuspendTime is tuned, which also holds for nodes without GPUs": has_other_nodes
+        and (not idle or top.get("suspendtime") in places("suspendtime")),
+        "it has no SuspendProgram or no ResumeProgram, and Slurm saves no power without both": not (
+            {"suspendprogram", "resumeprogram"} <= set(top)
+        ),
+    }
+    return Found(rule, edits, writable, notes=[note for note, applies in notes.items() if applies], node_gpus=gpus)
 
 
 def edited_conf(text: str, edits: Edits) -> str:
@@ -143,11 +154,32 @@ def _gpu_nodes(lines: list[Line]) -> tuple[list[_Value], int | None]:
     return (groups[sizes[0]], sizes[0]) if sizes else (groups.get(0, []), None)
 
 
-def _holds(partition: Line, hosts: set[str], lines: list[Line]) -> bool:
-    """A set of nodes may be defined by their features, and then is taken to hold them."""
+def _members(partition: Line, hosts: set[str], lines: list[Line]) -> set[str]:
+    """Those of `hosts` that it holds. A set of nodes that is defined by their features is taken to hold all."""
     names = set(expand(partition["nodes"].text)) if "nodes" in partition else set()
     sets = [line for line in lines if "nodeset" in line and line["nodeset"].text in names]
-    return "ALL" in names or bool(names & hosts) or any("nodes" not in each or _holds(each, hosts, []) for each in sets)
+    of_sets = (_members(each, hosts, []) if "nodes" in each else hosts for each in sets)
+    return hosts if "ALL" in names else (names & hosts).union(*of_sets)
+
+
+def _always_on(lines: list[Line], top: Line, members: list[tuple[Line, set[str]]], hosts: set[str]) -> set[str]:
+    """The nodes that the file sets apart from power saving, such as those on the premises."""
+    exempt_partitions = top["suspendexcparts"].text.split(",") if "suspendexcparts" in top else []
+    stay_on, never, sleeping = set[str](), set[str](), set[str]()
+    for line, own in members:
+        idle = line.get("suspendtime", top.get("suspendtime"))
+        (never if idle is None or _seconds("SuspendTime", idle) is None else sleeping).update(own)
+        stay_on |= own if line["partitionname"].text in exempt_partitions else set()
+    in_cloud = {
+        host
+        for line in _with_defaults(lines, "nodename")
+        if "state" in line and line["state"].text.upper() == "CLOUD"
+        for host in expand(line["nodename"].text)
+    }
+    if in_cloud & hosts and "suspendexcnodes" in top:
+        named = expand(re.sub(r":\d+", "", top["suspendexcnodes"].text))
+        stay_on |= hosts.intersection(named) - in_cloud
+    return stay_on | (never - sleeping if sleeping else set())
 
 
 def _seconds(name: str, value: _Value) -> int | None:
@@ -174,11 +206,11 @@ def _kept_on(exempt: str, hosts: set[str]) -> tuple[int, list[str]]:
     return kept, others
 
 
-def _one_range(groups: list[_Value], lines: list[Line], hosts: set[str]) -> list[tuple[int, int]]:
+def _one_range(groups: list[_Value], lines: list[Line]) -> list[tuple[int, int]]:
     """Where the nodes are named, if that is always by the same single range, which can then be shortened."""
     if len(groups) != 1 or not re.fullmatch(r"[^][,]*\[\d+-\d+\][^][,]*", groups[0].text):
         return []
-    spans = []
+    spans, hosts = [], set(expand(groups[0].text))
     for line in lines:
         if line.get("nodename") == groups[0] and {"nodeaddr", "nodehostname"} & set(line):
             return []
@@ -190,20 +222,3 @@ def _one_range(groups: list[_Value], lines: list[Line], hosts: set[str]) -> list
                 elif hosts.intersection(expand(entry[0])):
                     return []
     return spans
-
-
-def _notes(
-    text: str, top: Line, hosts: set[str], rule: SlurmSettings, shrinkable: object, always_on: bool
-) -> list[str]:
-    notes = {
-        "its Include lines are not followed; paste in those that define nodes or power saving": bool(
-            re.search(r"(?im)^[ \t]*include[ \t]", text)
-        ),
-        "it names no nodes, so only the idle time is tuned, and env.max_gpus limits the nodes": not hosts,
-        "its GPU nodes are not one plain range, so their number is not tuned": bool(hosts and not shrinkable),
-        "SuspendExcParts keeps the GPU nodes on, so nothing is tuned; remove their partition there": always_on,
-        "it has no SuspendProgram or no ResumeProgram, and Slurm saves no power without both": not (
-            {"suspendprogram", "resumeprogram"} <= set(top)
-        ),
-    }
-    return [note for note, applies in notes.items() if applies]

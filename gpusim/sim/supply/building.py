@@ -39,6 +39,8 @@ def fleet_supply(env: EnvSettings, steps: int, holds_work: bool, device: torch.d
             trace = _read(env)
             notes += trace.warnings
             ahead = math.floor(env.spot_notice_s / env.step_s + 1e-9)
+            if env.spot_notice_s and not ahead:
+                notes.append("the spot notice is shorter than a step, and counts as none; lower env.step_s")
             tables = np.minimum(np.stack(trace.by_step(env.step_s, steps, ahead)) // node.gpus, most_nodes)
             prices = prices._replace(most_spot=tables[0] * node.gpus)
         market = Market(*(torch.as_tensor(table, dtype=torch.int32, device=device) for table in tables))

@@ -68,7 +68,8 @@ def flat_tariffs(params: Params, within: range, steps: int) -> list[tuple[Params
     reserved = 0.0 if prices.chooses_reservation else float(params.reserved_gpus) * steps
     spot = 0.0 if prices.most_spot is None else float(prices.most_spot[within.start : within.stop].sum(dtype=float))
     tariffs = []
-    for price in sorted({min(highest, each) for each in (highest, prices.reserved, prices.spot) if each is not None}):
+    candidates = (highest, prices.reserved, prices.spot, 0.0 if reserved else None)
+    for price in sorted({min(highest, each) for each in candidates if each is not None}):
         fixed = reserved * ((prices.reserved or 0.0) - price) - spot * max(0.0, price - (prices.spot or 0.0))
         tariffs.append((params._replace(gpu_price=price * params.replica_gpus), fixed))
     return tariffs

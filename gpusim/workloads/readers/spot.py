@@ -16,7 +16,7 @@ from gpusim.workloads.readers.intervals import Labels
 from gpusim.workloads.readers.names import words
 from gpusim.workloads.readers.numbers import Numbers, is_numeric
 from gpusim.workloads.readers.rows import LABEL, TIME, Buffer, Parser, load
-from gpusim.workloads.readers.table import Table, listed
+from gpusim.workloads.readers.table import Table, column, listed
 from gpusim.workloads.readers.time_columns import time_columns
 from gpusim.workloads.readers.times import Times, settle_times
 from gpusim.workloads.spot import SpotTrace
@@ -37,6 +37,11 @@ def read_spot_trace(settings: SpotTraceSettings) -> SpotTrace:
             rows.drop(np.isnan(rows["gpus"]), findings, "the count is missing")
             if not len(rows[ROW]):
                 raise GpusimError("has no row with a count; check workload.value_column")
+            if (is_part := rows["gpus"] % 1 > 0).any() and settings.value_column is None:
+                raise GpusimError(
+                    f"row {rows[ROW][is_part.argmax()]}: '{counts.names[0]}' is no whole number of GPUs; "
+                    "give a trace of capacity and not of prices, or confirm it with workload.value_column"
+                )
             rows.keep(_in_order_of_time(rows[TIME]))
             is_last = np.append(np.diff(rows[TIME]) > 0, True)  # of the rows at one time
             gpus = (rows["gpus"].cumsum() if isinstance(counts, _Changes) else rows["gpus"])[is_last] * settings.scale
@@ -67,6 +72,13 @@ def _count_parser(table: Table, clocks: set[str | None], settings: SpotTraceSett
     for name in others:
         if table.sample[name].dtype == pl.String and _Changes.of(table.sample[name]).is_not_null().mean() == 1:
             return _Changes(name)
+    times = [name for name in table.names if name in clocks]
+    for name in (name for name in table.names if name not in clocks and not is_numeric(table.sample[name])):
+        if (
+            table.sample.select(map(column, [*times, name])).n_unique()
+            > table.sample.select(map(column, times)).n_unique()
+        ):
+            raise GpusimError(f"has a series for each '{name[:40]}'; keep the rows of one, or sum them")
     numeric = [name for name in others if is_numeric(table.sample[name])]
     found = numeric if len(numeric) == 1 else [name for name in numeric if _COUNT_WORDS & set(words(name))]
     if len(found) != 1:
