@@ -97,7 +97,7 @@ class RunSettings:
     split: Literal["test", "all"] = "test"
     policies: tuple[str, ...] | None = None
     plugins: dict[str, Plugin] = field(default_factory=dict)  # the user's own policies, by name
-    current: str | None = None  # the YAML of the autoscaler that runs today
+    current: str | None = None  # the file of the autoscaler that runs today
     observed: str | None = None  # the real fleet's history, for `check`
     benchmarks: str | None = None  # the files that `calibrate` fits
     current_signal: Signal | tuple[Signal, ...] | None = None  # what its metrics measure
