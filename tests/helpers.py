@@ -7,6 +7,7 @@ import yaml
 
 from gpusim.autoscalers.simple import QueueRule, Static
 from gpusim.config import compose, validate
+from gpusim.errors import GpusimError
 from gpusim.evaluation.problem import Problem
 from gpusim.policy.rule import RulePolicy
 from gpusim.settings.workload import WorkloadSettings
@@ -15,18 +16,24 @@ from gpusim.workloads.readers import read_trace
 
 
 def problem(*overrides):
-    """Eager and on the CPU, unless the overrides say otherwise.
-
-    Composing takes a tenth of a second, so plain values are set here, on what the other overrides composed before.
-    """
+    """Eager and on the CPU, unless the overrides say otherwise."""
     overrides = ("device=cpu", "compile=false", *overrides)
+    try:
+        settings = _quickly(overrides)
+    except GpusimError:  # some keys are valid only together
+        settings = compose(overrides)
+    return Problem.of(settings)
+
+
+def _quickly(overrides):
+    """Composing takes a tenth of a second, so plain values are set here, on what the others composed before."""
     last = {each.partition("=")[0]: each for each in overrides}
     plain = [each for each in last.values() if re.fullmatch(r"(\w+\.\w+|seed)=(-?\d+(\.\d+)?|true|false)", each)]
     stored = dataclasses.asdict(_composed(*(each for each in last.values() if each not in plain)))
     for each in plain:
         *group, key = each.partition("=")[0].split(".")
         (stored[group[0]] if group else stored)[key] = yaml.safe_load(each.partition("=")[2])
-    return Problem.of(validate(stored))
+    return validate(stored)
 
 
 @functools.cache
