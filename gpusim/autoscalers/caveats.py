@@ -4,7 +4,7 @@ import numpy as np
 
 from gpusim.autoscalers.catalogue import CONTROLLERS, limits, name_of, slot_limit
 from gpusim.autoscalers.queries.metrics import OVERLOAD, can_wake, steady_level
-from gpusim.autoscalers.slurm import boot_s, node_limits
+from gpusim.autoscalers.slurm import boot_s, boots_in_time, node_limits
 from gpusim.autoscalers.token_signals import has_tokens
 from gpusim.settings import rules
 from gpusim.settings.rules import RuleSettings
@@ -48,11 +48,11 @@ def caveats(rule: RuleSettings, params: Params) -> list[str]:
 
 
 def why_no_node_wakes(rule: rules.SlurmSettings, params: Params) -> str | None:
-    if (boot := boot_s(params)) <= rule.resume_timeout + 1e-6:
+    if boots_in_time(rule, params):
         return None
     return (
-        f"a node boots in {boot:.0f} s, and Slurm marks it down after its ResumeTimeout of {rule.resume_timeout} s, "
-        "so no node ever wakes; raise ResumeTimeout, or correct env.cold_start_s"
+        f"a node boots in {boot_s(params):.0f} s, and Slurm marks it down after its ResumeTimeout of "
+        f"{rule.resume_timeout} s, so no node ever wakes; raise ResumeTimeout, or correct env.cold_start_s"
     )
 
 

@@ -84,6 +84,10 @@ def boot_s(params: Params) -> float:
     return float(torch.as_tensor(params.cold_start).max()) * params.step_s + params.supply.node.start_s
 
 
+def boots_in_time(settings: SlurmSettings, params: Params) -> bool:
+    return boot_s(params) <= settings.resume_timeout + 1e-6
+
+
 def build(batch: BatchedSettings[SlurmSettings], params: Params) -> RulePolicy:
     step_s = params.step_s
 
@@ -96,8 +100,9 @@ def build(batch: BatchedSettings[SlurmSettings], params: Params) -> RulePolicy:
         return row
 
     def boot_steps(each: SlurmSettings) -> int:
-        in_time = boot_s(params) <= each.resume_timeout + 1e-6
-        return MOST if in_time else min(earlier_steps(each.resume_timeout) + 1, params.supply.cold_start)
+        if boots_in_time(each, params):
+            return MOST
+        return min(earlier_steps(each.resume_timeout) + 1, params.supply.cold_start)
 
     settings = SlurmBatch(
         min_nodes=batch.tensor(lambda each: each.min_nodes),

@@ -33,7 +33,7 @@ def tree_where(mask: Tensor, chosen: T, other: T) -> T:
 
 
 def named_tensors(tree: Any) -> dict[str, Tensor]:
-    """A flat dict for saving. Each tensor goes by its field's name, after any dict's key, which must be unique."""
+    """A flat dict for saving. A tensor's name is its field's, prefixed by any dict key, and must be unique."""
     named: dict[str, Tensor] = {}
     for path, leaf in tree_flatten_with_path(tree)[0]:
         if isinstance(leaf, Tensor):

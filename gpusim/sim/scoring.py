@@ -84,3 +84,9 @@ def _of_each_draw(
 def smallest_fleet(params: Params) -> int:
     """That any policy pays for. A spent budget, or lost spot, takes even the GPUs below `min_gpus`."""
     return 0 if params.has_budget or can_lose_gpus(params) else params.supply.min_gpus
+
+
+def work_bound(params: Params, gpu_steps: float, arrivals: np.ndarray) -> float:
+    """The return if all arrivals [steps] earn, and only `gpu_steps` of work, or the smallest fleet, is paid for."""
+    paid = max(gpu_steps, smallest_fleet(params) * len(arrivals))
+    return float(params.job_revenue * arrivals.sum() - params.gpu_price * paid)

@@ -50,14 +50,15 @@ def request_sizes(workload: Workload, timeline: Timeline, built_in: BuiltInSizes
 
 
 def _sample_durations(settings: WorkloadSettings, built_in: BuiltInSizes, count: int, stream: int) -> np.ndarray:
-    """Evenly spaced quantiles in random order, scaled to have exactly the mean asked for."""
     family = settings.durations or (built_in.durations if settings.duration_s is None else "fixed")
     mean = settings.duration_s or built_in.duration_s
     if family == "fixed":
         return np.full(count, mean)
-    quantiles = (np.random.default_rng([abs(settings.shape_seed), stream]).permutation(count) + 0.5) / count
-    if family == "exponential":
-        shape = -np.log(quantiles)
-    else:
-        shape = np.exp(settings.duration_sigma * special.ndtri(quantiles))
+    return sample_sizes(family, mean, settings.duration_sigma, count, [abs(settings.shape_seed), stream])
+
+
+def sample_sizes(family: str, mean: float, sigma: float, count: int, seed: list[int]) -> np.ndarray:
+    """Evenly spaced quantiles of an exponential or a lognormal, in random order, scaled to have exactly this mean."""
+    quantiles = (np.random.default_rng(seed).permutation(count) + 0.5) / count
+    shape = -np.log(quantiles) if family == "exponential" else np.exp(sigma * special.ndtri(quantiles))
     return shape * (mean / shape.mean())

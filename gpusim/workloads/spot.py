@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.ndimage import minimum_filter1d
 
 from gpusim.errors import GpusimError
 
@@ -22,6 +21,8 @@ class SpotTrace(NamedTuple):
 
     def by_step(self, step_s: float, steps: int, ahead: int) -> tuple[np.ndarray, np.ndarray]:
         """-> the fewest during each step; and the fewest during it and the `ahead` steps after it."""
+        from scipy.ndimage import minimum_filter1d  # slow to import, and most envs have no spot trace
+
         length = steps + ahead
         repeats = int(length * step_s / self.period_s) + 1
         if repeats * len(self.gpus) > MAX_CHANGES:

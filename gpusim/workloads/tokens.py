@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from scipy import special
 from torch import Tensor
 
 from gpusim.errors import GpusimError
-from gpusim.workloads.sizes import POOL
+from gpusim.workloads.sizes import POOL, sample_sizes
 from gpusim.workloads.timeline import RequestLog, Timeline
 from gpusim.workloads.workload import Workload
 
@@ -82,7 +81,9 @@ def request_tokens(workload: Workload, timeline: Timeline, most: int) -> Tokens:
             # Each part is sampled on its own, so that the number of test rows cannot move the others.
             seeds = ([abs(settings.shape_seed), 4, stream, part] for part in range(2))
             parts = zip((fit_rows, rows - fit_rows), seeds, strict=True)
-            logged = np.concatenate([_lognormal(mean or built_in, sigma, *part) for part in parts if part[0]])
+            logged = np.concatenate(
+                [sample_sizes("lognormal", mean or built_in, sigma, *part) for part in parts if part[0]]
+            )
             if workload.trace is not None and mean is None:
                 fix = f"set workload.{key}" + f", or workload.{key}_column" * (log is not None)
                 notes.append(
@@ -102,12 +103,6 @@ def request_tokens(workload: Workload, timeline: Timeline, most: int) -> Tokens:
         counts[:, 1] = counts[:, 1].clip(max=np.maximum(most // 2, most - counts[:, 0]))
         counts[:, 0] = counts[:, 0].clip(max=most - counts[:, 1])
     return Tokens(counts, fit_rows, tuple(notes))
-
-
-def _lognormal(mean: float, sigma: float, count: int, seed: list[int]) -> np.ndarray:
-    """Evenly spaced quantiles in random order, scaled to have exactly this mean."""
-    shape = np.exp(sigma * special.ndtri((np.random.default_rng(seed).permutation(count) + 0.5) / count))
-    return shape * (mean / shape.mean())
 
 
 def sums_of(counts: np.ndarray) -> TokenSums:

@@ -96,9 +96,8 @@ def _interpret(text: str, reader: MetricReader) -> Manifest:
         is_read = each is document or (each is config_map and system == "kpa")
         ignored += each.ignored() if is_read else [f"the {kind or 'document'} {name or ''}".strip()]
     notes = [*reader.notes, *found.notes, *filter(None, [obsolete])]
-    notes += [f"not simulated: {', '.join(ignored)}"] * bool(
-        ignored and system != "slurm"
-    )  # most of that does not scale
+    if ignored and system != "slurm":  # most of a Slurm file has nothing to do with scaling
+        notes.append(f"not simulated: {', '.join(ignored)}")
     return Manifest(found.paused or found.rule, found, target, notes, text, removed)
 
 

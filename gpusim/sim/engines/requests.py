@@ -12,7 +12,7 @@ import numpy as np
 
 from gpusim.sim.engines import DROPPED, LOST, Link
 from gpusim.sim.engines.common import change, close, compiled, hand_over, new_level, pop, push, sift_down, with_room
-from gpusim.sim.engines.restarts import CUT_OFF, Restarts, cut_off, forget_ended, next_cut_off, no_restarts, remember
+from gpusim.sim.engines.restarts import CUT_OFF, Restarts, cut_off, forget_ended, new_restarts, next_cut_off, remember
 from gpusim.sim.params import Params
 from gpusim.sim.supply.prices import can_lose_gpus
 from gpusim.workloads.requests import RequestBatch
@@ -40,7 +40,7 @@ class RequestEngine:
         slots, most = math.ceil(usable - 1e-9), params.supply.max_gpus
         self._stretch = slots / usable  # slots are whole, so what is left of a loss of capacity slows the requests
         limit = math.inf if queue_limit is None else float(queue_limit)
-        levels, restarts = (new_level(steps), new_level(steps), new_level(steps)), no_restarts(can_lose_gpus(params))
+        levels, restarts = (new_level(steps), new_level(steps), new_level(steps)), new_restarts(can_lose_gpus(params))
         self._fleet = _Fleet(slots, limit, np.zeros(4, np.int64), *levels, restarts)
         self._routing, self._rng = routing, rng
         self._free_at = np.empty(most * slots + 1) if routing == "shared" else np.empty((most, slots + 1))

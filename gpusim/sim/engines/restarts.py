@@ -23,7 +23,7 @@ class Restarts(NamedTuple):
         return self._replace(log=np.resize(self.log, (room, 3)), cut_off=np.resize(self.cut_off, room))
 
 
-def no_restarts(is_needed: bool) -> Restarts:
+def new_restarts(is_needed: bool) -> Restarts:
     return Restarts(is_needed, np.zeros(2, np.int64), np.zeros((1, 3)), np.zeros(1))
 
 

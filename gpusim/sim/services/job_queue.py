@@ -10,7 +10,7 @@ from torch import Tensor
 from gpusim.runtime import Runtime
 from gpusim.sim.engines import Engine
 from gpusim.sim.params import Params, Value, full_like
-from gpusim.sim.scoring import smallest_fleet
+from gpusim.sim.scoring import work_bound
 from gpusim.sim.service import Observation, Served, Service, zero_counts
 from gpusim.sim.supply import Fleet
 from gpusim.workloads.demand import Arrivals, EpisodeStart
@@ -115,8 +115,7 @@ class Jobs(Service):
 
     def bound(self, params: Params, offered: np.ndarray, arrivals: np.ndarray) -> float:
         """Relaxed to perfect packing and no cold start: every GPU-step of work is paid for, done or not."""
-        gpu_steps = max(offered.sum(), smallest_fleet(params) * len(offered))
-        return float(params.job_revenue * arrivals.sum() - params.gpu_price * gpu_steps)
+        return work_bound(params, offered.sum(), arrivals)
 
     def engine(self, params: Params, routing: str, steps: int, rng: np.random.Generator) -> Engine:
         from gpusim.sim.engines.jobs import JobEngine  # numba is slow to import

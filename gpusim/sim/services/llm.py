@@ -17,7 +17,7 @@ from gpusim.settings.profile import Profile, read_profile
 from gpusim.sim.delays import Lognormal, Mixture
 from gpusim.sim.engines import Engine
 from gpusim.sim.params import Params, as_float32
-from gpusim.sim.scoring import SpanScoring, TokenScoring, draw_by_draw, smallest_fleet
+from gpusim.sim.scoring import SpanScoring, TokenScoring, draw_by_draw, work_bound
 from gpusim.sim.services.fleet import FleetView, check_fleet, fleet_parts
 from gpusim.sim.services.llm_costs import Replica
 from gpusim.sim.services.llm_step import Latency, Llm
@@ -127,8 +127,7 @@ def _offered_work(service: Llm, runtime: Runtime, arrivals: Arrivals, start: Epi
 
 def _bound(service: Llm, params: Params, offered: np.ndarray, arrivals: np.ndarray) -> float:
     """As if replicas started at once, and were always full. Work that came before the span may be done by then."""
-    replica_steps = max(offered[_lag(service) :].sum() / service.slots, smallest_fleet(params) * len(offered))
-    return float(params.job_revenue * arrivals.sum() - params.gpu_price * replica_steps)
+    return work_bound(params, offered[_lag(service) :].sum() / service.slots, arrivals)
 
 
 def _engine(profile: Profile, params: Params, routing: str, steps: int, rng: np.random.Generator) -> Engine:
