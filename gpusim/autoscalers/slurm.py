@@ -25,6 +25,7 @@ class SlurmBatch(NamedTuple):
 
     min_nodes: Tensor
     max_nodes: Tensor
+    spare_nodes: Tensor
     idle_row: Tensor  # int64 earlier steps whose need still keeps a node up
     never_suspends: Tensor  # bool
     shutdown_row: Tensor  # int64 earlier steps whose suspended nodes cannot yet be woken
@@ -55,8 +56,10 @@ class Slurm(Rule):
 
     def act(self, settings: SlurmBatch, memory: SlurmMemory, obs: Observation) -> tuple[Tensor, SlurmMemory]:
         up, ready = (self._nodes(each.double(), self.replicas) for each in (obs["active_gpus"], ready_gpus(obs)))
-        needed = push(memory.needed, self._nodes(concurrency(obs), self.replicas * self.slots).int(), torch.maximum)
+        busy = self._nodes(concurrency(obs), self.replicas * self.slots)
+        needed = push(memory.needed, busy.int(), torch.maximum)
         wanted = torch.maximum(read(needed, settings.idle_row).double(), up * settings.never_suspends)
+        wanted = torch.maximum(wanted, torch.minimum(up, busy + settings.spare_nodes))  # No spare node is ever woken.
         awake_or_asleep = settings.max_nodes - read(memory.suspended, settings.shutdown_row)
         most = torch.minimum(torch.maximum(awake_or_asleep, up), settings.max_nodes)
         wanted = torch.minimum(torch.maximum(wanted, settings.min_nodes), most)
@@ -107,6 +110,7 @@ def build(batch: BatchedSettings[SlurmSettings], params: Params) -> RulePolicy:
     settings = SlurmBatch(
         min_nodes=batch.tensor(lambda each: each.min_nodes),
         max_nodes=batch.tensor(lambda each: each.max_nodes),
+        spare_nodes=batch.tensor(lambda each: each.spare_nodes),
         idle_row=batch.tensor(idle_row, torch.int64),
         never_suspends=batch.tensor(lambda each: each.suspend_time is None, torch.bool),
         shutdown_row=batch.tensor(lambda each: earlier_steps(each.suspend_timeout), torch.int64),

@@ -11,7 +11,7 @@ import numpy as np
 
 from gpusim.checkpoints import save_checkpoint
 from gpusim.experiments.claim import Claim
-from gpusim.files import write_text
+from gpusim.files import ANYONE, write_text
 from gpusim.policy.learned import LearnedPolicy
 from gpusim.report.curve import CURVE, Curve, curve_csv
 from gpusim.report.page import check_page, results_page
@@ -36,6 +36,7 @@ class Contents:
     hourly: dict[str, dict[str, np.ndarray]]  # by policy
     curves: dict[str, Curve]  # by policy
     manifests: dict[str, str] = dataclasses.field(default_factory=dict)  # by file name
+    modes: dict[str, int] = dataclasses.field(default_factory=dict)  # the permissions of copies of the user's file
     courses: dict[str, dict[str, np.ndarray]] | None = None  # from `check`: the real fleet and its simulations
     checkpoint: dict[str, Any] | None = None
 
@@ -75,7 +76,7 @@ class Result:
     def __repr__(self) -> str:
         table = [] if "check" in self.summary else [as_text(self.summary), ""]
         diff = self.summary.get("recommended", {}).get("diff")
-        return "\n".join([*table, *([diff.replace("\r", "")] if diff else []), *self.summary["verdict"]])
+        return "\n".join([*table, *([diff] if diff else []), *self.summary["verdict"]])
 
 
 class TrainResult(Result):
@@ -107,5 +108,5 @@ def write_result(result: Result, folder: Path) -> None:
     if isinstance(result, TrainResult):
         files[CURVE] = curve_csv(result.curve)
     for name, text in (files | {"summary.json": json.dumps(summary, indent=2) + "\n"}).items():
-        write_text(folder / name, text)
+        write_text(folder / name, text, contents.modes.get(name, ANYONE))
     result.folder = folder

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from gpusim.autoscalers.catalogue import name_of
-from gpusim.autoscalers.manifests.editing import unified_diff
+from gpusim.autoscalers.manifests.slurm_conf import POWER_UP
 from gpusim.autoscalers.manifests.writing import write_manifest
 from gpusim.autoscalers.token_signals import TOKEN_SIGNALS, has_tokens
 from gpusim.errors import GpusimError
@@ -17,6 +17,7 @@ from gpusim.experiments.current import with_current_sizes
 from gpusim.experiments.lineup import BY_SIGNAL, RULES, TUNED, Lineup
 from gpusim.experiments.result import Result, in_run_folder
 from gpusim.experiments.scoring import score_lineup
+from gpusim.files import mode_for_copy
 from gpusim.progress import Advance, part_of, progress
 from gpusim.report.verdict import with_verdict
 from gpusim.settings.run import RunSettings
@@ -50,6 +51,10 @@ def _tune(settings: RunSettings, workload: OwnWorkload, claim: Claim) -> Result:
     names = (*(["current"] if lineup.current else []), *untuned, *(name + TUNED for name in systems + by_signal))
     lineup.check(names)
     cases = stress_cases(lineup.problem)
+    copies = {}  # The user's own file may hold passwords, so its copies stay private and out of the results.
+    if lineup.current is not None and settings.current is not None:
+        mode = mode_for_copy(Path(settings.current).expanduser())
+        copies = {_file_of(lineup, name): mode for name in ("current", lineup.current_system or "current")}
     claim.open(python_workload=lineup.problem.has_python_workload)
 
     # The replay follows one draw, so rows from it and from the scan do not compare well. Where it is quick, all get it.
@@ -65,12 +70,14 @@ def _tune(settings: RunSettings, workload: OwnWorkload, claim: Claim) -> Result:
         "policy": policy,
         "system": name_of(choice.rule),
         "file": file,
-        "yaml": manifests[file],
+        "yaml": None if file in copies else manifests[file],
         "diff": manifests.get(str(Path(file).with_suffix(".diff"))),
         "switch": _switch(lineup, choice) if _own_system(lineup) else None,
         "fit": choice.fit,
         "rejected_by_replay": choice.rejected,
     }
+    if file in copies and file.endswith(".conf") and getattr(choice.rule, "min_nodes", 0):
+        lineup.note([POWER_UP])
     if by_signal:
         summary["signals"] = _ranked_signals(lineup, by_signal)
     with progress("margin and stress") as shown:
@@ -80,7 +87,7 @@ def _tune(settings: RunSettings, workload: OwnWorkload, claim: Claim) -> Result:
                 name: stressed_figures(case.buying(choice.purchase), choice.rule) for name, case in cases.items()
             },
         }
-    return Result(with_verdict(summary), dataclasses.replace(contents, manifests=manifests))
+    return Result(with_verdict(summary), dataclasses.replace(contents, manifests=manifests, modes=copies))
 
 
 def _compared_signals(lineup: Lineup) -> list[str]:
@@ -111,9 +118,7 @@ def _manifests(lineup: Lineup) -> dict[str, str]:
         file = _file_of(lineup, name)
         if current is not None and name == lineup.current_system:
             files[file] = current.with_settings(tuned.rule)
-            files[f"{name}.diff"] = unified_diff(
-                current.text, files[file], Path(lineup.settings.current or "").name, file
-            )
+            files[f"{name}.diff"] = current.diff(tuned.rule, Path(lineup.settings.current or "").name, file)
         else:
             files[file] = write_manifest(tuned.rule, lineup.params, current.target if current else None)
     return files

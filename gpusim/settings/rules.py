@@ -173,6 +173,7 @@ class SlurmSettings:
     suspend_timeout: Annotated[int, Field(ge=0, le=7200)] = 120  # before a suspended node can be woken
     resume_rate: Whole = 0  # nodes a minute; 0: no limit
     suspend_rate: Whole = 0
+    spare_nodes: Replicas = 0  # idle nodes that stay on beside the busy ones, as a count in SuspendExcNodes asks
 
 
 RuleSettings = (

@@ -131,7 +131,8 @@ def _slurm(point: _Point, base: rules.SlurmSettings) -> rules.SlurmSettings:
     peak = min(base.max_nodes, -(-point.peak_gpus // each))
     most = base.max_nodes if share >= 1 else max(1, round(share * peak))
     least = min(most, -(-point.floor(point.params.supply.min_gpus, most * each) // each))
-    return dataclasses.replace(base, suspend_time=60 * point.among(IDLE_MINUTES), min_nodes=least, max_nodes=most)
+    idle_s = 60 * point.among(IDLE_MINUTES)
+    return dataclasses.replace(base, suspend_time=idle_s, min_nodes=least, max_nodes=most, spare_nodes=0)
 
 
 def _kubernetes(point: _Point, base: rules.HpaSettings | rules.KedaSettings) -> dict[str, Any]:

@@ -104,6 +104,12 @@ def test_only_tuned_values_change_and_they_read_back(tmp_path, text, point):
         assert json.loads(after)
 
 
+@given(points)
+def test_a_target_for_sqs_is_a_whole_number(tmp_path, point):
+    after = tuned_from(tmp_path, (CASES / "sqs.yaml").read_text(), point)[1]
+    assert re.fullmatch(r"[1-9]\d*", yaml.safe_load(after)["spec"]["triggers"][0]["metadata"]["queueLength"])
+
+
 def assert_within_documented_bounds(document):
     """KEDA's ScaledObject specification, and Knative's pages on its annotations."""
     if document.get("kind") == "ScaledObject":

@@ -108,7 +108,7 @@ def test_exported_yaml_reads_back_the_same(read, system):
                 metric={"signal": "waiting", "type": "Pods", "target": 2.5},
                 behavior={"scale_down": {"stabilization_window_seconds": 600}},
             ),
-            "the Deployment llm, spec.behavior.scaleDown.polices",
+            "the Deployment, spec.behavior.scaleDown.polices",
         ),
         (
             KEDA,
@@ -206,7 +206,7 @@ def test_the_user_names_the_signal_of_an_unclear_metric(read):
         (HPA.replace("  maxReplicas: 40\n", ""), "spec.maxReplicas is missing"),
         (HPA.replace("maxReplicas: 40", "maxReplicas: 1e999"), "not a valid quantity"),
         (HPA.replace("2500m", "lots"), "not a valid quantity"),
-        (HPA.replace("600", "-1"), "stabilization_window_seconds=-1"),
+        (HPA.replace("600", "-1"), "stabilization_window_seconds is -1"),
         (HPA.replace("  maxReplicas", "\tmaxReplicas"), "line 13"),
         (HPA.replace("40", "{{ .Values.max }}"), "Helm"),
         ("kind: !!python/object/apply:os.getcwd []", "not valid YAML"),

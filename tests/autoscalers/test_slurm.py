@@ -82,6 +82,11 @@ def test_nodes_that_are_kept_on_or_never_suspended_stay(tmp_path):
     ] == [0, 2, 4]
 
 
+def test_spare_nodes_stay_on_beside_the_busy_ones(tmp_path):
+    jobs = [(0, 100, 8)] * 3 + [(20, 2900, 8)]
+    assert [fleet(tmp_path, jobs, nodes=9, **{key: 2})[0][2000] for key in ("min_nodes", "spare_nodes")] == [2, 3]
+
+
 def read(tmp_path, text, name="slurm.conf"):
     (tmp_path / name).write_text(text, newline="")
     return read_manifest(str(tmp_path / name))
@@ -97,7 +102,7 @@ def test_a_slurm_conf_is_edited_in_place(tmp_path, line_end):
     assert manifest.with_settings(manifest.rule) == manifest.text
     tuned = dataclasses.replace(manifest.rule, suspend_time=300, min_nodes=3, max_nodes=12)
     expected = CONF.replace("=1800", "=300").replace("001-016", "001-012")
-    expected = expected.replace("login1,cpu[1-8]:2,gpu[001-004]", "gpu[001-012]:3,login1,cpu[1-8]:2")
+    expected = expected.replace("login1,cpu[1-8]:2,gpu[001-004]", "login1,cpu[1-8]:2,gpu[001-003]")
     assert manifest.with_settings(tuned) == expected.replace("\n", line_end)
 
 
@@ -130,6 +135,25 @@ def test_nodes_on_the_premises_stay_on(tmp_path, apart):
     text = manifest.with_settings(tuned)
     assert tuned.min_nodes == 4 and read(tmp_path, text).rule == tuned
     assert "aws[01-06] SuspendTime=60" in text and (apart or text.count("SuspendTime") == 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "more", "expected"),
+    [
+        ("two_groups", "SuspendExcNodes=a[1-4],b[1-4]:2", {"min_nodes": 6, "spare_nodes": 2}),
+        ("two_groups", "SuspendExcNodes=a[1-4]:0", {"min_nodes": 4, "spare_nodes": 0}),
+        ("two_groups", "PartitionName=q Nodes=ALL SuspendTime=30", {"suspend_time": 30}),
+        ("nodeset_exempt", "", {"min_nodes": 4, "spare_nodes": 4}),
+        ("default_partition", "", {"suspend_time": 3600}),
+        ("node_suspendtime", "", {"suspend_time": 7200}),
+        ("resume_infinite", "", {"resume_timeout": 65_535}),
+    ],
+)
+def test_a_file_is_read_as_slurm_reads_it(tmp_path, name, more, expected):
+    manifest = read(tmp_path, (Path(__file__).parents[1] / "data" / "slurm" / f"{name}.conf").read_text() + more)
+    assert expected.items() <= dataclasses.asdict(manifest.rule).items()
+    tuned = dataclasses.replace(manifest.rule, suspend_time=120, min_nodes=3, spare_nodes=0)
+    assert read(tmp_path, manifest.with_settings(tuned)).rule == tuned
 
 
 def test_settings_under_which_no_node_can_wake_are_not_tuned(cli):

@@ -7,8 +7,9 @@ from pathlib import Path
 import pydantic
 
 from gpusim.autoscalers.manifests import keda, knative, kserve, kubernetes, ray, slurm_conf
+from gpusim.autoscalers.manifests.changes import changed_fields
 from gpusim.autoscalers.manifests.documents import descendants, documents_of, read_text
-from gpusim.autoscalers.manifests.fields import Fields
+from gpusim.autoscalers.manifests.fields import Fields, shown
 from gpusim.autoscalers.manifests.found import Edits, Found, changed
 from gpusim.autoscalers.manifests.metrics import MetricReader
 from gpusim.autoscalers.manifests.parallelcluster import read_parallelcluster
@@ -42,9 +43,20 @@ class Manifest:
         """The file with these settings in place of its own, if any, and without the server's own fields."""
         from gpusim.autoscalers.manifests.editing import edited  # only `tune` needs its library
 
+        if tuned is None and self.suffix == ".conf":  # Even an untuned file must be one that slurmctld can start on.
+            tuned = self.found.rule
         edits = ({} if tuned is None else self.found.edits(tuned)) | self.removed
         text = (edited if self.suffix == ".yaml" else slurm_conf.edited_conf)(self.text.replace("\r\n", "\n"), edits)
         return text.replace("\n", "\r\n") if "\r\n" in self.text else text
+
+    def diff(self, tuned: RuleSettings, old_name: str, new_name: str) -> str:
+        """Return the fields that tuning changes. It holds no line of the file, since a line may hold a password too."""
+        text = self.text.replace("\r\n", "\n")
+        if self.suffix == ".conf":
+            lines = slurm_conf.changed_pairs(text, slurm_conf.edited_conf(text, self.found.edits(tuned)))
+        else:
+            lines = changed_fields(documents_of(text), self.found.edits(tuned))
+        return "".join(f"{line}\n" for line in (f"--- {old_name}", f"+++ {new_name}", *lines)) if lines else ""
 
 
 def read_manifest(path: str, signals: Sequence[Signal] = (), has_tokens: bool = False) -> Manifest:
@@ -54,7 +66,8 @@ def read_manifest(path: str, signals: Sequence[Signal] = (), has_tokens: bool = 
         raise GpusimError(f"{path}: {error}") from None
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
-        raise GpusimError(f"{path}: {problem['loc'][0]}={problem['input']} is not valid: {problem['msg']}") from None
+        field, value = problem["loc"][0], shown(problem["input"])
+        raise GpusimError(f"{path}: {field} is {value}, which is not valid: {problem['msg']}") from None
 
 
 def _interpret(text: str, reader: MetricReader) -> Manifest:
@@ -90,14 +103,14 @@ def _interpret(text: str, reader: MetricReader) -> Manifest:
         metadata = each["metadata"]
         own = [each["status"], *(metadata[key] for key in SERVERS_OWN), metadata["annotations"][LAST_APPLIED]]
         removed |= {field.path: None for field in own if field.take() is not None}
-        kind, name = each["kind"].take(), metadata["name"].take()
-        for identity in (each["apiVersion"], metadata["labels"]):
+        kind = each["kind"].take(str)
+        for identity in (each["apiVersion"], metadata["name"], metadata["labels"]):
             identity.take()
         is_read = each is document or (each is config_map and system == "kpa")
-        ignored += each.ignored() if is_read else [f"the {kind or 'document'} {name or ''}".strip()]
+        ignored += each.ignored() if is_read else [f"the {kind or 'other document'}"]
     notes = [*reader.notes, *found.notes, *filter(None, [obsolete])]
     if ignored and system != "slurm":  # most of a Slurm file has nothing to do with scaling
-        notes.append(f"not simulated: {', '.join(ignored)}")
+        notes.append(f"not simulated: {', '.join(dict.fromkeys(ignored))}")
     return Manifest(found.paused or found.rule, found, target, notes, text, removed)
 
 

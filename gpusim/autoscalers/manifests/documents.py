@@ -17,6 +17,18 @@ MAX_BYTES = 2**20
 MAX_NODES = 50_000  # once aliases are expanded
 
 
+class _Loader(yaml.SafeLoader):
+    """Refuses a key that stands twice in a mapping. Programs differ in which of the two they take."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
+                raise GpusimError(f"has the key {key.value[:40]!r} twice in one mapping; keep only one")
+            seen.add(key.value)
+        return node
+
+
 def read_text(path: Path) -> str:
     """It keeps its line ends."""
     if not path.is_file():
@@ -36,7 +48,7 @@ def documents_of(text: str) -> list[Fields]:
     documents, lines_before = [], 0
     for index, part in enumerate(split_documents(text)):
         try:
-            documents += _unwrapped(Fields(yaml.safe_load(part), (index,)))
+            documents += _unwrapped(Fields(yaml.load(part, _Loader), (index,)))
         except (yaml.YAMLError, RecursionError, ValueError) as error:
             if isinstance(error, GpusimError):
                 raise
@@ -80,6 +92,6 @@ def _unwrapped(fields: Fields) -> list[Fields]:
 def _embedded(text: str) -> Any:
     """A ConfigMap may also hold code that mentions those keys."""
     try:
-        return parsed if isinstance(parsed := yaml.safe_load(text), dict) else text
+        return parsed if isinstance(parsed := yaml.load(text, _Loader), dict) else text
     except yaml.YAMLError:
         return text

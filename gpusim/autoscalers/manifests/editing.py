@@ -25,13 +25,6 @@ def edited(text: str, edits: Edits) -> str:
     return "".join(documents)
 
 
-def unified_diff(before: str, after: str, old_name: str, new_name: str) -> str:
-    lines = difflib.unified_diff(
-        before.splitlines(True), after.splitlines(True), old_name, new_name, "current", "tuned"
-    )
-    return "".join(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines)
-
-
 def _edited_document(text: str, edits: Edits) -> str:
     try:
         data = json.loads(text)

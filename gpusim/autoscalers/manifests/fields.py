@@ -23,6 +23,10 @@ _SUFFIXES = {
 _DURATION_UNITS = {"ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0}
 
 
+def _as_it_is(value: Any) -> Any:
+    return value
+
+
 @dataclass(frozen=True)
 class Fields:
     node: Any
@@ -52,14 +56,16 @@ class Fields:
     def as_root(self) -> "Fields":
         return Fields(self.node, self.path, root=len(self.path))
 
-    def take(self, convert: Callable[[Any], Any] = lambda value: value) -> Any:
+    def take(self, convert: Callable[[Any], Any] = _as_it_is) -> Any:
+        """Mark the field as read, and return its value. Only a single value can be converted."""
         self.used.add(self.path)
         try:
+            if convert is not _as_it_is and isinstance(self.node, dict | list):
+                raise TypeError
             return None if self.node is None else convert(self.node)
-        except (ValueError, TypeError, InvalidOperation):
-            raise GpusimError(
-                f"{self.name} is {self.node!r}, which is not a valid {convert.__name__}; correct it"
-            ) from None
+        except (ValueError, TypeError, OverflowError, InvalidOperation):
+            kind = convert.__name__.replace("_", " ")
+            raise GpusimError(f"{self.name} is {shown(self.node)}, which is not a valid {kind}; correct it") from None
 
     def children(self) -> list["Fields"]:
         if isinstance(self.node, dict):
@@ -90,6 +96,11 @@ class Placeholder(str):
         return placeholder
 
 
+def shown(value: Any) -> str:
+    """Return a value for a message. A wrong indent can put other fields inside it, so those are left out."""
+    return "a mapping" if isinstance(value, dict) else "a list" if isinstance(value, list) else repr(value)[:80]
+
+
 def split_documents(text: str) -> list[str]:
     """Joined again, the parts are the text."""
     return re.split(r"(?m)^(?=---(?:[ \t]|$))", text)
@@ -112,6 +123,10 @@ def quantity(value: Any) -> float:
     if not match or abs(float(match[1])) > 2**63:
         raise ValueError(value)
     return float(Decimal(match[1]) * Decimal(_SUFFIXES[match[2]]))
+
+
+def whole_number(value: Any) -> int:
+    return int(str(value))
 
 
 def as_quantity(value: float) -> str:

@@ -2,6 +2,8 @@
 
 import itertools
 import re
+import string
+from collections.abc import Iterable
 
 from gpusim.errors import GpusimError
 
@@ -33,3 +35,17 @@ def _numbers(ranges: str) -> list[str]:
 def first_of(hosts: str, count: int) -> str:
     """The start of a single range."""
     return re.sub(r"\[(\d+)-\d+\]", lambda found: f"[{found[1]}-{int(found[1]) + count - 1:0{len(found[1])}d}]", hosts)
+
+
+def plain_ranges(names: Iterable[str]) -> list[str]:
+    """Return the names in order, as entries with no comma in their brackets, such as `gpu[01-03]` and `gpu07`."""
+    runs: list[tuple[str, str, str]] = []  # Each is a prefix, its first number and its last.
+    for name in names:
+        prefix = name.rstrip(string.digits)
+        number = name[len(prefix) :]
+        before, first, last = runs[-1] if runs else ("", "", "")
+        if last and (prefix, number) == (before, f"{int(last) + 1:0{len(first)}d}"):
+            runs[-1] = (prefix, first, number)
+        else:
+            runs.append((prefix, number, number))
+    return [prefix + (first if first == last else f"[{first}-{last}]") for prefix, first, last in runs]

@@ -13,6 +13,7 @@ from gpusim.autoscalers.manifests.fields import (
     present,
     quantity,
     required,
+    whole_number,
 )
 from gpusim.autoscalers.manifests.found import Edits, Found, changed
 from gpusim.autoscalers.manifests.metrics import METRIC_NAMES, MetricReader
@@ -39,6 +40,7 @@ _TRIGGERS: dict[str, tuple[str, str, float | None]] = {
     "rabbitmq": ("value", "activationValue", None),
     "cron": ("", "", 1),
 }
+_WHOLE_TARGETS = ("queueLength",)  # KEDA builds no scaler if one of these is a fraction.
 
 
 def read_keda(document: Fields, reader: MetricReader) -> Found:
@@ -46,7 +48,7 @@ def read_keda(document: Fields, reader: MetricReader) -> Found:
     if spec["advanced"]["scalingModifiers"]:
         raise GpusimError("scalingModifiers are not simulated; give the formula's result as one prometheus trigger")
     for trigger in spec["triggers"]:
-        if (kind := str(trigger["type"].take())) not in _TRIGGERS:
+        if (kind := required(trigger["type"], str)) not in _TRIGGERS:
             trigger.take()
             reader.left_out.append(
                 f"the trigger of type {kind[:40]} is not simulated; use one of {', '.join(_TRIGGERS)}"
@@ -65,6 +67,15 @@ def read_keda(document: Fields, reader: MetricReader) -> Found:
     annotations = {name: document["metadata"]["annotations"][PREFIX + name] for name in PAUSES}
     pauses = {name: each for name, each in annotations.items() if each and str(each.take()).lower() != "false"}
 
+    def writable(tuned: KedaSettings) -> KedaSettings:
+        first, *others = (
+            dataclasses.replace(metric, target=max(1, round(metric.target or 0)))
+            if field.path[-1] in _WHOLE_TARGETS
+            else metric
+            for metric, (_, field) in zip(tuned.hpa.metrics, located, strict=True)
+        )
+        return dataclasses.replace(tuned, metric=first, other_metrics=tuple(others))
+
     def edits(tuned: KedaSettings) -> Edits:
         return (
             changed(rule, tuned, {key: spec[camel_case(key)].path for key in _KEYS})
@@ -74,16 +85,17 @@ def read_keda(document: Fields, reader: MetricReader) -> Found:
         )
 
     notes = [f"it is simulated as paused by {PREFIX}{name}; a tuned file removes that annotation" for name in pauses]
-    return Found(rule, edits, paused=_while_paused(rule, pauses), notes=notes)
+    return Found(rule, edits, writable, paused=_while_paused(rule, pauses), notes=notes)
 
 
 def _read_trigger(kind: str, trigger: Fields, reader: MetricReader) -> Metric | None:
     metadata, (target_key, activation_key, default) = trigger["metadata"], _TRIGGERS[kind]
     for each in (trigger["name"], trigger["authenticationRef"], metadata["serverAddress"], metadata["authModes"]):
         each.take()
+    read_target = whole_number if target_key in _WHOLE_TARGETS else quantity
     fields: dict[str, Any] = {
         "type": trigger["metricType"].take() or "AverageValue",
-        "target": default if default and not metadata[target_key] else required(metadata[target_key]),
+        "target": default if default and not metadata[target_key] else required(metadata[target_key], read_target),
         "activation_threshold": metadata[activation_key].take(quantity) or 0.0,
     }
     if kind == "prometheus":
@@ -96,7 +108,7 @@ def _read_trigger(kind: str, trigger: Fields, reader: MetricReader) -> Metric | 
         return reader.understood("the cron trigger", Metric(schedule=schedule, **fields))
     measured: Signal = "waiting" if str(metadata["scaleOnInFlight"].take()).lower() == "false" else "concurrency"
     if kind == "rabbitmq":
-        if (mode := metadata["mode"].take()) not in ("QueueLength", "MessageRate"):
+        if (mode := metadata["mode"].take(str)) not in ("QueueLength", "MessageRate"):
             reader.left_out.append(f"RabbitMQ's mode {str(mode)[:40]} is not simulated; use QueueLength or MessageRate")
             return None
         protocol, host = metadata["protocol"].take(), str(metadata["host"].take())

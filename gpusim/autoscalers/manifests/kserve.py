@@ -49,7 +49,7 @@ def read_with_keda(document: Fields, reader: MetricReader) -> Found:
     predictor, located = document["spec"]["predictor"], kubernetes.Located()
     for entry in predictor["autoScaling"]["metrics"]:
         source, target = entry["external"]["metric"], entry["external"]["target"]["value"]
-        if entry["type"].take() != "External" or source["backend"].take() != "prometheus":
+        if entry["type"].take(str) != "External" or source["backend"].take() != "prometheus":
             entry.take()
             reader.left_out.append(
                 f"KServe's {entry['type'].node} metric is not simulated; use an External one from Prometheus"

@@ -16,7 +16,7 @@ Located = list[tuple[Metric, Fields]]  # each metric, with the field of its targ
 def read_hpa(document: Fields, reader: MetricReader) -> Found:
     spec, located = document["spec"], Located()
     for entry in spec["metrics"]:
-        kind = entry["type"].node
+        kind = entry["type"].take(str)
         if kind not in ("External", "Object", "Pods"):
             entry.take()
             reader.left_out.append(
@@ -25,7 +25,7 @@ def read_hpa(document: Fields, reader: MetricReader) -> Found:
             )
             continue
         source = entry[entry["type"].take().lower()]
-        name, target = str(source["metric"]["name"].take()), source["target"]
+        name, target = required(source["metric"]["name"], str), source["target"]
         target_type = target["type"].take() or "AverageValue"
         value = target["value" if target_type == "Value" else "averageValue"]
         if metric := reader.named(name, target=required(value), type="Pods" if kind == "Pods" else target_type):

@@ -1,17 +1,23 @@
 """A `slurm.conf`: its power saving, for the nodes that have GPUs."""
 
 import dataclasses
+import itertools
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from gpusim.autoscalers.manifests import slurm_exemptions
 from gpusim.autoscalers.manifests.found import Edits, Found
 from gpusim.autoscalers.manifests.hostlists import ENTRY, expand, first_of
+from gpusim.autoscalers.manifests.slurm_exemptions import Exemption
 from gpusim.errors import GpusimError
 from gpusim.settings.rules import SlurmSettings
 
 # Slurm's own defaults, by the setting's name here.
 DEFAULTS = {"resume_timeout": 60, "suspend_timeout": 30, "resume_rate": 300, "suspend_rate": 60}
+NO_TIMEOUT_S = 65_535  # Slurm holds an INFINITE timeout as this.
+POWER_UP = "Slurm wakes no node to meet a minimum, so power up those in SuspendExcNodes once, with scontrol"
 _PAIR = re.compile(r'([A-Za-z]\w*)[ \t]*=[ \t]*("[^"\n]*"|[^\s"]*)')
 
 
@@ -22,6 +28,8 @@ class _Value(NamedTuple):
 
 
 Line = dict[str, _Value]  # by key, in lower case
+Partitions = list[tuple[Line, set[str]]]  # Each has its GPU nodes.
+Timers = dict[_Value | None, set[str]]  # None holds the nodes for which the file sets no value.
 
 
 def is_slurm_conf(text: str) -> bool:
@@ -29,57 +37,68 @@ def is_slurm_conf(text: str) -> bool:
 
 
 def read_slurm_conf(text: str) -> Found:
-    """Its edits are by the span of the text that they replace."""
+    """Each of its edits is keyed by the span of the text that it replaces."""
     lines, end = _lines(text), (len(text), len(text))
     top = {key: value for line in lines if not {"nodename", "partitionname"} & set(line) for key, value in line.items()}
     groups, gpus = _gpu_nodes(lines)
-    hosts = {host for group in groups for host in expand(group.text)}
-    members = [(line, _members(line, hosts, lines)) for line in _with_defaults(lines, "partitionname")]
-    exempt, stay_on = top.get("suspendexcnodes"), _always_on(lines, top, members, hosts)
-    partitions = [line for line, own in members if own - stay_on]
+    hosts, node_sets = {host for group in groups for host in expand(group.text)}, _node_sets(lines)
+    partitions = [(line, _members(line, hosts, node_sets)) for line in _with_defaults(lines, "partitionname")]
+    exempt = top.get("suspendexcnodes")
+    exemptions = slurm_exemptions.read_exemptions(exempt.text if exempt else "", node_sets)
+    idle_times = _timers("suspendtime", lines, top, partitions, hosts)
+    stay_on = _always_on(lines, top, partitions, idle_times, exemptions)
     movable = [group for group in groups if stay_on.isdisjoint(expand(group.text))]
     others = len(hosts) - sum(len(expand(group.text)) for group in movable)
 
     def places(key: str) -> list[_Value]:
-        """A partition's own value wins."""
-        found = [line.get(key, top.get(key)) for line in partitions] or [top.get(key)]
-        return list(dict.fromkeys(each for each in found if each is not None))
+        """Return the values of a timer that hold for the nodes that can be suspended."""
+        found = [value for value, own in _timers(key, lines, top, partitions, hosts).items() if own - stay_on]
+        return [each for each in found or [top.get(key)] if each is not None]
 
     numbers = {
-        name: max((_seconds(name, each) or 0 for each in places(name.replace("_", ""))), default=usual)
+        name: max((_timeout(name, each) for each in places(name.replace("_", ""))), default=usual)
         for name, usual in DEFAULTS.items()
     }
     idle = [_seconds("SuspendTime", each) for each in places("suspendtime")]
-    kept_on, other_entries = _kept_on(exempt.text if exempt else "", hosts - stay_on)
+    kept_on, spare = slurm_exemptions.kept_on(exemptions, hosts - stay_on)
     rule = SlurmSettings(
         suspend_time=None if not idle or None in idle else max(each or 0 for each in idle),
         min_nodes=len(stay_on) + kept_on,
         max_nodes=len(hosts) or None,
+        spare_nodes=spare,
         **numbers,
     )
     shrinkable = _one_range(movable, lines)
 
     def writable(tuned: SlurmSettings) -> SlurmSettings:
         most = max(others + 1, tuned.max_nodes or 0) if shrinkable else rule.max_nodes
-        least = min(max(tuned.min_nodes or 0, len(stay_on)), len(stay_on) + (most or 0) - others)
-        return dataclasses.replace(tuned, min_nodes=least if movable else rule.min_nodes, max_nodes=most)
+        least = min(max(tuned.min_nodes or 0, len(stay_on)), most or 0)
+        is_unchanged = (least, most, tuned.spare_nodes) == (rule.min_nodes, rule.max_nodes, spare)
+        return dataclasses.replace(tuned, min_nodes=least, max_nodes=most, spare_nodes=spare if is_unchanged else 0)
 
     def edits(tuned: SlurmSettings) -> Edits:
-        changes, added, names = Edits(), [], [group.text for group in movable]
+        changes, added, removed = Edits(), [], set[str]()
         if tuned.suspend_time != rule.suspend_time:
             idle_text = "INFINITE" if tuned.suspend_time is None else str(tuned.suspend_time)
             changes |= {each.span: idle_text for each in places("suspendtime")}
             added += [f"SuspendTime={idle_text}"] * (not idle)
-        if is_shortened := bool(shrinkable and tuned.max_nodes not in (None, rule.max_nodes)):
-            names = [first_of(movable[0].text, (tuned.max_nodes or 1) - others)]
-            changes |= dict.fromkeys(shrinkable, names[0])
-        count = (tuned.min_nodes or 0) - len(stay_on)
-        if count != kept_on or (count and is_shortened):
-            # A count applies to all the names before it, back to the last count. So ours go first.
-            entries = ",".join([f"{','.join(names)}:{count}"] * bool(count) + other_entries)
-            if exempt is not None:
-                changes[exempt.span if entries else exempt.with_key] = entries
-            added += [f"SuspendExcNodes={entries}"] * (exempt is None)
+        if shrinkable and tuned.max_nodes not in (None, rule.max_nodes):
+            shortened = first_of(movable[0].text, (tuned.max_nodes or 1) - others)
+            changes |= dict.fromkeys(shrinkable, shortened)
+            removed = set(expand(movable[0].text)) - set(expand(shortened))
+        entries = exemptions
+        if removed or (tuned.min_nodes, tuned.spare_nodes) != (rule.min_nodes, spare):
+            free = [
+                host for group in groups for host in expand(group.text) if host not in stay_on and host not in removed
+            ]
+            # Before Slurm 23.02, a count covers all the names before it. So these names go last.
+            entries = slurm_exemptions.without(exemptions, hosts - stay_on)
+            entries += slurm_exemptions.by_name(free[: (tuned.min_nodes or 0) - len(stay_on)])
+        value = slurm_exemptions.write_exemptions(entries)
+        if exempt is None:
+            added += [f"SuspendExcNodes={value}"] * bool(value)
+        elif value != exempt.text:
+            changes[exempt.span if value else exempt.with_key] = value
         lead = "\n" * (bool(added) and not text.endswith("\n"))
         return changes | {end: changes.get(end, "") + lead + "".join(f"{line}\n" for line in added)}
 
@@ -96,6 +115,9 @@ def read_slurm_conf(text: str) -> Found:
         "it has no SuspendProgram or no ResumeProgram, and Slurm saves no power without both": not (
             {"suspendprogram", "resumeprogram"} <= set(top)
         ),
+        "its SuspendExcNodes is read as Slurm has since 23.02, where a count covers its own entry only": any(
+            before.count is None and each.count for before, each in itertools.pairwise(exemptions)
+        ),
     }
     return Found(rule, edits, writable, notes=[note for note, applies in notes.items() if applies], node_gpus=gpus)
 
@@ -106,15 +128,29 @@ def edited_conf(text: str, edits: Edits) -> str:
     return text
 
 
+def changed_pairs(before: str, after: str) -> list[str]:
+    """Return the lines of a diff that holds each `Key=value` that differs, and nothing else from its line."""
+    old, new = (
+        Counter(text[slice(*value.with_key)] for line in _lines(text) for value in line.values())
+        for text in (before, after)
+    )
+    changes = [f"-{pair}" for pair in old - new] + [f"+{pair}" for pair in new - old]
+    return sorted(changes, key=lambda line: line[1:].partition("=")[0].strip().lower())
+
+
 def write_slurm_conf(rule: SlurmSettings, node_gpus: int) -> str:
     nodes = first_of("gpu[1-1]", rule.max_nodes or 1)
     numbers = {"SuspendTime": "INFINITE" if rule.suspend_time is None else rule.suspend_time}
     numbers |= {name.title().replace("_", ""): getattr(rule, name) for name in DEFAULTS}
+    spare = min(rule.spare_nodes, rule.min_nodes or 0)
+    kept, hosts = (rule.min_nodes or 0) - spare, expand(nodes)
+    exemptions = [each._replace(count=spare) for each in slurm_exemptions.by_name(hosts[kept:]) if spare]
+    exempt = slurm_exemptions.write_exemptions(exemptions + slurm_exemptions.by_name(hosts[:kept]))
     lines = [
         "# For slurm.conf, beside your SuspendProgram and ResumeProgram. Replace each PLACEHOLDER with your nodes.",
         "# In ParallelCluster these are ScaledownIdletime, in minutes, and a compute resource's MinCount and MaxCount.",
         *(f"{key}={value}" for key, value in numbers.items()),
-        *[f"SuspendExcNodes={nodes}:{rule.min_nodes} # PLACEHOLDER"] * bool(rule.min_nodes),
+        *[f"# {POWER_UP}.", f"SuspendExcNodes={exempt} # PLACEHOLDER"] * bool(exempt),
         f"NodeName={nodes} Gres=gpu:{node_gpus} State=CLOUD # PLACEHOLDER",
     ]
     return "\n".join(lines) + "\n"
@@ -138,6 +174,8 @@ def _with_defaults(lines: list[Line], key: str) -> Iterator[Line]:
     for line in (line for line in lines if key in line):
         if line[key].text.upper() == "DEFAULT":
             defaults |= line
+            if key == "partitionname":  # Slurm reads a partition's SuspendTime from its own line only.
+                defaults.pop("suspendtime", None)
         else:
             yield defaults | line
 
@@ -154,32 +192,67 @@ def _gpu_nodes(lines: list[Line]) -> tuple[list[_Value], int | None]:
     return (groups[sizes[0]], sizes[0]) if sizes else (groups.get(0, []), None)
 
 
-def _members(partition: Line, hosts: set[str], lines: list[Line]) -> set[str]:
-    """Those of `hosts` that it holds. A set of nodes that is defined by their features is taken to hold all."""
-    names = set(expand(partition["nodes"].text)) if "nodes" in partition else set()
-    sets = [line for line in lines if "nodeset" in line and line["nodeset"].text in names]
-    of_sets = (_members(each, hosts, []) if "nodes" in each else hosts for each in sets)
-    return hosts if "ALL" in names else (names & hosts).union(*of_sets)
+def _node_sets(lines: list[Line]) -> dict[str, list[str]]:
+    """Return the nodes of each NodeSet, which lists them or names a feature, and of `ALL`."""
+    nodes = list(_with_defaults(lines, "nodename"))
+    sets = {"ALL": [host for node in nodes for host in expand(node["nodename"].text)]}
+    for line in (line for line in lines if "nodeset" in line):
+        listed = line["nodes"].text if "nodes" in line else ""
+        hosts = [*(sets["ALL"] if listed == "ALL" else expand(listed))]
+        for node in nodes if "feature" in line else ():
+            if (features := node.get("features", node.get("feature"))) and line["feature"].text in features.text.split(
+                ","
+            ):
+                hosts += expand(node["nodename"].text)
+        sets[line["nodeset"].text] = list(dict.fromkeys(hosts))
+    return sets
 
 
-def _always_on(lines: list[Line], top: Line, members: list[tuple[Line, set[str]]], hosts: set[str]) -> set[str]:
-    """The nodes that the file sets apart from power saving, such as those on the premises."""
+def _members(partition: Line, hosts: set[str], node_sets: dict[str, list[str]]) -> set[str]:
+    """Return those of `hosts` that a partition holds."""
+    names = expand(partition["nodes"].text) if "nodes" in partition else []
+    return hosts.intersection(host for name in names for host in node_sets.get(name, [name]))
+
+
+def _timers(key: str, lines: list[Line], top: Line, partitions: Partitions, hosts: set[str]) -> Timers:
+    """Return each value of a timer with its hosts. A node's own wins, then its partitions', then the cluster's."""
+    nodes = [(line, set(expand(line["nodename"].text))) for line in _with_defaults(lines, "nodename") if key in line]
+    timers, left = Timers(), set(hosts)
+    for level in (nodes, partitions):
+        for line, own in level:
+            if key in line and own & left:
+                timers.setdefault(line[key], set()).update(own & left)
+        left = left.difference(*timers.values())
+    return timers | ({top.get(key): left} if left else {})
+
+
+def _always_on(
+    lines: list[Line], top: Line, partitions: Partitions, idle_times: Timers, exemptions: list[Exemption]
+) -> set[str]:
+    """Return the GPU nodes that the file sets apart from power saving, such as those on the premises."""
     exempt_partitions = top["suspendexcparts"].text.split(",") if "suspendexcparts" in top else []
-    stay_on, never, sleeping = set[str](), set[str](), set[str]()
-    for line, own in members:
-        idle = line.get("suspendtime", top.get("suspendtime"))
-        (never if idle is None or _seconds("SuspendTime", idle) is None else sleeping).update(own)
-        stay_on |= own if line["partitionname"].text in exempt_partitions else set()
+    stay_on = {host for line, own in partitions if line["partitionname"].text in exempt_partitions for host in own}
+    hosts = set[str]().union(*idle_times.values())
+    never = set[str]().union(
+        *(own for idle, own in idle_times.items() if not idle or _seconds("SuspendTime", idle) is None)
+    )
     in_cloud = {
         host
         for line in _with_defaults(lines, "nodename")
         if "state" in line and line["state"].text.upper() == "CLOUD"
         for host in expand(line["nodename"].text)
     }
-    if in_cloud & hosts and "suspendexcnodes" in top:
-        named = expand(re.sub(r":\d+", "", top["suspendexcnodes"].text))
-        stay_on |= hosts.intersection(named) - in_cloud
-    return stay_on | (never - sleeping if sleeping else set())
+    if in_cloud & hosts:
+        stay_on |= (
+            hosts.intersection(host for each in exemptions if each.count is None for host in each.hosts) - in_cloud
+        )
+    return stay_on | (never if hosts - never else set())
+
+
+def _timeout(name: str, value: _Value) -> int:
+    """Return a timeout or a rate. An infinite ResumeTimeout is no limit, and so is a rate of 0."""
+    seconds = _seconds(name, value)
+    return seconds if seconds is not None else NO_TIMEOUT_S if name == "resume_timeout" else 0
 
 
 def _seconds(name: str, value: _Value) -> int | None:
@@ -189,21 +262,6 @@ def _seconds(name: str, value: _Value) -> int | None:
     if not re.fullmatch(r"\d{1,9}", value.text):
         raise GpusimError(f"has {value.text[:40]!r} for {name}, which is no whole number; correct it")
     return int(value.text)
-
-
-def _kept_on(exempt: str, hosts: set[str]) -> tuple[int, list[str]]:
-    """From `SuspendExcNodes` -> how many of `hosts` it keeps on, and its entries for other nodes."""
-    kept, others, pending = 0, [], []
-    for entry in [*ENTRY.findall(exempt), ":"]:  # names with no count after them are all kept on
-        names, has_count, count = entry.partition(":")
-        pending += [names] * bool(names)
-        if has_count:
-            own = hosts.intersection(expand(",".join(pending)))
-            kept += min(len(own), int(count)) if count.isdecimal() else len(own)
-            foreign = [each for each in pending if not hosts.issuperset(expand(each))]
-            others += [",".join(foreign) + f":{count}" * bool(count and not own)] * bool(foreign)
-            pending = []
-    return kept, others
 
 
 def _one_range(groups: list[_Value], lines: list[Line]) -> list[tuple[int, int]]:

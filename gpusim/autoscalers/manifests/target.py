@@ -21,8 +21,8 @@ class Target:
     @classmethod
     def of(cls, system: str, document: Fields, part: Fields) -> "Target":
         reference, metadata = document["spec"]["scaleTargetRef"], document["metadata"]
-        own, namespace = (valid_name(metadata[key].take()) for key in ("name", "namespace"))
-        name = valid_name(reference["name"].take() or part["name"].take() or own, keeps_dots=True) or UNNAMED
+        own, namespace = (valid_name(metadata[key].take(str)) for key in ("name", "namespace"))
+        name = valid_name(reference["name"].take(str) or part["name"].take(str) or own, keeps_dots=True) or UNNAMED
         first_step = {
             "kpa": "First move the workload out of Knative, which would go on scaling it.",
             "ray_serve": "First move the workload out of Ray Serve, which would go on scaling it.",
@@ -31,8 +31,8 @@ class Target:
             command = f"kubectl delete {resource} {own or 'NAME'}" + f" -n {namespace}" * bool(namespace)
             first_step = f"First delete the old autoscaler, or the two will fight: {command}"
         kind, api_version = (
-            str(reference["kind"].take() or cls.kind),
-            str(reference["apiVersion"].take() or cls.api_version),
+            str(reference["kind"].take(str) or cls.kind),
+            str(reference["apiVersion"].take(str) or cls.api_version),
         )
         return cls(name, namespace, kind, api_version, first_step)
 
