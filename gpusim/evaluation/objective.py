@@ -9,7 +9,7 @@ from torch import Tensor
 from gpusim.runtime.trees import map_tensors
 from gpusim.settings.run import ObjectiveSettings, limits_of
 from gpusim.sim.params import HOUR_S
-from gpusim.sim.waits import QueueHistory, Waits
+from gpusim.sim.waits import QueueHistory, Setbacks, Waits
 
 
 class Target(NamedTuple):
@@ -84,6 +84,12 @@ class LateCounts:
         if decided:
             self._tally("late", self._waits.count_late(history, self._limit), self._now - len(history.jobs))
         self._undecided = map_tensors(lambda each: each[decided:], history)
+
+    def add_setbacks(self, setbacks: Setbacks) -> None:
+        limit = self._limit + 1e-9
+        turns_late = ((setbacks.before <= limit) & (setbacks.after > limit)).double()
+        for length, totals in self._counts.items():
+            totals.late.index_put_((setbacks.arrival // length, setbacks.cluster), turns_late, accumulate=True)
 
     def _tally(self, field: str, counts: Tensor, first_step: int) -> None:
         for length, totals in self._counts.items():

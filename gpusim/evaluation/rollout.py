@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_structure
 
 from gpusim.errors import GpusimError
 from gpusim.evaluation.objective import LateCounts, window_steps
-from gpusim.evaluation.scenario import Scenario
+from gpusim.evaluation.scenario import Scenario, Span
 from gpusim.evaluation.scored_step import (
     FINAL_TOTALS,
     SUMMED_TOTALS,
@@ -168,6 +168,7 @@ class _Tally:
             for name, kind in self.scoring.latencies.items():
                 self.latencies[name] = kind(groups, scenario.draws, longest, zeros.device, hours)
         self.points: list[TimelinePoint] = []
+        self.scenario, self.steps = scenario, 0
 
     def add(self, record: Record, arrivals: Arrivals) -> None:
         if record.queue is not None:
@@ -181,6 +182,12 @@ class _Tally:
                 if dropped is not None:
                     waits.add_dropped(dropped, self.scoring.drop_wait)
                 waits.add(histories[name])
+            if isinstance(self.scenario, Span) and (setbacks := self.scenario.setbacks(record.latency, self.steps)):
+                for counts in self.late:
+                    counts.add_setbacks(setbacks)
+                for waits in self.latencies.values():
+                    waits.add_setbacks(setbacks)
+        self.steps += len(arrivals.jobs)
         if record.point is not None:
             self.points.append(map_tensors(lambda each: each[..., 0].reshape(len(each), -1).clone(), record.point))
 

@@ -19,6 +19,7 @@ from gpusim.sim.params import Params, Value
 from gpusim.sim.scoring import UNSERVED_PRICE_FACTOR, SpanScoring
 from gpusim.sim.spec import EnvSpec
 from gpusim.sim.supply.prices import flat_tariffs
+from gpusim.sim.waits import Setbacks
 from gpusim.workloads.demand import Arrivals, Cursor, EpisodeStart, next_positions
 
 MONTH_S = 30 * 86_400
@@ -162,7 +163,21 @@ class Span(Scenario):
         yield 0, self.arrivals.at(slice(self.warm_up, None))
 
     def piece_steps(self, clusters: int) -> int:
-        return min(BLOCK_STEPS, max(32, 2 * BLOCK_ELEMENTS // clusters))
+        steps = min(BLOCK_STEPS, max(32, 2 * BLOCK_ELEMENTS // clusters))
+        if self.scoring.setbacks is None:
+            return steps
+        return max(
+            1, min(steps, 16 * BLOCK_ELEMENTS // (clusters * self.params.supply.max_gpus))
+        )  # A row for each GPU.
+
+    def setbacks(self, latency: Any, first_step: int) -> Setbacks | None:
+        """Return the scored jobs whose waits grew in a block that starts at this scored step, if any can."""
+        if self.scoring.setbacks is None or self.start.first_request is None:
+            return None
+        arrived = self.start.first_request + self.arrivals.jobs.cumsum(0)
+        found = self.scoring.setbacks(latency, self.warm_up + first_step, arrived)
+        found = found._replace(arrival=found.arrival - self.warm_up)
+        return Setbacks(*torch.stack(found)[:, found.arrival >= 0])
 
     def has_ended(self, running: Tensor) -> bool:
         return False

@@ -81,7 +81,8 @@ def figures_of(scenario: Scenario, result: Rollout) -> dict[str, np.ndarray | No
         "cost": mean["cost"],
         "cost_per_30_days": scenario.per_30_days(mean["cost"]),
         "unserved_cost": mean.get("unserved_cost"),
-        "utilisation": mean["work"] / (mean["billed_gpus"] * params.service.slots).clamp_min(1e-300),
+        # Work from the warm-up can be lost in the scored span, and so exceed the work that is done there.
+        "utilisation": mean["work"].clamp_min(0) / (mean["billed_gpus"] * params.service.slots).clamp_min(1e-300),
     }
     if scenario.per == "span":
         figures |= purchase_figures(params, mean, mean["steps"], figures["gpu_hours"], mean["cost"])

@@ -13,7 +13,7 @@ from gpusim.runtime import Runtime
 from gpusim.sim.engines import EngineFactory
 from gpusim.sim.params import Params
 from gpusim.sim.supply.prices import can_lose_gpus
-from gpusim.sim.waits import FirstTokens, LaterTokens, QueueHistory, Waits
+from gpusim.sim.waits import FirstTokens, LaterTokens, QueueHistory, Setbacks, Waits
 from gpusim.workloads.demand import Arrivals, EpisodeStart
 from gpusim.workloads.requests import RequestSource
 
@@ -61,6 +61,9 @@ class SpanScoring(Scoring):
     # Arrivals [steps, draws] -> float64 [steps, draws] slots that would be busy if nothing ever waited.
     offered_work: Callable[[Runtime, Arrivals, EpisodeStart], Tensor]
     bounds: Bounds
+    # Where a job can lose its work, this finds the waits that grow again. It takes a block of `Served.latency`, the
+    # block's first step, and the index of the next job to arrive after each step, int64 [steps, draws].
+    setbacks: Callable[[Any, int, Tensor], Setbacks] | None = None
 
     # For the replay. A service with no engine has none.
     requests: RequestSource | None = None

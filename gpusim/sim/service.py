@@ -30,7 +30,7 @@ class Served(NamedTuple):
     dropped: Tensor | None = None  # jobs refused by a full queue
     delay: Delay | None = None  # the wait within the step, beyond that of the backlog
     work: Tensor | None = None  # slot-steps of offered work that were done; None: as many as the busy slots
-    latency: Any = None  # tensors for `TokenScoring.histories`
+    latency: Any = None  # tensors for `TokenScoring.histories` or `SpanScoring.setbacks`
 
 
 class Service(Protocol):

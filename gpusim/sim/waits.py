@@ -33,6 +33,15 @@ class QueueHistory(NamedTuple):
     delay: Delay | Mixture | None = None
 
 
+class Setbacks(NamedTuple):
+    """Jobs that had started, and whose waits have grown because they lost their work. Each is int64 [jobs]."""
+
+    cluster: Tensor
+    arrival: Tensor  # The step in which the job arrived.
+    before: Tensor  # The wait that has been tallied.
+    after: Tensor
+
+
 class _Cohorts(NamedTuple):
     """Each float64 [clusters, cohorts]."""
 
@@ -115,6 +124,11 @@ class Waits(ABC):
         """jobs [steps, clusters], of the block that is added next."""
         self._record(torch.full_like(jobs.T, wait), jobs.T, self._times(jobs.T))
 
+    def add_setbacks(self, setbacks: Setbacks) -> None:
+        group, time = self._group[setbacks.cluster, 0], setbacks.arrival + 1.0
+        for wait, jobs in ((setbacks.before, -1.0), (setbacks.after, 1.0)):
+            self._record(wait.double(), torch.full_like(wait, jobs, dtype=torch.float64), time, group)
+
     def finish(self, end: Tensor) -> None:
         """Jobs still waiting at `end` [clusters] count with the wait they have had, this last step included."""
         if (left := self._waiting) is not None:
@@ -147,13 +161,13 @@ class Waits(ABC):
         level = empty.scatter_reduce(1, slot, cohorts.level * waiting, "amax").cummax(1).values
         return _Cohorts(level, time, jobs, delay)
 
-    def _record(self, wait: Tensor, jobs: Tensor, time: Tensor) -> None:
-        """Each [clusters, cohorts]."""
-        wait = threshold(wait, self.shortest, 0.0)
-        self._whole.add(self._group, wait, jobs)
+    def _record(self, wait: Tensor, jobs: Tensor, time: Tensor, group: Tensor | None = None) -> None:
+        """Each is [clusters, cohorts], or else has the shape of `group`."""
+        wait, group = threshold(wait, self.shortest, 0.0), self._group if group is None else group
+        self._whole.add(group, wait, jobs)
         if self._windows is not None:
             count, length = self._windows
-            self._by_window.add(self._group * count + ((time - 1) / length).long().clamp(0, count - 1), wait, jobs)
+            self._by_window.add(group * count + ((time - 1) / length).long().clamp(0, count - 1), wait, jobs)
 
 
 class FluidWaits(Waits):

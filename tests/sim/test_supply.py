@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import gpusim
 from gpusim.autoscalers.catalogue import build, resolve
-from gpusim.evaluation.replay import replay
+from gpusim.evaluation.replay import replay, run
 from gpusim.evaluation.scores import score, score_all
 from gpusim.settings.env import SpotTraceSettings
 from gpusim.settings.rules import HpaSettings
@@ -92,7 +92,8 @@ def test_a_lost_job_starts_again_with_all_its_gpus_and_that_work_is_billed(tmp_p
         assert result.timeline["queue"][:7].tolist() == [0, 0, 0, 1, 1, 0, 0]
         assert result.figures["preemptions"] == 1
         busy_hours = result.figures["spot_gpu_hours"] * result.figures["utilisation"]
-        assert 2 * 3000 + 4 * 1500 <= round(busy_hours * 3600) <= 2 * 3000 + 4 * (900 + 1500)
+        assert round(busy_hours * 3600) == 2 * 3000 + 4 * 1500
+        assert result.figures["wait_p99_s"] == pytest.approx(1500)
         assert result.figures["spot_gpu_hours"] * 3600 >= 6 * 900 + 5 * 600 + 6 * 1500
 
 
@@ -167,7 +168,45 @@ def test_the_requests_of_a_lost_replica_start_again(tmp_path, routing):
         "env=inference", f"workload.path={log}", *WHOLE, *PRICES, *keys, "env.cold_start_s=0", f"eval.routing={routing}"
     )
     figures = replay(built.scored, static(2), built.settings.eval).figures
-    assert figures["utilisation"] * figures["gpu_hours"] * 3600 * 16 == pytest.approx(32 * (60 + 100))
+    assert figures["utilisation"] * figures["gpu_hours"] * 3600 * 16 == pytest.approx(32 * 100)
+    assert figures["wait_p50_s"] == pytest.approx(90)
+
+
+@pytest.mark.parametrize("env", ["batch", "inference"])
+def test_work_that_is_always_lost_is_late_and_unserved(tmp_path, env, monkeypatch):
+    monkeypatch.setattr(run, "BATCH_REQUESTS", 3)  # A request is stopped long after its batch has ended.
+    rows = "".join(f"{1800 * index},7200\n" for index in range(24))
+    (log := tmp_path / "jobs.csv").write_text("time_s,duration_s\n" + rows)
+    hourly = spot_file(tmp_path, [(300 * index, 0 if index == 5 else 64) for index in range(12)])
+    keys = (hourly, "env.spot_share=1", "env.step_s=300", "env.cold_start_s=0", "slo.p95_wait_s=7200", *PRICES)
+    built = problem(f"env={env}", f"workload.path={log}", *WHOLE, *keys, "env.slots_per_gpu=1")
+    events = replay(built.scored, static(32), built.settings.eval).figures
+    # The last restart is at 41,400 s, so the 19 jobs that came before 34,200 s have waited too long.
+    assert (events["late_share"], events["meets_objective"]) == (pytest.approx(19 / 24), False)
+    assert 0 <= events["utilisation"] < 0.1 and events["unserved_cost"] > 0
+
+
+@given(st.integers(0, 10**6))
+@settings(max_examples=8)
+def test_both_models_give_every_restarted_job_the_same_wait(tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    jobs = zip(
+        np.sort(rng.integers(0, 60, 40)) * 300,
+        rng.integers(1, 30, 40) * 300 - 0.01,
+        rng.choice([1, 2, 4], 40),
+        strict=True,
+    )
+    rows = "".join(f"{time},{duration},{gpus}\n" for time, duration, gpus in [(0, 300, 1), *jobs, (90_000, 300, 1)])
+    (log := tmp_path / "jobs.csv").write_text("time_s,duration_s,gpus\n" + rows)
+    spot = spot_file(tmp_path, [*stormy(20_000, seed)[:-1], (20_000, 32), (10**6, 32)])
+    keys = (spot, "env.spot_share=1", "env.cold_start_s=0", "env.max_gpus=32", "slo.p95_wait_s=3000", *PRICES)
+    built = problem("env=batch", f"workload.path={log}", *WHOLE, *keys)
+    fluid, events = (
+        score(built.scored, static(32)).figures,
+        replay(built.scored, static(32), built.settings.eval).figures,
+    )
+    for key in ("late_share", "hours_missed", "wait_mean_s", "wait_p95_s", "utilisation"):
+        assert fluid[key] == pytest.approx(events[key], rel=0.03), key
 
 
 def test_an_event_simulation_agrees_on_the_bill_with_everything_on(tmp_path):

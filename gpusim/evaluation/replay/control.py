@@ -86,9 +86,13 @@ def decide(
 ) -> tuple[Decided, Fleet, Tensor]:
     """-> the decision, the fleet that it leads to in the next step, and whether the action was NaN or infinite."""
     actions, memory = rule.act(constants.settings, memory, see(rule, params, state))
-    delta = torch.where(state.time_step < constants.stop, whole_gpus(actions, params), 0)
+    goes_on = state.time_step < constants.stop
+    delta = torch.where(goes_on, whole_gpus(actions, params), 0)
     supply = params.supply.provision(params, state.supply, delta, params.service.held_gpus(state.service), state.budget)
-    return Decided(state, memory, delta), params.supply.measure(supply), ~is_finite(actions.double())
+    fleet = params.supply.measure(supply)
+    if fleet.lost is not None and fleet.usable is not None:  # No work is lost after the end, while the rest is served.
+        fleet = fleet._replace(lost=fleet.lost * goes_on, usable=torch.where(goes_on, fleet.usable, MAX_GPUS))
+    return Decided(state, memory, delta), fleet, ~is_finite(actions.double())
 
 
 def for_engine(fleet: Fleet) -> tuple[Tensor, ...]:

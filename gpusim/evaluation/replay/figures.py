@@ -60,7 +60,7 @@ def score_of(span: Span, plan: Plan, stretches: list[Stretch], scan: Score | Non
         "cost": cost,
         "cost_per_30_days": cost * MONTH_S / (span.steps * params.step_s),
         "unserved_cost": float(unserved_cost),
-        "utilisation": total("busy", arrivals + 1e-9) / max(billed * params.service.slots, 1e-300),
+        "utilisation": max(0.0, total("busy", arrivals + 1e-9)) / max(billed * params.service.slots, 1e-300),
         **purchase_figures(params, bought, span.steps, billed * params.gpu_hours, cost),
     }
     for name, each in latencies.items():

@@ -22,7 +22,7 @@ class Link(NamedTuple):
     report: np.ndarray  # the engine writes the service's metrics and the draining GPUs, and then calls the controller
     reply: np.ndarray  # which writes this
     replies: np.ndarray  # [steps, len(reply)] the reply after each step
-    busy: np.ndarray  # [steps] slot-steps of work done
+    busy: np.ndarray  # [steps] slot-steps of work done, less earlier work that was lost in the step
     argument: int  # for the controller
 
 

@@ -1,13 +1,14 @@
 """Jobs that hold whole GPUs, and start in strict order once all of them are free.
 
-When GPUs are lost, the newest jobs give way. They start again from their beginning, ahead of the queue.
+When GPUs are lost, the newest jobs give way. They start again from their beginning, ahead of the queue. A job's
+wait lasts until its last start.
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpusim.sim.engines import READY, REQUESTED, USABLE, Link
+from gpusim.sim.engines import NOT_STARTED, READY, REQUESTED, USABLE, Link
 from gpusim.sim.engines.common import compiled, hand_over, pop, push
 from gpusim.workloads.requests import RequestBatch
 
@@ -22,7 +23,7 @@ class _Jobs(NamedTuple):
     running: np.ndarray
     stopped: np.ndarray  # a stack of places, with the oldest job on top
     free: np.ndarray  # a stack of places
-    numbers: np.ndarray  # in order of first start
+    rows: np.ndarray  # in the batch of requests, and so in order of first start
     gpus: np.ndarray
     durations: np.ndarray
 
@@ -32,11 +33,18 @@ class JobEngine:
 
     def __init__(self, max_gpus: int) -> None:
         size, counts = max_gpus + 1, np.array([0, 0, max_gpus + 1, 0])
-        running, stopped, free, numbers, gpus = (np.arange(size) for _ in range(5))
-        self._jobs = _Jobs(counts, np.empty(size), running, stopped, free, numbers, gpus, np.empty(size))
+        running, stopped, free, rows, gpus = (np.arange(size) for _ in range(5))
+        self._jobs = _Jobs(counts, np.empty(size), running, stopped, free, rows, gpus, np.empty(size))
 
     def run(self, requests: RequestBatch, latencies: np.ndarray, steps: range, link: Link, control: Any) -> int:
-        return int(_run(self._jobs, *requests[:3], latencies[0], steps.start, steps.stop, link, control))
+        jobs = self._jobs
+        _run(jobs, *requests[:3], latencies[0], steps.start, steps.stop, link, control)
+        # A job that has not ended may still be stopped, so it stays in the next batch.
+        unfinished = np.append(jobs.running[: jobs.counts[RUNNING]], jobs.stopped[: jobs.counts[STOPPED]])
+        done = int(jobs.rows[unfinished].min(initial=jobs.counts[STARTED]))
+        jobs.rows[:] -= done
+        jobs.counts[STARTED] -= done
+        return done
 
 
 @compiled
@@ -50,31 +58,32 @@ def _run(
     stop: int,
     link: Link,
     control: Any,
-) -> int:
-    counts, ends, head, tail = jobs.counts, jobs.ends, 0, 0
+) -> None:
+    counts, ends, head, tail = jobs.counts, jobs.ends, jobs.counts[STARTED], jobs.counts[STARTED]
     busy, wanted = _gpus_of(jobs, jobs.running, counts[RUNNING]), 0
     while tail < len(times) and times[tail] < first:
         tail, wanted = tail + 1, wanted + gpus[tail]
     for step in range(first, stop):
         ready, requested, before = link.reply[READY], link.reply[REQUESTED], tail
         now, end = float(step), step + 1.0 if step + 1 < len(link.busy) else 1e300
+        lost_work = 0.0
         while busy > link.reply[USABLE]:
-            busy -= _stop_newest(jobs)
+            place = _stop_newest(jobs)
+            row, busy = jobs.rows[place], busy - jobs.gpus[place]
+            lost_work, waits[row] = lost_work + gpus[row] * (now - times[row] - waits[row]), NOT_STARTED
         while tail < len(times) and times[tail] < end:
             tail, wanted = tail + 1, wanted + gpus[tail]
         mean_busy = draining = 0.0
         while now < end:
             while counts[STOPPED] and busy + jobs.gpus[jobs.stopped[counts[STOPPED] - 1]] <= ready:
                 counts[STOPPED] -= 1
-                busy += _start(jobs, jobs.stopped[counts[STOPPED]], now)
+                place = jobs.stopped[counts[STOPPED]]
+                busy += _start(jobs, place, now)
+                waits[jobs.rows[place]] = now - times[jobs.rows[place]]
             while not counts[STOPPED] and head < tail and times[head] <= now and busy + gpus[head] <= ready:
                 counts[FREE_PLACES], counts[STARTED] = counts[FREE_PLACES] - 1, counts[STARTED] + 1
                 place = jobs.free[counts[FREE_PLACES]]
-                jobs.numbers[place], jobs.gpus[place], jobs.durations[place] = (
-                    counts[STARTED],
-                    gpus[head],
-                    durations[head],
-                )
+                jobs.rows[place], jobs.gpus[place], jobs.durations[place] = head, gpus[head], durations[head]
                 busy, wanted = busy + _start(jobs, place, now), wanted - gpus[head]
                 waits[head], head = now - times[head], head + 1
             until = min(end, ends[0]) if counts[RUNNING] else end
@@ -87,9 +96,8 @@ def _run(
                 busy -= jobs.gpus[place]
         queue, waiting = tail - head + counts[STOPPED], wanted + _gpus_of(jobs, jobs.stopped, counts[STOPPED])
         report = (float(tail - before), float(queue), float(waiting), float(busy), draining)
-        if hand_over(link, control, step, report, mean_busy):
+        if hand_over(link, control, step, report, mean_busy - lost_work):
             break
-    return head
 
 
 @compiled
@@ -101,13 +109,14 @@ def _start(jobs: _Jobs, place: int, now: float) -> int:
 
 @compiled
 def _stop_newest(jobs: _Jobs) -> int:
+    """Return the place of the job that was stopped."""
     counts, at = jobs.counts, 0
     for index in range(counts[RUNNING]):
-        at = index if jobs.numbers[jobs.running[index]] > jobs.numbers[jobs.running[at]] else at
+        at = index if jobs.rows[jobs.running[index]] > jobs.rows[jobs.running[at]] else at
     push(jobs.ends, jobs.running, at, -np.inf, jobs.running[at])  # to the top of the heap
     jobs.stopped[counts[STOPPED]] = place = pop(jobs.ends, jobs.running, counts[RUNNING])
     counts[RUNNING], counts[STOPPED] = counts[RUNNING] - 1, counts[STOPPED] + 1
-    return int(jobs.gpus[place])
+    return int(place)
 
 
 @compiled

@@ -2,7 +2,7 @@
 
 A slot is only the time at which it is next free, so a request's start is known as soon as it has a queue. Scaling down
 releases the least busy replica, which is billed until its last request ends. The requests of a lost replica start
-again, ahead of the queue, and keep the wait that they had.
+again, ahead of the queue, and their waits last until the last start.
 """
 
 import math
@@ -12,7 +12,16 @@ import numpy as np
 
 from gpusim.sim.engines import DROPPED, LOST, Link
 from gpusim.sim.engines.common import change, close, compiled, hand_over, new_level, pop, push, sift_down, with_room
-from gpusim.sim.engines.restarts import CUT_OFF, Restarts, cut_off, forget_ended, new_restarts, next_cut_off, remember
+from gpusim.sim.engines.restarts import (
+    CARRIED,
+    CUT_OFF,
+    Restarts,
+    cut_off,
+    forget_ended,
+    new_restarts,
+    remember,
+    start_again,
+)
 from gpusim.sim.params import Params
 from gpusim.sim.supply.prices import can_lose_gpus
 from gpusim.workloads.requests import RequestBatch
@@ -48,16 +57,19 @@ class RequestEngine:
         self._ends, self._owners = np.empty(0), np.empty(0, np.int64)  # a heap of those requests
 
     def run(self, requests: RequestBatch, latencies: np.ndarray, steps: range, link: Link, control: Any) -> int:
-        waits = latencies[0]
+        restarts = self._fleet.restarts.for_batch(requests.times, latencies[0])
+        self._fleet, carried = self._fleet._replace(restarts=restarts), int(restarts.counts[CARRIED])
         durations = requests.durations if self._stretch == 1 else requests.durations * self._stretch
-        work = (requests.times, durations, waits, steps.start, steps.stop, link, control, self._rng)
-        self._fleet = self._fleet._replace(restarts=self._fleet.restarts.with_room(len(waits), float(steps.start)))
+        times, durations, waits = (each[carried:] for each in (requests.times, durations, latencies[0]))
+        work = (times, durations, waits, steps.start, steps.stop, link, control, self._rng)
         if self._routing == "shared":
-            return int(_run_shared(self._fleet, self._free_at, *work))
-        size, more = int(self._fleet.counts[OUTSTANDING]), len(waits) + int(self._fleet.restarts.counts[CUT_OFF])
-        self._ends, self._owners = (with_room(heap, size, more) for heap in (self._ends, self._owners))
-        replicas = _Replicas(self._free_at, self._held, self._ends, self._owners, self._routing == "random")
-        return int(_run_routed(self._fleet, replicas, *work))
+            started = _run_shared(self._fleet, self._free_at, *work)
+        else:
+            size, more = int(self._fleet.counts[OUTSTANDING]), len(waits) + int(restarts.counts[CUT_OFF])
+            self._ends, self._owners = (with_room(heap, size, more) for heap in (self._ends, self._owners))
+            replicas = _Replicas(self._free_at, self._held, self._ends, self._owners, self._routing == "random")
+            started = _run_routed(self._fleet, replicas, *work)
+        return restarts.settled(carried + started, float(steps.stop))
 
 
 @compiled
@@ -65,7 +77,8 @@ def _report(fleet: _Fleet, link: Link, control: Any, step: int, arrived: int) ->
     (started, mean_started), mean_finished = close(fleet.started, step), close(fleet.finished, step)[1]
     queue, busy = fleet.counts[ADMITTED] - started, mean_started - mean_finished
     busy = busy if busy > 1e-6 else 0.0
-    return hand_over(link, control, step, (float(arrived), queue, queue, busy, close(fleet.draining, step)[1]), busy)
+    work, fleet.restarts.lost_work[0] = busy - fleet.restarts.lost_work[0], 0.0
+    return hand_over(link, control, step, (float(arrived), queue, queue, busy, close(fleet.draining, step)[1]), work)
 
 
 @compiled
@@ -110,7 +123,7 @@ def _run_shared(
                     change(finished, start + durations[head], 1.0)
                     waits[head], queued = start - times[head], queued - 1
                     if restarts.is_needed:
-                        remember(restarts, start, durations[head])
+                        remember(restarts, start, durations[head], head)
                 head += 1
             if not arrives:
                 break
@@ -128,12 +141,12 @@ def _run_shared(
 @compiled
 def _start_again(fleet: _Fleet, free_at: np.ndarray, slots: int, now: float) -> float:
     """The next request that was cut off takes the first of these slots to come free -> when it ends."""
-    start, duration = max(now, free_at[0]), next_cut_off(fleet.restarts)
-    sift_down(free_at, slots, 0, start + duration)
+    start = max(now, free_at[0])
+    end = start_again(fleet.restarts, start)
+    sift_down(free_at, slots, 0, end)
     change(fleet.started, start, 1.0)
-    change(fleet.finished, start + duration, 1.0)
-    remember(fleet.restarts, start, duration)
-    return float(start + duration)
+    change(fleet.finished, end, 1.0)
+    return float(end)
 
 
 @compiled
@@ -220,7 +233,7 @@ def _run_routed(
                     change(finished, start + durations[head], 1.0)
                     _hold(fleet, replicas, chosen, start + durations[head])
                     if restarts.is_needed:
-                        remember(restarts, start, durations[head])
+                        remember(restarts, start, durations[head], head)
                     waits[head] = start - times[head]
             head += 1
         if _report(fleet, link, control, step, tail - before):

@@ -4,64 +4,95 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpusim.sim.engines import NOT_STARTED
 from gpusim.sim.engines.common import change, compiled
 
-LOGGED, CUT_OFF = range(2)  # in `Restarts.counts`
+LOGGED, CUT_OFF, CARRIED = range(3)  # These index `Restarts.counts`.
+START, END, DURATION, ROW = range(4)  # These are the columns of `Restarts.log`. ROW is a row of the batch of requests.
 
 
 class Restarts(NamedTuple):
-    is_needed: bool  # whether a replica can be lost
-    counts: np.ndarray
-    log: np.ndarray  # [room, 3] the start, end and duration of requests that have been given a slot
-    cut_off: np.ndarray  # [room] the durations of those that must start again
+    """A request that has not ended may still be cut off, so it is carried into the next batch of requests."""
 
-    def with_room(self, more: int, now: float) -> "Restarts":
+    is_needed: bool  # Whether a replica can be lost.
+    counts: np.ndarray
+    log: np.ndarray  # [room, 4] The requests that have been given a slot.
+    cut_off: np.ndarray  # [room, 4] The requests that must start again.
+    lost_work: np.ndarray  # [1] The slot-steps that were lost since the last report.
+    times: np.ndarray  # The arrival times of the batch.
+    waits: np.ndarray  # The waits of the batch.
+
+    def for_batch(self, times: np.ndarray, waits: np.ndarray) -> "Restarts":
         if not self.is_needed:
             return self
+        log, cut_off = (np.resize(each, (len(times) + 1, 4)) for each in (self.log, self.cut_off))
+        return self._replace(log=log, cut_off=cut_off, times=times, waits=waits)
+
+    def settled(self, started: int, now: float) -> int:
+        """Return how many of the first `started` requests have a final wait, and count rows from the next one."""
         forget_ended(self, now)
-        room = int(self.counts.sum()) + more
-        return self._replace(log=np.resize(self.log, (room, 3)), cut_off=np.resize(self.cut_off, room))
+        unfinished = self.log[: self.counts[LOGGED], ROW], self.cut_off[: self.counts[CUT_OFF], ROW]
+        done = int(np.concatenate(unfinished).min(initial=started))
+        for rows in unfinished:
+            rows -= done
+        self.counts[CARRIED] = started - done
+        return done
 
 
 def new_restarts(is_needed: bool) -> Restarts:
-    return Restarts(is_needed, np.zeros(2, np.int64), np.zeros((1, 3)), np.zeros(1))
+    return Restarts(is_needed, np.zeros(3, np.int64), *np.zeros((2, 1, 4)), *np.zeros((3, 1)))
 
 
 @compiled
-def remember(restarts: Restarts, start: float, duration: float) -> None:
-    row, restarts.counts[LOGGED] = restarts.counts[LOGGED], restarts.counts[LOGGED] + 1
-    restarts.log[row, 0], restarts.log[row, 1], restarts.log[row, 2] = start, start + duration, duration
+def remember(restarts: Restarts, start: float, duration: float, row: int) -> None:
+    """Log a request that has been given a slot. Its `row` is counted from after the carried requests."""
+    entry, restarts.counts[LOGGED] = restarts.log[restarts.counts[LOGGED]], restarts.counts[LOGGED] + 1
+    entry[START], entry[END], entry[DURATION] = start, start + duration, duration
+    entry[ROW] = row + restarts.counts[CARRIED]
 
 
 @compiled
 def forget_ended(restarts: Restarts, now: float) -> None:
     log, kept = restarts.log, 0
-    for row in range(restarts.counts[LOGGED]):
-        if log[row, 1] > now:
-            log[kept, 0], log[kept, 1], log[kept, 2], kept = log[row, 0], log[row, 1], log[row, 2], kept + 1
+    for index in range(restarts.counts[LOGGED]):
+        if log[index, END] > now:
+            _copy(log[index], log[kept])
+            kept += 1
     restarts.counts[LOGGED] = kept
 
 
 @compiled
 def cut_off(restarts: Restarts, end: float, now: float, started: np.ndarray, finished: np.ndarray) -> bool:
-    """The request that would end at `end` is taken out of the two levels -> whether it had started."""
-    log, counts, row = restarts.log, restarts.counts, 0
-    while row + 1 < counts[LOGGED] and log[row, 1] != end:
-        row += 1
-    has_started, last = log[row, 0] < now, counts[LOGGED] - 1
+    """Take the request that would end at `end` out of the two levels, and return whether it had started."""
+    log, counts, index = restarts.log, restarts.counts, 0
+    while index + 1 < counts[LOGGED] and log[index, END] != end:
+        index += 1
+    has_started, last = log[index, START] < now, counts[LOGGED] - 1
     change(finished, end, -1.0)
     if has_started:
         change(finished, now, 1.0)
+        restarts.lost_work[0] += now - log[index, START]
     else:
-        change(started, log[row, 0], -1.0)
-    restarts.cut_off[counts[CUT_OFF]] = log[row, 2]
-    log[row, 0], log[row, 1], log[row, 2] = log[last, 0], log[last, 1], log[last, 2]
+        change(started, log[index, START], -1.0)
+    restarts.waits[int(log[index, ROW])] = NOT_STARTED
+    _copy(log[index], restarts.cut_off[counts[CUT_OFF]])
+    _copy(log[last], log[index])
     counts[LOGGED], counts[CUT_OFF] = last, counts[CUT_OFF] + 1
     return bool(has_started)
 
 
 @compiled
-def next_cut_off(restarts: Restarts) -> float:
-    """-> its duration."""
+def start_again(restarts: Restarts, start: float) -> float:
+    """Start the next request that was cut off, and return when it ends."""
     restarts.counts[CUT_OFF] -= 1
-    return float(restarts.cut_off[restarts.counts[CUT_OFF]])
+    entry = restarts.cut_off[restarts.counts[CUT_OFF]]
+    row = int(entry[ROW])
+    restarts.waits[row] = start - restarts.times[row]
+    remember(restarts, start, entry[DURATION], row - restarts.counts[CARRIED])
+    return float(start + entry[DURATION])
+
+
+@compiled
+def _copy(source: np.ndarray, target: np.ndarray) -> None:
+    for column in range(len(source)):
+        target[column] = source[column]

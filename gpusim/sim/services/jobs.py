@@ -72,6 +72,7 @@ def build(env: EnvSettings, workload: Workload, device: torch.device) -> Parts:
         bounds=draw_by_draw(service.bound),
         requests=requests,
         engine=service.engine,
+        setbacks=service.setbacks if isinstance(service, RestartingJobs) else None,
     )
     demand = build_demand(timeline, device, pool=len(gpus))
     return fleet_parts(env, JobsView(service, env.start_steps), scoring, demand, timeline, notes, device, True)

@@ -9,6 +9,7 @@ from gpusim.sim.params import Params, Value, full_like
 from gpusim.sim.service import Served, zero_counts
 from gpusim.sim.services.job_queue import Jobs, JobsState
 from gpusim.sim.supply import Fleet
+from gpusim.sim.waits import Setbacks
 from gpusim.workloads.demand import Arrivals, EpisodeStart
 
 
@@ -20,6 +21,14 @@ class RestartingState(NamedTuple):
     started: Tensor  # int32 [*B] rows in use
     running: Tensor  # int32 [*B]
     stopped_jobs: Tensor  # int32 [*B]
+
+
+class Stopped(NamedTuple):
+    """The jobs that a step leaves stopped. A job's wait lasts until its last start."""
+
+    unit: Tensor  # int32 [max_gpus + 1, *B] Each row's index in the job list.
+    delay: Tensor  # int32 [max_gpus + 1, *B] The steps added to a job's wait, in its last row only.
+    next_job: Tensor  # int64 [*B]
 
 
 class RestartingJobs(Jobs):
@@ -47,9 +56,11 @@ class RestartingJobs(Jobs):
         room = torch.maximum(fleet.ready, torch.minimum(state.running, fleet.usable))
         runs = row + later < torch.minimum(room, started)
         is_stopped = ~runs & (row < started)
-        wasted = torch.where(is_stopped, whole - queue.steps_left, 0).sum(0, dtype=torch.int32)
+        lost, is_stopped_job = whole - queue.steps_left, is_stopped & (later == 0)
+        wasted = torch.where(is_stopped, lost, 0).sum(0, dtype=torch.int32)
+        stopped = Stopped(unit, torch.where(is_stopped_job, lost + 1, 0), queue.next_job + new)
         steps_left = torch.where(runs, torch.where(is_new, whole, queue.steps_left) - 1, whole * is_stopped)
-        busy, stopped_jobs = (each.sum(0, dtype=torch.int32) for each in (runs, is_stopped & (later == 0)))
+        busy, stopped_jobs = (each.sum(0, dtype=torch.int32) for each in (runs, is_stopped_job))
 
         # Close the gaps that the ended jobs leave.
         goes_on = steps_left > 0
@@ -58,8 +69,21 @@ class RestartingJobs(Jobs):
         steps_left, unit = (torch.zeros_like(each).scatter(0, to, each * goes_on) for each in (steps_left, unit))
         backlog = queue.backlog + arrivals.jobs - new
         after = JobsState(backlog, busy, queue.next_job + new, steps_left)
-        served = Served(new, (backlog + stopped_jobs).double(), new, backlog, new, work=busy - wasted)
+        served = Served(new, (backlog + stopped_jobs).double(), new, backlog, new, work=busy - wasted, latency=stopped)
         return RestartingState(after, unit, place[-1], place[-1] - (started - busy), stopped_jobs), served
+
+    def setbacks(self, stopped: Stopped, first_step: int, arrived: Tensor) -> Setbacks:
+        """Return the waits that grew in a block of steps. `arrived` is as in `SpanScoring.setbacks`."""
+        jobs, (units, delays) = self.jobs, (each.flatten(2) for each in stopped[:2])
+        step, row, cluster = delays.nonzero(as_tuple=True)
+        newest = stopped.next_job.flatten(1)[step, cluster] - 1
+        job = newest - (newest - jobs.job_of(units[step, row, cluster].long())) % len(jobs.first_unit)
+        # One search serves all draws, each of which is moved past the jobs of those before it.
+        draw, (steps, draws), stride = cluster % arrived.shape[1], arrived.shape, arrived.max() + 1
+        in_line = (arrived + stride * torch.arange(draws, device=job.device)).T.flatten()
+        arrival = torch.searchsorted(in_line, job + stride * draw, right=True) - steps * draw
+        wait = first_step + step + 1 - arrival
+        return Setbacks(cluster, arrival, wait - delays[step, row, cluster], wait)
 
     def measure(self, params: Params, state: RestartingState, fleet: Fleet) -> dict[str, Tensor]:  # type: ignore[override]
         obs = super().measure(params, state.queue, fleet)
