@@ -14,6 +14,7 @@ from gpusim.agents.collect import collect
 from gpusim.agents.env import AgentEnv
 from gpusim.errors import GpusimError, as_argument, log
 from gpusim.files import atomic_write, check_version
+from gpusim.migrations import demonstrations_from_v1
 from gpusim.policy import Policy
 from gpusim.runtime.trees import map_tensors
 from gpusim.sim.env import ClusterEnv
@@ -21,8 +22,10 @@ from gpusim.sim.params import NO_BUDGET, Params
 from gpusim.sim.service import Observation
 from gpusim.sim.state import features
 
-VERSION = 1
+VERSION = 2
 _OUTCOMES = ("rewards", "dones", "time_outs")
+# `next_` + `ready_gpus` is the name of an array already, so this measurement is stored under another.
+_STORED_AS = {"next_ready_gpus": "soon_ready_gpus"}
 
 
 @dataclass(frozen=True)
@@ -51,20 +54,25 @@ class Demonstrations:
         return cls(obs, deltas, next_obs, dict(zip(_OUTCOMES, outcomes, strict=True)))
 
     def save(self, path: Path, is_new: bool = False) -> None:
-        tensors = {"actions": self.actions, **self.outcomes, **self.obs}
-        tensors |= {f"next_{key}": value for key, value in self.next_obs.items()}
-        arrays: dict[str, Any] = {key: value.cpu().numpy() for key, value in tensors.items()}
+        tensors = [("actions", self.actions), *self.outcomes.items()]
+        for prefix, obs in (("", self.obs), ("next_", self.next_obs)):
+            tensors += [(_name(prefix, key), value) for key, value in obs.items()]
+        arrays: dict[str, Any] = {name: value.cpu().numpy() for name, value in tensors}
+        if len(arrays) < len(tensors):
+            raise ValueError("two arrays of a recording have one name; add the measurement to _STORED_AS")
         with atomic_write(path, is_new) as file:
             np.savez_compressed(file, version=VERSION, **arrays)
 
     @classmethod
     def load(cls, path: Path, env: ClusterEnv) -> "Demonstrations":
         arrays = _read_arrays(path)
-        check_version(path, arrays.pop("version", np.array(VERSION)).tolist(), VERSION)
+        check_version(path, version := arrays.pop("version", np.array(1)).tolist(), VERSION)
         if "actions" not in arrays or arrays["actions"].size == 0 or arrays["actions"].ndim not in (1, 2):
             raise GpusimError(f"{path} needs an array 'actions' of GPU deltas, shaped [steps] or [steps, clusters]")
         shape = arrays["actions"].shape
         example: dict[str, Any] = env.get_observations().exclude("policy").to_dict()
+        if version == 1 and "next_ready_gpus" in example and "soon_ready_gpus" not in arrays:
+            arrays = demonstrations_from_v1(arrays, str(path))
 
         def tensor(name: str, each: tuple[int, ...] = ()) -> Tensor:
             array = arrays[name]
@@ -77,13 +85,12 @@ class Demonstrations:
             return torch.as_tensor(array.astype(np.float64), device=env.device).reshape(shape[0], -1, *each)
 
         def group(prefix: str) -> dict[str, Tensor]:
-            given = {
-                key: tensor(prefix + key, like.shape[1:]) for key, like in example.items() if prefix + key in arrays
-            }
+            names = {key: _name(prefix, key) for key in example}
+            given = {key: tensor(name, example[key].shape[1:]) for key, name in names.items() if name in arrays}
             if prefix and not given:
                 return {}
             obs = _complete(env.model.params, given)
-            if missing := [prefix + key for key in example if key not in obs]:
+            if missing := [name for key, name in names.items() if key not in obs]:
                 raise GpusimError(f"{path} lacks {', '.join(missing)}; add them, or use the env it was recorded on")
             return {key: obs[key].to(like.dtype) for key, like in example.items()}
 
@@ -127,6 +134,10 @@ def load_demonstrations(path: str | Path, env: ClusterEnv | AgentEnv) -> dict[st
     if not isinstance(env, ClusterEnv):
         raise GpusimError("load_demonstrations needs the env that they are for; pass one from gpusim.make_env")
     return Demonstrations.load(path, env).for_env(env)
+
+
+def _name(prefix: str, key: str) -> str:
+    return prefix + _STORED_AS.get(key, key)
 
 
 def _complete(params: Params, logged: dict[str, Tensor]) -> dict[str, Tensor]:

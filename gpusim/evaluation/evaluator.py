@@ -1,7 +1,9 @@
 """Scoring from Python."""
 
+import copy
 import dataclasses
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
@@ -10,6 +12,7 @@ from gpusim.evaluation.rollout import FIGURES, RETURNS, rollout
 from gpusim.evaluation.scenario import Scenario
 from gpusim.evaluation.scores import scores_of
 from gpusim.policy import Policy
+from gpusim.policy.learned import LearnedPolicy
 
 
 class Evaluator:
@@ -24,13 +27,23 @@ class Evaluator:
         if objective_s is not None:
             scenario = dataclasses.replace(scenario, objective=(Target("wait", 0.95, objective_s),))
         self._scenario = scenario
+        self._fitted = WeakKeyDictionary[LearnedPolicy, LearnedPolicy]()  # The same copy reuses its compiled code.
 
     def returns(self, policy: Policy, candidates: int | None = None) -> Tensor:
         """The return of each draw, `[draws]` or `[candidates, draws]`. This is the fast path."""
-        return rollout(self._scenario, policy, RETURNS, candidates).totals["return"].clone()
+        return rollout(self._scenario, self._for_this_fleet(policy), RETURNS, candidates).totals["return"].clone()
 
     def figures(self, policy: Policy, candidates: int = 1) -> list[dict[str, Any]]:
         """For each candidate, the figures of a policy in `summary.json`: return, cost, waits and the rest."""
         rows = None if candidates == 1 else candidates
-        result = rollout(self._scenario, policy, FIGURES, rows)
+        result = rollout(self._scenario, self._for_this_fleet(policy), FIGURES, rows)
         return [score.figures for score in scores_of(self._scenario, result)]
+
+    def _for_this_fleet(self, policy: Policy) -> Policy:
+        """Return a learned policy as `compare` would load it. The copy shares its weights."""
+        if not isinstance(policy, LearnedPolicy) or policy.codec.kind != self._scenario.spec.kind:
+            return policy
+        if policy not in self._fitted:
+            self._fitted[policy] = copy.copy(policy)
+        self._fitted[policy].codec = policy.codec.fitted_to(self._scenario.spec)
+        return self._fitted[policy]

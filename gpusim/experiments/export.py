@@ -7,6 +7,7 @@ from typing import Any
 from gpusim.checkpoints import load_checkpoint
 from gpusim.evaluation.problem import Problem
 from gpusim.export import export_onnx, input_names
+from gpusim.policy.codec import Codec
 from gpusim.policy.learned import policy_from_saved
 from gpusim.settings.env import SpotTraceSettings
 from gpusim.settings.run import EvalSettings, ObjectiveSettings, RunSettings
@@ -23,6 +24,7 @@ def export(run: str, trained_with: RunSettings, path: Path) -> list[str]:
     has_trace = trained_with.workload.kind == "trace"
     problem = _without_trace(trained_with, saved["policy"]["codec"]) if has_trace else Problem.of(trained_with)
     policy = policy_from_saved(saved["policy"], actor=own_network(saved["policy"], problem))
+    policy.codec = Codec.from_saved(saved["policy"]["codec"])  # No env stands behind the file to keep the limits.
     path.parent.mkdir(parents=True, exist_ok=True)
     export_onnx(policy, problem.make_env(), path, saved["progress"]["steps"])
     return input_names(policy, problem.spec.params)

@@ -270,12 +270,10 @@ class Lineup:
             )
         problem, saved = self.problem, load_checkpoint(name)
         policy = policy_from_saved(saved["policy"], problem.runtime.device, own_network(saved["policy"], problem))
-        codec, own = policy.codec, Codec.of(problem.spec)
         features = problem.make_env().get_observations()["policy"].shape[-1]
-        if codec.kind != own.kind or policy.num_features != features:
+        if policy.codec.kind != problem.spec.kind or policy.num_features != features:
             raise GpusimError(f"{name} was trained on another kind of env or supply; use the env in its config.yaml")
-        # The network is scale-free, so it takes this env's limits and slots, and keeps only its own action range.
-        policy.codec = dataclasses.replace(own, reach=codec.reach, levels=codec.levels, sizes=codec.sizes)
+        policy.codec = policy.codec.fitted_to(problem.spec)
         self.curves[name] = saved["progress"]["curve"]
         if (share := share_trained(name, saved["progress"])) < 1:
             self._about_runs.append(

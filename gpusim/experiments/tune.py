@@ -20,6 +20,7 @@ from gpusim.experiments.scoring import score_lineup
 from gpusim.files import mode_for_copy
 from gpusim.progress import Advance, part_of, progress
 from gpusim.report.verdict import with_verdict
+from gpusim.settings.rules import SlurmSettings
 from gpusim.settings.run import RunSettings
 from gpusim.tuning import search
 from gpusim.tuning.choice import Holds, Tuned
@@ -76,7 +77,7 @@ def _tune(settings: RunSettings, workload: OwnWorkload, claim: Claim) -> Result:
         "fit": choice.fit,
         "rejected_by_replay": choice.rejected,
     }
-    if file in copies and file.endswith(".conf") and getattr(choice.rule, "min_nodes", 0):
+    if file in copies and file.endswith(".conf") and isinstance(choice.rule, SlurmSettings) and choice.rule.min_nodes:
         lineup.note([POWER_UP])
     if by_signal:
         summary["signals"] = _ranked_signals(lineup, by_signal)

@@ -1,11 +1,12 @@
 """Between GPU deltas, which the env speaks, and actions in [-1, 1], in which agents learn."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
 
+from gpusim.settings.env import MAX_GPUS
 from gpusim.sim.params import clamp
 from gpusim.sim.service import Observation
 from gpusim.sim.services import kind_named
@@ -46,6 +47,14 @@ class Codec:
     def from_saved(cls, saved: dict[str, Any]) -> "Codec":
         fields: dict[str, Any] = saved | {"anchor": kind_named(saved["kind"]).anchor(**saved["anchor"])}
         return cls(**fields)
+
+    def fitted_to(self, spec: EnvSpec) -> "Codec":
+        """Return the codec for another env. A network is scale-free, so only its own action range stays."""
+        return replace(Codec.of(spec), reach=self.reach, levels=self.levels, sizes=self.sizes)
+
+    def without_limits(self) -> "Codec":
+        """Return a codec that leaves the fleet's limits to whichever env it acts in."""
+        return replace(self, min_gpus=0, max_gpus=MAX_GPUS)
 
     def wanted_gpus(self, obs: Observation, actions: Tensor) -> Tensor:
         """actions [*B, 1] -> the fleet size [*B], not yet rounded."""

@@ -106,7 +106,8 @@ def load_policy(
 ) -> LearnedPolicy:
     """Open the policy of a run folder. It follows the observations it is given to their device.
 
-    A run holds no code. If its agent had a network of its own, pass one alike as `actor`, which takes the weights.
+    The env that it acts in sets the limits of the fleet. A run holds no code. If its agent had a network of its own,
+    pass one alike as `actor`, which takes the weights.
     """
     return policy_from_saved(load_checkpoint(run)["policy"], device, actor)
 
@@ -126,5 +127,5 @@ def policy_from_saved(
         actor.load_state_dict(saved["weights"], assign=True)
     except RuntimeError:
         raise GpusimError("the actor has other layers than the run's; build it with the run's settings") from None
-    policy = LearnedPolicy(actor, Codec.from_saved(saved["codec"]), saved["num_features"])
+    policy = LearnedPolicy(actor, Codec.from_saved(saved["codec"]).without_limits(), saved["num_features"])
     return policy.to(resolve_device(device)).requires_grad_(False).eval()

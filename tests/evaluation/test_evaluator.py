@@ -48,3 +48,17 @@ def test_a_policy_that_does_not_compile_is_scored_eagerly(caplog):
     eager, *later = (evaluator.returns(branching) for _ in range(3))
     assert all(torch.equal(eager, each) for each in later)
     assert caplog.text.count("running eagerly") == 1
+
+
+@pytest.mark.parametrize("change", ["env.max_gpus=64", "env.slots_per_gpu=3"])
+def test_a_loaded_policy_acts_in_another_fleet_as_under_compare(tmp_path, change):
+    small = ["device=cpu", "compile=false", "eval.episodes=16"]
+    brief = ["env.num_envs=16", "train.total_steps=64", "train.log_lines=1", "policies=[]", "env.max_gpus=4"]
+    gpusim.train("hard", [*small, *brief], out=tmp_path)
+    policy, other = gpusim.load_policy(tmp_path), [*small, change]
+    (compared,) = gpusim.compare("hard", [*other, f"policies=[{tmp_path}]"]).summary["policies"].values()
+    assert gpusim.make_evaluator("hard", overrides=other).returns(policy).mean() == pytest.approx(
+        compared["return_mean"]
+    )
+    env = gpusim.make_env("hard", 4, overrides=small)
+    assert env.step(policy(env.reset()))[0]["active_gpus"].min() > 4

@@ -116,7 +116,7 @@ def read_slurm_conf(text: str) -> Found:
             {"suspendprogram", "resumeprogram"} <= set(top)
         ),
         "its SuspendExcNodes is read as Slurm has since 23.02, where a count covers its own entry only": any(
-            before.count is None and each.count for before, each in itertools.pairwise(exemptions)
+            before.spare is None and each.spare for before, each in itertools.pairwise(exemptions)
         ),
     }
     return Found(rule, edits, writable, notes=[note for note, applies in notes.items() if applies], node_gpus=gpus)
@@ -144,7 +144,7 @@ def write_slurm_conf(rule: SlurmSettings, node_gpus: int) -> str:
     numbers |= {name.title().replace("_", ""): getattr(rule, name) for name in DEFAULTS}
     spare = min(rule.spare_nodes, rule.min_nodes or 0)
     kept, hosts = (rule.min_nodes or 0) - spare, expand(nodes)
-    exemptions = [each._replace(count=spare) for each in slurm_exemptions.by_name(hosts[kept:]) if spare]
+    exemptions = [each._replace(spare=spare) for each in slurm_exemptions.by_name(hosts[kept:]) if spare]
     exempt = slurm_exemptions.write_exemptions(exemptions + slurm_exemptions.by_name(hosts[:kept]))
     lines = [
         "# For slurm.conf, beside your SuspendProgram and ResumeProgram. Replace each PLACEHOLDER with your nodes.",
@@ -244,7 +244,7 @@ def _always_on(
     }
     if in_cloud & hosts:
         stay_on |= (
-            hosts.intersection(host for each in exemptions if each.count is None for host in each.hosts) - in_cloud
+            hosts.intersection(host for each in exemptions if each.spare is None for host in each.hosts) - in_cloud
         )
     return stay_on | (never if hosts - never else set())
 

@@ -18,10 +18,10 @@ class Exemption(NamedTuple):
 
     names: str  # A range of nodes, or the name of a NodeSet, as the file has it.
     hosts: list[str]
-    count: int | None = None  # None keeps all the hosts on.
+    spare: int | None = None  # The count after the colon. None keeps all the hosts on.
 
     def __str__(self) -> str:
-        return self.names if self.count is None else f"{self.names}:{self.count}"
+        return self.names if self.spare is None else f"{self.names}:{self.spare}"
 
 
 def read_exemptions(value: str, node_sets: Mapping[str, list[str]]) -> list[Exemption]:
@@ -37,8 +37,8 @@ def read_exemptions(value: str, node_sets: Mapping[str, list[str]]) -> list[Exem
 
 def kept_on(exemptions: Sequence[Exemption], hosts: set[str]) -> tuple[int, int]:
     """Return how many of `hosts` stay on in an idle cluster, and how many of those are kept by a count."""
-    named = {host for each in exemptions if each.count is None for host in each.hosts}
-    counted = {host for each in exemptions if each.count for host in each.hosts[: each.count]}
+    named = {host for each in exemptions if each.spare is None for host in each.hosts}
+    counted = {host for each in exemptions if each.spare for host in each.hosts[: each.spare]}
     return len((named | counted) & hosts), len((counted - named) & hosts)
 
 
@@ -49,7 +49,7 @@ def without(exemptions: Sequence[Exemption], hosts: set[str]) -> list[Exemption]
         if hosts.isdisjoint(each.hosts):
             kept.append(each)
         else:
-            kept += by_name([host for host in each.hosts[: each.count] if host not in hosts])
+            kept += by_name([host for host in each.hosts[: each.spare] if host not in hosts])
     return kept
 
 
@@ -59,19 +59,19 @@ def by_name(hosts: Sequence[str]) -> list[Exemption]:
 
 def write_exemptions(exemptions: Sequence[Exemption]) -> str:
     """Return the value. If any entry has a count, those with a comma in their brackets become plain ranges."""
-    if any(each.count for each in exemptions):
+    if any(each.spare for each in exemptions):
         exemptions = [part for each in exemptions for part in (_split(each) if "," in each.names else [each])]
     return ",".join(map(str, exemptions))
 
 
 def _split(exemption: Exemption) -> list[Exemption]:
     """Slurm spends a count on the first nodes, and so the first ranges get it here."""
-    parts, left = by_name(exemption.hosts), exemption.count
+    parts, left = by_name(exemption.hosts), exemption.spare
     if left is None:
         return parts
     counted = []
     for part in parts:
         if left > 0:
-            counted.append(part._replace(count=min(left, len(part.hosts))))
+            counted.append(part._replace(spare=min(left, len(part.hosts))))
             left -= len(part.hosts)
     return counted
