@@ -22,11 +22,13 @@ ROOT = Path(__file__).parents[1]
 BUDGET_S = 570.0
 BENCHMARK_S = {"step benchmark": 160.0, "scan benchmark": 100.0, "training benchmark": 120.0}
 SIZES = (4096, 65_536, 2**20, 2**22)
-# The files with CUDA tests that need only pytest and hypothesis. A rehearsal on the CPU takes the first few.
-TESTS = ["runtime/test_scan.py", "autoscalers/test_controllers.py", "autoscalers/test_worked_cases.py"]
-TESTS += ["sim/test_classic.py", "test_buffer.py", "test_no_host_sync.py", "workloads/test_poisson_table.py"]
-TESTS += ["evaluation/test_evaluator.py", "agents/test_learners.py", "agents/test_bptt.py", "test_optimum.py"]
-TESTS += ["sim/test_regimes.py", "test_prioritized.py"]
+COMPARED_SIZE = 2**20  # The step is timed through torch.compile too, which takes half a minute for each size.
+# These files have CUDA tests that need only pytest and hypothesis. A rehearsal on the CPU takes the first few.
+TESTS = ["runtime/test_kernels.py", "runtime/test_scan.py", "agents/test_captured.py", "sim/test_classic.py"]
+TESTS += ["autoscalers/test_controllers.py", "autoscalers/test_worked_cases.py", "test_buffer.py", "test_doctor.py"]
+TESTS += ["test_no_host_sync.py", "workloads/test_poisson_table.py", "evaluation/test_evaluator.py", "test_optimum.py"]
+TESTS += ["agents/test_learners.py", "agents/test_bptt.py", "agents/test_baseline.py", "agents/test_history_cnn.py"]
+TESTS += ["sim/test_regimes.py", "test_prioritized.py", "test_rsl_rl.py", "autoscalers/test_manifest_cases.py"]
 REHEARSED_TESTS = 5
 Parts = dict[str, list[str]]  # by name: the arguments to Python
 
@@ -38,16 +40,25 @@ def timed_parts(device: str) -> Parts:
 
 def untimed_parts(device: str, out: Path) -> Parts:
     gpusim, here, kind = ["-m", "gpusim"], f"device={device}", device.partition(":")[0]
-    train = ["env=hard", "train.total_steps=100_000", "train.log_lines=1", "eval.episodes=2048", "compile=false"]
+    train = ["env=hard", "train.total_steps=100_000", "train.log_lines=1", "eval.episodes=2048"]
     tune = ["workload.days=3", "policies=[hpa]", "tune.candidates=512", "slo.p95_wait_s=5", "compile=true"]
     tune += ["eval.replay=false"]  # which runs on the CPU
     parts = {
-        "doctor": [*gpusim, "doctor", here],
         "train": [*gpusim, "train", here, *train, f"out={out / 'train'}"],
         "tune": [*gpusim, "tune", here, *tune, f"out={out / 'tune'}"],
     }
     for name in TESTS if kind == "cuda" else TESTS[:REHEARSED_TESTS]:
-        parts[f"tests/{name}"] = ["-m", "pytest", f"tests/{name}", "-k", kind, "-q", "-p", "no:cacheprovider"]
+        parts[f"tests/{name}"] = [
+            "-m",
+            "pytest",
+            f"tests/{name}",
+            "-k",
+            kind,
+            "-q",
+            "--tb=short",
+            "-p",
+            "no:cacheprovider",
+        ]
     return parts
 
 
@@ -84,15 +95,20 @@ def measure(part: str, device_name: str) -> None:
     if part == "step":
         report(machine=machine(clock.device), **(traffic := stepping.traffic(clock)))
         for size in SIZES:
-            rates = stepping.steps(clock, size, skipped, only=("gpusim, table", "JAX, table"))
+            names = ("gpusim, table", "gpusim, torch", "JAX, table", *[stepping.INDUCTOR] * (size == COMPARED_SIZE))
+            rates = stepping.steps(clock, size, skipped, only=names)
             moved = rates["gpusim, table"]["median"] * traffic["bytes_per_cluster_step"]
             report(clusters=size, cluster_steps_per_s=rates, share_of_bandwidth=moved / traffic["copy_bytes_per_s"])
     elif part == "scan":
         for size, rates in scoring.hpa_scans(clock, SIZES):
             report(clusters=size, cluster_steps_per_s=rates)
     else:  # each size is compiled anew, and an iteration of the largest would take a CPU seconds
-        for size, batch in ((4096, 8192), (2**20, 32_768)) if clock.device.type == "cuda" else ((4096, 512),):
-            rates = training.transitions(clock, size, batch, skipped, eager_too=False)
+        sizes = ((512, 512), (4096, 4096), (2**20, 32_768)) if clock.device.type == "cuda" else ((4096, 512),)
+        for size, batch in sizes:
+            modes = {"gpusim": "auto", "gpusim, eager": "false"} | (
+                {"gpusim, compile=true": "true"} if size == 4096 else {}
+            )
+            rates = training.transitions(clock, size, batch, skipped, modes)
             report(clusters=size, batch_size=batch, transitions_per_s=rates)
 
 

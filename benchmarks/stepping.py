@@ -23,12 +23,14 @@ from benchmarks.memory import run_python
 from benchmarks.peers import PEERS, RATE, Unavailable, check
 from benchmarks.timing import Clock, Rates
 from gpusim import make_env
+from gpusim.runtime import Runtime
 
 OURS = {
     "gpusim, table": ["compile=true", "env.sampler=table"],
     "gpusim, torch": ["compile=true"],
     "gpusim, torch, eager": ["compile=false"],
 }
+INDUCTOR = "gpusim, table, through torch.compile"
 BARE = "bare Poisson.sample"
 CHECKED_CLUSTERS = 65_536  # at most, when a peer is checked against gpusim
 
@@ -36,6 +38,9 @@ CHECKED_CLUSTERS = 65_536  # at most, when a peer is checked against gpusim
 def stepper(name: str, clusters: int, device: torch.device) -> Callable[[], Any]:
     if name in OURS:
         return partial(make_env("hard", clusters, device, overrides=OURS[name]).step, torch.zeros(clusters).to(device))
+    if name == INDUCTOR:
+        with mock.patch.object(Runtime, "has_kernels", False):
+            return stepper("gpusim, table", clusters, device)
     if name == BARE:
         return Poisson(torch.full((clusters,), RATE, device=device), validate_args=False).sample
     peer = PEERS[name](clusters, device)
@@ -45,6 +50,7 @@ def stepper(name: str, clusters: int, device: torch.device) -> Callable[[], Any]
 
 def steps(clock: Clock, clusters: int, skipped: dict[str, str], only: Container[str] | None = None) -> Rates:
     names = [name for name in (*OURS, BARE, *PEERS) if only is None or name in only]
+    names += [INDUCTOR] * (INDUCTOR in (only or ()))
     for name in (name for name in PEERS if name in names):
         try:
             _check_once(name, min(clusters, CHECKED_CLUSTERS), clock.device)

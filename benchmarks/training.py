@@ -12,14 +12,17 @@ from gpusim.training.loop import Training
 
 ITERATIONS = 16  # in one call
 CAPACITY, UPDATES, HIDDEN = 512, 4, (64, 64)
+Modes = dict[str, str]  # The value of `compile=` for each contender.
+MODES = {"gpusim": "true", "gpusim, eager": "false"}
 
 
-def transitions(clock: Clock, clusters: int, batch: int, skipped: dict[str, str], eager_too: bool = True) -> Rates:
+def transitions(clock: Clock, clusters: int, batch: int, skipped: dict[str, str], modes: Modes = MODES) -> Rates:
     capacity = min(CAPACITY, max(4, 2**24 // clusters))
     overrides = ["env=hard", "env.sampler=table", f"device={clock.device}", f"env.num_envs={clusters}"]
     overrides += [f"agent.batch_size={batch}", f"buffer.capacity={capacity}", f"agent.updates_per_step={UPDATES}"]
+    overrides += [f"train.total_steps={3000 * clusters}"]  # `auto` decides as in a run of the default length.
     contenders: dict[str, Any] = {}
-    for name, mode in [("gpusim", "true"), *[("gpusim, eager", "false")] * eager_too]:
+    for name, mode in modes.items():
         training = Training(Problem.of(compose([*overrides, f"compile={mode}"])))
         contenders[name] = (partial(_iterate, training), ITERATIONS * clusters)
     try:

@@ -64,6 +64,9 @@ class ReplayBuffer(RolloutStorage):
         self.generator = torch.Generator("cpu" if where.type == "meta" else where).manual_seed(seed)
         self._continues = torch.zeros(capacity, dtype=torch.bool, device=where)  # the next row is this row's sequel
         self._is_complete = torch.zeros_like(self._continues)
+        # The cursor and the size have copies on the device, so that a CUDA graph can write and sample.
+        self._cursor = torch.zeros(3, dtype=torch.int64, device=where)  # The newest row, the next row and the size.
+        self._size_is_on_device = where.type != "cpu"
         self._keys = list(example)
         self._fields: dict[str, Tensor] = {
             **{f"obs.{key}": self.observations[key] for key in example},
@@ -82,6 +85,7 @@ class ReplayBuffer(RolloutStorage):
         self.step = self._size = 0
         self._incomplete_rows: set[int] = set()  # mirrored on the host, so that counting them needs no sync
         self._newest_may_continue = False
+        self._copy_cursor()
 
     def add_transition(self, transition: RolloutStorage.Transition) -> None:
         """Write one time step for all envs. `transition` may also carry `next_observations` and `time_outs`."""
@@ -96,6 +100,24 @@ class ReplayBuffer(RolloutStorage):
         self._newest_may_continue = complete
 
     add_transitions = add_transition
+
+    @property
+    def takes_captured_steps(self) -> bool:
+        """Whether `write_step` and `sample_td` do the same work on the device every time."""
+        return type(self) is ReplayBuffer and self._newest_may_continue and not self._incomplete_rows
+
+    def write_step(self, transition: Any) -> None:
+        """Do the device's part of `add_transition`, which a CUDA graph can capture. `count_step` does the host's."""
+        fields = ("observations", "actions", "next_observations", "rewards", "dones", "time_outs")
+        newest, row, size = self._cursor.split(1)
+        for name, value in self._named(*(getattr(transition, name) for name in fields)).items():
+            self._fields[name].index_copy_(0, row, self._checked(name, value[None], 1).to(self._fields[name].dtype))
+        self._continues.index_fill_(0, newest, True).index_fill_(0, row, False)
+        self._is_complete.index_fill_(0, row, True)
+        self._cursor.copy_(torch.cat([row, (row + 1) % self.capacity, (size + 1).clamp_max(self.capacity)]))
+
+    def count_step(self) -> None:
+        self.step, self._size = (self.step + 1) % self.capacity, min(self._size + 1, self.capacity)
 
     def add_bulk(
         self,
@@ -176,6 +198,7 @@ class ReplayBuffer(RolloutStorage):
                 "the saved buffer has other envs, keys or shapes, or is of another class; build one alike"
             )
         self.step, self._size = step, size
+        self._copy_cursor()
         for name, field in self._stored().items():
             field[: self._size].copy_(saved["rows"][name])
         self._incomplete_rows, self._newest_may_continue = set(saved["incomplete_rows"]), saved["newest_may_continue"]
@@ -245,6 +268,12 @@ class ReplayBuffer(RolloutStorage):
             self._written(slice(start, start + count))
         self.step, self._size = (self.step + steps) % self.capacity, min(self._size + steps, self.capacity)
         self._continues[self.step - 1].fill_(False)
+        self._copy_cursor()
+
+    def _copy_cursor(self) -> None:
+        if self._size_is_on_device:
+            for copy, value in zip(self._cursor, ((self.step - 1) % self.capacity, self.step, self._size), strict=True):
+                copy.fill_(value)
 
     def _written(self, rows: slice) -> None:
         """For a subclass that keeps something for each row."""
@@ -258,8 +287,11 @@ class ReplayBuffer(RolloutStorage):
     def _draw(self, batch_size: int, only_complete: bool) -> Tensor:
         """-> int64 [B] indices into the flattened [capacity, num_envs]."""
         envs, skipped = self.num_envs, len(self._incomplete_rows) if only_complete else 0
-        count = (self._size - skipped) * envs
-        index = torch.randint(count, (batch_size,), generator=self.generator, device=self.dones.device)
+        index = self._cursor.new_empty(batch_size)
+        if self._size_is_on_device:  # With 63 random bits, the remainder's bias is negligible.
+            index = index.random_(generator=self.generator) % ((self._cursor[2] - skipped) * envs)
+        else:
+            index.random_((self._size - skipped) * envs, generator=self.generator)
         if not skipped:
             return index
         nth_row = torch.searchsorted(self._is_complete[: self._size].cumsum(0), index // envs + 1)

@@ -12,7 +12,6 @@ from gpusim.evaluation.problem import Problem
 from gpusim.policy.rule import RulePolicy
 from gpusim.settings.workload import WorkloadSettings
 from gpusim.training.loop import Training
-from gpusim.workloads.readers import read_trace
 
 
 def problem(*overrides):
@@ -58,4 +57,6 @@ def queue_rule(extra_gpus, slots=1):
 
 
 def read_file(path, **keys):
+    from gpusim.workloads.readers import read_trace  # It needs polars, which `make gpu-check` does without.
+
     return read_trace(WorkloadSettings(kind="trace", path=str(path), **keys))

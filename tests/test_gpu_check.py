@@ -21,5 +21,6 @@ def test_it_carries_on_past_a_failure_and_keeps_partial_results(tmp_path, monkey
 def test_it_imports_no_heavy_extra():
     modules = "benchmarks.scoring, benchmarks.training, gpusim.experiments.tune, gpusim.experiments.train, gpusim.api"
     heavy = {"polars", "onnxscript", "simpy", "matplotlib", "stable_baselines3", "torchrl", "jax", "gymnasium"}
-    code = f"import sys; sys.modules.update(dict.fromkeys({heavy})); import {modules}"
+    code = f"import sys; sys.modules.update(dict.fromkeys({heavy})); import {modules}; import pytest; "
+    code += f"sys.exit(pytest.main(['--collect-only', *{[f'tests/{name}' for name in gpu_check.TESTS]}]))"
     assert subprocess.run([sys.executable, "-c", code], cwd=gpu_check.ROOT).returncode == 0

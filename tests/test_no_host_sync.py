@@ -8,10 +8,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from gpusim import runtime
 from gpusim.agents.env import AgentEnv
 from gpusim.autoscalers.catalogue import build
 from gpusim.evaluation.rollout import EVERYTHING, _first_carry, _scan_for, _Tally
-from gpusim.runtime.scan import GRAPH_STEPS
 from gpusim.training.learners import build_learner
 from tests.autoscalers.random_settings import SYSTEMS, random_settings
 from tests.helpers import problem
@@ -96,7 +96,7 @@ def scan_piece(device, system, *overrides):
     policy = build([random_settings(system, rng) for _ in range(8)], scenario.params, scenario.runtime.device)
     scan, carry = _scan_for(scenario, policy, EVERYTHING), _first_carry(scenario, policy, EVERYTHING, (8, 2))
     scan.expect(10**6, 1.0)
-    arrivals = scenario.arrivals.at(slice(4 if device == "meta" else 2 * GRAPH_STEPS + 1))
+    arrivals = scenario.arrivals.at(slice(4 if device == "meta" else 65))
     return lambda: _Tally(scenario, EVERYTHING, carry.running).add(
         scan(carry, (policy.settings, {}), arrivals, (8, 2))[1], arrivals
     )
@@ -141,9 +141,10 @@ def test_the_check_catches_faults(fault):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, "auto"])
 @pytest.mark.parametrize("overrides", CASES, ids=" ".join)
-def test_cuda_never_synchronises(overrides, compiled):
+def test_cuda_never_synchronises(overrides, compiled, monkeypatch, caplog):
+    monkeypatch.setattr(runtime, "KERNEL_COMPILE_S", 0)
     env, learner = learner_on("cuda", f"compile={compiled}", *overrides)
     assert {each.generator.device.type for each in (env._source, learner.buffer, learner.agent)} == {"cuda"}
     for _ in range(12):  # compiling and capturing may synchronise
@@ -154,4 +155,4 @@ def test_cuda_never_synchronises(overrides, compiled):
             learner.advance(0.5)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert learner.metrics()["loss"].isfinite()
+    assert learner.metrics()["loss"].isfinite() and "eagerly" not in caplog.text

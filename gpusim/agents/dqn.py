@@ -36,18 +36,18 @@ class DQNAgent(CompiledAgent):
         """The target is an average of recent weights, so its greedy action does not flip with every update."""
         return self.target
 
-    def explore(self, features: Tensor, progress: float) -> Tensor:
+    def schedule_exploration(self, progress: float) -> None:
         settings = self.settings
         epsilon = between(settings.initial_epsilon, settings.final_epsilon, progress)
-        return self.epsilon_greedy(features, 1.0 if progress < settings.random_share else epsilon)
+        self.exploration_level.fill_(1.0 if progress < settings.random_share else epsilon)
 
-    def epsilon_greedy(self, features: Tensor, epsilon: float) -> Tensor:
-        coin, choice = self.uniform(2, len(features), 1)
-        return self.act(features, coin < epsilon, choice)
+    def explore_at_level(self, features: Tensor) -> Tensor:
+        return self.act(features, self.uniform(2, len(features), 1))
 
     def _act(self, features: Tensor, *noise: Tensor) -> Tensor:
-        explores, choice = noise
-        return torch.where(explores, self.actor.action_of((choice * self.levels).floor()), self.actor(features))
+        coin, choice = noise[0]
+        random_actions = self.actor.action_of((choice * self.levels).floor())
+        return torch.where(coin < self.exploration_level, random_actions, self.actor(features))
 
     def update(self, batch: Batch) -> Tensor:
         return self._update(batch)
@@ -106,7 +106,8 @@ class DQN:
     def act(self, state: Any, explore: bool = True) -> Any:
         """An `int` for one state, or a tensor `[N]` for a batch."""
         states = self._tensor(state)
-        actions = self.agent.epsilon_greedy(torch.atleast_2d(states), self.epsilon if explore else 0.0)
+        self.agent.exploration_level.fill_(self.epsilon if explore else 0.0)
+        actions = self.agent.explore_at_level(torch.atleast_2d(states))
         levels = self.agent.actor.level_of(actions)[:, 0]
         return int(levels) if states.dim() == 1 else levels
 

@@ -12,6 +12,7 @@ from gpusim.policy.learned import LearnedPolicy
 from gpusim.settings.agent import LearnerSettings
 from gpusim.sim.env import ClusterEnv
 from gpusim.sim.service import Observation
+from gpusim.sim.source import Draws
 from gpusim.sim.view import Shaping
 
 
@@ -59,6 +60,16 @@ class AgentEnv(VecEnv):
             self._seen = self.env.episodes, self.env.get_observations()
         return self._seen[1]
 
+    @property
+    def snapshot(self) -> tuple[Any, dict[str, Tensor]]:
+        """As `ClusterEnv.snapshot`, with the current observation."""
+        return self.env.snapshot, {str(name): self.measurements[name] for name in sorted(self.measurements.keys())}
+
+    @snapshot.setter
+    def snapshot(self, snapshot: tuple[Any, dict[str, Tensor]]) -> None:
+        self.env.snapshot, measurements = snapshot
+        self._seen = self.env.episodes, self.env.pack(dict(measurements))
+
     def get_observations(self) -> TensorDict:
         return _features_of(self.measurements)
 
@@ -68,9 +79,13 @@ class AgentEnv(VecEnv):
 
     def step(self, actions: Tensor) -> tuple[TensorDict, Tensor, Tensor, dict[str, Any]]:
         """actions [num_envs] or [num_envs, 1]. The extras are the env's, with `env_reward` and `final_measurements`."""
+        return self.step_with(self.env.per_cluster(actions, "actions").float(), self.env.draw())
+
+    def step_with(self, actions: Tensor, draws: Draws) -> tuple[TensorDict, Tensor, Tensor, dict[str, Any]]:
+        """As `ClusterEnv.step_with`."""
         before = _clusters_last(self.measurements)
-        (deltas,) = self._decode(before, self.env.per_cluster(actions, "actions").float())
-        obs, reward, done, extras = self.env.step(deltas)
+        (deltas,) = self._decode(before, actions)
+        obs, reward, done, extras = self.env.step_with(deltas, draws)
         self._seen, final = (self.env.episodes, obs), extras["final_obs"]
         extras |= {"env_reward": reward, "final_measurements": final, "final_obs": _features_of(final)}
         return _features_of(obs), self._shape(before, reward, _clusters_last(final))[0], done, extras

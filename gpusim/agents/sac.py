@@ -34,6 +34,9 @@ class SACAgent(CompiledAgent):
     def explore(self, features: Tensor, progress: float) -> Tensor:
         if progress < self.settings.random_share:
             return self.uniform(len(features), 1) * 2 - 1
+        return self.explore_at_level(features)
+
+    def explore_at_level(self, features: Tensor) -> Tensor:
         return self.act(features, self.noise(len(features), 1))
 
     def _act(self, features: Tensor, *noise: Tensor) -> Tensor:

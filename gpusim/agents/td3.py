@@ -10,7 +10,7 @@ from gpusim.agents.compiled_agent import CompiledAgent
 from gpusim.agents.critics import TwinCritics
 from gpusim.agents.learner import RUN, SATURATION_PENALTY, seeded_weights
 from gpusim.agents.off_policy import Batch, Spaces
-from gpusim.exploration import GaussianNoise
+from gpusim.exploration import GaussianNoise, normal_around
 from gpusim.networks import Adam, polyak_update
 from gpusim.policy.learned import Actor, Architecture
 from gpusim.settings.agent import TD3Settings
@@ -27,6 +27,7 @@ class TD3Agent(CompiledAgent):
             self.critics = TwinCritics(env.num_features, settings, device)
         self.target_actor = copy.deepcopy(self.actor).requires_grad_(False)
         self.optimiser = Adam(self.actor.parameters(), settings.learning_rate / 2)
+        self.update_cycle = settings.policy_delay
         random_timesteps = round(settings.random_share * RUN)
         self.exploration = GaussianNoise(
             random_timesteps=random_timesteps,
@@ -43,6 +44,13 @@ class TD3Agent(CompiledAgent):
 
     def explore(self, features: Tensor, progress: float) -> Tensor:
         return self.exploration(self.act(features), timestep=round(progress * RUN))[0]
+
+    def schedule_exploration(self, progress: float) -> None:
+        self.exploration.last_timestep = timestep = round(progress * RUN)
+        self.exploration_level.fill_(self.exploration.scale(timestep) * self.exploration.stddev)
+
+    def explore_at_level(self, features: Tensor) -> Tensor:
+        return normal_around(self.act(features), self.exploration_level, self.generator).clamp(-1, 1)
 
     def update(self, batch: Batch) -> Tensor:
         actors_turn = (self.updates + 1) % self.settings.policy_delay == 0

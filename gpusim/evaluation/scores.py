@@ -38,7 +38,7 @@ def score_all(scenario: Scenario, policies: Sequence[tuple[Policy, int]], advanc
     """Each policy comes with the number of settings it holds, and gets that many scores, with timelines."""
     rules, runtime = [(as_rule(policy), rows) for policy, rows in policies], scenario.runtime
     eager_s = (scenario.warm_up + scenario.steps) * eager_step_s(scenario, scenario.draws)
-    compiles = runtime.compile_pays(eager_s, runtime.has_native_kernels)
+    compiles = runtime.compile_pays(eager_s, runtime.has_kernels)
     # Pure rules that will be compiled run one by one. Small batches of the others share the overhead of each step.
     stacked = [index for index, (policy, _) in enumerate(rules) if not (compiles and policy.rule.is_pure)]
     if len(stacked) < 2 or scenario.draws * sum(rules[index][1] for index in stacked) > STACKED_CLUSTERS:

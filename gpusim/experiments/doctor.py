@@ -56,9 +56,8 @@ def run_checks(settings: RunSettings) -> Iterator[Line]:
         yield Line("SKIP", "GPU", f"none is in use, so the checks run on the CPU; {remedy}")
 
     for name, (check, remedy) in CHECKS.items():
-        native = check is compiled_step and Runtime(device).has_native_kernels
-        why = missing_compiler(device, native) if settings.compile else "compile=false; remove it"
-        if check in (compiler, compiled_step) and why:
+        why = missing_compiler(device) if check is compiler else None
+        if check in (compiler, compiled_step) and (why := why if settings.compile else "compile=false; remove it"):
             yield Line("SKIP", name, why)
             continue
         try:
@@ -146,7 +145,7 @@ CHECKS: dict[str, tuple[Callable[[torch.device], Finding], str]] = {
     "history CNN": (cnn, REINSTALL),
     "arrivals": (arrivals, REINSTALL),
     "torch.compile": (compiler, "check the C++ compiler, and Triton on CUDA, or use compile=false"),
-    "compiled step": (compiled_step, "check the C++ compiler, or use compile=false"),
+    "compiled step": (compiled_step, "reinstall llvmlite, or on CUDA torch, or use compile=false"),
 }
 
 

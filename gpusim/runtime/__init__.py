@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import sys
 import time
 from collections.abc import Callable
 from functools import cache, partial
@@ -12,15 +11,16 @@ import torch
 
 from gpusim.errors import GpusimError, log
 from gpusim.ranks import ALONE, Ranks
-from gpusim.runtime.compiling import compiled, graphed, missing_compiler
-from gpusim.runtime.native.kernel import native_map
-from gpusim.runtime.native.lowering import Unsupported
+from gpusim.runtime.compiling import compiled, missing_compiler
+from gpusim.runtime.graphs import graphed
+from gpusim.runtime.kernels.ir import Unsupported
+from gpusim.runtime.kernels.kernel import map_kernel
 
 Call = Callable[..., Any]
 F = TypeVar("F", bound=Call)
 
 # About how long compiling takes. It pays for work that would take longer than this eagerly.
-NATIVE_COMPILE_S, TORCH_COMPILE_S = 1.5, 30.0
+KERNEL_COMPILE_S, TORCH_COMPILE_S = 0.3, 30.0
 
 
 class Runtime:
@@ -43,14 +43,19 @@ class Runtime:
         return derive_seed(seed, f"{purpose}/{self.ranks.rank}" if self.ranks.rank else purpose)
 
     @property
-    def has_native_kernels(self) -> bool:
-        return self.device.type == "cpu" and sys.platform != "win32"
+    def has_kernels(self) -> bool:
+        return self.device.type != "meta"
 
-    def compile_pays(self, eager_s: float, native: bool = False) -> bool:
+    @property
+    def has_graphs(self) -> bool:
+        """Whether launches are captured as CUDA graphs. That takes so little time that it always pays."""
+        return self.device.type == "cuda" and self.compile is not False and self.ranks.size == 1
+
+    def compile_pays(self, eager_s: float, is_kernel: bool = False) -> bool:
         """The one place that decides whether to compile work that would take `eager_s` eagerly."""
         if self.compile != "auto":
             return self.compile
-        return eager_s > (NATIVE_COMPILE_S if native else TORCH_COMPILE_S)
+        return eager_s > (KERNEL_COMPILE_S if is_kernel else TORCH_COMPILE_S)
 
     def expecting_calls(self, calls: float) -> "Runtime":
         """For a run whose length is known, so that each function compiles at once or never."""
@@ -58,30 +63,28 @@ class Runtime:
         runtime.expected_calls = calls
         return runtime
 
-    def compile_fn(self, function: F, *, eager_s: float = 1e-3, is_pure: bool = False, check_indices: bool = True) -> F:
-        """`function` as compiled code, replayed as a graph on CUDA. Its arguments are trees of tensors.
+    def compile_fn(self, function: F, *, eager_s: float = 1e-3, is_pure: bool = False) -> F:
+        """Return `function` as compiled code. Its arguments are trees of tensors.
 
         Under `auto` it runs eagerly until compiling pays, at an estimated saving of `eager_s` a call. Counting calls,
-        not reading a clock, keeps the switch reproducible. `is_pure` is as in `Scan`, and every tensor must then end
-        in the axis of clusters, or be one number. `check_indices=False` promises that none is out of range.
+        not reading a clock, keeps the switch reproducible. A function that `is_pure`, as in `Scan`, becomes a kernel,
+        and each of its tensors must end in the axis of clusters, or be one number. Any other goes through
+        torch.compile, and is replayed as a graph on CUDA.
         """
-
-        def through_torch() -> Call:
-            fused = compiled(function, check_indices)
-            return graphed(fused, self.device) if self.device.type == "cuda" and self.ranks.size == 1 else fused
-
-        fast = self._once_it_pays(self.or_eager(through_torch, function, must=True), function, eager_s, native=False)
-        if is_pure and self.has_native_kernels:
-            kernel = self.or_eager(partial(native_map, function), function, must=True, if_unsupported=fast)
-            fast = self._once_it_pays(kernel, function, eager_s, native=True)
-        return cast(F, fast)
+        fast = self._once_it_pays(self.or_eager(partial(compiled, function), function, True), function, eager_s, False)
+        if is_pure and self.has_kernels:
+            kernel = self.or_eager(partial(map_kernel, function), function, must=True, if_unsupported=fast)
+            return cast(F, self._once_it_pays(kernel, function, eager_s, is_kernel=True))
+        return cast(
+            F, self.or_eager(partial(graphed, fast, self.device), fast, False, fast) if self.has_graphs else fast
+        )
 
     def or_eager(
         self, compiler: Callable[[], Call], eager: Call, must: bool, if_unsupported: Call | None = None
     ) -> Call:
         """What `compiler` returns. If that fails, run eagerly with a warning; or with `must`, fail under compile=true.
 
-        `if_unsupported` takes over from a native kernel that cannot express the function.
+        `if_unsupported` is given for anything but torch.compile. It takes over where a kernel cannot be made.
         """
         current: Call | None = None
         has_given_up = False
@@ -90,7 +93,7 @@ class Runtime:
             nonlocal current, has_given_up
             if has_given_up and current is not None:
                 return current(*args)
-            started = time.perf_counter() if current is None else None
+            started = time.perf_counter() - self.compile_seconds if current is None else None
             try:
                 current = current or compiler()
                 result = current(*args)
@@ -98,31 +101,31 @@ class Runtime:
                 raise
             except Exception as error:  # compilers fail in many ways, and before the function has changed anything
                 if isinstance(error, Unsupported) and if_unsupported is not None:
-                    log.debug(f"no native kernel: {error}")
+                    log.debug(f"no kernel: {error}")
                     current, has_given_up = if_unsupported, True
                     return current(*args)
                 result = eager(*args)  # a fault of the function's own is raised here, as it is
-                missing = missing_compiler(self.device, native=if_unsupported is not None)
+                missing = None if if_unsupported else missing_compiler(self.device)
                 reason = missing or next(iter(str(error).strip().splitlines()), type(error).__name__)
                 if must and self.compile is True and not missing:
                     raise GpusimError(f"compiling failed ({reason}); use compile=auto to run eagerly then") from error
                 _warn_once(f"running eagerly, as compiling failed: {reason}")
                 current, has_given_up = eager, True
             if started is not None:
-                self.compile_seconds += time.perf_counter() - started
+                self.compile_seconds = time.perf_counter() - started  # This takes in what nested calls added.
             return result
 
         return call
 
-    def _once_it_pays(self, fast: Call, eager: Call, eager_s: float, native: bool) -> Call:
+    def _once_it_pays(self, fast: Call, eager: Call, eager_s: float, is_kernel: bool) -> Call:
         if self.compile != "auto" or self.expected_calls is not None:
-            return fast if self.compile_pays((self.expected_calls or 0) * eager_s, native) else eager
+            return fast if self.compile_pays((self.expected_calls or 0) * eager_s, is_kernel) else eager
         calls = 0
 
         def call(*args: Any) -> Any:
             nonlocal calls
             calls += 1
-            return (fast if self.compile_pays(calls * eager_s, native) else eager)(*args)
+            return (fast if self.compile_pays(calls * eager_s, is_kernel) else eager)(*args)
 
         return call
 

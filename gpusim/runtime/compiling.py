@@ -1,28 +1,28 @@
-"""A function as one graph of torch.compile, and as a CUDA graph."""
+"""A function as one graph of torch.compile."""
 
 import importlib.util
+import os
 import re
 import shutil
+import sys
 import sysconfig
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
+from unittest import mock
 
 import torch
-from tensordict.nn import CudaGraphModule
 
-from gpusim.runtime.native.library import cxx
-from gpusim.runtime.trees import layout_of, rebuilder, tensors_in
+from gpusim.runtime import code_cache
 
 R = TypeVar("R")
 
 
-def missing_compiler(device: torch.device, native: bool = False) -> str | None:
-    """What torch.compile lacks on this device, or with `native` what gpusim's own CPU kernels lack; and the fix."""
-    if not shutil.which(cxx()):
-        return f"the C++ compiler {cxx()} was not found; install it, or set CXX"
-    if native:
-        return None
+def missing_compiler(device: torch.device) -> str | None:
+    """Return what torch.compile lacks on this device, and the fix."""
+    compiler = os.environ.get("CXX") or {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
+    if not shutil.which(compiler):
+        return f"the C++ compiler {compiler} was not found; install it, or set CXX"
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         return "Python.h was not found; install python3-dev"
     if device.type == "cuda" and importlib.util.find_spec("triton") is None:
@@ -32,34 +32,30 @@ def missing_compiler(device: torch.device, native: bool = False) -> str | None:
     return None
 
 
-def compiled(function: Callable[..., R], check_indices: bool = True) -> Callable[..., R]:
+def compiled(function: Callable[..., R]) -> Callable[..., R]:
     def traced(*args: Any) -> R:
         return function(*args)
 
     # Dynamo caps recompilations per code object, and a process may build any number of envs and agents.
     traced.__code__ = traced.__code__.replace()
     torch._dynamo.config.trace_autograd_ops = True  # lets loss, gradient and optimiser step share one graph
-    options: dict[str, Any] = {"guard_filter_fn": _worth_checking, "size_asserts": False}  # the guards check sizes
-    options["assert_indirect_indexing"] = check_indices
-    return torch.compile(traced, fullgraph=True, dynamic=False, options=options)
+    options: dict[str, Any] = {"guard_filter_fn": _worth_checking}
+    return torch.compile(traced, fullgraph=True, dynamic=False, backend=inductor, options=options)
+
+
+def inductor(graph: torch.fx.GraphModule, inputs: Sequence[Any], **_: Any) -> Any:
+    """Compile with Inductor, in gpusim's private cache. Its own is in the temporary folder, which others can write."""
+    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    headers = Path(default_cache_dir())  # Precompiled headers always go there.
+    headers.mkdir(code_cache.OWNER_ONLY, exist_ok=True)
+    options = {"cpp_cache_precompile_headers": code_cache.is_private(headers.stat())}
+    options["size_asserts"] = False  # The guards check sizes.
+    with mock.patch.dict(os.environ, {code_cache.VARIABLE: code_cache.library_folder("inductor")}):
+        return compile_fx(graph, list(inputs), config_patches=options)
 
 
 def _worth_checking(guards: Sequence[Any]) -> list[bool]:
     """Checking that gpusim's and torch's own globals are unchanged would add a tenth to a small call."""
     return [not re.search(r"G\['__import_(gpusim|torch)(_dot_|')", guard.name) for guard in guards]
-
-
-def graphed(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
-    """Unlike mode="reduce-overhead", CudaGraphModule copies its outputs, so a replay changes nothing it returned."""
-    graphs: dict[tuple[object, ...], CudaGraphModule] = {}
-
-    def replay(*args: Any) -> Any:
-        # A graph's buffers have fixed shapes and types, and belong to the mode that they were made in.
-        kind = (torch.is_inference_mode_enabled(), *layout_of(args))
-        with torch.cuda.device(device):
-            if kind not in graphs:
-                rebuild = rebuilder(args)
-                graphs[kind] = CudaGraphModule(lambda *flat: function(*rebuild(iter(flat))), warmup=3, device=device)
-            return graphs[kind](*tensors_in(args))
-
-    return replay

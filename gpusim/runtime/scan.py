@@ -11,14 +11,13 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from gpusim.runtime import Runtime
-from gpusim.runtime.compiling import compiled, graphed
-from gpusim.runtime.native.kernel import native_scan
+from gpusim.runtime.compiling import compiled
+from gpusim.runtime.kernels.kernel import scan_kernel
 from gpusim.runtime.trees import map_tensors, tensors_in
 
 Carry = TypeVar("Carry")
 Body = Callable[[Carry, Any, Any], tuple[Carry, Any]]  # carry, constants, one step's inputs -> carry, its outputs
 Run = Callable[[Any, Any, Any], tuple[Any, Any]]  # the same, with inputs and outputs for many steps
-GRAPH_STEPS = 32  # in one CUDA graph
 SHORT_S = 5.0  # a first run shorter than this ends before torch.compile has traced it
 
 
@@ -39,68 +38,49 @@ def scan(body: Body[Carry], carry: Carry, constants: Any, inputs: Any) -> tuple[
 class Scan:
     """`scan` of one body, compiled once that pays.
 
-    A body `is_pure` if each cluster's results depend on that cluster's arguments alone. Its compiled code then serves
-    every batch: as one native loop on the CPU, and replayed as a graph on CUDA. Any other body goes through
-    torch.compile, `unroll` steps to a call.
+    A body `is_pure` if each cluster's results depend on that cluster's arguments alone. It then becomes one kernel,
+    which serves every batch. Any other body goes through torch.compile, `unroll` steps to a call.
     """
 
     def __init__(self, runtime: Runtime, body: Body[Any], *, is_pure: bool, unroll: int = 1) -> None:
-        self.runtime, self.body, self.is_pure, self.unroll = runtime, body, is_pure, unroll
+        self.runtime, self.body, self.unroll = runtime, body, unroll
+        self._eager: Run = partial(scan, body)
         self._compiled: Run | None = None
         self._expected_s, self._runs = 0.0, 0
+        self._kernel: Callable[..., tuple[Any, Any]] | None = None
+        if is_pure and runtime.has_kernels:
+            self._kernel = runtime.or_eager(self._build_kernel, self._without_kernel, False, self._without_kernel)
 
     def expect(self, steps: int, eager_s: float) -> None:
         """Announce a run of `steps`, each of about `eager_s` if run eagerly."""
         self._expected_s, self._runs = self._expected_s + steps * eager_s, self._runs + 1
-        if self._compiled is None and self._pays(native=self.is_pure and self.runtime.has_native_kernels):
-            self._compiled = self._compile_pure() if self.is_pure else self._compile_any()
 
     def __call__(self, carry: Carry, constants: Any, inputs: Any, batch: tuple[int, ...]) -> tuple[Carry, Any]:
         """Every tensor ends in axes that broadcast against the `batch` of clusters."""
-        if self._compiled is None:
-            return scan(self.body, carry, constants, inputs)
-        if not self.is_pure:
-            return self._compiled(carry, constants, inputs)
-        flat = map_tensors(partial(_flatten, batch, 0), (carry, constants))
-        result = self._compiled(*flat, map_tensors(partial(_flatten, batch, 1), inputs))
-        return map_tensors(lambda each: each.unflatten(-1, batch), result)
+        if self._kernel is not None and self.runtime.compile_pays(self._expected_s, is_kernel=True):
+            return self._kernel(carry, constants, inputs, batch)
+        return self._without_kernel(carry, constants, inputs, batch)
 
-    def _pays(self, native: bool) -> bool:
-        is_short = self._runs == 1 and self._expected_s < SHORT_S and not native
-        return not is_short and self.runtime.compile_pays(self._expected_s, native)
+    def _build_kernel(self) -> Callable[..., tuple[Any, Any]]:
+        kernel = scan_kernel(self.body)
 
-    def _compile_any(self) -> Run:
-        """The first chunk is eager, so that a body with memory of its own sets it up before it is traced."""
-        eager: Run = partial(scan, self.body)
-        fast = self.runtime.or_eager(partial(compiled, eager), eager, must=False)
-        calls = itertools.chain([eager], itertools.repeat(fast))
-        return _in_chunks(lambda *arguments: next(calls)(*_contiguous(arguments)), self.unroll, eager)
+        def run(carry: Any, constants: Any, inputs: Any, batch: tuple[int, ...]) -> tuple[Any, Any]:
+            # Candidates share their inputs, which are then not copied for each.
+            columns = batch[-1:] if all(each.dim() <= 2 for each in tensors_in(inputs)) else batch
+            flat = map_tensors(partial(_flatten, batch, 0), (carry, constants))
+            result = kernel(*flat, map_tensors(partial(_flatten, columns, 1), inputs))
+            return map_tensors(lambda each: each.unflatten(-1, batch), result)
 
-    def _compile_pure(self) -> Run:
-        eager: Run = partial(scan, self.body)
-        through_torch = self.runtime.or_eager(self._through_torch, eager, must=False)
-        if not self.runtime.has_native_kernels:
-            return through_torch
+        return run
 
-        def without_kernel(*arguments: Any) -> tuple[Any, Any]:
-            return (through_torch if self._pays(native=False) else eager)(*arguments)
-
-        return self.runtime.or_eager(partial(native_scan, self.body), eager, must=False, if_unsupported=without_kernel)
-
-    def _through_torch(self) -> Run:
-        step = compiled(self.body)
-
-        def any_batch(*arguments: Any) -> tuple[Any, Any]:
-            arguments = _contiguous(arguments)
-            for tensor in tensors_in(arguments):
-                torch._dynamo.maybe_mark_dynamic(tensor, tensor.dim() - 1)
-            return step(*arguments)
-
-        run: Run = partial(scan, any_batch)
-        if self.runtime.device.type != "cuda":
-            return run
-        run = graphed(run, self.runtime.device)  # a graph for each length that recurs, so a remainder gets its own
-        return _in_chunks(run, GRAPH_STEPS, run)
+    def _without_kernel(self, carry: Any, constants: Any, inputs: Any, batch: tuple[int, ...]) -> tuple[Any, Any]:
+        is_short = self._runs == 1 and self._expected_s < SHORT_S
+        if self._compiled is None and not is_short and self.runtime.compile_pays(self._expected_s):
+            # The first chunk is eager, so that a body with memory of its own sets it up before it is traced.
+            fast = self.runtime.or_eager(partial(compiled, self._eager), self._eager, must=False)
+            calls = itertools.chain([self._eager], itertools.repeat(fast))
+            self._compiled = _in_chunks(lambda *given: next(calls)(*_contiguous(given)), self.unroll, self._eager)
+        return (self._compiled or self._eager)(carry, constants, inputs)
 
 
 def _in_chunks(whole: Run, length: int, rest: Run) -> Run:

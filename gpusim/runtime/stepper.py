@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from gpusim.runtime import Runtime
-from gpusim.runtime.native.kernel import Kernel
+from gpusim.runtime.kernels.kernel import Kernel
 from gpusim.runtime.scan import Body
 from gpusim.runtime.trees import layout_of, map_tensors, tensors_in
 
-STEP_FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ctypes.c_int)
+STEP_FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int64)
 EAGER_STEP_S = 1e-3
 
 
 class Bound(NamedTuple):
-    """`function(argument, 1, 1, 1)` reads `inputs`, writes `outputs`, and keeps the carry. 0 is success."""
+    """`function(argument)` reads `inputs`, writes `outputs`, and keeps the carry. 0 is success."""
 
     function: Any
     argument: int
@@ -32,30 +32,33 @@ class Stepper:
     def __init__(self, runtime: Runtime, body: Body[Any], is_pure: bool) -> None:
         self.runtime, self.body, self.is_pure = runtime, body, is_pure
         self._kernels: dict[object, Kernel] = {}
-        self._native = runtime.or_eager(lambda: self._bind_kernel, self._bind_python, False, self._bind_python)
+        self._compiled = runtime.or_eager(lambda: self._bind_kernel, self._bind_python, False, self._bind_python)
         self._steps = 0
 
     def bind(self, carry: Any, constants: Any, inputs: np.ndarray, outputs: np.ndarray, steps: int) -> Bound:
         """`steps` is about how many are to come, in this run and in those that follow it."""
         self._steps += steps
-        pays = self.runtime.compile_pays(self._steps * EAGER_STEP_S, native=True)
-        bind = self._native if self.is_pure and self.runtime.has_native_kernels and pays else self._bind_python
+        pays = self.runtime.compile_pays(self._steps * EAGER_STEP_S, is_kernel=True)
+        bind = self._compiled if self.is_pure and pays else self._bind_python
         return bind(carry, constants, torch.from_numpy(inputs)[:, None], torch.from_numpy(outputs)[:, None])
 
     def _bind_kernel(self, carry: Any, constants: Any, inputs: Tensor, outputs: Tensor) -> Bound:
         carry, constants = map_tensors(lambda each: torch.atleast_1d(each).contiguous().clone(), (carry, constants))
         arguments = (carry, constants, inputs[None])
         if (key := tuple(layout_of(arguments))) not in self._kernels:
-            self._kernels[key] = Kernel(self.body, arguments, lanes=1, is_scan=True)
+            self._kernels[key] = Kernel(self.body, arguments, is_scan=True, lanes=1)
         kernel = self._kernels[key]
-        pointers = kernel.pointers(tensors_in(arguments), [outputs, *tensors_in(carry)])  # the carry changes in place
-        return Bound(STEP_FUNCTION(kernel.address), pointers.buffer_info()[0], lambda: None, (pointers, arguments))
+        launcher: Any = kernel.launcher  # A pure rule is always moved to the CPU.
+        tensors = kernel.tensors(tensors_in(arguments), [outputs, *tensors_in(carry)])  # The carry changes in place.
+        block, scratch = launcher.launch_block(tensors, clusters=1, steps=1, period=1)
+        function = ctypes.cast(launcher.function, STEP_FUNCTION)
+        return Bound(function, block.buffer_info()[0], lambda: None, (block, scratch, tensors))
 
     def _bind_python(self, carry: Any, constants: Any, inputs: Tensor, outputs: Tensor) -> Bound:
         errors: list[BaseException] = []
         device = tensors_in(carry)[0].device
 
-        def step(*_: int) -> int:
+        def step(_: int) -> int:
             nonlocal carry
             try:
                 carry, result = self.body(carry, constants, inputs.to(device, copy=True))

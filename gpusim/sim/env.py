@@ -12,10 +12,10 @@ from gpusim.files import check_version
 from gpusim.migrations import env_from_v1
 from gpusim.runtime import Runtime
 from gpusim.runtime.memory import keep_freed_memory, require_memory
-from gpusim.runtime.trees import from_named_tensors, named_tensors, tree_where
+from gpusim.runtime.trees import from_named_tensors, map_tensors, named_tensors, tree_where
 from gpusim.settings.run import RunSettings
 from gpusim.sim.params import Params
-from gpusim.sim.source import Restart, Source
+from gpusim.sim.source import Draws, Restart, Source
 from gpusim.sim.spec import EnvSpec
 from gpusim.sim.state import State, initial_state, observe
 from gpusim.sim.step import episode_ends, is_finite, step, whole_gpus
@@ -72,10 +72,7 @@ class ClusterEnv(VecEnv):
         self._source = Source(model, num_envs, runtime.generator(seed, "env"), self.device)
         numbers = None if model.table is None else torch.arange(num_envs, dtype=torch.int32, device=self.device)
         self._constants = _Constants(model.params.per_cluster(), numbers)
-        # The table is indexed through a mask, so its indices cannot be out of range.
-        self._advance = runtime.compile_fn(
-            self._transition, eager_s=5e-4 + 2e-10 * size, is_pure=True, check_indices=model.table is None
-        )
+        self._advance = runtime.compile_fn(self._transition, eager_s=5e-4 + 2e-10 * size, is_pure=True)
         episodes = self._new_episodes(model.params, self._source.restart(), num_envs)
         self._carry = _Carry(
             episodes, torch.zeros(num_envs, dtype=torch.bool, device=self.device), self._source.new_stream()
@@ -93,7 +90,7 @@ class ClusterEnv(VecEnv):
         return self.get_observations()
 
     def get_observations(self) -> TensorDict:
-        return self._pack(_observe(self.model.params, self._carry.episodes))
+        return self.pack(_observe(self.model.params, self._carry.episodes))
 
     def step(
         self, actions: Tensor, arrivals: Tensor | None = None
@@ -108,27 +105,32 @@ class ClusterEnv(VecEnv):
             obs, reward [num_envs], done [num_envs], and extras: `final_obs` (before any reset), `time_outs`,
             `jobs_processed`, `total_reward` (the episode's so far) and `log`.
         """
-        actions, carry = self.per_cluster(actions, "actions"), self._carry
-        incoming, (state, cursor, drawn) = None, carry.episodes
-        if arrivals is not None:
-            arrivals = self.per_cluster(arrivals, "arrivals")
-            valid = (arrivals >= 0) & (arrivals.double() < 2**31) & (arrivals % 1 == 0)
-            cursor, incoming = self._source.replaced(cursor, drawn, torch.where(valid, arrivals, 0).int())
-            carry = _Carry(Episodes(state, cursor, drawn), carry.saw_bad_input | ~valid, carry.stream)
-        elif carry.stream is None:
-            cursor, incoming = self._source.next(cursor, drawn)
-            carry = _Carry(Episodes(state, cursor, drawn), carry.saw_bad_input, None)
-        self._carry, obs, reward, done, extras = self._advance(
-            carry, actions, incoming, self._source.restart(), self._constants
-        )
+        actions = self.per_cluster(actions, "actions")
+        if arrivals is None:
+            return self.step_with(actions, self.draw())
+        arrivals, (_, cursor, drawn) = self.per_cluster(arrivals, "arrivals"), self._carry.episodes
+        valid = (arrivals >= 0) & (arrivals.double() < 2**31) & (arrivals % 1 == 0)
+        self._carry = self._carry._replace(saw_bad_input=self._carry.saw_bad_input | ~valid)
+        given = self._source.replaced(cursor, drawn, torch.where(valid, arrivals, 0).int())
+        return self.step_with(actions, Draws(*given, self._source.restart()))
+
+    def draw(self) -> Draws:
+        """Make the random draws of the next step, for `step_with`."""
+        _, cursor, drawn = self._carry.episodes
+        cursor, arrivals = self._source.next(cursor, drawn) if self._carry.stream is None else (cursor, None)
+        return Draws(cursor, arrivals, self._source.restart())
+
+    def step_with(self, actions: Tensor, draws: Draws) -> tuple[TensorDict, Tensor, Tensor, dict[str, Any]]:
+        """Do the rest of `step`, which a CUDA graph can capture. `actions` is a tensor [num_envs] on the device."""
+        self._carry, obs, reward, done, extras = self._advance(self._carry, actions, draws, self._constants)
         final = extras["final_obs"]
         extras["log"] = {  # rsl_rl's logger takes the means, so that a step need not
             "Cluster/queue_size": final["queue_size"],
             "Cluster/active_gpus": final["active_gpus"],
             "Cluster/jobs_processed": extras["jobs_processed"],
         }
-        extras["final_obs"] = self._pack(final)
-        return self._pack(obs), reward, done, extras
+        extras["final_obs"] = self.pack(final)
+        return self.pack(obs), reward, done, extras
 
     def raise_if_bad_input(self) -> None:
         """A step cannot wait on the device, so it treats bad values as 0 and sets a flag. This reads and clears it."""
@@ -143,6 +145,15 @@ class ClusterEnv(VecEnv):
     def episodes(self) -> Episodes:
         """A new object after every change."""
         return self._carry.episodes
+
+    @property
+    def snapshot(self) -> Any:
+        """The tree of every tensor that a step replaces. Setting it puts the clusters back, but not the generator."""
+        return self._carry
+
+    @snapshot.setter
+    def snapshot(self, carry: Any) -> None:
+        self._carry = carry
 
     @property
     def episode_length_buf(self) -> Tensor:
@@ -169,7 +180,8 @@ class ClusterEnv(VecEnv):
 
     def state_dict(self) -> dict[str, Any]:
         self.raise_if_bad_input()
-        state, source = named_tensors(self._carry.episodes), self._source.state_dict()
+        # A captured iteration of training overwrites these tensors.
+        state, source = map_tensors(Tensor.clone, named_tensors(self._carry.episodes)), self._source.state_dict()
         stream = self._carry.stream and torch.stack(self._carry.stream)
         return {"version": STATE_VERSION, "state": state, "stream": stream, "source": source}
 
@@ -197,9 +209,9 @@ class ClusterEnv(VecEnv):
         self.is_seeded = saved["is_seeded"]
 
     def _transition(
-        self, carry: _Carry, actions: Tensor, arrivals: Arrivals | None, restart: Restart, constants: _Constants
+        self, carry: _Carry, actions: Tensor, draws: Draws, constants: _Constants
     ) -> tuple[_Carry, dict[str, Tensor], Tensor, Tensor, dict[str, Any]]:
-        (state, cursor, drawn), stream = carry.episodes, carry.stream
+        (state, _, drawn), stream, (cursor, arrivals, restart) = carry.episodes, carry.stream, draws
         if arrivals is None:
             assert stream is not None and constants.numbers is not None
             cursor, arrivals = self._draw_from_table(stream, cursor, constants.numbers)
@@ -235,7 +247,7 @@ class ClusterEnv(VecEnv):
         state = initial_state(params.with_values(restart.drawn), (clusters,), self.device, restart.start)
         return Episodes(state, restart.cursor, restart.drawn)
 
-    def _pack(self, obs: dict[Any, Any]) -> TensorDict:
+    def pack(self, obs: dict[Any, Any]) -> TensorDict:
         # The checked constructor would cost more than the whole compiled step of a few thousand clusters.
         return TensorDict._new_unsafe(obs, batch_size=self._batch_size, device=self.device, nested=False)
 

@@ -22,6 +22,14 @@ class Restart(NamedTuple):
     drawn: dict[str, Tensor]  # float64 [clusters] for each parameter that is given as a range
 
 
+class Draws(NamedTuple):
+    """All that torch's generator gives for one step."""
+
+    cursor: Cursor  # It has moved past the step.
+    arrivals: Arrivals | None  # None leaves them to the table sampler, inside the step.
+    restart: Restart
+
+
 class Source:
     """It stays within the fit part. Draws happen here, outside the compiled step, which cannot take a generator."""
 

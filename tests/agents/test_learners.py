@@ -114,7 +114,7 @@ def test_the_compiled_update_equals_the_eager_one(agent, device, monkeypatch):
     if agent != "dqn" and device == "cpu":  # trace whole graphs, and spare the suite the C++ compiler
         compile_ = torch.compile
         monkeypatch.setattr(
-            torch, "compile", lambda unit, options, **modes: compile_(unit, **modes, backend="aot_eager")
+            torch, "compile", lambda unit, options, **modes: compile_(unit, **modes | {"backend": "aot_eager"})
         )
     overrides = (
         f"agent={agent}",

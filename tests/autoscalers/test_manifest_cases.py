@@ -11,7 +11,7 @@ import gpusim
 from gpusim.autoscalers.catalogue import build
 from gpusim.autoscalers.manifests import read_manifest
 from gpusim.evaluation.rollout import EVERYTHING, rollout
-from gpusim.runtime import Runtime, scan
+from gpusim.runtime import scan
 from gpusim.settings.rules import Metric
 from tests.helpers import problem
 
@@ -193,17 +193,8 @@ def test_a_share_is_tuned_as_a_share(cli):
     )
 
 
-@pytest.mark.parametrize("native", [True, False], ids=["native", "torch.compile"])
-def test_queries_schedules_and_scale_events_compile(native, device, monkeypatch, caplog):
-    if native and device != "cpu":
-        pytest.skip("native kernels are for the CPU")
-    if native:
-        monkeypatch.delattr(scan, "compiled")
-    elif device == "cpu":  # trace whole graphs, and spare the suite the C++ compiler
-        compile_ = torch.compile
-        monkeypatch.setattr(torch, "compile", lambda body, options, **modes: compile_(body, **modes, backend="eager"))
-    monkeypatch.setattr(Runtime, "has_native_kernels", native)
-    monkeypatch.setattr(scan, "SHORT_S", 0)
+def test_queries_schedules_and_scale_events_compile(device, monkeypatch, caplog):
+    monkeypatch.delattr(scan, "compiled")  # so that only a kernel can pass
     schedule = {"start": "*/20 * * * *", "end": "5-59/20 * * * *", "timezone": "Asia/Kolkata", "replicas": 40}
     others = (rule_of("rate_window").metric, Metric(schedule=schedule, target=1))
     rule, runs = dataclasses.replace(rule_of("vllm_production"), other_metrics=others), []

@@ -25,7 +25,9 @@ def test_fused_steps_give_the_eager_returns_and_compile_once(device, monkeypatch
         return graph
 
     if device == "cpu":  # trace whole graphs, and spare the suite the C++ compiler
-        monkeypatch.setattr(torch, "compile", lambda unit, options, **modes: compile_(unit, **modes, backend=backend))
+        monkeypatch.setattr(
+            torch, "compile", lambda unit, options, **modes: compile_(unit, **modes | {"backend": backend})
+        )
     evaluator = gpusim.make_evaluator("hard", device, overrides=["eval.episodes=8", "env.max_steps=33", "compile=true"])
     extra = torch.tensor([[1], [5], [12]], device=device)
 

@@ -20,8 +20,10 @@ def double(values):
 def test_without_a_compiler_it_says_so_once_and_runs_eagerly(mode, monkeypatch, caplog):
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setattr(torch, "compile", lambda *_, **__: 1 / 0)
-    for is_pure in (True, False):
-        assert Runtime("cpu", mode).compile_fn(double, eager_s=99, is_pure=is_pure)(torch.ones(3))[0].sum() == 6
+    assert Runtime("cpu", mode).compile_fn(double, eager_s=99, is_pure=True)(torch.ones(3))[0].sum() == 6
+    assert not caplog.records  # A kernel needs no compiler.
+    for _ in range(2):
+        assert Runtime("cpu", mode).compile_fn(double, eager_s=99)(torch.ones(3))[0].sum() == 6
     assert ["no-such-compiler was not found" in record.message for record in caplog.records] == [True]
 
 
@@ -49,7 +51,7 @@ def test_auto_compiles_once_the_eager_calls_have_cost_as_much(monkeypatch):
     assert [each() for each in planned] == ["eager", "compiled"]
 
 
-def test_a_function_with_no_native_form_waits_until_torch_compile_pays(monkeypatch, caplog):
+def test_a_function_with_no_kernel_waits_until_torch_compile_pays(monkeypatch, caplog):
     monkeypatch.setattr(torch, "compile", lambda *_, **__: lambda values: "compiled")
     function = Runtime("cpu", "auto").compile_fn(lambda values: (values.sin(),), eager_s=12, is_pure=True)
     assert [function(torch.ones(3)) == "compiled" for _ in range(4)] == [False, False, True, True]

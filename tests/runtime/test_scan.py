@@ -6,8 +6,8 @@ import torch
 from gpusim.autoscalers.catalogue import build, resolve
 from gpusim.evaluation.rollout import COUNTS, EVERYTHING, rollout
 from gpusim.evaluation.scores import figures_of
-from gpusim.runtime import Runtime, scan
-from gpusim.runtime.native import kernel
+from gpusim.runtime import scan
+from gpusim.runtime.kernels import kernel
 from gpusim.settings.rules import HpaSettings
 from gpusim.tuning.spaces import DIMENSIONS, settings_at
 from tests.autoscalers.random_settings import random_settings
@@ -28,8 +28,7 @@ FLEET = ("workload=bursts", "workload.days=0.1", "workload.every_s=600", "eval.d
     ids=lambda value: value if isinstance(value, str) else value[0],
 )
 def test_the_compiled_scan_gives_the_eager_figures(system, overrides, device, caplog, monkeypatch):
-    if device == "cpu":
-        monkeypatch.delattr(scan, "compiled")  # so that only a native kernel can pass
+    monkeypatch.delattr(scan, "compiled")  # so that only a kernel can pass
     rng, results = random.Random(0), []
     settings = [random_settings(system, rng) for _ in range(7)]
     for mode in (False, True):
@@ -40,20 +39,9 @@ def test_the_compiled_scan_gives_the_eager_figures(system, overrides, device, ca
     torch.testing.assert_close(*results, rtol=1e-12 if device == "cpu" else 1e-6, atol=0 if device == "cpu" else 1e-6)
 
 
-@pytest.mark.parametrize("native", [True, False], ids=["native", "torch.compile"])
-def test_a_second_batch_of_candidates_compiles_nothing(native, device, monkeypatch):
-    if native and device != "cpu":
-        pytest.skip("native kernels are for the CPU")
-    compilations, compile_, write = [], torch.compile, kernel.write_source
-
-    def backend(graph, inputs):
-        compilations.append(graph)
-        return graph
-
-    monkeypatch.setattr(Runtime, "has_native_kernels", native)
-    monkeypatch.setattr(torch, "compile", lambda body, options, **modes: compile_(body, **modes, backend=backend))
-    monkeypatch.setattr(kernel, "write_source", lambda *given: compilations.append(given) or write(*given))
-    monkeypatch.setattr(scan, "SHORT_S", 0)
+def test_a_second_batch_of_candidates_compiles_nothing(device, monkeypatch):
+    compilations, lower = [], kernel.lower_scan
+    monkeypatch.setattr(kernel, "lower_scan", lambda *given: compilations.append(given[0]) or lower(*given))
     built, eager = (problem("env=inference", *FLEET, f"device={device}", f"compile={mode}") for mode in (True, False))
     params, rng = built.spec.params, random.Random(0)
     base = resolve(HpaSettings(), params)
@@ -63,11 +51,10 @@ def test_a_second_batch_of_candidates_compiles_nothing(native, device, monkeypat
         policy = build(batch, params, built.runtime.device, space=space)
         totals = [rollout(each.scored, policy, COUNTS, size).totals for each in (built, eager)]
         torch.testing.assert_close(*totals)
-        assert sum(len(each[0].graph.nodes if native else each.graph.nodes) > 99 for each in compilations) == 1
+        assert sum(len(each.nodes) > 99 for each in compilations) == 1
 
 
 def test_chunks_and_their_remainder_make_one_scan():
-    """On CUDA, whole chunks replay as a graph."""
     lengths = []
 
     def run(total, _, values):

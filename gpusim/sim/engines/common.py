@@ -1,15 +1,21 @@
 """What the engines share: heaps in arrays, averages over a step, and the call to the controller."""
 
 from typing import Any
+from unittest import mock
 
 import numpy as np
-from numba import njit
+from numba import config, njit
 
+from gpusim.runtime.code_cache import library_folder
 from gpusim.sim.engines import Link
 
-# No engine allocates, and counting references to the arrays would take a third of its time.
-compiled: Any = njit(cache=True, _nrt=False)  # type: ignore[call-overload]
 ONE, TWO = np.uint64(1), np.uint64(2)  # unsigned indices spare numba the check for negative ones
+
+
+def compiled(function: Any) -> Any:
+    """Compile with numba, into gpusim's cache. No engine allocates, and counting references would add a half."""
+    with mock.patch.object(config, "CACHE_DIR", library_folder("numba")):
+        return njit(cache=True, _nrt=False)(function)  # type: ignore[call-overload]
 
 
 @compiled
@@ -81,7 +87,7 @@ def hand_over(link: Link, control: Any, step: int, report: tuple[float, ...], bu
     for index, value in enumerate(report):
         link.report[index] = value
     link.busy[step] = busy
-    failed = control(link.argument, 1, 1, 1)
+    failed = control(link.argument)
     for index, value in enumerate(link.reply):
         link.replies[step, index] = value
     return bool(failed)

@@ -1,0 +1,180 @@
+"""The intermediate form: a program for one cluster, made of scalar operations, loops, loads and stores.
+
+Both back ends give each operation IEEE's rounding, and fuse none, so they agree to the bit. Integers wrap.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+
+TYPES = (torch.bool, torch.int16, torch.int32, torch.int64, torch.float32, torch.float64)
+COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "shl": "<<", "shr": ">>"}
+OPERATORS |= {"and": "&", "or": "|", "xor": "^"}
+FUNCTIONS = ("floor", "ceil", "trunc", "rint", "sqrt", "fabs", "fma")  # C and LLVM have the same names for these.
+# The other operations are constant, cast, bitcast, neg, select, load and store.
+
+
+class Unsupported(Exception):
+    """The function does something that a kernel cannot."""
+
+
+@dataclass(eq=False)
+class Loop:
+    count: int | None  # None stands for the steps of the launch.
+    depth: int
+    body: list["Op | Loop"] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Row:
+    """A row's number: an offset, plus multiples of the counters of loops. It is the same for every cluster."""
+
+    offset: int = 0
+    terms: tuple[tuple[Loop, int], ...] = ()
+
+    def __add__(self, other: "Row | int") -> "Row":
+        other = Row(other) if isinstance(other, int) else other
+        return Row(self.offset + other.offset, self.terms + other.terms)
+
+    def __mul__(self, factor: int) -> "Row":
+        return Row(self.offset * factor, tuple((loop, own * factor) for loop, own in self.terms))
+
+
+class Memory(NamedTuple):
+    """Where a load or a store goes.
+
+    | Space | Holds | `place` |
+    | clusters | A tensor [rows, clusters] | Its position among the launch's tensors |
+    | inputs | A tensor [rows, width], in which cluster c has column c % period | The same |
+    | shared | A number or a lookup table that all clusters share | The same |
+    | scratch | A cluster's temporary rows | Their offset in the cluster's scratch, in bytes |
+    | variable | One temporary number | Its position in `Program.variables` |
+    """
+
+    space: Literal["clusters", "inputs", "shared", "scratch", "variable"]
+    dtype: torch.dtype
+    place: int
+
+
+@dataclass(eq=False)
+class Op:
+    """One scalar operation, and its result. Python's operators build further ones of the same type."""
+
+    program: "Program"
+    name: str
+    dtype: torch.dtype
+    args: tuple["Op", ...]
+    depth: int  # It lies inside this many loops.
+    # A constant has its value here. A load or a store has its memory and its row, and may add an int32 last argument
+    # to that row.
+    detail: Any = None
+
+    def apply(self, name: str, *others: "Op | float") -> "Op":
+        args = (self, *map(self.like, others))
+        return self.program.pure(name, torch.bool if name in COMPARISONS else self.dtype, args)
+
+    def like(self, value: "Op | float") -> "Op":
+        return value if isinstance(value, Op) else self.program.constant(value, self.dtype)
+
+    def to(self, dtype: torch.dtype) -> "Op":
+        if dtype == self.dtype:
+            return self
+        return self.apply("ne", 0) if dtype == torch.bool else self.program.pure("cast", dtype, (self,))
+
+    def bits_as(self, dtype: torch.dtype) -> "Op":
+        return self.program.pure("bitcast", dtype, (self,))
+
+    def __neg__(self) -> "Op":
+        return self.apply("neg") if self.dtype.is_floating_point else self.like(0) - self
+
+    def __invert__(self) -> "Op":
+        return self.apply("xor", -1)
+
+    def __add__(self, other: "Op | float") -> "Op":
+        return self.apply("add", other)
+
+    def __sub__(self, other: "Op | float") -> "Op":
+        return self.apply("sub", other)
+
+    def __mul__(self, other: "Op | float") -> "Op":
+        return self.apply("mul", other)
+
+    def __truediv__(self, other: "Op | float") -> "Op":
+        return self.apply("div", other)
+
+    def __and__(self, other: "Op | int") -> "Op":
+        return self.apply("and", other)
+
+    def __or__(self, other: "Op | int") -> "Op":
+        return self.apply("or", other)
+
+    def __lt__(self, other: "Op | float") -> "Op":
+        return self.apply("lt", other)
+
+    def __gt__(self, other: "Op | float") -> "Op":
+        return self.apply("gt", other)
+
+
+class Program:
+    """A pure operation is made only once, and is placed outside every loop that it does not depend on."""
+
+    def __init__(self) -> None:
+        self.body: list[Op | Loop] = []
+        self.tensors = 0  # A launch passes this many.
+        self.variables: list[torch.dtype] = []
+        self.scratch_bytes = 0  # Each cluster needs this much.
+        self._blocks = [self.body]
+        self._made: dict[object, Op] = {}
+
+    def tensor(self, space: Literal["clusters", "inputs", "shared"], dtype: torch.dtype) -> Memory:
+        """Declare the next tensor of a launch."""
+        self.tensors += 1
+        return Memory(space, dtype, self.tensors - 1)
+
+    def variable(self, dtype: torch.dtype) -> Memory:
+        self.variables.append(dtype)
+        return Memory("variable", dtype, len(self.variables) - 1)
+
+    def scratch(self, dtype: torch.dtype, rows: int) -> Memory:
+        place, self.scratch_bytes = self.scratch_bytes, self.scratch_bytes + -(-rows * dtype.itemsize // 8) * 8
+        return Memory("scratch", dtype, place)
+
+    def constant(self, value: float, dtype: torch.dtype) -> Op:
+        """A float's value is kept as hexadecimal text, which tells -0.0 from 0.0 and makes NaN equal to itself."""
+        with np.errstate(over="ignore"):
+            exact = np.array(value).astype(str(dtype).removeprefix("torch.")).item()
+        return self.pure("constant", dtype, (), exact.hex() if dtype.is_floating_point else int(exact))
+
+    def pure(self, name: str, dtype: torch.dtype, args: tuple[Op, ...], detail: Any = None, depth: int = 0) -> Op:
+        if (key := (name, dtype, args, detail)) not in self._made:
+            depth = max([depth, *(each.depth for each in args)])
+            self._made[key] = Op(self, name, dtype, args, depth, detail)
+            self._blocks[depth].append(self._made[key])
+        return self._made[key]
+
+    def load(self, memory: Memory, row: Row, *own_row: Op) -> Op:
+        if memory.space in ("variable", "scratch"):
+            return self._in_order("load", memory, row, own_row)
+        depth = max((loop.depth for loop, _ in row.terms), default=0)  # A kernel never writes what it is given.
+        return self.pure("load", memory.dtype, own_row, (memory, row), depth)
+
+    def store(self, memory: Memory, row: Row, value: Op, *own_row: Op) -> None:
+        self._in_order("store", memory, row, (value, *own_row))
+
+    @contextmanager
+    def loop(self, count: int | None) -> Iterator[Row]:
+        """Repeat what the block builds, at least once. The row is the loop's counter."""
+        loop = Loop(count, len(self._blocks))
+        self._blocks.append(loop.body)
+        yield Row(0, ((loop, 1),))
+        self._blocks.pop()
+        self._blocks[-1].append(loop)
+
+    def _in_order(self, name: str, memory: Memory, row: Row, args: tuple[Op, ...]) -> Op:
+        self._blocks[-1].append(op := Op(self, name, memory.dtype, args, len(self._blocks) - 1, (memory, row)))
+        return op

@@ -1,0 +1,152 @@
+"""From a trace to a whole program: read the arguments, run one step or a loop of steps, and write the results."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gpusim.runtime.kernels.ir import TYPES, Memory, Program, Row, Unsupported
+from gpusim.runtime.kernels.operations import lower
+from gpusim.runtime.kernels.rows import Rows, Value
+from gpusim.runtime.kernels.tracing import Node, Trace
+
+View = Callable[[Tensor, int], Tensor]  # It takes the number of clusters too.
+
+
+class Output(NamedTuple):
+    rows: tuple[int, ...] | None  # None stands for one number that all clusters share.
+    dtype: torch.dtype
+    is_by_step: bool = False
+
+    def shape(self, clusters: int, steps: int) -> tuple[int, ...]:
+        return () if self.rows is None else (*[steps] * self.is_by_step, *self.rows, clusters)
+
+
+class Lowered(NamedTuple):
+    """The tensors of a launch are the arguments, then `captured`, and then `outputs`."""
+
+    program: Program
+    captured: list[Tensor]  # The function holds these itself.
+    outputs: list[Output]
+    results: list[tuple[int, View | None]]  # Each result is a tensor of the launch, or a view of one.
+
+
+def lower_map(trace: Trace, unrolled: int) -> Lowered:
+    """Return a program that calls the function once."""
+    lowering = _Lowering(trace, unrolled)
+    lowering.run()
+    results = []
+    for result in trace.results:
+        node, view = _without_view(result)
+        is_argument = node.name == "argument"
+        results.append((trace.arguments.index(node) if is_argument else lowering.write(node), view))
+    return Lowered(lowering.program, lowering.captured, lowering.outputs, results)
+
+
+def lower_scan(trace: Trace, unrolled: int, carried: int, by_step: int) -> Lowered:
+    """The first `carried` results replace the first arguments after each step. The last `by_step` arguments change."""
+    lowering = _Lowering(trace, unrolled, by_step)
+    program, rows, values, carry = lowering.program, lowering.rows, lowering.values, trace.arguments[:carried]
+    cells = [_Carried(rows, values[node]) for node in carry]
+    with program.loop(None) as step:
+        values |= {node: cell.read() for node, cell in zip(carry, cells, strict=True)}
+        for node in trace.arguments[len(trace.arguments) - by_step :]:
+            memory, shape = values[node].memory, values[node].shape
+            assert memory is not None
+            values[node] = rows.in_memory(memory, shape, step * rows.count(shape))._replace(memory=None)
+        lowering.run()
+        outputs = [lowering.write(node, step) for node in trace.results[carried:]]
+        changed = [each for each in zip(cells, carry, trace.results, strict=False) if each[1] is not each[2]]
+        # Every new value is complete before any old one is overwritten.
+        own = {cell.memory for cell in cells if cell.memory}
+        new = [values[node] for _, _, node in changed]
+        new = [each if each.memory and each.memory not in own else rows.kept(each) for each in new]
+        for (cell, _, _), value in zip(changed, new, strict=True):
+            cell.write(value)
+    values |= {node: cell.read() for node, cell in zip(carry, cells, strict=True)}
+    lowering.written.clear()
+    finals = [lowering.write(node) for node in carry]
+    return Lowered(program, lowering.captured, lowering.outputs, [(place, None) for place in finals + outputs])
+
+
+class _Lowering:
+    def __init__(self, trace: Trace, unrolled: int, by_step: int = 0) -> None:
+        self.trace, self.program = trace, Program()
+        self.rows = Rows(self.program, trace.clusters, unrolled)
+        self.values: dict[Node, Value] = {}
+        self.outputs: list[Output] = []
+        self.written: dict[Node, int] = {}
+        captured = [node for node in trace.nodes if node.name == "captured"]
+        self.captured = [node.example for node in captured]
+        inputs = trace.arguments[len(trace.arguments) - by_step :]
+        for node in (*trace.arguments, *captured):
+            shape, dtype = node.example.shape, node.example.dtype
+            if dtype not in TYPES:
+                raise Unsupported(f"a kernel has no {dtype}")
+            if node in captured and shape and any(user.name != "index" for user in node.users or [node]):
+                raise Unsupported("the function holds a tensor that is not a lookup table")
+            is_shared = node in captured or not shape
+            memory = self.program.tensor("shared" if is_shared else "inputs" if node in inputs else "clusters", dtype)
+            self.values[node] = self.rows.in_memory(memory, shape)
+
+    def run(self) -> None:
+        def value_of(arg: Any) -> Any:
+            return (
+                self.values[arg]
+                if isinstance(arg, Node)
+                else list(map(value_of, arg))
+                if isinstance(arg, list)
+                else arg
+            )
+
+        for node in self.trace.nodes:
+            if node not in self.values:
+                self.values[node] = lower(self.rows, node, list(map(value_of, node.args)))
+
+    def write(self, node: Node, step: Row | None = None) -> int:
+        """Make the node an output, if it is not one yet, and return its place among the tensors of a launch."""
+        if node not in self.written:
+            value = self.values[node]
+            if value.shape[-1:] != (self.trace.clusters,) and (value.shape or step):
+                raise Unsupported("a result does not end in the axis of clusters")
+            memory = self.program.tensor("clusters" if value.shape else "shared", value.dtype)
+            self.rows.write(memory, value, (step or Row()) * self.rows.count(value.shape))
+            self.outputs.append(Output(value.shape[:-1] if value.shape else None, value.dtype, step is not None))
+            self.written[node] = memory.place
+        return self.written[node]
+
+
+class _Carried:
+    """A tensor that lasts from step to step. Short ones are variables, which the back ends keep in registers."""
+
+    def __init__(self, rows: Rows, first: Value) -> None:
+        self.rows, self.shape, self.dtype = rows, first.shape, first.dtype
+        is_short, count = rows.is_short(first.shape), rows.count(first.shape)
+        self.memory: Memory | None = None if is_short else rows.program.scratch(first.dtype, count)
+        self.variables: Sequence[Memory] = [rows.program.variable(first.dtype) for _ in range(count * is_short)]
+        self.write(first)
+
+    def read(self) -> Value:
+        rows = self.rows
+        if self.memory is not None:
+            return rows.in_memory(self.memory, self.shape)
+        pairs = zip(rows.each(self.shape), self.variables, strict=True)
+        return rows.built(self.shape, self.dtype, ((index, rows.program.load(each, Row())) for index, each in pairs))
+
+    def write(self, value: Value) -> None:
+        if (value.shape, value.dtype) != (self.shape, self.dtype):
+            raise Unsupported("the carry changes its shape or its type")
+        if self.memory is not None:
+            self.rows.write(self.memory, value)
+        for index, variable in zip(self.rows.each(self.shape) if self.variables else (), self.variables, strict=True):
+            self.rows.program.store(variable, Row(), value.at(index))
+
+
+def _without_view(node: Node) -> tuple[Node, View | None]:
+    """A result that is a transpose or a broadcast is written as its source, and returned as a view of that."""
+    if node.name == "permute":
+        return node.args[0], lambda tensor, clusters: tensor.permute(node.args[1])
+    if node.name == "expand" and not node.args[0].example.dim() and node.example.dim() == 1:
+        return node.args[0], lambda tensor, clusters: tensor.expand(clusters)
+    return node, None

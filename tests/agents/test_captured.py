@@ -1,0 +1,70 @@
+"""Training as a graph gives what the same steps give one by one. On the CPU, the graph is a recording."""
+
+import pytest
+import torch
+
+from gpusim.runtime import Runtime, graphs
+from gpusim.training.loop import Training
+from tests import recorded_graphs
+from tests.helpers import problem
+
+SMALL = ("env.num_envs=16", "buffer.capacity=9", "agent.batch_size=32", "agent.n_steps=3", "env.max_steps=6")
+CASES = [
+    ("agent=dqn", "env=hard"),
+    ("agent=td3", "env=surge", "agent.updates_per_step=3"),
+    ("agent=sac", "env=tide", "env.sampler=table"),
+    ("agent=dqn", "env=inference", "workload.durations=lognormal", "env.cold_start_s={low:15,high:60}"),
+    ("agent=dqn", "env=medium", "buffer=prioritized"),
+]
+
+
+@pytest.fixture
+def training(device, monkeypatch):
+    monkeypatch.setattr(Runtime, "has_graphs", property(lambda self: self.compile == "auto"))
+    monkeypatch.setattr(Runtime, "compile_pays", lambda self, _, is_kernel=False: is_kernel and device == "cuda")
+    if device == "cpu":
+        monkeypatch.setattr(graphs, "capture", recorded_graphs.capture)
+
+    def build(mode, overrides, saved=None):
+        built = Training(problem(*SMALL, f"device={device}", f"compile={mode}", *overrides), saved=saved)
+        built.learner.buffer._size_is_on_device = True
+        built.learner.buffer._copy_cursor()
+        return built
+
+    return build
+
+
+def advanced(training, iterations):
+    for iteration in iterations:
+        training.learner.advance(iteration / 40)
+    training.save(None)
+    return training.last_checkpoint
+
+
+@pytest.mark.parametrize("overrides", CASES, ids=" ".join)
+def test_a_captured_run_equals_an_eager_one_and_resumes(training, overrides, caplog):
+    eager = advanced(training(False, overrides), range(30))["ranks"]
+    first = training("auto", overrides)
+    halfway = advanced(first, range(15))
+    resumed = advanced(training("auto", overrides, halfway), range(15, 30))["ranks"]
+    torch.testing.assert_close([resumed, advanced(first, range(15, 30))["ranks"]], [eager, eager], rtol=1e-4, atol=1e-5)
+    assert not caplog.records
+
+
+def test_a_capture_that_fails_is_said_once_and_changes_nothing(training, monkeypatch, caplog):
+    def broken(*_):
+        raise RuntimeError("the driver is too old")
+
+    monkeypatch.setattr(graphs, "capture", broken)
+    torch.testing.assert_close(*(advanced(training(mode, CASES[1]), range(12))["ranks"] for mode in ("auto", False)))
+    assert caplog.messages == ["running eagerly, as compiling failed: the driver is too old"]
+
+
+def test_an_iteration_of_dqn_makes_at_most_ten_launches(training):
+    learner = training("auto", CASES[0]).learner
+    for _ in range(6):
+        learner.advance(0.5)
+    with recorded_graphs.Launches() as outside:
+        learner.advance(0.5)
+    replay_and_seeds = 1 + 2 * 2  # Before a replay, torch writes the seed and the offset of each of two generators.
+    assert 0 < len(outside.operations) <= 10 - replay_and_seeds
