@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gpusim.runtime import Runtime
-from gpusim.runtime.kernels.kernel import Kernel
+from gpusim.runtime.kernels.kernel import ScanKernel
 from gpusim.runtime.scan import Body
 from gpusim.runtime.trees import layout_of, map_tensors, tensors_in
 
@@ -31,7 +31,7 @@ class Stepper:
 
     def __init__(self, runtime: Runtime, body: Body[Any], is_pure: bool) -> None:
         self.runtime, self.body, self.is_pure = runtime, body, is_pure
-        self._kernels: dict[object, Kernel] = {}
+        self._kernels: dict[object, ScanKernel] = {}
         self._compiled = runtime.or_eager(lambda: self._bind_kernel, self._bind_python, False, self._bind_python)
         self._steps = 0
 
@@ -46,10 +46,10 @@ class Stepper:
         carry, constants = map_tensors(lambda each: torch.atleast_1d(each).contiguous().clone(), (carry, constants))
         arguments = (carry, constants, inputs[None])
         if (key := tuple(layout_of(arguments))) not in self._kernels:
-            self._kernels[key] = Kernel(self.body, arguments, is_scan=True, lanes=1)
+            self._kernels[key] = ScanKernel(self.body, *arguments, lanes=1)
         kernel = self._kernels[key]
         launcher: Any = kernel.launcher  # A pure rule is always moved to the CPU.
-        tensors = kernel.tensors(tensors_in(arguments), [outputs, *tensors_in(carry)])  # The carry changes in place.
+        tensors = [*tensors_in(arguments), *kernel.captured, outputs, *tensors_in(carry)]  # The carry changes in place.
         block, scratch = launcher.launch_block(tensors, clusters=1, steps=1, period=1)
         function = ctypes.cast(launcher.function, STEP_FUNCTION)
         return Bound(function, block.buffer_info()[0], lambda: None, (block, scratch, tensors))

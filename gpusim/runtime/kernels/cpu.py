@@ -18,7 +18,9 @@ from gpusim.runtime.code_cache import cached
 from gpusim.runtime.kernels.ir import COMPARISONS, FUNCTIONS, Loop, Memory, Op, Program, Row
 
 UNROLLED_ROWS = 8
-LANES = 16  # A tile has this many clusters, unless the batch has fewer.
+LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8  # The clusters of a tile fill a vector.
+STREAMED_LANES = 16  # A store that bypasses the cache should fill a line of it.
+STREAMED_PADDING = 80  # Such stores are half as fast when rows lie a power of two apart, so these columns follow each.
 THREAD_WORK = 2**21  # Another thread is worth waking for this many scalar operations.
 ENTRY = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
 
@@ -49,6 +51,7 @@ start:
   %scratch_address = add i64 %scratch, %scratch_offset
   %own_scratch = inttoptr i64 %scratch_address to ptr
   %width = add i64 %period, {last_lane}
+  %padded_row = add i64 %clusters, {padding}
   %last_first = sub i64 %clusters, {lanes}
   %padded = add i64 %clusters, {last_lane}
   %tiles = udiv i64 %padded, {lanes}
@@ -80,9 +83,9 @@ done:
 
 
 class CpuLauncher:
-    """The stores to the tensors from `first_streamed` on bypass the cache. Their rows must be whole, aligned tiles."""
+    """The stores to the tensors from `first_streamed` on bypass the cache. Their rows are aligned, and padded."""
 
-    def __init__(self, program: Program, lanes: int = LANES, first_streamed: int | None = None) -> None:
+    def __init__(self, program: Program, lanes: int, first_streamed: int | None = None) -> None:
         self.lanes, self._scratch_bytes, self._work = lanes, program.scratch_bytes * lanes, _operations(program.body)
         text = _Printer(program, lanes, first_streamed).text()
         code = cached(f"{_machine_name()}\n{text}", lambda: _build(text))
@@ -128,6 +131,7 @@ class _Printer:
             header="\n".join(self.lines),
             body="\n".join(body),
             lanes=lanes,
+            padding=STREAMED_PADDING,
             last_lane=lanes - 1,
             scratch_bytes=program.scratch_bytes * lanes,
             fence="" if self.first_streamed is None else "fence seq_cst",
@@ -195,6 +199,9 @@ class _Printer:
             name = f"f{name}" if is_float else _SIGNED.get(name, name)
         return f"{name} {self.typed(first)}, {self.names[op.args[1]]}"
 
+    def is_streamed(self, memory: Memory) -> bool:
+        return self.first_streamed is not None and memory.space == "clusters" and memory.place >= self.first_streamed
+
     def address(self, memory: Memory, row: Row, own_row: tuple[Op, ...]) -> str:
         """Return the address of the tile's row; or with `own_row`, a vector of addresses."""
         if memory.space == "variable":
@@ -205,7 +212,7 @@ class _Printer:
         if memory.space == "scratch":
             start = self.let(f"getelementptr i8, ptr %own_scratch, i64 {memory.place * self.lanes}")
         layouts = {"clusters": ("%clusters", "%first"), "inputs": ("%width", "%column"), "scratch": (self.lanes, 0)}
-        stride, column = layouts.get(memory.space, (1, 0))
+        stride, column = ("%padded_row", "%first") if self.is_streamed(memory) else layouts.get(memory.space, (1, 0))
         start = self.let(f"getelementptr {element}, ptr {start}, i64 {self.let(f'mul nsw i64 {number}, {stride}')}")
         start = self.let(f"getelementptr {element}, ptr {start}, i64 {column}")
         if not own_row:
@@ -248,11 +255,8 @@ class _Printer:
         elif memory.space == "shared":
             self.lines.append(f"store {element} {self.let(f'extractelement {vector} {value}, i32 0')}, ptr {address}")
         else:
-            is_streamed = self.first_streamed is not None and memory.space == "clusters" and op.dtype.itemsize >= 4
-            is_streamed = is_streamed and memory.place >= self.first_streamed
-            self.lines.append(
-                f"store {vector} {value}, ptr {address}, align {'64, !nontemporal !0' if is_streamed else 1}"
-            )
+            alignment = "64, !nontemporal !0" if self.is_streamed(memory) and op.dtype.itemsize >= 4 else 1
+            self.lines.append(f"store {vector} {value}, ptr {address}, align {alignment}")
 
     def scattered(self, addresses: str) -> tuple[tuple[str, str], ...]:
         return (f"<{self.lanes} x ptr>", addresses), ("i32", "1"), (self.vector(torch.bool), "splat (i1 1)")

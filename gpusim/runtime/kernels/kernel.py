@@ -1,6 +1,7 @@
 """A traced and built function, called on trees of whole tensors."""
 
-from collections.abc import Callable, Sequence
+import importlib
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -21,123 +22,137 @@ class Launcher(Protocol):
     def __call__(self, tensors: list[Tensor], clusters: int, steps: int, period: int) -> None: ...
 
 
+def backend(device: torch.device) -> Any:
+    """Each back end is imported only when it is needed."""
+    return importlib.import_module(f"{__package__}.{device.type}")
+
+
 class Kernel:
-    """`function(*arguments)` for a batch of any size. Each tensor is one shared number, or [*rows, clusters].
+    """A built function. Each of its tensors is one shared number, or [*rows, clusters]."""
 
-    With `is_scan`, the function is the body of a scan, and the arguments are its carry, its constants and its inputs.
-    Each input is then [steps, *rows, period], and cluster c takes column c % period.
-    """
-
-    def __init__(
-        self, function: Callable[..., Any], arguments: Sequence[Any], is_scan: bool, lanes: int | None = None
-    ) -> None:
-        """`lanes` is the most clusters that a tile on the CPU may have."""
-        tensors, self._by_step = tensors_in(tuple(arguments)), len(tensors_in(arguments[2])) if is_scan else 0
-        self.device, clusters = tensors[0].device, count_clusters(tensors[: len(tensors) - self._by_step])
-        if is_scan:
-            arguments = (*arguments[:2], map_tensors(lambda steps: steps[0], arguments[2]))
-        traced, carried = trace(function, arguments), len(tensors_in(arguments[0]))
-
-        def lower(unrolled: int) -> Lowered:
-            return lower_scan(traced, unrolled, carried, self._by_step) if is_scan else lower_map(traced, unrolled)
-
-        self.lowered, self.launcher = _build(
-            lower, self.device, lanes, streamed_after=None if is_scan else (traced, clusters)
-        )
-        self._captured = [each.to(self.device).contiguous() for each in self.lowered.captured]
+    def __init__(self, traced: Trace, lowered: Lowered, launcher: Launcher) -> None:
+        self.lowered, self.launcher, self.device = lowered, launcher, traced.arguments[0].example.device
+        self.captured = [each.to(self.device).contiguous() for each in lowered.captured]
         self._rebuild = rebuilder(traced.result)
-        self._check(traced)
 
-    def tensors(self, arguments: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
-        """Return the tensors of a launch."""
-        return [*map(Tensor.contiguous, arguments), *self._captured, *outputs]
+    def empty_outputs(self, clusters: int, steps: int = 1) -> list[Tensor]:
+        outputs, device = self.lowered.outputs, self.device
+        return [torch.empty(each.shape(clusters, steps), dtype=each.dtype, device=device) for each in outputs]
 
-    def __call__(
-        self, arguments: list[Tensor], clusters: int, steps: int = 1, outputs: list[Tensor] | None = None
-    ) -> Any:
-        """Return the function's result. `outputs` are filled in place of new tensors."""
-        period = arguments[-1].shape[-1] if self._by_step else 1
-        if self._by_step and (lanes := self.launcher.lanes) > 1:  # A tile may start at the last column, and wrap.
-            inputs = [repeated(each, period + lanes - 1) for each in arguments[-self._by_step :]]
-            arguments = arguments[: -self._by_step] + inputs
-        if outputs is None:
-            outputs = [
-                torch.empty(each.shape(clusters, steps), dtype=each.dtype, device=self.device)
-                for each in self.lowered.outputs
-            ]
-        tensors = self.tensors(arguments, outputs)
+    def launch(self, arguments: list[Tensor], outputs: list[Tensor], clusters: int, steps: int, period: int) -> Any:
+        """Fill `outputs`, and return the function's result."""
+        tensors = [*map(Tensor.contiguous, arguments), *self.captured, *outputs]
         self.launcher(tensors, clusters, steps, period)
         results = [tensors[at] if view is None else view(tensors[at], clusters) for at, view in self.lowered.results]
         return self._rebuild(iter(results))
 
-    def _check(self, traced: Trace) -> None:
-        """Compare one step with the traced call, since this compiler may never have met this machine."""
-        arguments = [node.example for node in traced.arguments]
-        fixed = len(arguments) - self._by_step
-        result = self(arguments[:fixed] + [each[None] for each in arguments[fixed:]], traced.clusters)
-        for own, eager in zip(tensors_in(result), tensors_in(traced.result), strict=True):
-            own, eager = own.cpu().double().flatten(), eager.cpu().double().flatten()
-            if not torch.allclose(own, eager, rtol=1e-4, atol=1e-4, equal_nan=True):
-                raise RuntimeError("a kernel disagrees with eager mode")
 
-
-def _build(
-    lower: Callable[[int], Lowered], device: torch.device, lanes: int | None, streamed_after: tuple[Trace, int] | None
-) -> tuple[Lowered, Launcher]:
-    """Each back end is imported only when it is needed."""
-    if device.type == "cuda":
-        from gpusim.runtime.kernels import cuda
-
-        lowered = lower(cuda.UNROLLED_ROWS)
-        return lowered, cuda.CudaLauncher(lowered.program, device)
-    from gpusim.runtime.kernels import cpu
-
-    lowered, first_streamed = lower(cpu.UNROLLED_ROWS), None
-    if streamed_after and streamed_after[1] >= STREAMED_CLUSTERS and streamed_after[1] % cpu.LANES == 0:
-        kept = len(tensors_in(streamed_after[0].result[0]))
-        first_streamed = 1 + max((place for place, _ in lowered.results[:kept]), default=0)
-    return lowered, cpu.CpuLauncher(lowered.program, min(lanes or cpu.LANES, cpu.LANES), first_streamed)
-
-
-def map_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Return `function` as a kernel, which is built at the first call with each layout of arguments.
+class MapKernel(Kernel):
+    """`function(*arguments)`, for arguments of this layout.
 
     The function returns a tuple. In a large batch only its first item, the next state, is kept in the CPU's cache.
     """
-    kernels: dict[object, tuple[Kernel, list[Pool], int]] = {}
+
+    def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        self._clusters = clusters = count_clusters(tensors := tensors_in(arguments))
+        traced, target = trace(function, arguments), backend(device := tensors[0].device)
+        lowered, self._paddings = lower_map(traced, target.UNROLLED_ROWS), list[int]()
+        if device.type != "cpu":
+            launcher = target.CudaLauncher(lowered.program, device)
+        elif clusters < STREAMED_CLUSTERS or clusters % target.STREAMED_LANES:
+            launcher = target.CpuLauncher(lowered.program, min(target.LANES, 1 << clusters.bit_length() - 1))
+            self._paddings = [0] * len(lowered.outputs)
+        else:
+            first_output, state = lowered.program.tensors - len(lowered.outputs), tensors_in(traced.result[0])
+            first_streamed = max([first_output, *(place + 1 for place, _ in lowered.results[: len(state)])])
+            launcher = target.CpuLauncher(lowered.program, target.STREAMED_LANES, first_streamed)
+            places = range(first_output, lowered.program.tensors)
+            self._paddings = [target.STREAMED_PADDING * (place >= first_streamed) for place in places]
+        super().__init__(traced, lowered, launcher)
+        examples = [node.example for node in traced.arguments]
+        require_agreement(traced, self._run(examples, traced.clusters, self._new_pools(traced.clusters)))
+        self._pools = self._new_pools(clusters)
+
+    def __call__(self, arguments: list[Tensor]) -> Any:
+        return self._run(arguments, self._clusters, self._pools)
+
+    def _run(self, arguments: list[Tensor], clusters: int, pools: list[Pool]) -> Any:
+        return self.launch(arguments, [pool.take() for pool in pools] or self.empty_outputs(clusters), clusters, 1, 1)
+
+    def _new_pools(self, clusters: int) -> list[Pool]:
+        """CUDA has none, since torch's allocator already keeps its memory."""
+        pairs = zip(self.lowered.outputs, self._paddings, strict=False)
+        return [Pool(output.shape(clusters, 1), output.dtype, padding) for output, padding in pairs]
+
+
+class ScanKernel(Kernel):
+    """`scan` of a body, for any number of clusters and steps.
+
+    Each input is [steps, *rows, period], and cluster c takes its column c % period.
+    """
+
+    def __init__(self, body: Callable[..., Any], carry: Any, constants: Any, inputs: Any, lanes: int = 0) -> None:
+        """On the CPU, `lanes` sets the clusters of a tile."""
+        traced = trace(body, (carry, constants, map_tensors(lambda steps: steps[0], inputs)))
+        target, by_step = backend(device := traced.arguments[0].example.device), len(tensors_in(inputs))
+        lowered = lower_scan(traced, target.UNROLLED_ROWS, len(tensors_in(carry)), by_step)
+        if device.type == "cpu":
+            super().__init__(traced, lowered, target.CpuLauncher(lowered.program, lanes or target.LANES))
+        else:
+            super().__init__(traced, lowered, target.CudaLauncher(lowered.program, device))
+        examples = [node.example for node in traced.arguments]
+        require_agreement(traced, self(examples[:-by_step], [each[None] for each in examples[-by_step:]]))
+
+    def __call__(self, fixed: list[Tensor], inputs: list[Tensor]) -> Any:
+        """`fixed` are the tensors of the carry and of the constants."""
+        clusters, steps, period, lanes = (
+            count_clusters(fixed),
+            len(inputs[0]),
+            count_clusters(inputs),
+            self.launcher.lanes,
+        )
+        if any(len(each) != steps for each in inputs):
+            raise Unsupported("the inputs differ in their steps")
+        if clusters < lanes:
+            result = self([repeated(each, lanes) for each in fixed], inputs)
+            return map_tensors(lambda each: each[..., :clusters], result)
+        if lanes > 1:  # A tile may start at the last column, and wrap around.
+            inputs = [repeated(each, period + lanes - 1) for each in inputs]
+        return self.launch(fixed + inputs, self.empty_outputs(clusters, steps), clusters, steps, period)
+
+
+def require_agreement(traced: Trace, result: Any) -> None:
+    """Compare a kernel's result with the traced call's, since this compiler may never have met this machine."""
+    for own, eager in zip(tensors_in(result), tensors_in(traced.result), strict=True):
+        own, eager = own.cpu().double().flatten(), eager.cpu().double().flatten()
+        if not torch.allclose(own, eager, rtol=1e-4, atol=1e-4, equal_nan=True):
+            raise RuntimeError("a kernel disagrees with eager mode")
+
+
+def map_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `function` as a kernel, which is built at the first call with each layout of arguments."""
+    kernels: dict[object, MapKernel] = {}
 
     def call(*arguments: Any) -> Any:
         leaves = leaves_of(arguments)
         layout = tuple([leaf if leaf is None else (leaf.dtype, leaf.shape) for leaf in leaves])
-        tensors = [leaf for leaf in leaves if leaf is not None]
-        if (found := kernels.get(layout)) is None:
-            clusters = count_clusters(tensors)
-            kernel = Kernel(function, arguments, is_scan=False, lanes=1 << clusters.bit_length() - 1)
-            outputs = kernel.lowered.outputs if kernel.device.type == "cpu" else []
-            found = kernels[layout] = kernel, [Pool(each.shape(clusters, 1), each.dtype) for each in outputs], clusters
-        kernel, pools, clusters = found
-        return kernel(tensors, clusters, 1, [pool.take() for pool in pools] or None)
+        if (kernel := kernels.get(layout)) is None:
+            kernel = kernels[layout] = MapKernel(function, arguments)
+        return kernel([leaf for leaf in leaves if leaf is not None])
 
     return call
 
 
 def scan_kernel(body: Callable[..., Any]) -> Callable[..., Any]:
-    """Return `scan` of this body as a kernel. One kernel serves every size of batch, and any number of steps."""
-    kernels: dict[object, Kernel] = {}
+    """Return `scan` of this body as a kernel, which is built at the first call with each layout of rows."""
+    kernels: dict[object, ScanKernel] = {}
 
-    def call(carry: Any, constants: Any, inputs: Any) -> tuple[Any, Any]:
-        fixed, by_step = tensors_in((carry, constants)), tensors_in(inputs)
+    def call(carry: Any, constants: Any, inputs: Any) -> Any:
         layout = [leaf if leaf is None else (leaf.dtype, leaf.shape[:-1]) for leaf in leaves_of((carry, constants))]
         layout += [leaf if leaf is None else (leaf.dtype, leaf.shape[1:-1]) for leaf in leaves_of(inputs)]
         if (key := tuple(layout)) not in kernels:
-            kernels[key] = Kernel(body, (carry, constants, inputs), is_scan=True)
-        kernel, clusters, steps = kernels[key], count_clusters(fixed), len(by_step[0])
-        if len({(len(each), each.shape[-1]) for each in by_step}) != 1:
-            raise Unsupported("the inputs differ in their steps or their columns")
-        if clusters >= (lanes := kernel.launcher.lanes):
-            return kernel(fixed + by_step, clusters, steps)
-        result = kernel([repeated(each, lanes) for each in fixed] + by_step, lanes, steps)
-        return map_tensors(lambda each: each[..., :clusters], result)
+            kernels[key] = ScanKernel(body, carry, constants, inputs)
+        return kernels[key](tensors_in((carry, constants)), tensors_in(inputs))
 
     return call
 

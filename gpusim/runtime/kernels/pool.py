@@ -12,8 +12,10 @@ class Pool:
     That is cheaper than allocating, and a buffer stays in the cache of the core that wrote it last.
     """
 
-    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, padding: int = 0) -> None:
+        """`padding` unused columns follow each row."""
         self._shape, self._dtype = shape, dtype
+        self._strides = torch.empty((*shape[:-1], shape[-1] + padding) if shape else (), device="meta").stride()
         self._buffers: list[tuple[Tensor, int, int, int]] = []  # each with its storage, idle use count and address
 
     def take(self) -> Tensor:
@@ -22,7 +24,7 @@ class Pool:
             if torch._C._storage_Use_Count(storage) == idle_count and buffer.data_ptr() == address:
                 return buffer.detach()
         with torch.inference_mode(False):
-            buffer = torch.empty(self._shape, dtype=self._dtype)
+            buffer = torch.empty_strided(self._shape, self._strides, dtype=self._dtype)
         storage = buffer.untyped_storage()._cdata
         entry = (buffer, storage, torch._C._storage_Use_Count(storage), buffer.data_ptr())
         self._buffers = [*self._buffers[1 - KEPT :], entry]
