@@ -1,12 +1,22 @@
-"""How many CPU threads torch should use."""
+"""How many CPU threads to use."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 
+T = TypeVar("T")
+R = TypeVar("R")
 ELEMENTS_PER_THREAD = 2**16
+
+
+def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """Map on as many threads as torch uses. It pays for a function that releases the GIL, as NumPy and numba do."""
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        return list(pool.map(function, items))
 
 
 @contextmanager

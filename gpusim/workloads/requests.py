@@ -62,7 +62,7 @@ class RequestSource:
         return self._batch(times, rows)
 
     def _batch(self, times: np.ndarray, rows: np.ndarray) -> RequestBatch:
-        tokens = np.empty((len(rows), 0), np.int64) if self.tokens is None else self.tokens[rows]
+        tokens = np.empty((len(rows), 0), np.int64) if self.tokens is None else self.tokens.take(rows, axis=0)
         return RequestBatch(times, self.durations[rows], self.gpus[rows], tokens)
 
     @cached_property

@@ -5,12 +5,13 @@ import numpy as np
 from gpusim.evaluation.objective import window_steps
 from gpusim.evaluation.replay import plan as plans
 from gpusim.evaluation.replay.figures import score_of
-from gpusim.evaluation.replay.run import run_stretch
+from gpusim.evaluation.replay.run import Stretch, run_stretch
 from gpusim.evaluation.scenario import Span
 from gpusim.evaluation.scores import Score, score_all
 from gpusim.policy import Policy
 from gpusim.policy.rule import as_rule
 from gpusim.progress import Advance, ignore, part_of
+from gpusim.runtime.threads import in_parallel
 from gpusim.settings.run import EvalSettings
 from gpusim.sim.params import HOUR_S
 
@@ -34,9 +35,13 @@ def replay(
         plan = plans.sample(counts, scan.timeline["queue"], late, int(hours.argmax()), hour, lead_in, limit)
     if plan is None:
         return None
-    stretches, total = [], sum(map(len, plan.stretches))
-    for steps in plan.stretches:
+    rule, total = as_rule(policy), sum(map(len, plan.stretches))
+
+    def run(steps: range) -> Stretch:
         gpus = int(scan.timeline["requested"][steps.start - span.warm_up - 1]) if scan and steps.start else None
-        share = part_of(advance, len(steps) / total)
-        stretches.append(run_stretch(span, as_rule(policy), settings.routing, steps, gpus, share))
-    return score_of(span, plan, stretches, scan)
+        return run_stretch(span, rule, settings.routing, steps, gpus, part_of(advance, len(steps) / total))
+
+    # Any other policy may keep a memory of its own. The longest stretch goes first, so that the threads end together.
+    in_order = sorted(plan.stretches, key=len, reverse=True)
+    runs = in_parallel(run, in_order) if rule.rule.is_pure and len(in_order) > 1 else list(map(run, in_order))
+    return score_of(span, plan, [runs[in_order.index(steps)] for steps in plan.stretches], scan)

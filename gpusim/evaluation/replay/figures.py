@@ -1,5 +1,6 @@
 """From replayed stretches to the figures that the scan reports too."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,14 @@ from gpusim.evaluation.replay.plan import Plan
 from gpusim.evaluation.replay.run import Stretch, Waited
 from gpusim.evaluation.scenario import MONTH_S, Span
 from gpusim.evaluation.scores import Score
+from gpusim.runtime.threads import in_parallel
 from gpusim.sim.engines import DROPPED
 from gpusim.sim.params import HOUR_S, money_left
 from gpusim.sim.scoring import UNSERVED_PRICE_FACTOR
 from gpusim.sim.supply.prices import Purchases
 
 TIMELINE = ("requested", "ready", "queue")
+RANKS = (50, 95, 99)
 
 
 def score_of(span: Span, plan: Plan, stretches: list[Stretch], scan: Score | None) -> Score:
@@ -33,10 +36,10 @@ def score_of(span: Span, plan: Plan, stretches: list[Stretch], scan: Score | Non
     def total(name: str, follows: np.ndarray) -> float:
         return float(np.nan_to_num(series[name]) @ weights * follows.sum() / (follows @ weights))
 
-    timed = {
-        name: _Waits(span, weights, Waited.joined(each.waited[name] for each in stretches))
-        for name in stretches[0].waited
-    }
+    def waits_of(name: str) -> _Waits:
+        return _Waits(span, weights, Waited.joined(each.waited[name] for each in stretches))
+
+    timed = dict(zip(stretches[0].waited, in_parallel(waits_of, stretches[0].waited), strict=True))
     waits, penalised = timed["wait"], list(timed.values())[-1]
     latencies, judge = {name: timed[name] for name in span.scoring.latencies}, _Judge(span, weights, timed)
     billed, cost, is_whole = total("billed", sizes), total("cost", sizes), bool((weights == 1).all())
@@ -65,7 +68,8 @@ def score_of(span: Span, plan: Plan, stretches: list[Stretch], scan: Score | Non
     }
     for name, each in latencies.items():
         figures[f"{name}_mean_s"] = each.total / max(1, arrivals.sum()) * params.step_s
-        figures |= {f"{name}_p{rank}_s": each.quantile(rank / 100) * params.step_s for rank in (50, 95, 99)}
+        quantiles = zip(RANKS, each.quantiles([rank / 100 for rank in RANKS]), strict=True)
+        figures |= {f"{name}_p{rank}_s": steps * params.step_s for rank, steps in quantiles}
         figures[f"worst_hour_{name}_s"] = float(np.nanmax(hourly[f"{name}_s"]))
     if "kv_usage" in params.service.metrics:
         figures["kv_usage"] = total("cached", sizes) / max(total("ready", sizes), 1e-300)
@@ -91,31 +95,46 @@ class _Waits:
 
     def __init__(self, span: Span, weights: np.ndarray, waited: Waited) -> None:
         self.span, self.weights, self.arrivals = span, weights, span.first_draw_counts[span.warm_up :]
-        is_scored = np.append(np.zeros(span.warm_up, bool), weights > 0)[waited.step]
-        self.step, wait = waited.step[is_scored] - span.warm_up, waited.wait[is_scored]  # in order of arrival
-        self.is_dropped, self.weight = wait == DROPPED, weights[self.step]
+        # Requests are in order of arrival, so each step's are one run.
+        counts = np.diff(np.searchsorted(waited.step, span.warm_up + np.arange(span.steps + 1, dtype=np.int32)))
+        wait = waited.wait[len(waited.wait) - counts.sum() :][np.repeat(weights > 0, counts)]
+        self.counts = counts * (weights > 0)
+        self.starts = np.append(0, self.counts.cumsum())
+        self.is_dropped = wait == DROPPED
         self.wait = np.where(self.is_dropped, np.float32(span.scoring.drop_wait), wait)
-        self.dropped, self.total = float(self.weight @ self.is_dropped), float(self.weight @ self.wait)
+        self.dropped, self.total = (float(self._by_step(each) @ weights) for each in (self.is_dropped, self.wait))
         self.hour = window_steps(HOUR_S, span.params.step_s, span.steps)
 
-    def quantile(self, share: float) -> float:
-        if (self.weight == 1).all():
-            return _quantile(self.wait, int(self.arrivals.sum()), share)
-        above = (1 - share) * self.arrivals.sum() / self.weight.sum()  # the share of those that waited
-        return (
-            0.0 if above >= 1 else float(np.quantile(self.wait, 1 - above, weights=self.weight, method="inverted_cdf"))
-        )
+    def quantiles(self, shares: Sequence[float]) -> list[float]:
+        if (self.weights[self.counts > 0] == 1).all():
+            return [_quantile(self.wait, int(self.arrivals.sum()), share) for share in shares]
+        # The top bits of a float order it roughly. Only the bucket that holds a quantile is then sorted.
+        weights, buckets = np.repeat(self.weights, self.counts), (self.wait.view(np.int32) >> 16).clip(0)
+        through, found = np.bincount(buckets, weights).cumsum(), []
+        for share in shares:
+            below = through[-1] - (1 - share) * self.arrivals.sum()  # Only the requests that waited are here.
+            bucket = np.searchsorted(through, below)
+            rows = np.flatnonzero(buckets == bucket)
+            rows = rows[np.argsort(self.wait[rows])]
+            rank = np.searchsorted(weights[rows].cumsum(), below - (through[bucket - 1] if bucket else 0))
+            found.append(float(self.wait[rows[min(rank, len(rows) - 1)]]) if below > 0 else 0.0)
+        return found
 
     def by_hour(self, share: float) -> np.ndarray:
         """In seconds."""
-        cuts = np.searchsorted(self.step, np.arange(self.hour, self.span.steps, self.hour))
+        cuts = self.starts[self.hour : self.span.steps : self.hour]
         hours = zip(np.split(self.wait, cuts), _sums(self.arrivals, self.hour), strict=True)
         return np.array([_quantile(*hour, share) for hour in hours]) * self.span.params.step_s
 
     def late(self, limit_s: float) -> np.ndarray:
         """-> [steps], weighted."""
         is_late = self.is_dropped | (self.wait > np.float32(limit_s / self.span.params.step_s + 1e-7))
-        return np.bincount(self.step[is_late], minlength=self.span.steps) * self.weights
+        return self._by_step(is_late) * self.weights
+
+    def _by_step(self, values: np.ndarray) -> np.ndarray:
+        sums, has_any = np.zeros(self.span.steps), self.counts > 0
+        sums[has_any] = np.add.reduceat(values, self.starts[:-1][has_any], dtype=float)
+        return sums
 
 
 class _Judge:

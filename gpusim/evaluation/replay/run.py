@@ -1,6 +1,7 @@
 """Run one policy and an engine in closed loop, over a stretch of a span's first draw."""
 
 import itertools
+import threading
 from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
@@ -31,6 +32,7 @@ from gpusim.sim.params import Params
 from gpusim.workloads.requests import RequestBatch
 
 BATCH_REQUESTS = 2**17  # few enough to stay in the cache
+_SETTING_UP = threading.Lock()  # Stretches run on several threads, and share one kernel.
 
 
 class Waited(NamedTuple):
@@ -60,7 +62,8 @@ def run_stretch(
     length = len(steps) + params.supply.cold_start + 1  # starting GPUs still get ready after the end
     report = np.zeros(len(params.service.metrics) + 1)
     link = Link(report, np.zeros(len(REPLIED)), np.zeros((length, len(REPLIED))), np.zeros(length), 0)
-    control = _controller(span, params, policy, steps, gpus, link)
+    with _SETTING_UP:
+        control = _controller(span, params, policy, steps, gpus, link)
     link = link._replace(argument=control.argument)
     capacity = float(policy.limited(params).capacity)
     engine = span.scoring.engine(
@@ -82,6 +85,8 @@ def run_stretch(
             rows = np.flatnonzero(values[:done])
             waited[name].append(Waited(requests.times[rows].astype(np.int32) + steps.start, values[rows].astype("f4")))
             if name == "wait":
+                is_cut_short = (values == DROPPED) | (requests.times + values + requests.durations > end)
+                rows = np.flatnonzero(is_cut_short[:done])
                 late, wait = requests.at(rows), values[rows]
                 due = np.minimum(late.durations, end - late.times)
                 owed += late.gpus @ (due - np.where(wait == DROPPED, 0, (end - late.times - wait).clip(0, due)))

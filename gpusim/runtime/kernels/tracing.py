@@ -63,7 +63,8 @@ def trace(function: Callable[..., Any], arguments: Sequence[Any]) -> Trace:
 
 def repeated(tensor: Tensor, columns: int) -> Tensor:
     """Return a copy whose last axis is cut or repeated to this length."""
-    return tensor[..., torch.arange(columns, device=tensor.device) % tensor.shape[-1]].contiguous()
+    whole, rest = divmod(columns, tensor.shape[-1])
+    return torch.cat([*[tensor] * whole, tensor[..., :rest]], -1).contiguous()
 
 
 class _Recorder(TorchDispatchMode):
