@@ -25,6 +25,7 @@ from gpusim.workloads.demand import Arrivals, Cursor, EpisodeStart, next_positio
 MONTH_S = 30 * 86_400
 BLOCK_ELEMENTS = 2**20
 BLOCK_STEPS = 512
+FEWEST_PIECE_ELEMENTS = 2**14
 UNROLLED_STEPS = 10  # divides the length of every preset; 25 compiles to slower code
 
 
@@ -163,7 +164,8 @@ class Span(Scenario):
         yield 0, self.arrivals.at(slice(self.warm_up, None))
 
     def piece_steps(self, clusters: int) -> int:
-        steps = min(BLOCK_STEPS, max(32, 2 * BLOCK_ELEMENTS // clusters))
+        """Each piece costs hundreds of launches to tally, so a few clusters get long ones."""
+        steps = max(min(BLOCK_STEPS, max(32, 2 * BLOCK_ELEMENTS // clusters)), FEWEST_PIECE_ELEMENTS // clusters)
         if self.scoring.setbacks is None:
             return steps
         return max(

@@ -15,7 +15,7 @@ ONE, TWO = np.uint64(1), np.uint64(2)  # unsigned indices spare numba the check 
 def compiled(function: Any) -> Any:
     """Compile with numba, into gpusim's cache. No engine allocates, and counting references would add a half."""
     with mock.patch.object(config, "CACHE_DIR", library_folder("numba")):
-        return njit(cache=True, nogil=True, _nrt=False)(function)  # type: ignore[call-overload]
+        return njit(cache=True, forceinline=True, nogil=True, _nrt=False)(function)  # type: ignore[call-overload]
 
 
 @compiled
