@@ -13,7 +13,7 @@ from gpusim.networks import Adam
 from gpusim.policy.learned import Actor
 from gpusim.settings.agent import OffPolicySettings
 
-# What torch.compile saves in one iteration. On CUDA that is little, since a graph replays eager launches too.
+# What compiling saves in one iteration. On CUDA that is little, since a graph replays eager launches too.
 CPU_SAVING_S, CUDA_SAVING_S = 2e-3, 5e-4
 
 
@@ -32,7 +32,7 @@ class CompiledAgent(OffPolicyAgent):
     def compiled(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         """An agent's functions are compiled together or not at all, since they share most of the cost."""
         saving_s = CUDA_SAVING_S if self.runtime.device.type == "cuda" else CPU_SAVING_S
-        return self.runtime.compile_fn(function, eager_s=saving_s)
+        return self.runtime.compile_fn(function, eager_s=saving_s, is_network=True)
 
     def explore(self, features: Tensor, progress: float) -> Tensor:
         self.schedule_exploration(progress)

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from gpusim.agents.compiled_agent import CompiledAgent
 from gpusim.agents.learner import between, seeded_weights
@@ -57,7 +56,7 @@ class DQNAgent(CompiledAgent):
             best = self.actor.network(batch.next_features)[:, 1:].argmax(1, keepdim=True)
             target = batch.returns + batch.discounts * _value_of(self.target.network(batch.next_features), best)
         value = _value_of(self.actor.network(batch.features), self.actor.level_of(batch.actions))
-        self.optimiser.minimise(batch.mean(functional.mse_loss(value, target, reduction="none")))
+        self.optimiser.minimise(batch.mean((value - target).square()))
         polyak_update(self.target, self.actor, self.settings.target_rate)
         return (value - target).detach()
 

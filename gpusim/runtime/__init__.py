@@ -13,6 +13,7 @@ from gpusim.errors import GpusimError, log
 from gpusim.ranks import ALONE, Ranks
 from gpusim.runtime.compiling import compiled, missing_compiler
 from gpusim.runtime.graphs import graphed
+from gpusim.runtime.kernels.fusion import fused
 from gpusim.runtime.kernels.ir import Unsupported
 from gpusim.runtime.kernels.kernel import map_kernel
 
@@ -63,17 +64,17 @@ class Runtime:
         runtime.expected_calls = calls
         return runtime
 
-    def compile_fn(self, function: F, *, eager_s: float = 1e-3, is_pure: bool = False) -> F:
+    def compile_fn(self, function: F, *, eager_s: float = 1e-3, is_pure: bool = False, is_network: bool = False) -> F:
         """Return `function` as compiled code. Its arguments are trees of tensors.
 
         Under `auto` it runs eagerly until compiling pays, at an estimated saving of `eager_s` a call. Counting calls,
         not reading a clock, keeps the switch reproducible. A function that `is_pure`, as in `Scan`, becomes a kernel,
-        and each of its tensors must end in the axis of clusters, or be one number. Any other goes through
-        torch.compile, and is replayed as a graph on CUDA.
+        and each of its tensors must end in the axis of clusters, or be one number. One that `is_network` takes a batch
+        of samples, and is `fused` on the CPU. Any other goes through torch.compile, and is a graph on CUDA.
         """
         fast = self._once_it_pays(self.or_eager(partial(compiled, function), function, True), function, eager_s, False)
-        if is_pure and self.has_kernels:
-            kernel = self.or_eager(partial(map_kernel, function), function, must=True, if_unsupported=fast)
+        if self.has_kernels and (is_pure or (is_network and self.device.type == "cpu")):
+            kernel = self.or_eager(partial(map_kernel if is_pure else fused, function), function, True, fast)
             return cast(F, self._once_it_pays(kernel, function, eager_s, is_kernel=True))
         return cast(
             F, self.or_eager(partial(graphed, fast, self.device), fast, False, fast) if self.has_graphs else fast

@@ -20,7 +20,7 @@ from gpusim.runtime.kernels.ir import COMPARISONS, FUNCTIONS, Loop, Memory, Op, 
 UNROLLED_ROWS = 8
 LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8  # The clusters of a tile fill a vector.
 STREAMED_LANES = 16  # A store that bypasses the cache should fill a line of it.
-STREAMED_PADDING = 80  # Such stores are half as fast when rows lie a power of two apart, so these columns follow each.
+PADDING = 80  # Stores are half as fast when rows lie a power of two apart, so these columns can follow each row.
 THREAD_WORK = 2**21  # Another thread is worth waking for this many scalar operations.
 ENTRY = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
 
@@ -83,11 +83,11 @@ done:
 
 
 class CpuLauncher:
-    """The stores to the tensors from `first_streamed` on bypass the cache. Their rows are aligned, and padded."""
+    """The tensors from `first_padded` on have padded rows. With `streams`, they are aligned and bypass the cache."""
 
-    def __init__(self, program: Program, lanes: int, first_streamed: int | None = None) -> None:
+    def __init__(self, program: Program, lanes: int, first_padded: int | None = None, streams: bool = False) -> None:
         self.lanes, self._scratch_bytes, self._work = lanes, program.scratch_bytes * lanes, _operations(program.body)
-        text = _Printer(program, lanes, first_streamed).text()
+        text = _Printer(program, lanes, first_padded, streams).text()
         code = cached(f"{_machine_name()}\n{text}", lambda: _build(text))
         self._library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol("kernel")
         self._library = self._library.link(_jit(), f"kernel{next(_LIBRARIES)}")
@@ -111,8 +111,8 @@ class CpuLauncher:
 
 
 class _Printer:
-    def __init__(self, program: Program, lanes: int, first_streamed: int | None) -> None:
-        self.program, self.lanes, self.first_streamed = program, lanes, first_streamed
+    def __init__(self, program: Program, lanes: int, first_padded: int | None, streams: bool) -> None:
+        self.program, self.lanes, self.first_padded, self.streams = program, lanes, first_padded, streams
         self.lines: list[str] = []
         self.names: dict[Op | Loop, str] = {}
         self.declarations: dict[str, None] = {}
@@ -131,10 +131,10 @@ class _Printer:
             header="\n".join(self.lines),
             body="\n".join(body),
             lanes=lanes,
-            padding=STREAMED_PADDING,
+            padding=PADDING,
             last_lane=lanes - 1,
             scratch_bytes=program.scratch_bytes * lanes,
-            fence="" if self.first_streamed is None else "fence seq_cst",
+            fence="fence seq_cst" * self.streams,
         )
 
     def let(self, text: str) -> str:
@@ -199,8 +199,8 @@ class _Printer:
             name = f"f{name}" if is_float else _SIGNED.get(name, name)
         return f"{name} {self.typed(first)}, {self.names[op.args[1]]}"
 
-    def is_streamed(self, memory: Memory) -> bool:
-        return self.first_streamed is not None and memory.space == "clusters" and memory.place >= self.first_streamed
+    def is_padded(self, memory: Memory) -> bool:
+        return self.first_padded is not None and memory.space == "clusters" and memory.place >= self.first_padded
 
     def address(self, memory: Memory, row: Row, own_row: tuple[Op, ...]) -> str:
         """Return the address of the tile's row; or with `own_row`, a vector of addresses."""
@@ -212,7 +212,7 @@ class _Printer:
         if memory.space == "scratch":
             start = self.let(f"getelementptr i8, ptr %own_scratch, i64 {memory.place * self.lanes}")
         layouts = {"clusters": ("%clusters", "%first"), "inputs": ("%width", "%column"), "scratch": (self.lanes, 0)}
-        stride, column = ("%padded_row", "%first") if self.is_streamed(memory) else layouts.get(memory.space, (1, 0))
+        stride, column = ("%padded_row", "%first") if self.is_padded(memory) else layouts.get(memory.space, (1, 0))
         start = self.let(f"getelementptr {element}, ptr {start}, i64 {self.let(f'mul nsw i64 {number}, {stride}')}")
         start = self.let(f"getelementptr {element}, ptr {start}, i64 {column}")
         if not own_row:
@@ -255,7 +255,9 @@ class _Printer:
         elif memory.space == "shared":
             self.lines.append(f"store {element} {self.let(f'extractelement {vector} {value}, i32 0')}, ptr {address}")
         else:
-            alignment = "64, !nontemporal !0" if self.is_streamed(memory) and op.dtype.itemsize >= 4 else 1
+            alignment = (
+                "64, !nontemporal !0" if self.streams and self.is_padded(memory) and op.dtype.itemsize >= 4 else 1
+            )
             self.lines.append(f"store {vector} {value}, ptr {address}, align {alignment}")
 
     def scattered(self, addresses: str) -> tuple[tuple[str, str], ...]:

@@ -112,6 +112,22 @@ def _log1p(value: Op) -> Op:
     return where((total > 0) & (total < math.inf), result, outside)
 
 
+def _tanh(value: Op) -> Op:
+    if value.dtype != torch.float32:
+        raise Unsupported("a kernel's tanh is exact only to float32")
+    growth = _exp(at_most(value.to(torch.float64) * 2, 40.0))
+    return where(_absolute(value) < 1e-4, value, ((growth - 1) / (growth + 1)).to(value.dtype))
+
+
+def _softplus(value: Op) -> Op:
+    return where(value > 20, value, _log1p(_exp(value)))
+
+
+def _softplus_backward(gradient: Op, value: Op, sharpness: Op, threshold: Op) -> Op:
+    growth = _exp(value * sharpness)
+    return where(value * sharpness > threshold, gradient, gradient * growth / (growth + 1))
+
+
 def _operator(name: str) -> Callable[[Op, Op], Op]:
     return lambda left, right: left.apply(name, right)
 
@@ -143,4 +159,11 @@ ELEMENTWISE: dict[str, Callable[..., Op]] = {
     "lerp": _lerp,
     "exp": _exp,
     "log1p": _log1p,
+    "tanh": _tanh,
+    "tanh_backward": lambda gradient, result: gradient * (result.like(1) - result * result),
+    "softplus": _softplus,
+    "softplus_backward": _softplus_backward,
+    "leaky_relu": lambda value, slope=0.01: where(value > 0, value, value * slope),
+    "leaky_relu_backward": lambda gradient, value, slope, _: where(value > 0, gradient, gradient * slope),
 }
+MOST_OPERANDS = {"lerp": 3, "softplus": 1, "softplus_backward": 4, "leaky_relu_backward": 4}  # The others have two.

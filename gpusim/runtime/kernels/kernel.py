@@ -65,9 +65,9 @@ class MapKernel(Kernel):
         else:
             first_output, state = lowered.program.tensors - len(lowered.outputs), tensors_in(traced.result[0])
             first_streamed = max([first_output, *(place + 1 for place, _ in lowered.results[: len(state)])])
-            launcher = target.CpuLauncher(lowered.program, target.STREAMED_LANES, first_streamed)
+            launcher = target.CpuLauncher(lowered.program, target.STREAMED_LANES, first_streamed, streams=True)
             places = range(first_output, lowered.program.tensors)
-            self._paddings = [target.STREAMED_PADDING * (place >= first_streamed) for place in places]
+            self._paddings = [target.PADDING * (place >= first_streamed) for place in places]
         super().__init__(traced, lowered, launcher)
         examples = [node.example for node in traced.arguments]
         require_agreement(traced, self._run(examples, traced.clusters, self._new_pools(traced.clusters)))
@@ -121,11 +121,12 @@ class ScanKernel(Kernel):
         return self.launch(fixed + inputs, self.empty_outputs(clusters, steps), clusters, steps, period)
 
 
-def require_agreement(traced: Trace, result: Any) -> None:
+def require_agreement(traced: Trace, result: Any, may_differ: float = 0.0) -> None:
     """Compare a kernel's result with the traced call's, since this compiler may never have met this machine."""
     for own, eager in zip(tensors_in(result), tensors_in(traced.result), strict=True):
-        own, eager = own.cpu().double().flatten(), eager.cpu().double().flatten()
-        if not torch.allclose(own, eager, rtol=1e-4, atol=1e-4, equal_nan=True):
+        own, eager = (each.detach().cpu().double().flatten() for each in (own, eager))
+        size = float(eager.nan_to_num(0, 0, 0).abs().mean()) if may_differ else 1.0  # Gradients are far below 1.
+        if (~own.isclose(eager, rtol=1e-4, atol=1e-4 * size, equal_nan=True)).double().mean() > may_differ:
             raise RuntimeError("a kernel disagrees with eager mode")
 
 

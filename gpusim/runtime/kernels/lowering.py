@@ -38,9 +38,8 @@ def lower_map(trace: Trace, unrolled: int) -> Lowered:
     lowering.run()
     results = []
     for result in trace.results:
-        node, view = _without_view(result)
-        is_argument = node.name == "argument"
-        results.append((trace.arguments.index(node) if is_argument else lowering.write(node), view))
+        node, view = _without_view(result, trace.clusters)
+        results.append((trace.arguments.index(node) if node in trace.arguments else lowering.write(node), view))
     return Lowered(lowering.program, lowering.captured, lowering.outputs, results)
 
 
@@ -84,9 +83,9 @@ class _Lowering:
             shape, dtype = node.example.shape, node.example.dtype
             if dtype not in TYPES:
                 raise Unsupported(f"a kernel has no {dtype}")
-            if node in captured and shape and any(user.name != "index" for user in node.users or [node]):
-                raise Unsupported("the function holds a tensor that is not a lookup table")
-            is_shared = node in captured or not shape
+            if node in captured and trace.clusters in shape and any(user.name != "index" for user in node.users):
+                raise Unsupported("the function holds a tensor with a value for each cluster")
+            is_shared = node in captured or trace.clusters not in shape
             memory = self.program.tensor("shared" if is_shared else "inputs" if node in inputs else "clusters", dtype)
             self.values[node] = self.rows.in_memory(memory, shape)
 
@@ -108,11 +107,12 @@ class _Lowering:
         """Make the node an output, if it is not one yet, and return its place among the tensors of a launch."""
         if node not in self.written:
             value = self.values[node]
-            if value.shape[-1:] != (self.trace.clusters,) and (value.shape or step):
+            if self.trace.clusters not in (value.shape[-1:] if step else value.shape) and (value.shape or step):
                 raise Unsupported("a result does not end in the axis of clusters")
+            rows = tuple(size for size in value.shape if size != self.trace.clusters)
             memory = self.program.tensor("clusters" if value.shape else "shared", value.dtype)
             self.rows.write(memory, value, (step or Row()) * self.rows.count(value.shape))
-            self.outputs.append(Output(value.shape[:-1] if value.shape else None, value.dtype, step is not None))
+            self.outputs.append(Output(rows if value.shape else None, value.dtype, step is not None))
             self.written[node] = memory.place
         return self.written[node]
 
@@ -143,10 +143,12 @@ class _Carried:
             self.rows.program.store(variable, Row(), value.at(index))
 
 
-def _without_view(node: Node) -> tuple[Node, View | None]:
-    """A result that is a transpose or a broadcast is written as its source, and returned as a view of that."""
-    if node.name == "permute":
-        return node.args[0], lambda tensor, clusters: tensor.permute(node.args[1])
-    if node.name == "expand" and not node.args[0].example.dim() and node.example.dim() == 1:
+def _without_view(node: Node, clusters: int) -> tuple[Node, View | None]:
+    """Return the node to write for a result, and the view that gives the result. In memory the clusters come last."""
+    shape = node.example.shape
+    if node.name == "expand" and not node.args[0].example.dim() and len(shape) == 1:
         return node.args[0], lambda tensor, clusters: tensor.expand(clusters)
-    return node, None
+    if clusters not in shape[:-1]:
+        return node, None
+    axis, is_transpose = shape.index(clusters), node.name == "permute" and node.args[0].example.shape[-1] == clusters
+    return node.args[0] if is_transpose and len(shape) == 2 else node, lambda tensor, _: tensor.movedim(-1, axis)

@@ -10,9 +10,12 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpusim.runtime.kernels.ir import COMPARISONS, Unsupported
-from gpusim.runtime.trees import rebuilder, tensors_in
+from gpusim.runtime.trees import map_tensors, tensors_in
 
-FEWEST_CLUSTERS, CLUSTER_MULTIPLE = 80, 16
+FEWEST_CLUSTERS, CLUSTER_MULTIPLE = 176, 16
+FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
+FILLS_WITH_VALUE = ("full", "full_like", "new_full", "scalar_tensor")
+aten = torch.ops.aten
 
 
 @dataclass(eq=False)
@@ -21,10 +24,13 @@ class Node:
 
     name: str
     example: Tensor
+    operation: Any = None
     args: tuple[Any, ...] = ()  # Tensors appear here as their nodes.
     kwargs: dict[str, Any] = field(default_factory=dict)
     users: list["Node"] = field(default_factory=list)
     operand_type: torch.dtype | None = None  # A comparison converts its operands to this type.
+
+    is_mutation: bool = False  # It changes tensors in place. It was recorded and not run, and has no result.
 
     @property
     def inputs(self) -> list["Node"]:
@@ -41,19 +47,32 @@ class Trace(NamedTuple):
 
 
 def trace(function: Callable[..., Any], arguments: Sequence[Any]) -> Trace:
-    """Call `function` on a few of the clusters. Each tensor is one shared number, or ends in the axis of clusters."""
+    """Call a pure function on a few of the clusters. Each tensor is one shared number, or ends in their axis."""
     tensors = tensors_in(tuple(arguments))
     rows = {size + near for each in tensors for size in each.shape[:-1] for near in range(-2, 3)}
     clusters = next(size for size in itertools.count(FEWEST_CLUSTERS, CLUSTER_MULTIPLE) if size not in rows)
     with torch.inference_mode(False), torch.no_grad():
-        examples = [repeated(each, clusters) if each.dim() else each.clone() for each in tensors]
-        try:
-            with _Recorder(examples) as recorder:
-                result = function(*rebuilder(tuple(arguments))(iter(examples)))
-        except RuntimeError as error:  # For example, the function holds a tensor with a value for each cluster.
-            raise Unsupported(str(error)) from error
+        traced = record(
+            function,
+            map_tensors(lambda each: repeated(each, clusters) if each.dim() else each, tuple(arguments)),
+            clusters,
+        )
+    if any(node.is_mutation for node in traced.nodes):
+        raise Unsupported("the function changes a tensor in place")
+    return traced
+
+
+def record(function: Callable[..., Any], arguments: tuple[Any, ...], clusters: int) -> Trace:
+    """Call the function on copies of the arguments. The call changes nothing."""
+    arguments = map_tensors(Tensor.clone, arguments)
+    try:
+        with _Recorder(examples := tensors_in(arguments)) as recorder:
+            result = function(*arguments)
+    except RuntimeError as error:  # For example, the function holds a tensor with a value for each cluster.
+        raise Unsupported(str(error)) from error
     results = [recorder.node_of(each) for each in tensors_in(result)]
-    nodes, needed = list(recorder.nodes.values()), set(results)
+    nodes = list(recorder.nodes.values())
+    needed = {*results, *(node for node in nodes if node.is_mutation)}
     for node in reversed(nodes):
         for source in node.inputs if node in needed else ():
             needed.add(source)
@@ -80,16 +99,40 @@ class _Recorder(TorchDispatchMode):
         return self.nodes.setdefault(id(value), Node("captured", value)) if isinstance(value, Tensor) else value
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        name = func.__name__.partition(".")[0]
-        if func._schema.is_mutable or torch.Tag.nondeterministic_seeded in func.tags:
-            raise Unsupported(f"{name} is not pure")
-        result, nodes = func(*args, **kwargs or {}), tuple(self.node_of(args))
-        if name == "unbind":
+        name, nodes, kwargs = func.__name__.partition(".")[0], tuple(self.node_of(args)), kwargs or {}
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            raise Unsupported(f"{name} draws random numbers")
+        if any(isinstance(each, Tensor) and self.node_of(each).name != "captured" for each in kwargs.values()):
+            raise Unsupported(f"{name} takes a tensor by keyword")
+        if func._schema.is_mutable:
+            if not (isinstance(nodes[0], list) and all(each.name == "captured" for each in nodes[0])):
+                raise Unsupported(f"{name} changes a tensor in place, as only an optimiser's step may")
+            self._add(Node(name, torch.empty(0), func, nodes, kwargs, is_mutation=True))
+            return None
+        result = func(*args, **kwargs)
+        if name in ("unbind", "split"):
+            axis, start = (*args, 0)[1 if name == "unbind" else 2], 0
             for row, each in enumerate(result):
-                self.nodes[id(each)] = Node("select", each, (nodes[0], nodes[1] if nodes[1:] else 0, row))
+                if name == "unbind":
+                    self._add(Node("select", each, aten.select.int, (nodes[0], axis, row)))
+                else:
+                    self._add(
+                        Node(
+                            "slice", each, aten.slice.Tensor, (nodes[0], axis, start, start := start + each.shape[axis])
+                        )
+                    )
         elif not isinstance(result, Tensor):
             raise Unsupported(f"{name} gives no tensor")
-        elif id(result) not in self.nodes:
+        elif name in FILLS or name in FILLS_WITH_VALUE:  # It reads no tensor's values, and so depends on none.
+            self._add(
+                Node(
+                    "full", result, torch.full, (list(result.shape), FILLS.get(name, args[-1])), {"dtype": result.dtype}
+                )
+            )
+        else:
             operand_type = torch.result_type(*args) if name in COMPARISONS else None
-            self.nodes[id(result)] = Node(name, result, nodes, kwargs or {}, operand_type=operand_type)
+            self._add(Node(name, result, func, nodes, kwargs, operand_type=operand_type))
         return result
+
+    def _add(self, node: Node) -> None:
+        self.nodes.setdefault(id(node.example), node)

@@ -1,0 +1,113 @@
+"""On the CPU, a network's forward and backward passes as kernels, with each sample in the place of a cluster.
+
+A learner's update is traced as it stands, with its loss, autograd's operations and the optimiser's step. Each run of
+operations on single samples becomes a kernel, which keeps a tile's activations in the cache. Torch replays the rest,
+which is the sums over the batch and the changes to the weights.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpusim.runtime.kernels.ir import Unsupported
+from gpusim.runtime.kernels.kernel import Kernel, backend, require_agreement
+from gpusim.runtime.kernels.lowering import lower_map
+from gpusim.runtime.kernels.pool import Pool
+from gpusim.runtime.kernels.tracing import Node, Trace, record
+from gpusim.runtime.kernels.views import VIEWS
+from gpusim.runtime.trees import layout_of, rebuilder, tensors_in
+
+Values = dict[Node, Tensor]
+
+
+def fused(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The first tensor among the arguments is [batch, ...]. The function may change only tensors that it holds."""
+    plans: dict[object, _Plan] = {}
+
+    def call(*arguments: Any) -> Any:
+        if (plan := plans.get(layout := tuple(layout_of(arguments)))) is None:
+            with torch.inference_mode(False):
+                plan = plans[layout] = _Plan(record(function, arguments, len(tensors_in(arguments)[0])))
+        with torch.no_grad():
+            return plan(tensors_in(arguments))
+
+    return call
+
+
+class _Plan:
+    """Stages take turns: torch runs the even ones, and each odd one is a kernel. A view is made wherever it is used."""
+
+    def __init__(self, traced: Trace) -> None:
+        self._traced, self._rebuild = traced, rebuilder(traced.result)
+        self._held = {node: node.example for node in traced.nodes if node.name == "captured"}
+        if any(traced.clusters in each.shape for each in self._held.values()):
+            raise Unsupported("a weight has an axis as long as the batch")
+        stages, changed = dict[Node, int](), 0  # The weights last changed in that stage.
+        for node in traced.nodes:
+            if node.name not in ("argument", "captured", *VIEWS):
+                before = stages if node.is_mutation else _sources([node])
+                stage = max((stages.get(each, changed * (each in self._held)) for each in before), default=0)
+                stages[node] = stage + (stage % 2 != (traced.clusters in node.example.shape))
+                changed = stages[node] if node.is_mutation else changed
+        self._steps: list[Callable[[Values], None]] = []
+        for stage in sorted(set(stages.values())):
+            own, others = ([node for node in stages if (stages[node] == stage) is wanted] for wanted in (True, False))
+            needed = {*_sources(others), *map(_viewed, traced.results)}
+            self._steps += [_Stage(traced, own, needed)] if stage % 2 else map(_replay, own)
+
+    def __call__(self, arguments: list[Tensor]) -> Any:
+        values = self._held | dict(zip(self._traced.arguments, arguments, strict=True))
+        for step in self._steps:
+            step(values)
+        return self._rebuild(_value(node, values) for node in self._traced.results)
+
+
+class _Stage:
+    def __init__(self, whole: Trace, own: list[Node], needed: set[Node]) -> None:
+        self._batch, self._outputs = whole.clusters, [node for node in own if node in needed]
+        self._inputs = [node for node in _sources(own) if node not in own]
+        views = [node for node in whole.nodes if node.name in VIEWS and _viewed(node) in (*own, *self._inputs)]
+        nodes = [node for node in whole.nodes if node in own or (node in views and _is_used_by(node, own))]
+        traced = Trace(self._batch, self._inputs, nodes, self._outputs, tuple(node.example for node in self._outputs))
+        cpu = backend(torch.device("cpu"))
+        lowered = lower_map(traced, cpu.UNROLLED_ROWS)
+        lanes = min(2 * cpu.LANES, 1 << self._batch.bit_length() - 1)  # Two vectors share each weight that is loaded.
+        self._kernel = Kernel(traced, lowered, cpu.CpuLauncher(lowered.program, lanes, len(self._inputs), False))
+        self._pools = [Pool(each.shape(self._batch, 1), each.dtype, cpu.PADDING) for each in lowered.outputs]
+        self(values := {node: node.example for node in self._inputs})
+        # Rounding can tip an argmax or the sign of an activation, which changes the whole sample.
+        require_agreement(traced, tuple(values[node] for node in self._outputs), may_differ=0.05)
+
+    def __call__(self, values: Values) -> None:
+        batch, inputs = self._batch, [values[node] for node in self._inputs]
+        inputs = [each.movedim(each.shape.index(batch), -1) if batch in each.shape else each for each in inputs]
+        results = self._kernel.launch(inputs, [pool.take() for pool in self._pools], batch, 1, 1)
+        values.update(zip(self._outputs, results, strict=True))
+
+
+def _replay(node: Node) -> Callable[[Values], None]:
+    def step(values: Values) -> None:
+        values[node] = node.operation(*_value(node.args, values), **node.kwargs)
+
+    return step
+
+
+def _value(arg: Any, values: Values) -> Any:
+    if isinstance(arg, Node):
+        return values[arg] if arg in values else arg.operation(*_value(arg.args, values))
+    return [_value(each, values) for each in arg] if isinstance(arg, list | tuple) else arg
+
+
+def _viewed(node: Node) -> Node:
+    return _viewed(node.args[0]) if node.name in VIEWS else node
+
+
+def _sources(nodes: Iterable[Node]) -> list[Node]:
+    """Return the tensors that these operations read, directly or through views."""
+    return list(dict.fromkeys(_viewed(source) for node in nodes for source in node.inputs))
+
+
+def _is_used_by(view: Node, nodes: list[Node]) -> bool:
+    return any(user in nodes or (user.name in VIEWS and _is_used_by(user, nodes)) for user in view.users)
