@@ -5,9 +5,9 @@ BIN := .venv/bin
 
 DEVICE ?= cuda
 
-.PHONY: train test lint gpu-check
+.PHONY: train test lint cuda-check gpu-check
 
-train: .venv/.installed
+train: .venv/.runs
 	$(BIN)/python train.py $(ARGS)
 
 test: .venv/.installed
@@ -19,12 +19,20 @@ lint: .venv/.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# It needs no GPU. `make test` runs a quick part of it.
+cuda-check: .venv/.installed
+	$(BIN)/python -m pytest --numprocesses=2 -m 'not cuda' tests/runtime/test_cuda_on_host.py $(ARGS)
+
 # With PYTHON if it is given, or else that of .venv if there is one. It installs nothing, and needs no network.
 gpu-check:
 	$(if $(and $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check --device=$(DEVICE)
 
-.venv/.installed: pyproject.toml
+.venv/.runs: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet '$(TORCH)'
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+.venv/.installed: .venv/.runs
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@

@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 
 from gpusim import runtime
 from gpusim.cli import main
+from gpusim.runtime.kernels import kernel
 
 settings.register_profile(
     "quick", max_examples=30, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
@@ -29,6 +30,12 @@ def pytest_runtest_setup(item):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def cuda_scans_of_any_size(monkeypatch):
+    """The tests' batches are small, and would otherwise never reach the GPU."""
+    monkeypatch.setattr(kernel, "FEWEST_CUDA_CLUSTERS", 0)
 
 
 @pytest.fixture(autouse=True)

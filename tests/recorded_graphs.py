@@ -10,10 +10,11 @@ class Launches(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.operations = []
+        self.operations, self.results = [], []
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
+        self.results.append(result)  # A graph keeps all the memory that its capture used.
         assert function is not torch.ops.aten._local_scalar_dense.default, "a wait for the device"
         if not function.is_view and "empty" not in str(function) and "_unsafe_view" not in str(function):
             self.operations.append((function, args, kwargs or {}, result))

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,8 @@ import torch
 from torch import Tensor
 
 from gpusim.runtime import Runtime
-from gpusim.runtime.kernels.kernel import ScanKernel
+from gpusim.runtime.kernels.cpu import CpuLauncher
+from gpusim.runtime.kernels.kernel import CPU, ScanKernel
 from gpusim.runtime.scan import Body
 from gpusim.runtime.trees import layout_of, map_tensors, tensors_in
 
@@ -46,9 +48,10 @@ class Stepper:
         carry, constants = map_tensors(lambda each: torch.atleast_1d(each).contiguous().clone(), (carry, constants))
         arguments = (carry, constants, inputs[None])
         if (key := tuple(layout_of(arguments))) not in self._kernels:
-            self._kernels[key] = ScanKernel(self.body, *arguments, lanes=1)
+            self._kernels[key] = ScanKernel(self.body, arguments, CPU, partial(CpuLauncher, lanes=1))
         kernel = self._kernels[key]
-        launcher: Any = kernel.launcher  # A pure rule is always moved to the CPU.
+        launcher = kernel.launcher
+        assert isinstance(launcher, CpuLauncher)
         tensors = [*tensors_in(arguments), *kernel.captured, outputs, *tensors_in(carry)]  # The carry changes in place.
         block, scratch = launcher.launch_block(tensors, clusters=1, steps=1, period=1)
         function = ctypes.cast(launcher.function, STEP_FUNCTION)

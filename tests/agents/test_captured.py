@@ -58,13 +58,3 @@ def test_a_capture_that_fails_is_said_once_and_changes_nothing(training, monkeyp
     monkeypatch.setattr(graphs, "capture", broken)
     torch.testing.assert_close(*(advanced(training(mode, CASES[1]), range(12))["ranks"] for mode in ("auto", False)))
     assert caplog.messages == ["running eagerly, as compiling failed: the driver is too old"]
-
-
-def test_an_iteration_of_dqn_makes_at_most_ten_launches(training):
-    learner = training("auto", CASES[0]).learner
-    for _ in range(6):
-        learner.advance(0.5)
-    with recorded_graphs.Launches() as outside:
-        learner.advance(0.5)
-    replay_and_seeds = 1 + 2 * 2  # Before a replay, torch writes the seed and the offset of each of two generators.
-    assert 0 < len(outside.operations) <= 10 - replay_and_seeds

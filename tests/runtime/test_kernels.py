@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from gpusim.runtime import Runtime
-from gpusim.runtime.kernels import functions
+from gpusim.runtime.kernels import cuda, functions, kernel
+from gpusim.runtime.kernels.cpu import STREAMED_CLUSTERS
 from gpusim.runtime.kernels.ir import Unsupported
-from gpusim.runtime.kernels.kernel import STREAMED_CLUSTERS, map_kernel, scan_kernel
+from gpusim.runtime.kernels.kernel import map_kernel, scan_kernel
 from gpusim.runtime.scan import scan
 from gpusim.runtime.trees import map_tensors
 
@@ -96,6 +97,19 @@ def test_a_scan_shares_its_inputs_among_clusters(clusters, period, rows, device)
     carry, values = (first, second, torch.stack(window)), torch.randn(90, period, generator=generator).to(device)
     expected = scan(swap_and_shift, carry, scale, values.repeat(1, clusters // period))
     torch.testing.assert_close(scan_kernel(swap_and_shift)(carry, scale, values), expected, rtol=0, atol=0)
+
+
+@pytest.mark.cuda
+def test_a_small_scan_runs_on_the_cpu_and_returns_to_its_device(monkeypatch):
+    monkeypatch.setattr(kernel, "FEWEST_CUDA_CLUSTERS", 128)
+    monkeypatch.delattr(cuda, "CudaLauncher")
+    table = TABLE.cuda()
+
+    def body(total, _, index):
+        return total + table[index], total
+
+    arguments = torch.zeros(3, dtype=torch.int64, device="cuda"), None, torch.arange(30, device="cuda").view(10, 3)
+    torch.testing.assert_close(scan_kernel(body)(*arguments), scan(body, *arguments))
 
 
 def test_a_kernel_that_disagrees_with_eager_mode_is_not_used(device, monkeypatch, caplog):

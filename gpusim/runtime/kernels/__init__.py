@@ -4,6 +4,8 @@ Clusters are independent, so one of them can run a whole step, or thousands of s
 
 1. `tracing` records the torch operations of one call.
 2. `lowering` rewrites them as a program for one cluster, in the scalar form of `ir` and `functions`.
-3. `cpu` prints that program as LLVM vectors, and `cuda` prints it as C++ for NVRTC. Each builds and launches it.
+3. `llvm_source` prints that program as vectors, and `cuda_source` as C++. `cpu` and `cuda` build and launch them.
 4. `kernel` checks the result against the traced call, and runs it on whole batches.
+
+`fusion` does the same for the passes of a network.
 """

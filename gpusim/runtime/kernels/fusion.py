@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpusim.runtime.kernels import cpu
 from gpusim.runtime.kernels.ir import Unsupported
-from gpusim.runtime.kernels.kernel import Kernel, backend, require_agreement
+from gpusim.runtime.kernels.kernel import CPU, Kernel, require_agreement
 from gpusim.runtime.kernels.lowering import lower_map
-from gpusim.runtime.kernels.pool import Pool
 from gpusim.runtime.kernels.tracing import Node, Trace, record
 from gpusim.runtime.kernels.views import VIEWS
 from gpusim.runtime.trees import layout_of, rebuilder, tensors_in
@@ -71,11 +71,10 @@ class _Stage:
         views = [node for node in whole.nodes if node.name in VIEWS and _viewed(node) in (*own, *self._inputs)]
         nodes = [node for node in whole.nodes if node in own or (node in views and _is_used_by(node, own))]
         traced = Trace(self._batch, self._inputs, nodes, self._outputs, tuple(node.example for node in self._outputs))
-        cpu = backend(torch.device("cpu"))
         lowered = lower_map(traced, cpu.UNROLLED_ROWS)
-        lanes = min(2 * cpu.LANES, 1 << self._batch.bit_length() - 1)  # Two vectors share each weight that is loaded.
-        self._kernel = Kernel(traced, lowered, cpu.CpuLauncher(lowered.program, lanes, len(self._inputs), False))
-        self._pools = [Pool(each.shape(self._batch, 1), each.dtype, cpu.PADDING) for each in lowered.outputs]
+        lanes = cpu.lanes_for(self._batch, 2 * cpu.LANES)  # Two vectors share each weight that is loaded.
+        self._kernel = Kernel(traced, lowered, cpu.CpuLauncher(lowered.program, lanes, lowered.first_output), CPU)
+        self._allocators = self._kernel.allocators(self._batch)
         self(values := {node: node.example for node in self._inputs})
         # Rounding can tip an argmax or the sign of an activation, which changes the whole sample.
         require_agreement(traced, tuple(values[node] for node in self._outputs), may_differ=0.05)
@@ -83,7 +82,7 @@ class _Stage:
     def __call__(self, values: Values) -> None:
         batch, inputs = self._batch, [values[node] for node in self._inputs]
         inputs = [each.movedim(each.shape.index(batch), -1) if batch in each.shape else each for each in inputs]
-        results = self._kernel.launch(inputs, [pool.take() for pool in self._pools], batch, 1, 1)
+        results = self._kernel.launch(inputs, [new() for new in self._allocators], batch, 1, 1)
         values.update(zip(self._outputs, results, strict=True))
 
 

@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -13,11 +14,15 @@ from gpusim.runtime.kernels.pool import Pool
 from gpusim.runtime.kernels.tracing import Trace, repeated, trace
 from gpusim.runtime.trees import leaves_of, map_tensors, rebuilder, tensors_in
 
-STREAMED_CLUSTERS = 2**15  # From here on, the results of a step outgrow the CPU's cache.
+CPU = torch.device("cpu")
+FEWEST_CUDA_CLUSTERS = 128  # A thread of a GPU is slower than a core, so a smaller scan runs on the CPU.
 
 
 class Launcher(Protocol):
     lanes: int  # A batch must have at least this many clusters.
+
+    def padding(self, place: int) -> int | None:
+        """Return the unused columns after each row of this output, or None if it needs no pool of memory."""
 
     def __call__(self, tensors: list[Tensor], clusters: int, steps: int, period: int) -> None: ...
 
@@ -28,16 +33,21 @@ def backend(device: torch.device) -> Any:
 
 
 class Kernel:
-    """A built function. Each of its tensors is one shared number, or [*rows, clusters]."""
+    """A built function. Each of its tensors is shared by all clusters, or is [*rows, clusters]."""
 
-    def __init__(self, traced: Trace, lowered: Lowered, launcher: Launcher) -> None:
-        self.lowered, self.launcher, self.device = lowered, launcher, traced.arguments[0].example.device
-        self.captured = [each.to(self.device).contiguous() for each in lowered.captured]
+    def __init__(self, traced: Trace, lowered: Lowered, launcher: Launcher, device: torch.device) -> None:
+        self.lowered, self.launcher, self.device = lowered, launcher, device
+        self.captured = [each.to(device).contiguous() for each in lowered.captured]
         self._rebuild = rebuilder(traced.result)
 
-    def empty_outputs(self, clusters: int, steps: int = 1) -> list[Tensor]:
-        outputs, device = self.lowered.outputs, self.device
-        return [torch.empty(each.shape(clusters, steps), dtype=each.dtype, device=device) for each in outputs]
+    def allocators(self, clusters: int) -> list[Callable[[], Tensor]]:
+        """Return a source of memory for each output of a single step."""
+        allocators: list[Callable[[], Tensor]] = []
+        for place, output in enumerate(self.lowered.outputs, self.lowered.first_output):
+            shape, padding = output.shape(clusters, 1), self.launcher.padding(place)
+            new = partial(torch.empty, shape, dtype=output.dtype, device=self.device)
+            allocators.append(new if padding is None else Pool(shape, output.dtype, padding).take)
+        return allocators
 
     def launch(self, arguments: list[Tensor], outputs: list[Tensor], clusters: int, steps: int, period: int) -> Any:
         """Fill `outputs`, and return the function's result."""
@@ -48,77 +58,62 @@ class Kernel:
 
 
 class MapKernel(Kernel):
-    """`function(*arguments)`, for arguments of this layout.
-
-    The function returns a tuple. In a large batch only its first item, the next state, is kept in the CPU's cache.
-    """
+    """`function(*arguments)`, for arguments of this layout. The function returns a tuple, led by its next state."""
 
     def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
         self._clusters = clusters = count_clusters(tensors := tensors_in(arguments))
         traced, target = trace(function, arguments), backend(device := tensors[0].device)
-        lowered, self._paddings = lower_map(traced, target.UNROLLED_ROWS), list[int]()
-        if device.type != "cpu":
-            launcher = target.CudaLauncher(lowered.program, device)
-        elif clusters < STREAMED_CLUSTERS or clusters % target.STREAMED_LANES:
-            launcher = target.CpuLauncher(lowered.program, min(target.LANES, 1 << clusters.bit_length() - 1))
-            self._paddings = [0] * len(lowered.outputs)
-        else:
-            first_output, state = lowered.program.tensors - len(lowered.outputs), tensors_in(traced.result[0])
-            first_streamed = max([first_output, *(place + 1 for place, _ in lowered.results[: len(state)])])
-            launcher = target.CpuLauncher(lowered.program, target.STREAMED_LANES, first_streamed, streams=True)
-            places = range(first_output, lowered.program.tensors)
-            self._paddings = [target.PADDING * (place >= first_streamed) for place in places]
-        super().__init__(traced, lowered, launcher)
-        examples = [node.example for node in traced.arguments]
-        require_agreement(traced, self._run(examples, traced.clusters, self._new_pools(traced.clusters)))
-        self._pools = self._new_pools(clusters)
+        lowered = lower_map(traced, target.UNROLLED_ROWS)
+        state = lowered.results[: len(tensors_in(traced.result[0]))]
+        first_result = max([lowered.first_output, *(place + 1 for place, _ in state)])
+        super().__init__(traced, lowered, target.map_launcher(lowered.program, device, clusters, first_result), device)
+        examples, outputs = (
+            [node.example for node in traced.arguments],
+            [new() for new in self.allocators(traced.clusters)],
+        )
+        require_agreement(traced, self.launch(examples, outputs, traced.clusters, 1, 1))
+        self._allocators = self.allocators(clusters)
 
     def __call__(self, arguments: list[Tensor]) -> Any:
-        return self._run(arguments, self._clusters, self._pools)
-
-    def _run(self, arguments: list[Tensor], clusters: int, pools: list[Pool]) -> Any:
-        return self.launch(arguments, [pool.take() for pool in pools] or self.empty_outputs(clusters), clusters, 1, 1)
-
-    def _new_pools(self, clusters: int) -> list[Pool]:
-        """CUDA has none, since torch's allocator already keeps its memory."""
-        pairs = zip(self.lowered.outputs, self._paddings, strict=False)
-        return [Pool(output.shape(clusters, 1), output.dtype, padding) for output, padding in pairs]
+        return self.launch(arguments, [new() for new in self._allocators], self._clusters, 1, 1)
 
 
 class ScanKernel(Kernel):
-    """`scan` of a body, for any number of clusters and steps.
+    """`scan` of a body, for any number of clusters and steps. It runs on `device`, wherever its arguments lie.
 
     Each input is [steps, *rows, period], and cluster c takes its column c % period.
     """
 
-    def __init__(self, body: Callable[..., Any], carry: Any, constants: Any, inputs: Any, lanes: int = 0) -> None:
-        """On the CPU, `lanes` sets the clusters of a tile."""
+    def __init__(
+        self, body: Callable[..., Any], arguments: tuple[Any, Any, Any], device: torch.device, launcher: Any = None
+    ) -> None:
+        """`launcher` builds one from a program, in place of the back end's choice."""
+        carry, constants, inputs = arguments
         traced = trace(body, (carry, constants, map_tensors(lambda steps: steps[0], inputs)))
-        target, by_step = backend(device := traced.arguments[0].example.device), len(tensors_in(inputs))
+        target, by_step = backend(device), len(tensors_in(inputs))
         lowered = lower_scan(traced, target.UNROLLED_ROWS, len(tensors_in(carry)), by_step)
-        if device.type == "cpu":
-            super().__init__(traced, lowered, target.CpuLauncher(lowered.program, lanes or target.LANES))
-        else:
-            super().__init__(traced, lowered, target.CudaLauncher(lowered.program, device))
+        built = launcher(lowered.program) if launcher else target.scan_launcher(lowered.program, device)
+        super().__init__(traced, lowered, built, device)
         examples = [node.example for node in traced.arguments]
         require_agreement(traced, self(examples[:-by_step], [each[None] for each in examples[-by_step:]]))
 
     def __call__(self, fixed: list[Tensor], inputs: list[Tensor]) -> Any:
         """`fixed` are the tensors of the carry and of the constants."""
-        clusters, steps, period, lanes = (
-            count_clusters(fixed),
-            len(inputs[0]),
-            count_clusters(inputs),
-            self.launcher.lanes,
-        )
-        if any(len(each) != steps for each in inputs):
-            raise Unsupported("the inputs differ in their steps")
-        if clusters < lanes:
+        clusters, steps, period = count_clusters(fixed), len(inputs[0]), count_clusters(inputs)
+        if any(len(each) != steps or each.device != fixed[0].device for each in inputs):
+            raise Unsupported("the inputs differ in their steps or their device")
+        if (home := fixed[0].device) != self.device:
+            result = self(*([each.to(self.device) for each in group] for group in (fixed, inputs)))
+            return map_tensors(lambda each: each.to(home), result)
+        if clusters < (lanes := self.launcher.lanes):
             result = self([repeated(each, lanes) for each in fixed], inputs)
             return map_tensors(lambda each: each[..., :clusters], result)
         if lanes > 1:  # A tile may start at the last column, and wrap around.
             inputs = [repeated(each, period + lanes - 1) for each in inputs]
-        return self.launch(fixed + inputs, self.empty_outputs(clusters, steps), clusters, steps, period)
+        outputs = [
+            torch.empty(each.shape(clusters, steps), dtype=each.dtype, device=home) for each in self.lowered.outputs
+        ]
+        return self.launch(fixed + inputs, outputs, clusters, steps, period)
 
 
 def require_agreement(traced: Trace, result: Any, may_differ: float = 0.0) -> None:
@@ -151,9 +146,11 @@ def scan_kernel(body: Callable[..., Any]) -> Callable[..., Any]:
     def call(carry: Any, constants: Any, inputs: Any) -> Any:
         layout = [leaf if leaf is None else (leaf.dtype, leaf.shape[:-1]) for leaf in leaves_of((carry, constants))]
         layout += [leaf if leaf is None else (leaf.dtype, leaf.shape[1:-1]) for leaf in leaves_of(inputs)]
-        if (key := tuple(layout)) not in kernels:
-            kernels[key] = ScanKernel(body, carry, constants, inputs)
-        return kernels[key](tensors_in((carry, constants)), tensors_in(inputs))
+        fixed = tensors_in((carry, constants))
+        device = fixed[0].device if count_clusters(fixed) >= FEWEST_CUDA_CLUSTERS else CPU
+        if (key := (device, *layout)) not in kernels:
+            kernels[key] = ScanKernel(body, (carry, constants, inputs), device)
+        return kernels[key](fixed, tensors_in(inputs))
 
     return call
 

@@ -31,6 +31,10 @@ class Lowered(NamedTuple):
     outputs: list[Output]
     results: list[tuple[int, View | None]]  # Each result is a tensor of the launch, or a view of one.
 
+    @property
+    def first_output(self) -> int:
+        return self.program.tensors - len(self.outputs)
+
 
 def lower_map(trace: Trace, unrolled: int) -> Lowered:
     """Return a program that calls the function once."""
