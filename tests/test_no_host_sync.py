@@ -8,7 +8,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from gpusim import runtime
 from gpusim.agents.env import AgentEnv
 from gpusim.autoscalers.catalogue import build
 from gpusim.evaluation.rollout import EVERYTHING, _first_carry, _scan_for, _Tally
@@ -143,8 +142,7 @@ def test_the_check_catches_faults(fault):
 @pytest.mark.cuda
 @pytest.mark.parametrize("compiled", [False, "auto"])
 @pytest.mark.parametrize("overrides", CASES, ids=" ".join)
-def test_cuda_never_synchronises(overrides, compiled, monkeypatch, caplog):
-    monkeypatch.setattr(runtime, "KERNEL_COMPILE_S", 0)
+def test_cuda_never_synchronises(overrides, compiled, caplog):
     env, learner = learner_on("cuda", f"compile={compiled}", *overrides)
     assert {each.generator.device.type for each in (env._source, learner.buffer, learner.agent)} == {"cuda"}
     for _ in range(12):  # compiling and capturing may synchronise

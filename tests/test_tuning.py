@@ -81,7 +81,7 @@ def test_the_fit_days_alone_decide_whether_the_current_policy_is_kept(cli, fit_r
     summary = cli.summary("tune", *QUICK, load, "slo.p95_wait_s=5", "policies=[static]", "current=now.yaml")
     recommended = summary["recommended"]
     assert (recommended["policy"], summary["verdict"][0][: len(verdict)]) == (policy, verdict)
-    assert Path("run", recommended["file"]).read_text() == recommended["yaml"]
+    assert "replicas: " in Path("run", recommended["file"]).read_text() and recommended["yaml"] is None
 
 
 def test_an_objective_out_of_reach_shows_the_nearest(cli):

@@ -32,13 +32,12 @@ class CapturedIteration:
         self._graphs: dict[int, Graph] = {}
         self._state: Any = None
         self._draws: Any = None
-        self._episodes: object = None  # The env held these after the last iteration.
 
     def __call__(self, features: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
         task, agent, updates = self._task, self._agent, self._agent.updates
         if self._state is None:
             self._state, self._draws = map_tensors(Tensor.clone, ((task.snapshot, features), draws))
-        elif features is not self._state[1] or task.env.episodes is not self._episodes:  # They were loaded or reset.
+        elif features is not self._state[1] or task.env.snapshot is not self._state[0][0]:  # They were loaded or reset.
             copy_tensors(self._state, (task.snapshot, features))
         copy_tensors(self._draws, draws)
         if (phase := updates % agent.update_cycle) not in self._graphs:
@@ -48,7 +47,6 @@ class CapturedIteration:
         finally:  # A capture that fails has done nothing on the device.
             task.snapshot, agent.updates = self._state[0], updates
         agent.updates += agent.settings.updates_per_step
-        self._episodes = task.env.episodes
         return self._state[1], td_errors
 
     def _in_place(self) -> Tensor:

@@ -63,7 +63,7 @@ class AgentEnv(VecEnv):
     @property
     def snapshot(self) -> tuple[Any, dict[str, Tensor]]:
         """As `ClusterEnv.snapshot`, with the current observation."""
-        return self.env.snapshot, {str(name): self.measurements[name] for name in sorted(self.measurements.keys())}
+        return self.env.snapshot, dict(self.measurements)
 
     @snapshot.setter
     def snapshot(self, snapshot: tuple[Any, dict[str, Tensor]]) -> None:

@@ -1,6 +1,7 @@
 """Where tensors live, how code is compiled, and where random streams come from."""
 
 import hashlib
+import math
 import re
 import time
 from collections.abc import Callable
@@ -75,7 +76,8 @@ class Runtime:
         fast = self._once_it_pays(self.or_eager(partial(compiled, function), function, True), function, eager_s, False)
         if self.has_kernels and (is_pure or (is_network and self.device.type == "cpu")):
             kernel = self.or_eager(partial(map_kernel if is_pure else fused, function), function, True, fast)
-            return cast(F, self._once_it_pays(kernel, function, eager_s, is_kernel=True))
+            saving_s = math.inf if self.has_graphs else eager_s  # A graph would keep the eager calls for good.
+            return cast(F, self._once_it_pays(kernel, function, saving_s, is_kernel=True))
         return cast(
             F, self.or_eager(partial(graphed, fast, self.device), fast, False, fast) if self.has_graphs else fast
         )

@@ -1,5 +1,6 @@
 """CUDA graphs, which replay a function's launches with no Python between them."""
 
+import gc
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpusim.runtime.trees import layout_of, map_tensors, tensors_in
+from gpusim.runtime.trees import layout_of, map_tensors
 
 WARM_UP_CALLS = 3  # These build kernels and set libraries up, which a capture cannot do.
 _is_nested = ContextVar("is_nested", default=False)
@@ -42,11 +43,17 @@ class Graph:
 
 def capture(function: Callable[[], Any], device: torch.device, generators: Sequence[torch.Generator]) -> Any:
     """Return the function's result, which holds no values until the first replay, and the graph."""
-    graph = torch.cuda.CUDAGraph()
+    gc.collect()  # Destroying an old graph during the capture would spoil it.
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
     for generator in generators:
         graph.register_generator_state(generator)
-    with torch.cuda.device(device), torch.cuda.graph(graph, stream=torch.cuda.Stream(device)):
-        return function(), graph
+    try:  # After a failure, torch neither leaves the stream nor releases the generators.
+        with torch.cuda.device(device), torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream):
+            return function(), graph
+    except RuntimeError:
+        for generator in (*generators, torch.cuda.default_generators[device.index]):
+            generator.graphsafe_set_state(generator.clone_state())
+        raise
 
 
 def graphed(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
@@ -72,8 +79,12 @@ def graphed(function: Callable[..., Any], device: torch.device) -> Callable[...,
 def copy_tensors(targets: Any, sources: Any) -> None:
     """Copy one tree into another. Tensors of one type and layout share a launch."""
     groups: dict[object, list[tuple[Tensor, Tensor]]] = {}
-    for target, source in zip(tensors_in(targets), tensors_in(sources), strict=True):
+
+    def group(target: Tensor, source: Tensor) -> Tensor:
         if target is not source:
             groups.setdefault((target.dtype, target.stride() == source.stride()), []).append((target, source))
+        return target
+
+    map_tensors(group, targets, sources)
     for pairs in groups.values():
         torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])

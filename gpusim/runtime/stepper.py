@@ -47,7 +47,7 @@ class Stepper:
     def _bind_kernel(self, carry: Any, constants: Any, inputs: Tensor, outputs: Tensor) -> Bound:
         carry, constants = map_tensors(lambda each: torch.atleast_1d(each).contiguous().clone(), (carry, constants))
         arguments = (carry, constants, inputs[None])
-        if (key := tuple(layout_of(arguments))) not in self._kernels:
+        if (key := layout_of(arguments)) not in self._kernels:
             self._kernels[key] = ScanKernel(self.body, arguments, CPU, partial(CpuLauncher, lanes=1))
         kernel = self._kernels[key]
         launcher = kernel.launcher

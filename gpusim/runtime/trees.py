@@ -3,7 +3,7 @@
 In every state the cluster axes come last, so a mask over clusters broadcasts against any leaf.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -59,24 +59,34 @@ def _name(path: KeyPath) -> str:
 # The functions below serve compiled calls. torch's own would take longer than a step of a few thousand clusters.
 
 
-def leaves_of(tree: Any) -> list[Tensor | None]:
-    if tree is None or isinstance(tree, Tensor):
-        return [tree]
-    leaves: list[Tensor | None] = []
-    for child in tree.values() if isinstance(tree, dict) else tree:
-        if isinstance(child, (tuple, dict)):
-            leaves += leaves_of(child)
+def flatten(tree: Any) -> tuple[list[Tensor], tuple[object, ...]]:
+    """Return the tensors, and a key that is equal only for trees with the same names, types and shapes."""
+    tensors: list[Tensor] = []
+    layout: list[object] = []
+    _collect((tree,), tensors, layout)
+    return tensors, tuple(layout)
+
+
+def _collect(children: Iterable[Any], tensors: list[Tensor], layout: list[object]) -> None:
+    for child in children:
+        if child is None:
+            layout.append(None)
+        elif isinstance(child, (tuple, list)):
+            _collect(child, tensors, layout)
+        elif isinstance(child, dict):
+            layout += child
+            _collect(child.values(), tensors, layout)
         else:
-            leaves.append(child)
-    return leaves
+            tensors.append(child)
+            layout += child.dtype, child.shape
 
 
-def layout_of(tree: Any) -> list[object]:
-    return [leaf if leaf is None else (leaf.dtype, leaf.shape) for leaf in leaves_of(tree)]
+def layout_of(tree: Any) -> tuple[object, ...]:
+    return flatten(tree)[1]
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in leaves_of(tree) if leaf is not None]
+    return flatten(tree)[0]
 
 
 def rebuilder(tree: Any) -> Callable[[Iterator[Tensor]], Any]:

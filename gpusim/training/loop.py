@@ -10,6 +10,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
@@ -157,7 +158,11 @@ class Training:
         return f"{line}, {point['unfinished']:.1f} unserved"
 
     def _checked_metrics(self) -> dict[str, float]:
-        """The one place where training waits on the device."""
+        """The one place where training waits on the device. That wait is for training's own work, and so is counted."""
+        if self.runtime.device.type == "cuda":
+            started = time.perf_counter()
+            torch.cuda.synchronize(self.runtime.device)
+            self.progress.seconds += time.perf_counter() - started
         metrics = {name: float(value) for name, value in self.learner.metrics().items()}
         weights_are_finite = all(weight.isfinite().all() for weight in self.learner.policy.parameters())
         if not (weights_are_finite and all(map(math.isfinite, metrics.values()))):

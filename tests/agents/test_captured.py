@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from gpusim.agents.replay_learner import ReplayLearner
 from gpusim.runtime import Runtime, graphs
 from gpusim.training.loop import Training
 from tests import recorded_graphs
@@ -58,3 +59,18 @@ def test_a_capture_that_fails_is_said_once_and_changes_nothing(training, monkeyp
     monkeypatch.setattr(graphs, "capture", broken)
     torch.testing.assert_close(*(advanced(training(mode, CASES[1]), range(12))["ranks"] for mode in ("auto", False)))
     assert caplog.messages == ["running eagerly, as compiling failed: the driver is too old"]
+
+
+@pytest.mark.cuda
+def test_training_goes_on_after_the_driver_refuses_a_capture(monkeypatch, caplog):
+    learn = ReplayLearner._learn
+
+    def waiting(self):
+        if torch.cuda.is_current_stream_capturing():
+            self._td_errors.sum().item()
+        return learn(self)
+
+    monkeypatch.setattr(ReplayLearner, "_learn", waiting)
+    runs = (Training(problem(*SMALL, "device=cuda", f"compile={mode}", *CASES[0])) for mode in ("auto", False))
+    torch.testing.assert_close(*(advanced(each, range(12))["ranks"] for each in runs), rtol=1e-4, atol=1e-5)
+    assert len(caplog.records) == 1 and torch.cuda.current_stream() == torch.cuda.default_stream()

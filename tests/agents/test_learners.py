@@ -72,7 +72,7 @@ def test_a_log_of_ones_own_needs_only_measurements(tmp_path):
     ("arrays", "message"),
     [
         ({"actions": np.array([{}], dtype=object)}, "plain arrays"),
-        ({"actions": np.zeros(3), "version": 2}, "upgrade"),
+        ({"actions": np.zeros(3), "version": 3}, "upgrade"),
         ({"actions": np.zeros(3)}, "lacks time_step"),
         ({"actions": np.zeros(3), "queue_size": np.zeros(4)}, "shaped"),
         ({"actions": np.zeros(3), "queue_size": np.full(3, np.nan)}, "NaN"),

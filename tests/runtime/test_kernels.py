@@ -112,6 +112,16 @@ def test_a_small_scan_runs_on_the_cpu_and_returns_to_its_device(monkeypatch):
     torch.testing.assert_close(scan_kernel(body)(*arguments), scan(body, *arguments))
 
 
+def test_a_dict_s_order_does_not_matter():
+    difference, one, zero = map_kernel(lambda each: (each["a"] - each["b"],)), torch.ones(1), torch.zeros(1)
+    assert [difference(each)[0].item() for each in ({"a": one, "b": zero}, {"b": zero, "a": one})] == [1, 1]
+
+
+def test_a_quotient_that_is_rounded_raises_no_false_alarm(device):
+    multiples = torch.arange(200.0) * 7
+    assert on(device, lambda x: ((x / 7).ceil(),), multiples)[0].tolist() == list(range(200))
+
+
 def test_a_kernel_that_disagrees_with_eager_mode_is_not_used(device, monkeypatch, caplog):
     monkeypatch.setitem(functions.ELEMENTWISE, "sub", functions.ELEMENTWISE["add"])
     function = Runtime(device, "auto").compile_fn(lambda x: (x - 1,), eager_s=99, is_pure=True)

@@ -17,7 +17,7 @@ from gpusim.runtime.kernels.kernel import CPU, Kernel, require_agreement
 from gpusim.runtime.kernels.lowering import lower_map
 from gpusim.runtime.kernels.tracing import Node, Trace, record
 from gpusim.runtime.kernels.views import VIEWS
-from gpusim.runtime.trees import layout_of, rebuilder, tensors_in
+from gpusim.runtime.trees import flatten, rebuilder
 
 Values = dict[Node, Tensor]
 
@@ -27,11 +27,12 @@ def fused(function: Callable[..., Any]) -> Callable[..., Any]:
     plans: dict[object, _Plan] = {}
 
     def call(*arguments: Any) -> Any:
-        if (plan := plans.get(layout := tuple(layout_of(arguments)))) is None:
+        tensors, layout = flatten(arguments)
+        if (plan := plans.get(layout)) is None:
             with torch.inference_mode(False):
-                plan = plans[layout] = _Plan(record(function, arguments, len(tensors_in(arguments)[0])))
+                plan = plans[layout] = _Plan(record(function, arguments, len(tensors[0])))
         with torch.no_grad():
-            return plan(tensors_in(arguments))
+            return plan(tensors)
 
     return call
 

@@ -12,7 +12,7 @@ from gpusim.runtime.kernels.ir import Unsupported
 from gpusim.runtime.kernels.lowering import Lowered, lower_map, lower_scan
 from gpusim.runtime.kernels.pool import Pool
 from gpusim.runtime.kernels.tracing import Trace, repeated, trace
-from gpusim.runtime.trees import leaves_of, map_tensors, rebuilder, tensors_in
+from gpusim.runtime.trees import flatten, map_tensors, rebuilder, tensors_in
 
 CPU = torch.device("cpu")
 FEWEST_CUDA_CLUSTERS = 128  # A thread of a GPU is slower than a core, so a smaller scan runs on the CPU.
@@ -130,11 +130,10 @@ def map_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     kernels: dict[object, MapKernel] = {}
 
     def call(*arguments: Any) -> Any:
-        leaves = leaves_of(arguments)
-        layout = tuple([leaf if leaf is None else (leaf.dtype, leaf.shape) for leaf in leaves])
+        tensors, layout = flatten(arguments)
         if (kernel := kernels.get(layout)) is None:
             kernel = kernels[layout] = MapKernel(function, arguments)
-        return kernel([leaf for leaf in leaves if leaf is not None])
+        return kernel(tensors)
 
     return call
 
@@ -144,13 +143,13 @@ def scan_kernel(body: Callable[..., Any]) -> Callable[..., Any]:
     kernels: dict[object, ScanKernel] = {}
 
     def call(carry: Any, constants: Any, inputs: Any) -> Any:
-        layout = [leaf if leaf is None else (leaf.dtype, leaf.shape[:-1]) for leaf in leaves_of((carry, constants))]
-        layout += [leaf if leaf is None else (leaf.dtype, leaf.shape[1:-1]) for leaf in leaves_of(inputs)]
-        fixed = tensors_in((carry, constants))
+        (fixed, fixed_layout), (by_step, input_layout) = flatten((carry, constants)), flatten(inputs)
         device = fixed[0].device if count_clusters(fixed) >= FEWEST_CUDA_CLUSTERS else CPU
-        if (key := (device, *layout)) not in kernels:
+        rows = [each[:-1] if isinstance(each, torch.Size) else each for each in fixed_layout]
+        rows += [each[1:-1] if isinstance(each, torch.Size) else each for each in input_layout]
+        if (key := (device, *rows)) not in kernels:
             kernels[key] = ScanKernel(body, (carry, constants, inputs), device)
-        return kernels[key](fixed, tensors_in(inputs))
+        return kernels[key](fixed, by_step)
 
     return call
 

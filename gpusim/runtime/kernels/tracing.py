@@ -109,7 +109,11 @@ class _Recorder(TorchDispatchMode):
                 raise Unsupported(f"{name} changes a tensor in place, as only an optimiser's step may")
             self._add(Node(name, torch.empty(0), func, nodes, kwargs, is_mutation=True))
             return None
-        result = func(*args, **kwargs)
+        if name == "div" and not kwargs and not isinstance(args[1], Tensor):
+            # On CUDA torch would multiply by the reciprocal, and a kernel is checked against this result.
+            result = args[0] / args[0].new_full((), args[1], dtype=torch.result_type(args[0], 1.0))
+        else:
+            result = func(*args, **kwargs)
         if name in ("unbind", "split"):
             axis, start = (*args, 0)[1 if name == "unbind" else 2], 0
             for row, each in enumerate(result):
