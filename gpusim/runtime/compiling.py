@@ -7,6 +7,7 @@ import shutil
 import sys
 import sysconfig
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 from unittest import mock
@@ -16,6 +17,8 @@ import torch
 from gpusim.runtime import code_cache
 
 R = TypeVar("R")
+# By default Inductor writes the state to memory every few unrolled steps, and splits its loop there.
+KEEP_IN_REGISTERS = {"realize_opcount_threshold": 100, "realize_acc_reads_threshold": 64}
 
 
 def missing_compiler(device: torch.device) -> str | None:
@@ -32,7 +35,7 @@ def missing_compiler(device: torch.device) -> str | None:
     return None
 
 
-def compiled(function: Callable[..., R]) -> Callable[..., R]:
+def compiled(function: Callable[..., R], is_unrolled: bool = False) -> Callable[..., R]:
     def traced(*args: Any) -> R:
         return function(*args)
 
@@ -40,17 +43,18 @@ def compiled(function: Callable[..., R]) -> Callable[..., R]:
     traced.__code__ = traced.__code__.replace()
     torch._dynamo.config.trace_autograd_ops = True  # lets loss, gradient and optimiser step share one graph
     options: dict[str, Any] = {"guard_filter_fn": _worth_checking}
-    return torch.compile(traced, fullgraph=True, dynamic=False, backend=inductor, options=options)
+    backend = partial(inductor, KEEP_IN_REGISTERS if is_unrolled else {})
+    return torch.compile(traced, fullgraph=True, dynamic=False, backend=backend, options=options)
 
 
-def inductor(graph: torch.fx.GraphModule, inputs: Sequence[Any], **_: Any) -> Any:
+def inductor(tuning: dict[str, Any], graph: torch.fx.GraphModule, inputs: Sequence[Any], **_: Any) -> Any:
     """Compile with Inductor, in gpusim's private cache. Its own is in the temporary folder, which others can write."""
     from torch._inductor.compile_fx import compile_fx
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
     headers = Path(default_cache_dir())  # Precompiled headers always go there.
     headers.mkdir(code_cache.OWNER_ONLY, exist_ok=True)
-    options = {"cpp_cache_precompile_headers": code_cache.is_private(headers.stat())}
+    options = tuning | {"cpp_cache_precompile_headers": code_cache.is_private(headers.stat())}
     options["size_asserts"] = False  # The guards check sizes.
     with mock.patch.dict(os.environ, {code_cache.VARIABLE: code_cache.library_folder("inductor")}):
         return compile_fx(graph, list(inputs), config_patches=options)

@@ -77,7 +77,7 @@ class Scan:
         is_short = self._runs == 1 and self._expected_s < SHORT_S
         if self._compiled is None and not is_short and self.runtime.compile_pays(self._expected_s):
             # The first chunk is eager, so that a body with memory of its own sets it up before it is traced.
-            fast = self.runtime.or_eager(partial(compiled, self._eager), self._eager, must=False)
+            fast = self.runtime.or_eager(partial(compiled, self._eager, self.unroll > 1), self._eager, must=False)
             calls = itertools.chain([self._eager], itertools.repeat(fast))
             self._compiled = _in_chunks(lambda *given: next(calls)(*_contiguous(given)), self.unroll, self._eager)
         return (self._compiled or self._eager)(carry, constants, inputs)

@@ -109,21 +109,15 @@ def test_adam_matches_torch():
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
+@pytest.mark.parametrize("buffer", ["replay", "prioritized"])
 @pytest.mark.parametrize("agent", ["dqn", "td3", "sac"])
-def test_the_compiled_update_equals_the_eager_one(agent, device, monkeypatch):
-    if agent != "dqn" and device == "cpu":  # trace whole graphs, and spare the suite the C++ compiler
-        compile_ = torch.compile
-        monkeypatch.setattr(
-            torch, "compile", lambda unit, options, **modes: compile_(unit, **modes | {"backend": "aot_eager"})
-        )
-    overrides = (
-        f"agent={agent}",
-        f"device={device}",
-        "env.num_envs=16",
-        "agent.batch_size=32",
-        "agent.hidden=[8]",
-        "train.total_steps=1600",
-    )
+def test_the_compiled_update_equals_the_eager_one(agent, buffer, device, monkeypatch):
+    if device == "cpu":
+        monkeypatch.delattr(torch, "compile")  # so that only kernels can pass
+    elif buffer == "prioritized":
+        pytest.skip("each case takes half a minute to compile")
+    overrides = (f"agent={agent}", f"buffer={buffer}", f"device={device}", "env.num_envs=24", "agent.batch_size=37")
+    overrides += ("agent.hidden=[8,20]", "train.total_steps=1600")
     eager, compiled = (Training(problem(*overrides, f"compile={mode}")).learner for mode in (False, True))
     for _ in range(4):
         eager.advance(0.0)
@@ -133,6 +127,19 @@ def test_the_compiled_update_equals_the_eager_one(agent, device, monkeypatch):
     losses = [learner.agent.learn_from(learner.buffer, 0.9, 6, 2) for learner in (eager, compiled)]
     torch.testing.assert_close(*losses, rtol=1e-3, atol=1e-5)
     torch.testing.assert_close(*(list(each.agent.parameters()) for each in (eager, compiled)), rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(
+        *(each.agent.explore(each.task.measurements["policy"] * 0 + 0.3, 0.5) for each in (eager, compiled))
+    )
+
+
+@pytest.mark.parametrize("change", ["agent.batch_size=64", "agent.encoder=cnn"])
+def test_an_update_that_no_kernel_can_hold_goes_to_torch_compile(change, monkeypatch, caplog):
+    """With a batch as long as a layer, the two axes cannot be told apart."""
+    compiled = []
+    monkeypatch.setattr(torch, "compile", lambda function, **_: compiled.append(function) or function)
+    learner = Training(problem("env.num_envs=16", "compile=true", change)).learner
+    learner.advance(0.5)
+    assert compiled and learner.metrics()["loss"].isfinite() and not caplog.records
 
 
 @pytest.mark.parametrize("anchor", [True, False])
