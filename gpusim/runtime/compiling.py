@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
-from unittest import mock
 
 import torch
 
@@ -50,14 +49,18 @@ def compiled(function: Callable[..., R], is_unrolled: bool = False) -> Callable[
 def inductor(tuning: dict[str, Any], graph: torch.fx.GraphModule, inputs: Sequence[Any], **_: Any) -> Any:
     """Compile with Inductor, in gpusim's private cache. Its own is in the temporary folder, which others can write."""
     from torch._inductor.compile_fx import compile_fx
-    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+    from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 
     headers = Path(default_cache_dir())  # Precompiled headers always go there.
     headers.mkdir(code_cache.OWNER_ONLY, exist_ok=True)
     options = tuning | {"cpp_cache_precompile_headers": code_cache.is_private(headers.stat())}
     options["size_asserts"] = False  # The guards check sizes.
-    with mock.patch.dict(os.environ, {code_cache.VARIABLE: code_cache.library_folder("inductor")}):
+    chosen = cache_dir()
+    os.environ[code_cache.VARIABLE] = code_cache.library_folder("inductor")
+    try:
         return compile_fx(graph, list(inputs), config_patches=options)
+    finally:
+        os.environ[code_cache.VARIABLE] = chosen
 
 
 def _worth_checking(guards: Sequence[Any]) -> list[bool]:

@@ -1,7 +1,6 @@
 """What the engines share: heaps in arrays, averages over a step, and the call to the controller."""
 
 from typing import Any
-from unittest import mock
 
 import numpy as np
 from numba import config, njit
@@ -14,8 +13,12 @@ ONE, TWO = np.uint64(1), np.uint64(2)  # unsigned indices spare numba the check 
 
 def compiled(function: Any) -> Any:
     """Compile with numba, into gpusim's cache. No engine allocates, and counting references would add a half."""
-    with mock.patch.object(config, "CACHE_DIR", library_folder("numba")):
+    settings: Any = config
+    usual, settings.CACHE_DIR = settings.CACHE_DIR, library_folder("numba")  # Numba reads it as it decorates.
+    try:
         return njit(cache=True, forceinline=True, nogil=True, _nrt=False)(function)  # type: ignore[call-overload]
+    finally:
+        settings.CACHE_DIR = usual
 
 
 @compiled
