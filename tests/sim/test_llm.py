@@ -203,7 +203,7 @@ def test_the_native_kernel_gives_the_eager_figures(caplog):
         built = problem(*SHORT, "slo.p95_ttft_s=0.1", f"compile={compiled}")
         policy = build([resolve(HpaSettings(), built.spec.params)], built.spec.params, built.runtime.device)
         figures.append({key: value or 0.0 for key, value in score(built.scored, policy).figures.items()})
-    assert figures[1] == pytest.approx(figures[0], rel=1e-5) and not caplog.records
+    assert figures[1] == pytest.approx(figures[0], rel=1e-9) and not caplog.records
 
 
 def test_late_counts_agree_with_the_percentiles():
