@@ -13,28 +13,23 @@ from torch import Tensor
 
 from gpusim.runtime.kernels import cpu
 from gpusim.runtime.kernels.ir import Unsupported
-from gpusim.runtime.kernels.kernel import CPU, Kernel, require_agreement
+from gpusim.runtime.kernels.kernel import CPU, Kernel, for_each_layout, require_agreement
 from gpusim.runtime.kernels.lowering import lower_map
 from gpusim.runtime.kernels.tracing import Node, Trace, record
 from gpusim.runtime.kernels.views import VIEWS
-from gpusim.runtime.trees import flatten, rebuilder
+from gpusim.runtime.trees import rebuilder, tensors_in
 
 Values = dict[Node, Tensor]
 
 
 def fused(function: Callable[..., Any]) -> Callable[..., Any]:
     """The first tensor among the arguments is [batch, ...]. The function may change only tensors that it holds."""
-    plans: dict[object, _Plan] = {}
 
-    def call(*arguments: Any) -> Any:
-        tensors, layout = flatten(arguments)
-        if (plan := plans.get(layout)) is None:
-            with torch.inference_mode(False):
-                plan = plans[layout] = _Plan(record(function, arguments, len(tensors[0])))
-        with torch.no_grad():
-            return plan(tensors)
+    def build(arguments: tuple[Any, ...]) -> _Plan:
+        with torch.inference_mode(False):
+            return _Plan(record(function, arguments, len(tensors_in(arguments)[0])))
 
-    return call
+    return for_each_layout(build)
 
 
 class _Plan:
@@ -58,6 +53,7 @@ class _Plan:
             needed = {*_sources(others), *map(_viewed, traced.results)}
             self._steps += [_Stage(traced, own, needed)] if stage % 2 else map(_replay, own)
 
+    @torch.no_grad()
     def __call__(self, arguments: list[Tensor]) -> Any:
         values = self._held | dict(zip(self._traced.arguments, arguments, strict=True))
         for step in self._steps:

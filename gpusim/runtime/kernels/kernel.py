@@ -67,10 +67,8 @@ class MapKernel(Kernel):
         state = lowered.results[: len(tensors_in(traced.result[0]))]
         first_result = max([lowered.first_output, *(place + 1 for place, _ in state)])
         super().__init__(traced, lowered, target.map_launcher(lowered.program, device, clusters, first_result), device)
-        examples, outputs = (
-            [node.example for node in traced.arguments],
-            [new() for new in self.allocators(traced.clusters)],
-        )
+        examples = [node.example for node in traced.arguments]
+        outputs = [new() for new in self.allocators(traced.clusters)]
         require_agreement(traced, self.launch(examples, outputs, traced.clusters, 1, 1))
         self._allocators = self.allocators(clusters)
 
@@ -127,12 +125,17 @@ def require_agreement(traced: Trace, result: Any, may_differ: float = 0.0) -> No
 
 def map_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Return `function` as a kernel, which is built at the first call with each layout of arguments."""
-    kernels: dict[object, MapKernel] = {}
+    return for_each_layout(partial(MapKernel, function))
+
+
+def for_each_layout(build: Callable[[tuple[Any, ...]], Callable[[list[Tensor]], Any]]) -> Callable[..., Any]:
+    """Return a function of trees. It builds a kernel once for each layout of arguments, and passes it their tensors."""
+    kernels: dict[object, Callable[[list[Tensor]], Any]] = {}
 
     def call(*arguments: Any) -> Any:
         tensors, layout = flatten(arguments)
         if (kernel := kernels.get(layout)) is None:
-            kernel = kernels[layout] = MapKernel(function, arguments)
+            kernel = kernels[layout] = build(arguments)
         return kernel(tensors)
 
     return call
