@@ -23,12 +23,8 @@ class CapturedIteration:
     """
 
     def __init__(self, iteration: Iteration, task: AgentEnv, agent: CompiledAgent, buffer: ReplayBuffer) -> None:
-        self._iteration, self._task, self._agent, self._generators = (
-            iteration,
-            task,
-            agent,
-            [agent.generator, buffer.generator],
-        )
+        self._iteration, self._task, self._agent = iteration, task, agent
+        self._generators = [agent.generator, buffer.generator]
         self._graphs: dict[int, Graph] = {}
         self._state: Any = None
         self._draws: Any = None

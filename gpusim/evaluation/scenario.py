@@ -168,9 +168,8 @@ class Span(Scenario):
         steps = max(min(BLOCK_STEPS, max(32, 2 * BLOCK_ELEMENTS // clusters)), FEWEST_PIECE_ELEMENTS // clusters)
         if self.scoring.setbacks is None:
             return steps
-        return max(
-            1, min(steps, 16 * BLOCK_ELEMENTS // (clusters * self.params.supply.max_gpus))
-        )  # A row for each GPU.
+        rows = clusters * self.params.supply.max_gpus  # To find setbacks, each step records a row for each GPU.
+        return max(1, min(steps, 16 * BLOCK_ELEMENTS // rows))
 
     def setbacks(self, latency: Any, first_step: int) -> Setbacks | None:
         """Return the scored jobs whose waits grew in a block that starts at this scored step, if any can."""

@@ -24,7 +24,7 @@ def read_hpa(document: Fields, reader: MetricReader) -> Found:
                 "scale on an External, Object or Pods metric"
             )
             continue
-        source = entry[entry["type"].take().lower()]
+        source = entry[kind.lower()]
         name, target = required(source["metric"]["name"], str), source["target"]
         target_type = target["type"].take() or "AverageValue"
         value = target["value" if target_type == "Value" else "averageValue"]

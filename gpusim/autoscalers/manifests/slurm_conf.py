@@ -200,9 +200,8 @@ def _node_sets(lines: list[Line]) -> dict[str, list[str]]:
         listed = line["nodes"].text if "nodes" in line else ""
         hosts = [*(sets["ALL"] if listed == "ALL" else expand(listed))]
         for node in nodes if "feature" in line else ():
-            if (features := node.get("features", node.get("feature"))) and line["feature"].text in features.text.split(
-                ","
-            ):
+            features = node.get("features", node.get("feature"))
+            if features and line["feature"].text in features.text.split(","):
                 hosts += expand(node["nodename"].text)
         sets[line["nodeset"].text] = list(dict.fromkeys(hosts))
     return sets

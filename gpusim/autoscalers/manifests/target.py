@@ -30,10 +30,8 @@ class Target:
         if resource := _RESOURCES.get(str(document["kind"].node)):
             command = f"kubectl delete {resource} {own or 'NAME'}" + f" -n {namespace}" * bool(namespace)
             first_step = f"First delete the old autoscaler, or the two will fight: {command}"
-        kind, api_version = (
-            str(reference["kind"].take(str) or cls.kind),
-            str(reference["apiVersion"].take(str) or cls.api_version),
-        )
+        kind = reference["kind"].take(str) or cls.kind
+        api_version = reference["apiVersion"].take(str) or cls.api_version
         return cls(name, namespace, kind, api_version, first_step)
 
     @property

@@ -95,13 +95,9 @@ class _Lowering:
 
     def run(self) -> None:
         def value_of(arg: Any) -> Any:
-            return (
-                self.values[arg]
-                if isinstance(arg, Node)
-                else list(map(value_of, arg))
-                if isinstance(arg, list)
-                else arg
-            )
+            if isinstance(arg, Node):
+                return self.values[arg]
+            return list(map(value_of, arg)) if isinstance(arg, list) else arg
 
         for node in self.trace.nodes:
             if node not in self.values:
