@@ -3,14 +3,18 @@
 import hashlib
 import importlib
 import inspect
+import shutil
+from pathlib import Path
 
 import torch
 
 import gpusim
 
+RELEASES = [Path(__file__).parents[1] / "data" / f"release-{name}" for name in ("0.1.0", "007ae58")]
 SMALL = ("device=cpu", "env.num_envs=4", "agent.hidden=[8]", "buffer.capacity=8", "train.log_lines=1")
 SMALL += ("eval.episodes=16", "eval.draws=1", "policies=[]")
 FLEET = ("workload.days=0.1", "env.max_steps=30")
+RESERVED = ("env.reserved_hour_price=1.5",)
 REPLAY = ("agent.batch_size=16", "train.total_steps=80")
 
 # A run for each family of agent and kind of env: the env, the env's overrides, and the agent's.
@@ -37,10 +41,23 @@ RUNS = {
     ),
     "bc": ("medium", [], ["agent=bc", "train.demonstrations=optimal.npz", "train.total_steps=1024"]),
 }
-EXPORTED = ("dqn", "td3-cnn", "sac", "bptt")
+# Release 007ae58 wrote these, and ae467c8 wrote those above.
+NEWEST_RUNS = {
+    "surge": ("surge", [], ["agent=dqn", *REPLAY]),
+    "inference": (
+        "inference",
+        [*FLEET, "env.metric_delay_s=30", "env.gpu_hour_price={low:2,high:3}", "env.reserved_gpus=8", *RESERVED],
+        ["agent=td3", *REPLAY],
+    ),
+    "llm": ("llm", [*FLEET, "env.profile=profile.yaml"], ["agent=sac", *REPLAY]),
+    "llm-bptt": ("llm", FLEET, ["agent=bptt", "agent.window=1", "agent.tail=1", "train.total_steps=96"]),
+}
+RUNS |= NEWEST_RUNS
+EXPORTED = ("dqn", "td3-cnn", "sac", "bptt", "surge", "inference", "llm")
+WITH_ENV_STATE = ("dqn", "sac", "bptt", "surge", "inference", "llm")
 
 RULES = "static,queue,hpa,keda,kpa,ray_serve,predictive"
-COMMON = ("device=cpu", "compile=false", "eval.episodes=128", "eval.draws=2")
+COMMON = ("device=cpu", "eval.episodes=128", "eval.draws=2")
 COMMANDS = {
     **{name: ("compare", f"env={name}", f"policies=[{RULES},optimal]") for name in ("easy", "medium", "hard")},
     "easy, tuned": ("compare", "env=easy", "policies=[hpa_tuned,static_tuned]", "tune.candidates=16"),
@@ -49,12 +66,29 @@ COMMANDS = {
         *("compare", "env=inference", "workload=steps", "workload.days=0.15", "workload.durations=exponential"),
         *("env.queue_limit=500", "env.initial_budget=40", "slo.p95_wait_s=20", "policies=[hpa,predictive]"),
     ),
+    "surge": ("compare", "env=surge", "policies=[static,queue,optimal]"),
+    "llm": (
+        *("compare", "env=llm", "workload.days=0.1", "env.job_arrival_rate=8", "env.metric_delay_s=30"),
+        *("slo.p95_ttft_s=1", "slo.p95_tpot_s=0.05", "policies=[hpa,predictive]"),
+    ),
+    "purchases, with sampled hours": (
+        *("compare", "workload.path=rates.csv", "workload.duration_s=2", "workload.scale=0.5", "split=all"),
+        *("env=inference", "env.reserved_gpus=4", *RESERVED, "env.spot_share=0.5", "env.spot_hour_price=1"),
+        *("env.gpus_per_node=2", "slo.p95_wait_s=1", "slo.every_s=600", "eval.replay_requests=1000", "policies=[kpa]"),
+    ),
     "batch": ("compare", "env=batch", "workload.days=2", "slo.p95_wait_s=900", f"policies=[{RULES}]"),
     "tune": (
         *("tune", "workload.path=rates.csv", "workload.duration_s=2", "slo.p95_wait_s=5", "tune.candidates=16"),
         "policies=[hpa,static]",
     ),
 }
+STORED_COMMANDS = ("tune",)  # Their run folders are stored too.
+
+
+def copy_stored(folder):
+    """Put the files of every release in one folder."""
+    for release in RELEASES:
+        shutil.copytree(release, folder, dirs_exist_ok=True)
 
 
 def train_arguments(name):
@@ -75,6 +109,12 @@ def fleet_sizes(name, steps=25):
         obs, _, _, extras = env.step(policy(obs))
         sizes.append(extras["final_obs"]["active_gpus"].tolist())
     return sizes
+
+
+def rewards_after_env_state(name):
+    env = make_env(name)
+    env.load_state_dict(torch.load(f"{name}/env.pt"))
+    return [env.step(-torch.ones(4))[1].tolist() for _ in range(30)]
 
 
 def weight_sums(run):
@@ -109,6 +149,7 @@ def signatures():
         for name, member in vars(cls).items() if inspect.isclass(cls) else ():
             if inspect.isfunction(member) and (name in ("__init__", "__call__") or not name.startswith("_")):
                 public[f"{owner}.{name}"] = member
+    del public["ClusterEnv.__init__"], public["Evaluator.__init__"]  # Users call make_env and make_evaluator.
     return {
         name: list(inspect.signature(each).parameters) if inspect.isfunction(each) else []
         for name, each in public.items()

@@ -1,7 +1,6 @@
 """What a release offered keeps working, and what it stored keeps opening."""
 
 import json
-import shutil
 from pathlib import Path
 
 import onnxruntime
@@ -10,26 +9,16 @@ import torch
 import yaml
 
 import gpusim.cli
-from gpusim.autoscalers import hpa
 from gpusim.config.messages import all_keys
-from gpusim.sim.delays import Delay
-from gpusim.sim.services.short_waits import ShortWaits
-from gpusim.tuning import search
 from tests.released import cases
 
-STORED = Path(__file__).parents[1] / "data" / "release-0.1.0"
-ANSWERS = json.loads((STORED / "answers.json").read_text())
+ANSWERS = json.loads((cases.RELEASES[-1] / "answers.json").read_text())
 
 
 @pytest.fixture
 def stored(cli):
-    shutil.copytree(STORED, ".", dirs_exist_ok=True)
+    cases.copy_stored(".")
     return cli
-
-
-def leave_out_short_waits(monkeypatch):
-    """Release 0.1.0 missed the waits within a step, which was wrong. With them left out, all else must be as it was."""
-    monkeypatch.setattr(ShortWaits, "delay", lambda self, offered, busy, *_: Delay(busy * 0, busy * 0 + 1))
 
 
 def assert_still_holds(new, old, where="summary"):
@@ -65,18 +54,19 @@ def test_classic_episodes_are_the_same_bit_for_bit(case):
 
 
 @pytest.mark.parametrize("name", ANSWERS["summaries"])
-def test_commands_give_the_same_figures(stored, name, monkeypatch):
-    leave_out_short_waits(monkeypatch)
-    monkeypatch.setattr(search, "STAFFING_DEVIATIONS", 0)  # which widens the search for the sake of those waits
-    monkeypatch.setitem(hpa.DEFAULT_WINDOW_S, "down", 300.001)  # it also kept a sync longer than the real HPA does
-    summary = stored.summary(*cases.COMMANDS[name], *cases.COMMON, "tune.margin=0", "eval.replay=false")
-    assert_still_holds(summary, ANSWERS["summaries"][name])
+def test_commands_give_the_same_metrics(stored, name):
+    assert_still_holds(stored.summary(*cases.COMMANDS[name], *cases.COMMON), ANSWERS["summaries"][name])
+
+
+def test_a_stored_tune_run_gives_its_fleet_and_its_manifest_to_compare(stored):
+    summary = stored.summary("compare", "run=tune", "policies=[tune/hpa.yaml]", "eval.replay=false")
+    then = json.loads(Path("tune", "summary.json").read_text())["policies"]["hpa_tuned"]
+    assert summary["policies"]["tune/hpa.yaml"]["cost"] == pytest.approx(then["cost"])
 
 
 @pytest.mark.parametrize("name", ANSWERS["runs"])
-def test_a_stored_run_acts_the_same_and_resumes(stored, name, monkeypatch):
+def test_a_stored_run_acts_the_same_and_resumes(stored, name):
     assert cases.fleet_sizes(name) == ANSWERS["runs"][name]["fleet_sizes"]
-    leave_out_short_waits(monkeypatch)
     before = json.loads(Path(name, "summary.json").read_text())
     after = stored.summary("train", f"resume={name}", f"train.total_steps={2 * before['steps']}")
     assert before.keys() <= after.keys()
@@ -97,12 +87,8 @@ def test_a_stored_run_exports_the_same_function(stored, name):
 
 
 @pytest.mark.parametrize("name", ANSWERS["rewards_after_env_state"])
-def test_a_stored_env_state_continues(stored, name, monkeypatch):
-    leave_out_short_waits(monkeypatch)
-    env = cases.make_env(name)
-    env.load_state_dict(torch.load(f"{name}/env.pt"))
-    rewards = [env.step(-torch.ones(4))[1].tolist() for _ in range(30)]
-    torch.testing.assert_close(rewards, ANSWERS["rewards_after_env_state"][name])
+def test_a_stored_env_state_continues(stored, name):
+    torch.testing.assert_close(cases.rewards_after_env_state(name), ANSWERS["rewards_after_env_state"][name])
 
 
 def test_a_stored_demonstration_file_trains_the_same_policy(stored):
