@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from gpusim.calibration.fit import Points, fit_profile
-from gpusim.calibration.reading import read_benchmarks
-from gpusim.calibration.steady import columns_of, predict
-from gpusim.errors import GpusimError
-from gpusim.experiments.calibrate import describe, fit_measurements
+from gpusim.commands.calibrate import describe, fit_measurements
+from gpusim.common.errors import GpusimError
+from gpusim.fitting.calibration.fit import Points, fit_profile
+from gpusim.fitting.calibration.reading import read_benchmarks
+from gpusim.fitting.calibration.steady import columns_of, predict
 from gpusim.settings.profile import SHIPPED, profile_yaml
 
 FITTED_SHAPES = ((256, 256), (1024, 1024), (4096, 256))

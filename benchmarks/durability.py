@@ -16,7 +16,7 @@ from pathlib import Path
 import onnx
 import yaml
 
-from gpusim.checkpoints import load_checkpoint
+from gpusim.storage.checkpoints import load_checkpoint
 
 FLEET = ("device=cpu", "compile=false", "workload.path=load.csv", "eval.draws=1")
 TRAIN = (

@@ -12,10 +12,10 @@ from pathlib import Path
 import torch
 
 from benchmarks.memory import run_gpusim
-from gpusim.checkpoints import load_checkpoint
-from gpusim.config import compose
+from gpusim.commands.config import compose
 from gpusim.evaluation.problem import Problem
-from gpusim.training.loop import Training
+from gpusim.rl.training import Training
+from gpusim.storage.checkpoints import load_checkpoint
 
 AGENTS = ("bptt", "dqn", "dqn+cnn", "td3", "td3+cnn", "sac", "sac+cnn", "ppo", "pg", "mbmpo", "bc")
 RULES = ("hpa", "hpa_tuned", "predictive_tuned")

@@ -15,11 +15,11 @@ import torch
 
 from benchmarks.timing import machine
 from gpusim.autoscalers.catalogue import build, resolve
-from gpusim.evaluation.replay import replay
+from gpusim.evaluation.events import replay
 from gpusim.evaluation.rollout import COUNTS, FIGURES, rollout
 from gpusim.evaluation.scores import figures_of
 from gpusim.settings.rules import HpaSettings, Metric
-from gpusim.workloads.trace import Requests
+from gpusim.traces.trace import Requests
 from tests.helpers import read_file
 from tests.llm_cases import PROFILES, llm_problem, replayed, scanned, shifted_copies
 

@@ -30,7 +30,7 @@ def score_fixed_sizes(days: int) -> None:
     import torch
 
     from gpusim.autoscalers.simple import Static
-    from gpusim.config import compose
+    from gpusim.commands.config import compose
     from gpusim.evaluation.problem import Problem
     from gpusim.evaluation.rollout import rollout
     from gpusim.policy.rule import RulePolicy

@@ -13,8 +13,8 @@ from rsl_rl.runners import OffPolicyRunner
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
-from gpusim.agents.env import AgentEnv
 from gpusim.policy import Policy
+from gpusim.rl.agents.env import AgentEnv
 
 Tick = Callable[[Policy], bool]  # called after every vector step or iteration; False stops the run
 TOTAL_STEPS = 1_500_000  # the length of gpusim's own schedules

@@ -11,13 +11,13 @@ import torch
 
 from benchmarks.peer_agents import SETTINGS, run_peer
 from benchmarks.timing import machine
-from gpusim.agents.env import AgentEnv
-from gpusim.config import compose
+from gpusim.commands.config import compose
+from gpusim.evaluation.optimum.exact import solve
 from gpusim.evaluation.problem import Problem
 from gpusim.evaluation.rollout import RETURNS, rollout
-from gpusim.optimum.exact import solve
 from gpusim.policy import Policy
-from gpusim.training.loop import Training
+from gpusim.rl.agents.env import AgentEnv
+from gpusim.rl.training import Training
 
 OURS = ("dqn", "td3", "sac", "ppo")
 CHOSEN = {"sb3 dqn": 0, "sb3 ppo": 1, "rsl_rl sac": 2}  # the fastest of SETTINGS under --tune

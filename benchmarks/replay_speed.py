@@ -4,10 +4,10 @@ import dataclasses
 import statistics
 import time
 
-from gpusim.config import compose
+from gpusim.commands.config import compose
+from gpusim.commands.lineup import Lineup
+from gpusim.evaluation.events import replay
 from gpusim.evaluation.problem import Problem, SpanProblem
-from gpusim.evaluation.replay import replay
-from gpusim.experiments.lineup import Lineup
 
 LOAD = ["env=inference", "workload=bursts", "workload.durations=lognormal", "workload.days=1", "split=all"]
 LOAD += ["slo.p95_wait_s=5", "eval.draws=1", "device=cpu", "compile=true"]

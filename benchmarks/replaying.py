@@ -11,9 +11,9 @@ from tensordict import TensorDict
 
 from benchmarks.timing import Clock, Rates
 from gpusim import ReplayBuffer
-from gpusim.config import compose
+from gpusim.commands.config import compose
 from gpusim.evaluation.problem import Problem
-from gpusim.training.loop import Training
+from gpusim.rl.training import Training
 
 ENVS, STEPS, FEATURES, BATCH = 1024, 1024, 7, 4096
 UPDATES = 4  # a call, as in a training step

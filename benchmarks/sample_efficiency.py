@@ -6,12 +6,12 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import numpy as np
 
-from gpusim.config import compose
+from gpusim.commands.config import compose
+from gpusim.evaluation.optimum.exact import solve
 from gpusim.evaluation.problem import Problem
 from gpusim.evaluation.rollout import RETURNS, rollout
-from gpusim.optimum.exact import solve
 from gpusim.policy import Policy
-from gpusim.training.loop import Training
+from gpusim.rl.training import Training
 
 AGENTS = ("mbmpo", "pg", "dqn")
 CLUSTERS, POINTS = 16, 15

@@ -14,7 +14,7 @@ from benchmarks.stepping import stepper
 from benchmarks.timing import Clock, Rates
 from gpusim import Evaluator, make_evaluator
 from gpusim.autoscalers import catalogue
-from gpusim.config import compose
+from gpusim.commands.config import compose
 from gpusim.evaluation.problem import Problem
 from gpusim.evaluation.rollout import RETURNS, rollout
 from gpusim.runtime.scan import Scan

@@ -14,11 +14,11 @@ import torch
 import gpusim
 from benchmarks.timing import Clock, machine
 from gpusim.autoscalers.catalogue import build, resolve
+from gpusim.autoscalers.spaces import DIMENSIONS, settings_at
+from gpusim.commands.lineup import Lineup
+from gpusim.evaluation.metrics import final_metrics
 from gpusim.evaluation.rollout import COUNTS, rollout
-from gpusim.experiments.lineup import Lineup
-from gpusim.report.wording import judged
 from gpusim.tuning.search import try_one
-from gpusim.tuning.spaces import DIMENSIONS, settings_at
 from tests.helpers import problem
 
 SERVEGEN = ("workload.time_unit=s", "workload.value_column=1", "workload.values=rate", "workload.zeros_are_gaps=true")
@@ -50,7 +50,7 @@ def slurm(traces: Path, folder: Path) -> None:
     usual = Lineup(built).entry("slurm")
     fits = {"slurm": try_one(built, usual).fit, "slurm_tuned": summary["recommended"]["fit"]}  # type: ignore[arg-type]
     for name, fit in fits.items():
-        parts = (judged(fit), judged(summary["policies"][name]))
+        parts = (final_metrics(fit), final_metrics(summary["policies"][name]))
         print(f"| `{name}` |", *(f"{each['cost']:,.0f} | {each['wait_p95_s']:,.0f} s |" for each in parts))
     print(summary["policies"]["slurm_tuned"]["settings"])
 

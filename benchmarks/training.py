@@ -5,10 +5,10 @@ from typing import Any
 
 from benchmarks.peers import Unavailable
 from benchmarks.timing import Clock, Rates
-from gpusim.config import compose
+from gpusim.commands.config import compose
 from gpusim.evaluation.problem import Problem
+from gpusim.rl.training import Training
 from gpusim.runtime.threads import threads_for
-from gpusim.training.loop import Training
 
 ITERATIONS = 16  # in one call
 CAPACITY, UPDATES, HIDDEN = 512, 4, (64, 64)

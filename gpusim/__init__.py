@@ -7,19 +7,29 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gpusim.agents.baseline import LinearFeatureBaseline, calculate_gae_advantages
-    from gpusim.agents.demonstrations import load_demonstrations
-    from gpusim.agents.dqn import DQN
-    from gpusim.agents.env import AgentEnv
-    from gpusim.agents.learner import Learner
-    from gpusim.agents.off_policy import OffPolicyAgent
-    from gpusim.api import aggregate, check, compare, make_env, make_evaluator, make_policy, read_trace, train, tune
-    from gpusim.buffer import ReplayBuffer
-    from gpusim.errors import GpusimError
-    from gpusim.evaluation.evaluator import Evaluator
-    from gpusim.exploration import GaussianNoise, WarmUpSampling
-    from gpusim.policy.learned import load_policy
-    from gpusim.prioritized import PrioritizedReplayBuffer
+    from gpusim.commands.api import (
+        aggregate,
+        check,
+        compare,
+        make_env,
+        make_evaluator,
+        make_policy,
+        read_trace,
+        train,
+        tune,
+    )
+    from gpusim.commands.evaluator import Evaluator
+    from gpusim.common.errors import GpusimError
+    from gpusim.rl.agents.baseline import LinearFeatureBaseline, calculate_gae_advantages
+    from gpusim.rl.agents.demonstrations import load_demonstrations
+    from gpusim.rl.agents.dqn import DQN
+    from gpusim.rl.agents.env import AgentEnv
+    from gpusim.rl.agents.learner import Learner
+    from gpusim.rl.agents.off_policy import OffPolicyAgent
+    from gpusim.rl.buffer import ReplayBuffer
+    from gpusim.rl.exploration import GaussianNoise, WarmUpSampling
+    from gpusim.rl.policy import load_policy
+    from gpusim.rl.prioritized import PrioritizedReplayBuffer
     from gpusim.sim.env import ClusterEnv
 
 __version__ = "0.1.0"
@@ -51,27 +61,25 @@ __all__ = [
 ]
 
 _HOMES = {
-    "AgentEnv": "agents.env",
-    "ClusterEnv": "sim.env",
-    "DQN": "agents.dqn",
-    "Evaluator": "evaluation.evaluator",
-    "GaussianNoise": "exploration",
-    "GpusimError": "errors",
-    "Learner": "agents.learner",
-    "LinearFeatureBaseline": "agents.baseline",
-    "OffPolicyAgent": "agents.off_policy",
-    "PrioritizedReplayBuffer": "prioritized",
-    "ReplayBuffer": "buffer",
-    "WarmUpSampling": "exploration",
-    "calculate_gae_advantages": "agents.baseline",
-    "load_demonstrations": "agents.demonstrations",
-    "load_policy": "policy.learned",
-    **dict.fromkeys(("make_env", "make_evaluator", "make_policy", "read_trace"), "api"),
-    **dict.fromkeys(("aggregate", "check", "compare", "train", "tune"), "api"),
+    "commands.api": "aggregate check compare make_env make_evaluator make_policy read_trace train tune",
+    "commands.evaluator": "Evaluator",
+    "common.errors": "GpusimError",
+    "rl.agents.baseline": "LinearFeatureBaseline calculate_gae_advantages",
+    "rl.agents.demonstrations": "load_demonstrations",
+    "rl.agents.dqn": "DQN",
+    "rl.agents.env": "AgentEnv",
+    "rl.agents.learner": "Learner",
+    "rl.agents.off_policy": "OffPolicyAgent",
+    "rl.buffer": "ReplayBuffer",
+    "rl.exploration": "GaussianNoise WarmUpSampling",
+    "rl.policy": "load_policy",
+    "rl.prioritized": "PrioritizedReplayBuffer",
+    "sim.env": "ClusterEnv",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'gpusim' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"gpusim.{_HOMES[name]}"), name)
+    for module, names in _HOMES.items():
+        if name in names.split():
+            return getattr(importlib.import_module(f"gpusim.{module}"), name)
+    raise AttributeError(f"module 'gpusim' has no attribute '{name}'")

@@ -4,9 +4,9 @@ import numpy as np
 import polars as pl
 import torch
 
-from gpusim.evaluation.replay import replay
+from gpusim.commands.lineup import Lineup
+from gpusim.evaluation.events import replay
 from gpusim.evaluation.scores import score
-from gpusim.experiments.lineup import Lineup
 from tests.event_simulation import simulate, waits_on_fixed_slots
 from tests.helpers import problem, static
 

@@ -6,12 +6,12 @@ import torch
 import yaml
 
 from gpusim.autoscalers.simple import QueueRule, Static
-from gpusim.config import compose, validate
-from gpusim.errors import GpusimError
+from gpusim.commands.config import compose, validate
+from gpusim.common.errors import GpusimError
 from gpusim.evaluation.problem import Problem
 from gpusim.policy.rule import RulePolicy
+from gpusim.rl.training import Training
 from gpusim.settings.workload import WorkloadSettings
-from gpusim.training.loop import Training
 
 
 def problem(*overrides):
@@ -57,6 +57,6 @@ def queue_rule(extra_gpus, slots=1):
 
 
 def read_file(path, **keys):
-    from gpusim.workloads.readers import read_trace  # It needs polars, which `make gpu-check` does without.
+    from gpusim.traces.readers import read_trace  # It needs polars, which `make gpu-check` does without.
 
     return read_trace(WorkloadSettings(kind="trace", path=str(path), **keys))

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from gpusim.evaluation.replay import replay
+from gpusim.evaluation.events import replay
 from gpusim.evaluation.rollout import rollout
 from gpusim.evaluation.scores import scores_of
 from gpusim.settings.profile import Profile, profile_yaml

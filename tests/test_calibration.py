@@ -12,11 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpusim import GpusimError
-from gpusim.calibration.measurements import Run
-from gpusim.calibration.reading import read_benchmarks
-from gpusim.calibration.steady import columns_of, predict
+from gpusim.fitting.calibration.measurements import Run
+from gpusim.fitting.calibration.reading import read_benchmarks
+from gpusim.fitting.calibration.steady import columns_of, predict
 from gpusim.settings.profile import Profile, read_profile, shipped_profiles
-from gpusim.sim.engines.batching import serve
+from gpusim.sim.services.llm.scheduler import serve
 
 TRUTH = Profile(
     iteration_s=0.012,

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import gpusim
-from gpusim.config import compose
-from gpusim.workloads.readers.history import read_history
+from gpusim.commands.config import compose
+from gpusim.traces.readers.history import read_history
 from tests.fleet_cases import replayed_history
 
 HPA = """apiVersion: autoscaling/v2

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from gpusim.config.messages import all_keys
-from gpusim.training.loop import Training
+from gpusim.commands.config.messages import all_keys
+from gpusim.rl.training import Training
 from tests.helpers import problem
 
 ROOT = Path(__file__).parents[1]

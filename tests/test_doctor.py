@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from gpusim.agents.dqn import DQNAgent
-from gpusim.experiments import doctor
-from gpusim.networks import Adam
-from gpusim.policy.cnn import HistoryCNN
+from gpusim.commands import doctor
+from gpusim.rl.agents.dqn import DQNAgent
+from gpusim.rl.cnn import HistoryCNN
+from gpusim.rl.networks import Adam
 
 POISSON, READ = torch.poisson, HistoryCNN.read
 FAULTS = [

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import gpusim
-from gpusim.workloads import readers
+from gpusim.traces import readers
 from tests.autoscalers.test_manifests import HPA
 from tests.test_tuning import QUICK, write_load
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import gpusim
-from gpusim.checkpoints import load_checkpoint
+from gpusim.storage.checkpoints import load_checkpoint
 
 DOCS = Path(__file__).parents[1] / "docs" / "export.md"
 QUICK = (

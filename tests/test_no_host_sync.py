@@ -8,10 +8,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from gpusim.agents.env import AgentEnv
 from gpusim.autoscalers.catalogue import build
 from gpusim.evaluation.rollout import EVERYTHING, _first_carry, _scan_for, _Tally
-from gpusim.training.learners import build_learner
+from gpusim.rl.agents.env import AgentEnv
+from gpusim.rl.learners import build_learner
 from tests.autoscalers.random_settings import SYSTEMS, random_settings
 from tests.helpers import problem
 

@@ -6,8 +6,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from scipy import stats
 
+from gpusim.evaluation.optimum.exact import NoExactSolution, solve
 from gpusim.evaluation.scores import score
-from gpusim.optimum.exact import NoExactSolution, solve
 from tests.helpers import problem
 
 

@@ -6,8 +6,8 @@ from rsl_rl.runners import OffPolicyRunner, OnPolicyRunner
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import gpusim
+from gpusim.rl.training import Training
 from gpusim.settings.env import PRESET_VERSIONS
-from gpusim.training.loop import Training
 from tests.helpers import problem
 
 SAC = {"batch_size": 16, "num_updates": 1, "num_warmup_transitions": 8, "replay_buffer_capacity": 256}

@@ -13,11 +13,12 @@ from pathlib import Path
 import onnx
 import pytest
 
-from gpusim import config, files
-from gpusim.checkpoints import load_checkpoint
-from gpusim.errors import GpusimError
-from gpusim.experiments.claim import locked
-from gpusim.training.loop import Training
+from gpusim.commands import config
+from gpusim.common import files
+from gpusim.common.errors import GpusimError
+from gpusim.rl.training import Training
+from gpusim.storage.checkpoints import load_checkpoint
+from gpusim.storage.folder_lock import locked
 
 TRAIN = (
     "train",
@@ -57,7 +58,7 @@ def test_a_new_file_never_replaces_one_that_appeared_meanwhile(tmp_path):
 def test_a_second_writer_is_refused_until_the_first_dies(cli):
     cli.summary(*TRAIN)
     before = contents("run")
-    holding = "from gpusim.experiments.claim import *\nwith locked(Path('run')): print(flush=True); time.sleep(99)"
+    holding = "from gpusim.commands.claim import *\nwith locked(Path('run')): print(flush=True); time.sleep(99)"
     with subprocess.Popen([sys.executable, "-c", holding], stdout=subprocess.PIPE) as holder:
         try:
             holder.stdout.readline()
@@ -110,7 +111,7 @@ def test_an_interrupted_tune_is_retried_and_never_trained_in(cli, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("gpusim.experiments.tune.score_lineup", interrupt)
+        patch.setattr("gpusim.commands.tune.score_lineup", interrupt)
         assert cli(*TUNE, "out=run").code == 130
     assert "is from `gpusim tune`" in cli.error("train", "resume=run")
     assert "recommended" in cli.summary(*TUNE, "seed=1")

@@ -15,7 +15,7 @@ from scipy import stats
 
 import gpusim
 from gpusim.evaluation.seeds import estimate
-from gpusim.training.loop import Training
+from gpusim.rl.training import Training
 
 QUICK = ("device=cpu", "env.num_envs=16", "agent.hidden=[8]", "agent.batch_size=16", "buffer.capacity=8")
 QUICK += ("eval.episodes=32", "env.max_steps=5", "train.total_steps=128", "train.log_lines=2")

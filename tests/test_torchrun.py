@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from gpusim.checkpoints import load_checkpoint
+from gpusim.storage.checkpoints import load_checkpoint
 
 SMALL = ("device=cpu", "agent=td3", "env.num_envs=16", "agent.hidden=[8]", "agent.batch_size=16", "eval.episodes=16")
 

@@ -12,9 +12,9 @@ import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import gpusim
-from gpusim.agents.replay_learner import ReplayLearner
-from gpusim.checkpoints import load_checkpoint
-from gpusim.training.loop import Training
+from gpusim.rl.agents.replay_learner import ReplayLearner
+from gpusim.rl.training import Training
+from gpusim.storage.checkpoints import load_checkpoint
 
 QUICK = (
     "device=cpu",

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from gpusim.adapters import FEATURE_LIMIT, frames
-from gpusim.api import make_env
-from gpusim.errors import GpusimError, needs_extra
+from gpusim.commands.api import make_env
+from gpusim.common.errors import GpusimError, needs_extra
 from gpusim.policy.codec import Codec
 from gpusim.settings.env import PRESET_VERSIONS
 from gpusim.sim.service import ready_gpus

@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from gpusim.adapters import FEATURE_LIMIT
-from gpusim.errors import needs_extra
+from gpusim.common.errors import needs_extra
 from gpusim.policy.codec import Codec
 from gpusim.sim.env import ClusterEnv
 

@@ -6,12 +6,17 @@ from typing import Any, TypeVar
 
 import torch
 
-from gpusim.autoscalers import hpa, keda, kpa, predictive, ray_serve, simple, slurm
+from gpusim.autoscalers import predictive, simple
 from gpusim.autoscalers.batched import BatchedSettings
 from gpusim.autoscalers.controller import Controller
+from gpusim.autoscalers.hpa import rule as hpa
+from gpusim.autoscalers.keda import rule as keda
+from gpusim.autoscalers.kpa import rule as kpa
 from gpusim.autoscalers.queries.metrics import expression_of, reads_tokens, require_valid
+from gpusim.autoscalers.ray_serve import rule as ray_serve
+from gpusim.autoscalers.slurm import rule as slurm
 from gpusim.autoscalers.token_signals import TOKEN_SIGNALS, has_tokens, steady_token_signals
-from gpusim.errors import GpusimError
+from gpusim.common.errors import GpusimError
 from gpusim.policy.rule import RulePolicy
 from gpusim.settings import rules
 from gpusim.settings.rules import Metric, RuleSettings

@@ -4,7 +4,7 @@ import numpy as np
 
 from gpusim.autoscalers.catalogue import CONTROLLERS, limits, name_of, slot_limit
 from gpusim.autoscalers.queries.metrics import OVERLOAD, can_wake, steady_level
-from gpusim.autoscalers.slurm import boot_s, boots_in_time, node_limits
+from gpusim.autoscalers.slurm.rule import boot_s, boots_in_time, node_limits
 from gpusim.autoscalers.token_signals import has_tokens
 from gpusim.settings import rules
 from gpusim.settings.rules import RuleSettings

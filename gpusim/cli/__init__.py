@@ -1,4 +1,4 @@
-"""The `gpusim` command. It parses and prints; `gpusim.experiments` does the work."""
+"""The `gpusim` command. It parses and prints; `gpusim.commands` does the work."""
 
 import importlib
 import sys
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gpusim import __version__
 from gpusim.cli.terminal import print_error, terminal
-from gpusim.errors import GpusimError
+from gpusim.common.errors import GpusimError
 
 COMMANDS = {
     "train": ("Train an agent, and score it beside the rules.", "env=medium agent=dqn seed=0 out=runs/a"),

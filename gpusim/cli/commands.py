@@ -10,16 +10,16 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gpusim import config
-from gpusim.errors import GpusimError, as_argument
-from gpusim.experiments.claim import Claim, continued, locked
-from gpusim.experiments.folders import stored_settings
-from gpusim.files import new_file
+from gpusim.commands import config
+from gpusim.common.errors import GpusimError, as_argument
+from gpusim.common.files import new_file
 from gpusim.settings.agent import OwnAgentSettings
 from gpusim.settings.run import RunSettings
+from gpusim.storage.folder_lock import Claim, continued, locked
+from gpusim.storage.folders import stored_settings
 
 if TYPE_CHECKING:
-    from gpusim.experiments.result import Result
+    from gpusim.commands.result import Result
 
 
 def run(command: str, settings: RunSettings, plugin_arguments: Sequence[str] = ()) -> int:
@@ -36,7 +36,7 @@ def run(command: str, settings: RunSettings, plugin_arguments: Sequence[str] = (
 
 
 def train(settings: RunSettings, plugin_arguments: Sequence[str]) -> None:
-    from gpusim.experiments.train import Stopped, train
+    from gpusim.commands.train import Stopped, train
 
     try:
         _show(train(settings, always_save=True))
@@ -46,26 +46,26 @@ def train(settings: RunSettings, plugin_arguments: Sequence[str]) -> None:
 
 
 def compare(settings: RunSettings) -> None:
-    from gpusim.experiments.compare import compare
+    from gpusim.commands.compare import compare
 
     _show(compare(settings, always_save=True))
 
 
 def tune(settings: RunSettings) -> None:
-    from gpusim.experiments.tune import tune
+    from gpusim.commands.tune import tune
 
     _show(tune(settings, always_save=True))
 
 
 def check(settings: RunSettings) -> None:
-    from gpusim.experiments.check import check
+    from gpusim.commands.check import check
 
     result = check(settings, always_save=True)
     print(f"Report: {Path(result.folder or '', 'report.html')}", result, sep="\n")  # the keys for tune come last
 
 
 def calibrate(settings: RunSettings) -> None:
-    from gpusim.experiments.calibrate import calibrate
+    from gpusim.commands.calibrate import calibrate
 
     print(*calibrate(settings), sep="\n")
 
@@ -73,7 +73,7 @@ def calibrate(settings: RunSettings) -> None:
 def aggregate(settings: RunSettings) -> None:
     if settings.runs is None:
         raise GpusimError("there is nothing to aggregate; add runs=FOLDER, the out= of a sweep")
-    from gpusim.experiments.aggregate import aggregate, write_aggregate
+    from gpusim.commands.aggregate import aggregate, write_aggregate
     from gpusim.report.seeds import seeds_text
 
     results, out = aggregate(settings.runs, config.validate), Path(settings.out or settings.runs).expanduser()
@@ -82,7 +82,7 @@ def aggregate(settings: RunSettings) -> None:
 
 
 def trace(settings: RunSettings) -> None:
-    from gpusim.experiments.trace import as_json, trace
+    from gpusim.commands.trace import as_json, trace
 
     print(as_json(trace(settings)))
 
@@ -97,20 +97,20 @@ def export(settings: RunSettings) -> None:
         trained_with = dataclasses.replace(trained_with, agent=settings.agent)
     is_in_run = path.parent.resolve() == run.resolve()
     with locked(run, "export to another folder with out=") if is_in_run else nullcontext():
-        from gpusim.experiments.export import export
+        from gpusim.commands.export import export
 
         print(f"Wrote {path}, with the inputs {', '.join(export(settings.run, trained_with, path))}")
 
 
 def record(settings: RunSettings) -> None:
-    from gpusim.experiments.record import record
+    from gpusim.commands.record import record
 
     path, transitions = record(settings)
     print(f"Wrote {transitions:,} transitions of {settings.record.policy} to {path}")
 
 
 def doctor(settings: RunSettings) -> int:
-    from gpusim.experiments.doctor import describe_machine, run_checks
+    from gpusim.commands.doctor import describe_machine, run_checks
 
     print(*describe_machine(), sep="\n")
     failed = False

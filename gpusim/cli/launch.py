@@ -3,14 +3,14 @@
 import argparse
 from typing import NoReturn
 
-from gpusim import config
 from gpusim.cli import commands
 from gpusim.cli.sweep import sweep
-from gpusim.config.earlier import names_earlier_run, settings_from_earlier
-from gpusim.config.resume import is_resume, resumed_settings
-from gpusim.errors import GpusimError
-from gpusim.experiments.folders import settings_yaml
+from gpusim.commands import config
+from gpusim.commands.config.earlier import names_earlier_run, settings_from_earlier
+from gpusim.commands.config.resume import is_resume, resumed_settings
+from gpusim.common.errors import GpusimError
 from gpusim.settings.run import RunSettings
+from gpusim.storage.folders import settings_yaml
 
 
 class _Parser(argparse.ArgumentParser):

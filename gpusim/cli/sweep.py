@@ -10,14 +10,14 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from omegaconf import DictConfig
 
-from gpusim import config
 from gpusim.cli import commands
 from gpusim.cli.terminal import print_error
-from gpusim.errors import GpusimError
-from gpusim.experiments import folders
-from gpusim.experiments.claim import LOCK, locked
-from gpusim.plugins import make_importable
+from gpusim.commands import config
+from gpusim.common.errors import GpusimError
+from gpusim.common.plugins import make_importable
 from gpusim.settings.run import RunSettings
+from gpusim.storage import folders
+from gpusim.storage.folder_lock import LOCK, locked
 
 MARKER = "multirun.yaml"  # which Hydra writes into a sweep's folder
 

@@ -11,7 +11,7 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
-from gpusim.errors import GpusimError, log
+from gpusim.common.errors import GpusimError, log
 
 
 def print_error(error: GpusimError | OSError) -> int:

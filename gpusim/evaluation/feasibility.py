@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from gpusim.evaluation.objective import Target, window_steps
 from gpusim.evaluation.problem import Problem
+from gpusim.evaluation.slo import Target, window_steps
 from gpusim.settings.run import LATENCIES
 
 _CAUSES = {"ttft": "the prompt and the first token take", "tpot": "each token takes"}

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from gpusim.errors import GpusimError
-from gpusim.evaluation.objective import objective_of, window_steps
+from gpusim.common.errors import GpusimError
 from gpusim.evaluation.scenario import Purchase, Scenario, Span
+from gpusim.evaluation.slo import objective_of, window_steps
 from gpusim.runtime import Runtime, derive_seed
 from gpusim.settings.run import RunSettings
 from gpusim.sim.env import ClusterEnv

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_structure
 
-from gpusim.errors import GpusimError
-from gpusim.evaluation.objective import LateCounts, window_steps
+from gpusim.common.errors import GpusimError
+from gpusim.common.progress import Advance, ignore
 from gpusim.evaluation.scenario import Scenario, Span
 from gpusim.evaluation.scored_step import (
     FINAL_TOTALS,
@@ -23,9 +23,9 @@ from gpusim.evaluation.scored_step import (
     scored_step,
     see,
 )
+from gpusim.evaluation.slo import LateCounts, window_steps
 from gpusim.policy import Policy
 from gpusim.policy.rule import RulePolicy, as_rule
-from gpusim.progress import Advance, ignore
 from gpusim.runtime.memory import require_memory
 from gpusim.runtime.scan import Scan
 from gpusim.runtime.trees import map_tensors

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpusim.evaluation.objective import Objective
-from gpusim.progress import Advance, ignore, part_of
+from gpusim.common.progress import Advance, ignore, part_of
+from gpusim.evaluation.slo import Objective
 from gpusim.runtime import Runtime
 from gpusim.runtime.scan import Scan
 from gpusim.runtime.stepper import Stepper

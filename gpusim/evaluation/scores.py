@@ -10,13 +10,13 @@ import torch
 from scipy import special
 from torch import Tensor
 
-from gpusim.evaluation.objective import Counts, excess_late, lead_quantile
+from gpusim.common.progress import Advance, ignore, part_of
 from gpusim.evaluation.purchases import purchase_figures
 from gpusim.evaluation.rollout import EVERYTHING, Rollout, eager_step_s, rollout
 from gpusim.evaluation.scenario import Scenario, Span
+from gpusim.evaluation.slo import Counts, excess_late, lead_quantile
 from gpusim.policy import Policy
 from gpusim.policy.rule import as_rule, stack
-from gpusim.progress import Advance, ignore, part_of
 from gpusim.sim.supply.prices import safe_fall
 
 STACKED_CLUSTERS = 1024  # up to here an eager step's cost is nearly all overhead, which policies can share

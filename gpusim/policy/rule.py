@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from gpusim.errors import GpusimError
+from gpusim.common.errors import GpusimError
 from gpusim.policy import Policy
 from gpusim.runtime.trees import tree_where
 from gpusim.sim.params import Params

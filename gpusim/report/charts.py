@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from gpusim.report.wording import judged, lead
+from gpusim.evaluation.metrics import final_metrics
+from gpusim.report.wording import lead
 from gpusim.settings.run import LATENCIES, limits_of
 
 Figure = dict[str, Any]
@@ -61,7 +62,7 @@ def frontier(summary: dict[str, Any]) -> Figure:
         family, is_chosen = name.removesuffix("_tuned"), name == summary.get("recommended", {}).get("policy")
         symbol = "star" if is_chosen else "circle-open" if f"{name}_tuned" in summary["policies"] else "circle"
         add(
-            [(judged(figures)[cost_key], judged(figures)[key])],
+            [(final_metrics(figures)[cost_key], final_metrics(figures)[key])],
             name,
             family,
             mode="markers",
@@ -73,7 +74,9 @@ def frontier(summary: dict[str, Any]) -> Figure:
             },
         )
 
-    longest = max(1.0, objective or 0, *(judged(figures)[key] * scale for figures in summary["policies"].values()))
+    longest = max(
+        1.0, objective or 0, *(final_metrics(figures)[key] * scale for figures in summary["policies"].values())
+    )
     right = math.log1p(longest * 6)
     shown = [cost for trace in traces for x, cost in zip(trace["x"], trace["y"], strict=True) if x <= right]
     margin = 0.08 * (max(shown) - min(shown)) + 0.01 * max(shown) or 1

@@ -15,7 +15,7 @@ from gpusim.report.purchases import purchase_rows
 from gpusim.report.seeds import CAPTION, seed_charts, seed_rows
 from gpusim.report.table import caption, table_rows
 from gpusim.report.wording import duration, number
-from gpusim.workloads.trace import Bins
+from gpusim.traces.trace import Bins
 
 
 def results_page(

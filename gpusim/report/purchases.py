@@ -1,11 +1,12 @@
 """The bill by kind of purchase, as a table and in sentences."""
 
-from gpusim.report.wording import Figures, Summary, duration, judged, number
+from gpusim.evaluation.metrics import Metrics, final_metrics
+from gpusim.report.wording import Summary, duration, number
 
 
 def purchase_rows(summary: Summary) -> list[list[str]]:
     """A header, then a row for each policy. Empty if every GPU is on demand."""
-    found = {name: judged(figures) for name, figures in summary["policies"].items()}
+    found = {name: final_metrics(figures) for name, figures in summary["policies"].items()}
     reserves, has_spot = (any(each.get(key) for each in found.values()) for key in ("reserved_gpus", "spot_gpu_hours"))
     if not (reserves or has_spot):
         return []
@@ -29,8 +30,8 @@ def purchase_rows(summary: Summary) -> list[list[str]]:
     return [header, *rows]
 
 
-def purchase_sentences(figures: Figures) -> list[str]:
-    found, sentences, chosen = judged(figures), [], figures.get("purchase") or {}
+def purchase_sentences(figures: Metrics) -> list[str]:
+    found, sentences, chosen = final_metrics(figures), [], figures.get("purchase") or {}
     if found.get("reserved_gpus"):
         fall = figures["reserved_safe_fall"]
         risk = "It costs more than buying them on demand would"

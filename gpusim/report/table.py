@@ -4,22 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from gpusim.evaluation.metrics import Metrics, final_metrics
 from gpusim.report.purchases import purchase_rows
-from gpusim.report.wording import (
-    Figures,
-    bill,
-    duration,
-    judged,
-    latencies,
-    latency,
-    lead,
-    missed,
-    number,
-    objective_text,
-)
+from gpusim.report.wording import bill, duration, latencies, latency, lead, missed, number, objective_text
 from gpusim.settings.run import LATENCIES, limits_of
 
-Column = tuple[str, bool, Callable[[Figures], str]]  # its title, whether it says anything here, and its cell
+Column = tuple[str, bool, Callable[[Metrics], str]]  # its title, whether it says anything here, and its cell
 
 
 def table_rows(summary: dict[str, Any], wide: bool = False) -> list[list[str]]:
@@ -38,7 +28,7 @@ def _by_objective(summary: dict[str, Any], wide: bool) -> list[Column]:
     names, limited, (first, lead_rank) = latencies(summary), limits_of(objective), lead(summary)
 
     def any_has(key: str) -> bool:
-        return any(judged(figures)[key] for figures in policies.values())
+        return any(final_metrics(figures)[key] for figures in policies.values())
 
     columns: list[Column] = [
         ("per 30 days", is_span, lambda p: number(p["cost_per_30_days"])),
@@ -77,15 +67,15 @@ def _by_objective(summary: dict[str, Any], wide: bool) -> list[Column]:
             lambda p: "replay" if "replayed_share" in p else "scan",
         ),
     ]
-    return [(title, wanted, partial(_of_judged, cell)) for title, wanted, cell in columns]
+    return [(title, wanted, partial(_of_final_metrics, cell)) for title, wanted, cell in columns]
 
 
 def _latency_column(name: str, statistic: str, wanted: bool) -> Column:
     return f"{statistic} {LATENCIES[name]}", wanted, lambda p: latency(p, name, f"{{}}_{statistic}_s")
 
 
-def _of_judged(cell: Callable[[Figures], str], figures: Figures) -> str:
-    return cell(judged(figures))
+def _of_final_metrics(cell: Callable[[Metrics], str], figures: Metrics) -> str:
+    return cell(final_metrics(figures))
 
 
 def _by_return(summary: dict[str, Any], wide: bool) -> list[Column]:
@@ -163,7 +153,7 @@ def aligned(rows: list[list[str]]) -> str:
     return "\n".join(lines)
 
 
-def _difference(figures: Figures, reference: str) -> str:
+def _difference(figures: Metrics, reference: str) -> str:
     return "tie: " * (reference in figures["ties"]) + _with_interval(
         figures["difference"], figures["difference_ci95"], "+"
     )

@@ -1,19 +1,8 @@
 """What the figures amount to, in sentences. The first is the recommendation."""
 
+from gpusim.evaluation.metrics import Metrics, final_metrics
 from gpusim.report.purchases import purchase_sentences
-from gpusim.report.wording import (
-    Figures,
-    Summary,
-    bill,
-    duration,
-    judged,
-    latencies,
-    latency,
-    lead,
-    missed,
-    number,
-    objective_text,
-)
+from gpusim.report.wording import Summary, bill, duration, latencies, latency, lead, missed, number, objective_text
 from gpusim.settings.run import LATENCIES
 
 
@@ -27,12 +16,12 @@ def _of_tuning(summary: Summary) -> list[str]:
     what = "your current policy" if is_current else f"{choice['system']} with the settings in {choice['file']}"
     outcome = f"on {_days(summary)} it {_cost(figures)}{_against_reference(summary, choice['policy'])}"
     goal = objective and objective_text(objective)
-    if goal and not judged(choice["fit"])["meets_objective"]:
+    if goal and not final_metrics(choice["fit"])["meets_objective"]:
         sentences = [
             f"No setting met the objective, {goal}, on the fit days. The nearest is {what}: {outcome}.",
             "Raise env.max_gpus or the autoscaler's upper limit, or relax the objective.",
         ]
-    elif goal and not judged(figures)["meets_objective"]:
+    elif goal and not final_metrics(figures)["meets_objective"]:
         sentences = [
             f"Deploy nothing yet: {what} met the objective, {goal}, on the fit days, "
             f"but misses it on {_days(summary)}.",
@@ -51,8 +40,8 @@ def _of_tuning(summary: Summary) -> list[str]:
     return sentences + [_under_stress(summary, *case) for case in choice["stress"].items()]
 
 
-def _under_stress(summary: Summary, case: str, figures: Figures) -> str:
-    found = judged(figures)
+def _under_stress(summary: Summary, case: str, figures: Metrics) -> str:
+    found = final_metrics(figures)
     meets = {None: "", True: "meets the objective and ", False: "misses the objective and "}[found["meets_objective"]]
     waits = f"p95 {number(found['wait_p95_s'])} s, p99 {number(found['wait_p99_s'])} s"
     if (names := latencies(summary)) != ["wait"]:
@@ -74,7 +63,7 @@ def _switch(summary: Summary) -> list[str]:
     else:
         change = bill(theirs) / max(bill(ours), 1e-300) - 1
         gain = f"cost {change:.1%} more" if change > 0 else f"save another {-change:.1%}"
-        gain += ", and meet the objective" if judged(theirs)["meets_objective"] else ", but miss the objective"
+        gain += ", and meet the objective" if final_metrics(theirs)["meets_objective"] else ", but miss the objective"
     return [f"Switching to {switch['system']}, with {switch['file']}, would {gain} on {_days(summary)}."]
 
 
@@ -85,9 +74,9 @@ def _signals(summary: Summary) -> list[str]:
     parts = []
     for name, entry in compared.items():
         figures, misses = summary["policies"][entry["policy"]], ""
-        if judged(entry["fit"])["meets_objective"] is False:
+        if final_metrics(entry["fit"])["meets_objective"] is False:
             misses = ", and no setting met the objective"
-        elif judged(figures)["meets_objective"] is False:
+        elif final_metrics(figures)["meets_objective"] is False:
             misses = ", but misses the objective"
         elif not entry["holds_with_margin"]:
             misses = ", with no margin"
@@ -97,9 +86,9 @@ def _signals(summary: Summary) -> list[str]:
     return [f"{first}. On {_days(summary)} {'; '.join(parts)}."]
 
 
-def _margin(choice: Figures) -> list[str]:
+def _margin(choice: Metrics) -> list[str]:
     margin, sentences = choice["margin"], []
-    if margin and judged(choice["fit"])["meets_objective"]:
+    if margin and final_metrics(choice["fit"])["meets_objective"]:
         less = f"{100 * margin['share']:g}% less capacity"
         if not margin["holds"]:
             return [f"It has no margin: with {less}, no setting met the objective on the fit days."]
@@ -108,7 +97,7 @@ def _margin(choice: Figures) -> list[str]:
         if margin["extra_cost"] is not None:
             price = f"{margin['extra_cost']:.1%} more than" if margin["extra_cost"] >= 5e-4 else "no more than"
             sentences[0] += f" There it costs {price} the cheapest setting with no margin."
-    if choice["rejected_by_replay"] and judged(choice["fit"])["meets_objective"]:
+    if choice["rejected_by_replay"] and final_metrics(choice["fit"])["meets_objective"]:
         sentences.append(
             f"The replay turned down {choice['rejected_by_replay']} other setting(s) that the scan had passed."
         )
@@ -125,12 +114,12 @@ def _of_comparison(summary: Summary) -> list[str]:
         first += number(policies[best]["return_mean"])
         if share := policies[best]["share_of_optimum"]:
             first += f", {share:.1%} of the optimum"
-    elif passing := [name for name in rivals if judged(policies[name])["meets_objective"]]:
+    elif passing := [name for name in rivals if final_metrics(policies[name])["meets_objective"]]:
         best = min(passing, key=lambda name: bill(policies[name]))
         first = f"{best} is the cheapest with {objective_text(objective)}: it {_cost(policies[best])}"
     else:
         keys = ("windows_missed", "{}_p{}_s".format(*lead(summary)))
-        best = min(rivals, key=lambda name: [judged(policies[name]).get(key, 0) for key in keys])
+        best = min(rivals, key=lambda name: [final_metrics(policies[name]).get(key, 0) for key in keys])
         first = f"No policy has {objective_text(objective)}; the nearest, {best}, {_cost(policies[best])}"
     sentences = [f"{first}{_against_reference(summary, best) if summary['reference'] == 'current' else ''}."]
     if objective is not None or summary["scored"]["per"] == "span":
@@ -141,13 +130,16 @@ def _of_comparison(summary: Summary) -> list[str]:
     if others := [name for name in ties if name != agent]:
         sentences.append(f"{best} ties with {', '.join(others)}: the difference is inside its 95% interval.")
     for system, tuning in summary["tuning"].items():
-        if judged(tuning["fit"])["meets_objective"] and not judged(policies[f"{system}_tuned"])["meets_objective"]:
+        if (
+            final_metrics(tuning["fit"])["meets_objective"]
+            and not final_metrics(policies[f"{system}_tuned"])["meets_objective"]
+        ):
             sentences.append(f"{system}_tuned met the objective on the fit days, but misses it on {_days(summary)}.")
     return sentences
 
 
-def _waits(summary: Summary, figures: Figures) -> list[str]:
-    found, objective, (first, rank) = judged(figures), summary["objective"], lead(summary)
+def _waits(summary: Summary, figures: Metrics) -> list[str]:
+    found, objective, (first, rank) = final_metrics(figures), summary["objective"], lead(summary)
     text = "Its " + "; its ".join(
         f"p95 {LATENCIES[name]} is {latency(found, name, '{}_p95_s')} and its p99 is {latency(found, name, '{}_p99_s')}"
         for name in latencies(summary)
@@ -173,8 +165,8 @@ def _waits(summary: Summary, figures: Figures) -> list[str]:
     ]
 
 
-def _cost(figures: Figures) -> str:
-    found = judged(figures)
+def _cost(figures: Metrics) -> str:
+    found = final_metrics(figures)
     if (monthly := found["cost_per_30_days"]) is None:
         return f"costs {number(found['cost'])} an episode"
     return f"costs {number(monthly)} per 30 days" + " and runs out of budget" * bool(found["out_of_budget_share"])
@@ -190,7 +182,7 @@ def _against_reference(summary: Summary, name: str) -> str:
     if name == reference or not (bill(theirs) and theirs["return_mean"]):
         return ""
     if summary["objective"] is not None:
-        change, misses = bill(ours) / bill(theirs) - 1, not judged(theirs)["meets_objective"]
+        change, misses = bill(ours) / bill(theirs) - 1, not final_metrics(theirs)["meets_objective"]
         label += " (which misses the objective)" * misses
         return f", {abs(change):.1%} {'more' if change > 0 else 'less'} than {label}"
     if reference in ours["ties"]:

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from gpusim.evaluation.metrics import Metrics, final_metrics
 from gpusim.settings.run import LATENCIES, limits_of
 
-Figures = dict[str, Any]
 Summary = dict[str, Any]
 
 
@@ -19,16 +19,11 @@ def duration(seconds: float) -> str:
     return f"{seconds / size:.3g} {unit}"
 
 
-def judged(figures: Figures) -> Figures:
-    """The replay has the last word, where there is one."""
-    return figures.get("replay") or figures
+def bill(figures: Metrics) -> float:
+    return float(final_metrics(figures)["cost"] + (final_metrics(figures).get("unserved_cost") or 0))
 
 
-def bill(figures: Figures) -> float:
-    return float(judged(figures)["cost"] + (judged(figures).get("unserved_cost") or 0))
-
-
-def latency(figures: Figures, name: str, key: str) -> str:
+def latency(figures: Metrics, name: str, key: str) -> str:
     """`key` is that of a figure, with {} in place of the latency's name. TPOT is the only one that is read in ms."""
     seconds = figures[key.format(name)]
     return f"{number(1000 * seconds)} ms" if name == "tpot" else f"{number(seconds)} s"
@@ -56,6 +51,6 @@ def objective_text(objective: dict[str, Any]) -> str:
     return f"{text} in every {window}" if share == 100 else f"{text} in {share:g}% of {window}s"
 
 
-def missed(figures: Figures, unit: str) -> str:
+def missed(figures: Metrics, unit: str) -> str:
     """`unit` is hours or windows. The count is a mean over draws, and so need not be whole."""
     return f"{round(figures[f'{unit}_missed'], 2):,g} of {figures[unit]:,.0f}"

@@ -10,13 +10,13 @@ from typing import Any, Literal, TypeVar, cast
 
 import torch
 
-from gpusim.errors import GpusimError, log
-from gpusim.ranks import ALONE, Ranks
+from gpusim.common.errors import GpusimError, log
 from gpusim.runtime.compiling import compiled, missing_compiler
 from gpusim.runtime.graphs import graphed
 from gpusim.runtime.kernels.fusion import fused
 from gpusim.runtime.kernels.ir import Unsupported
 from gpusim.runtime.kernels.kernel import map_kernel
+from gpusim.runtime.ranks import ALONE, Ranks
 
 Call = Callable[..., Any]
 F = TypeVar("F", bound=Call)

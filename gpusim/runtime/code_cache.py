@@ -14,8 +14,8 @@ from pathlib import Path
 
 import platformdirs
 
-from gpusim.errors import log
-from gpusim.files import atomic_write
+from gpusim.common.errors import log
+from gpusim.common.files import atomic_write
 
 VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 OWNER_ONLY = 0o700

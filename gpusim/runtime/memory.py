@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from gpusim.errors import GpusimError
+from gpusim.common.errors import GpusimError
 
 OWN_CGROUPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 CGROUP_FILES = {  # the limit, the use, and the keys of cached files; for version 2 and for version 1

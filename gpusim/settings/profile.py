@@ -8,8 +8,8 @@ from typing import Any
 import pydantic
 import yaml
 
-from gpusim.errors import GpusimError
-from gpusim.files import check_version
+from gpusim.common.errors import GpusimError
+from gpusim.common.files import check_version
 from gpusim.settings.fields import Count, NonNegative, Positive, settings
 
 VERSION = 1

@@ -7,9 +7,8 @@ from rsl_rl.env import VecEnv
 from tensordict import TensorDict
 from torch import Tensor
 
-from gpusim.errors import GpusimError
-from gpusim.files import check_version
-from gpusim.migrations import env_from_v1
+from gpusim.common.errors import GpusimError
+from gpusim.common.files import check_version
 from gpusim.runtime import Runtime
 from gpusim.runtime.memory import keep_freed_memory, require_memory
 from gpusim.runtime.trees import from_named_tensors, map_tensors, named_tensors, tree_where
@@ -19,6 +18,7 @@ from gpusim.sim.source import Draws, Restart, Source
 from gpusim.sim.spec import EnvSpec
 from gpusim.sim.state import State, initial_state, observe
 from gpusim.sim.step import episode_ends, is_finite, step, whole_gpus
+from gpusim.storage.migrations import env_from_v1
 from gpusim.workloads.demand import Arrivals, Cursor, next_positions
 from gpusim.workloads.poisson_table import Stream
 from gpusim.workloads.regimes import RegimeDemand

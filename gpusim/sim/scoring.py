@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from gpusim.progress import Advance
+from gpusim.common.progress import Advance
 from gpusim.runtime import Runtime
 from gpusim.sim.engines import EngineFactory
 from gpusim.sim.params import Params

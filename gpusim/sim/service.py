@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from gpusim.errors import GpusimError
+from gpusim.common.errors import GpusimError
 from gpusim.sim.delays import Delay
 from gpusim.sim.params import Params, Value
 from gpusim.sim.supply import Fleet

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from gpusim.errors import GpusimError
+from gpusim.common.errors import GpusimError
 from gpusim.settings.env import EnvSettings
 from gpusim.settings.fields import PerCluster, Range, extremes, scaled
 from gpusim.sim.params import HOUR_S, Calendar, Params, Value, typical

@@ -9,13 +9,13 @@ from functools import cache
 import numpy as np
 
 from gpusim.autoscalers.catalogue import build
+from gpusim.common.progress import Advance, ignore, part_of
+from gpusim.evaluation.events import replay
+from gpusim.evaluation.metrics import Metrics, final_metrics
 from gpusim.evaluation.problem import Problem, SpanProblem
-from gpusim.evaluation.replay import replay
 from gpusim.evaluation.rollout import FIGURES
 from gpusim.evaluation.scenario import Purchase, Scenario
 from gpusim.evaluation.scores import figures_of
-from gpusim.progress import Advance, ignore, part_of
-from gpusim.report.wording import Figures, judged
 from gpusim.settings.rules import RuleSettings
 from gpusim.tuning.trials import MISSES, MISSES_ON_WORSE_DAYS, SHORTLIST, Trials, pareto_front, rollouts
 
@@ -38,7 +38,7 @@ class Tuned:
     rule: RuleSettings
     holds: Holds
     loss: tuple[float, ...]  # lower is better, and comparable between rules that hold equally far
-    fit: Figures  # the chosen settings' figures on the fit part
+    fit: Metrics  # the chosen settings' figures on the fit part
     tried: int
     frontier: list[tuple[float, float]]  # (cost, p95 of the lead latency) on the fit part
     purchase: Purchase | None  # that it was tuned under
@@ -77,12 +77,12 @@ def choose(
         assert isinstance(problem, SpanProblem)
         best, rejected = _confirm(problem, trials, rules, holds, figures)
     advance(0.5)
-    found, bill = judged(figures[best]), figures[best]["cost"] + figures[best].get("unserved_cost", 0)
+    found, bill = final_metrics(figures[best]), figures[best]["cost"] + figures[best].get("unserved_cost", 0)
     loss = (found["late_share"], found[p95], bill) if holds[best] == Holds.NOT else (bill,)
     return Tuned(rules[best], holds[best], loss, figures[best], len(trials.rules), frontier, problem.purchase, rejected)
 
 
-def _holds(miss: float, at_full_capacity: Figures) -> Holds:
+def _holds(miss: float, at_full_capacity: Metrics) -> Holds:
     if not at_full_capacity["meets_objective"]:
         return Holds.NOT
     return {0.0: Holds.FULLY, MISSES_ON_WORSE_DAYS: Holds.WITH_MARGIN}.get(miss, Holds.WITHOUT_MARGIN)
@@ -103,7 +103,7 @@ def _first_with_passing_neighbours(trials: Trials, neighbours: Neighbours) -> in
 
 
 def _confirm(
-    problem: SpanProblem, trials: Trials, rules: list[RuleSettings], holds: list[Holds], figures: list[Figures]
+    problem: SpanProblem, trials: Trials, rules: list[RuleSettings], holds: list[Holds], figures: list[Metrics]
 ) -> tuple[int, int]:
     """Replay the best until one holds there too -> its place, and how many failed.
 
@@ -111,7 +111,7 @@ def _confirm(
     """
 
     @cache
-    def replayed(place: int, with_margin: bool) -> Figures | None:
+    def replayed(place: int, with_margin: bool) -> Metrics | None:
         fleet = problem.with_margin if with_margin else problem
         assert isinstance(fleet, SpanProblem)
         policy = build([rules[place]], fleet.spec.params, fleet.runtime.device, space=trials.space)
@@ -162,8 +162,8 @@ def _first_passing(places: list[int], passes: Callable[[int], bool]) -> int | No
 
 def _figures(
     fit: Scenario, rules: list[RuleSettings], space: Sequence[RuleSettings], advance: Advance
-) -> list[Figures]:
-    rows: list[Figures] = []
+) -> list[Metrics]:
+    rows: list[Metrics] = []
     for run in rollouts(fit, rules, space, FIGURES, advance):
         columns = {name: values.tolist() for name, values in figures_of(fit, run).items() if values is not None}
         rows += [

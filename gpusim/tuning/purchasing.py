@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from gpusim.autoscalers.catalogue import build
+from gpusim.common.progress import Advance, ignore, part_of
 from gpusim.evaluation.problem import Problem, problem_of
 from gpusim.evaluation.rollout import COUNTS, rollout
 from gpusim.evaluation.scenario import Purchase
 from gpusim.evaluation.scores import overshoot
 from gpusim.policy import Policy
-from gpusim.progress import Advance, ignore, part_of
 from gpusim.tuning.choice import Tuned
 from gpusim.tuning.search import narrowed, try_one
 

@@ -10,18 +10,18 @@ import torch
 from scipy.stats import qmc
 
 from gpusim.autoscalers.catalogue import build
+from gpusim.autoscalers.spaces import DIMENSIONS, settings_at
+from gpusim.common.progress import Advance, ignore, part_of
 from gpusim.evaluation.problem import Problem
 from gpusim.evaluation.rollout import COUNTS, RETURNS, rollout
 from gpusim.evaluation.scenario import Scenario, Span
 from gpusim.evaluation.scores import overshoot
 from gpusim.policy.codec import Codec
 from gpusim.policy.trivial import ConstantPolicy
-from gpusim.progress import Advance, ignore, part_of
 from gpusim.runtime import derive_seed
 from gpusim.settings.rules import QueueSettings, RuleSettings, StaticSettings
 from gpusim.sim.supply.prices import can_lose_gpus
 from gpusim.tuning.choice import Tuned, choose
-from gpusim.tuning.spaces import DIMENSIONS, settings_at
 from gpusim.tuning.trials import ELITES, Trials
 
 GRID = 32

@@ -4,9 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from gpusim.autoscalers.catalogue import build
-from gpusim.errors import GpusimError
+from gpusim.common.errors import GpusimError
+from gpusim.evaluation.events import replay
 from gpusim.evaluation.problem import Problem, SpanProblem
-from gpusim.evaluation.replay import replay
 from gpusim.evaluation.scores import score
 from gpusim.settings.env import MAX_COLD_START_STEPS
 from gpusim.settings.fields import scaled

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from gpusim.autoscalers.catalogue import build
-from gpusim.evaluation.objective import Counts, excess_late, window_steps
+from gpusim.common.progress import Advance, ignore, part_of
 from gpusim.evaluation.problem import SCREENED_WINDOWS
 from gpusim.evaluation.rollout import COUNTS, Rollout, rollout
 from gpusim.evaluation.scenario import Scenario, Span
 from gpusim.evaluation.scored_step import Wanted
 from gpusim.evaluation.scores import figures_of, overshoot
-from gpusim.progress import Advance, ignore, part_of
+from gpusim.evaluation.slo import Counts, excess_late, window_steps
 from gpusim.settings.rules import RuleSettings
 from gpusim.sim.params import HOUR_S
 from gpusim.workloads.shapes import DAY_S

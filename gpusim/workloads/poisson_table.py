@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Poisson
 
-from gpusim.errors import GpusimError
+from gpusim.common.errors import GpusimError
 from gpusim.workloads.threefry import threefry
 
 BITS = 63  # of a draw. Every count's chance is kept to a multiple of 2^-63

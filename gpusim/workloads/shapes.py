@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gpusim.errors import GpusimError
+from gpusim.common.errors import GpusimError
 from gpusim.settings.workload import WorkloadSettings
 
 DAY_S = 86_400.0

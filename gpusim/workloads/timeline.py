@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpusim.errors import GpusimError
+from gpusim.common.errors import GpusimError
 from gpusim.settings.env import EnvSettings
 from gpusim.settings.workload import WorkloadSettings
+from gpusim.traces.trace import Bins, Requests
 from gpusim.workloads.shapes import DAY_S, own_rate, relative_rate
-from gpusim.workloads.trace import Bins, Requests
 from gpusim.workloads.workload import Workload
 
 MAX_STEPS = 50_000_000

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpusim.errors import GpusimError
+from gpusim.common.errors import GpusimError
 from gpusim.workloads.sizes import POOL, sample_sizes
 from gpusim.workloads.timeline import RequestLog, Timeline
 from gpusim.workloads.workload import Workload

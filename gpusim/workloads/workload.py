@@ -2,11 +2,11 @@
 
 import dataclasses
 
-from gpusim.errors import GpusimError
-from gpusim.plugins import instantiate
+from gpusim.common.errors import GpusimError
+from gpusim.common.plugins import instantiate
 from gpusim.settings.workload import WorkloadSettings
+from gpusim.traces.trace import Trace
 from gpusim.workloads.shapes import Shape
-from gpusim.workloads.trace import Trace
 
 OwnWorkload = Trace | Shape | None  # what a caller passes as `workload=`
 
@@ -27,7 +27,7 @@ class Workload:
             return cls(settings, shape=instantiate(settings.plugin) if given is None and settings.plugin else given)
         if given is not None:
             raise GpusimError("a load comes from a file or from workload=, not both; remove workload.path")
-        from gpusim.workloads.readers import read_trace  # polars is slow to import, and only traces need it
+        from gpusim.traces.readers import read_trace  # polars is slow to import, and only traces need it
 
         return cls(settings, trace=read_trace(settings))
 

@@ -2,11 +2,11 @@ import pytest
 import torch
 
 from gpusim import GpusimError
-from gpusim.agents import bptt
-from gpusim.config import compose
+from gpusim.commands.config import compose
 from gpusim.evaluation.rollout import RETURNS, rollout
+from gpusim.rl.agents import bptt
+from gpusim.rl.training import Training
 from gpusim.sim.step import step
-from gpusim.training.loop import Training
 from gpusim.workloads.demand import Arrivals
 from tests.helpers import problem, trained
 

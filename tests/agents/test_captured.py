@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from gpusim.agents.replay_learner import ReplayLearner
+from gpusim.rl.agents.replay_learner import ReplayLearner
+from gpusim.rl.training import Training
 from gpusim.runtime import Runtime, graphs
-from gpusim.training.loop import Training
 from tests import recorded_graphs
 from tests.helpers import problem
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import gpusim
-from gpusim.agents.demonstrations import Demonstrations
+from gpusim.rl.agents.demonstrations import Demonstrations
 from gpusim.settings.env import PRESET_VERSIONS
 
 

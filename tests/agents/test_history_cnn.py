@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from gpusim.agents.forecasting import HORIZON, hindsight
-from gpusim.policy.history import STEPS, History, view
-from gpusim.sim.services.classic import QueueAnchor
-from gpusim.training.loop import Training
+from gpusim.rl.agents.forecasting import HORIZON, hindsight
+from gpusim.rl.history import STEPS, History, view
+from gpusim.rl.training import Training
+from gpusim.sim.services.classic.model import QueueAnchor
 from tests.helpers import problem, trained
 
 CNN = ("env=inference", "agent.encoder=cnn", "env.num_envs=32", "agent.batch_size=32", "agent.updates_per_step=1")

@@ -5,12 +5,12 @@ import pytest
 import torch
 
 from gpusim import DQN, GpusimError, ReplayBuffer, load_demonstrations, make_env
-from gpusim.agents.demonstrations import Demonstrations
-from gpusim.agents.env import AgentEnv
+from gpusim.evaluation.optimum.exact import solve
 from gpusim.evaluation.rollout import RETURNS, rollout
-from gpusim.networks import Adam, mlp
-from gpusim.optimum.exact import solve
-from gpusim.training.loop import Training
+from gpusim.rl.agents.demonstrations import Demonstrations
+from gpusim.rl.agents.env import AgentEnv
+from gpusim.rl.networks import Adam, mlp
+from gpusim.rl.training import Training
 from tests.helpers import problem, queue_rule, trained
 
 # Waiting costs ten times what a GPU does, so the best fleet is well above the codec's anchor.

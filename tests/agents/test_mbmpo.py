@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from gpusim import GpusimError
-from gpusim.agents.gaussian import collect_episodes
-from gpusim.agents.mbmpo.meta import Samples, outer_loss
-from gpusim.exploration import WarmUpSampling
-from gpusim.training.loop import Training
+from gpusim.rl.agents.gaussian import collect_episodes
+from gpusim.rl.agents.mbmpo.meta import Samples, outer_loss
+from gpusim.rl.exploration import WarmUpSampling
+from gpusim.rl.training import Training
 from tests.helpers import problem
 
 INNER_RATE = 0.3  # large, so that the second-order term is far above the tolerance

@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpusim.autoscalers.catalogue import resolve
-from gpusim.autoscalers.manifests import read_manifest
+from gpusim.autoscalers.manifests.reading import read_manifest
 from gpusim.autoscalers.manifests.writing import write_manifest
+from gpusim.autoscalers.spaces import DIMENSIONS, settings_at
 from gpusim.settings import rules
-from gpusim.tuning.spaces import DIMENSIONS, settings_at
 from tests.autoscalers import test_manifests as pasted
 from tests.helpers import problem
 

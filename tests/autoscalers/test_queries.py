@@ -6,7 +6,7 @@ import torch
 
 from gpusim import GpusimError
 from gpusim.autoscalers.catalogue import build
-from gpusim.autoscalers.hpa import Hpa
+from gpusim.autoscalers.hpa.rule import Hpa
 from gpusim.autoscalers.queries.promql import compile_query
 from gpusim.settings.rules import HpaSettings, Metric
 from tests.helpers import problem

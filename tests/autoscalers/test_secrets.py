@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 
 from gpusim import GpusimError
 from gpusim.autoscalers.catalogue import resolve
-from gpusim.autoscalers.manifests import read_manifest
+from gpusim.autoscalers.manifests.reading import read_manifest
 from gpusim.autoscalers.manifests.writing import write_manifest
-from gpusim.files import mode_for_copy
+from gpusim.autoscalers.spaces import settings_at
+from gpusim.common.files import mode_for_copy
 from gpusim.settings.rules import KedaSettings, StaticSettings
-from gpusim.tuning.spaces import settings_at
 from tests.autoscalers.test_editing import CASES, PARAMS, TEXTS, points
 from tests.autoscalers.test_slurm import CONF, PARALLELCLUSTER
 

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from gpusim.autoscalers.manifests import read_manifest
-from gpusim.autoscalers.manifests.hostlists import expand
-from gpusim.autoscalers.manifests.slurm_conf import write_slurm_conf
+from gpusim.autoscalers.manifests.reading import read_manifest
+from gpusim.autoscalers.slurm.hostlists import expand
+from gpusim.autoscalers.slurm.manifest import write_slurm_conf
 from gpusim.settings.rules import SlurmSettings
 
 TESTS = Path(__file__).parents[1]

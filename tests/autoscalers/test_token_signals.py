@@ -8,8 +8,8 @@ import torch
 from scipy import stats
 
 from gpusim.autoscalers.catalogue import build, resolve
-from gpusim.autoscalers.hpa import Hpa
-from gpusim.autoscalers.manifests import read_manifest
+from gpusim.autoscalers.hpa.rule import Hpa
+from gpusim.autoscalers.manifests.reading import read_manifest
 from gpusim.autoscalers.manifests.writing import write_manifest
 from gpusim.autoscalers.queries.metrics import steady_level
 from gpusim.autoscalers.queries.vllm import QUERIES

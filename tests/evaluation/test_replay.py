@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from gpusim import GpusimError, make_env
 from gpusim.autoscalers.catalogue import build, resolve
-from gpusim.evaluation.replay import replay, run
+from gpusim.evaluation.events import replay, run
 from gpusim.evaluation.scores import score_all
 from gpusim.runtime.stepper import Stepper
 from gpusim.settings.rules import HpaSettings, KpaSettings, PredictiveSettings

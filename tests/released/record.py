@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from gpusim import cli
-from gpusim.config.messages import all_keys
+from gpusim.commands.config.messages import all_keys
 from gpusim.settings.profile import profile_yaml, read_profile
 from tests.released import cases
 

@@ -9,7 +9,7 @@ import torch
 import yaml
 
 import gpusim.cli
-from gpusim.config.messages import all_keys
+from gpusim.commands.config.messages import all_keys
 from tests.released import cases
 
 ANSWERS = json.loads((cases.RELEASES[-1] / "answers.json").read_text())

@@ -11,13 +11,13 @@ import torch
 import gpusim
 from gpusim import runtime
 from gpusim.autoscalers import catalogue
+from gpusim.autoscalers.spaces import DIMENSIONS, settings_at
 from gpusim.evaluation.rollout import EVERYTHING, _first_carry, _scan_for
+from gpusim.rl.training import Training
 from gpusim.runtime import Runtime, graphs
 from gpusim.runtime.kernels.kernel import map_kernel
 from gpusim.settings.env import PRESET_VERSIONS
 from gpusim.settings.rules import QueueSettings, StaticSettings
-from gpusim.training.loop import Training
-from gpusim.tuning.spaces import DIMENSIONS, settings_at
 from tests import recorded_graphs
 from tests.agents.test_captured import CASES, SMALL, advanced
 from tests.helpers import problem

@@ -5,7 +5,8 @@ import psutil
 import pytest
 import torch
 
-from gpusim import GpusimError, progress
+from gpusim import GpusimError
+from gpusim.common import progress
 from gpusim.runtime import Runtime, compiling, memory, threads, trees
 from gpusim.workloads import poisson
 

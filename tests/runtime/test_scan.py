@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from gpusim.autoscalers.catalogue import build, resolve
+from gpusim.autoscalers.spaces import DIMENSIONS, settings_at
 from gpusim.evaluation.rollout import COUNTS, EVERYTHING, rollout
 from gpusim.evaluation.scores import figures_of
 from gpusim.runtime import scan
 from gpusim.runtime.kernels import kernel
 from gpusim.settings.rules import HpaSettings
-from gpusim.tuning.spaces import DIMENSIONS, settings_at
 from tests.autoscalers.random_settings import random_settings
 from tests.helpers import problem
 

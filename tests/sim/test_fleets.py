@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpusim import GpusimError, make_env
+from gpusim.common.progress import ignore
 from gpusim.evaluation.rollout import RETURNS, rollout
 from gpusim.evaluation.scores import score
-from gpusim.progress import ignore
 from gpusim.sim.state import initial_state, observe
 from gpusim.sim.step import step
 from tests.fleet_cases import both_simulations, write_jobs

@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 
 import gpusim
 from gpusim.autoscalers.catalogue import build, resolve
+from gpusim.evaluation.events import replay, run
 from gpusim.evaluation.feasibility import why_impossible
-from gpusim.evaluation.replay import replay, run
 from gpusim.evaluation.rollout import rollout
 from gpusim.evaluation.scores import score
 from gpusim.runtime.trees import map_tensors, named_tensors
 from gpusim.settings.profile import profile_yaml
 from gpusim.settings.rules import HpaSettings
-from gpusim.sim.engines.batching import serve
+from gpusim.sim.services.llm.scheduler import serve
 from gpusim.sim.state import initial_state, measure
 from gpusim.sim.step import step
 from gpusim.workloads.demand import Arrivals

@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 
 import gpusim
 from gpusim.autoscalers.catalogue import build, resolve
-from gpusim.evaluation.replay import replay, run
+from gpusim.evaluation.events import replay, run
 from gpusim.evaluation.scores import score, score_all
 from gpusim.settings.env import SpotTraceSettings
 from gpusim.settings.rules import HpaSettings
 from gpusim.sim.state import initial_state, measure
 from gpusim.sim.step import step
-from gpusim.workloads.readers.spot import read_spot_trace
+from gpusim.traces.readers.spot import read_spot_trace
 from tests.helpers import problem, static
 from tests.supply_simulation import Cloud
 

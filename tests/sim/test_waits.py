@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpusim.evaluation.objective import LateCounts, Target
+from gpusim.evaluation.slo import LateCounts, Target
 from gpusim.sim.waits import FluidWaits, JobWaits, QueueHistory
 
 

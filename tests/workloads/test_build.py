@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from gpusim import GpusimError
-from gpusim.sim.services.fluid import RequestShape
+from gpusim.sim.services.inference.model import RequestShape
 from tests.fleet_cases import write_jobs
 from tests.helpers import problem
 

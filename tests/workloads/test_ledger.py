@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpusim import GpusimError
-from gpusim.workloads.readers import lines, rows
+from gpusim.traces.readers import lines, rows
 from tests.workloads.test_sources import FILES, FOLDER, KINDS, LOGS, T
 from tests.workloads.test_sources import lines as log_lines
 

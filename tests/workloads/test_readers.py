@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpusim import GpusimError
-from gpusim.workloads.readers import lines
+from gpusim.traces.readers import lines
 from tests.helpers import read_file
 
 

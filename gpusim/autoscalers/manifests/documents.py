@@ -10,8 +10,8 @@ from typing import Any
 import yaml
 
 from gpusim.autoscalers.manifests.fields import Fields, split_documents
-from gpusim.errors import GpusimError
-from gpusim.text import as_text
+from gpusim.common.errors import GpusimError
+from gpusim.common.text import as_text
 
 MAX_BYTES = 2**20
 MAX_NODES = 50_000  # once aliases are expanded

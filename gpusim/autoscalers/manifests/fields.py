@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
-from gpusim.errors import GpusimError
+from gpusim.common.errors import GpusimError
 
 Path = tuple[str | int, ...]
 _SUFFIXES = {

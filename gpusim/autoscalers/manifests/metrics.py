@@ -18,7 +18,7 @@ from gpusim.autoscalers.queries.expressions import (
 from gpusim.autoscalers.queries.metrics import expression_of, reads_tokens, steady_signals
 from gpusim.autoscalers.queries.series import identify
 from gpusim.autoscalers.token_signals import LEVELS, TOKEN_SIGNALS
-from gpusim.errors import GpusimError
+from gpusim.common.errors import GpusimError
 from gpusim.settings.rules import Metric, Signal
 
 METRIC_NAMES: dict[Signal, str] = {

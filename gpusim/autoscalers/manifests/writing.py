@@ -10,10 +10,13 @@ from ruamel.yaml.comments import CommentedMap
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from gpusim.autoscalers.catalogue import name_of
-from gpusim.autoscalers.manifests import keda, knative, kubernetes, ray
+from gpusim.autoscalers.hpa import manifest as kubernetes
+from gpusim.autoscalers.keda import manifest as keda
+from gpusim.autoscalers.kpa import manifest as knative
 from gpusim.autoscalers.manifests.fields import Placeholder, present
-from gpusim.autoscalers.manifests.slurm_conf import write_slurm_conf
 from gpusim.autoscalers.manifests.target import Target
+from gpusim.autoscalers.ray_serve import manifest as ray
+from gpusim.autoscalers.slurm.manifest import write_slurm_conf
 from gpusim.settings import rules
 from gpusim.settings.rules import RuleSettings
 from gpusim.sim.params import Params

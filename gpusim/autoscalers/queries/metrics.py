@@ -2,7 +2,7 @@
 
 from gpusim.autoscalers.queries.expressions import READY, Expression, apply, signal, steady_value, walk
 from gpusim.autoscalers.token_signals import TOKEN_SIGNALS, steady_token_signals
-from gpusim.errors import GpusimError
+from gpusim.common.errors import GpusimError
 from gpusim.settings.rules import Metric
 from gpusim.sim.params import Params
 

@@ -21,7 +21,7 @@ from gpusim.autoscalers.queries.expressions import (
 )
 from gpusim.autoscalers.queries.series import KNOWN, Scope, Series, identify
 from gpusim.autoscalers.token_signals import LEVELS, TOKEN_SIGNALS
-from gpusim.errors import GpusimError
+from gpusim.common.errors import GpusimError
 from gpusim.settings.rules import Signal
 
 MAX_CHARACTERS, MAX_NODES, MAX_WINDOW_S = 2000, 60, 6 * 3600

@@ -10,7 +10,7 @@ from torch import Tensor
 from gpusim.autoscalers.controller import Controller
 from gpusim.autoscalers.queries.expressions import WINDOWS, Expression, compute, walk
 from gpusim.autoscalers.windows import init_window, push
-from gpusim.errors import GpusimError
+from gpusim.common.errors import GpusimError
 from gpusim.policy.rule import Rule, RulePolicy
 from gpusim.sim.params import Calendar, Params
 from gpusim.sim.service import Observation, ready_gpus

@@ -9,7 +9,7 @@ import torch
 from cronsim import CronSim, CronSimError
 from torch import Tensor
 
-from gpusim.errors import GpusimError
+from gpusim.common.errors import GpusimError
 from gpusim.settings.rules import Schedule
 from gpusim.sim.params import Calendar
 

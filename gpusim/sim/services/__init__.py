@@ -5,9 +5,13 @@ from typing import NamedTuple
 
 import torch
 
-from gpusim.errors import GpusimError
+from gpusim.common.errors import GpusimError
 from gpusim.settings.env import EnvSettings
-from gpusim.sim.services import classic, fleet, fluid, jobs, llm, regimes
+from gpusim.sim.services import batch as jobs
+from gpusim.sim.services import fleet, llm
+from gpusim.sim.services.classic import model as classic
+from gpusim.sim.services.classic import regimes
+from gpusim.sim.services.inference import model as fluid
 from gpusim.sim.spec import EnvSpec, Parts
 from gpusim.sim.view import Anchor
 from gpusim.workloads.workload import Workload

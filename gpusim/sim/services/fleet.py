@@ -8,7 +8,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from gpusim.errors import GpusimError
+from gpusim.common.errors import GpusimError
 from gpusim.settings.env import EnvSettings
 from gpusim.settings.fields import extremes
 from gpusim.sim.params import Params, cost_unit, typical

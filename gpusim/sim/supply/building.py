@@ -12,7 +12,7 @@ from gpusim.sim.supply import Node, Supply
 from gpusim.sim.supply.on_demand import OnDemand
 from gpusim.sim.supply.pools import Market, Pools
 from gpusim.sim.supply.prices import Prices
-from gpusim.workloads.spot import SpotTrace
+from gpusim.traces.spot import SpotTrace
 
 
 def fleet_supply(env: EnvSettings, steps: int, holds_work: bool, device: torch.device) -> tuple[Supply, list[str]]:
@@ -67,6 +67,6 @@ def _node(env: EnvSettings) -> Node:
 
 
 def _read(env: EnvSettings) -> SpotTrace:
-    from gpusim.workloads.readers.spot import read_spot_trace  # polars is slow to import
+    from gpusim.traces.readers.spot import read_spot_trace  # polars is slow to import
 
     return read_spot_trace(env.spot_trace)

@@ -1,0 +1,294 @@
+"""Kubernetes' Horizontal Pod Autoscaler, with both of its algorithms. Arithmetic is float64 in upstream's order."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gpusim.autoscalers.batched import BatchedSettings, Choice, choose
+from gpusim.autoscalers.controller import MOST, Controller
+from gpusim.autoscalers.hpa.scale_events import Events, no_events, record
+from gpusim.autoscalers.queries.expressions import Expression
+from gpusim.autoscalers.queries.metrics import expression_of
+from gpusim.autoscalers.queries.rule import query_key, with_queries
+from gpusim.autoscalers.windows import init_window, push, read
+from gpusim.policy.rule import RulePolicy
+from gpusim.runtime.trees import tree_where
+from gpusim.settings.rules import Behavior, HpaSettings, Metric, ScalingPolicy, ScalingRules
+from gpusim.sim.params import Params
+from gpusim.sim.service import Observation
+
+DEFAULT_WINDOW_S = {"up": 0, "down": 300}
+DEFAULT_POLICIES = {
+    "up": (
+        ScalingPolicy(type="Pods", value=4, period_seconds=15),
+        ScalingPolicy(type="Percent", value=100, period_seconds=15),
+    ),
+    "down": (ScalingPolicy(type="Percent", value=100, period_seconds=15),),
+}
+DEFAULT_BEHAVIOR = Behavior()
+
+
+class MetricBatch(NamedTuple):
+    signal: Choice
+    type: Choice
+    aggregate: Choice
+    target: Tensor  # in thousandths, as Kubernetes counts
+    activation_threshold: Tensor
+    step_s: Tensor
+
+
+class PolicyBatch(NamedTuple):
+    type: Choice
+    pods: Tensor
+    share: Tensor  # the percent over 100
+    period: Tensor  # int64 earlier syncs that count against the limit
+
+
+class DirectionBatch(NamedTuple):
+    """`behavior.scaleUp` or `behavior.scaleDown`."""
+
+    tolerance: Tensor
+    oldest: Tensor  # int64 earlier syncs in the stabilisation window; -1: there is no window
+    select: Choice
+    policies: tuple[PolicyBatch, ...]
+    kept: Tensor  # int32 earlier syncs whose events a new one cannot replace
+
+
+class HpaBatch(NamedTuple):
+    min_replicas: Tensor  # int32
+    max_replicas: Tensor  # int32
+    algorithm: Choice  # "plain", or the one that any `behavior` selects
+    starting_pods: Choice
+    metrics: tuple[MetricBatch, ...]
+    up: DirectionBatch
+    down: DirectionBatch
+
+
+class HpaMemory(NamedTuple):
+    """Windows of int32 [rows, *B]."""
+
+    highest: Tensor  # recommendation
+    lowest: Tensor  # recommendation
+    changes: Tensor  # row k: the net change in replicas over the last k syncs
+    events: tuple[Events | None, Events | None]  # up and down; None where forgetting cannot matter
+
+
+@dataclass(frozen=True)
+class Hpa(Controller):
+    rows: tuple[int, int, int]  # of the three windows
+    places: tuple[int, int]  # for events up and down; 0: none are kept
+
+    loop_s = 15.0
+    max_sub_steps = 4
+
+    def init(self, settings: HpaBatch, obs: Observation) -> HpaMemory:
+        zero = torch.zeros_like(obs["active_gpus"])
+        highest, lowest, changes = map(init_window, self.rows, (zero, zero + MOST, zero))
+        up, down = (no_events(places, zero) if places else None for places in self.places)
+        return HpaMemory(highest, lowest, changes, (up, down))
+
+    def decide(
+        self, settings: HpaBatch, memory: HpaMemory, now: Tensor, requested: Tensor, ready: Tensor, obs: Observation
+    ) -> tuple[Tensor, HpaMemory]:
+        result, synced = _sync(settings, memory, now == 0, requested, self.recommend(settings, requested, ready, obs))
+        if self.sub_step_s >= self.loop_s:
+            return result, synced
+        return tree_where(self.is_due(now, self.loop_s), (result, synced), (requested, memory))
+
+    def recommend(self, settings: HpaBatch, requested: Tensor, ready: Tensor, obs: Observation) -> Tensor:
+        """The largest count that any metric asks for, or -1 where none is usable."""
+        current, serving = requested.double(), ready.double()
+        band = (1 - settings.down.tolerance, 1 + settings.up.tolerance)
+        smallest, *others = (
+            _recommendation(metric, self.value(metric, obs, serving), current, serving, band, settings.starting_pods)
+            for metric in settings.metrics
+        )
+        largest = smallest
+        for other in others:
+            smallest, largest = torch.minimum(smallest, other), torch.maximum(largest, other)
+        if others:  # with an unusable metric, the rest may only scale up
+            largest = torch.where((smallest < 0) & (largest < current), -1, largest)
+        return largest.clamp_max(MOST).int()
+
+    def value(self, metric: MetricBatch, obs: Observation, ready: Tensor) -> Tensor:
+        total = choose(metric.signal, lambda name: self.signal(obs, name, metric.step_s))
+        return choose(metric.aggregate, lambda how: total if how == "sum" else total / ready.clamp_min(1))
+
+
+def _recommendation(
+    metric: MetricBatch,
+    value: Tensor,
+    current: Tensor,
+    ready: Tensor,
+    band: tuple[Tensor, Tensor],
+    starting_pods: Choice,
+) -> Tensor:
+    value, target = (value * 1000).round(), metric.target
+
+    def in_band(ratio: Tensor) -> Tensor:
+        return (band[0] <= ratio) & (ratio <= band[1])
+
+    def by_type(kind: str) -> Tensor:
+        if kind == "AverageValue":
+            return torch.where(in_band(value / (target * current)), current, (value / target).ceil())
+        if kind == "Value":
+            return torch.where(in_band(value / target), current, (value / target * ready).ceil())
+        return choose(starting_pods, by_pods)
+
+    def by_pods(phase: str) -> Tensor:
+        """Starting pods count as idle on the way up. On the way down Running ones count as at the target."""
+        mean = (value / ready.clamp_min(1)).floor()  # in whole thousandths, as every mean here
+        ratio = mean / target
+        filled = ((mean * ready + (current - ready) * target * (ratio < 1)) / current).floor() / target
+        wanted = (filled * current).ceil()
+        holds = in_band(filled) | ((filled - 1) * (ratio - 1) <= 0) | ((wanted - current) * (filled - 1) < 0)
+        wanted = torch.where(holds, current, wanted)
+        if phase == "Pending":
+            wanted = torch.where(ratio > 1, wanted, torch.where(in_band(ratio), current, (ratio * ready).ceil()))
+        return torch.where(ready > 0, wanted, -1)
+
+    return choose(metric.type, by_type)
+
+
+def _sync(
+    settings: HpaBatch, memory: HpaMemory, is_first: Tensor, current: Tensor, wanted: Tensor
+) -> tuple[Tensor, HpaMemory]:
+    least, most = settings.min_replicas, settings.max_replicas
+    bounded = torch.minimum(torch.maximum(current, least), most)
+    acts = (bounded == current) & (wanted >= 0)
+    high = torch.maximum(wanted * acts, current * is_first)  # the history starts with the current count
+    low = torch.minimum(torch.where(acts, wanted, MOST), torch.where(is_first, current, MOST))
+    highs, lows = push(memory.highest, high, torch.maximum), push(memory.lowest, low, torch.minimum)
+    highest = _stabilised(settings.down, highs, wanted)
+
+    def scaled(algorithm: str) -> Tensor:
+        if algorithm == "plain":
+            return torch.minimum(highest, (2 * current).clamp_min(4))
+        goal = torch.minimum(torch.maximum(current, _stabilised(settings.up, lows, wanted)), highest)
+        floor = torch.minimum(current, _rate_limit(settings.down, memory.changes, current, is_up=False))
+        return goal.clamp(floor, torch.maximum(current, _rate_limit(settings.up, memory.changes, current, is_up=True)))
+
+    result = torch.where(acts, choose(settings.algorithm, scaled).clamp(least, most), bounded * (current > 0))
+    changes = torch.cat([memory.changes[:1], memory.changes[:-1] + (result - current)])
+    up, down = memory.events
+    if up is not None:
+        up, changes = record(up, (result - current).clamp_min(0), settings.up.kept, changes)
+    if down is not None:
+        down, changes = record(down, (result - current).clamp_max(0), settings.down.kept, changes)
+    return result, HpaMemory(highs, lows, changes, (up, down))
+
+
+def _stabilised(direction: DirectionBatch, window: Tensor, wanted: Tensor) -> Tensor:
+    return torch.where(direction.oldest < 0, wanted, read(window, direction.oldest.clamp_min(0)))
+
+
+def _rate_limit(direction: DirectionBatch, changes: Tensor, current: Tensor, is_up: bool) -> Tensor:
+    """The furthest count that the scaling policies allow."""
+
+    def allowed(policy: PolicyBatch) -> Tensor:
+        base = (current - read(changes, policy.period)).double()
+
+        def by_type(kind: str) -> Tensor:
+            if kind == "Pods":
+                return base + policy.pods if is_up else base - policy.pods
+            return (base * (1 + policy.share)).ceil() if is_up else (base * (1 - policy.share)).trunc()
+
+        return choose(policy.type, by_type)
+
+    first, *others = map(allowed, direction.policies)
+
+    def selected(how: str) -> Tensor:
+        if how == "Disabled":
+            return current
+        limit = first
+        for other in others:
+            limit = torch.maximum(limit, other) if (how == "Max") == is_up else torch.minimum(limit, other)
+        return limit.clamp(-MOST, MOST).int()
+
+    return choose(direction.select, selected)
+
+
+def build(batch: BatchedSettings[HpaSettings], params: Params) -> RulePolicy:
+    return with_queries(*build_controller(batch, params), params, batch.device)
+
+
+def build_controller(batch: BatchedSettings[HpaSettings], params: Params) -> tuple[RulePolicy, tuple[Expression, ...]]:
+    """-> the controller, and the queries that it expects in its observation."""
+    tick_s = Hpa.tick_s(params.step_s)
+    (up, lowest_rows, up_rows, up_places), (down, highest_rows, down_rows, down_places) = (
+        _direction(name, batch, tick_s) for name in ("up", "down")
+    )
+    metrics = (metric for each in (*batch.space, *batch.candidates) for metric in each.metrics)
+    queries = tuple(dict.fromkeys(expression_of(each) for each in metrics if not each.is_plain))
+    settings = HpaBatch(
+        min_replicas=batch.tensor(lambda each: each.min_replicas, torch.int32),
+        max_replicas=batch.tensor(lambda each: each.max_replicas, torch.int32),
+        algorithm=batch.choice(lambda each: "plain" if each.behavior is None else "behavior"),
+        starting_pods=batch.choice(lambda each: each.starting_pods),
+        metrics=tuple(_metric(metric, queries, params.step_s) for metric in batch.each_of(lambda each: each.metrics)),
+        up=up,
+        down=down,
+    )
+    rows = (highest_rows, lowest_rows, max(up_rows, down_rows))
+    return RulePolicy(Hpa(params.step_s, params.service.slots, rows, (up_places, down_places)), settings), queries
+
+
+def _metric(batch: BatchedSettings[Metric], queries: tuple[Expression, ...], step_s: float) -> MetricBatch:
+    return MetricBatch(
+        signal=batch.choice(
+            lambda each: each.signal if each.is_plain else query_key(queries.index(expression_of(each)))
+        ),
+        type=batch.choice(lambda each: each.type),
+        aggregate=batch.choice(lambda each: each.aggregate if each.is_plain and each.type != "Pods" else "sum"),
+        target=(batch.tensor(lambda each: each.target) * 1000).round(),
+        activation_threshold=batch.tensor(lambda each: each.activation_threshold),
+        step_s=batch.divisor(step_s),
+    )
+
+
+def _direction(name: str, batch: BatchedSettings[HpaSettings], tick_s: float) -> tuple[DirectionBatch, int, int, int]:
+    """-> the settings, and the rows that they need for stabilisation, for recent changes and for events."""
+
+    def rules_of(each: HpaSettings, direction: str = name) -> ScalingRules:
+        return getattr(each.behavior or DEFAULT_BEHAVIOR, f"scale_{direction}")
+
+    def syncs_within(seconds: float) -> int:
+        """A real sync comes slightly late, so one that is exactly this old is left out."""
+        return math.ceil(seconds / tick_s) - 1
+
+    def oldest(each: HpaSettings) -> int:
+        seconds = rules_of(each).stabilization_window_seconds
+        return syncs_within(DEFAULT_WINDOW_S[name] if seconds is None else seconds)
+
+    def period(each: ScalingPolicy) -> int:
+        return syncs_within(each.period_seconds)
+
+    def forgets_after(each: HpaSettings) -> int | None:
+        """Forgetting matters only if the other direction looks back further."""
+        longest = {
+            way: max(map(period, rules_of(each, way).policies or DEFAULT_POLICIES[way])) for way in ("up", "down")
+        }
+        return longest[name] if longest[name] < max(longest.values()) else None
+
+    rules = batch.part(rules_of)
+    policies = rules.each_of(lambda each: each.policies or DEFAULT_POLICIES[name])
+    settings = DirectionBatch(
+        tolerance=rules.tensor(lambda each: each.tolerance),
+        oldest=batch.tensor(oldest, torch.int64),
+        select=rules.choice(lambda each: each.select_policy),
+        policies=tuple(
+            PolicyBatch(
+                type=policy.choice(lambda each: each.type),
+                pods=policy.tensor(lambda each: each.value),
+                share=policy.tensor(lambda each: each.value / 100),
+                period=policy.tensor(period, torch.int64),
+            )
+            for policy in policies
+        ),
+        kept=batch.tensor(lambda each: MOST if (syncs := forgets_after(each)) is None else syncs, torch.int32),
+    )
+    places = batch.largest(lambda each: 0 if (syncs := forgets_after(each)) is None else syncs + 1)
+    return settings, batch.largest(oldest) + 1, max(policy.largest(period) for policy in policies) + 1, places

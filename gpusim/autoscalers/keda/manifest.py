@@ -1,0 +1,160 @@
+"""KEDA's ScaledObject, both ways."""
+
+import dataclasses
+from typing import Any
+
+from gpusim.autoscalers.hpa import manifest as kubernetes
+from gpusim.autoscalers.manifests.fields import (
+    Fields,
+    Placeholder,
+    Quoted,
+    as_number,
+    camel_case,
+    present,
+    quantity,
+    required,
+    whole_number,
+)
+from gpusim.autoscalers.manifests.found import Edits, Found, changed
+from gpusim.autoscalers.manifests.metrics import METRIC_NAMES, MetricReader
+from gpusim.autoscalers.manifests.target import Target
+from gpusim.autoscalers.queries import vllm
+from gpusim.autoscalers.token_signals import TOKEN_SIGNALS
+from gpusim.common.errors import GpusimError
+from gpusim.settings.rules import KedaSettings, Metric, RuleSettings, Schedule, Signal, StaticSettings
+
+PREFIX = "autoscaling.keda.sh/"
+PAUSES = ("paused-replicas", "paused", "paused-scale-in", "paused-scale-out")
+_KEYS = (
+    "min_replica_count",
+    "max_replica_count",
+    "idle_replica_count",
+    "polling_interval",
+    "cooldown_period",
+    "initial_cooldown_period",
+)
+# By trigger type: the keys of its target and activation threshold, and the target's default.
+_TRIGGERS: dict[str, tuple[str, str, float | None]] = {
+    "prometheus": ("threshold", "activationThreshold", None),
+    "aws-sqs-queue": ("queueLength", "activationQueueLength", 5),
+    "rabbitmq": ("value", "activationValue", None),
+    "cron": ("", "", 1),
+}
+_WHOLE_TARGETS = ("queueLength",)  # KEDA builds no scaler if one of these is a fraction.
+
+
+def read_keda(document: Fields, reader: MetricReader) -> Found:
+    spec, located = document["spec"], kubernetes.Located()
+    if spec["advanced"]["scalingModifiers"]:
+        raise GpusimError("scalingModifiers are not simulated; give the formula's result as one prometheus trigger")
+    for trigger in spec["triggers"]:
+        if (kind := required(trigger["type"], str)) not in _TRIGGERS:
+            trigger.take()
+            reader.left_out.append(
+                f"the trigger of type {kind[:40]} is not simulated; use one of {', '.join(_TRIGGERS)}"
+            )
+        elif metric := _read_trigger(kind, trigger, reader):
+            located.append((metric, trigger["metadata"][_TRIGGERS[kind][0]]))
+    reader.require_any([metric for metric, _ in located], "it has no triggers; add one")
+    behavior, (first, *others) = spec["advanced"]["horizontalPodAutoscalerConfig"]["behavior"], (m for m, _ in located)
+    rule = KedaSettings(
+        **present(min_replica_count=0, max_replica_count=100)
+        | present(**{key: spec[camel_case(key)].take() for key in _KEYS}),
+        metric=first,
+        other_metrics=tuple(others),
+        behavior=kubernetes.read_behavior(behavior),
+    )
+    annotations = {name: document["metadata"]["annotations"][PREFIX + name] for name in PAUSES}
+    pauses = {name: each for name, each in annotations.items() if each and str(each.take()).lower() != "false"}
+
+    def writable(tuned: KedaSettings) -> KedaSettings:
+        first, *others = (
+            dataclasses.replace(metric, target=max(1, round(metric.target or 0)))
+            if field.path[-1] in _WHOLE_TARGETS
+            else metric
+            for metric, (_, field) in zip(tuned.hpa.metrics, located, strict=True)
+        )
+        return dataclasses.replace(tuned, metric=first, other_metrics=tuple(others))
+
+    def edits(tuned: KedaSettings) -> Edits:
+        return (
+            changed(rule, tuned, {key: spec[camel_case(key)].path for key in _KEYS})
+            | kubernetes.target_edits(located, tuned.hpa.metrics, lambda value: Quoted(as_number(value)))
+            | kubernetes.behavior_edits(behavior, rule.behavior, tuned.behavior)
+            | {each.path: None for each in pauses.values()}
+        )
+
+    notes = [f"it is simulated as paused by {PREFIX}{name}; a tuned file removes that annotation" for name in pauses]
+    return Found(rule, edits, writable, paused=_while_paused(rule, pauses), notes=notes)
+
+
+def _read_trigger(kind: str, trigger: Fields, reader: MetricReader) -> Metric | None:
+    metadata, (target_key, activation_key, default) = trigger["metadata"], _TRIGGERS[kind]
+    for each in (trigger["name"], trigger["authenticationRef"], metadata["serverAddress"], metadata["authModes"]):
+        each.take()
+    read_target = whole_number if target_key in _WHOLE_TARGETS else quantity
+    fields: dict[str, Any] = {
+        "type": trigger["metricType"].take() or "AverageValue",
+        "target": default if default and not metadata[target_key] else required(metadata[target_key], read_target),
+        "activation_threshold": metadata[activation_key].take(quantity) or 0.0,
+    }
+    if kind == "prometheus":
+        return reader.queried(required(metadata["query"], str), **fields)
+    if kind == "cron":
+        from gpusim.autoscalers.queries.schedule import check
+
+        times = {key: required(metadata[key], str) for key in ("start", "end", "timezone")}
+        check(schedule := Schedule(replicas=required(metadata["desiredReplicas"], int), **times))
+        return reader.understood("the cron trigger", Metric(schedule=schedule, **fields))
+    measured: Signal = "waiting" if str(metadata["scaleOnInFlight"].take()).lower() == "false" else "concurrency"
+    if kind == "rabbitmq":
+        if (mode := metadata["mode"].take(str)) not in ("QueueLength", "MessageRate"):
+            reader.left_out.append(f"RabbitMQ's mode {str(mode)[:40]} is not simulated; use QueueLength or MessageRate")
+            return None
+        protocol, host = metadata["protocol"].take(), str(metadata["host"].take())
+        is_http = protocol == "http" or (protocol in (None, "auto") and host.startswith("http"))
+        counts_running = is_http and str(metadata["excludeUnacknowledged"].take()).lower() != "true"
+        measured = "arrival_rate" if mode == "MessageRate" else "concurrency" if counts_running else "waiting"
+    return reader.known(f"the {kind} trigger", measured, **fields)
+
+
+def _while_paused(rule: KedaSettings, pauses: dict[str, Fields]) -> RuleSettings | None:
+    if "paused-replicas" in pauses:
+        return StaticSettings(gpus=pauses["paused-replicas"].take(int))
+    for pause, direction in (("paused-scale-in", "scale_down"), ("paused-scale-out", "scale_up")):
+        if pause in pauses or "paused" in pauses:
+            rule = dataclasses.replace(rule, behavior=kubernetes.with_direction_disabled(rule.behavior, direction))
+    if {"paused", "paused-scale-in"} & set(pauses):  # which also stops KEDA's own step to zero
+        rule = dataclasses.replace(rule, min_replica_count=max(1, rule.min_replica_count or 0), idle_replica_count=None)
+    return rule if pauses else None
+
+
+def _query_of(metric: Metric) -> str:
+    if metric.query in vllm.QUERIES.values() or (metric.is_plain and metric.signal in TOKEN_SIGNALS):
+        return Placeholder(metric.query or vllm.last_step_query(metric), "add the labels that select your model")
+    plain = f"{'avg' if metric.aggregate == 'mean' else 'sum'}({METRIC_NAMES[metric.signal]})"
+    return metric.query or Placeholder(plain, "your own series that measures this")
+
+
+def write_keda(settings: KedaSettings, target: Target) -> dict[str, Any]:
+    def trigger(metric: Metric) -> dict[str, Any]:
+        assert metric.target is not None
+        if (schedule := metric.schedule) is not None:
+            times = {"timezone": schedule.timezone, "start": schedule.start, "end": schedule.end}
+            return {"type": "cron", "metadata": times | {"desiredReplicas": str(schedule.replicas)}}
+        metadata = {
+            "serverAddress": Placeholder("http://prometheus:9090", "your Prometheus"),
+            "query": _query_of(metric),
+            "threshold": as_number(metric.target),
+            "activationThreshold": as_number(metric.activation_threshold),
+        }
+        return {"type": "prometheus", "metricType": metric.type, "metadata": metadata}
+
+    behavior = kubernetes.write_behavior(settings.behavior)
+    spec = present(
+        scaleTargetRef=target.reference,
+        **{camel_case(key): getattr(settings, key) for key in _KEYS},
+        advanced=behavior and {"horizontalPodAutoscalerConfig": {"behavior": behavior}},
+        triggers=[trigger(metric) for metric in settings.hpa.metrics],
+    )
+    return {"apiVersion": "keda.sh/v1alpha1", "kind": "ScaledObject", "metadata": target.metadata, "spec": spec}

@@ -1,0 +1,1 @@
+"""Knative's Pod Autoscaler, which KServe uses too."""

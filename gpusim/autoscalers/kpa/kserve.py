@@ -1,0 +1,88 @@
+"""KServe's InferenceService, whose predictor is scaled by Knative or by KEDA."""
+
+import dataclasses
+import math
+
+from gpusim.autoscalers.hpa import manifest as kubernetes
+from gpusim.autoscalers.kpa import manifest as knative
+from gpusim.autoscalers.manifests.fields import Fields, required
+from gpusim.autoscalers.manifests.found import Edits, Found, changed
+from gpusim.autoscalers.manifests.metrics import MetricReader
+from gpusim.common.errors import GpusimError
+from gpusim.settings.rules import KedaSettings, KpaSettings
+
+PREFIX = "serving.kserve.io/"
+
+
+def system_of(document: Fields) -> str:
+    annotations = document["metadata"]["annotations"]
+    scaler, mode = (annotations[PREFIX + key].take() for key in ("autoscalerClass", "deploymentMode"))
+    if scaler == "keda":
+        return "keda"
+    if scaler in ("hpa", "external", "none") or mode in ("RawDeployment", "Standard", "ModelMesh"):
+        return "none"
+    return "kpa"
+
+
+def read_with_knative(document: Fields, config_map: Fields) -> Found:
+    """The predictor's own fields win over annotations."""
+    predictor = document["spec"]["predictor"]
+    places = [document["metadata"]["annotations"], predictor["annotations"]]
+    own = {"min-scale": predictor["minReplicas"], "max-scale": predictor["maxReplicas"]}
+    own |= {
+        key: predictor[name] for key, name in (("target", "scaleTarget"), ("metric", "scaleMetric")) if predictor[name]
+    }
+    found = knative.read_annotated(places, predictor["containerConcurrency"], config_map, own, {"min-scale": 1})
+
+    def writable(tuned: KpaSettings) -> KpaSettings:
+        """`scaleTarget` is a whole number, so the utilisation takes the rest."""
+        if "target" not in own or tuned.target is None or tuned.target % 1 == 0:
+            return tuned
+        share = tuned.target_utilization_percentage * tuned.target / math.ceil(tuned.target)
+        return dataclasses.replace(
+            tuned, target=math.ceil(tuned.target), target_utilization_percentage=max(1, round(share, 1))
+        )
+
+    return dataclasses.replace(found, writable=writable)
+
+
+def read_with_keda(document: Fields, reader: MetricReader) -> Found:
+    predictor, located = document["spec"]["predictor"], kubernetes.Located()
+    for entry in predictor["autoScaling"]["metrics"]:
+        source, target = entry["external"]["metric"], entry["external"]["target"]["value"]
+        if entry["type"].take(str) != "External" or source["backend"].take() != "prometheus":
+            entry.take()
+            reader.left_out.append(
+                f"KServe's {entry['type'].node} metric is not simulated; use an External one from Prometheus"
+            )
+        elif metric := reader.queried(required(source["query"], str), target=required(target)):
+            located.append((metric, target))
+    reader.require_any([metric for metric, _ in located], "its predictor has no autoScaling.metrics; add one")
+    least = 1 if not predictor["minReplicas"] else predictor["minReplicas"].take(int)
+    first, *others = (metric for metric, _ in located)
+    most = max(1, least, predictor["maxReplicas"].take(int) or 0)
+    rule = KedaSettings(min_replica_count=least, max_replica_count=most, metric=first, other_metrics=tuple(others))
+
+    def writable(tuned: KedaSettings) -> KedaSettings:
+        """KServe passes on only the limits and the targets, and some of its releases cut those to whole numbers."""
+        first, *others = (
+            dataclasses.replace(new, target=round(new.target)) if new != old and (new.target or 0) >= 1 else old
+            for old, new in zip(rule.hpa.metrics, tuned.hpa.metrics, strict=True)
+            if new.target is not None
+        )
+        return dataclasses.replace(
+            rule, min_replica_count=tuned.min_replica_count, metric=first, other_metrics=tuple(others)
+        )
+
+    def edits(tuned: KedaSettings) -> Edits:
+        targets = kubernetes.target_edits(located, tuned.hpa.metrics, kubernetes.quantity_text)
+        return changed(rule, tuned, {"min_replica_count": predictor["minReplicas"].path}) | targets
+
+    return Found(rule, edits, writable)
+
+
+def refusal() -> GpusimError:
+    return GpusimError(
+        "this InferenceService is scaled on CPU or memory, or from outside, which is not simulated; "
+        "give the HPA or ScaledObject that scales it, or use autoscalerClass keda"
+    )

@@ -1,0 +1,123 @@
+"""Knative's annotations and its `config-autoscaler` ConfigMap, both ways."""
+
+from collections.abc import Callable
+from typing import Any
+
+from gpusim.autoscalers.manifests.documents import descendants
+from gpusim.autoscalers.manifests.fields import Fields, Placeholder, Quoted, as_number, camel_case, duration, present
+from gpusim.autoscalers.manifests.found import Edits, Found
+from gpusim.autoscalers.manifests.target import Target
+from gpusim.common.errors import GpusimError
+from gpusim.settings.rules import KpaSettings
+
+PREFIX = "autoscaling.knative.dev/"
+CONFIG_MAP = "config-autoscaler"
+DEADLINE, DEFAULT_DEADLINE_S = "serving.knative.dev/progress-deadline", 600.0
+_ANNOTATIONS: dict[str, Callable[[Any], Any]] = {
+    "metric": str,
+    "target": float,
+    "target-utilization-percentage": float,
+    "window": duration,
+    "panic-window-percentage": float,
+    "panic-threshold-percentage": float,
+    "min-scale": int,
+    "max-scale": int,
+    "activation-scale": int,
+    "scale-down-delay": duration,
+    "scale-to-zero-pod-retention-period": duration,
+}
+_CLUSTER_WIDE: dict[str, Callable[[Any], Any]] = {
+    "max-scale-up-rate": float,
+    "max-scale-down-rate": float,
+    "enable-scale-to-zero": str,
+    "scale-to-zero-grace-period": duration,
+}
+_CONFIG_MAP_NAMES = {
+    "window": "stable-window",
+    "target-utilization-percentage": "container-concurrency-target-percentage",
+}
+_DEFAULT_TARGETS = {
+    "concurrency": ("container-concurrency-target-default", 100.0),
+    "rps": ("requests-per-second-target-default", 200.0),
+}
+
+
+def has_annotations(mapping: Fields) -> bool:
+    return any(str(key).startswith(PREFIX) for key in mapping.node)
+
+
+def read_kpa(document: Fields, config_map: Fields) -> Found:
+    """A Service's annotations count only on its template. Other objects, and pasted parts, may have them anywhere."""
+    if document["spec"]["runLatest"] or document["spec"]["release"]:
+        raise GpusimError("spec.runLatest and spec.release are no longer served; use spec.template")
+    template = document["spec"]["template"]
+    places = [each for each in descendants(document) if isinstance(each.node, dict) and has_annotations(each)]
+    if not places or "knative" in str(document["apiVersion"].node):
+        places = [template["metadata"]["annotations"]]
+    if len(places) > 1:
+        raise GpusimError(f"has Knative's annotations in both {places[0].name} and {places[1].name}; keep only one")
+    limits = [each["spec"]["containerConcurrency"] for each in (template, document["template"], document)]
+    return read_annotated(places, next(filter(None, limits), limits[0]), config_map, {}, {})
+
+
+def read_annotated(
+    places: list[Fields], limit: Fields, config_map: Fields, own: dict[str, Fields], defaults: dict[str, Any]
+) -> Found:
+    """Later `places` win over earlier ones. Fields in `own`, by an annotation's name, stand in for that annotation."""
+    if any("hpa" in str(each[PREFIX + "class"].take()) for each in places):
+        raise GpusimError(
+            "the class hpa.autoscaling.knative.dev scales on CPU or memory, which are not simulated; use the KPA class"
+        )
+    fields, data = {}, config_map["data"]
+    for key in _ANNOTATIONS:
+        spellings = [each[PREFIX + spelling] for each in places[::-1] for spelling in (key, camel_case(key))]
+        fields[key] = own[key] if key in own else next(filter(None, spellings), places[0][PREFIX + key])
+    given = present(**{key: field.take(_ANNOTATIONS[key]) for key, field in fields.items()})
+    if (metric := given.get("metric", "concurrency")) not in _DEFAULT_TARGETS:
+        raise GpusimError(f"the metric '{metric}' is not simulated; use concurrency or rps")
+    shared = present(
+        **{
+            key: data[_CONFIG_MAP_NAMES.get(key, key)].take(read)
+            for key, read in (_ANNOTATIONS | _CLUSTER_WIDE).items()
+        }
+    )
+    # The ConfigMap's utilisation is a fraction up to 1 and a percent above, and is for concurrency alone.
+    if (share := shared.pop("target-utilization-percentage", None)) is not None and metric == "concurrency":
+        shared["target-utilization-percentage"] = share * 100 if share <= 1 else share
+    concurrency, (key, default) = limit.take(int) or 0, _DEFAULT_TARGETS[metric]
+    target = (concurrency if metric == "concurrency" else 0) or data[key].take(float) or default
+    values: dict[str, Any] = {"min-scale": 0, "max-scale": 0, "target": target} | shared | defaults | given
+    rule = KpaSettings(
+        container_concurrency=concurrency, **{key.replace("-", "_"): value for key, value in values.items()}
+    )
+
+    def edits(tuned: KpaSettings) -> Edits:
+        return {
+            field.path: int(float(text)) if key in own else Quoted(text)
+            for key, field in fields.items()
+            if (text := _text(tuned, key)) != _text(rule, key)
+        }
+
+    deadlines = [each[DEADLINE].take(duration) for each in places[::-1]]
+    return Found(rule, edits, start_deadline_s=next(filter(None, deadlines), DEFAULT_DEADLINE_S))
+
+
+def write_kpa(settings: KpaSettings, target: Target) -> tuple[dict[str, Any], dict[str, str]]:
+    """-> the Service, and the cluster-wide settings that are not Knative's defaults."""
+    annotations = {PREFIX + key: _text(settings, key) for key in _ANNOTATIONS}
+    if settings.activation_scale == 1 or settings.activation_scale < (settings.min_scale or 0):  # Knative refuses both
+        del annotations[PREFIX + "activation-scale"]
+    container = {"image": Placeholder("your-image", "your container")}
+    spec = {"containerConcurrency": settings.container_concurrency, "containers": [container]}
+    service = {
+        "apiVersion": "serving.knative.dev/v1",
+        "kind": "Service",
+        "metadata": target.metadata,
+        "spec": {"template": {"metadata": {"annotations": annotations}, "spec": spec}},
+    }
+    return service, {key: text for key in _CLUSTER_WIDE if (text := _text(settings, key)) != _text(KpaSettings(), key)}
+
+
+def _text(settings: KpaSettings, key: str) -> str:
+    value, read = getattr(settings, key.replace("-", "_")), (_ANNOTATIONS | _CLUSTER_WIDE)[key]
+    return str(value).lower() if read is str else as_number(value) + "s" * (read is duration)

@@ -1,0 +1,62 @@
+"""Ray Serve's `autoscaling_config`, both ways."""
+
+import dataclasses
+import math
+from typing import Any
+
+from gpusim.autoscalers.manifests.fields import Fields, present
+from gpusim.autoscalers.manifests.found import Edits, Found, changed
+from gpusim.autoscalers.manifests.target import Target
+from gpusim.common.errors import GpusimError
+from gpusim.settings.rules import RayServeSettings
+
+KEYS = [field.name for field in dataclasses.fields(RayServeSettings) if field.name != "max_ongoing_requests"]
+OLD_TARGET = "target_num_ongoing_requests_per_replica"
+DEFAULT_MAX_ONGOING = 5
+_OLDER_NAMES = {
+    "upscaling_factor": ("smoothing_factor", "upscale_smoothing_factor"),
+    "downscaling_factor": ("smoothing_factor", "downscale_smoothing_factor"),
+}
+
+
+def read_ray_serve(deployment: Fields, around: Fields | None) -> Found:
+    """`around` is the mapping that holds the deployment, as an entry of `llm_configs` does."""
+    is_preset = deployment["num_replicas"].take() == "auto"
+    config = deployment["autoscaling_config"] if deployment["autoscaling_config"] or is_preset else deployment
+    if config["policy"]:
+        raise GpusimError("a custom autoscaling policy is not simulated; remove `policy` to simulate Ray's default one")
+    values = {"min_replicas": 1, "max_replicas": 100 if is_preset else 1, "target_ongoing_requests": 2}
+    for key in KEYS:
+        for spelling in (*_OLDER_NAMES.get(key, ()), key):
+            values |= present(**{key: config[spelling].take()})
+    # Ray Serve LLM lifts the limit, and a pasted `autoscaling_config` alone does not show it.
+    limit = deployment["max_ongoing_requests"].take() or (DEFAULT_MAX_ONGOING if deployment["name"] else None)
+    limit = deployment["max_ongoing_requests"].node if deployment.path[-1] == "deployment_config" else limit
+    rule = RayServeSettings(max_ongoing_requests=limit, **values)  # type: ignore[arg-type]
+
+    notes = []
+    if config[OLD_TARGET].take() is not None and not config["target_ongoing_requests"]:
+        notes.append(f"Ray 2.61 ignores {OLD_TARGET} and uses 2, and so does gpusim; rename it target_ongoing_requests")
+    splits = [around["engine_kwargs"][f"{kind}_parallel_size"] for kind in ("tensor", "pipeline")] if around else []
+    sizes = [each.take(int) for each in splits if each]
+    if min(sizes, default=1) < 1:
+        raise GpusimError("a parallel size in engine_kwargs is below 1; correct it")
+
+    def edits(tuned: RayServeSettings) -> Edits:
+        found = changed(
+            rule, tuned, {key: config[key].path for key in KEYS}, lambda value: value if value % 1 else int(value)
+        )
+        if (initial := config["initial_replicas"]) and initial.take(int) < (tuned.min_replicas or 0):
+            found[initial.path] = tuned.min_replicas  # Ray refuses fewer
+        return found
+
+    return Found(rule, edits, notes=notes, replica_gpus=math.prod(sizes) if sizes else None)
+
+
+def write_ray_serve(settings: RayServeSettings, target: Target, slots: int) -> dict[str, Any]:
+    config = present(**{key: getattr(settings, key) for key in KEYS})
+    return {
+        "name": target.name,
+        "max_ongoing_requests": settings.max_ongoing_requests or slots,
+        "autoscaling_config": config,
+    }

@@ -1,1 +1,0 @@
-"""Holding the simulation against a real fleet's history."""

@@ -1,0 +1,175 @@
+"""The runs of a sweep, grouped by the settings that differ, and summed up over their seeds."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpusim.common.errors import GpusimError, log
+from gpusim.common.files import check_version, write_text
+from gpusim.evaluation.seeds import estimate
+from gpusim.report import summary as summary_format
+from gpusim.report.page import aggregate_page
+from gpusim.settings.run import RunSettings
+from gpusim.storage import folders
+from gpusim.storage.curve import CURVE, read_curve
+
+VERSION = 1
+CURVE_POINTS = 21
+FEW_SEEDS = 5
+# These change nothing that is being compared.
+IGNORED = ("seed", "out", "resume", "device", "compile", "policies", "train.log_lines", "train.checkpoint_s")
+TASK_KEYS = ("env.", "workload.")
+AGENTS_OWN = ("env.num_envs", "env.sampler")
+FIRST = ("env.preset", "agent.name")  # labels name these before whatever follows from them
+
+
+class Run(NamedTuple):
+    folder: Path
+    seed: int
+    settings: dict[str, Any]  # by dotted key
+    summary: dict[str, Any]
+
+    def score(self, policy: str) -> float:
+        return self.summary["policies"][policy]["return_mean"]
+
+    @property
+    def best_possible(self) -> float | None:
+        """The exact optimum, or for a hidden regime its upper bound."""
+        summary = self.summary
+        best = summary["optimum"] or (summary["bound"] if summary["scored"]["per"] == "episode" else None)
+        return best if best and best > 0 else None
+
+
+def aggregate(folder: str | Path, validate: Callable[[dict[str, Any]], RunSettings]) -> dict[str, Any]:
+    """-> what `aggregate.json` holds. `validate` fills in the keys that a run of an earlier release lacks."""
+    root, warnings = Path(folder).expanduser(), list[str]()
+    runs = list(_finished_runs(root, validate, warnings))
+    if not runs:
+        raise GpusimError(f"there is no finished run in {root}; give runs= the out= folder of a sweep")
+    keys, by_settings = _telling_keys(runs), defaultdict(list)
+    for run in runs:
+        by_settings[tuple(json.dumps(run.settings.get(key)) for key in keys)].append(run)
+    groups = [
+        _group({key: members[0].settings.get(key) for key in keys}, _one_per_seed(members, warnings), root)
+        for members in by_settings.values()
+    ]
+    if min(len(group["seeds"]) for group in groups) < FEW_SEEDS:
+        warnings.append(f"with under {FEW_SEEDS} seeds, a bootstrap interval is too narrow; run more")
+    for warning in warnings:
+        log.warning(warning)
+    return {"version": VERSION, "groups": groups, "across_tasks": _across_tasks(groups), "warnings": warnings}
+
+
+def write_aggregate(results: dict[str, Any], out: Path) -> None:
+    """Both files follow from the runs, and so may be replaced."""
+    out.mkdir(parents=True, exist_ok=True)
+    write_text(out / "aggregate.html", aggregate_page(results))
+    write_text(out / "aggregate.json", json.dumps(results, indent=2, allow_nan=False) + "\n")
+
+
+def _finished_runs(root: Path, validate: Callable[[dict[str, Any]], RunSettings], warnings: list[str]) -> Iterator[Run]:
+    for path in sorted(root.rglob(folders.CONFIG), key=lambda path: (len(str(path)), path)):
+        if ".hydra" in path.parts:
+            continue
+        if not (file := path.with_name("summary.json")).is_file():
+            warnings.append(f"{path.parent} is unfinished, and is left out; run its sweep's command again")
+            continue
+        try:
+            summary = json.loads(file.read_bytes())
+            check_version(file, summary["version"], summary_format.VERSION)
+        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
+            raise GpusimError(f"{file} is damaged; copy it again, or move its run out of {root}") from None
+        stored = folders.read_config(path.parent)
+        stored.pop("python_workload", None)
+        settings = dict(_flattened(folders.plain_settings(validate(stored))))
+        compared = {key: value for key, value in settings.items() if key not in IGNORED}
+        task = summary.get("task") or {}
+        yield Run(path.parent, settings["seed"], compared | {"env.version": task.get("version", 1)}, summary)
+
+
+def _flattened(node: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in node.items():
+        if isinstance(value, dict) and set(value) != {"low", "high"}:
+            yield from _flattened(value, prefix if key == "plugin" else f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _telling_keys(runs: list[Run]) -> list[str]:
+    """Enough keys to tell all settings apart, without those that follow from others, as a preset's rate does."""
+    chosen: list[str] = []
+
+    def count_groups(keys: list[str]) -> int:
+        return len({json.dumps([run.settings.get(key) for key in keys]) for run in runs})
+
+    for key in dict.fromkeys([*FIRST, *(key for run in runs for key in run.settings)]):
+        if count_groups([*chosen, key]) > count_groups(chosen):
+            chosen.append(key)
+    return chosen
+
+
+def _one_per_seed(runs: list[Run], warnings: list[str]) -> list[Run]:
+    kept: dict[int, Run] = {}
+    for run in runs:
+        if kept.setdefault(run.seed, run) is not run:
+            warnings.append(f"{run.folder} repeats the settings and seed of {kept[run.seed].folder}, and is left out")
+    return [kept[seed] for seed in sorted(kept)]
+
+
+def _group(settings: dict[str, Any], runs: list[Run], root: Path) -> dict[str, Any]:
+    best, agent, policies = runs[0].best_possible, runs[0].summary.get("agent"), {}
+    for name in runs[0].summary["policies"]:
+        if all(name in run.summary["policies"] for run in runs):
+            returns = [run.score(name) for run in runs]
+            shares = None if best is None else _figures([each / best for each in returns])
+            policies[name] = {"return": _figures(returns), "share_of_optimum": shares}
+    return {
+        "settings": settings,
+        "seeds": [run.seed for run in runs],
+        "runs": [str(run.folder.relative_to(root)) for run in runs],
+        "agent": agent,
+        "policies": policies,
+        "curve": _curve(runs, best),
+    }
+
+
+def _figures(scores: list[float]) -> dict[str, Any]:
+    return estimate([scores])._asdict() | {"median": float(np.median(scores)), "scores": scores}
+
+
+def _curve(runs: list[Run], best: float | None) -> list[dict[str, Any]]:
+    """Validation scores at common steps, as far as the shortest run goes: shares of the optimum, or else returns."""
+    curves = [read_curve(run.folder / CURVE) for run in runs if (run.folder / CURVE).is_file()]
+    if len(curves) < len(runs) or not all(curves):
+        return []
+    steps = np.linspace(0, min(curve[-1]["steps"] for curve in curves), CURVE_POINTS)
+    columns = [[[point[name] for point in curve] for name in ("steps", "return_mean")] for curve in curves]
+    scores = np.array([np.interp(steps, at, returns) for at, returns in columns]) / (best or 1.0)
+    return [{"steps": round(step), **estimate([at])._asdict()} for step, at in zip(steps, scores.T, strict=True)]
+
+
+def _across_tasks(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """For each agent that ran on every task: its shares of their optima, taken together."""
+
+    def part(group: dict[str, Any], of_task: bool) -> str:
+        settings = group["settings"].items()
+        return json.dumps({k: v for k, v in settings if (k.startswith(TASK_KEYS) and k not in AGENTS_OWN) == of_task})
+
+    tasks, by_agent = {part(group, True) for group in groups}, defaultdict(list)
+    for group in groups:
+        if group["agent"] and (shares := group["policies"][group["agent"]]["share_of_optimum"]):
+            by_agent[part(group, False), group["agent"]].append(shares["scores"])
+    return [
+        {
+            "settings": json.loads(own),
+            "agent": agent,
+            "tasks": len(tasks),
+            "share_of_optimum": estimate(scores)._asdict(),
+        }
+        for (own, agent), scores in by_agent.items()
+        if len(scores) == len(tasks) > 1
+    ]

@@ -1,0 +1,102 @@
+"""Fit a serving profile to benchmarks, and write it beside a plot of its error."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpusim.common.errors import GpusimError, log
+from gpusim.common.files import atomic_write, new_file, write_text
+from gpusim.fitting.calibration.coverage import CLIENTS, SHAPES, command_for, require_coverage
+from gpusim.fitting.calibration.fit import Fit, fit_runs
+from gpusim.fitting.calibration.measurements import Measurements
+from gpusim.fitting.calibration.reading import read_benchmarks
+from gpusim.report.calibration import calibration_verdict
+from gpusim.report.page import calibration_page
+from gpusim.settings.profile import Profile, profile_yaml
+from gpusim.settings.run import RunSettings
+
+ASSUMED = ("max_num_seqs", "max_num_batched_tokens", "gpus_per_replica")
+POOR_ERROR = 0.2
+
+
+def calibrate(settings: RunSettings) -> list[str]:
+    """-> the lines to print."""
+    if settings.benchmarks is None:
+        raise GpusimError(
+            "there is nothing to fit; add benchmarks=FILE, or a pattern such as 'benchmarks=sweeps/*.json'"
+        )
+    path = new_file(settings.out or "profile.yaml")
+    found = read_benchmarks(settings.benchmarks, settings.workload.decimal)
+    for reason, places in found.dropped.items():
+        found.notes.append(f"{len(places)} dropped, as {reason}: {'; '.join(places[:3])}{'; ...' * (len(places) > 3)}")
+    for note in found.notes:
+        log.warning(note)
+    given = {key: value for key, value in dataclasses.asdict(settings.calibrate).items() if value is not None}
+    fit, notes = fit_measurements(found, found.limits | given)
+    for note in notes:
+        log.warning(note)
+
+    about = describe(fit, found)
+    verdict, page = calibration_verdict(about), Path(f"{path.with_suffix('')}.fit.html")
+    text = profile_yaml(fit.profile, about)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_text(page, calibration_page(verdict, text, dict(fit.held_out), [*found.notes, *notes]))
+    with atomic_write(path, is_new=True) as file:
+        file.write(text.encode())
+    return [text, *verdict, f"Profile: {path}", f"Plot: {page}"]
+
+
+def fit_measurements(found: Measurements, limits: dict[str, int]) -> tuple[Fit, list[str]]:
+    """-> also what its user should know."""
+    model = min(found.models, default=None)
+    if found.runs:
+        notes = require_coverage(found.runs, model)
+        notes += ["the single requests were not used, as there are whole runs"] * bool(found.requests)
+        fit = fit_runs(found.runs, limits)
+    else:
+        from gpusim.fitting.calibration.timed import (
+            MOST_REQUESTS,  # numba is slow to import
+            fit_requests,
+        )
+
+        notes = [f"only the first {MOST_REQUESTS:,} requests were used"] * (len(found.requests) > MOST_REQUESTS)
+        more = command_for(SHAPES, CLIENTS, model)
+        notes.append(f"one run shows little of other loads and request shapes; for those, fit these runs: {more}")
+        fit = fit_requests(found.requests, limits)
+    if assumed := [f"calibrate.{key}={getattr(fit.profile, key)}" for key in ASSUMED if key not in limits]:
+        notes.append(f"assumed {' '.join(assumed)}; give your server's own, if they differ")
+    if not fit.fills_cache:
+        notes.append(
+            "no run filled the KV cache, so kv_cache_tokens is only the most that was seen in use; add "
+            f"calibrate.kv_cache_tokens= from the server's log, or this run: {command_for(SHAPES[-1:], (1024,), model)}"
+        )
+    elif "kv_cache_tokens" not in limits:
+        notes.append("kv_cache_tokens was fitted; calibrate.kv_cache_tokens= sets it to that in the server's log")
+    if len(errors := fit.held_out["tpot_s"].errors) and np.median(errors) > POOR_ERROR:
+        notes.append(
+            "the model fits these runs poorly; check that all are of one replica, with no speculative decoding"
+        )
+    return fit._replace(profile=_rounded(fit.profile)), notes
+
+
+def describe(fit: Fit, found: Measurements) -> dict[str, Any]:
+    """The keys of a profile's file that say where it comes from."""
+    errors = {
+        name: {
+            "points": len(errors),
+            "median": round(float(np.median(errors)), 4),
+            "worst": round(float(errors.max()), 4),
+        }
+        for name, points in fit.held_out.items()
+        if len(errors := points.errors)
+    }
+    counted = {"runs": len(found.runs)} if found.runs else {"requests": len(found.requests)}
+    return {"model": min(found.models, default=None), **counted, "held_out": fit.method, "held_out_error": errors}
+
+
+def _rounded(profile: Profile) -> Profile:
+    times: dict[str, Any] = {key: value for key, value in dataclasses.asdict(profile).items() if key.endswith("_s")}
+    times = {key: float(f"{value:.4g}") for key, value in times.items()}
+    return dataclasses.replace(profile, **times)

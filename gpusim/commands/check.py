@@ -1,0 +1,175 @@
+"""Hold the simulation of the current policy against the real fleet's history, and fit what the settings got wrong."""
+
+import dataclasses
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gpusim.autoscalers.catalogue import build
+from gpusim.commands.current import with_current_sizes
+from gpusim.commands.lineup import Lineup
+from gpusim.commands.result import Result, in_run_folder
+from gpusim.commands.scoring import score_lineup
+from gpusim.common.errors import GpusimError
+from gpusim.common.progress import progress
+from gpusim.evaluation.problem import Problem, SpanProblem
+from gpusim.fitting.fleet import FREE, Fit, Observed, fit, fits_slots
+from gpusim.fitting.simulation import Fleets, Simulation
+from gpusim.policy.rule import as_rule
+from gpusim.report.check import check_verdict
+from gpusim.settings.rules import RuleSettings
+from gpusim.settings.run import RunSettings
+from gpusim.sim.params import HOUR_S
+from gpusim.storage.folder_lock import Claim
+from gpusim.workloads.workload import OwnWorkload
+
+if TYPE_CHECKING:
+    from gpusim.traces.readers.history import History
+
+FEWEST_STEPS, MOST_FITTED_STEPS = 20, 40_000
+WIDEST_RATIO, WIDEST_STEPS = 1.5, 8  # a plausible range that is wider does not identify a value
+
+
+def check(settings: RunSettings, workload: OwnWorkload = None, always_save: bool = False) -> Result:
+    return in_run_folder(
+        settings, "check", always_save, lambda claim: _check(with_current_sizes(settings), workload, claim)
+    )
+
+
+def _check(settings: RunSettings, workload: OwnWorkload, claim: Claim) -> Result:
+    from gpusim.traces.readers.history import read_history  # polars is slow to import
+
+    if settings.observed is None:
+        raise GpusimError("there is no history to check against; add observed=FILE, with a time and replicas")
+    if settings.current is None:
+        raise GpusimError("there is no policy to simulate; add current=FILE, the YAML of the autoscaler that ran")
+    problem = Problem.of(dataclasses.replace(settings, split="all"), workload)
+    if not isinstance(problem, SpanProblem) or problem.spec.varying:
+        raise GpusimError(
+            "check takes one real fleet; choose env=inference, llm or batch, with no list or range in env."
+        )
+    history = read_history(settings.observed, settings.workload, problem.spec.workload.trace)
+    lineup, observed = Lineup(problem), _on_steps(history, problem, None)
+    lineup.note(history.warnings)
+    if problem.spec.workload.trace is None and problem.spec.workload.shape is None:
+        lineup.note(["the traffic is built in, and not that of your fleet; add workload.path=FILE"])
+    lineup.check(["current"])
+    claim.open(python_workload=problem.has_python_workload)
+
+    with progress("fitting") as shown:
+        found = fit(
+            problem, as_rule(lineup.policy("current")), _on_steps(history, problem, MOST_FITTED_STEPS), shown.advance
+        )
+    fitted, ranges, unidentified = _conclusions(problem, found)
+    real = _held(history, observed.steps, settings.env.step_s)
+    assert lineup.current is not None
+    rule = lineup.current.rule
+    given, after = (_course(each, rule, observed, found) for each in (problem, _with_keys(problem, fitted)))
+
+    summary, contents = score_lineup(lineup, ["current"], {})
+    summary["check"] = {
+        "span_s": len(observed.steps) * settings.env.step_s,
+        "series": list(history.series),
+        "replicas_are": "ready" if found.counts_ready else "requested",
+        "observed_gpu_hours": float(real["replicas"].sum()) * problem.spec.params.gpu_hours,
+        **_errors(given, real),
+        "fitted": fitted,
+        "ranges": ranges,
+        "unidentified": unidentified,
+        "after_fit": _errors(after, real),
+    }
+    courses = {"observed": real, "simulated, as given": given, "simulated, fitted": after}
+    return Result(summary | {"verdict": check_verdict(summary)}, dataclasses.replace(contents, courses=courses))
+
+
+def _on_steps(history: "History", problem: Problem, most: int | None) -> Observed:
+    """The time that both files cover, or its last `most` steps. A history's last row holds for its usual interval."""
+    assert problem.spec.timeline is not None
+    step_s, length = problem.spec.params.step_s, len(problem.spec.timeline.profile)
+    at = np.floor(history.times_s / step_s + 1e-3).astype(np.int64)
+    end_s = history.times_s[-1] + np.median(np.diff(history.times_s))
+    steps = range(max(0, at[0]), min(length, math.ceil(end_s / step_s - 1e-3)))
+    steps = steps if most is None else steps[-most:]
+    inside = (steps.start <= at) & (at < steps.stop)
+    if len(steps) < FEWEST_STEPS or inside.sum() < 2:
+        first, last = history.times_s[[0, -1]] / HOUR_S
+        raise GpusimError(
+            f"the history runs from hour {first:,.1f} to {last:,.1f} of traffic that lasts "
+            f"{length * step_s / HOUR_S:,.1f} hours, so they share under {FEWEST_STEPS} steps or two rows; "
+            "export both for the same time, in one time zone"
+        )
+    if not history.series["replicas"][inside].any():
+        raise GpusimError("the history has no replica while there is traffic; check its column of replicas")
+    series = {name: values[inside] for name, values in history.series.items() if np.isfinite(values[inside]).any()}
+    return Observed(steps, at[inside] - steps.start, series, history.counts_ready)
+
+
+def _held(history: "History", steps: range, step_s: float) -> dict[str, np.ndarray]:
+    """A value for each step: that of the last row by the step's middle."""
+    rows = (np.searchsorted(history.times_s, (np.array(steps) + 0.5) * step_s) - 1).clip(0)
+    return {name: values[rows] for name, values in history.series.items() if name != "latency"}
+
+
+def _course(problem: Problem, rule: RuleSettings, observed: Observed, found: Fit) -> dict[str, np.ndarray]:
+    policy, one = build([rule], problem.spec.params, problem.runtime.device), np.ones(1)
+    simulation = Simulation(problem, policy, observed.steps, observed.rows, observed.series["replicas"])
+    course = simulation.run(
+        Fleets(one, one, one * problem.settings.env.cold_start_steps), np.arange(len(observed.steps))
+    )
+    replicas = course.ready if found.counts_ready else course.requested
+    return {"replicas": replicas[:, 0, FREE].astype(float), "queue": course.queue[:, 0, FREE].astype(float) ** 2}
+
+
+def _errors(simulated: dict[str, np.ndarray], real: dict[str, np.ndarray]) -> dict[str, float]:
+    total = max(real["replicas"].sum(), 1e-9)
+    return {
+        "gpu_hours_error": float(simulated["replicas"].sum() / total - 1),
+        "replicas_error": float(np.abs(simulated["replicas"] - real["replicas"]).sum() / total),
+    }
+
+
+def _conclusions(problem: Problem, found: Fit) -> tuple[dict[str, float], dict[str, list[float]], list[str]]:
+    """-> by key: the fitted values and their plausible ranges; and the keys that the history does not identify."""
+    env, workload, best = problem.settings.env, problem.settings.workload, found.best
+    line, service = problem.spec.timeline, problem.spec.params.service
+    has_own = workload.duration_s is None and line and line.log and line.log.requests.durations is not None
+    has_own = has_own or problem.spec.scoring.tokens is not None  # there the factor is on the profile's times
+    duration_key = "workload.duration_scale" if has_own else "workload.duration_s"
+    unit = workload.duration_scale if has_own else service.job_work * env.step_s / workload.duration_scale
+    keys = {
+        "duration": (duration_key, unit),
+        "slots": ("env.slots_per_gpu", 1),
+        "cold_start": ("env.cold_start_s", env.step_s),
+    }
+    same_slots = [best, *(point for point in found.plausible if point.slots == best.slots)]
+    fitted, ranges, unidentified = {}, {}, []
+    for field in (*["duration"] * service.scales_capacity, *["slots"] * fits_slots(problem), "cold_start"):
+        key, unit = keys[field]
+        values = [getattr(point, field) for point in ([best, *found.plausible] if field == "slots" else same_slots)]
+        low, high, value = min(values), max(values), getattr(best, field)
+        is_narrow = high - low <= max(WIDEST_STEPS, value) if field == "cold_start" else high <= WIDEST_RATIO * low
+        ranges[key] = [_rounded(low * unit), _rounded(high * unit)]
+        # A cold start of 0 also fits any fleet that happened never to run short.
+        if not is_narrow or high == found.searched[field][1] or value == 0:
+            unidentified.append(key)
+        elif field != "slots" or value != env.slots_per_gpu:
+            fitted[key] = _rounded(value * unit)
+    # Where the given slots are ruled out, the best are offered even if many would fit.
+    if best.slots != env.slots_per_gpu and "env.slots_per_gpu" in unidentified:
+        fitted["env.slots_per_gpu"] = best.slots
+    return fitted, ranges, unidentified
+
+
+def _with_keys(problem: Problem, values: dict[str, float]) -> Problem:
+    settings = problem.settings
+    for key, value in values.items():
+        group, name = key.split(".")
+        changed: dict[str, Any] = {group: dataclasses.replace(getattr(settings, group), **{name: value})}
+        settings = dataclasses.replace(settings, **changed)
+    return Problem.of(settings, problem.spec.workload)
+
+
+def _rounded(value: float) -> float:
+    rounded = float(f"{value:.3g}") if value < 100 else round(value)
+    return int(rounded) if rounded % 1 == 0 else rounded

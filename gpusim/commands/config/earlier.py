@@ -1,0 +1,45 @@
+"""Settings that take their fleet and traffic from an earlier run."""
+
+from typing import Any
+
+from gpusim.commands import config
+from gpusim.common.errors import GpusimError
+from gpusim.settings.run import RunSettings
+from gpusim.storage.folders import plain_settings, stored_settings
+
+INHERITED = ("env", "workload", "slo", "eval", "rules", "tune", "seed", "current", "current_signal")
+
+
+def names_earlier_run(overrides: list[str]) -> bool:
+    return any(override.startswith("run=") and override != "run=null" for override in overrides)
+
+
+def settings_from_earlier(
+    overrides: list[str], config_dir: str | None = None, has_workload: bool = False
+) -> RunSettings:
+    """The run's settings stand, except for the keys that `overrides` give."""
+    given = {key.lstrip("+"): value for key, value in config.parse_overrides(overrides).items()}
+    plain = [each for each in overrides if not each.lstrip("+").startswith(("env.", "slo."))]
+    asked = config.compose(plain, config_dir)  # those two groups are only checked once they are whole
+    stored = plain_settings(config.validate(stored_settings(given["run"], asked, lacks_workload=not has_workload)))
+    merged = plain_settings(asked)
+    if "env" in given and merged["env"]["kind"] != stored["env"]["kind"]:
+        raise GpusimError(
+            f"env={given['env']} is another kind of fleet than that of {given['run']}; remove one of them"
+        )
+    new, merged = dict(merged), merged | {key: stored[key] for key in INHERITED}
+    if "workload" in given:
+        merged["workload"] |= {key: new["workload"][key] for key in ("kind", "path", "plugin")}
+    for key, value in given.items():
+        if key.partition(".")[0] in INHERITED and key not in ("env", "workload"):
+            _put(merged, key, value)
+    return config.validate(merged)
+
+
+def _put(settings: dict[str, Any], key: str, value: Any) -> None:
+    *groups, name = key.split(".")
+    for group in groups:
+        if not isinstance(settings.get(group), dict):
+            settings[group] = {}
+        settings = settings[group]
+    settings[name] = value

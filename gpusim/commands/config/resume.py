@@ -1,0 +1,79 @@
+"""The settings of a resumed run."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from gpusim.commands import config
+from gpusim.common.errors import GpusimError
+from gpusim.settings.run import RunSettings
+from gpusim.storage.folders import command_of, plain_settings, stored_settings
+
+_SCORING = ("split", "policies", "current", "eval.", "slo.", "rules.", "tune.")
+_FINDING_THE_TRACE = ("workload.path", "workload.time_column")  # the checkpoint then tells if it is the same
+_FREE_ON_RESUME = ("resume", "out", "device", "compile", "train.", *_SCORING, *_FINDING_THE_TRACE)
+
+
+def is_resume(overrides: list[str]) -> bool:
+    return any(override.startswith("resume=") and override != "resume=null" for override in overrides)
+
+
+def resumed_settings(overrides: list[str], config_dir: str | None = None, has_workload: bool = False) -> RunSettings:
+    """A resumed run keeps its settings. Those that shape its state may be repeated, but not changed."""
+    given = config.parse_overrides(overrides)
+    named = Path(given["resume"]).expanduser()
+    run = str(named.parent if named.is_file() else named)
+    of_plugins = [each for each in overrides if each.lstrip("+").startswith(("workload", "plugins"))]
+    stored = stored_settings(run, config.compose(of_plugins, config_dir), lacks_workload=not has_workload)
+    if (command := command_of(Path(run))) != "train":
+        wrote = f"is from `gpusim {command}`" if command else "holds no training"
+        raise GpusimError(f"{run} {wrote}, and only training resumes; run the command that wrote it again")
+    stored = plain_settings(config.validate(stored))  # with the keys that later releases added
+    _require_named(run, stored, _named_targets(given, config_dir))
+    given = {key: value for key, value in given.items() if not key.startswith("plugins")}
+    if given.get("workload") == stored["workload"]["kind"] == "trace":  # which workload.path implies
+        del given["workload"]
+    if any(not key.startswith(_FREE_ON_RESUME) for key in given):
+        own_agent = [] if "agent" in given or "plugin" in stored["agent"] else [f"agent={stored['agent']['name']}"]
+        asked = plain_settings(config.compose([*own_agent, *overrides], config_dir))
+        asked["env"]["preset"] = stored["env"]["preset"]  # a name changes nothing, and 0.1.0 stored none
+        for key in given:
+            if not key.startswith(_FREE_ON_RESUME) and _at(asked, key) != _at(stored, key):
+                raise GpusimError(f"{key} differs from the run in {run}, and cannot change on resume; leave it out")
+    for key, value in (given | {"resume": run, "out": given.get("out", run)}).items():
+        if key.startswith(_FREE_ON_RESUME):
+            *groups, name = key.split(".")
+            node = _at(stored, ".".join(groups)) if groups else stored
+            if not isinstance(node, dict):
+                raise GpusimError(f"unknown setting {key}; list the settings with --cfg job")
+            node[name] = value
+    if "train.total_steps" in given and "train.max_seconds" not in given:
+        stored["train"]["max_seconds"] = None
+    trace = stored["workload"]["path"]
+    if trace and not has_workload and not Path(trace).expanduser().exists():
+        raise GpusimError(f"the run's trace is not at {trace}; add workload.path=FILE, with the place it has moved to")
+    return config.validate(stored)
+
+
+def _at(node: Any, key: str) -> Any:
+    for part in key.split("."):
+        node = node.get(part, (node.get("plugin") or {}).get(part)) if isinstance(node, dict) else None
+    return node
+
+
+def _named_targets(given: dict[str, Any], config_dir: str | None) -> set[str]:
+    """The classes that the command names: in its own keys, or in a file of its config folders."""
+    targets = {str(value) for key, value in given.items() if key.endswith("._target_")}
+    for folder in (config.CONF_DIR, Path(config_dir or config.CONF_DIR)):
+        for path in (path for group in ("agent", "buffer") for path in Path(folder, group).glob("*.yaml")):
+            targets |= set(re.findall(r"_target_['\"]?:\s*['\"]?([\w.:]+)", path.read_text(errors="replace")))
+    return targets
+
+
+def _require_named(run: str, stored: dict[str, Any], named: set[str]) -> None:
+    for group in ("agent", "buffer"):
+        if (plugin := stored[group].get("plugin")) and plugin["_target_"] not in named:
+            raise GpusimError(
+                f"{run} used the {group} {plugin['_target_']}, and a run folder never names code to run; "
+                f"repeat the --config-dir or the {group}._target_ that it was trained with"
+            )

@@ -1,0 +1,25 @@
+"""Record a policy's steps as a demonstration file."""
+
+from pathlib import Path
+
+from gpusim.commands.lineup import Lineup
+from gpusim.common.files import new_file
+from gpusim.evaluation.problem import Problem
+from gpusim.rl.agents.demonstrations import Demonstrations
+from gpusim.runtime.memory import require_memory
+from gpusim.settings.run import RunSettings
+
+BYTES_PER_TRANSITION = 600
+
+
+def record(settings: RunSettings) -> tuple[Path, int]:
+    """-> the file, and the transitions in it."""
+    path, problem = new_file(settings.out or "demonstrations.npz"), Problem.of(settings)
+    lineup, transitions = Lineup(problem), settings.record.steps * settings.env.num_envs
+    lineup.note(problem.spec.notes)
+    require_memory(transitions * BYTES_PER_TRANSITION, problem.runtime.device, "the recording", "lower record.steps")
+    policy = lineup.policy(settings.record.policy)
+    demonstrations = Demonstrations.record(problem.make_env(), policy, settings.record.steps)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    demonstrations.save(path, is_new=True)
+    return path, transitions

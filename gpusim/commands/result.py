@@ -1,0 +1,112 @@
+"""What an experiment returns, and how that becomes a run folder."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from gpusim.common.files import ANYONE, write_text
+from gpusim.report.page import check_page, results_page
+from gpusim.report.table import as_text
+from gpusim.report.timeline import timeline_columns, timeline_csv
+from gpusim.rl.policy import LearnedPolicy
+from gpusim.settings.run import RunSettings
+from gpusim.storage.checkpoints import save_checkpoint
+from gpusim.storage.curve import CURVE, Curve, curve_csv
+from gpusim.storage.folder_lock import Claim
+
+if TYPE_CHECKING:
+    import polars
+
+R = TypeVar("R", bound="Result | None")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Contents:
+    """What a run folder is written from, besides the summary."""
+
+    settings: RunSettings
+    python_workload: bool
+    assumptions: dict[str, str]
+    timelines: dict[str, dict[str, np.ndarray]]  # by policy
+    hourly: dict[str, dict[str, np.ndarray]]  # by policy
+    curves: dict[str, Curve]  # by policy
+    manifests: dict[str, str] = dataclasses.field(default_factory=dict)  # by file name
+    modes: dict[str, int] = dataclasses.field(default_factory=dict)  # the permissions of copies of the user's file
+    courses: dict[str, dict[str, np.ndarray]] | None = None  # from `check`: the real fleet and its simulations
+    checkpoint: dict[str, Any] | None = None
+
+
+class Result:
+    """`summary` is the dict that `summary.json` holds. `folder` is where the result was last written, or None."""
+
+    def __init__(self, summary: dict[str, Any], contents: Contents) -> None:
+        self.summary: dict[str, Any] = json.loads(json.dumps(summary, allow_nan=False))
+        self.folder: Path | None = None
+        self._contents = contents
+
+    @property
+    def timeline(self) -> "polars.DataFrame":
+        """A row for each policy and scored step of the first draw: time_s, policy, load, requested, ready, queue."""
+        import polars  # slow to import, and nothing else here needs it
+
+        return polars.DataFrame(timeline_columns(self._contents.timelines))
+
+    def save(self, out: str | os.PathLike[str]) -> Path:
+        """Write what the command writes, into a new or empty folder."""
+        contents = self._contents
+        settings = dataclasses.replace(contents.settings, out=os.fspath(out), resume=None)
+        with Claim(settings, self._command) as claim:
+            folder = claim.open(python_workload=contents.python_workload)
+            assert folder is not None
+            if contents.checkpoint is not None:
+                save_checkpoint(folder, contents.checkpoint)
+            write_result(self, folder)
+        return folder
+
+    @property
+    def _command(self) -> str:
+        marks = {"agent": "train", "recommended": "tune", "check": "check"}
+        return next((command for key, command in marks.items() if key in self.summary), "compare")
+
+    def __repr__(self) -> str:
+        table = [] if "check" in self.summary else [as_text(self.summary), ""]
+        diff = self.summary.get("recommended", {}).get("diff")
+        return "\n".join([*table, *([diff] if diff else []), *self.summary["verdict"]])
+
+
+class TrainResult(Result):
+    """`policy` is what `load_policy` would give. `curve` has a point for step 0 and for each log line."""
+
+    def __init__(self, summary: dict[str, Any], contents: Contents, policy: LearnedPolicy, curve: Curve) -> None:
+        super().__init__(summary, contents)
+        self.policy, self.curve = policy, curve
+
+
+def in_run_folder(settings: RunSettings, command: str, always_save: bool, work: Callable[[Claim], R]) -> R:
+    """Hold the run's folder during `work`, which opens it once its input is checked. Then write the result there."""
+    with Claim(settings, command, always_save) as claim:
+        result = work(claim)
+        if result is not None and claim.folder is not None:
+            write_result(result, claim.folder)
+    return result
+
+
+def write_result(result: Result, folder: Path) -> None:
+    """The summary goes last, so that a folder with a summary is complete."""
+    contents, summary = result._contents, result.summary
+    common = contents.assumptions, contents.settings.env.step_s
+    if contents.courses is not None:
+        page = check_page(summary, contents.courses, *common)
+    else:
+        page = results_page(summary, contents.timelines, contents.hourly, contents.curves, *common)
+    files = contents.manifests | {"timeline.csv": timeline_csv(contents.timelines), "report.html": page}
+    if isinstance(result, TrainResult):
+        files[CURVE] = curve_csv(result.curve)
+    for name, text in (files | {"summary.json": json.dumps(summary, indent=2) + "\n"}).items():
+        write_text(folder / name, text, contents.modes.get(name, ANYONE))
+    result.folder = folder

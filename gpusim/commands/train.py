@@ -1,0 +1,68 @@
+"""Train an agent, and score it beside the rules."""
+
+import copy
+import dataclasses
+from pathlib import Path
+
+from gpusim.commands.lineup import TRIVIAL, Lineup
+from gpusim.commands.result import TrainResult, in_run_folder
+from gpusim.commands.scoring import score_lineup
+from gpusim.common.errors import GpusimError
+from gpusim.evaluation.problem import Problem
+from gpusim.report.verdict import with_verdict
+from gpusim.rl.policy import policy_from_saved
+from gpusim.rl.training import Training
+from gpusim.runtime.ranks import joined
+from gpusim.settings.run import RunSettings
+from gpusim.storage.checkpoints import load_checkpoint
+from gpusim.storage.folder_lock import Claim, continued
+from gpusim.workloads.workload import OwnWorkload
+
+RESULTS = ("summary.json", "report.html", "timeline.csv")  # the summary first: without it, a run is unfinished
+
+
+class Stopped(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM ended training early. If the run has a folder, its checkpoint is up to date."""
+
+    def __init__(self, folder: Path | None) -> None:
+        super().__init__("Stopped." if folder is None else f"Stopped and saved in {folder}.")
+        self.folder = folder
+
+
+def train(settings: RunSettings, workload: OwnWorkload = None, always_save: bool = False) -> TrainResult | None:
+    """Under `torchrun`, only rank 0 scores and gets a result."""
+    settings = settings if callable(workload) else continued(settings)
+    return in_run_folder(settings, "train", always_save, lambda claim: _train(settings, workload, claim))
+
+
+def _train(settings: RunSettings, workload: OwnWorkload, claim: Claim) -> TrainResult | None:
+    saved = load_checkpoint(settings.resume) if settings.resume and _has_results(settings.resume) else None
+    with joined(settings.device) as ranks:
+        problem = Problem.of(settings, workload)
+        if ranks.rank > 0:
+            Training(problem, None, saved, ranks).run(None)
+            return None
+        lineup, agent = Lineup(problem), settings.agent.name
+        others = (*TRIVIAL, *lineup.baselines()) if settings.policies is None else settings.policies
+        if agent in others:
+            raise GpusimError(f"the agent has the name of the policy {agent}; give it another agent.name")
+        lineup.check(others)
+        if settings.split == "all" and problem.spec.timeline is not None:
+            lineup.note([f"with split=all, {agent} is scored on the days that it trains on too, which flatters it"])
+        training = Training(problem, lineup.optimum, saved, ranks)
+        claim.set_aside(RESULTS + ("policy.onnx",) * (training.share_done < 1))
+        folder = claim.open(agent, problem.has_python_workload)
+        if not training.run(folder):
+            raise Stopped(folder)
+
+    summary, contents = score_lineup(lineup, others, {agent: training.learner.policy.eval()})
+    summary, curve = summary | {"agent": agent, "steps": training.progress.steps}, training.progress.curve
+    contents = dataclasses.replace(contents, curves={agent: curve}, checkpoint=training.last_checkpoint)
+    saved_policy, actor = copy.deepcopy((training.last_checkpoint["policy"], training.learner.policy.actor))
+    policy = policy_from_saved(saved_policy, problem.runtime.device, actor)
+    return TrainResult(with_verdict(summary), contents, policy, curve)
+
+
+def _has_results(run: str) -> bool:
+    """A run killed before its first checkpoint has only its settings, and starts again from those."""
+    return any(path.suffix in (".pt", ".json") for path in Path(run).expanduser().iterdir())

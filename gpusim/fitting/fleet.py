@@ -1,0 +1,184 @@
+"""The duration, slots and cold start under which the simulation follows a history best, and how sure each is."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from gpusim.common.progress import Advance
+from gpusim.evaluation.problem import Problem
+from gpusim.fitting.simulation import Fleets, Simulation
+from gpusim.policy.rule import RulePolicy
+from gpusim.settings.env import MAX_COLD_START_STEPS
+
+BLOCKS = 48  # of time, whose errors are taken as independent
+TOO_CLOSE, CLEARLY_WORSE = 0.02, 0.25  # in the loss, whatever the blocks say: about 2% and 28% more squared error
+NOISE_FLOOR = 0.02  # of a squared error, so that a perfect match of one series does not outweigh the others
+LONGEST_COLD_START_S = 900.0  # or three times the given one
+FREE, GUIDED = 0, 1  # the two runs of a `Simulation`
+ROUNDS = 6
+AT_ONCE = 2**22  # rows x candidates
+
+
+class Point(NamedTuple):
+    duration: float  # over the given one
+    slots: int
+    cold_start: int  # steps
+
+
+class Observed(NamedTuple):
+    """The history on the simulation's steps."""
+
+    steps: range  # of the timeline
+    rows: np.ndarray  # [samples] the step of each, counted from the first
+    series: dict[str, np.ndarray]  # [samples] as in `History`
+    counts_ready: bool
+
+
+class Fit(NamedTuple):
+    best: Point
+    plausible: list[Point]  # those that fit no worse, as far as the history can tell
+    counts_ready: bool  # whether its replicas are the ready ones, or include those that start
+    searched: dict[str, tuple[float, float]]  # by field of `Point`, the extremes that were tried
+
+
+def fits_slots(problem: Problem) -> bool:
+    """An LLM's batch follows from limits that the user knows."""
+    return problem.spec.params.service.scales_capacity and not problem.spec.scoring.tokens
+
+
+def fit(problem: Problem, policy: RulePolicy, observed: Observed, advance: Advance) -> Fit:
+    """The slots are changed only if the history rules the given ones out."""
+    env, can_scale = problem.settings.env, problem.spec.params.service.scales_capacity
+    given = Point(1.0, env.slots_per_gpu, env.cold_start_steps)
+    longest = min(MAX_COLD_START_STEPS, max(3 * given.cold_start, round(LONGEST_COLD_START_S / env.step_s), 8))
+    cold_starts = _whole(np.append(np.linspace(0, longest**0.5, 14) ** 2, given.cold_start))
+    search = _Search(problem, policy, observed, longest)
+
+    def durations(around: float, spread: float, count: int) -> Iterable[float]:
+        return around * np.geomspace(1 / spread, spread, count) if can_scale else [1.0]
+
+    def descend(slots: int) -> None:
+        """Where the load jumps, the loss has narrow valleys. So each round looks far along both axes, and close by."""
+        for _ in range(ROUNDS):
+            duration, _, cold_start = best = search.best(slots)
+            near = _whole(np.arange(cold_start - 8, cold_start + 9).clip(0, longest))
+            search.add(itertools.product(durations(duration, 1.04, 3), [slots], {*near, *cold_starts}))
+            duration, _, cold_start = search.best(slots)
+            search.add(
+                itertools.product([*durations(duration, 4, 41), *durations(duration, 1.06, 13)], [slots], [cold_start])
+            )
+            advance(0.25)
+            if search.best(slots) == best:
+                return
+
+    search.add(itertools.product(durations(1, 16, 41), [given.slots], [given.cold_start, *cold_starts[3::3]]))
+    search.centre_on(search.best())
+    descend(slots := given.slots)
+    for _ in range(ROUNDS * fits_slots(problem)):
+        duration, own, cold_start = best = search.best()
+        options = _whole(np.append(own * np.geomspace(1 / 3, 3, 15), [own - 1, own + 1, given.slots]), least=1)
+        search.add(itertools.product(durations(duration, 1.1, 5), options, [cold_start]))
+        search.add((duration * each / own, each, cold_start) for each in options)  # the same capacity
+        if search.best() == best or any(point.slots == given.slots for point in search.plausible()):
+            break
+        descend(slots := search.best().slots)
+    searched = {
+        name: (min(values), max(values))
+        for name, values in zip(Point._fields, zip(*search.points, strict=True), strict=True)
+    }
+    return Fit(search.best(slots), search.plausible(), search.counts_ready(), searched)
+
+
+class _Search:
+    """Every point that has been simulated, with its mean squared errors [reading of replicas, series, block]."""
+
+    def __init__(self, problem: Problem, policy: RulePolicy, observed: Observed, longest: int) -> None:
+        self.problem, self.policy, self.observed, self.longest = problem, policy, observed, longest
+        self.centre_on(Point(1.0, problem.settings.env.slots_per_gpu, problem.settings.env.cold_start_steps))
+
+    def centre_on(self, point: Point) -> None:
+        """Start again. A fleet's `slowdown` is exact only near 1, as it leaves out how work spreads over time."""
+        settings, observed, duration = self.problem.settings, self.observed, point.duration
+        env = dataclasses.replace(settings.env, cold_start_s=self.longest * settings.env.step_s)
+        workload = dataclasses.replace(settings.workload, duration_scale=settings.workload.duration_scale * duration)
+        problem = Problem.of(dataclasses.replace(settings, env=env, workload=workload), self.problem.spec.workload)
+        self._simulation = Simulation(problem, self.policy, observed.steps, observed.rows, observed.series["replicas"])
+        self._centre, self.points = duration, dict[Point, np.ndarray]()
+        self.add([point])
+
+    def add(self, points: Iterable[tuple[float, int, int]]) -> None:
+        new = sorted({Point(round(float(d), 4), int(s), int(c)) for d, s, c in points} - self.points.keys())
+        size = max(16, AT_ONCE // len(self.observed.rows))
+        for first in range(0, len(new), size):
+            batch = new[first : first + size]
+            # A short batch is padded, so that one kernel serves all.
+            durations, slots, cold_starts = np.resize(np.array(batch), (max(16, len(batch)), 3)).T
+            fleets = Fleets(durations / self._centre, slots / self.problem.settings.env.slots_per_gpu, cold_starts)
+            self.points |= zip(batch, self._errors(fleets), strict=False)
+
+    def best(self, slots: int | None = None) -> Point:
+        """Of equals, the nearest to the settings."""
+        env, reading = self.problem.settings.env, int(self.counts_ready())
+
+        def key(point: Point) -> tuple[float, ...]:
+            distance = abs(point.slots - env.slots_per_gpu), abs(np.log(point.duration))
+            return round(_loss(self.points[point][reading]), 9), *distance, abs(point.cold_start - env.cold_start_steps)
+
+        return min((point for point in self.points if slots in (None, point.slots)), key=key)
+
+    def counts_ready(self) -> bool:
+        requested, ready = (min(_loss(errors[reading, :1]) for errors in self.points.values()) for reading in (0, 1))
+        return self.observed.counts_ready or ready < requested - 5 * TOO_CLOSE
+
+    def plausible(self) -> list[Point]:
+        """A point is ruled out if it loses to the best by two standard errors, block by block."""
+        reading = int(self.counts_ready())
+        best = self.points[self.best()][reading]
+
+        def is_plausible(errors: np.ndarray) -> bool:
+            by_block = np.log((errors[0] + NOISE_FLOOR) / (best[0] + NOISE_FLOOR))
+            by_block += ((errors - best) / (best.mean(1, keepdims=True) + NOISE_FLOOR))[1:].sum(0)
+            is_within_noise = by_block.mean() <= 2 * by_block.std() / np.sqrt(len(by_block))
+            worse = _loss(errors) - _loss(best)
+            return bool(worse <= TOO_CLOSE or (is_within_noise and worse <= CLEARLY_WORSE))
+
+        return [point for point, errors in self.points.items() if is_plausible(errors[reading])]
+
+    def _errors(self, fleets: Fleets) -> np.ndarray:
+        """-> [candidates, 2, series, blocks]"""
+        rows, series = self.observed.rows, self.observed.series
+        course = self._simulation.run(fleets, kept := np.unique([rows, (rows - 1).clip(0)]))
+        now, before = np.searchsorted(kept, rows), np.searchsorted(kept, (rows - 1).clip(0))
+        starts = np.unique(np.linspace(0, len(rows), BLOCKS, endpoint=False).astype(int))
+
+        def by_block(simulated: np.ndarray, real: np.ndarray) -> np.ndarray:
+            squares = np.nan_to_num((simulated - real[:, None].astype(np.float32)) ** 2)
+            return np.add.reduceat(squares, starts, dtype=float).T * (len(starts) / len(rows))
+
+        def of_reading(replicas: np.ndarray, run: int) -> list[np.ndarray]:
+            """A sample at a step's start shows that step's replicas, and the queue that the step before has left."""
+            errors = [by_block(replicas[now, :, each], series["replicas"]) for each in (FREE, run)]
+            if "queue" in series:
+                errors.append(by_block(course.queue[before, :, run], np.sqrt(series["queue"])))
+            if "latency" in series:  # whatever its percentile, what lies above its usual low is waiting
+                waits = (series["latency"] - np.nanquantile(series["latency"], 0.1)).clip(0)
+                errors.append(by_block(course.wait[before, :, run], np.log1p(waits)))
+            return errors
+
+        # Ready replicas lag by the unknown cold start, and so cannot guide a run.
+        return np.moveaxis(np.array([of_reading(course.requested, GUIDED), of_reading(course.ready, FREE)]), 2, 0)
+
+
+def _loss(errors: np.ndarray) -> float:
+    """errors [series, blocks] -> the log-likelihood of normal errors of unknown variances, negated.
+
+    In the first, the free run, each block has its own, or one pile-up that luck decided would outweigh all the rest.
+    """
+    return float(np.log(errors[0] + NOISE_FLOOR).mean() + np.log(errors[1:].mean(1) + NOISE_FLOOR).sum())
+
+
+def _whole(values: np.ndarray, least: int = 0) -> list[int]:
+    return np.unique(values.round().clip(least)).astype(int).tolist()

@@ -1,0 +1,1 @@
+"""Reinforcement learning: replay buffers, agents, the training loop and learned policies."""

@@ -1,0 +1,122 @@
+"""Back-propagation through the simulator: the fluid's cost has an exact gradient, so no critic has to estimate it."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gpusim.common.errors import GpusimError
+from gpusim.rl.agents.env import AgentEnv
+from gpusim.rl.agents.learner import SATURATION_PENALTY, learning_rate_share, seeded_weights
+from gpusim.rl.networks import Adam
+from gpusim.rl.policy import Actor, Architecture
+from gpusim.runtime.memory import require_memory
+from gpusim.runtime.scan import scan
+from gpusim.runtime.trees import from_named_tensors, map_tensors, named_tensors, tree_where
+from gpusim.settings.agent import BPTTSettings
+from gpusim.sim.params import cost_unit
+from gpusim.sim.source import Source
+from gpusim.sim.state import State, initial_state, observe
+from gpusim.sim.step import step
+from gpusim.sim.view import headroom_unit
+from gpusim.workloads.demand import Arrivals, Cursor
+
+MAX_ACTION_GRAD = 3000.0  # in GPU-steps per unit of headroom; a feedback loop can blow up the gradient of a rare window
+
+
+def straight_through_round(gpus: Tensor) -> Tensor:
+    """Whole GPUs, with the gradient of divisible ones."""
+    return gpus + (gpus.round() - gpus).detach()
+
+
+class BPTTLearner:
+    """Fleets run on and on through the fit part, and each iteration differentiates the cost of the next window.
+
+    A GPU is paid for a cold start before it serves, so a window's last decisions would show only their cost. They are
+    simulated, for the sake of the earlier ones, and not learned from.
+    """
+
+    def __init__(self, task: AgentEnv, settings: BPTTSettings) -> None:
+        env = task.env
+        if not env.model.params.service.differentiable:
+            raise GpusimError(
+                "agent=bptt needs the gradient of env=inference or env=llm; for this env choose agent=dqn"
+            )
+        self.task, self.settings = task, settings
+        with seeded_weights(task.seed):
+            self.actor = Actor(Architecture(task.num_features, 1, settings.hidden, "tanh")).to(env.device)
+        self.optimiser = Adam(self.actor.parameters(), settings.learning_rate)
+        self.policy = task.policy(self.actor)
+        self._frozen = copy.deepcopy(self.actor).requires_grad_(False)
+        self._trained = nn.ModuleList([self.actor, self.optimiser])
+        self._source = Source(env.model, env.num_envs, task.runtime.generator(task.seed, "agent"), env.device)
+        self._drawn = self._source.restart().drawn  # a fleet keeps its draw of the ranges for the whole run
+        if env.model.demand.is_random:  # a replayed log has only the load that it has
+            powers = torch.linspace(-1, 1, env.num_envs, dtype=torch.float64, device=env.device)
+            rate = self._drawn.get("arrival_rate", env.model.params.arrival_rate)
+            self._drawn["arrival_rate"] = rate * settings.load_spread**powers
+        self.params = env.model.params.with_values(self._drawn)
+        self.state, self._cursor = self._new_episodes()
+        self.steps = settings.window * max(self.params.supply.cold_start, 4)
+        self.tail = settings.tail * max(self.params.supply.cold_start, 4)
+        self.transitions = (self.steps + self.tail) * env.num_envs
+        kept = 600 + 8 * self.params.supply.rows + 2 * self.params.service.state_bytes  # for the backward pass
+        held = self.transitions * kept
+        require_memory(held, env.device, "agent=bptt", "lower env.num_envs, or raise env.step_s")
+        self._cost, self._cost_unit = torch.zeros((), device=env.device), cost_unit(env.model.params)
+
+    def advance(self, progress: float) -> int:
+        if self.params.has_budget:  # only money makes a fleet's life finite
+            has_ended = self.state.time_step >= self.params.max_steps
+            self.state, self._cursor = tree_where(has_ended, self._new_episodes(), (self.state, self._cursor))
+        steps = self.steps + self.tail
+        self._cursor, arrivals = scan(self._draw_step, self._cursor, None, range(steps))
+        action_offsets = torch.zeros(steps, self.task.env.num_envs, 1, device=self._cost.device, requires_grad=True)
+        cost, features, state = self.window_cost(arrivals, action_offsets)
+        self.state, self._cost = map_tensors(Tensor.detach, state), cost.detach().mean() / steps
+
+        # With the cost's gradient in each action known, the weights' gradient takes one pass over the whole window.
+        (action_grads,) = torch.autograd.grad(cost.sum(), action_offsets)
+        action_grads = action_grads[: self.steps].clamp(-MAX_ACTION_GRAD, MAX_ACTION_GRAD)
+        # Without normalising, one fleet-wide shortage would stall Adam for most of a run.
+        action_grads = action_grads / (action_grads.abs().mean() + 1e-8)
+        unsquashed = self.actor.network(features[: self.steps])
+        self.optimiser.scale_rate(learning_rate_share(self.settings, progress))
+        self.optimiser.minimise((unsquashed.tanh() * action_grads + SATURATION_PENALTY * unsquashed.square()).mean())
+        return self.transitions
+
+    def window_cost(self, arrivals: Arrivals, action_offsets: Tensor) -> tuple[Tensor, Tensor, State]:
+        """action_offsets [steps, fleets, 1] -> cost [fleets], features [steps, fleets, F], and the final state."""
+        self._frozen.load_state_dict(self.actor.state_dict())
+        state, features = scan(self._differentiable_step, self.state, None, (arrivals, action_offsets))
+        assert self.state.load_averages is not None
+        # All fleets share one unit, so that money at the peak counts as much as money at night.
+        unit = self._cost_unit * headroom_unit(self.state.load_averages[0]).mean()
+        return (self.state.total_reward - state.total_reward) / unit, features, state
+
+    def _draw_step(self, cursor: Cursor, *_: object) -> tuple[Cursor, Arrivals]:
+        return self._source.next(cursor, self._drawn)
+
+    def _differentiable_step(self, state: State, _: None, inputs: tuple[Arrivals, Tensor]) -> tuple[State, Tensor]:
+        (arrivals, action_offset), obs = inputs, observe(self.params, state)
+        wanted = self.task.codec.wanted_gpus(obs, self._frozen(obs["policy"]) + action_offset)
+        delta = straight_through_round(wanted) - obs["active_gpus"]
+        return step(self.params, state, delta, arrivals)[0], obs["policy"].detach()
+
+    def _new_episodes(self) -> tuple[State, Cursor]:
+        env, restart = self.task.env, self._source.restart()
+        state = initial_state(self.params, (env.num_envs,), env.device, restart.start)
+        return state._replace(supply=map_tensors(Tensor.float, state.supply)), restart.cursor
+
+    def metrics(self) -> dict[str, Tensor]:
+        return {"loss": self._cost, "learning_rate": self.optimiser.learning_rate}
+
+    def state_dict(self) -> dict[str, Any]:
+        state = named_tensors((self.state, self._cursor))
+        return {"trained": self._trained.state_dict(), "state": state, "source": self._source.state_dict()}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self._trained.load_state_dict(saved["trained"])
+        self._source.load_state_dict(saved["source"])
+        self.state, self._cursor = from_named_tensors(saved["state"], (self.state, self._cursor))

@@ -1,0 +1,127 @@
+"""An env in the terms that agents learn in."""
+
+from typing import Any
+
+from rsl_rl.env import VecEnv
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from gpusim.common.errors import GpusimError
+from gpusim.policy.codec import Codec
+from gpusim.rl.policy import LearnedPolicy
+from gpusim.settings.agent import LearnerSettings
+from gpusim.sim.env import ClusterEnv
+from gpusim.sim.service import Observation
+from gpusim.sim.source import Draws
+from gpusim.sim.view import Shaping
+
+
+class AgentEnv(VecEnv):
+    """A `ClusterEnv` that shows the features alone, takes actions in [-1, 1], and pays the shaped reward.
+
+    The keywords are the `agent.` settings of the same names. It is an rsl_rl `VecEnv` too.
+    """
+
+    num_actions = 1
+
+    def __init__(
+        self,
+        env: ClusterEnv,
+        *,
+        anchor: bool = True,
+        shaping: bool = True,
+        reach: float = 1.0,
+        discount: float | None = None,
+    ) -> None:
+        if not isinstance(env, ClusterEnv):
+            raise GpusimError("AgentEnv wraps a ClusterEnv; pass one from gpusim.make_env")
+        params = env.model.params
+        self.env, self.runtime, self.seed = env, env.runtime, env.cfg["seed"]
+        self.num_envs, self.device, self.cfg = env.num_envs, env.device, env.cfg
+        self.max_episode_length = env.max_episode_length
+        self.codec = Codec.of(env.model, reach, anchor)
+        self.shape_reward: Shaping = params.view.shaping(params) if shaping else _unshaped
+        horizon = 20 + 2 * params.supply.cold_start  # a decision shows its worth within a couple of cold starts
+        self.discount = 1 - 1 / horizon if discount is None else discount
+        self._seen = env.episodes, env.get_observations()
+        self.num_features, self.levels = self.measurements["policy"].shape[-1], self.codec.levels
+        self._decode = env.runtime.compile_fn(self._deltas, eager_s=2e-4, is_pure=True)
+        self._shape = env.runtime.compile_fn(self._shaped, eager_s=5e-4, is_pure=True)
+
+    @classmethod
+    def of(cls, env: ClusterEnv, settings: LearnerSettings) -> "AgentEnv":
+        switches = {"anchor": settings.anchor, "shaping": settings.shaping}
+        return cls(env, **switches, reach=settings.reach, discount=settings.discount)
+
+    @property
+    def measurements(self) -> TensorDict:
+        """The whole of the env's current observation."""
+        if self._seen[0] is not self.env.episodes:  # it was reset, restored or stepped from outside
+            self._seen = self.env.episodes, self.env.get_observations()
+        return self._seen[1]
+
+    @property
+    def snapshot(self) -> tuple[Any, dict[str, Tensor]]:
+        """As `ClusterEnv.snapshot`, with the current observation."""
+        return self.env.snapshot, dict(self.measurements)
+
+    @snapshot.setter
+    def snapshot(self, snapshot: tuple[Any, dict[str, Tensor]]) -> None:
+        self.env.snapshot, measurements = snapshot
+        self._seen = self.env.episodes, self.env.pack(dict(measurements))
+
+    def get_observations(self) -> TensorDict:
+        return _features_of(self.measurements)
+
+    def reset(self, seed: int | None = None, *, where: Tensor | None = None) -> TensorDict:
+        self.env.reset(seed, where=where)
+        return self.get_observations()
+
+    def step(self, actions: Tensor) -> tuple[TensorDict, Tensor, Tensor, dict[str, Any]]:
+        """actions [num_envs] or [num_envs, 1]. The extras are the env's, with `env_reward` and `final_measurements`."""
+        return self.step_with(self.env.per_cluster(actions, "actions").float(), self.env.draw())
+
+    def step_with(self, actions: Tensor, draws: Draws) -> tuple[TensorDict, Tensor, Tensor, dict[str, Any]]:
+        """As `ClusterEnv.step_with`."""
+        before = _clusters_last(self.measurements)
+        (deltas,) = self._decode(before, actions)
+        obs, reward, done, extras = self.env.step_with(deltas, draws)
+        self._seen, final = (self.env.episodes, obs), extras["final_obs"]
+        extras |= {"env_reward": reward, "final_measurements": final, "final_obs": _features_of(final)}
+        return _features_of(obs), self._shape(before, reward, _clusters_last(final))[0], done, extras
+
+    def policy(self, actor: nn.Module) -> LearnedPolicy:
+        """From a module that maps features to actions, to a policy that acts in the env itself."""
+        return LearnedPolicy(actor, self.codec, self.num_features)
+
+    @property
+    def episode_length_buf(self) -> Tensor:
+        return self.env.episode_length_buf
+
+    @episode_length_buf.setter
+    def episode_length_buf(self, steps: Tensor) -> None:
+        self.env.episode_length_buf = steps
+
+    def _deltas(self, measured: dict[str, Tensor], actions: Tensor) -> tuple[Tensor]:
+        return (self.codec.decode(_clusters_first(measured), actions[:, None]),)
+
+    def _shaped(self, measured: dict[str, Tensor], reward: Tensor, final: dict[str, Tensor]) -> tuple[Tensor]:
+        return (self.shape_reward(_clusters_first(measured), reward, _clusters_first(final)),)
+
+
+def _unshaped(obs: Observation, reward: Tensor, next_obs: Observation) -> Tensor:
+    return reward
+
+
+def _features_of(obs: TensorDict) -> TensorDict:
+    features: dict[Any, Any] = {"policy": obs["policy"]}
+    return TensorDict._new_unsafe(features, batch_size=obs.batch_size, device=obs.device, nested=False)
+
+
+def _clusters_last(obs: Observation) -> dict[str, Tensor]:
+    """The measurements, as a compiled function of clusters takes them."""
+    return {name: value.T if value.dim() == 2 else value for name, value in obs.items() if name != "policy"}
+
+
+def _clusters_first(measured: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: value.T if value.dim() == 2 else value for name, value in measured.items()}

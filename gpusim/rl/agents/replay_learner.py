@@ -1,0 +1,109 @@
+"""The loop around an off-policy agent: collect, store, sample and update."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from rsl_rl.storage import RolloutStorage
+from torch import Tensor
+
+from gpusim.rl.agents.captured import CapturedIteration, Iteration
+from gpusim.rl.agents.compiled_agent import CompiledAgent
+from gpusim.rl.agents.demonstrations import Demonstrations
+from gpusim.rl.agents.env import AgentEnv
+from gpusim.rl.agents.forecasting import Forecaster
+from gpusim.rl.agents.off_policy import OffPolicyAgent
+from gpusim.rl.buffer import ReplayBuffer
+from gpusim.rl.cnn import HistoryCNN
+from gpusim.sim.source import Draws
+
+MakeBuffer = Callable[[dict[str, Tensor]], ReplayBuffer]  # from an example observation
+
+
+class ReplayLearner:
+    def __init__(self, task: AgentEnv, agent: OffPolicyAgent, make_buffer: MakeBuffer) -> None:
+        self.task, self.agent, self.policy = task, agent, task.policy(agent.deployed)
+        self._features = inputs = task.measurements["policy"]
+        self._td_errors = self._forecast_loss = torch.zeros((), device=task.device)
+        self._forecaster = None
+        if isinstance(agent, CompiledAgent):
+            if isinstance(agent.actor.network, HistoryCNN):
+                self._forecaster = agent.forecaster = Forecaster(task, agent.actor.network, agent.optimiser.base_rate)
+                inputs = self._forecaster.follow(task.measurements, inputs)
+            for optimiser in agent.optimisers():  # equal first weights and equal gradients keep the ranks equal
+                optimiser.ranks = task.runtime.ranks
+        self.buffer = make_buffer({"policy": inputs})
+        self._captured: Iteration | None = None
+        if isinstance(agent, CompiledAgent) and self._forecaster is None and task.runtime.has_graphs:
+            captured = partial(CapturedIteration, self._iteration, task, agent, self.buffer)
+            self._captured = task.runtime.or_eager(captured, self._iteration, False, if_unsupported=self._iteration)
+
+    def warm_start(self, demonstrations: Demonstrations) -> None:
+        """Fill the buffer, fit the values to it, and pull the policy towards the demonstrated actions."""
+        agent, settings = self.agent, self.agent.settings
+        self.buffer.add_bulk(**demonstrations.for_agent(self.task))
+        for _ in range(settings.warm_start_updates):
+            if demonstrations.has_outcomes:
+                agent.learn_from(self.buffer, self.task.discount, 1, settings.n_steps)
+            obs, actions, *_ = self.buffer.sample(settings.batch_size)
+            agent.imitate(obs["policy"], actions)
+        if isinstance(agent, CompiledAgent):
+            agent.deployed.load_state_dict(agent.actor.state_dict())
+
+    def advance(self, progress: float) -> int:
+        task, agent, settings, forecaster = self.task, self.agent, self.agent.settings, self._forecaster
+        if learns := progress >= settings.random_share:
+            agent.follow_schedules(progress)
+            self.buffer.follow_schedules(progress)
+        if learns and self._captured is not None and self.buffer.takes_captured_steps:
+            assert isinstance(agent, CompiledAgent)
+            agent.schedule_exploration(progress)
+            self._features, self._td_errors = self._captured(self._features, task.env.draw())
+            self.buffer.count_step()
+            return task.num_envs
+
+        inputs = self._features if forecaster is None else forecaster.follow(task.measurements, self._features)
+        with torch.no_grad():
+            actions = agent.explore(inputs, progress)
+        self._features, transition = self._step(inputs, actions, task.env.draw())
+        self.buffer.add_transition(transition)
+        if learns:
+            self._td_errors = self._learn()
+            if forecaster is not None:
+                self._forecast_loss = forecaster.fit()
+        return task.num_envs
+
+    def _iteration(self, features: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
+        """Do the device's part of `advance`, for a graph to capture. Return the next features and the TD errors."""
+        assert isinstance(self.agent, CompiledAgent)
+        with torch.no_grad():
+            actions = self.agent.explore_at_level(features)
+        features, transition = self._step(features, actions, draws)
+        self.buffer.write_step(transition)
+        return features, self._learn()
+
+    def _step(self, inputs: Tensor, actions: Tensor, draws: Draws) -> tuple[Tensor, RolloutStorage.Transition]:
+        obs, reward, done, extras = self.task.step_with(self.task.env.per_cluster(actions, "actions").float(), draws)
+        step, final, forecaster = RolloutStorage.Transition(), extras["final_measurements"], self._forecaster
+        step.observations, step.actions, step.rewards, step.dones = {"policy": inputs}, actions, reward, done
+        step.next_observations = {"policy": final["policy"] if forecaster is None else forecaster.peek(final)}
+        step.time_outs = extras["time_outs"]
+        return obs["policy"], step
+
+    def _learn(self) -> Tensor:
+        settings = self.agent.settings
+        return self.agent.learn_from(self.buffer, self.task.discount, settings.updates_per_step, settings.n_steps)
+
+    def metrics(self) -> dict[str, Tensor]:
+        forecast = {} if self._forecaster is None else {"forecast_loss": self._forecast_loss}
+        return {"loss": self._td_errors.detach().square().mean(), **forecast, **self.agent.metrics()}
+
+    def state_dict(self) -> dict[str, Any]:
+        obs = {"policy": self._features.clone()}  # saved, since eager and compiled features can differ by a bit
+        return {"agent": self.agent.state_dict(), "buffer": self.buffer.state_dict(), "obs": obs}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.agent.load_state_dict(saved["agent"])
+        self.buffer.load_state_dict(saved["buffer"])
+        self._features = saved["obs"]["policy"].to(self.task.device)

@@ -1,0 +1,99 @@
+"""A trained policy as one ONNX file, from raw measurements to the wanted number of GPUs."""
+
+import json
+import logging
+import warnings
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from gpusim.common.errors import GpusimError
+from gpusim.common.files import atomic_write
+from gpusim.rl import history
+from gpusim.rl.policy import LearnedPolicy
+from gpusim.sim.env import ClusterEnv
+from gpusim.sim.params import Params
+from gpusim.sim.state import features
+
+VERSION = 1
+LARGEST = 2.0**40  # no real count comes near this
+HISTORY = "history"
+MEMORIES = ("load_averages", HISTORY)  # inputs that are the last call's outputs
+
+
+def input_names(policy: LearnedPolicy, params: Params) -> list[str]:
+    """Measurements, and then memories."""
+    return params.view.onnx_inputs(params) + [HISTORY] * (policy.history is not None)
+
+
+class _Deployed(nn.Module):
+    """The same features, network and codec as in training."""
+
+    def __init__(self, policy: LearnedPolicy, params: Params) -> None:
+        super().__init__()
+        self.policy, self.params = policy, params
+
+    def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
+        policy, params = self.policy, self.params
+        given = dict(zip(input_names(policy, params), inputs, strict=True))
+        usable = {name: _is_usable(name, values) for name, values in given.items()}
+        clean = {name: _where(usable[name], values, torch.zeros_like(values)) for name, values in given.items()}
+        obs, is_first = params.view.from_onnx(dict(clean))
+        seen = features(params, obs)
+        if HISTORY in obs:
+            is_first = is_first | ~usable[HISTORY]
+            obs[HISTORY] = history.remember(obs[HISTORY], policy.codec.anchor.load_and_queue(obs), is_first)
+            seen = history.with_view(obs[HISTORY], seen)
+        wanted = policy.codec.wanted_gpus(obs, policy.actions(seen))
+
+        # On a bad measurement the fleet holds its size, as far as that is known, and the memory stays as it was.
+        is_good, size = wanted.abs() < LARGEST, torch.where(wanted.abs() < LARGEST, wanted, 0.0)
+        for name in (name for name in given if name not in MEMORIES):
+            is_good = is_good & usable[name]
+        for name in (name for name in ("ready_gpus", "active_gpus") if name in given):
+            size = torch.where(usable[name], clean[name], size)
+        wanted = torch.where(is_good, wanted, size).clamp(policy.codec.min_gpus, policy.codec.max_gpus)
+        return wanted.round().long(), *(_where(is_good, obs[name], clean[name]) for name in MEMORIES if name in obs)
+
+
+def _is_usable(name: str, values: Tensor) -> Tensor:
+    """-> [clusters]. NaN fails every comparison. A budget may be spent, or stand for none."""
+    fits = values.abs() < torch.inf if name == "current_budget" else (values >= 0) & (values < LARGEST)
+    return fits if fits.dim() == 1 else fits.flatten(1).all(1)
+
+
+def _where(mask: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
+    return torch.where(mask.view(-1, *[1] * (chosen.dim() - 1)), chosen, other)
+
+
+def export_onnx(policy: LearnedPolicy, env: ClusterEnv, path: Path, trained_steps: int) -> None:
+    params = env.model.params
+    for name in params.view.feature_params:
+        if name in env.model.varying:
+            raise GpusimError(f"the run's {name} differs by cluster, and a file holds one; train with a single value")
+    names = input_names(policy, params)
+    outputs = ["wanted_gpus", *(f"next_{name}" for name in MEMORIES if name in names)]
+    shapes = {name: values.shape[1:] for name, values in env.get_observations().items()}
+    shapes[HISTORY] = torch.Size([history.STEPS, history.CHANNELS])
+    example = [torch.ones(5, *shapes[name]) for name in names]
+
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it reports optional packages that are missing
+    with warnings.catch_warnings(action="ignore"):
+        program = torch.onnx.export(
+            _Deployed(policy, params).eval(),
+            (example,),
+            input_names=names,
+            output_names=outputs,
+            dynamic_shapes=([{0: "clusters"} for _ in names],),
+            verbose=False,
+        )
+    assert program is not None
+    program.model.metadata_props.update(
+        format_version=str(VERSION), inputs=json.dumps(names), outputs=json.dumps(outputs), step_s=f"{params.step_s:g}"
+    )
+    program.model.metadata_props["trained_steps"] = str(trained_steps)
+    for node in program.model.graph:
+        node.metadata_props.clear()  # stack traces, with this machine's paths
+    with atomic_write(path, is_new=True) as file:
+        file.write(program.model_proto.SerializeToString())

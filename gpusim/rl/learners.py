@@ -1,0 +1,122 @@
+"""Build the learner that the settings name."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from gpusim.common.errors import GpusimError, log
+from gpusim.common.plugins import construct
+from gpusim.evaluation.problem import Problem
+from gpusim.rl.agents.bc import BCLearner
+from gpusim.rl.agents.bptt import BPTTLearner
+from gpusim.rl.agents.demonstrations import Demonstrations
+from gpusim.rl.agents.dqn import DQNAgent
+from gpusim.rl.agents.env import AgentEnv
+from gpusim.rl.agents.learner import Learner, seeded_weights
+from gpusim.rl.agents.mbmpo.learner import MBMPOLearner
+from gpusim.rl.agents.off_policy import OffPolicyAgent
+from gpusim.rl.agents.pg import PGLearner
+from gpusim.rl.agents.ppo import PPOLearner
+from gpusim.rl.agents.replay_learner import ReplayLearner
+from gpusim.rl.agents.sac import SACAgent
+from gpusim.rl.agents.td3 import TD3Agent
+from gpusim.rl.own_agent import OwnLearner, build_buffer
+from gpusim.settings.agent import (
+    BCSettings,
+    BPTTSettings,
+    BufferSettings,
+    DQNSettings,
+    MBMPOSettings,
+    OffPolicySettings,
+    OwnAgentSettings,
+    PGSettings,
+    PPOSettings,
+    SACSettings,
+    TD3Settings,
+)
+from gpusim.settings.run import RunSettings, TrainSettings
+
+FEW_UPDATES = 100
+
+
+def build_learner(task: AgentEnv, settings: RunSettings, resuming: bool = False) -> Learner:
+    _check(task, settings)
+    plugin = getattr(settings.agent, "plugin", None) or settings.buffer.plugin
+    if plugin and not plugin["_target_"].startswith("gpusim."):
+        return OwnLearner(task, plugin["_target_"], partial(_build, task, settings, resuming))
+    return _build(task, settings, resuming)
+
+
+def _check(task: AgentEnv, settings: RunSettings) -> None:
+    agent, path = settings.agent, settings.train.demonstrations
+    if path is not None and not isinstance(agent, OffPolicySettings | BCSettings):
+        raise GpusimError(f"agent={agent.name} cannot use demonstrations; choose dqn, td3, sac or bc")
+    if path is not None and isinstance(agent, OffPolicySettings) and agent.encoder == "cnn":
+        raise GpusimError("agent.encoder=cnn cannot use demonstrations; remove one of the two")
+    if settings.buffer.plugin is not None and not isinstance(agent, OffPolicySettings):
+        raise GpusimError(f"agent={agent.name} replays nothing; remove the buffer, or choose dqn, td3 or sac")
+    if task.runtime.ranks.size > 1 and not isinstance(agent, DQNSettings | TD3Settings | SACSettings):
+        raise GpusimError(f"agent={agent.name} trains in one process; drop torchrun, or choose dqn, td3 or sac")
+
+
+def _build(task: AgentEnv, settings: RunSettings, resuming: bool) -> Learner:
+    agent, path = settings.agent, settings.train.demonstrations
+    off_policy: OffPolicyAgent
+    match agent:
+        case PPOSettings():
+            return PPOLearner(task, agent)
+        case PGSettings():
+            return PGLearner(task, agent)
+        case MBMPOSettings():
+            return MBMPOLearner(task, agent)
+        case BPTTSettings():
+            return _bptt(task, agent, settings.train)
+        case BCSettings():
+            if path is None:
+                raise GpusimError("agent=bc learns from a file; add train.demonstrations=FILE (see `gpusim record`)")
+            return BCLearner(task, agent, Demonstrations.load(Path(path), task.env))
+        case DQNSettings():
+            # A random release takes a whole cold start to undo, so epsilon is a chance per cold start.
+            steps = 1 + task.env.model.params.supply.cold_start
+            agent = replace(
+                agent, initial_epsilon=agent.initial_epsilon / steps, final_epsilon=agent.final_epsilon / steps
+            )
+            off_policy = DQNAgent(task, agent)
+        case TD3Settings():
+            off_policy = TD3Agent(task, agent)
+        case SACSettings():
+            off_policy = SACAgent(task, agent)
+        case OwnAgentSettings():
+            with seeded_weights(task.seed):
+                own = construct(agent.plugin, task, agent)
+            if not isinstance(own, OffPolicyAgent):
+                if path is not None or settings.buffer.plugin is not None:
+                    raise GpusimError(f"{agent.name} is no OffPolicyAgent; remove the buffer and train.demonstrations")
+                return own
+            if not isinstance(getattr(own, "deployed", None), nn.Module):
+                raise GpusimError(f"{agent.name} has no actor; set self.actor to a module from features to actions")
+            off_policy = own.to(task.device)
+    learner = ReplayLearner(task, off_policy, partial(build_buffer, task, settings.buffer))
+    if path is not None and not resuming:
+        learner.warm_start(Demonstrations.load(Path(path), task.env))
+    return learner
+
+
+def _bptt(task: AgentEnv, agent: BPTTSettings, train: TrainSettings) -> Learner:
+    """Its window is measured in cold starts, so a fine step leaves a run of the usual length few updates."""
+    learner = BPTTLearner(task, agent)
+    if train.max_seconds is None and (updates := -(-train.total_steps // learner.transitions)) < FEW_UPDATES:
+        log.warning(f"agent=bptt will make only {updates} update(s); raise train.total_steps, or lower env.num_envs")
+    return learner
+
+
+def own_network(saved: dict[str, Any], problem: Problem) -> nn.Module | None:
+    """For a saved policy with a network of its own: one alike, from the agent that the command names."""
+    agent = problem.settings.agent
+    if saved["architecture"] is not None or not isinstance(agent, OwnAgentSettings):
+        return None
+    settings = replace(problem.settings, buffer=BufferSettings(capacity=1), train=TrainSettings())
+    return build_learner(AgentEnv.of(problem.make_env(), agent), settings).policy.actor

@@ -1,0 +1,131 @@
+"""A trained policy: a network over the features, and the codec that turns its output into GPUs."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from gpusim.common.errors import GpusimError
+from gpusim.policy.codec import Codec
+from gpusim.rl.cnn import network
+from gpusim.rl.history import History, with_view
+from gpusim.runtime import resolve_device
+from gpusim.settings.agent import Encoder
+from gpusim.sim.service import Observation, require_observation
+from gpusim.storage.checkpoints import load_checkpoint
+
+
+@dataclasses.dataclass(frozen=True)
+class Architecture:
+    """`head` says what the outputs are.
+
+    levels: a state value, then a score for each of the evenly spaced actions. tanh: the first is the action before
+    squashing. linear: the first is the action.
+    """
+
+    inputs: int
+    outputs: int
+    hidden: tuple[int, ...]
+    head: Literal["levels", "tanh", "linear"]
+    encoder: Encoder = "mlp"
+
+
+class Actor(nn.Module):
+    """Maps features [*B, F] to greedy actions [*B, 1] in [-1, 1]."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.architecture = architecture
+        self.network = network(architecture.encoder, architecture.inputs, architecture.outputs, architecture.hidden)
+
+    def forward(self, features: Tensor) -> Tensor:
+        outputs = self.network(features)
+        if self.architecture.head == "levels":
+            return self.action_of(outputs[..., 1:].argmax(-1, keepdim=True))
+        return outputs[..., :1].tanh() if self.architecture.head == "tanh" else outputs[..., :1].clamp(-1, 1)
+
+    def action_of(self, level: Tensor) -> Tensor:
+        return level * (2 / (self.architecture.outputs - 2)) - 1
+
+    def level_of(self, action: Tensor) -> Tensor:
+        return ((action + 1) * ((self.architecture.outputs - 2) / 2)).round().long()
+
+    def cloning_loss(self, features: Tensor, actions: Tensor) -> Tensor:
+        if self.architecture.head == "levels":
+            return functional.cross_entropy(self.network(features)[:, 1:], self.level_of(actions)[:, 0])
+        return functional.mse_loss(self(features), actions)
+
+
+class LearnedPolicy(nn.Module):
+    """`policy(obs)` gives the GPUs that each cluster should add. With a history CNN, show it every step in order."""
+
+    def __init__(self, actor: nn.Module, codec: Codec, num_features: int) -> None:
+        """`actor` is an `Actor`, or any module of the user's own from features to actions."""
+        super().__init__()
+        self.actor, self.codec, self.num_features = actor, codec, num_features
+        self.architecture = actor.architecture if isinstance(actor, Actor) else None
+        self.history = History() if self.architecture and self.architecture.encoder == "cnn" else None
+
+    @torch.no_grad()
+    def forward(self, obs: Observation) -> Tensor:
+        require_observation(obs)
+        features = obs["policy"]
+        if features.shape[-1] != self.num_features or self.codec.anchor.required_key not in obs:
+            raise GpusimError("this policy was trained on another kind of env; use the env in its run's config.yaml")
+        if features.device != next(self.parameters(), features).device:
+            self.to(features.device)
+        if self.history is not None:
+            features = with_view(self.history.follow(obs, self.codec.anchor), features)
+        return self.codec.decode(obs, self.actions(features))
+
+    def actions(self, inputs: Tensor) -> Tensor:
+        """[*B, inputs] -> [*B, 1]"""
+        if self.architecture is not None:
+            return self.actor(inputs)
+        rows = inputs.reshape(-1, inputs.shape[-1])
+        if (actions := self.actor(rows)).shape[1:] not in ((), (1,)):
+            raise GpusimError(
+                f"the actor gives {list(actions.shape[1:])} outputs a cluster; give one action in [-1, 1]"
+            )
+        return actions.reshape(*inputs.shape[:-1], 1)
+
+    def to_saved(self) -> dict[str, Any]:
+        return {
+            "architecture": self.architecture and dataclasses.asdict(self.architecture),
+            "num_features": self.num_features,
+            "codec": dataclasses.asdict(self.codec),
+            "weights": self.actor.state_dict(),
+        }
+
+
+def load_policy(
+    run: str | Path, device: str | torch.device = "cpu", *, actor: nn.Module | None = None
+) -> LearnedPolicy:
+    """Open the policy of a run folder. It follows the observations it is given to their device.
+
+    The env that it acts in sets the limits of the fleet. A run holds no code. If its agent had a network of its own,
+    pass one alike as `actor`, which takes the weights.
+    """
+    return policy_from_saved(load_checkpoint(run)["policy"], device, actor)
+
+
+def policy_from_saved(
+    saved: dict[str, Any], device: str | torch.device = "cpu", actor: nn.Module | None = None
+) -> LearnedPolicy:
+    if saved["architecture"] is not None:
+        with torch.device("meta"):  # initial weights would only use up the caller's random stream
+            actor = Actor(Architecture(**saved["architecture"]))
+    elif actor is None:
+        raise GpusimError(
+            "the run's agent has a network of its own, and a run holds no code; repeat the --config-dir and agent= "
+            "that it was trained with, or pass actor= to load_policy"
+        )
+    try:
+        actor.load_state_dict(saved["weights"], assign=True)
+    except RuntimeError:
+        raise GpusimError("the actor has other layers than the run's; build it with the run's settings") from None
+    policy = LearnedPolicy(actor, Codec.from_saved(saved["codec"]).without_limits(), saved["num_features"])
+    return policy.to(resolve_device(device)).requires_grad_(False).eval()

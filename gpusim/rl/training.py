@@ -1,0 +1,204 @@
+"""Advance a learner to the end of its run: progress, logs, checkpoints and signals."""
+
+import dataclasses
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.tensorboard import SummaryWriter
+
+from gpusim.common.errors import GpusimError
+from gpusim.common.files import write_text
+from gpusim.common.progress import progress as show_progress
+from gpusim.evaluation.problem import Problem
+from gpusim.evaluation.scores import score
+from gpusim.rl.agents.env import AgentEnv
+from gpusim.rl.learners import build_learner
+from gpusim.runtime import Runtime
+from gpusim.runtime.ranks import ALONE, Ranks
+from gpusim.runtime.threads import threads_for
+from gpusim.storage.checkpoints import save_checkpoint
+from gpusim.storage.curve import CURVE, Curve, curve_csv
+
+EAGER_S_PER_ITERATION = 5e-3  # of an off-policy learner; only decides compile=auto
+LOGGED_FIGURES = ("return_mean", "out_of_budget_share", "unfinished")
+
+
+@dataclasses.dataclass
+class Progress:
+    steps: int = 0
+    seconds: float = 0.0  # of training alone: no compilation, evaluation or saving
+    curve: Curve = dataclasses.field(default_factory=list)  # at step 0, and at each log line
+
+
+class Training:
+    """Building one checks the settings and allocates everything, and writes nothing."""
+
+    def __init__(
+        self, problem: Problem, optimum: float | None = None, saved: dict[str, Any] | None = None, ranks: Ranks = ALONE
+    ) -> None:
+        self.problem, self.optimum, settings = problem, optimum, problem.settings
+        self.settings, self.ranks = settings.train, ranks
+        iterations = self.settings.total_steps / (settings.env.num_envs * ranks.size)
+        if self.settings.max_seconds is not None:
+            iterations = self.settings.max_seconds / EAGER_S_PER_ITERATION
+        self.runtime = Runtime(problem.runtime.device, settings.compile, ranks).expecting_calls(iterations)
+        self.env = problem.make_env(self.runtime)
+        task = AgentEnv.of(self.env, settings.agent)
+        self.learner = build_learner(task, settings, resuming=saved is not None)
+        self.progress = Progress()
+        self.last_checkpoint: dict[str, Any] = {}
+        if saved is not None:
+            if saved["device"] != self.runtime.device.type:
+                raise GpusimError(
+                    f"the run's random streams exist only on {saved['device']}; resume it with device={saved['device']}"
+                )
+            problem.spec.require_same_load(saved["load"], saved.get("trace_digest"))
+            if (count := len(saved["ranks"])) != ranks.size:
+                raise GpusimError(
+                    f"the run has the clusters and buffers of {count} process(es); resume it with as many"
+                )
+            self.env.load_state_dict(saved["ranks"][ranks.rank]["env"])
+            self.learner.load_state_dict(saved["ranks"][ranks.rank]["learner"])
+            self.progress = Progress(**saved["progress"])
+
+    @property
+    def share_done(self) -> float:
+        if self.settings.max_seconds is not None:
+            return self.progress.seconds / self.settings.max_seconds
+        return self.progress.steps / self.settings.total_steps
+
+    @property
+    def layer_elements(self) -> int:
+        """The size of the largest activation, which stands for the size of the run's operations."""
+        settings = self.problem.settings
+        rows = max(settings.env.num_envs, getattr(settings.agent, "batch_size", 0))
+        return rows * max(settings.agent.hidden, default=1)
+
+    def run(self, out: Path | None) -> bool:
+        """Returns False if a signal stopped the run early. Either way the checkpoint is up to date.
+
+        With no `out`, nothing is written. Only rank 0 may have one, and only it logs.
+        """
+        settings, progress, name = self.settings, self.progress, self.problem.settings.agent.name
+        is_leader = self.ranks.rank == 0
+        with (
+            _stop_requests() as stop,
+            threads_for(self.layer_elements),
+            nullcontext()
+            if out is None
+            else SummaryWriter(str(out), purge_step=progress.steps and progress.steps + 1) as writer,
+            show_progress(name, min(self.share_done, 1.0)) if is_leader else nullcontext() as shown,
+        ):
+            if is_leader and not progress.curve:
+                self._log(writer)
+            self.save(out)
+            saved_at, stopping = time.monotonic(), 0.0
+            while self.share_done < 1 and not stopping:
+                lines_before = int(self.share_done * settings.log_lines)
+                self.advance()
+                progress.seconds, unsaved_s, stopping = self.ranks.largest(
+                    progress.seconds, time.monotonic() - saved_at, stop.is_set()
+                )
+                if shown is not None:
+                    if int(self.share_done * settings.log_lines) > lines_before:
+                        shown.note = self._log(writer)
+                    shown.advance(self.share_done - shown.done)
+                if unsaved_s >= settings.checkpoint_s:
+                    self.save(out)
+                    saved_at = time.monotonic()
+            self.save(out)
+        return self.share_done >= 1
+
+    def advance(self) -> None:
+        started = time.perf_counter() - self.runtime.compile_seconds
+        self.progress.steps += self.learner.advance(self.share_done) * self.ranks.size
+        self.progress.seconds += time.perf_counter() - self.runtime.compile_seconds - started
+
+    def save(self, out: Path | None) -> None:
+        """Every rank must call this. Only rank 0 gets the states of all."""
+        self._checked_metrics()
+        self.last_checkpoint = {
+            "device": self.runtime.device.type,
+            "load": self.problem.spec.load_signature,
+            "trace_digest": self.problem.spec.trace_digest,
+            "trained_dates": self.problem.spec.fit_dates,
+            "policy": self.learner.policy.to_saved(),
+            "ranks": self.ranks.gather({"learner": self.learner.state_dict(), "env": self.env.state_dict()}),
+            "progress": dataclasses.asdict(self.progress),
+        }
+        if out is not None:
+            save_checkpoint(out, self.last_checkpoint)
+            write_text(out / CURVE, curve_csv(self.progress.curve))
+
+    def _log(self, writer: SummaryWriter | None) -> str:
+        progress, metrics = self.progress, self._checked_metrics()
+        with _evaluating(self.learner.policy):
+            figures = score(self.problem.validation, self.learner.policy).figures
+        point = {name: figures[name] for name in LOGGED_FIGURES}
+        line = f"return {point['return_mean']:,.1f}"
+        if self.optimum is not None and self.optimum > 0:
+            point["share_of_optimum"] = point["return_mean"] / self.optimum
+            line += f" ({point['share_of_optimum']:.1%} of optimum)"
+        if self.problem.spec.params.has_budget:
+            line += f", {point['out_of_budget_share']:.0%} out of budget"
+        metrics = metrics | {"steps_per_s": progress.steps / progress.seconds} if progress.steps else {}
+        for group, values in (("validation", point), ("train", metrics)):
+            for name, value in values.items():
+                if writer is not None:
+                    writer.add_scalar(f"{group}/{name}", value, progress.steps)
+        progress.curve.append({"steps": progress.steps, "seconds": progress.seconds, **point})
+        return f"{line}, {point['unfinished']:.1f} unserved"
+
+    def _checked_metrics(self) -> dict[str, float]:
+        """The one place where training waits on the device. That wait is for training's own work, and so is counted."""
+        if self.runtime.device.type == "cuda":
+            started = time.perf_counter()
+            torch.cuda.synchronize(self.runtime.device)
+            self.progress.seconds += time.perf_counter() - started
+        metrics = {name: float(value) for name, value in self.learner.metrics().items()}
+        weights_are_finite = all(weight.isfinite().all() for weight in self.learner.policy.parameters())
+        if not (weights_are_finite and all(map(math.isfinite, metrics.values()))):
+            raise GpusimError(
+                f"training reached a NaN or infinite loss by step {self.progress.steps:,}, and the last good "
+                "checkpoint is kept; lower agent.learning_rate"
+            )
+        self.env.raise_if_bad_input()
+        return metrics
+
+
+@contextmanager
+def _evaluating(policy: nn.Module) -> Iterator[None]:
+    """A user's own network may have dropout or batch norm."""
+    modes = {module: module.training for module in policy.modules()}
+    policy.eval()
+    yield
+    for module, is_training in modes.items():
+        module.training = is_training
+
+
+@contextmanager
+def _stop_requests() -> Iterator[threading.Event]:
+    """Ctrl-C and SIGTERM set the event, so that the loop can stop between iterations. A second one acts as usual."""
+    stop = threading.Event()
+    signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    usual = {number: signal.getsignal(number) for number in signals}
+
+    def request_stop(number: int, frame: object) -> None:
+        stop.set()
+        signal.signal(number, usual[signal.Signals(number)])
+
+    for number in signals:
+        signal.signal(number, request_stop)
+    try:
+        yield stop
+    finally:
+        for number, handler in usual.items():
+            signal.signal(number, handler)

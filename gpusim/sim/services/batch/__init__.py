@@ -1,0 +1,89 @@
+"""Long jobs (`batch`): each holds whole GPUs, and starts in strict order once all of them are free."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpusim.common.errors import GpusimError
+from gpusim.settings.env import EnvSettings
+from gpusim.sim.params import Params
+from gpusim.sim.scoring import SpanScoring, draw_by_draw
+from gpusim.sim.service import Observation
+from gpusim.sim.services.batch.model import JobList, Jobs
+from gpusim.sim.services.batch.restarting import RestartingJobs
+from gpusim.sim.services.fleet import FleetView, check_fleet, fleet_parts
+from gpusim.sim.spec import Parts
+from gpusim.sim.waits import JobWaits
+from gpusim.workloads.demand import build_demand
+from gpusim.workloads.requests import RequestSource
+from gpusim.workloads.sizes import BuiltInSizes, request_sizes
+from gpusim.workloads.timeline import build_timeline
+from gpusim.workloads.workload import Workload
+
+BUILT_IN = BuiltInSizes(duration_s=7200.0, durations="lognormal", gpus=(1, 1, 1, 1, 2, 2, 4, 8))
+MAX_UNITS = 200_000_000  # GPUs, summed over a trace's jobs
+
+
+def check(env: EnvSettings) -> None:
+    check_fleet(env)
+    if env.replica_gpus != 1:
+        raise GpusimError(
+            "env.gpus_per_replica applies to env=inference and env=llm; for whole machines, set env.gpus_per_node"
+        )
+    if env.queue_limit is not None:
+        raise GpusimError("env.queue_limit applies to env=inference only; remove it")
+    if env.slots_per_gpu != 1 or env.max_gpus is None:
+        raise GpusimError("batch jobs hold whole GPUs of a bounded fleet; set env.slots_per_gpu=1 and env.max_gpus")
+
+
+def build(env: EnvSettings, workload: Workload, device: torch.device) -> Parts:
+    assert env.max_gpus is not None
+    timeline = build_timeline(workload, env)
+    durations_s, gpus, fit_jobs, assumed = request_sizes(workload, timeline, BUILT_IN)
+    durations, notes = durations_s / env.step_s, list(assumed)
+    requests = RequestSource(durations, gpus.astype(np.int64), timeline.log)
+    if (log := timeline.log) is not None:
+        if float(gpus @ log.copies) > MAX_UNITS:
+            raise GpusimError(
+                f"the jobs' sizes add up to over {MAX_UNITS:,} GPUs; lower workload.scale or cut the trace"
+            )
+        durations, gpus, fit_jobs = durations.repeat(log.copies), gpus.repeat(log.copies), log.copies[:fit_jobs].sum()
+        if (short := float((durations < 1).mean())) > 0.1:
+            notes.append(
+                f"{short:.0%} of the jobs are shorter than a step, and are rounded up to one; lower env.step_s"
+            )
+    if gpus.max() > env.max_gpus:
+        raise GpusimError(f"a job needs {gpus.max()} GPUs and would block the queue for good; raise env.max_gpus")
+
+    steps = np.rint(durations).clip(1, 2**31 - 1).astype(np.int64)
+    job_work = float(steps[:fit_jobs] @ gpus[:fit_jobs] / fit_jobs)
+    service = (RestartingJobs if env.spot_share else Jobs)(
+        JobList.of(steps, gpus, env.max_gpus, device), job_work, env.max_gpus
+    )
+    scoring = SpanScoring(
+        description="Jobs hold whole GPUs and start in strict order. Durations are rounded to whole steps.",
+        left_out="Backfill, priorities, failures, and where on the nodes a job is placed.",
+        baselines=("static", "hpa", "slurm", "predictive_tuned"),
+        waits=JobWaits,
+        validation_episodes=8,
+        warm_up_s=7 * 86_400.0,
+        parallel_windows=False,
+        offered_work=service.offered_work,
+        bounds=draw_by_draw(service.bound),
+        requests=requests,
+        engine=service.engine,
+        setbacks=service.setbacks if isinstance(service, RestartingJobs) else None,
+    )
+    demand = build_demand(timeline, device, pool=len(gpus))
+    return fleet_parts(env, JobsView(service, env.start_steps), scoring, demand, timeline, notes, device, True)
+
+
+class JobsView(FleetView):
+    load_input = "busy_slots"
+
+    def billed_gpus(self, obs: Observation) -> Tensor:
+        return torch.maximum(obs["active_gpus"], obs["busy_slots"])
+
+    def complete(self, params: Params, logged: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The GPUs that jobs hold and want do not follow from the number of jobs."""
+        return self.with_logged_averages(logged) if {"busy_slots", "waiting_slots"} <= set(logged) else logged

@@ -1,0 +1,132 @@
+"""The step of long jobs: a list of all of them, and the time that each GPU has left."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpusim.runtime import Runtime
+from gpusim.sim.engines import Engine
+from gpusim.sim.params import Params, Value, full_like
+from gpusim.sim.scoring import work_bound
+from gpusim.sim.service import Observation, Served, Service, zero_counts
+from gpusim.sim.supply import Fleet
+from gpusim.workloads.demand import Arrivals, EpisodeStart
+
+
+@dataclass(frozen=True, eq=False)
+class JobList:
+    """Long jobs in order of arrival, shared by all clusters and repeating without end.
+
+    A job of g GPUs is g consecutive *units*, which makes starting any number of jobs a fixed-shape gather.
+    """
+
+    first_unit: Tensor  # int64 [jobs]
+    unit_job: Tensor  # int64 [units]
+    unit_steps: Tensor  # int32 [units + max_gpus + 1] the job's duration, repeating past the end
+    units_after: Tensor  # int32, the same: those of its job that follow it
+
+    @classmethod
+    def of(cls, steps: np.ndarray, gpus: np.ndarray, max_gpus: int, device: torch.device) -> "JobList":
+        unit_job = np.repeat(np.arange(len(gpus)), gpus)
+        of_units = (steps[unit_job], gpus.cumsum()[unit_job] - 1 - np.arange(len(unit_job)))
+        repeating = (np.resize(each.astype(np.int32), len(unit_job) + max_gpus + 1) for each in of_units)
+        return cls(*(torch.as_tensor(table, device=device) for table in (gpus.cumsum() - gpus, unit_job, *repeating)))
+
+    def units_before(self, job: Tensor) -> Tensor:
+        jobs, units = len(self.first_unit), len(self.unit_job)
+        return job // jobs * units + self.first_unit[job % jobs]
+
+    def job_of(self, unit: Tensor) -> Tensor:
+        jobs, units = len(self.first_unit), len(self.unit_job)
+        return unit // units * jobs + self.unit_job[unit % units]
+
+    def steps_of(self, unit: Tensor, further: Tensor | int = 0) -> Tensor:
+        """`further`, at most max_gpus, is added after the wrap, which spares a division for every GPU."""
+        return self.unit_steps[self.wrapped(unit) + further]
+
+    def wrapped(self, unit: Tensor) -> Tensor:
+        return (unit % len(self.unit_job)).int()
+
+
+class JobsState(NamedTuple):
+    backlog: Tensor  # int32 [*B] waiting jobs
+    busy_slots: Tensor  # int32 [*B] GPUs that ran a job in the last step
+    next_job: Tensor  # int64 [*B] the head of the queue, as an index in the job list
+    steps_left: Tensor  # int32 [max_gpus, *B] until each GPU's job ends
+
+
+class Jobs(Service):
+    def __init__(self, jobs: JobList, job_work: float, max_gpus: int) -> None:
+        self.slots, self.job_work, self.waiting_work = 1, job_work, 0.0  # `load` counts the jobs that wait
+        self.jobs, self.max_gpus, self.state_bytes = jobs, max_gpus, 40 * max_gpus
+
+    def init(self, load: Value, gpus: Tensor, start: EpisodeStart) -> JobsState:
+        assert start.first_request is not None
+        # A cluster's GPUs lie next to each other in memory, since every step sums along them.
+        steps_left = gpus.new_zeros((*gpus.shape, self.max_gpus)).movedim(-1, 0)
+        head = full_like(gpus, start.first_request, torch.int64)
+        return JobsState(zero_counts(gpus), zero_counts(gpus), head, steps_left)
+
+    def held_gpus(self, state: JobsState) -> Tensor:
+        return (state.steps_left > 0).sum(0, dtype=torch.int32)
+
+    def serve(
+        self, params: Params, state: JobsState, fleet: Fleet, was_ready: Tensor, arrivals: Arrivals
+    ) -> tuple[JobsState, Served]:
+        """Start waiting jobs in order, up to the last one whose GPUs are all free."""
+        jobs, head, steps_left = self.jobs, state.next_job, state.steps_left
+        idle = steps_left == 0  # [max_gpus, *B]
+        rank = idle.movedim(0, -1).cumsum(-1, dtype=torch.int32).movedim(-1, 0)  # 1 for the first idle GPU
+        running = self.max_gpus - rank[-1]
+        free = (fleet.ready - running).clamp_min(0)
+
+        started, taken, first_unit = self.admitted(state, arrivals, free)
+        durations = jobs.steps_of(first_unit - 1, rank)
+        steps_left = torch.where(idle & (rank <= taken), durations, steps_left)
+
+        busy, backlog = running + taken, state.backlog + arrivals.jobs - started
+        after = JobsState(backlog, busy, head + started, (steps_left - 1).clamp_min(0))
+        return after, Served(
+            started, backlog.double(), started, backlog, started, (busy - fleet.requested).clamp_min(0)
+        )
+
+    def admitted(self, state: JobsState, arrivals: Arrivals, free: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """-> the waiting jobs that fit in the `free` GPUs, the GPUs that they take, and the first of their units."""
+        jobs, head = self.jobs, state.next_job
+        first_unit = jobs.units_before(head)
+        started = torch.minimum(jobs.job_of(first_unit + free) - head, state.backlog + arrivals.jobs).int()
+        return started, (jobs.units_before(head + started) - first_unit).int(), first_unit
+
+    def measure(self, params: Params, state: JobsState, fleet: Fleet) -> dict[str, Tensor]:
+        wanted = self.jobs.units_before(state.next_job + state.backlog) - self.jobs.units_before(state.next_job)
+        counts = {"queue_size": state.backlog, "waiting_slots": wanted.int(), "busy_slots": state.busy_slots}
+        return counts | {"ready_gpus": fleet.ready}
+
+    def load(self, obs: Observation) -> Tensor:
+        return (obs["busy_slots"] + obs["waiting_slots"]).float()
+
+    def offered_work(self, runtime: Runtime, arrivals: Arrivals, start: EpisodeStart) -> Tensor:
+        assert start.first_request is not None
+        draws = zip(arrivals.jobs.T, start.first_request, strict=True)
+        return torch.stack([self._gpus_in_use(counts, first) for counts, first in draws], 1)
+
+    def bound(self, params: Params, offered: np.ndarray, arrivals: np.ndarray) -> float:
+        """Relaxed to perfect packing and no cold start: every GPU-step of work is paid for, done or not."""
+        return work_bound(params, offered.sum(), arrivals)
+
+    def engine(self, params: Params, routing: str, steps: int, rng: np.random.Generator) -> Engine:
+        from gpusim.sim.services.batch.engine import JobEngine  # numba is slow to import
+
+        return JobEngine(params.supply.max_gpus)
+
+    def _gpus_in_use(self, counts: Tensor, first_job: Tensor) -> Tensor:
+        """counts [steps] -> [steps], if every job started as it arrived."""
+        steps = len(counts)
+        units = self.jobs.units_before(first_job + torch.cat([counts.new_zeros(1), counts]).cumsum(0))
+        begin = torch.repeat_interleave(units.diff())
+        end = begin + self.jobs.steps_of(units[0] + torch.arange(len(begin), device=counts.device))
+        change = begin.bincount(minlength=steps) - end.clamp_max(steps).bincount(minlength=steps + 1)[:steps]
+        return change.cumsum(0).double()

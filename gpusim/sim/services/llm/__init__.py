@@ -1,0 +1,136 @@
+"""Language models (`llm`): replicas that batch continuously, and objectives on the time to each token."""
+
+import dataclasses
+import math
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from gpusim.common.errors import GpusimError
+from gpusim.runtime import Runtime
+from gpusim.runtime.trees import map_tensors
+from gpusim.settings.env import EnvSettings
+from gpusim.settings.profile import Profile, read_profile
+from gpusim.sim.delays import Lognormal, Mixture
+from gpusim.sim.engines import Engine
+from gpusim.sim.params import Params, as_float32
+from gpusim.sim.scoring import SpanScoring, TokenScoring, draw_by_draw, work_bound
+from gpusim.sim.services.fleet import FleetView, check_fleet, fleet_parts
+from gpusim.sim.services.llm.costs import Replica
+from gpusim.sim.services.llm.model import Latency, Llm
+from gpusim.sim.spec import Parts
+from gpusim.sim.waits import FluidWaits, QueueHistory
+from gpusim.workloads.demand import Arrivals, EpisodeStart, build_demand
+from gpusim.workloads.requests import RequestSource
+from gpusim.workloads.timeline import build_timeline
+from gpusim.workloads.tokens import TokenPool, TokenSums, mean_work, request_tokens, sums_of, work_by_step
+from gpusim.workloads.workload import Workload
+
+DEFAULT_PROFILE = "llama-8b"
+MOST_GPUS = 100_000
+
+
+def check(env: EnvSettings) -> None:
+    check_fleet(env)
+    if env.slots_per_gpu != 1:
+        raise GpusimError("the profile's max_num_seqs and cache limit an LLM's batch; remove env.slots_per_gpu")
+    if env.queue_limit is not None:
+        raise GpusimError("an LLM engine's queue has no limit; remove env.queue_limit")
+    if not 0 < (env.max_gpus or 0) <= MOST_GPUS:
+        raise GpusimError(f"the replay keeps every replica's batch; set env.max_gpus to at most {MOST_GPUS:,}")
+    with_replica_gpus(env)
+
+
+def with_replica_gpus(env: EnvSettings) -> EnvSettings:
+    """As the profile states them, unless the settings do."""
+    profile = read_profile(env.profile or DEFAULT_PROFILE)
+    try:
+        return dataclasses.replace(env, gpus_per_replica=env.gpus_per_replica or profile.gpus_per_replica)
+    except ValueError:
+        raise GpusimError(
+            f"no whole number of {profile.gpus_per_replica}-GPU replicas fits; raise env.max_gpus"
+        ) from None
+
+
+def build(env: EnvSettings, workload: Workload, device: torch.device) -> Parts:
+    profile = read_profile(env.profile or DEFAULT_PROFILE).slowed(workload.settings.duration_scale)
+    timeline = build_timeline(workload, env)
+    tokens = request_tokens(workload, timeline, profile.kv_cache_tokens)
+    requests = sums_of(tokens.counts)
+    replica = Replica.of(profile, TokenSums(*(each[: tokens.fit_rows] for each in requests)))
+    service, notes = Llm(replica, mean_work(tokens), env.step_s), list(tokens.notes)
+    if env.profile is None and workload.trace is not None:
+        notes.append(f"the engine is the shipped {DEFAULT_PROFILE}; fit your own env.profile with `gpusim calibrate`")
+    durations = replica.work_s(requests) * (replica.slots / env.step_s)
+    scoring = SpanScoring(
+        description="Replicas batch continuously, so tokens slow down as the batch grows, until the cache or the batch "
+        "is full. The scan is a fluid of requests, which a good router spreads evenly.",
+        left_out="Prefix caching, disaggregated prefill, speculative decoding and failures. "
+        "Error is largest near saturation.",
+        assumptions={
+            "Durations": f"from a mean of {replica.mean.prompt:,.0f} tokens in and {replica.mean.decoded + 1:,.0f} out",
+            "Engine": f"{env.profile or DEFAULT_PROFILE}: a replica is full with {replica.slots:,} average requests, "
+            f"and then serves {1 / replica.work_s(replica.mean):,.3g} a second",
+        },
+        waits=FluidWaits,
+        validation_episodes=64,
+        warm_up_s=3600.0,
+        parallel_windows=True,
+        offered_work=partial(_offered_work, service),
+        bounds=draw_by_draw(partial(_bound, service)),
+        requests=RequestSource(durations, np.ones(len(durations), np.int64), timeline.log, tokens.counts),
+        engine=partial(_engine, profile),
+        routings=("least_busy", "random"),
+        tokens=TokenScoring(partial(_histories, replica), replica.alone(requests)),
+    )
+    if timeline.log is None:
+        demand = build_demand(timeline, device, draw_work=TokenPool.of(tokens, device).draw)
+    else:
+        demand = build_demand(timeline, device, work=work_by_step(tokens, timeline.log, device))
+    parts = fleet_parts(env, FleetView(service, env.start_steps), scoring, demand, timeline, notes, device)
+    return dataclasses.replace(parts, files=f"{parts.files}{profile}")
+
+
+def _histories(
+    replica: Replica, params: Params, queue: QueueHistory, latency: Latency, arrivals: Arrivals
+) -> dict[str, QueueHistory]:
+    """TTFT is the wait for the backlog, and then a lognormal for each class of prompts. All are [steps, *B]."""
+    scale, like = as_float32(params.slowdown) / params.step_s, latency.decode_s
+    jobs, classes = map_tensors(
+        lambda each: each.float().view(len(each), *[1] * (like.dim() - 2), -1), (arrivals.jobs, arrivals.work.classes)
+    )
+    parts = []
+    for count, total, squared in classes:
+        mean = TokenSums(total / count.clamp_min(1), squared / count.clamp_min(1), None, None, None)
+        own_s, variance = replica.own_prompt(mean, latency.decode_s)
+        share, mean_s = (count / jobs.clamp_min(1)).expand_as(like), latency.before_prompt_s + own_s
+        parts.append(Lognormal(share, mean_s * scale, (latency.variance + variance) * scale**2))
+    tpot = Lognormal(torch.ones_like(like), latency.tpot_s * scale, latency.tpot_variance * scale**2)
+    return {
+        "ttft": queue._replace(delay=Mixture(tuple(parts))),
+        "tpot": queue._replace(jobs=latency.finished.double(), delay=Mixture((tpot,))),
+    }
+
+
+def _lag(service: Llm) -> int:
+    """The steps after which a request's work is due: as long as it takes on a full replica."""
+    return math.ceil(service.job_work)
+
+
+def _offered_work(service: Llm, runtime: Runtime, arrivals: Arrivals, start: EpisodeStart) -> Tensor:
+    work = service.replica.work_s(arrivals.work.sums) * (service.slots / service.step_s)
+    return pad(work, (0, 0, min(len(work), _lag(service)), 0))[: len(work)]
+
+
+def _bound(service: Llm, params: Params, offered: np.ndarray, arrivals: np.ndarray) -> float:
+    """As if replicas started at once, and were always full. Work that came before the span may be done by then."""
+    return work_bound(params, offered[_lag(service) :].sum() / service.slots, arrivals)
+
+
+def _engine(profile: Profile, params: Params, routing: str, steps: int, rng: np.random.Generator) -> Engine:
+    from gpusim.sim.services.llm.engine import LlmEngine  # numba is slow to import
+
+    return LlmEngine(profile, params, routing, steps, rng)

@@ -1,0 +1,213 @@
+"""One step of a fleet of LLM engines, as a fluid of requests. Here times are in seconds.
+
+Ready replicas share the requests evenly. Each spends part of the step on prompts, and the rest on decode iterations,
+whose length grows with the batch.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from gpusim.runtime.trees import map_tensors
+from gpusim.sim.delays import Delay
+from gpusim.sim.params import Params, Value, clamp, full_like
+from gpusim.sim.service import METRICS, Observation, Served, Service
+from gpusim.sim.services.llm.batch import NEGLIGIBLE, Running, admit, batch_of, cached, decode, drain_s, times, total
+from gpusim.sim.services.llm.costs import Gauges, Replica
+from gpusim.sim.supply import Fleet
+from gpusim.workloads.demand import Arrivals, EpisodeStart
+from gpusim.workloads.tokens import Outputs, TokenSums, TokenWork
+
+UNSEEN = 0.01  # fewer waiting requests than this read as none
+EVENEST = 0.3  # the variance of a batch over its mean, among many replicas; fitted to the replay
+
+
+class LlmState(NamedTuple):
+    """Each float64 [*B], summed over the fleet."""
+
+    queued: Tensor  # requests that wait for a place in a batch
+    queued_tokens: TokenSums
+    queued_long: dict[str, Outputs]
+    running: Running
+    token_speed: Tensor  # tokens a second for one request, averaged over a request's life
+    waiting_slots: Tensor  # as the engines would report them
+    busy_slots: Tensor
+    gauges: Gauges
+
+
+class Latency(NamedTuple):
+    """What the distributions of TTFT and TPOT are built from. Each is float32 [*B]."""
+
+    before_prompt_s: Tensor  # the part of TTFT that depends neither on a request's own prompt, nor on the backlog
+    variance: Tensor  # of that
+    decode_s: Tensor  # an iteration with no prompt
+    finished: Tensor  # requests
+    tpot_s: Tensor
+    tpot_variance: Tensor
+
+
+class Llm(Service):
+    """A replica's `slots` are the average requests that fill it, and `job_work` is how long one then takes."""
+
+    differentiable = scales_capacity = True
+    metrics = (*METRICS, *Gauges._fields)
+    state_bytes = 1536
+
+    def __init__(self, replica: Replica, usual: TokenWork, step_s: float) -> None:
+        self.profile, self.replica, self.usual, self.step_s = replica.profile, replica, usual, step_s
+        self.slots, self.waiting_work = replica.slots, replica.work_s(replica.mean) / step_s
+        self.job_work = self.slots * self.waiting_work
+        self.lightest_target = min(0.02, self.share_of_slots(0.1) / 2)
+
+    def opening(self, params: Params, start: EpisodeStart) -> tuple[Value, Value]:
+        assert start.level is not None
+        arrivals = params.arrival_rate * start.level
+        return arrivals * self.waiting_work, arrivals.round()
+
+    def init(self, load: Value, gpus: Tensor, start: EpisodeStart) -> LlmState:
+        """The engines open empty, but their first measurements are those of the opening load."""
+        ready = gpus.double()
+        batch = self.replica.steady_batch(ready.clamp_max(load) / ready.clamp_min(1))
+        gauges = self.replica.steady_gauges(batch, 0.0).of_fleet(ready)
+        like = (self.usual.sums, self.usual.long, {"short": Outputs(0, 0, 0), **self.usual.long})
+        tokens, long, running = tree_map(lambda _: full_like(gpus, 0.0), like)
+        queued, waiting = full_like(gpus, 0.0), full_like(gpus, 0.0)
+        return LlmState(queued, tokens, _queued(long), running, 1 / gauges.tpot_s, waiting, batch * ready, gauges)
+
+    def serve(
+        self, params: Params, state: LlmState, fleet: Fleet, was_ready: Tensor, arrivals: Arrivals
+    ) -> tuple[LlmState, Served]:
+        replica, step_s = self.replica, self.step_s / params.slowdown  # a slower engine runs on a slower clock
+        repeated: Value = 0.0
+        if fleet.lost is not None:
+            lost = torch.minimum(fleet.lost, was_ready).double()
+            (state, repeated), was_ready = self._after_loss(state, lost / clamp(was_ready, low=1)), was_ready - lost
+        ready, count, had = fleet.ready.double(), arrivals.jobs.double(), clamp(was_ready.double(), low=1)
+        replicas, released = clamp(ready, low=1), clamp(was_ready.double() - ready, low=0)
+
+        # Released replicas take their running requests with them, and new ones take a share of the rest.
+        on_each = times(state.running, 1 / had)
+        running, drained = times(on_each, (had - released) / replicas), total(on_each).times(released)
+
+        # The queue and the arrivals form one pool, which is admitted in proportion.
+        usual = (self.usual.sums, _queued(self.usual.long))
+        arrived = (
+            tree_map(count.mul, usual) if arrivals.work is None else (arrivals.work.sums, _queued(arrivals.work.long))
+        )
+        pool, pooled = state.queued + count, map_tensors(torch.add, (state.queued_tokens, state.queued_long), arrived)
+        per_request = 1 / (pool + NEGLIGIBLE)
+        mean, long = map_tensors(lambda own, prior: (own + NEGLIGIBLE * prior) * per_request, pooled, usual)
+        each = {"short": Outputs(1.0, mean.decoded, mean.context).plus(total(long).times(-1))}
+        each |= dict(zip(self.usual.long, long.values(), strict=True))
+        likely = torch.minimum(pool / replicas, running["short"].requests + count / replicas)
+        admission = admit(replica, running, batch_of(running, each, likely, 0.0), mean, step_s, params.capacity)
+        admitted = torch.minimum(pool, admission.capacity * ready)
+        queued, rate = pool - admitted, admitted / (replicas * step_s)
+        in_prefill = rate * admission.prefill_s
+
+        # On one replica a request adds itself to the mean batch. A router evens out the batches of many.
+        unevenness = EVENEST + (1 - EVENEST) / replicas
+        with_room = unevenness * clamp(1 - running["short"].requests / admission.places, low=0)
+        batch = batch_of(running, each, rate * step_s, rate * step_s)
+        joined = {name: own.plus(each[name].times(rate * step_s)) for name, own in running.items()}
+        decoding = decode(replica, joined, batch, step_s * (1 - in_prefill), in_prefill, with_room)
+        in_batch, finished = total(decoding.left).requests, decoding.finished.times(replicas)
+        lives = 2 * step_s * torch.maximum(decoding.speed, state.token_speed) / batch.tokens_left
+        speed = state.token_speed + (decoding.speed - state.token_speed) * clamp(lives, high=1)
+
+        # Waits beyond the backlog: for a place, when chance fills the batches; and for other requests' prompts.
+        throughput, short = admission.throughput * replicas, decoding.left["short"].requests * replicas
+        for_place = _beyond_places(short + queued - admission.places * ready, short / 2, throughput)
+        for_place_s = for_place.chance * for_place.mean
+        for_prompts_s, variance = replica.behind_prompts(in_prefill, decoding.iteration_s, in_batch, mean, unevenness)
+        # Prompts that arrive during a request's own are computed between its first tokens.
+        caught_up_s = in_prefill * unevenness * admission.prefill_s
+        latency = Latency(
+            before_prompt_s=self.profile.ttft_overhead_s + for_prompts_s + for_place_s,
+            variance=variance + for_place_s * (2 * for_place.mean - for_place_s),
+            decode_s=decoding.iteration_s,
+            finished=finished.requests + drained.requests,
+            tpot_s=1 / speed + caught_up_s * mean.inverse_decoded,
+            tpot_variance=replica.tpot_variance(rate, 1 / speed, mean),
+        )
+        own_s, own_variance = replica.own_prompt(mean, decoding.iteration_s)
+        in_cache = sum(map(cached, decoding.left.values()), in_prefill * mean.prompt)
+        gauges = Gauges(
+            kv_usage=clamp(in_cache / self.profile.kv_cache_tokens, high=1),
+            prompt_tokens_per_s=admitted * mean.prompt / self.step_s,
+            output_tokens_per_s=(finished.tokens_left + admitted) / self.step_s,
+            completions_per_s=finished.requests / self.step_s,
+            ttft_s=((state.queued + queued) / (2 * throughput) + latency.before_prompt_s + own_s) * params.slowdown,
+            ttft_deviation_s=(latency.variance + own_variance).sqrt() * params.slowdown,
+            tpot_s=latency.tpot_s * params.slowdown,
+            tpot_deviation_s=latency.tpot_variance.sqrt() * params.slowdown,
+        )
+        share_left, for_place_count = queued / clamp(pool, low=NEGLIGIBLE), for_place_s * admitted / step_s
+        still_queued, still_long = map_tensors(share_left.mul, pooled)
+        waiting = queued + torch.where(for_place_count > UNSEEN, for_place_count, 0.0)
+        left, busy = times(decoding.left, replicas), in_batch * replicas + in_prefill * ready
+
+        done = finished.plus(drained)
+        work_s = admitted * replica.prefill_s(mean) + replica.decoding_work_s(done.tokens_left, done.reads_left)
+        chance = clamp(for_place.chance + in_prefill, high=1)
+        until_scheduled_s = for_place_s + for_prompts_s / (1 + 2 * in_prefill)
+        return LlmState(queued, still_queued, still_long, left, speed, waiting, busy, gauges), Served(
+            jobs=admitted - repeated,
+            waiting=queued + in_batch * replicas + (latency.before_prompt_s + own_s) * admitted / step_s,
+            done=admitted,
+            backlog=queued,
+            capacity=admission.capacity * ready,
+            draining=released * drain_s(replica, on_each) / step_s,
+            delay=Delay(chance, (until_scheduled_s + NEGLIGIBLE) / ((chance + NEGLIGIBLE) * step_s)),
+            work=(work_s - repeated * replica.prefill_s(replica.mean)) * (self.slots / self.step_s),
+            latency=map_tensors(Tensor.float, latency),
+        )
+
+    def measure(self, params: Params, state: LlmState, fleet: Fleet) -> dict[str, Tensor]:
+        counts = {"queue_size": state.queued, "waiting_slots": state.waiting_slots, "busy_slots": state.busy_slots}
+        return counts | {"ready_gpus": fleet.ready} | dict(zip(Gauges._fields, state.gauges, strict=True))
+
+    def load(self, obs: Observation) -> Tensor:
+        return obs["incoming_jobs"] * self.waiting_work
+
+    def weakened(self, params: Params, share: float) -> Params:
+        """Near saturation an error in the profile matters most, so it is speed that the fleet loses."""
+        return params._replace(slowdown=1 / (1 - share))
+
+    def share_of_slots(self, utilisation: float) -> float:
+        """At least one request, since a gauge shows nothing finer."""
+        return max(1.0, float(self.replica.steady_batch(utilisation))) / self.slots
+
+    def steady_gauges(self, requests: float) -> dict[str, Tensor]:
+        batch = min(requests, self.slots)
+        return self.replica.steady_gauges(torch.tensor(batch, dtype=torch.float64), requests - batch)._asdict()
+
+    def _after_loss(self, state: LlmState, share: Tensor) -> tuple[LlmState, Tensor]:
+        """This share of the running requests queues again, with average prompts -> the state, and their number."""
+        lost, mean = times(state.running, share), self.replica.mean
+        count, decoded, context = total(lost)
+        sums = TokenSums(
+            count * mean.prompt, count * mean.prompt_squared, decoded, context, count * mean.inverse_decoded
+        )
+        again = (sums, _queued({name: lost[name] for name in self.usual.long}))
+        tokens, long = map_tensors(torch.add, (state.queued_tokens, state.queued_long), again)
+        return LlmState(state.queued + count, tokens, long, times(state.running, 1 - share), *state[4:]), count
+
+
+def _queued(long: dict[str, Outputs]) -> dict[str, Outputs]:
+    """A saved state names each tensor once."""
+    return {f"queued_{name}": own for name, own in long.items()}
+
+
+def _beyond_places(excess: Tensor, variance: Tensor, throughput: Tensor) -> Delay:
+    """The requests in the fleet, less its places, are normal. This is the wait that chance adds to that of the mean."""
+    deviation = (variance + NEGLIGIBLE).sqrt()
+    distance = clamp(excess.abs() / deviation, high=8)
+    # The mean of a normal beyond a point, within 0.3%, gives its tail too.
+    curve = 2 * math.pi + (8 - 2 * math.pi) * distance / (distance + 1.6)
+    beyond = 2 / (distance + (distance * distance + curve).sqrt())
+    chance = (-0.5 * distance * distance).exp() / (math.sqrt(2 * math.pi) * (distance + beyond))
+    return Delay(chance, deviation * beyond / throughput)

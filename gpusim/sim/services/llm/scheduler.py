@@ -1,0 +1,229 @@
+"""One replica of an LLM engine with continuous batching, an iteration at a time.
+
+An iteration serves the running requests, and then admits waiting ones in order while the limits allow. A prompt that
+does not fit in the iteration's tokens is cut into chunks. When the cache is full, the newest request is evicted, and
+computes its tokens again later.
+
+Decoding requests are a heap, by the iteration in which each ends. So an iteration costs the same at any batch size.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpusim.common.errors import GpusimError
+from gpusim.settings.profile import Profile
+from gpusim.sim.engines import NOT_STARTED
+from gpusim.sim.engines.common import compiled, pop, push
+
+NONE = -1  # in place of a request's number
+# What a replica has done since it was last asked. The times are sums over requests.
+TOTALS = ("work", "prompt_tokens", "output_tokens", "first_tokens", "finished")
+TIMES = ("ttft", "ttft_squared", "tpot", "tpot_squared")
+REPLICA = np.dtype(
+    [(name, np.float64) for name in ("busy_until", "iteration", "decode_time", *TOTALS, *TIMES)]
+    + [(name, np.int64) for name in ("held", "waiting", "decoding", "context", "first", "last", "partial", "computed")]
+)
+WAIT, TTFT, TPOT, LATENCY = range(4)  # the rows of `Requests.latencies`
+
+
+class Costs(NamedTuple):
+    """A profile, in the simulation's unit of time."""
+
+    iteration: float
+    decode_request: float
+    context_token: float
+    prompt_token: float
+    prompt_quadratic: float
+    overhead: float
+    most_running: int
+    batched_tokens: int
+    cache_tokens: int
+
+    @classmethod
+    def of(cls, profile: Profile, per_second: float = 1.0, capacity: float = 1.0) -> "Costs":
+        """`capacity` is the share of `max_num_seqs` that may run."""
+        times = (profile.iteration_s, profile.decode_request_s, profile.context_token_s, profile.prompt_token_s)
+        scaled: Any = [each * per_second for each in (*times, profile.prompt_quadratic_s, profile.ttft_overhead_s)]
+        limits = (max(1, round(profile.max_num_seqs * capacity)), profile.max_num_batched_tokens)
+        return cls._make([*scaled, min(limits), limits[1], profile.kv_cache_tokens])
+
+
+class Requests(NamedTuple):
+    """Each [requests], in order of arrival. A request's number is its row plus `offset`."""
+
+    offset: int
+    times: np.ndarray
+    tokens: np.ndarray  # int64 [requests, 2] of the prompt and of the output
+    work: np.ndarray  # only summed
+    generated: np.ndarray  # int64 before it was last evicted
+    behind: np.ndarray  # int64 the next request in its replica's queue
+    latencies: np.ndarray  # [4, requests]
+
+
+class Replicas(NamedTuple):
+    """The fields of `state` that count requests are `held` in all, `waiting` after the last admission, and `decoding`.
+
+    `first` and `last` are the ends of the queue. `partial` has `computed` part of its prompt.
+    """
+
+    state: np.ndarray  # REPLICA [replicas]
+    ends: np.ndarray  # [replicas, most running + 1] a heap of the iterations in which decoding requests end
+    decoding: np.ndarray  # int64 their numbers
+
+    @classmethod
+    def idle(cls, count: int, most_running: int) -> "Replicas":
+        state, shape = np.zeros(count, REPLICA), (count, most_running + 1)
+        state["busy_until"], state["first"], state["partial"] = np.inf, NONE, NONE
+        return cls(state, np.empty(shape), np.empty(shape, np.int64))
+
+
+class Latencies(NamedTuple):
+    """Each [requests]."""
+
+    ttft_s: np.ndarray
+    tpot_s: np.ndarray  # 0 for a request of one token
+
+
+def serve(profile: Profile, times: np.ndarray, prompt: np.ndarray, output: np.ndarray) -> Latencies:
+    """On one replica. `times` are in seconds, and must not fall. A request has at least one token of each kind."""
+    tokens, count, costs = np.stack([prompt, output], 1).astype(np.int64).clip(1), len(times), Costs.of(profile)
+    if (longest := int(tokens.sum(1).max())) > profile.kv_cache_tokens:
+        raise GpusimError(f"a request of {longest:,} tokens does not fit in the cache; raise kv_cache_tokens")
+    latencies, progress = np.full((4, count), NOT_STARTED), np.zeros((2, count), np.int64)
+    requests = Requests(0, times.astype(np.float64), tokens, np.zeros(count), progress[0], progress[1], latencies)
+    _serve(costs, Replicas.idle(1, min(count, costs.most_running)), requests)
+    return Latencies(latencies[TTFT], latencies[TPOT] * (tokens[:, 1] > 1))
+
+
+@compiled
+def _serve(costs: Costs, replicas: Replicas, requests: Requests) -> None:
+    for number, time in enumerate(requests.times):
+        advance(costs, replicas, 0, requests, time)
+        enqueue(replicas, 0, requests, number, time)
+    advance(costs, replicas, 0, requests, np.inf)
+
+
+@compiled
+def enqueue(replicas: Replicas, index: int, requests: Requests, number: int, now: float) -> None:
+    """The replica must have been advanced to `now`."""
+    own = replicas.state[index]
+    requests.behind[number - requests.offset] = NONE
+    if own.first == NONE:
+        own.first = number
+    else:
+        requests.behind[own.last - requests.offset] = number
+    own.last, own.held = number, own.held + 1
+    if own.busy_until == np.inf:  # it wakes, and takes all that arrive at this very moment
+        own.busy_until = now
+
+
+@compiled
+def advance(costs: Costs, replicas: Replicas, index: int, requests: Requests, until: float) -> float:
+    """Start every iteration that starts before `until` -> when the last of them starts, or the replica falls idle."""
+    own, ends, now = replicas.state[index], replicas.ends[index], -np.inf
+    while own.busy_until < until:
+        now = own.busy_until
+        own.context += own.decoding
+        own.output_tokens += own.decoding
+        while own.decoding and ends[0] <= own.iteration:
+            row = pop(ends, replicas.decoding[index], own.decoding) - requests.offset
+            _finish(costs, own, requests, row, now)
+        if not own.held:
+            own.busy_until, own.waiting = np.inf, 0
+            break
+        has_evicted = own.context + _length(requests, own.partial) > costs.cache_tokens
+        while own.context + _length(requests, own.partial) > costs.cache_tokens:
+            _evict_newest(replicas, index, requests)
+        own.iteration += 1
+        own.decode_time = costs.iteration + costs.decode_request * own.decoding + costs.context_token * own.context
+        own.busy_until = now + own.decode_time
+        if own.partial != NONE or (own.first != NONE and not has_evicted):
+            _prefill(costs, replicas, index, requests, now, not has_evicted)
+        own.waiting = own.held - own.decoding - (own.partial != NONE)
+    return now
+
+
+@compiled
+def _prefill(costs: Costs, replicas: Replicas, index: int, requests: Requests, now: float, admits: bool) -> None:
+    """Fill the iteration that starts `now` with prompts."""
+    own, latencies, completed = replicas.state[index], requests.latencies, NONE
+    room = costs.batched_tokens - own.decoding
+    while room:
+        if own.partial == NONE:
+            fits = own.context + _length(requests, own.first) <= costs.cache_tokens
+            if own.first == NONE or own.decoding == costs.most_running or not (admits and fits):
+                break
+            own.partial, own.first, own.computed = own.first, requests.behind[own.first - requests.offset], 0
+        row, length = own.partial - requests.offset, _length(requests, own.partial)
+        if latencies[WAIT, row] == NOT_STARTED:
+            latencies[WAIT, row] = now - requests.times[row]
+        tokens = min(length - own.computed, room)
+        if requests.generated[row] and length - own.computed == 1:
+            own.busy_until += costs.decode_request + costs.context_token * length
+        else:
+            own.busy_until += tokens * (costs.prompt_token + costs.prompt_quadratic * (2 * own.computed + tokens))
+        own.computed, room = own.computed + tokens, room - tokens
+        if own.computed == length:
+            last_iteration = own.iteration + requests.tokens[row, 1] - requests.generated[row] - 1
+            push(replicas.ends[index], replicas.decoding[index], own.decoding, last_iteration, own.partial)
+            own.decoding, own.context, own.partial = own.decoding + 1, own.context + length, NONE
+            if not requests.generated[row]:
+                requests.behind[row], completed = completed, row
+
+    while completed != NONE:  # their first tokens come when the whole iteration ends
+        latencies[TTFT, completed] = ttft = own.busy_until - requests.times[completed] + costs.overhead
+        own.first_tokens, own.ttft, own.ttft_squared = own.first_tokens + 1, own.ttft + ttft, own.ttft_squared + ttft**2
+        own.prompt_tokens += requests.tokens[completed, 0]
+        completed = requests.behind[completed]
+
+
+@compiled
+def _finish(costs: Costs, own: Any, requests: Requests, row: int, now: float) -> None:
+    """A request of one token counts with the time that a second would have taken."""
+    prompt, output, latencies = requests.tokens[row, 0], requests.tokens[row, 1], requests.latencies
+    latencies[LATENCY, row] = latency = now - requests.times[row] + costs.overhead
+    latencies[TPOT, row] = tpot = (latency - latencies[TTFT, row]) / (output - 1) if output > 1 else own.decode_time
+    own.finished, own.tpot, own.tpot_squared = own.finished + 1, own.tpot + tpot, own.tpot_squared + tpot**2
+    own.decoding, own.held, own.context = own.decoding - 1, own.held - 1, own.context - prompt - output
+    own.work += requests.work[row]
+
+
+@compiled
+def _evict_newest(replicas: Replicas, index: int, requests: Requests) -> None:
+    """It goes to the head of the queue."""
+    own, ends, decoding = replicas.state[index], replicas.ends[index], replicas.decoding[index]
+    number, own.partial = own.partial, NONE
+    if number == NONE:
+        at = 0
+        for place in range(own.decoding):
+            at = place if decoding[place] > decoding[at] else at
+        number, row = decoding[at], decoding[at] - requests.offset
+        requests.generated[row] = requests.tokens[row, 1] - int(ends[at] - own.iteration)
+        push(ends, decoding, at, -np.inf, number)  # to the top of the heap
+        pop(ends, decoding, own.decoding)
+        own.decoding, own.context = own.decoding - 1, own.context - _length(requests, number)
+    own.last = number if own.first == NONE else own.last
+    requests.behind[number - requests.offset], own.first = own.first, number
+
+
+@compiled
+def lose(replicas: Replicas, index: int, requests: Requests, first: int) -> int:
+    """Its requests go before `first` in a list that `behind` links, to start from nothing -> the list's new first."""
+    own = replicas.state[index]
+    while own.decoding or own.partial != NONE:
+        _evict_newest(replicas, index, requests)
+    number = own.first
+    while number != NONE:
+        requests.generated[number - requests.offset], number = 0, requests.behind[number - requests.offset]
+    if own.first != NONE:
+        requests.behind[own.last - requests.offset], first = first, own.first
+    own.first, own.held, own.waiting, own.busy_until = NONE, 0, 0, np.inf
+    return first
+
+
+@compiled
+def _length(requests: Requests, number: int) -> int:
+    """The cache that a request needs when it is admitted."""
+    row = number - requests.offset
+    return 0 if number == NONE else int(requests.tokens[row, 0] + requests.generated[row])

@@ -1,0 +1,161 @@
+"""What a run folder says of itself: the command and the settings that made it, and whether it is finished."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import pydantic
+import yaml
+
+from gpusim.common.errors import GpusimError
+from gpusim.common.files import CHECKPOINT, write_text
+from gpusim.settings.profile import shipped_profiles
+from gpusim.settings.run import RunSettings
+
+CONFIG = "config.yaml"
+CONFIG_VERSION = 1
+FLEET_KEYS = {
+    "env": (
+        "step_s",
+        "cold_start_s",
+        "metric_delay_s",
+        "slots_per_gpu",
+        "min_gpus",
+        "max_gpus",
+        "gpu_hour_price",
+        "gpus_per_replica",
+        "profile",
+        "gpus_per_node",
+        "node_start_s",
+        "node_idle_s",
+        "reserved_gpus",
+        "spot_share",
+    ),
+    "workload": ("duration_s", "duration_scale", "durations", "tokens_in", "tokens_out"),
+}
+
+
+def write_config(folder: Path, settings: RunSettings, command: str, python_workload: bool) -> None:
+    """`python_workload`: the load is a function, which settings cannot name."""
+    head = f"format_version: {CONFIG_VERSION}\ncommand: {command}\n" + "python_workload: true\n" * python_workload
+    write_text(folder / CONFIG, head + settings_yaml(settings))
+
+
+def is_finished(folder: Path) -> bool:
+    """Each command writes one of these last."""
+    return (folder / "summary.json").is_file() or (folder / "trace.json").is_file()
+
+
+def is_run(folder: Path) -> bool:
+    try:
+        return bool(read_config(folder))
+    except GpusimError:
+        return False
+
+
+def command_of(folder: Path) -> str | None:
+    """A config of 0.1.0 names no command, so there the other files tell. None if they do not."""
+    if command := _read_config_file(folder).get("command"):
+        return str(command)
+    if (folder / CHECKPOINT).is_file() or any(folder.glob("*.tfevents.*")):
+        return "train"
+    if (folder / "summary.json").is_file():
+        return "tune" if b'"recommended"' in (folder / "summary.json").read_bytes() else "compare"
+    return None
+
+
+def holds_run(folder: Path, settings: RunSettings, command: str) -> bool:
+    """Whether this command, with these settings, wrote `folder`."""
+
+    def comparable(settings: RunSettings) -> object:
+        return plain_settings(dataclasses.replace(settings, out=None, resume=None))
+
+    try:
+        stored = pydantic.TypeAdapter(RunSettings).validate_python(read_config(folder))
+    except (GpusimError, pydantic.ValidationError):
+        return False
+    return comparable(stored) == comparable(settings) and command_of(folder) in (None, command)
+
+
+def settings_yaml(settings: RunSettings) -> str:
+    return yaml.safe_dump(plain_settings(settings), sort_keys=False, allow_unicode=True)
+
+
+def plain_settings(settings: RunSettings) -> dict[str, Any]:
+    plain: dict[str, Any] = json.loads(json.dumps(dataclasses.asdict(settings)))  # tuples become lists
+    for group, key in (
+        (plain["workload"], "path"),
+        (plain["train"], "demonstrations"),
+        (plain, "current"),
+        (plain, "observed"),
+        (plain["env"]["spot_trace"], "path"),
+        *[(plain["env"], "profile")] * (settings.env.profile not in shipped_profiles()),
+    ):
+        if group[key] is not None:  # so that the run resumes from any folder
+            group[key] = str(Path(group[key]).expanduser().resolve())
+    return plain
+
+
+def read_config(run: str | Path) -> dict[str, Any]:
+    return {key: value for key, value in _read_config_file(run).items() if key != "command"}
+
+
+def _read_config_file(run: str | Path) -> dict[str, Any]:
+    path = Path(run).expanduser() / CONFIG
+    if not path.is_file():
+        raise GpusimError(f"there is no {path}; give a folder that a gpusim command wrote")
+    try:
+        stored = yaml.safe_load(path.read_bytes())
+    except yaml.YAMLError:
+        stored = None
+    if not isinstance(stored, dict) or "format_version" not in stored:
+        raise GpusimError(f"{path} is damaged or is not a gpusim run's config; copy it again from its run folder")
+    if (version := stored.pop("format_version")) != CONFIG_VERSION:
+        raise GpusimError(
+            f"{path} has format version {version}, and this gpusim reads {CONFIG_VERSION}; upgrade gpusim"
+        )
+    return stored
+
+
+def changed_fleet_keys(folder: Path, settings: RunSettings) -> list[str]:
+    """As `key=value`: how the run in `folder`, if there is one, described its fleet where `settings` now differ."""
+    try:
+        stored, now = read_config(folder), plain_settings(settings)
+    except GpusimError:
+        return []
+    then = {(group, key): stored[group].get(key, now[group][key]) for group, keys in FLEET_KEYS.items() for key in keys}
+    return [
+        f"{group}.{key}={value}"
+        for (group, key), value in then.items()
+        if value != now[group][key] and (key, value) != ("gpus_per_replica", None)
+    ]
+
+
+def share_trained(run: str | Path, progress: dict[str, Any]) -> float:
+    """From a checkpoint's progress, and the length that the settings beside it ask for. 1 if there are none."""
+    path = Path(run).expanduser()
+    folder = path if path.is_dir() else path.parent
+    if not (folder / CONFIG).is_file():
+        return 1.0
+    train = read_config(folder)["train"]
+    return (
+        progress["seconds"] / train["max_seconds"] if train["max_seconds"] else progress["steps"] / train["total_steps"]
+    )
+
+
+def stored_settings(run: str, given: RunSettings, lacks_workload: bool = False) -> dict[str, Any]:
+    """A run folder may come from anyone, so it cannot name code to run: plug-ins come from `given`, the command's.
+
+    `lacks_workload`: the caller needs the run's load, and has no Python function for it.
+    """
+    stored = read_config(run)
+    if stored.pop("python_workload", False) and lacks_workload:
+        raise GpusimError(f"{run} was trained on a Python function; resume it with gpusim.train and the same workload=")
+    workload = stored.get("workload")
+    if isinstance(workload, dict) and workload.get("plugin") not in (None, given.workload.plugin):
+        raise GpusimError(
+            f"{run} used a workload plug-in, and a run folder never names code to run; "
+            "repeat the --config-dir and the workload settings that it was trained with"
+        )
+    return stored | {"plugins": given.plugins}

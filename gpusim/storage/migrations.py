@@ -1,0 +1,68 @@
+"""From the formats of earlier releases to today's."""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from gpusim.common.errors import GpusimError
+
+
+def checkpoint_from_v1(saved: dict[str, Any]) -> dict[str, Any]:
+    ranks = []
+    for rank in saved["ranks"]:
+        learner = rank["learner"]
+        if "state" in learner:  # bptt runs clusters of its own
+            learner = learner | {"state": _clusters_from_v1(learner["state"])}
+        ranks.append({"env": env_from_v1(rank["env"]), "learner": learner})
+    policy = saved["policy"]
+    policy = policy | {"codec": _codec_from_v1(**policy["codec"]), "num_features": policy["architecture"]["inputs"]}
+    return saved | {"version": 2, "policy": policy, "ranks": ranks, "trained_dates": None}
+
+
+def env_from_v1(saved: dict[str, Any]) -> dict[str, Any]:
+    """`ClusterEnv.state_dict()`, which had no version number of its own."""
+    state = _clusters_from_v1(saved["state"]) | saved["drawn"]
+    return {"version": 2, "state": state, "stream": saved["stream"], "source": saved["source"]}
+
+
+def demonstrations_from_v1(arrays: dict[str, np.ndarray], name: str) -> dict[str, np.ndarray]:
+    """Recover the measurement `next_ready_gpus`, over which version 1 wrote `ready_gpus` after the step.
+
+    It is the previous step's `next_next_ready_gpus`. At an episode's start, or with no GPU starting, it is the fleet.
+    """
+    arrays = dict(arrays)
+    if "next_next_ready_gpus" not in arrays:  # With nothing from after the step, the name means the measurement.
+        if "next_ready_gpus" in arrays and "next_queue_size" not in arrays:
+            arrays["soon_ready_gpus"] = arrays.pop("next_ready_gpus")
+        return arrays
+    after = arrays["next_soon_ready_gpus"] = arrays.pop("next_next_ready_gpus")
+    needed = ("time_step", "active_gpus", "ready_gpus", "next_active_gpus")
+    if any(key not in arrays or arrays[key].shape != after.shape for key in needed):
+        return arrays  # The reader names what is missing.
+    time_step, active, ready, next_active = (arrays[key] for key in needed)
+    follows = np.roll(time_step, 1, axis=0) + 1 == time_step
+    follows[0] = False
+    if (~follows & (ready != active)).any():
+        raise GpusimError(f"{name} starts in the middle of a cold start, and lacks soon_ready_gpus; add that array")
+    arrays["soon_ready_gpus"] = np.where(follows, np.roll(after, 1, axis=0), active)
+    arrays["next_ready_gpus"] = np.minimum(arrays["soon_ready_gpus"], next_active)
+    return arrays
+
+
+def _clusters_from_v1(saved: dict[str, Tensor | None]) -> dict[str, Tensor]:
+    state = {name: value for name, value in saved.items() if value is not None}
+    if "origin" in state:
+        state["position"] = state.pop("origin") + state["time_step"]
+    if "in_flight" in state:
+        state["short_queue"] = state["in_flight"] * 0
+    if "steps_left" in state:
+        state["steps_left"] = state["steps_left"].T
+    return state
+
+
+def _codec_from_v1(classic: bool, slots: int, queue_gpus: float, **others: Any) -> dict[str, Any]:
+    if classic:
+        return {"kind": "classic", "anchor": {"slots": slots}, **others}
+    kind = "inference" if queue_gpus else "batch"
+    return {"kind": kind, "anchor": {"slots": slots, "queue_gpus": queue_gpus}, **others}

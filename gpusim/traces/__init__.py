@@ -1,0 +1,1 @@
+"""Traffic and spot-capacity files, and the readers that parse them."""

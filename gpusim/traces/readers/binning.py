@@ -1,0 +1,235 @@
+"""From samples of counts, rates or counters to arrivals per interval."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from gpusim.common.errors import GpusimError
+from gpusim.settings.workload import WorkloadSettings
+from gpusim.traces.readers.findings import Findings
+from gpusim.traces.readers.rows import distinct
+from gpusim.traces.trace import Bins
+
+MAX_VALUE = 1e18
+MAX_BINS = 50_000_000
+
+
+class Series(NamedTuple):
+    title: str
+    times: np.ndarray
+    values: np.ndarray  # NaN where missing
+    rows: np.ndarray
+
+    def where(self, keep: np.ndarray) -> "Series":
+        return Series(self.title, self.times[keep], self.values[keep], self.rows[keep])
+
+
+class _Sampling(NamedTuple):
+    kind: str  # count or rate
+    width: float  # of an interval, in seconds
+    rule: str  # for gaps
+    is_alone: bool  # the only series
+    settings: WorkloadSettings
+
+
+BinsBefore = Callable[[Series, float], Bins | None]  # from the rows before a time, if they give any
+
+
+def sum_series(
+    series: list[Series],
+    kind: str,
+    steps: np.ndarray,
+    stated_width: float | None,
+    settings: WorkloadSettings,
+    findings: Findings,
+) -> Bins:
+    """`steps` are between the samples of every series, since an unselected one shows the step of a sparse one."""
+    rule = settings.gaps or ("interpolate" if settings.zeros_are_gaps else "zero")
+    series = [
+        each._replace(values=np.where((each.values >= 0) & (each.values < MAX_VALUE), each.values, np.nan))
+        for each in series
+    ]
+    if all(np.isnan(each.values).all() for each in series):
+        raise GpusimError(f"'{series[0].title}' holds no usable number; check workload.value_column")
+    bad_rows = np.unique(np.concatenate([each.rows[np.isnan(each.values)] for each in series]))
+    handling = "skipped" if kind == "counter" else f"treated as a gap (workload.gaps={rule})"
+    findings.patch(bad_rows, f"had a missing, NaN, negative or unreadable value, which was {handling}")
+
+    series = [each.where(np.argsort(each.times, kind="stable")) for each in series]
+    if settings.bin_s is None or kind == "counter":
+        series = _without_repeats(series, findings)
+    findings.rows_used = len(distinct(np.concatenate([each.rows for each in series])))
+    if kind == "counter":
+        parts = [part for each in series if (part := _from_counter(each, findings))]
+        if not parts:
+            raise GpusimError("a counter needs two samples; export a longer range")
+        bins_before: BinsBefore | None = _counter_before
+    else:
+        width = settings.bin_s or _interval(steps, stated_width)
+        findings.detected |= {"bin_s": width, "gaps": rule}
+        sampling = _Sampling(kind, width, rule, len(series) == 1, settings)
+        parts = [_from_samples(each, sampling, findings) for each in series]
+        bins_before = partial(_samples_before, sampling) if rule == "interpolate" or settings.bin_s else None
+    total = _sum(parts)
+    origin, fills_gaps = float(total.edges[0]), rule == "interpolate" or kind == "counter"
+    known_before = bins_before and partial(_known_before, series, bins_before, fills_gaps, origin)
+    return Bins(total.edges - origin, total.counts, known_before)
+
+
+def _sum(parts: list[Bins]) -> Bins:
+    if len(parts) == 1:
+        return parts[0]
+    edges = np.unique(np.concatenate([part.edges for part in parts]).round(6))
+    return Bins(edges, sum(part.counts_between(edges) for part in parts))  # type: ignore[arg-type]
+
+
+def _known_before(
+    series: list[Series], bins_before: BinsBefore, fills_gaps: bool, origin: float, time_s: float
+) -> Bins | None:
+    """Series that were still reporting hold their last rate up to `time_s`. Others, such as old pods, have ended."""
+    end = origin + time_s
+    parts = [part for each in series if (part := bins_before(each, end))]
+    if not parts:
+        return None
+    latest = max(part.span_s for part in parts)
+    for index, part in enumerate(parts):
+        width = float(np.median(np.diff(part.edges)))
+        if fills_gaps and part.span_s > latest - 1.5 * width:
+            parts[index] = part.held_until(end)
+    total = _sum(parts)
+    return Bins(total.edges - origin, total.counts)
+
+
+def _counter_before(series: Series, end: float) -> Bins | None:
+    return _from_counter(series.where(series.times <= end + 1e-6), Findings())
+
+
+def _samples_before(sampling: _Sampling, series: Series, end: float) -> Bins | None:
+    is_known = ~np.isnan(series.values) & ((series.values != 0) | (not sampling.settings.zeros_are_gaps))
+    known = np.flatnonzero(is_known & (series.times < end - 1e-6))
+    if not len(known):
+        return None
+    rows = series.where(np.arange(known[-1] + 1))
+    bins = _from_samples(rows, sampling, Findings())
+    if sampling.kind == "count" and np.median(np.diff(np.unique(rows.times), append=np.inf)) < 0.75 * sampling.width:
+        bins.edges[-1] = min(bins.edges[-1], end)  # the last bin has pooled only its rows up to here
+    return bins
+
+
+def _without_repeats(series: list[Series], findings: Findings) -> list[Series]:
+    kept, repeated_rows = [], []
+    for each in series:
+        repeats = np.append(False, np.diff(each.times) == 0)
+        previous = np.roll(each.values, 1)
+        clashes = repeats & (each.values != previous) & ~(np.isnan(each.values) & np.isnan(previous))
+        if clashes.any():
+            at = int(clashes.argmax())
+            raise GpusimError(
+                f"rows {each.rows[at - 1]} and {each.rows[at]} give different values for one time; "
+                "add workload.time_zone= if "
+                "clocks went back there, or workload.bin_s=SECONDS to pool such rows (counts add up, rates are "
+                "averaged)"
+            )
+        repeated_rows.append(each.rows[repeats])
+        kept.append(each.where(~repeats))
+    findings.drop(np.unique(np.concatenate(repeated_rows)), "it repeats another row's time and value")
+    return kept
+
+
+def _interval(steps: np.ndarray, stated_width: float | None) -> float:
+    """The shortest common step between samples. The others must be multiples of it: gaps."""
+    if stated_width is not None and (steps >= stated_width).all():
+        steps = np.append(steps, np.full(len(steps) + 1, stated_width))
+    if not len(steps):
+        raise GpusimError("one sample does not show how long its interval is; add workload.bin_s=SECONDS")
+    shortest = np.quantile(steps, 0.1, method="lower")
+    width = float(np.median(steps[(steps >= 0.75 * shortest) & (steps < 1.5 * shortest)]))
+    if (np.abs(steps / width - np.rint(steps / width)) < 0.2).mean() < 0.8 or (steps < 1.5 * width).mean() < 0.15:
+        raise GpusimError(
+            "the rows are unevenly spaced; add workload.bin_s=SECONDS, or workload.values=events if each is one request"
+        )
+    return round(width, 6)
+
+
+def _own_step(steps: np.ndarray, width: float) -> float:
+    """Rates that are steadily further apart than the file's shortest step would be read as mostly gaps."""
+    if len(steps) < 4:
+        return width
+    is_longer = (np.ptp(sliding_window_view(steps, 4), axis=1) < 0.02 * width) & (steps[3:] > 1.5 * width)
+    if not is_longer.any():
+        return width
+    longer = float(np.median(steps[3:][is_longer]))
+    if steps.min() < 0.75 * longer:
+        raise GpusimError(
+            f"samples are {steps.min():.4g} s apart in places, and {longer:.4g} s in others; "
+            f"add workload.bin_s={longer:.4g}, or workload.gaps=zero if nothing arrived in between"
+        )
+    return longer
+
+
+def _from_samples(series: Series, sampling: _Sampling, findings: Findings) -> Bins:
+    """Each sample opens an interval. The last has full width."""
+    kind, width, rule, is_alone, settings = sampling
+    times, values = series.times, series.values
+    if kind == "rate" and settings.bin_s is None and settings.gaps is None:
+        width = _own_step(np.diff(times), width)
+    if settings.bin_s is not None:
+        if times[-1] / width > MAX_BINS:
+            raise GpusimError(f"workload.bin_s={width:g} cuts the trace into over {MAX_BINS:,} intervals; raise it")
+        bins, index = np.unique(np.floor(times / width + 1e-6), return_inverse=True)
+        known = np.bincount(index, ~np.isnan(values))
+        values = np.bincount(index, np.nan_to_num(values)) / (np.maximum(known, 1) if kind == "rate" else 1)
+        times, values = bins * width, np.where(known > 0, values, np.nan)
+
+    # Where the next sample is late, intervals with no value are put in between.
+    steps = np.append(np.diff(times), width)
+    pieces = np.maximum(1, np.rint(steps / width)).astype(np.int64)
+    if pieces.sum() > MAX_BINS:
+        raise GpusimError(f"spans over {MAX_BINS:,} intervals of {width:g} s; pool them with workload.bin_s=SECONDS")
+    first = pieces.cumsum() - pieces
+    edges = np.interp(np.arange(pieces.sum() + 1), np.append(first, pieces.sum()), np.append(times, times[-1] + width))
+    filled = np.full(len(edges) - 1, np.nan)
+    filled[first] = values
+    if settings.zeros_are_gaps:
+        filled[filled == 0] = np.nan
+
+    missing = np.isnan(filled)
+    findings.gaps += runs_of(missing, edges)
+    if rule == "interpolate" and not missing.all():
+        beyond = None if is_alone else 0.0  # one of many series, such as a pod, may not have existed yet
+        filled[missing] = np.interp(edges[:-1][missing], edges[:-1][~missing], filled[~missing], beyond, beyond)
+    return Bins(edges, np.nan_to_num(filled) * (np.diff(edges) if kind == "rate" else 1))
+
+
+def _from_counter(series: Series, findings: Findings) -> Bins | None:
+    """The first sample adds nothing. After a reset, the new value counts.
+
+    A sum of counters falls only part of the way when one of them leaves it, and jumps when that one returns. Those
+    intervals take the rate around them.
+    """
+    series = series.where(~np.isnan(series.values))
+    if len(series.times) < 2:
+        return None
+    rises, steps, rows = np.diff(series.values), np.diff(series.times), series.rows[1:]
+    fell, counts = rises < 0, np.where(rises < 0, series.values[1:], rises)
+    if fell.all() or not fell.any():
+        usual = np.zeros(len(steps))
+    else:
+        rates = np.interp(np.arange(len(steps)), np.flatnonzero(~fell), (rises / steps)[~fell])
+        usual = np.median(sliding_window_view(np.pad(rates, 3, "reflect"), 7), 1) * steps
+    is_huge = counts > 10 * np.maximum(usual, np.quantile(usual, 0.75)) + 100
+    left = fell & is_huge
+    moved = left | (is_huge & (rises >= -rises[left].max() / 2)) if left.any() else left
+    findings.patch(rows[fell & ~left], "fell, which was read as a reset of the counter")
+    findings.patch(rows[moved], "moved as when a pod leaves or joins a sum of counters, and took the rate around it")
+    findings.gaps += runs_of(steps > 1.5 * np.median(steps), series.times)
+    return Bins(series.times, np.where(moved, usual, counts))
+
+
+def runs_of(mask: np.ndarray, edges: np.ndarray) -> list[tuple[float, float]]:
+    """(start, length) of each stretch of intervals where `mask` holds."""
+    starts, ends = np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2).T
+    return list(zip(edges[starts].tolist(), (edges[ends] - edges[starts]).tolist(), strict=True))

@@ -1,0 +1,177 @@
+"""Tables with a row per request or job."""
+
+import contextlib
+
+import numpy as np
+import polars as pl
+
+from gpusim.common.errors import GpusimError
+from gpusim.settings.workload import WorkloadSettings
+from gpusim.traces.readers.columns import Columns
+from gpusim.traces.readers.findings import ROW, Findings, named_rows
+from gpusim.traces.readers.names import OTHER_WORDS, SECONDS, START, is_named, unit_in_name, words
+from gpusim.traces.readers.numbers import Durations, Numbers
+from gpusim.traces.readers.rows import TIME, Parser, Rows, load
+from gpusim.traces.readers.table import Table
+from gpusim.traces.readers.times import Lengths, Times, settle_times
+from gpusim.traces.trace import Requests
+
+LARGEST = {"durations": 3650 * 86_400, "gpus": 2**24, "tokens_in": 1e12, "tokens_out": 1e12}
+TOKENS = ("tokens_in", "tokens_out")
+SPACING_ROWS = 100_000  # enough to tell whether rows are evenly spaced
+
+
+def read_events(table: Table, columns: Columns, settings: WorkloadSettings, findings: Findings) -> Requests:
+    times, sizes = Times(table, columns.time, settings, columns.clock), _size_parsers(table, columns, settings)
+    rows = load(table, {TIME: times, **sizes}, findings)
+    settle_times(rows, times, findings)
+    if settings.values is None and not table.is_log:
+        _refuse_intervals(rows, columns)
+    if isinstance(sizes.get("durations"), Lengths):
+        rows.drop(np.isneginf(rows["durations"]), findings, "the job has an end and no start, so it never ran")
+        if not len(rows[ROW]):
+            raise GpusimError("no job has a start; add workload.duration_column or workload.duration_s")
+    if "gpus" in rows:
+        rows.drop(rows["gpus"] == 0, findings, "the job needs no GPU")
+        if not len(rows[ROW]):
+            raise GpusimError(f"no job in '{columns.sizes['gpus']}' needs a GPU; check workload.gpus_column")
+    if "durations" in sizes:
+        _note_durations(sizes["durations"], rows["durations"], columns, settings, findings)
+    if (rows[TIME][1:] < rows[TIME][:-1]).any():  # ties keep the file's order, which decides who is served first
+        rows.keep(np.argsort(rows[TIME], kind="stable").astype(np.uint32))
+    rows[TIME] -= rows[TIME][0]
+    _note_early_rows(rows, findings)
+
+    fields, imputed = {}, {}
+    for role, parser in sizes.items():
+        # Counts that nothing uses yet are kept if they can be read, and are no reason to refuse the file or to warn.
+        is_spare = isinstance(parser, _Spare)
+        with contextlib.suppress(*[GpusimError] * is_spare):
+            if len(bad := _fill(rows, role, parser.names[-1], Findings() if is_spare else findings)):
+                imputed[role] = bad
+            fields[role] = rows[role]
+    if "gpus" in fields:
+        findings.patch(rows[ROW][fields["gpus"] % 1 > 0], "asked for part of a GPU, which was rounded up")
+        fields["gpus"] = np.ceil(rows.pop("gpus")).astype(np.int64)
+    findings.rows_used = len(rows.pop(ROW))
+    return Requests(rows[TIME], **fields, imputed=imputed).timed_by_tokens(settings)
+
+
+class _Spare(Numbers):
+    """Of a column that nothing uses yet. If it cannot be read, every value is missing."""
+
+    count = 0
+
+    def add(self, chunk: pl.DataFrame) -> None:
+        self.count += len(chunk)
+        super().add(chunk)
+
+    def finish(self) -> np.ndarray:
+        with contextlib.suppress(GpusimError):
+            return super().finish()
+        return np.full(self.count, np.nan)
+
+
+def _size_parsers(table: Table, columns: Columns, settings: WorkloadSettings) -> dict[str, Parser]:
+    """By the field of `Requests` that each gives."""
+    sizes, by_tokens, parsers = columns.sizes, settings.tokens_in_per_s is not None, dict[str, Parser]()
+    if by_tokens and not set(TOKENS) <= set(sizes):
+        raise GpusimError(
+            "token rates are set, but no token counts were found; add workload.tokens_in_column and tokens_out_column"
+        )
+    for role in TOKENS:
+        if role in sizes and (by_tokens or not table.sample[sizes[role]].dtype.is_nested()):
+            parsers[role] = (Numbers if by_tokens else _Spare)(table, sizes[role], settings.decimal)
+    if not by_tokens and settings.duration_s is None:
+        if name := sizes.get("duration"):
+            unit = settings.duration_unit or unit_in_name(name) or "s"
+            parsers["durations"] = Durations(table, name, settings.decimal, SECONDS[unit])
+        elif columns.span:
+            parsers["durations"] = Lengths(table, *columns.span, settings)
+    if "gpus" in sizes and not settings.job_gpus:
+        parsers["gpus"] = Numbers(table, sizes["gpus"], settings.decimal)
+    if any(each.names == [columns.time] and not isinstance(each, _Spare) for each in parsers.values()):
+        raise GpusimError(f"'{columns.time}' cannot hold both the time and a job's size; check the workload's columns")
+    return parsers
+
+
+def _refuse_intervals(rows: Rows, columns: Columns) -> None:
+    """Rows on a regular grid, with a number beside them, are most likely not one request each."""
+    steps = np.diff(np.unique(rows[TIME][:SPACING_ROWS]))
+    if len(steps) <= bool(columns.sizes):
+        return
+    is_even = (np.abs(steps / np.median(steps) - 1) < 0.1).mean() >= 0.6
+    is_sparse_grid = not columns.sizes and len(steps) > 1 and (steps % 60 == 0).all()  # with empty intervals left out
+    counts = [name for name in columns.unexplained if is_even or not OTHER_WORDS & set(words(name))]
+    if counts and (is_even or is_sparse_grid):
+        pick = "" if len(columns.unexplained) == 1 else " with workload.value_column="
+        raise GpusimError(
+            f"rows are evenly spaced, so {', '.join(map(repr, counts[:6]))} may hold the load; add "
+            f"workload.values=count, rate or counter{pick}, or workload.values=events if each row is one request"
+        )
+    if (
+        columns.span
+        and not columns.sizes
+        and (rows.get("durations", steps * 0) == steps.min()).all()
+        and steps.min() >= 60
+    ):
+        raise GpusimError(
+            "each row ends where the next may start, so they look like intervals with no count; "
+            "export a count with each, or add workload.values=events if each row is one request"
+        )
+
+
+def _note_durations(
+    parser: Parser, seconds: np.ndarray, columns: Columns, settings: WorkloadSettings, findings: Findings
+) -> None:
+    if not isinstance(parser, Durations):
+        start, end = parser.names[0], parser.names[-1]
+        findings.detected |= {"start_column": start, "end_column": end}
+        if not is_named(start, START):
+            findings.warn(
+                f"durations run from '{start}' to '{end}', and so include any wait; a start column avoids that"
+            )
+        return
+    if not parser.has_bare_number:
+        return
+    unit = settings.duration_unit or unit_in_name(parser.name)
+    findings.detected["duration_unit"] = unit or "s"
+    if unit is None and findings.detected.get("time_unit", "s") != "s":
+        raise GpusimError(
+            f"the times are not in seconds, so the unit of '{parser.name}' is unclear; "
+            "add workload.duration_unit=s (or ms, ...)"
+        )
+    known = seconds[np.isfinite(seconds)]
+    if unit is None and settings.time_unit is None and findings.detected["format"] != "sacct" and len(known):
+        median = np.median(known, overwrite_input=True)
+        findings.warn(
+            f"'{parser.name}' is read as seconds, with a median of {median}; if not, add workload.duration_unit"
+        )
+
+
+def _note_early_rows(rows: Rows, findings: Findings) -> None:
+    """An export of a range of time also lists the jobs from before it that were still waiting or running."""
+    times, few = rows[TIME], max(1, len(rows[TIME]) // 50)
+    if len(times) >= 10 and times[few] > max(3600, times[-1] * (0.25 if len(times) >= 50 else 0.5)):
+        early = int(np.diff(times[: few + 1]).argmax()) + 1
+        findings.warn(
+            f"{named_rows(rows[ROW][:early])} arrived long before the rest, and so the span is {times[-1]:,.0f} s "
+            f"and not {times[-1] - times[early]:,.0f} s; remove what is from before the export's range"
+        )
+
+
+def _fill(rows: Rows, role: str, name: str, findings: Findings) -> np.ndarray:
+    """The request did arrive, so a bad size takes the median of the good ones. -> the indices of those that did."""
+    values = rows[role]
+    is_good = (values >= 0) & (values <= LARGEST[role])
+    bad = np.flatnonzero(~is_good)
+    if not len(bad):
+        return bad
+    if len(bad) >= len(values) / 2:
+        raise GpusimError(
+            f"row {rows[ROW][bad].min()}: '{name}' is not a usable number, like most of that column; "
+            "give its workload.duration_unit, choose another, or set workload.duration_s or workload.job_gpus instead"
+        )
+    findings.patch(rows[ROW][bad], f"had a missing, negative or unreadable '{name}', and took the median")
+    values[bad] = np.median(values[is_good], overwrite_input=True)
+    return bad

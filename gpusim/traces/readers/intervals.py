@@ -1,0 +1,143 @@
+"""Tables with a row per interval, holding counts, rates or counters, in one series or many."""
+
+import re
+
+import numpy as np
+import polars as pl
+
+from gpusim.common.errors import GpusimError
+from gpusim.settings.workload import WorkloadSettings
+from gpusim.traces.readers import monitoring
+from gpusim.traces.readers.binning import Series, sum_series
+from gpusim.traces.readers.columns import Columns
+from gpusim.traces.readers.findings import ROW, Findings
+from gpusim.traces.readers.names import MULTIPLES, SECONDS, names_requests, unit_in_name, words
+from gpusim.traces.readers.numbers import Numbers, rate_unit
+from gpusim.traces.readers.rows import LABEL, TIME, Codes, Parser, distinct, load
+from gpusim.traces.readers.series import choose_series
+from gpusim.traces.readers.table import Table, column
+from gpusim.traces.readers.times import Lengths, Times, settle_times
+from gpusim.traces.trace import Bins
+
+MAX_SERIES = 10_000
+_WIDTH = "__width"
+
+
+class Labels:
+    """A parser of the text that names each row's series."""
+
+    def __init__(self, names: list[str]) -> None:
+        self.names, self.codes = names, Codes(MAX_SERIES)
+
+    def add(self, chunk: pl.DataFrame) -> None:
+        cells = [column(name).cast(pl.String).fill_null("") for name in self.names]
+        if [name.casefold() for name in self.names] != ["series"]:
+            cells = [pl.lit(f"{name}=") + cell for name, cell in zip(self.names, cells, strict=True)]
+        self.codes.add(chunk.with_columns(pl.concat_str(cells or [pl.lit("")], separator=",").alias(LABEL))[LABEL])
+
+    def finish(self) -> np.ndarray:
+        return self.codes.take()
+
+
+def read_intervals(table: Table, columns: Columns, settings: WorkloadSettings, findings: Findings) -> Bins:
+    if columns.time in columns.values:
+        raise GpusimError(f"'{columns.time}' cannot hold both the time and the load; check workload.value_column")
+    times, labels = Times(table, columns.time, settings, columns.clock), Labels(columns.labels)
+    values = {name: Numbers(table, name, settings.decimal) for name in columns.values}
+    widths: dict[str, Parser] = {_WIDTH: Lengths(table, *columns.span, settings)} if columns.span else {}
+    rows = load(table, {TIME: times, LABEL: labels, **values, **widths}, findings)
+    settle_times(rows, times, findings)
+
+    # Text names a series only where it tells apart rows of one time, or the user selects by it.
+    is_monitoring = findings.detected["format"] in monitoring.FORMATS
+    is_long = is_monitoring or settings.series is not None or len(distinct(rows[TIME])) < len(rows[TIME])
+    groups = _groups(rows[LABEL], list(labels.codes.texts)) if is_long else {"": np.arange(len(rows[TIME]))}
+    if (is_long and labels.codes.has_too_many) or len(groups) * len(values) > MAX_SERIES:
+        raise GpusimError(f"has over {MAX_SERIES:,} series; sum them in the query, or add workload.values=events")
+    found = {
+        (f"{name} {label}" if len(values) > 1 else label) if label else name: (name, label)
+        for label in groups
+        for name in values
+    }
+    for name in values:  # as in "Requests (thousands)"
+        rows[name] *= next((MULTIPLES[word] for word in words(name) if word in MULTIPLES), 1)
+    units = {name: rate_unit(table.sample[name]) for name in values}
+    described = {title: f"{name} {units[name] or ''}".strip() for title, (name, _) in found.items()}
+    reasons = choose_series(described, settings, findings)
+    chosen = {title: each for title, each in found.items() if not reasons[title]}
+    used = {label for _, label in chosen.values()}
+    for label, reason in {label: reasons[title] for title, (_, label) in found.items() if label not in used}.items():
+        findings.drop(rows[ROW][groups[label]], str(reason), warn=False)
+    findings.detected |= {"series": list(chosen), "series_combined": "sum" if len(chosen) > 1 else None}
+    if len(chosen) > 1:
+        findings.warn(f"{len(chosen)} series were summed; select among them with workload.series=")
+
+    series = [
+        Series(title, *(rows[key][groups[label]] for key in (TIME, name, ROW)))
+        for title, (name, label) in chosen.items()
+    ]
+    with_unit = [bool(units[name]) for name, _ in chosen.values()]
+    titles = [title if is_monitoring else name for title, (name, _) in chosen.items()]
+    kind = settings.values or _kind(titles, series, any(with_unit), findings)
+    if any(with_unit) and kind != "rate":
+        raise GpusimError("the cells carry a unit of rate, such as req/s; use workload.values=rate")
+    findings.detected["values"] = kind
+    if kind != "counter" and re.fullmatch(r"[\w:]+_total\{.*", titles[0]):
+        findings.warn(f"'{titles[0][:60]}' is named like a running counter; if it is one, use workload.values=counter")
+    if kind == "rate":
+        periods = [1.0 if unit else _rate_period(title) for title, unit in zip(titles, with_unit, strict=True)]
+        series = [each._replace(values=each.values / period) for each, period in zip(series, periods, strict=True)]
+        findings.detected["rate_per_s"] = sorted(set(periods))
+    steps = np.concatenate([np.diff(distinct(rows[TIME][index])) for index in groups.values()])
+    stated = rows[_WIDTH][rows[_WIDTH] > 0] if widths else np.empty(0)
+    return sum_series(series, kind, steps, float(np.median(stated)) if len(stated) else None, settings, findings)
+
+
+def _groups(codes: np.ndarray, texts: list[str]) -> dict[str, np.ndarray]:
+    """By label, the indices of its rows."""
+    order, counts = np.argsort(codes, kind="stable"), np.bincount(codes, minlength=max(len(texts), 1))
+    return {
+        text: index for text, index in zip(texts or [""], np.split(order, counts.cumsum()), strict=False) if len(index)
+    }
+
+
+def _kind(titles: list[str], series: list[Series], has_unit: bool, findings: Findings) -> str:
+    """Only what the file itself says."""
+    stated = {"rate"} if has_unit else {_stated_kind(title, each) for title, each in zip(titles, series, strict=True)}
+    if len(stated) == 1 and findings.detected["format"] != "cloudwatch" and (kind := stated.pop()):
+        if kind == "count" and not names_requests(titles[0]):
+            findings.warn(f"'{titles[0]}' is taken for a count of requests; if not, add workload.values=events")
+        return kind
+    raise GpusimError(
+        f"it does not say whether '{titles[0][:60]}' holds counts per interval, rates per second or a running counter; "
+        "add workload.values=count, rate or counter (or events, if each row is one request)"
+    )
+
+
+def _stated_kind(title: str, series: Series) -> str | None:
+    name = title.partition("{")[0]
+    parts = words(name)
+    if "*" in title or "increase" in parts:  # scaled, or over a window that need not be the step
+        return None
+    if {"rate", "irate", "rps", "qps", "tps", "rpm", "reqps"} & set(parts) or re.search(
+        r"(?i)(/|per[ _]?)(s|sec|second|min|minute|h|hour)\b", name
+    ):
+        return "rate"
+    ordered = series.values[np.argsort(series.times, kind="stable")]
+    changes = np.diff(ordered[np.isfinite(ordered)])
+    seldom_falls = (changes < 0).sum() <= max(1, 0.1 * len(changes))
+    # Outside Prometheus, a total may be that of each interval, and that rises too while the load grows.
+    if "counter" in parts or (parts[-1:] == ["total"] and "{" in title):
+        return "counter" if seldom_falls else None
+    mostly_rises = len(changes) > 3 and (changes < 0).mean() <= 0.1 and (changes > 0).any()
+    mostly_rises |= len(changes) > 1 and (changes == 1).all() and ordered[0] > 10  # a serial number
+    return "count" if {"count", "counts"} & set(parts) and not mostly_rises and "{" not in title else None
+
+
+def _rate_period(title: str) -> float:
+    """Seconds. A bare rate is per second."""
+    name = title.partition("{")[0]
+    if "rpm" in words(name) or re.search(r"/m\b", name):
+        return 60.0
+    per = re.search(r"(?i)(?:/|(?<![a-z])per[ _]?|(?<=[a-z])(?-i:Per))([a-z]+)", name)
+    return SECONDS[(unit_in_name(per[1]) if per else None) or "s"]

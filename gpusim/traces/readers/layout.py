@@ -1,0 +1,109 @@
+"""The layout of CSV and its relatives, from the first lines: the separator, the header and where the data starts."""
+
+import csv
+import re
+from collections import Counter
+from typing import NamedTuple
+
+from gpusim.common.errors import GpusimError
+from gpusim.traces.readers.dates import looks_like_date
+from gpusim.traces.readers.lines import MAX_LINE_CHARS, Block
+from gpusim.traces.readers.names import time_rank
+
+SEPARATORS = ("\t", ";", "|", ",")  # a comma comes last, since it also stands inside numbers and dates
+TITLE_ROWS, TELLING_ROWS = 50, 200
+_NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?\s?[a-zA-Z/ ]{0,12}|\d+(-\d+)?:\d\d[\d:.,]*( ?[AaPp][Mm])?")
+
+csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARS))  # a logged prompt may be long
+
+
+class _Line(NamedTuple):
+    row: int
+    last_row: int  # a quoted cell may hold line ends
+    cells: list[str]
+
+
+class Layout(NamedTuple):
+    separator: str
+    names: list[str]  # empty ones, where there is no header
+    header_row: int | None
+    first_row: int  # of data
+    sample: list[list[str]]
+
+
+def layout_of(lines: list[Block]) -> Layout:
+    declared = re.fullmatch(r'"?sep=(.)"?\s*', lines[0].text, re.IGNORECASE)
+    separator = declared[1] if declared and declared[1] in (*SEPARATORS, " ", ":") else _separator(lines)
+    rows = _split(lines, separator)
+    header, first = _locate(rows[:TELLING_ROWS])
+    sample = [row.cells for row in rows[first:]]
+    names = header.cells if header else [""] * Counter(map(len, sample)).most_common(1)[0][0]
+    while len(names) > 1 and not names[-1] and not any(any(cells[len(names) - 1 :]) for cells in sample):
+        names = names[:-1]  # rows end in a separator
+    first_row = header.last_row + 1 if header else rows[first].row
+    return Layout(separator, names, header.row if header else None, first_row, sample)
+
+
+def _split(lines: list[Block], separator: str) -> list[_Line]:
+    """The rows that are not blank."""
+    reader = csv.reader((line.text + "\n" for line in lines), delimiter=separator, skipinitialspace=True)
+    rows, first = [], 0
+    for cells in reader:
+        rows.append(_Line(lines[first].row, lines[reader.line_num - 1].row, [cell.strip() for cell in cells]))
+        first = reader.line_num
+    return [row for row in rows if any(row.cells)]
+
+
+def _separator(lines: list[Block]) -> str:
+    """The first separator that cuts most rows into the same number of cells."""
+    for separator in SEPARATORS:
+        rows = _split(lines, separator)[:TELLING_ROWS]
+        data = [row for row in rows if any(map(_is_data, row.cells))]
+        if not data:
+            continue
+        width, agreeing = Counter(len(row.cells) for row in data).most_common(1)[0]
+        split_rows = sum(len(row.cells) > 1 for row in rows)
+        if width > 1 and agreeing >= len(data) / 2 and split_rows >= min(len(rows) / 2, len(rows) - 4):
+            header, first = _locate(rows)
+            above = rows[first - 1].cells if first and not header else []
+            # One heading over "0,5" or "Jan 2, 2024" is one column.
+            return "\t" if len(above) == 1 and time_rank(above[0]) is not None else separator
+    if any(re.fullmatch(r"\s*[\d.]+( +[\d.]+)+\s*", line.text) for line in lines[-3:]):
+        raise GpusimError("has columns that only spaces separate; separate them with commas or tabs")
+    return "\t"
+
+
+def _locate(rows: list[_Line]) -> tuple[_Line | None, int]:
+    """The header, if there is one, and the index of the first row of data."""
+    data = [row.cells for row in rows if any(map(_is_data, row.cells))]
+    if not data:
+        raise GpusimError("has no rows with a time or a number in a cell of its own; save it as CSV or JSON")
+    pattern = Counter(tuple(map(_is_data, cells)) for cells in reversed(data)).most_common(1)[0][0]
+    key = pattern.index(True)  # a column that holds data, not text
+
+    def is_data_row(row: _Line) -> bool:
+        return len(row.cells) > key and _is_data(row.cells[key])
+
+    def could_be_header(index: int) -> bool:
+        cells = rows[index].cells
+        filled = sum(map(bool, cells))
+        wide_enough = filled >= min(2, len(pattern)) and len(cells) > key
+        return wide_enough and not is_data_row(rows[index]) and any(map(is_data_row, rows[index + 1 : index + 4]))
+
+    candidates = [index for index in range(min(len(rows), TITLE_ROWS)) if could_be_header(index)]
+    named = [index for index in candidates if any(time_rank(cell) is not None for cell in rows[index].cells)]
+    first_data = next(index for index, row in enumerate(rows) if is_data_row(row))
+    if named:  # of several, the widest; then the last before the data
+        best = max(
+            named,
+            key=lambda index: (sum(map(bool, rows[index].cells)), index < first_data, min(index, first_data), -index),
+        )
+    elif above := [index for index in candidates if index < first_data]:
+        best = above[-1]
+    else:
+        return None, first_data
+    return rows[best], best + 1
+
+
+def _is_data(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(cell)) or looks_like_date(cell)

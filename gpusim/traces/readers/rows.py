@@ -1,0 +1,106 @@
+"""Columns as plain arrays. Each chunk's text becomes numbers as it is read, so memory follows the rows used."""
+
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Protocol
+
+import numpy as np
+import polars as pl
+
+from gpusim.common.errors import GpusimError
+from gpusim.traces.readers.findings import ROW, Findings
+from gpusim.traces.readers.table import Table
+
+TIME, LABEL = "__time", "__label"  # the keys of each row's time, and of the code of its series
+MAX_CELLS = 300_000_000  # rows times the columns that are used
+
+
+class Parser(Protocol):
+    """It takes in every chunk before it gives any value, since the last row may settle how the first is read."""
+
+    names: list[str]  # the columns that it reads
+
+    def add(self, chunk: pl.DataFrame) -> None: ...
+
+    def finish(self) -> np.ndarray: ...
+
+
+class Buffer:
+    """An array that grows in place."""
+
+    def __init__(self, dtype: type = np.float64, start: "Buffer | None" = None) -> None:
+        self._dtype = dtype
+        self._bytes: bytearray = bytearray() if start is None else start._bytes.copy()
+
+    def add(self, values: pl.Series) -> None:
+        self._bytes += np.ascontiguousarray(values.to_numpy(), self._dtype).data
+
+    def take(self) -> np.ndarray:
+        taken, self._bytes = self._bytes, bytearray()
+        return np.frombuffer(taken, self._dtype)
+
+
+class Codes:
+    """Text that repeats, as an index into `texts` for each row. Past `most` different texts it gives up."""
+
+    def __init__(self, most: int) -> None:
+        self.texts: dict[str, int] = {}
+        self.has_too_many, self._most, self._codes = False, most, Buffer(np.uint16)
+
+    def add(self, cells: pl.Series) -> None:
+        found = [] if self.has_too_many else cells.unique(maintain_order=True).head(self._most + 1).to_list()
+        self.has_too_many |= len(self.texts.keys() | found) > self._most
+        if self.has_too_many:
+            self._codes.add(pl.zeros(len(cells), eager=True))
+        else:
+            codes = {text: self.texts.setdefault(text, len(self.texts)) for text in found}
+            self._codes.add(cells.replace_strict(codes, return_dtype=pl.UInt16))
+
+    def take(self) -> np.ndarray:
+        return self._codes.take()
+
+
+class Rows(dict[str, np.ndarray]):
+    """Arrays of equal length, with ROW among them. NaN stands for a cell that is empty or unreadable."""
+
+    def drop(self, unwanted: np.ndarray, findings: Findings, reason: str, warn: bool = True) -> None:
+        if unwanted.any():
+            findings.drop(self[ROW][unwanted], reason, warn)
+            self.keep(~unwanted)
+
+    def keep(self, index: np.ndarray) -> None:
+        for name in self:  # one at a time, so that only one is ever held twice
+            self[name] = self[name][index]
+
+
+def distinct(values: np.ndarray) -> np.ndarray:
+    """`np.unique`, which hashes, is many times slower on values that are nearly in order."""
+    ordered = np.sort(values, kind="stable")
+    return ordered[np.append(True, ordered[1:] != ordered[:-1])]
+
+
+def require_room(rows: int, columns: int) -> None:
+    if rows > (most := MAX_CELLS // max(columns, 3)):
+        raise GpusimError(f"is over the limit of {most:,} rows; export less, or a row per interval")
+
+
+def load(table: Table, parsers: Mapping[str, Parser], findings: Findings) -> Rows:
+    numbers, count = Buffer(np.uint32), 0
+
+    def parse(chunk: pl.DataFrame) -> None:
+        numbers.add(chunk[ROW])
+        for parser in parsers.values():
+            parser.add(chunk)
+
+    # One chunk is parsed while the next is read.
+    with ThreadPoolExecutor(1) as worker:
+        parsed = worker.submit(lambda: None)
+        for chunk in table.chunks(list(dict.fromkeys(name for each in parsers.values() for name in each.names))):
+            require_room(count := count + len(chunk), len(parsers))
+            parsed.result()
+            parsed = worker.submit(parse, chunk) if len(chunk) else parsed
+        parsed.result()
+    findings.rows_read += count
+    if not count:
+        raise GpusimError("has no rows to use; export it again")
+    return Rows({ROW: numbers.take()} | {key: parser.finish() for key, parser in parsers.items()})

@@ -1,0 +1,124 @@
+"""Which of a file's series to sum: those that the user selects, and never two that measure different things."""
+
+import fnmatch
+import re
+
+from gpusim.common.errors import GpusimError, as_argument
+from gpusim.settings.workload import WorkloadSettings
+from gpusim.traces.readers.findings import Findings
+from gpusim.traces.readers.monitoring import PROMETHEUS_LIKE
+from gpusim.traces.readers.names import ONE_STATUS, TOTALS, names_requests, other_measure, words
+
+_METRIC_LABELS = ("metric", "metric_name", "__name__", "measure", "measurement", "_field")
+_TABLE_LABELS = ("type", "kind", "query", "name", "stat")  # which in Prometheus are labels like any other
+
+
+def choose_series(found: dict[str, str], settings: WorkloadSettings, findings: Findings) -> dict[str, str | None]:
+    """`found`: by each series' title, the name of its column and any unit. -> why each is left out, or None."""
+    selector, is_prometheus = settings.series, findings.detected["format"] in PROMETHEUS_LIKE
+    reasons = {
+        title: None if _is_selected(title, selector, found) else "its series was not selected" for title in found
+    }
+    kept = [title for title in found if not reasons[title]]
+    if not kept:
+        raise GpusimError(f"no series matches workload.series={selector}; choose from {'; '.join(list(found)[:8])}")
+
+    def leave_out(titles: list[str], reason: str) -> None:
+        if titles:
+            reasons.update(dict.fromkeys(titles, reason))
+            kept[:] = [title for title in kept if not reasons[title]]
+            findings.warn(f"{_listed([_metric(title) or title for title in titles])} left out: {reason}")
+
+    others = {title: what for title in kept if (what := _other_measure(title, found[title], is_prometheus))}
+    if len(others) == len(kept) and set(others.values()) == {ONE_STATUS} and "2xx" in str(kept).casefold():
+        others = {}  # the statuses add up to the requests
+    elif len(others) == len(kept):
+        _require_users_word(others, settings, findings)
+    elif is_prometheus or any(
+        names_requests(_metric(title), or_nothing=False) for title in kept if title not in others
+    ):
+        leave_out(list(others), "it does not count requests")
+    elif others and selector is None:
+        title, what = next(iter(others.items()))
+        raise GpusimError(
+            f"'{title}' may hold {what}; add workload.series= to select, or 'workload.series=*' to sum all"
+        )
+
+    buckets = [title for title in kept if "le" in _labels(title)]
+    whole = [title for title in buckets if _labels(title)["le"].casefold().lstrip("+") in ("inf", "infinity")]
+    if buckets and not whole and len({_labels(title)["le"] for title in buckets}) > 1:
+        raise GpusimError(
+            "holds a histogram with no le=+Inf bucket, which alone counts every request; export its _count"
+        )
+    counted = {_metric(title).removesuffix("_count") for title in kept if title not in buckets}
+    whole = [title for title in whole or buckets if _metric(title).removesuffix("_bucket") not in counted]
+    leave_out([title for title in buckets if title not in whole], "the histogram's last bucket or count includes it")
+
+    totals = [title for title in kept if _is_total(title)]
+    sums_all = selector is not None and "*" in selector
+    if totals and len(totals) < len(kept) and not is_prometheus:
+        if not sums_all:
+            fix = f"add {as_argument('workload.series', totals[0])}, or 'workload.series=*' to sum the others"
+            raise GpusimError(f"'{totals[0]}' may be the total of the other series; {fix}")
+        leave_out(totals, "it is the total of the others")
+    metrics = sorted({_metric(title) for title in kept})
+    if len(metrics) > 1 and is_prometheus and not sums_all:
+        raise GpusimError(
+            f"holds the metrics {_listed(metrics)}, which may count the same requests; "
+            "add workload.series= with one of them, or 'workload.series=*' to sum them"
+        )
+    return reasons
+
+
+def _require_users_word(others: dict[str, str], settings: WorkloadSettings, findings: Findings) -> None:
+    title, what = next(iter(others.items()))
+    name = _metric(title) or title
+    is_named = settings.value_column is not None or settings.series not in (None, "*")
+    if not is_named or len(set(others.values())) > 1:
+        raise GpusimError(
+            f"'{name}' holds {what}, and not requests; export a count of requests, "
+            f"or add {as_argument('workload.series', name)} to take each unit for one"
+        )
+    findings.warn(f"'{name}' holds {what}, and each unit is taken for one request")
+
+
+def _other_measure(title: str, column_name: str, is_prometheus: bool) -> str | None:
+    metric = _metric(title)
+    if "quantile" in _labels(title):
+        return "a quantile"
+    if re.search(r"_(count|bucket)\b", metric) and (is_prometheus or re.search(r"[:({]|seconds", title)):
+        return None  # a histogram counts requests, whatever it measures of them
+    if is_prometheus and metric.endswith(("_sum", "_created")):
+        return other_measure(metric) or "part of a histogram"
+    return other_measure(metric) or other_measure(column_name.partition("{")[0])
+
+
+def _labels(title: str) -> dict[str, str]:
+    return {key: quoted or bare for key, quoted, bare in re.findall(r'(\w+)=(?:"([^"]*)"|([^,}]*))', title)}
+
+
+def _metric(title: str) -> str:
+    """The name of what a series measures, with none of its other labels."""
+    keys = _METRIC_LABELS if title.endswith('"}') else (*_METRIC_LABELS, *_TABLE_LABELS)
+    named = [value for key, value in _labels(title).items() if key.casefold() in keys]
+    return named[0] if named else re.split(r"\{|[^\s={]+=", title)[0].strip()
+
+
+def _is_total(title: str) -> bool:
+    texts = list(_labels(title).values()) or ["".join(words(title)[-1:])]
+    return title == "{}" or any(text.casefold() in TOTALS for text in texts)
+
+
+def _is_selected(title: str, selector: str | None, titles: dict[str, str]) -> bool:
+    """A whole title; or terms joined by commas that must all match: `label=value`, a name, or a pattern with `*`."""
+    if selector is None or selector in titles:
+        return selector in (None, title)
+    labels = _labels(title)
+    names = [title, title.partition("{")[0], titles[title], *labels.values(), *map("=".join, labels.items())]
+    terms = [term.strip().replace('"', "").casefold() for term in selector.strip("{}").split(",")]
+    return all(any(fnmatch.fnmatchcase(name.casefold(), term) for name in names) for term in terms)
+
+
+def _listed(names: list[str]) -> str:
+    unique = list(dict.fromkeys(names))
+    return ", ".join(f"'{name[:60]}'" for name in unique[:4]) + (f" and {len(unique) - 4} more" if unique[4:] else "")

@@ -1,0 +1,76 @@
+"""The one shape that every format is brought to."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import polars as pl
+
+from gpusim.common.errors import GpusimError
+from gpusim.traces.readers.findings import ROW
+from gpusim.traces.readers.names import words
+
+SAMPLE_ROWS = 2000
+CHUNK_ROWS = 2**17
+PADDING = ' \t"\u00a0'  # around a cell
+
+
+@dataclass(frozen=True)
+class Table:
+    """Columns are chosen from a sample. Only those chosen are then read, a chunk of rows at a time."""
+
+    sample: pl.DataFrame
+    chunks: Callable[[list[str]], Iterable[pl.DataFrame]]  # the named columns and ROW, with no blank row; call it once
+    has_header: bool = True
+    separator: str | None = None
+    is_log: bool = False  # the format itself says that a row is one request or job
+    time: str | None = None  # the column of arrival times, where the format says which it is
+
+    @classmethod
+    def of(cls, frame: pl.DataFrame, separator: str | None = None, time: str | None = None) -> "Table":
+        """Of a log that is in memory, with its ROW."""
+        sample = frame.drop(ROW).gather_every(max(1, len(frame) // SAMPLE_ROWS))
+
+        def chunks(names: list[str]) -> Iterable[pl.DataFrame]:
+            return frame.select(ROW, *map(column, names)).iter_slices(CHUNK_ROWS)
+
+        return cls(sample, chunks, separator=separator, is_log=True, time=time)
+
+    @property
+    def names(self) -> list[str]:
+        return self.sample.columns
+
+    def named(self, given: int | str, role: str) -> str:
+        """The column that the override for this role names."""
+        for matches in (
+            [name for name in self.names if name == str(given)],
+            [name for name in self.names if words(name) == words(str(given))],
+            self.names[given : given + 1] if isinstance(given, int) else [],
+        ):
+            if len(matches) == 1:
+                return matches[0]
+        fix = f"set workload.{role}_column to an index from 0, or one of {listed(self.names)}"
+        raise GpusimError(f"there is no column {given!r}; {fix}")
+
+
+def column(name: str) -> pl.Expr:
+    """`pl.col` would read a name such as '^a$' or '*' as a pattern."""
+    return pl.col(f"^{pl.escape_regex(name)}$")
+
+
+def once_each(cells: pl.Series, parse: Callable[[pl.Series], pl.DataFrame]) -> pl.DataFrame:
+    """`parse(cells)`, with a text that repeats parsed only once."""
+    texts = cells.unique()
+    parsed = parse(texts).with_columns(__text=texts)
+    return pl.DataFrame({"__text": cells}).join(parsed, "__text", "left", maintain_order="left").drop("__text")
+
+
+def listed(names: list[str]) -> str:
+    return ", ".join(repr(name[:40]) for name in names[:12]) + (", ..." if len(names) > 12 else "")
+
+
+def unique_names(names: list[str]) -> list[str]:
+    seen: list[str] = []
+    for index, name in enumerate(names):
+        name = name or f"column {index}"
+        seen.append(f"{name} (column {index})" if name in seen or name == ROW else name)
+    return seen
