@@ -36,7 +36,7 @@ def _by_objective(summary: dict[str, Any], wide: bool) -> list[Column]:
         (
             f"vs {reference}",
             len(policies) > 1 and base > 0,
-            lambda p: "" if p is judged(policies[reference]) else f"{bill(p) / base - 1:+.1%}",
+            lambda p: "" if p is final_metrics(policies[reference]) else f"{bill(p) / base - 1:+.1%}",
         ),
         ("objective", True, lambda p: "meets" if p["meets_objective"] else "misses"),
         *(
