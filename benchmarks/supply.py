@@ -16,7 +16,7 @@ from benchmarks.timing import Clock, machine
 from gpusim.autoscalers.catalogue import build, resolve
 from gpusim.autoscalers.spaces import DIMENSIONS, settings_at
 from gpusim.commands.lineup import Lineup
-from gpusim.evaluation.metrics import final_metrics
+from gpusim.evaluation import final_metrics
 from gpusim.evaluation.rollout import COUNTS, rollout
 from gpusim.tuning.search import try_one
 from tests.helpers import problem

@@ -2,30 +2,26 @@
 
 import dataclasses
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from gpusim.common.errors import GpusimError
 from gpusim.evaluation.scenario import Purchase, Scenario, Span
-from gpusim.evaluation.slo import objective_of, window_steps
+from gpusim.evaluation.slo import slo_of, window_steps
 from gpusim.runtime import Runtime, derive_seed
 from gpusim.settings.run import RunSettings
 from gpusim.sim.env import ClusterEnv
 from gpusim.sim.params import HOUR_S
 from gpusim.sim.scoring import SpanScoring
-from gpusim.sim.services import build_spec, check_env
+from gpusim.sim.services import build_spec, resolve_env
 from gpusim.sim.spec import EnvSpec
 from gpusim.workloads.workload import OwnWorkload, Workload
 
 FIT_EPISODES, SEARCH_EPISODES, FIT_WINDOWS = 2048, 64, 256
 MOST_WINDOWS, SHORTEST_WINDOW_S = 16, 6 * 3600
-SCREENED_WINDOWS = 8  # from this many on, a search can drop candidates after a few of them
-FEWEST_COLD_STARTS, FEWEST_REQUESTS = 10, 200  # in a scored span that means something, which also lasts an hour
-
-
-def problem_of(settings: RunSettings, runtime: Runtime, spec: EnvSpec, purchase: Purchase | None = None) -> "Problem":
-    return (SpanProblem if isinstance(spec.scoring, SpanScoring) else Problem)(settings, runtime, spec, purchase)
+SCREENED_WINDOWS = 8  # With this many windows or more, a search can drop candidates after a few of them.
+FEWEST_COLD_STARTS, FEWEST_REQUESTS = 10, 200  # A scored span needs these, and an hour, to mean something.
 
 
 class Problem:
@@ -35,62 +31,74 @@ class Problem:
 
     def __init__(self, settings: RunSettings, runtime: Runtime, spec: EnvSpec, purchase: Purchase | None) -> None:
         self.settings, self.runtime, self.spec, self.purchase = settings, runtime, spec, purchase
-        self.objective = objective_of(settings.slo)
-        self.margin = settings.tune.margin if self.objective else 0.0
+        self.slo = slo_of(settings.slo)
+        self.margin = settings.tune.margin if self.slo else 0.0
         scoring, wanted = spec.scoring, settings.eval.replay
         has_engine = isinstance(scoring, SpanScoring) and scoring.engine is not None
-        self.replays = has_engine and (bool(self.objective) if wanted == "auto" else wanted)
+        self.simulates_events = has_engine and (bool(self.slo) if wanted == "auto" else wanted)
         if wanted is True and not has_engine:
-            raise GpusimError("this env follows every job already, and has no replay; remove eval.replay")
+            raise GpusimError("this env follows every job already, and has no event simulation; remove eval.replay")
         routings = scoring.routings if isinstance(scoring, SpanScoring) else ("shared",)
-        self.routes_as_scanned = settings.eval.routing == routings[0]
-        if len(routings) == 1 and not self.routes_as_scanned:
+        self.routes_as_fluid = settings.eval.routing == routings[0]
+        if len(routings) == 1 and not self.routes_as_fluid:
             raise GpusimError("the jobs of this env share one queue; remove eval.routing, or choose env=inference")
         if settings.eval.routing not in routings:
             raise GpusimError(f"each replica here has its own queue; set eval.routing to {' or '.join(routings)}")
-        if any(target.metric not in scoring.latencies for target in self.objective):
+        if any(target.latency not in scoring.latencies for target in self.slo):
             raise GpusimError("this env has no tokens to time; choose env=llm, or limit slo.p95_wait_s instead")
-        if settings.slo.every_s is not None and settings.slo.every_s < spec.params.step_s:
+        if settings.slo.every_s is not None and settings.slo.every_s < spec.model.step_s:
             raise GpusimError(
-                f"slo.every_s is shorter than a step; raise it to env.step_s={spec.params.step_s:g} or more"
+                f"slo.every_s is shorter than a step; raise it to env.step_s={spec.model.step_s:g} or more"
             )
 
     @staticmethod
     def of(settings: RunSettings, workload: Workload | OwnWorkload = None) -> "Problem":
-        """`workload` is one that is already open, or the caller's own, in place of what the settings name."""
+        """Build a problem. A `workload` that is already open, or the caller's own, replaces the one in the settings."""
         runtime = Runtime(settings.device, settings.compile)
-        check_env(settings.env)
+        resolve_env(settings.env)  # This refuses bad settings before a long trace is read.
         if not isinstance(workload, Workload):
             workload = Workload.open(settings.workload, workload)
         spec = build_spec(settings.env, dataclasses.replace(workload, settings=settings.workload), runtime.device)
-        return problem_of(settings, runtime, spec)
+        return (SpanProblem if isinstance(spec.scoring, SpanScoring) else Problem)(settings, runtime, spec, None)
+
+    def replace(self, **changes: Any) -> Self:
+        """Return the problem with another `spec`, `purchase` or `settings`, which must leave the fleet as it is."""
+        fields = {"settings": self.settings, "runtime": self.runtime, "spec": self.spec, "purchase": self.purchase}
+        return type(self)(**fields | changes)
+
+    def variant(self, **groups: dict[str, Any]) -> Self:
+        """Return the problem with these keys of these groups of settings changed, sharing its compiled code."""
+        changed = {name: dataclasses.replace(getattr(self.settings, name), **keys) for name, keys in groups.items()}
+        settings, spec = dataclasses.replace(self.settings, **changed), self.spec
+        if changed.keys() & {"env", "workload"}:
+            spec = build_spec(settings.env, dataclasses.replace(spec.workload, settings=settings.workload), spec.device)
+            if "cold_start" not in self.spec.fixed_delays:
+                spec = spec.with_room_for(cold_start=self.spec.model.supply.replica_start)
+        return self.replace(settings=settings, spec=spec)
 
     @property
     def has_python_workload(self) -> bool:
-        """Whether the load is a function, which the settings cannot name."""
+        """Return whether the load is a function, which the settings cannot name."""
         return self.spec.workload.shape is not None and self.settings.workload.plugin is None
 
     @cached_property
-    def with_margin(self) -> "Problem":
-        return self.with_less_capacity(self.margin) if self.margin else self
+    def with_margin(self) -> Self:
+        return self.with_capacity_loss(self.margin) if self.margin else self
 
-    def with_less_capacity(self, share: float) -> "Problem":
-        """The same arrivals on a fleet that has lost this share of its capacity, unknown to its policies.
+    def with_capacity_loss(self, share: float) -> Self:
+        """Return the same arrivals on a fleet that has lost this share of its capacity, unknown to its policies.
 
         Where jobs hold whole GPUs they take longer instead, and in the classic model more of them arrive.
         """
-        params, workload = self.spec.params, self.settings.workload
-        if params.service.scales_capacity:
-            spec = dataclasses.replace(self.spec, params=params.service.weakened(params, share))
-            return problem_of(self.settings, self.runtime, spec, self.purchase)
+        spec, service = self.spec, self.spec.model.service
+        if service.scales_capacity:
+            return self.replace(spec=dataclasses.replace(spec, nominal=service.with_capacity_loss(spec.nominal, share)))
         key = "duration_scale" if isinstance(self, SpanProblem) else "scale"
-        changed: dict[str, Any] = {key: getattr(workload, key) / (1 - share)}
-        settings = dataclasses.replace(self.settings, workload=dataclasses.replace(workload, **changed))
-        return Problem.of(settings, self.spec.workload).buying(self.purchase)
+        return self.variant(workload={key: getattr(self.settings.workload, key) / (1 - share)})
 
-    def buying(self, purchase: Purchase | None) -> "Problem":
-        """The same arrivals, with this reservation and spot share."""
-        return self if purchase == self.purchase else problem_of(self.settings, self.runtime, self.spec, purchase)
+    def buying(self, purchase: Purchase | None) -> Self:
+        """Return the same arrivals, with this reservation and spot share."""
+        return self if purchase == self.purchase else self.replace(purchase=purchase)
 
     def make_env(self, runtime: Runtime | None = None) -> ClusterEnv:
         settings = self.settings
@@ -98,30 +106,30 @@ class Problem:
 
     @cached_property
     def scored(self) -> Scenario:
-        """Held out: nothing is trained or chosen on these arrivals, unless `split=all` says so."""
+        """Return the held-out arrivals. Nothing is trained or chosen on them, unless `split=all` says so."""
         return self._episodes(self.settings.split, self.settings.eval.episodes, "scored")
 
     @cached_property
     def fit(self) -> Scenario:
-        """Where the settings of rules are chosen."""
+        """Return the arrivals on which the settings of rules are chosen."""
         return self.sample("fit")
 
     @cached_property
     def search(self) -> Scenario:
-        """The same, for rules with many settings. Where all episodes are alike, fewer of them are enough."""
+        """Return the fit arrivals for rules with many settings. Where all episodes are alike, fewer are enough."""
         return self.fit.first(SEARCH_EPISODES) if self.spec.timeline is None else self.fit
 
     @cached_property
     def validation(self) -> Scenario:
-        """Short, for learning curves."""
+        """Return a few episodes, for learning curves."""
         return self._episodes("fit", self.spec.scoring.validation_episodes, "validation")
 
     def sample(self, split: str) -> Scenario:
-        """A cheaper stand-in for the whole of a part."""
+        """Return a cheaper stand-in for the whole of a part."""
         return self._episodes(split, FIT_EPISODES if self.spec.timeline is None else FIT_WINDOWS, split)
 
     def caveats(self) -> list[str]:
-        """What about the scored load would mislead a reader of the results."""
+        """Return what about the scored load would mislead a reader of the results."""
         if (line := self.spec.timeline) is None:
             return []
         shortest = min(line.fit_steps, len(self._part(self.settings.split)))
@@ -129,19 +137,19 @@ class Problem:
         return [repeats] if shortest < self.scored.steps else []
 
     def too_short(self) -> str | None:
-        """Why the scored load cannot show whether settings will hold."""
+        """Return why the scored load cannot show whether settings will hold, if it cannot."""
         return None
 
     def _episodes(self, split: str, count: int, purpose: str) -> Scenario:
-        """On a timeline they are spread evenly over the part. Overlaps would make intervals look too tight."""
+        """Return episodes, which on a timeline are spread evenly over the part. Overlaps would narrow intervals."""
         seed, steps = derive_seed(self.settings.eval_seed, purpose), self.spec.longest_episode
         if self.spec.timeline is None:
-            return self.scenario_type(self.spec, self.runtime, self.objective, seed, count, steps)
+            return self.scenario_type(self.spec, self.runtime, self.slo, seed, count, steps)
         part = self._part(split)
         windows = max(1, len(part) // steps)
         count = min(count, windows)
         origins = part.start + torch.arange(count, device=self.runtime.device) * windows // count * steps
-        return self.scenario_type(self.spec, self.runtime, self.objective, seed, count, steps, origins, part)
+        return self.scenario_type(self.spec, self.runtime, self.slo, seed, count, steps, origins, part)
 
     def _part(self, split: str) -> range:
         assert self.spec.timeline is not None
@@ -168,20 +176,20 @@ class SpanProblem(Problem):
 
     @cached_property
     def fit_in_one_run(self) -> Span:
-        """For the replay."""
+        """Return the fit part as the event simulation needs it."""
         return self.sample("fit", in_one_run=True)
 
     def sample(self, split: str, in_one_run: bool = False) -> Span:
-        """One draw of a part, as windows side by side where the service allows it."""
-        params, part = self.spec.params, self._part(split)
+        """Return one draw of a part, as windows side by side where the service allows it."""
+        model, part = self.spec.model, self._part(split)
         # With no earlier data, warm up on the first 20% at most, so that the initial fleet size cannot bias tuning.
         warm_up = min(self._warm_up_steps, max(part.start, len(part) // 5))
         length, windows = part.stop - max(part.start, warm_up), 1
-        if self._scoring.parallel_windows and not params.has_budget and not in_one_run:
-            windows = min(MOST_WINDOWS, max(1, int(length * params.step_s // SHORTEST_WINDOW_S)))
+        if self._scoring.parallel_windows and not model.has_budget and not in_one_run:
+            windows = min(MOST_WINDOWS, max(1, int(length * model.step_s // SHORTEST_WINDOW_S)))
         steps = length // windows
-        if self.objective and windows > 1:  # each must hold whole windows of the objective, and together leave out few
-            unit = window_steps(self.objective[0].window_s or HOUR_S, params.step_s, length)
+        if self.slo and windows > 1:  # Each must hold whole windows of the SLO, and together they leave out few.
+            unit = window_steps(self.slo[0].window_s or HOUR_S, model.step_s, length)
             most = max(1, min(windows, length // unit))
             counts = range(most, (SCREENED_WINDOWS - 1 if most >= SCREENED_WINDOWS else most // 2), -1)
             windows = max(counts, key=lambda count: length // unit // count * count)
@@ -190,10 +198,10 @@ class SpanProblem(Problem):
         return self._span(derive_seed(self.settings.eval_seed, split), steps, origins, part.stop, warm_up, windows > 1)
 
     def caveats(self) -> list[str]:
-        params, line, notes = self.spec.params, self.spec.timeline, []
+        model, line, notes = self.spec.model, self.spec.timeline, []
         assert line is not None
-        work, most = self.scored.offered_work[self.scored.warm_up :], params.supply.max_gpus
-        if (over := float((work > most * params.service.slots).double().mean())) > 0.05:
+        work, most = self.scored.offered_work[self.scored.warm_up :], model.supply.max_gpus
+        if (over := float((work > most * model.service.slots).double().mean())) > 0.05:
             notes.append(
                 f"the load needs more than env.max_gpus={self.settings.env.gpu_limit} for {over:.0%} of the scored "
                 "span; raise it unless that limit is real"
@@ -208,7 +216,7 @@ class SpanProblem(Problem):
         return notes
 
     def too_short(self) -> str | None:
-        scored, step_s = self.scored, self.spec.params.step_s
+        scored, step_s = self.scored, self.spec.model.step_s
         needed_s = max(
             HOUR_S, FEWEST_COLD_STARTS * self.settings.env.longest_cold_start_s, self.settings.slo.every_s or 0
         )
@@ -222,7 +230,7 @@ class SpanProblem(Problem):
 
     def _span(self, seed: int, steps: int, origins: torch.Tensor, stop: int, warm_up: int, is_parallel: bool) -> Span:
         place = (len(origins), steps, origins, range(stop), warm_up, is_parallel)
-        return Span(self.spec, self.runtime, self.objective, seed, *place, self.purchase)
+        return Span(self.spec, self.runtime, self.slo, seed, *place, self.purchase)
 
     @property
     def _scoring(self) -> SpanScoring:
@@ -232,4 +240,4 @@ class SpanProblem(Problem):
     @property
     def _warm_up_steps(self) -> int:
         given = self.settings.eval.warm_up_s
-        return round((self._scoring.warm_up_s if given is None else given) / self.spec.params.step_s)
+        return round((self._scoring.warm_up_s if given is None else given) / self.spec.model.step_s)

@@ -9,16 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torch.utils._pytree import tree_map_only
+
 from gpusim.common.progress import Advance, ignore, part_of
-from gpusim.evaluation.slo import Objective
+from gpusim.evaluation.purchases import flat_tariffs
+from gpusim.evaluation.slo import Slo
 from gpusim.runtime import Runtime
-from gpusim.runtime.scan import Scan
-from gpusim.runtime.stepper import Stepper
 from gpusim.runtime.trees import map_tensors
+from gpusim.sim.model import Model
 from gpusim.sim.params import Params, Value
 from gpusim.sim.scoring import UNSERVED_PRICE_FACTOR, SpanScoring
 from gpusim.sim.spec import EnvSpec
-from gpusim.sim.supply.prices import flat_tariffs
 from gpusim.sim.waits import Setbacks
 from gpusim.workloads.demand import Arrivals, Cursor, EpisodeStart, next_positions
 
@@ -26,11 +27,11 @@ MONTH_S = 30 * 86_400
 BLOCK_ELEMENTS = 2**20
 BLOCK_STEPS = 512
 FEWEST_PIECE_ELEMENTS = 2**14
-UNROLLED_STEPS = 10  # divides the length of every preset; 25 compiles to slower code
+UNROLLED_STEPS = 10  # It divides the length of every preset. With 25 the compiled code is slower.
 
 
 class Purchase(NamedTuple):
-    """In place of these fields of `Params`. A tensor is [candidates, 1]."""
+    """A purchase replaces these fields of `Params`. A tensor is [candidates, 1]."""
 
     reserved_gpus: Value
     spot_share: Value
@@ -38,60 +39,61 @@ class Purchase(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Scenario:
-    """`draws` independent episodes of up to `steps` steps. Figures are means over them."""
+    """A scenario has `draws` independent episodes of up to `steps` steps. Metrics are means over them."""
 
     spec: EnvSpec
     runtime: Runtime
-    objective: Objective
+    slo: Slo
     seed: int
     draws: int
     steps: int
-    origins: Tensor | None = None  # int64 [draws] where each run begins on the timeline
-    part: range = range(0)  # of the timeline; a run that reaches its end wraps around
-    warm_up: int = 0  # unscored steps before the scored ones
-    parallel_windows: bool = False  # the draws are consecutive windows of one span, so their totals add up
+    origins: Tensor | None = None  # int64 [draws] the place on the timeline at which each run begins
+    part: range = range(0)  # A run that reaches the end of this part of the timeline wraps around.
+    warm_up: int = 0  # These steps come before the scored ones.
+    parallel_windows: bool = False  # The draws are consecutive windows of one span, so their totals add up.
     purchase: Purchase | None = None
-    scans: dict[object, Scan] = dataclasses.field(default_factory=dict)  # compiled code, kept for the next policy
-    steppers: dict[object, Stepper] = dataclasses.field(default_factory=dict)  # the same for the replay
 
-    per: ClassVar[Literal["episode", "span"]] = "episode"  # what a report says that figures are per
+    per: ClassVar[Literal["episode", "span"]] = "episode"  # A report says that the metrics are per this.
     unroll: ClassVar[int] = UNROLLED_STEPS
     charges_unserved: ClassVar[bool] = False
 
+    @property
+    def model(self) -> Model:
+        return self.spec.model
+
     @cached_property
     def params(self) -> Params:
-        """With one value per draw for each parameter that differs by cluster."""
-        params, device = self.spec.params, self.runtime.device
-        index = torch.arange(self.draws, device=device)
-        listed = {name: value[index % len(value)] for name, value in params.per_cluster().items()}
-        drawn = self.spec.draw_ranges(self.draws, self.runtime.generator(self.seed, "ranges"), device)
-        zeros = torch.zeros(self.draws, dtype=torch.float64, device=device)  # tensors share one kernel
-        bought = {name: zeros + value for name, value in self.purchase._asdict().items()} if self.purchase else {}
-        return params.with_values(listed | drawn | bought)
+        """Return the fleet's numbers, with a value for each draw where they differ by cluster."""
+        spec, index = self.spec, torch.arange(self.draws, device=self.runtime.device)
+        own = {name: value[index % len(value)] for name, value in spec.listed.items()}
+        own |= spec.draw_ranges(self.draws, self.runtime.generator(self.seed, "ranges"))
+        if self.purchase:
+            own |= {name: index.double() * 0 + value for name, value in self.purchase._asdict().items()}
+        return spec.params._replace(**own)
 
     @cached_property
     def start(self) -> EpisodeStart:
-        return self._opening()[1]
+        return self._first_step()[1]
 
     @property
     def lead_latency(self) -> str:
-        """The one that describes a policy where there is room for only one."""
-        return self.objective[0].metric if self.objective else next(iter(self.spec.scoring.latencies))
+        """Return the latency that describes a policy where there is room for only one."""
+        return self.slo[0].latency if self.slo else next(iter(self.spec.scoring.latencies))
 
     def first(self, draws: int) -> "Scenario":
         origins = None if self.origins is None else self.origins[:draws]
-        return dataclasses.replace(self, draws=min(draws, self.draws), origins=origins, scans={})
+        return dataclasses.replace(self, draws=min(draws, self.draws), origins=origins)
 
     def blocks(self) -> Iterator[tuple[int, Arrivals]]:
-        """(first step, arrivals [steps, draws]), the same on every pass. Warm-up steps are negative."""
-        generator, cursor = self.runtime.generator(self.seed, "arrivals"), self._opening()[0]
-        rate = torch.zeros(self.draws, dtype=torch.float64, device=self.runtime.device) + self.params.arrival_rate
+        """Yield each block's first step and arrivals [steps, draws], the same on every pass. Warm-up steps are negative."""
+        generator, cursor = self.runtime.generator(self.seed, "arrivals"), self._first_step()[0]
+        rate = self.params.arrival_rate.expand(self.draws)
         for first, steps in self._block_bounds():
             cursor, arrivals = self.spec.demand.draw(cursor, rate, steps, self.part, generator)
             yield first, arrivals
 
     def piece_steps(self, clusters: int) -> int:
-        """How many steps to scan at a time. After each piece, a rollout checks whether every episode has ended."""
+        """Return the steps to scan at a time. After each piece, a rollout checks whether every episode has ended."""
         return 2 * self.unroll
 
     def has_ended(self, running: Tensor) -> bool:
@@ -99,34 +101,34 @@ class Scenario:
 
     @property
     def is_exact(self) -> bool:
-        """Whether one draw has no sampling error."""
+        """Return whether one draw has no sampling error."""
         return False
 
     def per_30_days(self, total: Tensor) -> Tensor | None:
         return None
 
     def stayed_up(self, out_of_budget_share: Tensor) -> Tensor:
-        """A spent budget merely ends an episode."""
+        """Return whether the fleet went on serving. A spent budget merely ends an episode."""
         return torch.ones_like(out_of_budget_share, dtype=torch.bool)
 
     def times_s(self, steps: int) -> np.ndarray:
-        """When each of the first draw's scored steps starts, counted from the start of the timeline."""
+        """Return when each of the first draw's scored steps starts, counted from the start of the timeline."""
         if self.origins is None:
-            return np.arange(steps) * self.params.step_s
+            return np.arange(steps) * self.model.step_s
         positions = next_positions(Cursor(self.origins[:1] + self.warm_up), steps, self.part)[1]
-        return positions[:, 0].cpu().numpy() * self.params.step_s
+        return positions[:, 0].cpu().numpy() * self.model.step_s
 
     def peak_slots(self) -> float:
         return max(float(arrivals.jobs.max()) for _, arrivals in self.blocks())
 
     def unserved_cost(self, work_done: Tensor) -> Tensor | None:
-        """An episode's return is the model's own, with no charge for what is left at its end."""
+        """Return the charge for undone work. An episode has none, since its return is the model's own."""
         return None
 
     def bound(self, advance: Advance = ignore) -> float | None:
         return None
 
-    def _opening(self) -> tuple[Cursor, EpisodeStart]:
+    def _first_step(self) -> tuple[Cursor, EpisodeStart]:
         return self.spec.demand.init(self.draws, self.origins, self.runtime.generator(self.seed, "opening"))
 
     def _block_bounds(self) -> Iterator[tuple[int, int]]:
@@ -137,7 +139,7 @@ class Scenario:
 
 
 class Span(Scenario):
-    """`draws` runs over a stretch of a fleet's load. Figures are totals over it."""
+    """A span has `draws` runs over one stretch of a fleet's load. Metrics are totals over it."""
 
     per = "span"
     unroll = 1
@@ -150,13 +152,13 @@ class Span(Scenario):
 
     @cached_property
     def arrivals(self) -> Arrivals:
-        """[warm_up + steps, draws]"""
+        """Return all arrivals, [warm_up + steps, draws]."""
         return map_tensors(lambda *blocks: torch.cat(blocks), *(arrivals for _, arrivals in super().blocks()))
 
     @cached_property
     def offered_work(self) -> Tensor:
-        """float64 [warm_up + steps, draws] slots that a fleet would keep busy if nothing ever waited."""
-        return self.scoring.offered_work(self.runtime, self.arrivals, self.start)
+        """Return the slots, float64 [warm_up + steps, draws], that would be busy if nothing ever waited."""
+        return self.scoring.offered_work(self.runtime, self.params, self.arrivals, self.start)
 
     def blocks(self) -> Iterator[tuple[int, Arrivals]]:
         if self.warm_up:
@@ -168,7 +170,7 @@ class Span(Scenario):
         steps = max(min(BLOCK_STEPS, max(32, 2 * BLOCK_ELEMENTS // clusters)), FEWEST_PIECE_ELEMENTS // clusters)
         if self.scoring.setbacks is None:
             return steps
-        rows = clusters * self.params.supply.max_gpus  # To find setbacks, each step records a row for each GPU.
+        rows = clusters * self.model.supply.max_gpus  # To find setbacks, each step records a row for each GPU.
         return max(1, min(steps, 16 * BLOCK_ELEMENTS // rows))
 
     def setbacks(self, latency: Any, first_step: int) -> Setbacks | None:
@@ -189,7 +191,7 @@ class Span(Scenario):
 
     def per_30_days(self, total: Tensor) -> Tensor:
         windows = self.draws if self.parallel_windows else 1
-        return total * (MONTH_S / (self.steps * windows * self.params.step_s))
+        return total * (MONTH_S / (self.steps * windows * self.model.step_s))
 
     def stayed_up(self, out_of_budget_share: Tensor) -> Tensor:
         """A fleet that runs out of money has stopped serving, whatever its waits so far."""
@@ -202,37 +204,59 @@ class Span(Scenario):
         """Work that was due but dropped or put off is charged, so that not doing it is no saving."""
         due = self.offered_work.sum(0)
         owed = torch.where(due - work_done > 1e-9 * due, due - work_done, 0.0)
-        return owed / self.params.service.slots * (UNSERVED_PRICE_FACTOR * self.params.gpu_price)
+        return self.charge_for(self.params, owed)
+
+    def charge_for(self, params: Params, undone_work: Tensor) -> Tensor:
+        return undone_work / self.model.service.slots * (UNSERVED_PRICE_FACTOR * params.gpu_price)
 
     def bound(self, advance: Advance = ignore) -> float:
         return float(np.mean(self.bounds(advance)))
 
     def bounds(self, advance: Advance = ignore) -> list[float]:
-        """For each draw, a return that no policy can beat."""
+        """Return for each draw a return that no policy can beat."""
         offered, jobs = (each[self.warm_up :].T.cpu().numpy() for each in (self.offered_work, self.arrivals.jobs))
         assert self.origins is not None
         first = int(self.origins.min()) + self.warm_up
         steps = range(first, int(self.origins.max()) + self.warm_up + self.steps)
-        by_draw = [flat_tariffs(self.params_of_draw(draw), steps, self.steps) for draw in range(self.draws)]
+        by_draw = [flat_tariffs(self.model.supply, self.numbers_of_draw(n), steps, self.steps) for n in range(self.draws)]
         tariffs, bounds = list(zip(*by_draw, strict=False)), []
         for tariff in tariffs:
             params, fixed = zip(*tariff, strict=True)
-            bounds.append(self.scoring.bounds(params, offered, jobs, part_of(advance, 1 / len(tariffs))) - fixed)
+            share = part_of(advance, 1 / len(tariffs))
+            bounds.append(self.scoring.bounds(self.model, params, offered, jobs, share) - fixed)
         return np.min(bounds, axis=0).tolist()
 
     def params_of_draw(self, draw: int) -> Params:
-        own: dict[str, Any] = {name: float(values[draw]) for name, values in self.params.per_cluster().items()}
-        return self.params.with_values(own)
+        return map_tensors(lambda values: values[draw] if values.dim() else values, self.params)
+
+    def numbers_of_draw(self, draw: int) -> Params[float]:
+        delays = {name: getattr(self.spec.nominal, name) for name in self.spec.fixed_delays}
+        return tree_map_only(Tensor, float, self.params_of_draw(draw))._replace(**delays)
 
     @cached_property
     def first_draw_counts(self) -> np.ndarray:
-        """int64 [warm_up + steps] arrivals."""
+        """Return the arrivals of the first draw, int64 [warm_up + steps]."""
         return self.arrivals.jobs[:, 0].cpu().numpy().astype(np.int64)
 
     def every(self, stride: int) -> "Span":
-        """Every `stride`th draw, with the same arrivals, and sharing this one's compiled code."""
-        assert self.origins is not None
-        subset = dataclasses.replace(self, draws=len(self.origins[::stride]), origins=self.origins[::stride])
-        for name in ("params", "start", "arrivals", "offered_work"):  # fills the caches, which would draw anew
-            vars(subset)[name] = map_tensors(lambda values: values[..., ::stride], getattr(self, name))
-        return subset
+        """Return every `stride`th draw, with the same arrivals."""
+        return self._with_draws(map_tensors(lambda each: each[..., ::stride] if each.dim() else each, self._draws))
+
+    def joined(self, *others: "Span") -> "Span":
+        """Return the draws of fleets that differ only in their numbers and their arrivals, as one batch."""
+        spans = (self, *others)
+
+        def side_by_side(*values: Tensor) -> Tensor:
+            pairs = zip(values, spans, strict=True)
+            return torch.cat([each.expand(*each.shape[:-1], span.draws) for each, span in pairs], -1)
+
+        return self._with_draws(map_tensors(side_by_side, *(span._draws for span in spans)))
+
+    @property
+    def _draws(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("origins", "params", "start", "arrivals", "offered_work")}
+
+    def _with_draws(self, draws: dict[str, Any]) -> "Span":
+        span = dataclasses.replace(self, draws=len(draws["origins"]))
+        vars(span).update(draws)  # This fills the caches, which would otherwise draw anew.
+        return span

@@ -10,17 +10,17 @@ RESAMPLES = 2000
 
 class Estimate(NamedTuple):
     iqm: float
-    ci95: tuple[float, float] | None  # None: a task has only one seed
+    ci95: tuple[float, float] | None  # It is None if a task has only one seed.
 
 
 def interquartile_mean(scores: np.ndarray) -> np.ndarray:
-    """Over the last axis, without its lowest and highest quarter, each rounded down to whole scores."""
+    """Return the mean of the last axis without its lowest and highest quarter, each rounded down to whole scores."""
     cut = scores.shape[-1] // 4
     return np.sort(scores)[..., cut : scores.shape[-1] - cut].mean(-1)
 
 
 def estimate(tasks: Sequence[Sequence[float]]) -> Estimate:
-    """The IQM of the scores of all tasks together. The percentile bootstrap draws seeds within each task."""
+    """Return the IQM of the scores of all tasks together. The percentile bootstrap draws seeds within each task."""
     iqm = float(interquartile_mean(np.concatenate(tasks)))
     if min(map(len, tasks)) < 2:
         return Estimate(iqm, None)

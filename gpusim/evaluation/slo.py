@@ -1,4 +1,4 @@
-"""A latency objective, and the counts of late requests that it is judged by."""
+"""A latency SLO, and the counts of late requests that it is judged by."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -12,71 +12,77 @@ from gpusim.sim.params import HOUR_S
 from gpusim.sim.waits import QueueHistory, Setbacks, Waits
 
 
-class Target(NamedTuple):
-    """This `quantile` of the `metric` is at most `limit_s`, in all but `miss_share` of the windows."""
+class SloTarget(NamedTuple):
+    """This `quantile` of the `latency` is at most `limit_s`, in all but `miss_share` of the windows."""
 
-    metric: str  # a key of LATENCIES
+    latency: str  # a key of LATENCIES
     quantile: float
     limit_s: float
-    window_s: float | None = None  # None: the whole span is one window
+    window_s: float | None = None  # None makes the whole span one window.
     miss_share: float = 0.0
 
 
-# All targets must hold, and they share their windows. With none, policies are judged by their return.
-Objective = tuple[Target, ...]
+# All targets must hold, and they share their windows. With no target, policies are judged by their return.
+Slo = tuple[SloTarget, ...]
 
 
 class Counts(NamedTuple):
-    """Requests by the window in which they arrived. Both are float64 [windows, clusters]."""
+    """Requests by the window in which they arrived. The tensors are float64 [windows, clusters]."""
 
     arrivals: Tensor
     late: Tensor
+    weight: Tensor | float = 1.0  # Where hours are sampled, a window stands for this many, or for none.
 
 
-def objective_of(slo: ObjectiveSettings) -> Objective:
-    limits = limits_of(vars(slo)).items()
-    return tuple(Target(metric, rank / 100, limit, slo.every_s, slo.miss_share) for (metric, rank), limit in limits)
+class LateCounts(NamedTuple):
+    own: Counts  # the counts in the target's own windows
+    hourly: Counts
 
 
-def lead_quantile(objective: Objective, metric: str) -> float:
-    """The one that hours are described by."""
-    return next((target.quantile for target in objective if target.metric == metric), 0.95)
+def slo_of(settings: ObjectiveSettings) -> Slo:
+    limits, windows = limits_of(vars(settings)).items(), (settings.every_s, settings.miss_share)
+    return tuple(SloTarget(latency, rank / 100, limit, *windows) for (latency, rank), limit in limits)
+
+
+def lead_quantile(slo: Slo, latency: str) -> float:
+    """Return the quantile of this latency that describes an hour."""
+    return next((target.quantile for target in slo if target.latency == latency), 0.95)
 
 
 def window_steps(window_s: float | None, step_s: float, steps: int) -> int:
-    """Windows are counted from the start of a span of `steps`."""
+    """Return the length of a window. Windows are counted from the start of a span of `steps`."""
     return steps if window_s is None else max(1, round(window_s / step_s))
 
 
-def excess_late(objective: Objective, counts: Sequence[Counts]) -> Tensor:
-    """For each window, the late share less the share allowed, under the worst target. A window misses above 0."""
-    each = zip(objective, counts, strict=True)
+def excess_late(slo: Slo, counts: Sequence[Counts]) -> Tensor:
+    """Return each window's late share less the share allowed, under the worst target. A window misses above 0."""
+    each = zip(slo, counts, strict=True)
     return torch.stack([own.late / own.arrivals.clamp_min(1e-300) - (1 - t.quantile) for t, own in each]).amax(0)
 
 
-class LateCounts:
-    """A scan's arrivals, and those that missed a target's limit: in the target's `own` windows, and `hourly`.
+class LateCounter:
+    """It counts the fluid model's arrivals, and those that missed a target's limit.
 
     A dropped job is late. One that still waits at the end is late only if it has already waited too long.
     """
 
-    def __init__(self, target: Target, waits: type[Waits], step_s: float, steps: int, zeros: Tensor) -> None:
+    def __init__(self, target: SloTarget, waits: type[Waits], step_s: float, steps: int, zeros: Tensor) -> None:
         """`zeros` is float64 [clusters]."""
-        self.metric, self._waits, self._limit = target.metric, waits, target.limit_s / step_s
+        self.latency, self._waits, self._limit = target.latency, waits, target.limit_s / step_s
         lengths = [window_steps(window_s, step_s, steps) for window_s in (target.window_s, HOUR_S)]
         self._counts = {length: Counts(*zeros.repeat(2, -(-steps // length), 1)) for length in lengths}
-        self.own, self.hourly = (self._counts[length] for length in lengths)
+        self.counts = LateCounts(*(self._counts[length] for length in lengths))
         self._steps, self._now = steps, 0
-        self._undecided: QueueHistory | None = None  # the last steps, whose jobs may yet be late
+        self._undecided: QueueHistory | None = None  # The jobs of these last steps may yet be late.
 
     def add(self, history: QueueHistory, dropped: Tensor | None) -> None:
-        """history, dropped [steps, clusters]"""
+        """Count a block, in which `history` and `dropped` are [steps, clusters]."""
         self._tally("arrivals", history.jobs, self._now)
         if dropped is not None:
             self._tally("arrivals", dropped, self._now)
             self._tally("late", dropped, self._now)
         self._now, lookahead = self._now + len(history.jobs), self._waits.lookahead(self._limit)
-        if lookahead >= self._steps:  # the run ends before any wait can grow that long
+        if lookahead >= self._steps:  # The run ends before any wait can grow that long.
             return
         if self._undecided is not None:
             history = map_tensors(lambda *pair: torch.cat(pair), self._undecided, history)

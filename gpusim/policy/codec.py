@@ -1,4 +1,4 @@
-"""Between GPU deltas, which the env speaks, and actions in [-1, 1], in which agents learn."""
+"""Convert between the GPU deltas that the env takes, and the actions in [-1, 1] in which agents learn."""
 
 import math
 from dataclasses import dataclass, replace
@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from gpusim.settings.env import MAX_GPUS
-from gpusim.sim.params import clamp
+from gpusim.sim.tensors import clamp
 from gpusim.sim.service import Observation
 from gpusim.sim.services import kind_named
 from gpusim.sim.spec import EnvSpec
@@ -23,21 +23,22 @@ class Codec:
     Action 0 is therefore already a fair policy, and the same action means much the same at any load.
     """
 
-    kind: str  # of service
+    kind: str  # the kind of service
     anchor: Anchor
-    reach: float  # of a full action, in the anchor's own unit
-    levels: int  # how many evenly spaced actions a discrete agent chooses among
+    reach: float  # A full action moves this far, in the anchor's own unit.
+    levels: int  # A discrete agent chooses among this many evenly spaced actions.
     min_gpus: int
     max_gpus: int
-    sizes: tuple[int, int] | None = None  # without the anchor: the fleet sizes that -1 and 1 stand for
+    sizes: tuple[int, int] | None = None  # Without the anchor, -1 and 1 stand for these fleet sizes.
 
     @classmethod
     def of(cls, spec: EnvSpec, reach: float = 1.0, is_anchored: bool = True) -> "Codec":
-        view, least, most = spec.params.view, spec.params.supply.min_gpus, spec.params.supply.max_gpus
+        view, least, most = spec.model.view, spec.model.supply.min_gpus, spec.model.supply.max_gpus
+        anchor = view.anchor(spec.nominal)
         if is_anchored:
-            return cls(spec.kind, view.anchor, *view.action_range(spec.params, reach), least, most)
+            return cls(spec.kind, anchor, *view.action_range(spec.nominal, reach), least, most)
         largest = max(least + 1, min(most, math.ceil(2 * spec.peak_load) + 4))
-        return cls(spec.kind, view.anchor, reach, min(largest - least + 1, MAX_LEVELS), least, most, (least, largest))
+        return cls(spec.kind, anchor, reach, min(largest - least + 1, MAX_LEVELS), least, most, (least, largest))
 
     @property
     def reads_features(self) -> bool:
@@ -57,16 +58,16 @@ class Codec:
         return replace(self, min_gpus=0, max_gpus=MAX_GPUS)
 
     def wanted_gpus(self, obs: Observation, actions: Tensor) -> Tensor:
-        """actions [*B, 1] -> the fleet size [*B], not yet rounded."""
+        """Return the fleet size [*B] that `actions` [*B, 1] ask for, not yet rounded."""
         anchor, span = self._locate(obs)
         return clamp(anchor + clamp(actions[..., 0], -1, 1) * span, self.min_gpus, self.max_gpus)
 
     def decode(self, obs: Observation, actions: Tensor) -> Tensor:
-        """actions [*B, 1] -> deltas [*B]. They stay floats, so that a NaN reaches the env's flag."""
+        """Return the deltas [*B] of `actions` [*B, 1]. They stay floats, so that a NaN reaches the env's flag."""
         return self.wanted_gpus(obs, actions).round() - obs["active_gpus"]
 
     def encode(self, obs: Observation, deltas: Tensor) -> Tensor:
-        """deltas [*B] -> actions [*B, 1], which lie outside [-1, 1] where a delta is beyond reach."""
+        """Return the actions [*B, 1] of `deltas` [*B], which lie outside [-1, 1] where a delta is beyond reach."""
         anchor, span = self._locate(obs)
         wanted = (obs["active_gpus"] + deltas.round()).clamp(self.min_gpus, self.max_gpus)
         return ((wanted - anchor) / span).float()[..., None]

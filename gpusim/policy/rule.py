@@ -1,4 +1,4 @@
-"""`Rule`: a policy as pure functions, whose settings and memory are arguments."""
+"""A `Rule` is a policy as pure functions, whose settings and memory are arguments."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,26 +21,26 @@ class Rule(Protocol):
     compiled scan, whatever their settings. Subclass it to inherit the defaults, those of a rule with no memory.
     """
 
-    reads_features: bool = False  # whether it needs obs["policy"] or obs["load_averages"]
-    is_pure: bool = True  # each cluster's result depends on its own arguments alone
+    reads_features: bool = False  # It needs obs["policy"] or obs["load_averages"].
+    is_pure: bool = True  # Each cluster's result depends on its own arguments alone.
 
     def init(self, settings: Any, obs: Observation) -> Any:
-        """The memory at the start of an episode."""
+        """Return the memory at the start of an episode."""
         return None
 
     def starting_at(self, settings: Any, first_step: Tensor) -> Any:
-        """The settings for runs that begin at these steps [draws] of the timeline. Only a schedule cares."""
+        """Return the settings for runs that begin at these steps [draws] of the timeline. Only a schedule cares."""
         return settings
 
     def act(self, settings: Any, memory: Any, obs: Observation) -> tuple[Tensor, Any]:
-        """-> the GPUs that each cluster should add, and the new memory."""
+        """Return the GPUs that each cluster should add, and the new memory."""
 
 
 class RulePolicy:
     """A rule as `policy(obs)`. It holds the settings and the memory, and clears that at each episode's start."""
 
     def __init__(self, rule: Rule, settings: Any, capacity: Tensor | None = None) -> None:
-        """`capacity`, shaped like the settings, is the share of a GPU's slots that they let it use. None: all."""
+        """`capacity`, shaped like the settings, is the share of a GPU's slots that they let it use, if not all."""
         self.capacity = capacity
         self.rule, self.settings, self.reads_features = rule, settings, rule.reads_features
         self._memory: Any = None
@@ -52,7 +52,7 @@ class RulePolicy:
         return RulePolicy(self.rule, self.rule.starting_at(self.settings, first_step), self.capacity)
 
     def limited(self, params: Params) -> Params:
-        """The fleet as this policy's settings leave it."""
+        """Return the numbers of the fleet as this policy's settings leave it."""
         return params if self.capacity is None else params._replace(capacity=params.capacity * self.capacity)
 
     def __call__(self, obs: Observation) -> Tensor:
@@ -70,7 +70,7 @@ def as_rule(policy: Policy) -> RulePolicy:
 
 
 def stack(policies: Sequence[tuple[RulePolicy, int]]) -> RulePolicy:
-    """One policy that gives each of these its own number of rows in a batch [rows, draws]."""
+    """Return one policy that gives each of these its own number of rows in a batch [rows, draws]."""
     rules = tuple((policy.rule, rows) for policy, rows in policies)
     reads_features = any(policy.reads_features for policy, _ in policies)
     capacity = None
@@ -84,7 +84,7 @@ def stack(policies: Sequence[tuple[RulePolicy, int]]) -> RulePolicy:
 
 
 class _Callable(Rule):
-    """Any `policy(obs)`. What it remembers is its own affair."""
+    """A rule that wraps any `policy(obs)`, which keeps its own memory."""
 
     is_pure = False
 
@@ -106,9 +106,9 @@ class _Callable(Rule):
 
 @dataclass(frozen=True)
 class StackedRules(Rule):
-    rules: tuple[tuple[Rule, int], ...]  # each with its number of rows
+    rules: tuple[tuple[Rule, int], ...]  # Each rule comes with its number of rows.
     reads_features: bool
-    is_pure = False  # it slices the batch, so a cluster's step depends on where the cluster lies
+    is_pure = False  # It slices the batch, so a cluster's step depends on where the cluster lies.
 
     def init(self, settings: tuple[Any, ...], obs: Observation) -> tuple[Any, ...]:
         return tuple(rule.init(own, seen) for (rule, seen), own in zip(self._split(obs), settings, strict=True))
@@ -125,7 +125,7 @@ class StackedRules(Rule):
         parts: list[tuple[Rule, Observation]] = []
         first = 0
         for rule, rows in self.rules:
-            own = first if rows == 1 else slice(first, first + rows)  # a single policy sees a plain batch [draws]
+            own = first if rows == 1 else slice(first, first + rows)  # A single policy sees a plain batch [draws].
             parts.append((rule, {key: value[own] for key, value in obs.items()}))
             first += rows
         return parts

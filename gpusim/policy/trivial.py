@@ -21,7 +21,7 @@ class _Constant(Rule):
 
 
 class ConstantPolicy(RulePolicy):
-    """`actions` is [1], or [candidates, 1]."""
+    """A policy that always takes the same `actions`, which are [1] or [candidates, 1]."""
 
     def __init__(self, codec: Codec, actions: Tensor) -> None:
         super().__init__(_Constant(codec, codec.reads_features), actions)
@@ -43,12 +43,12 @@ class _Random(Rule):
 
 
 class RandomPolicy(RulePolicy):
-    """Uniform over the actions that an agent has."""
+    """A policy that draws uniformly from the actions that an agent has."""
 
     def __init__(self, codec: Codec, seed: int, device: torch.device) -> None:
         key = torch.tensor([[seed % 2**31], [0]], dtype=torch.int32, device=device).unbind()
         super().__init__(_Random(codec, codec.reads_features), key)
 
     def __call__(self, obs: Observation) -> Tensor:
-        self.settings = (self.settings[0], self.settings[1] + 1)  # or a cluster's episodes would all be alike
+        self.settings = (self.settings[0], self.settings[1] + 1)  # Otherwise a cluster's episodes would be alike.
         return super().__call__(obs)

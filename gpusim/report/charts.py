@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpusim.evaluation.metrics import final_metrics
+from gpusim.evaluation import final_metrics
 from gpusim.report.wording import lead
 from gpusim.settings.run import LATENCIES, limits_of
 

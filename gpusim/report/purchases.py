@@ -1,6 +1,6 @@
 """The bill by kind of purchase, as a table and in sentences."""
 
-from gpusim.evaluation.metrics import Metrics, final_metrics
+from gpusim.evaluation import Metrics, final_metrics
 from gpusim.report.wording import Summary, duration, number
 
 

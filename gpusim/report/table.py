@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from gpusim.evaluation.metrics import Metrics, final_metrics
+from gpusim.evaluation import Metrics, final_metrics
 from gpusim.report.purchases import purchase_rows
 from gpusim.report.wording import bill, duration, latencies, latency, lead, missed, number, objective_text
 from gpusim.settings.run import LATENCIES, limits_of

@@ -1,6 +1,6 @@
 """What the figures amount to, in sentences. The first is the recommendation."""
 
-from gpusim.evaluation.metrics import Metrics, final_metrics
+from gpusim.evaluation import Metrics, final_metrics
 from gpusim.report.purchases import purchase_sentences
 from gpusim.report.wording import Summary, bill, duration, latencies, latency, lead, missed, number, objective_text
 from gpusim.settings.run import LATENCIES

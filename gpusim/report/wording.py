@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gpusim.evaluation.metrics import Metrics, final_metrics
+from gpusim.evaluation import Metrics, final_metrics
 from gpusim.settings.run import LATENCIES, limits_of
 
 Summary = dict[str, Any]

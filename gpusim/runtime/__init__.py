@@ -4,13 +4,14 @@ import hashlib
 import math
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cache, partial
 from typing import Any, Literal, TypeVar, cast
 
 import torch
 
 from gpusim.common.errors import GpusimError, log
+from gpusim.runtime.budget import CompileBudget
 from gpusim.runtime.compiling import compiled, missing_compiler
 from gpusim.runtime.graphs import graphed
 from gpusim.runtime.kernels.fusion import fused
@@ -20,9 +21,8 @@ from gpusim.runtime.ranks import ALONE, Ranks
 
 Call = Callable[..., Any]
 F = TypeVar("F", bound=Call)
-
-# About how long compiling takes. It pays for work that would take longer than this eagerly.
-KERNEL_COMPILE_S, TORCH_COMPILE_S = 0.3, 30.0
+T = TypeVar("T")
+KEPT_PROGRAMS = 64
 
 
 class Runtime:
@@ -35,9 +35,10 @@ class Runtime:
         self.compile, self.ranks = compile, ranks
         self.compile_seconds = 0.0
         self.expected_calls: float | None = None
+        self._programs: dict[Hashable, Any] = {}
 
     def generator(self, seed: int, purpose: str) -> torch.Generator:
-        """A stream on the device, independent of the streams for other purposes and ranks."""
+        """Return a stream on the device, independent of the streams for other purposes and ranks."""
         device = "cpu" if self.device.type == "meta" else self.device
         return torch.Generator(device).manual_seed(self.seed_for(seed, purpose))
 
@@ -50,17 +51,22 @@ class Runtime:
 
     @property
     def has_graphs(self) -> bool:
-        """Whether launches are captured as CUDA graphs. That takes so little time that it always pays."""
+        """Return whether launches are captured as CUDA graphs. That takes so little time that it always pays."""
         return self.device.type == "cuda" and self.compile is not False and self.ranks.size == 1
 
-    def compile_pays(self, eager_s: float, is_kernel: bool = False) -> bool:
-        """The one place that decides whether to compile work that would take `eager_s` eagerly."""
-        if self.compile != "auto":
-            return self.compile
-        return eager_s > (KERNEL_COMPILE_S if is_kernel else TORCH_COMPILE_S)
+    def cached(self, key: Hashable, build: Callable[[], T]) -> T:
+        """Return the compiled program for this key. The least recently used one makes room for a new one."""
+        program = self._programs[key] = self._programs.pop(key, None) or build()
+        if len(self._programs) > KEPT_PROGRAMS:
+            del self._programs[next(iter(self._programs))]
+        return program
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the compiled code, which cannot be pickled."""
+        return vars(self) | {"_programs": {}}
 
     def expecting_calls(self, calls: float) -> "Runtime":
-        """For a run whose length is known, so that each function compiles at once or never."""
+        """Return a runtime for a run of known length, in which each function compiles at once or never."""
         runtime = Runtime(self.device, self.compile, self.ranks)
         runtime.expected_calls = calls
         return runtime
@@ -68,10 +74,10 @@ class Runtime:
     def compile_fn(self, function: F, *, eager_s: float = 1e-3, is_pure: bool = False, is_network: bool = False) -> F:
         """Return `function` as compiled code. Its arguments are trees of tensors.
 
-        Under `auto` it runs eagerly until compiling pays, at an estimated saving of `eager_s` a call. Counting calls,
-        not reading a clock, keeps the switch reproducible. A function that `is_pure`, as in `Scan`, becomes a kernel,
-        and each of its tensors must end in the axis of clusters, or be one number. One that `is_network` takes a batch
-        of samples, and is `fused` on the CPU. Any other goes through torch.compile, and is a graph on CUDA.
+        Under `auto` it runs eagerly until compiling pays, at an estimated saving of `eager_s` a call. A function that
+        `is_pure`, as in `Scan`, becomes a kernel, and each of its tensors must end in the axis of clusters, or be one
+        number. One that `is_network` takes a batch of samples, and is `fused` on the CPU. Any other goes through
+        torch.compile, and is a graph on CUDA.
         """
         fast = self._once_it_pays(self.or_eager(partial(compiled, function), function, True), function, eager_s, False)
         if self.has_kernels and (is_pure or (is_network and self.device.type == "cpu")):
@@ -85,7 +91,7 @@ class Runtime:
     def or_eager(
         self, compiler: Callable[[], Call], eager: Call, must: bool, if_unsupported: Call | None = None
     ) -> Call:
-        """What `compiler` returns. If that fails, run eagerly with a warning; or with `must`, fail under compile=true.
+        """Call what `compiler` returns. If that fails, warn and run eagerly, or with `must` fail under compile=true.
 
         `if_unsupported` is given for anything but torch.compile. It takes over where a kernel cannot be made.
         """
@@ -102,12 +108,12 @@ class Runtime:
                 result = current(*args)
             except (GpusimError, MemoryError, torch.OutOfMemoryError):
                 raise
-            except Exception as error:  # compilers fail in many ways, and before the function has changed anything
+            except Exception as error:  # Compilers fail in many ways, and before the function has changed anything.
                 if isinstance(error, Unsupported) and if_unsupported is not None:
                     log.debug(f"no kernel: {error}")
                     current, has_given_up = if_unsupported, True
                     return current(*args)
-                result = eager(*args)  # a fault of the function's own is raised here, as it is
+                result = eager(*args)  # A fault of the function's own is raised here, as it is.
                 missing = None if if_unsupported else missing_compiler(self.device)
                 reason = missing or next(iter(str(error).strip().splitlines()), type(error).__name__)
                 if must and self.compile is True and not missing:
@@ -121,16 +127,10 @@ class Runtime:
         return call
 
     def _once_it_pays(self, fast: Call, eager: Call, eager_s: float, is_kernel: bool) -> Call:
+        budget = CompileBudget(self.compile)
         if self.compile != "auto" or self.expected_calls is not None:
-            return fast if self.compile_pays((self.expected_calls or 0) * eager_s, is_kernel) else eager
-        calls = 0
-
-        def call(*args: Any) -> Any:
-            nonlocal calls
-            calls += 1
-            return (fast if self.compile_pays(calls * eager_s, is_kernel) else eager)(*args)
-
-        return call
+            return fast if budget.expect((self.expected_calls or 0) * eager_s).pays(is_kernel) else eager
+        return lambda *args: (fast if budget.expect(eager_s).pays(is_kernel) else eager)(*args)
 
 
 @cache

@@ -12,7 +12,7 @@ import torch
 from gpusim.common.errors import GpusimError
 
 OWN_CGROUPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-CGROUP_FILES = {  # the limit, the use, and the keys of cached files; for version 2 and for version 1
+CGROUP_FILES = {  # Versions 2 and 1 have these names for the limit, the use, and the keys of cached files.
     "": ("memory.max", "memory.current", ("inactive_file", "active_file")),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file")),
 }
@@ -28,14 +28,14 @@ def require_memory(size: int, device: torch.device, what: str, fix: str) -> None
 
 
 def free_memory(device: torch.device) -> int:
-    if device.type == "cuda":  # the driver counts torch's cache as used, but torch can use it again
+    if device.type == "cuda":  # The driver counts torch's cache as used, but torch can use it again.
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     return min([psutil.virtual_memory().available, *_free_in_cgroups()])
 
 
 def _free_in_cgroups() -> Iterator[int]:
-    """Under each limit on this process, such as a container's or a Slurm job's. Cached files count as free."""
+    """Yield the bytes left under each limit on this process, such as a container's. Cached files count as free."""
     for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
         _, controller, group = line.split(":", 2)
         if controller not in CGROUP_FILES:
@@ -43,7 +43,7 @@ def _free_in_cgroups() -> Iterator[int]:
         own = Path(group.lstrip("/"))
         for folder in (CGROUPS / controller / level for level in (own, *own.parents)):
             limit_file, used_file, cached_keys = CGROUP_FILES[controller]
-            with contextlib.suppress(OSError, ValueError):  # no such file, or no limit: "max"
+            with contextlib.suppress(OSError, ValueError):  # There is no such file, or the limit is "max".
                 limit, used = (int((folder / name).read_text()) for name in (limit_file, used_file))
                 stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
                 yield limit - used + sum(int(stats.get(key, 0)) for key in cached_keys)
@@ -55,6 +55,6 @@ def keep_freed_memory() -> None:
     It otherwise hands a large step's tensors back to the system, and page faults take up to two thirds of the next.
     """
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4  # malloc.h
+        trim_threshold, mmap_max = -1, -4  # These numbers are from malloc.h.
         ctypes.CDLL(None).mallopt(mmap_max, 0)
         ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)

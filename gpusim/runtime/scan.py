@@ -11,18 +11,20 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from gpusim.runtime import Runtime
+from gpusim.runtime.budget import CompileBudget
 from gpusim.runtime.compiling import compiled
 from gpusim.runtime.kernels.kernel import scan_kernel
 from gpusim.runtime.trees import map_tensors, tensors_in
 
 Carry = TypeVar("Carry")
-Body = Callable[[Carry, Any, Any], tuple[Carry, Any]]  # carry, constants, one step's inputs -> carry, its outputs
-Run = Callable[[Any, Any, Any], tuple[Any, Any]]  # the same, with inputs and outputs for many steps
-SHORT_S = 5.0  # a first run shorter than this ends before torch.compile has traced it
+# A body takes the carry, the constants and one step's inputs, and gives the carry and that step's outputs.
+Body = Callable[[Carry, Any, Any], tuple[Carry, Any]]
+Run = Callable[[Any, Any, Any], tuple[Any, Any]]  # A run does the same for many steps.
+SHORT_S = 5.0  # A first run that is shorter than this ends before torch.compile has traced it.
 
 
 def scan(body: Body[Carry], carry: Carry, constants: Any, inputs: Any) -> tuple[Carry, Any]:
-    """Eagerly. Every argument is a tree of tensors. Inputs and outputs have the steps as their first axis.
+    """Run the steps eagerly. Every argument is a tree of tensors, and inputs and outputs have the steps first.
 
     A body that needs no inputs can be given a `range`.
     """
@@ -36,7 +38,7 @@ def scan(body: Body[Carry], carry: Carry, constants: Any, inputs: Any) -> tuple[
 
 
 class Scan:
-    """`scan` of one body, compiled once that pays.
+    """A `scan` of one body, which is compiled once that pays.
 
     A body `is_pure` if each cluster's results depend on that cluster's arguments alone. It then becomes one kernel,
     which serves every batch. Any other body goes through torch.compile, `unroll` steps to a call.
@@ -46,18 +48,22 @@ class Scan:
         self.runtime, self.body, self.unroll = runtime, body, unroll
         self._eager: Run = partial(scan, body)
         self._compiled: Run | None = None
-        self._expected_s, self._runs = 0.0, 0
+        self.budget = CompileBudget(runtime.compile)  # Callers announce each run to it.
         self._kernel: Callable[..., tuple[Any, Any]] | None = None
         if is_pure and runtime.has_kernels:
             self._kernel = runtime.or_eager(self._build_kernel, self._without_kernel, False, self._without_kernel)
 
-    def expect(self, steps: int, eager_s: float) -> None:
-        """Announce a run of `steps`, each of about `eager_s` if run eagerly."""
-        self._expected_s, self._runs = self._expected_s + steps * eager_s, self._runs + 1
+    @classmethod
+    def shared(
+        cls, runtime: Runtime, body: Callable[..., Any], *static: Any, is_pure: bool, unroll: int = 1, key: Any = None
+    ) -> "Scan":
+        """Return the runtime's scan of `body` with these leading arguments, so that equal ones compile once."""
+        build = partial(cls, runtime, partial(body, *static), is_pure=is_pure, unroll=unroll)
+        return runtime.cached((body, static, unroll, key), build)
 
     def __call__(self, carry: Carry, constants: Any, inputs: Any, batch: tuple[int, ...]) -> tuple[Carry, Any]:
-        """Every tensor ends in axes that broadcast against the `batch` of clusters."""
-        if self._kernel is not None and self.runtime.compile_pays(self._expected_s, is_kernel=True):
+        """Run the steps. Every tensor is one number, or ends in axes that broadcast against the `batch` of clusters."""
+        if self._kernel is not None and self.budget.pays(is_kernel=True):
             return self._kernel(carry, constants, inputs, batch)
         return self._without_kernel(carry, constants, inputs, batch)
 
@@ -74,8 +80,8 @@ class Scan:
         return run
 
     def _without_kernel(self, carry: Any, constants: Any, inputs: Any, batch: tuple[int, ...]) -> tuple[Any, Any]:
-        is_short = self._runs == 1 and self._expected_s < SHORT_S
-        if self._compiled is None and not is_short and self.runtime.compile_pays(self._expected_s):
+        is_short = self.budget.runs == 1 and self.budget.eager_s < SHORT_S
+        if self._compiled is None and not is_short and self.budget.pays(is_kernel=False):
             # The first chunk is eager, so that a body with memory of its own sets it up before it is traced.
             fast = self.runtime.or_eager(partial(compiled, self._eager, self.unroll > 1), self._eager, must=False)
             calls = itertools.chain([self._eager], itertools.repeat(fast))
@@ -98,12 +104,14 @@ def _in_chunks(whole: Run, length: int, rest: Run) -> Run:
 
 
 def _flatten(batch: tuple[int, ...], leading: int, tensor: Tensor) -> Tensor:
-    """-> [*rows, clusters]. The first `leading` axes are rows, whatever their number."""
+    """Return [*rows, clusters]. The first `leading` axes are rows, whatever their number. One number stays shared."""
+    if not tensor.dim():
+        return tensor
     rows = tensor.shape[: max(leading, tensor.dim() - len(batch))]
     padded = tensor.view(*rows, *[1] * (len(rows) + len(batch) - tensor.dim()), *tensor.shape[len(rows) :])
     return padded.expand(*rows, *batch).reshape(*rows, math.prod(batch))
 
 
 def _contiguous(tree: Any) -> Any:
-    """Other strides would be compiled anew."""
+    """Return the tree with plain strides, since others would be compiled anew."""
     return map_tensors(Tensor.contiguous, tree)

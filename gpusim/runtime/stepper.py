@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gpusim.runtime import Runtime
+from gpusim.runtime.budget import CompileBudget
 from gpusim.runtime.kernels.cpu import CpuLauncher
 from gpusim.runtime.kernels.kernel import CPU, ScanKernel
 from gpusim.runtime.scan import Body
@@ -25,27 +26,26 @@ class Bound(NamedTuple):
     function: Any
     argument: int
     raise_if_failed: Callable[[], None]
-    memory: object = None  # what the function points to, which must outlive it
+    memory: object = None  # The function points to this memory, which must outlive it.
 
 
 class Stepper:
     """The body takes one float64 tensor [inputs, 1] a step, and gives one [outputs, 1]."""
 
     def __init__(self, runtime: Runtime, body: Body[Any], is_pure: bool) -> None:
-        self.runtime, self.body, self.is_pure = runtime, body, is_pure
+        self.body, self.is_pure = body, is_pure
         self._kernels: dict[object, ScanKernel] = {}
         self._compiled = runtime.or_eager(lambda: self._bind_kernel, self._bind_python, False, self._bind_python)
-        self._steps = 0
+        self._budget = CompileBudget(runtime.compile)
 
     def bind(self, carry: Any, constants: Any, inputs: np.ndarray, outputs: np.ndarray, steps: int) -> Bound:
-        """`steps` is about how many are to come, in this run and in those that follow it."""
-        self._steps += steps
-        pays = self.runtime.compile_pays(self._steps * EAGER_STEP_S, is_kernel=True)
+        """Return the C function for one run. About `steps` are to come, in this run and in those that follow it."""
+        pays = self._budget.expect(steps * EAGER_STEP_S).pays(is_kernel=True)
         bind = self._compiled if self.is_pure and pays else self._bind_python
         return bind(carry, constants, torch.from_numpy(inputs)[:, None], torch.from_numpy(outputs)[:, None])
 
     def _bind_kernel(self, carry: Any, constants: Any, inputs: Tensor, outputs: Tensor) -> Bound:
-        carry, constants = map_tensors(lambda each: torch.atleast_1d(each).contiguous().clone(), (carry, constants))
+        carry, constants = map_tensors(lambda each: each.contiguous().clone(), (carry, constants))
         arguments = (carry, constants, inputs[None])
         if (key := layout_of(arguments)) not in self._kernels:
             self._kernels[key] = ScanKernel(self.body, arguments, CPU, partial(CpuLauncher, lanes=1))
@@ -66,7 +66,7 @@ class Stepper:
             try:
                 carry, result = self.body(carry, constants, inputs.to(device, copy=True))
                 outputs.copy_(result)
-            except BaseException as error:  # no exception can pass through C, Ctrl-C included
+            except BaseException as error:  # No exception can pass through C, not even Ctrl-C.
                 errors.append(error)
             return len(errors)
 

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 def map_tensors(function: Callable[..., Tensor], tree: T, *others: T) -> T:
-    """Like torch's `tree_map`, which would add a tenth to an eager step. Other leaves stay as they are."""
+    """Map a function over the tensors, and keep other leaves. Torch's `tree_map` would add a tenth to a step."""
     mapped: Any = tree
     if isinstance(tree, Tensor):
         mapped = function(tree, *others)
@@ -28,12 +28,12 @@ def map_tensors(function: Callable[..., Tensor], tree: T, *others: T) -> T:
 
 
 def tree_where(mask: Tensor, chosen: T, other: T) -> T:
-    """`chosen` for the clusters where `mask` holds, and `other` for the rest."""
+    """Return `chosen` for the clusters where `mask` holds, and `other` for the rest."""
     return map_tensors(lambda new, old: torch.where(mask, new, old), chosen, other)
 
 
 def named_tensors(tree: Any) -> dict[str, Tensor]:
-    """A flat dict for saving. A tensor's name is its field's, prefixed by any dict key, and must be unique."""
+    """Return a flat dict for saving. A tensor's name is its field's, prefixed by any dict key, and must be unique."""
     named: dict[str, Tensor] = {}
     for path, leaf in tree_flatten_with_path(tree)[0]:
         if isinstance(leaf, Tensor):
@@ -44,7 +44,7 @@ def named_tensors(tree: Any) -> dict[str, Tensor]:
 
 
 def from_named_tensors(saved: Mapping[str, Tensor], like: T) -> T:
-    """The inverse of `named_tensors`, with the structure and the device of `like`."""
+    """Undo `named_tensors`, with the structure and the device of `like`."""
     return tree_map_with_path(
         lambda path, leaf: saved[_name(path)].to(leaf.device) if isinstance(leaf, Tensor) else leaf, like
     )
@@ -90,7 +90,7 @@ def tensors_in(tree: Any) -> list[Tensor]:
 
 
 def rebuilder(tree: Any) -> Callable[[Iterator[Tensor]], Any]:
-    """-> a function that puts tensors in the places of this tree's."""
+    """Return a function that puts tensors in the places of this tree's."""
     if tree is None:
         return lambda tensors: None
     if isinstance(tree, Tensor):

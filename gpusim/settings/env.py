@@ -68,7 +68,7 @@ class EnvSettings:
     regime_visible: bool = True
 
     cold_start_s: PerCluster = 0.0
-    metric_delay_s: NonNegative = 0.0  # the age of the measurements that a policy sees
+    metric_delay_s: PerCluster = 0.0  # the age of the measurements that a policy sees
     slots_per_gpu: Count = 1  # of a whole replica, where that has several GPUs
     profile: str | None = None  # of an LLM engine: a file from `gpusim calibrate`, or the name of a shipped one
     gpus_per_replica: Count | None = None  # unset: as the profile says, or else the manifest in `current`, or 1
@@ -108,7 +108,7 @@ class EnvSettings:
             raise ValueError("env.initial_budget must be above 0; set it to null for no budget")
         if self.longest_cold_start_s / self.step_s > MAX_COLD_START_STEPS:
             raise ValueError(f"env.cold_start_s spans over {MAX_COLD_START_STEPS} steps; raise env.step_s")
-        if self.metric_delay_s / self.step_s > MAX_DELAY_STEPS:
+        if extremes(self.metric_delay_s)[1] / self.step_s > MAX_DELAY_STEPS:
             raise ValueError(f"env.metric_delay_s spans over {MAX_DELAY_STEPS:,} steps; lower it, or raise env.step_s")
         self._check_regimes()
         self._check_supply()
@@ -160,7 +160,7 @@ class EnvSettings:
 
     @property
     def metric_delay_steps(self) -> int:
-        return self.steps_of(self.metric_delay_s)
+        return self.steps_of(extremes(self.metric_delay_s)[1])
 
     def steps_of(self, seconds: float) -> int:
         return math.ceil(seconds / self.step_s - 1e-9)

@@ -1,4 +1,4 @@
-"""The stateful face of the simulator."""
+"""The env that users step: a batch of clusters with its state and its random stream."""
 
 from typing import Any, NamedTuple
 
@@ -10,20 +10,20 @@ from torch import Tensor
 from gpusim.common.errors import GpusimError
 from gpusim.common.files import check_version
 from gpusim.runtime import Runtime
-from gpusim.runtime.memory import keep_freed_memory, require_memory
+from gpusim.runtime.memory import require_memory
 from gpusim.runtime.trees import from_named_tensors, map_tensors, named_tensors, tree_where
 from gpusim.settings.run import RunSettings
 from gpusim.sim.params import Params
 from gpusim.sim.source import Draws, Restart, Source
 from gpusim.sim.spec import EnvSpec
 from gpusim.sim.state import State, initial_state, observe
-from gpusim.sim.step import episode_ends, is_finite, step, whole_gpus
+from gpusim.sim.step import episode_ends, step, whole_gpus
+from gpusim.sim.tensors import is_finite
 from gpusim.storage.migrations import env_from_v1
 from gpusim.workloads.demand import Arrivals, Cursor, next_positions
 from gpusim.workloads.poisson_table import Stream
 from gpusim.workloads.regimes import RegimeDemand
 
-LARGE_BATCH = 2**15
 STATE_VERSION = 2
 
 
@@ -38,7 +38,7 @@ class Episodes(NamedTuple):
 class _Carry(NamedTuple):
     episodes: Episodes
     saw_bad_input: Tensor  # bool [clusters]
-    stream: Stream | None  # of the table sampler
+    stream: Stream | None  # the table sampler's key and counter
 
 
 class _Constants(NamedTuple):
@@ -57,23 +57,21 @@ class ClusterEnv(VecEnv):
     max_episode_length: int
 
     def __init__(
-        self, model: EnvSpec, num_envs: int, runtime: Runtime, seed: int = 0, settings: RunSettings | None = None
+        self, spec: EnvSpec, num_envs: int, runtime: Runtime, seed: int = 0, settings: RunSettings | None = None
     ) -> None:
-        size = model.params.working_bytes * num_envs
+        size = spec.model.working_bytes * num_envs
         require_memory(size, runtime.device, f"env.num_envs={num_envs}", "use fewer clusters")
-        if runtime.device.type == "cpu" and num_envs > LARGE_BATCH:
-            keep_freed_memory()
-        self.model, self.num_envs, self.runtime, self.device = model, num_envs, runtime, runtime.device
-        self.settings = settings  # that it was made from, for `make_policy`
-        self.is_seeded = True  # false if the seed is only the default, which parallel workers would share
+        self.spec, self.num_envs, self.runtime, self.device = spec, num_envs, runtime, runtime.device
+        self.settings = settings  # `make_policy` reads the settings that the env was made from.
+        self.is_seeded = True  # It is false if the seed is only the default, which parallel workers would share.
         self._batch_size = torch.Size([num_envs])
-        self.max_episode_length = model.longest_episode
+        self.max_episode_length = spec.longest_episode
         self.cfg = {"num_envs": num_envs, "seed": seed}
-        self._source = Source(model, num_envs, runtime.generator(seed, "env"), self.device)
-        numbers = None if model.table is None else torch.arange(num_envs, dtype=torch.int32, device=self.device)
-        self._constants = _Constants(model.params.per_cluster(), numbers)
+        self._source = Source(spec, num_envs, runtime.generator(seed, "env"))
+        numbers = None if spec.table is None else torch.arange(num_envs, dtype=torch.int32, device=self.device)
+        self._constants = _Constants(spec.listed, numbers)
         self._advance = runtime.compile_fn(self._transition, eager_s=5e-4 + 2e-10 * size, is_pure=True)
-        episodes = self._new_episodes(model.params, self._source.restart(), num_envs)
+        episodes = self._new_episodes(spec.listed, self._source.restart(), num_envs)
         self._carry = _Carry(
             episodes, torch.zeros(num_envs, dtype=torch.bool, device=self.device), self._source.new_stream()
         )
@@ -82,15 +80,15 @@ class ClusterEnv(VecEnv):
         """Start the episodes again: all, or those `where` a mask is true. A `seed` restarts the random stream too."""
         if seed is not None:
             self.is_seeded = True
-            self._source = Source(self.model, self.num_envs, self.runtime.generator(seed, "env"), self.device)
-        episodes = self._new_episodes(self.model.params, self._source.restart(), self.num_envs)
+            self._source = Source(self.spec, self.num_envs, self.runtime.generator(seed, "env"))
+        episodes = self._new_episodes(self.spec.listed, self._source.restart(), self.num_envs)
         if where is not None:
             episodes = tree_where(self.per_cluster(where, "the mask's values") > 0, episodes, self._carry.episodes)
         self._carry = _Carry(episodes, self._carry.saw_bad_input, self._source.new_stream())
         return self.get_observations()
 
     def get_observations(self) -> TensorDict:
-        return self.pack(_observe(self.model.params, self._carry.episodes))
+        return self.pack(observe(self.spec.model, self.params, self.episodes.state))
 
     def step(
         self, actions: Tensor, arrivals: Tensor | None = None
@@ -124,7 +122,7 @@ class ClusterEnv(VecEnv):
         """Do the rest of `step`, which a CUDA graph can capture. `actions` is a tensor [num_envs] on the device."""
         self._carry, obs, reward, done, extras = self._advance(self._carry, actions, draws, self._constants)
         final = extras["final_obs"]
-        extras["log"] = {  # rsl_rl's logger takes the means, so that a step need not
+        extras["log"] = {  # The logger of rsl_rl takes the means, so that a step need not.
             "Cluster/queue_size": final["queue_size"],
             "Cluster/active_gpus": final["active_gpus"],
             "Cluster/jobs_processed": extras["jobs_processed"],
@@ -133,7 +131,7 @@ class ClusterEnv(VecEnv):
         return self.pack(obs), reward, done, extras
 
     def raise_if_bad_input(self) -> None:
-        """A step cannot wait on the device, so it treats bad values as 0 and sets a flag. This reads and clears it."""
+        """Read and clear the flag that a step sets when it treats a bad value as 0, since it cannot wait to raise."""
         if self._carry.saw_bad_input.any():
             self._carry = self._carry._replace(saw_bad_input=torch.zeros_like(self._carry.saw_bad_input))
             raise GpusimError(
@@ -143,12 +141,17 @@ class ClusterEnv(VecEnv):
 
     @property
     def episodes(self) -> Episodes:
-        """A new object after every change."""
+        """Return the running episodes, which are a new object after every change."""
         return self._carry.episodes
 
     @property
+    def params(self) -> Params:
+        """Return the numbers of the running episodes."""
+        return self.spec.params._replace(**self.spec.listed, **self.episodes.drawn)
+
+    @property
     def snapshot(self) -> Any:
-        """The tree of every tensor that a step replaces. Setting it puts the clusters back, but not the generator."""
+        """Return every tensor that a step replaces. Setting it puts the clusters back, but not the generator."""
         return self._carry
 
     @snapshot.setter
@@ -168,12 +171,12 @@ class ClusterEnv(VecEnv):
         """
         steps = self.per_cluster(steps, "episode lengths").long()
         obs = self.reset(where=steps != self.episode_length_buf)
-        params = self.model.params.with_values(self.episodes.drawn)
-        steps = steps % torch.as_tensor(params.max_steps, device=self.device).long()
+        params, anchor = self.params, self.spec.model.view.anchor(self.spec.nominal)
+        steps = steps % params.max_steps.long()
         for _ in range(int((steps - self.episode_length_buf).max())):
             before, is_behind = self.episodes, obs["time_step"] < steps
             affordable = obs["current_budget"] / (params.gpu_price * (params.max_steps - obs["time_step"]) + 1e-30)
-            wanted = torch.minimum(params.view.anchor.locate(obs, 0.0)[0].ceil(), affordable.floor())
+            wanted = torch.minimum(anchor.locate(obs, 0.0)[0].ceil(), affordable.floor())
             self.step(wanted - obs["active_gpus"])
             self._carry = self._carry._replace(episodes=tree_where(is_behind, self.episodes, before))
             obs = self.get_observations()
@@ -199,8 +202,8 @@ class ClusterEnv(VecEnv):
         self._source.load_state_dict(saved["source"])
 
     def __getstate__(self) -> dict[str, Any]:
-        """Compiled code cannot be pickled, and is built again."""
-        arguments = (self.model, self.num_envs, self.runtime, self.cfg["seed"], self.settings)
+        """Leave out the compiled code, which cannot be pickled and is built again."""
+        arguments = (self.spec, self.num_envs, self.runtime, self.cfg["seed"], self.settings)
         return {"arguments": arguments, "state": self.state_dict(), "is_seeded": self.is_seeded}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
@@ -216,35 +219,37 @@ class ClusterEnv(VecEnv):
             assert stream is not None and constants.numbers is not None
             cursor, arrivals = self._draw_from_table(stream, cursor, constants.numbers)
             stream = Stream(stream.key, stream.step + 1)
-        shared = self.model.params.with_values(constants.listed)
-        params = shared.with_values(drawn)
-        state, outcome = step(params, state, whole_gpus(actions, params), arrivals)
-        done, time_out = episode_ends(params, state.time_step, state.budget)
-        episodes = tree_where(done, self._new_episodes(shared, restart, len(done)), Episodes(state, cursor, drawn))
+        model, params = self.spec.model, self.spec.params._replace(**constants.listed, **drawn)
+        state, outcome = step(model, params, state, whole_gpus(model, actions), arrivals)
+        done, time_out = episode_ends(model, params, state.time_step, state.budget)
+        fresh = self._new_episodes(constants.listed, restart, len(done))
+        episodes = tree_where(done, fresh, Episodes(state, cursor, drawn))
         extras = {
-            "final_obs": observe(params, state),
+            "final_obs": observe(model, params, state),
             "time_outs": time_out,
             "jobs_processed": outcome.served.jobs,
             "total_reward": state.total_reward,
         }
         carry = _Carry(episodes, carry.saw_bad_input | ~is_finite(actions), stream)
-        return carry, _observe(shared, episodes), outcome.reward.float(), done, extras
+        obs = observe(model, params._replace(**episodes.drawn), episodes.state)
+        return carry, obs, outcome.reward.float(), done, extras
 
     def _draw_from_table(self, stream: Stream, cursor: Cursor, numbers: Tensor) -> tuple[Cursor, Arrivals]:
-        table, timeline = self.model.table, self.model.timeline
+        table, timeline = self.spec.table, self.spec.timeline
         assert table is not None
-        rate_index = numbers if isinstance(self.model.params.arrival_rate, Tensor) else None
-        if isinstance(demand := self.model.demand, RegimeDemand):
+        rate_index = numbers if "arrival_rate" in self.spec.lists else None
+        if isinstance(demand := self.spec.demand, RegimeDemand):
             assert cursor.chain_state is not None
-            following = demand.following(cursor.chain_state, stream.uniform(~numbers))  # counters that no draw uses
+            following = demand.following(cursor.chain_state, stream.uniform(~numbers))  # No draw uses these counters.
             jobs = table.draw(stream, numbers, cursor.chain_state)
             return Cursor(chain_state=following), demand.arrivals(jobs, following)
         if timeline is not None:
             cursor, (rate_index,) = next_positions(cursor, 1, timeline.part("fit"))
         return cursor, Arrivals(table.draw(stream, numbers, rate_index))
 
-    def _new_episodes(self, params: Params, restart: Restart, clusters: int) -> Episodes:
-        state = initial_state(params.with_values(restart.drawn), (clusters,), self.device, restart.start)
+    def _new_episodes(self, listed: dict[str, Tensor], restart: Restart, clusters: int) -> Episodes:
+        params = self.spec.params._replace(**listed, **restart.drawn)
+        state = initial_state(self.spec.model, params, (clusters,), restart.start)
         return Episodes(state, restart.cursor, restart.drawn)
 
     def pack(self, obs: dict[Any, Any]) -> TensorDict:
@@ -252,7 +257,7 @@ class ClusterEnv(VecEnv):
         return TensorDict._new_unsafe(obs, batch_size=self._batch_size, device=self.device, nested=False)
 
     def per_cluster(self, values: Any, name: str) -> Tensor:
-        """`values` as a checked tensor [num_envs] on the device."""
+        """Return `values` as a checked tensor [num_envs] on the device."""
         if not isinstance(values, Tensor) or values.device != self.device:
             values = torch.as_tensor(values, device=self.device)
         if values.shape not in ((self.num_envs,), (self.num_envs, 1)):
@@ -262,7 +267,3 @@ class ClusterEnv(VecEnv):
             values = values.float()
         values = values.detach() if values.requires_grad else values
         return values[:, 0] if values.dim() == 2 else values
-
-
-def _observe(params: Params, episodes: Episodes) -> dict[str, Tensor]:
-    return observe(params.with_values(episodes.drawn), episodes.state)

@@ -1,101 +1,58 @@
-"""The constants of the dynamics, in steps."""
+"""The numbers of the dynamics. They are data, so one compiled step serves any of their values."""
 
-import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import torch
 from torch import Tensor
-
-if TYPE_CHECKING:
-    from gpusim.sim.service import Service
-    from gpusim.sim.supply import Supply
-    from gpusim.sim.view import AgentView
+from torch.utils._pytree import tree_map_only
+from typing_extensions import TypeVar
 
 HOUR_S = 3600.0
-NO_BUDGET = 1e18  # what an observation shows: rsl_rl refuses infinity, and float32 can square this
-BUDGET_EPSILON = 1e-9  # of a GPU-step
-Value = float | Tensor  # the same for all clusters, or float64 [clusters]
+BUDGET_EPSILON = 1e-9  # This share of a replica-step's price counts as no money.
+Value = float | Tensor
+N = TypeVar("N", default=Tensor)
 
 
-class Calendar(NamedTuple):
-    """For rules that follow the clock."""
+class Params(NamedTuple, Generic[N]):
+    """A tree of float64 tensors, each either one shared number or a number for each cluster. Times are in steps.
 
-    start_s: float | None = None  # the Unix time at which the load begins, if it has dates
-    steps: int = 1
+    `Params[float]` holds the plain numbers of one fleet, for set-up and for code that runs on the host.
+    """
 
-
-class Params(NamedTuple):
-    max_steps: Value  # in an episode
-    initial_budget: Value  # infinite where there is none
-    arrival_rate: Value  # mean jobs a step
-    job_revenue: Value  # a job served
-    gpu_price: Value  # a replica-step
-    wait_penalty: Value  # a waiting job-step
-    cold_start: Value  # steps of a replica's own start, to be rounded up
-
-    step_s: float
-    service: "Service"
-    supply: "Supply"
-    view: "AgentView"
-
-    calendar: Calendar = Calendar()
-    replica_gpus: int = 1  # multiplies the bill only: each "GPU" of the state is one replica
-    metric_delay: int = 0  # steps: the age of the measurements that a policy sees
-    reserved_gpus: Value = 0.0  # real GPUs, and not replicas
-    spot_share: Value = 0.0  # of the fleet above those
-    # How the fleet departs from its settings, unknown to any policy. Margins and `check` vary these.
-    capacity: Value = 1.0  # the share of a GPU's slots that serve
-    slowdown: Value = 1.0  # on the duration of every request
-
-    @property
-    def has_budget(self) -> bool:
-        return isinstance(self.initial_budget, Tensor) or self.initial_budget != math.inf
-
-    @property
-    def gpu_hours(self) -> float:
-        """Of one replica in one step."""
-        return self.replica_gpus * self.step_s / HOUR_S
-
-    @property
-    def working_bytes(self) -> int:
-        """Roughly what one cluster needs during a step."""
-        return 256 + 16 * self.supply.rows + 64 * self.metric_delay + self.service.state_bytes
-
-    def per_cluster(self) -> dict[str, Tensor]:
-        """The parameters that differ by cluster."""
-        return {name: value for name, value in zip(self._fields, self, strict=True) if isinstance(value, Tensor)}
-
-    def with_values(self, values: dict[str, Tensor]) -> "Params":
-        return self._replace(**values) if values else self  # type: ignore[arg-type]
+    max_steps: N  # An episode lasts this long.
+    initial_budget: N  # It is infinite where there is no budget.
+    arrival_rate: N  # This many jobs arrive in a step, on average.
+    job_work: N  # The mean job needs this many slot-steps.
+    job_revenue: N  # Each served job earns this.
+    wait_penalty: N  # Each job costs this for every step that it waits.
+    gpu_price: N  # One replica on demand costs this for a step.
+    reserved_price: N  # These two prices are for a step of one real GPU, and not of a replica.
+    spot_price: N
+    reserved_gpus: N  # The reservation is counted in real GPUs too.
+    spot_share: N  # This share of the fleet above the reservation is bought as spot.
+    # The next two are rounded up, and the `Model` has room for the longest. None stands for that longest value.
+    cold_start: N | None
+    metric_delay: N | None
+    # The next two say how the fleet departs from its settings, unknown to any policy. Margins and `check` vary them.
+    capacity: N  # This share of a GPU's slots serves.
+    slowdown: N  # Every request takes this many times as long.
+    service: Any  # Each kind of service has its own tree of numbers, or None.
 
 
-def money_left(params: Params, budget: Tensor) -> Tensor:
-    """Rounding can leave a trace of a spent budget, as in 1 - 10 x 0.1, which must not buy another step."""
-    return budget - BUDGET_EPSILON * params.gpu_price
+def as_tensors(params: Params[float], device: torch.device) -> Params:
+    return tree_map_only((int, float), lambda value: torch.tensor(value, dtype=torch.float64, device=device), params)
 
 
-def typical(value: Value) -> float:
-    """One number to stand for a parameter. It reads from the device, so it is for set-up only."""
-    return float(value.mean()) if isinstance(value, Tensor) else value
+def reward(params: Params[Any], jobs: Tensor, cost: Tensor, waiting: Tensor) -> Tensor:
+    """Return the revenue of the served `jobs`, less their `cost` and the penalty for `waiting` job-steps."""
+    return jobs.double() * params.job_revenue - cost - waiting * params.wait_penalty
 
 
-def as_float32(value: Value) -> Value:
-    return value.float() if isinstance(value, Tensor) else value
+def is_broke(params: Params[Any], budget: Tensor) -> Tensor:
+    """Return where the budget is spent. Rounding can leave a trace of it, as in 1 - 10 x 0.1, which buys nothing."""
+    return budget - BUDGET_EPSILON * params.gpu_price <= 0
 
 
-def clamp(values: Tensor, low: float | None = None, high: float | None = None) -> Tensor:
-    """`Tensor.clamp` with a slope of 1 on a bound, where whole GPUs often are. Torch's own differs between releases."""
-    clamped = values.clamp(low, high)
-    return torch.where(clamped == values, values, clamped) if values.requires_grad else clamped
-
-
-def cost_unit(params: Params) -> float:
-    """A typical amount of money in one step, to scale rewards by."""
-    return typical(params.gpu_price) or typical(params.wait_penalty) or typical(params.job_revenue) or 1.0
-
-
-def full_like(clusters: Tensor, value: Value, dtype: torch.dtype = torch.float64) -> Tensor:
-    """`value` for each cluster."""
-    if isinstance(value, Tensor):
-        return (torch.zeros_like(clusters, dtype=value.dtype) + value).to(dtype)
-    return torch.full_like(clusters, value, dtype=dtype)
+def cost_unit(params: Params[float]) -> float:
+    """Return a typical amount of money in one step, to scale rewards by."""
+    return params.gpu_price or params.wait_penalty or params.job_revenue or 1.0

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -11,85 +10,67 @@ from torch import Tensor
 from gpusim.common.progress import Advance
 from gpusim.runtime import Runtime
 from gpusim.sim.engines import EngineFactory
+from gpusim.sim.model import Model
 from gpusim.sim.params import Params
-from gpusim.sim.supply.prices import can_lose_gpus
-from gpusim.sim.waits import FirstTokens, LaterTokens, QueueHistory, Setbacks, Waits
+from gpusim.sim.waits import QueueHistory, Setbacks, Waits
 from gpusim.workloads.demand import Arrivals, EpisodeStart
 from gpusim.workloads.requests import RequestSource
 
-UNSERVED_PRICE_FACTOR = 2.0  # undone work costs what a half-idle fleet would have paid to do it
-# Each draw's parameters, offered work and arrivals [draws, steps] -> returns [draws] that no policy can beat, even
-# knowing the future.
-Bounds = Callable[[Sequence[Params], np.ndarray, np.ndarray, Advance], np.ndarray]
+UNSERVED_PRICE_FACTOR = 2.0  # Undone work costs what a half-idle fleet would have paid to do it.
 
-
-class TokenScoring(NamedTuple):
-    """For a service that has a TTFT and a TPOT. Both dicts are by those names, in lower case."""
-
-    # From a block of the queue's history, of `Served.latency` and of the arrivals.
-    histories: Callable[[Params, QueueHistory, Any, Arrivals], dict[str, QueueHistory]]
-    alone_s: dict[str, np.ndarray]  # [rows of `SpanScoring.requests`] on an idle replica
+# It takes each draw's numbers, and the offered work and the arrivals [draws, steps]. It gives returns [draws] that no
+# policy can beat, even one that knows the future.
+Bounds = Callable[[Model, Sequence[Params[float]], np.ndarray, np.ndarray, Advance], np.ndarray]
+# It takes a block of the queue's history, of `Served.latency` and of the arrivals, and gives latencies' histories.
+Histories = Callable[[Params, QueueHistory, Any, Arrivals], dict[str, QueueHistory]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Scoring:
-    """Means over separate episodes."""
+    """Policies are scored by their means over separate episodes."""
 
-    description: str  # the model in a sentence or two, for the report
-    waits: type[Waits]
-    baselines: tuple[str, ...]  # the rules that an agent is compared with by default
-    validation_episodes: int  # for each point of a learning curve
-    drop_wait: float = 0.0  # steps that a dropped job counts as having waited; 0 where no job can be dropped
-    has_exact_optimum: bool = False  # `gpusim.optimum` solves these dynamics
-    tokens: TokenScoring | None = None
-    assumptions: dict[str, str] = field(default_factory=dict)  # more rows for the report, or other words for some
-
-    @property
-    def latencies(self) -> dict[str, type[Waits]]:
-        """What is tallied, and by which class. The first describes a policy where no objective says otherwise."""
-        return ({"ttft": FirstTokens, "tpot": LaterTokens} if self.tokens else {}) | {"wait": self.waits}
+    description: str  # The report describes the model with this sentence or two.
+    # Each latency is tallied by its class. The first describes a policy where no SLO says otherwise.
+    latencies: dict[str, type[Waits]]
+    histories: Histories | None = None  # Every latency besides `wait` needs a history from here.
+    # No fleet beats these latencies, which each row of `SpanScoring.requests` has on an idle replica.
+    alone_s: dict[str, np.ndarray] = field(default_factory=dict)
+    baselines: tuple[str, ...]  # An agent is compared with these rules by default.
+    validation_episodes: int  # Each point of a learning curve takes this many.
+    drop_wait: float = 0.0  # A dropped job counts as having waited this many steps. It is 0 if none can be dropped.
+    has_exact_optimum: bool = False  # `gpusim.evaluation.optimum` solves these dynamics.
+    assumptions: dict[str, str] = field(default_factory=dict)  # These rows add to or replace those of the report.
 
 
 @dataclass(frozen=True, kw_only=True)
 class SpanScoring(Scoring):
-    """Totals over one long span of a timeline, after a warm-up."""
+    """Policies are scored by their totals over one long span of a timeline, after a warm-up."""
 
     baselines: tuple[str, ...] = ("static", "hpa", "predictive_tuned")
     warm_up_s: float
-    parallel_windows: bool  # a warm-up washes out the past, so windows of a span can run side by side
-
-    # Arrivals [steps, draws] -> float64 [steps, draws] slots that would be busy if nothing ever waited.
-    offered_work: Callable[[Runtime, Arrivals, EpisodeStart], Tensor]
+    parallel_windows: bool  # A warm-up washes out the past, so windows of a span can run side by side.
+    # It takes arrivals [steps, draws], and gives the float64 slots that would be busy if nothing ever waited.
+    offered_work: Callable[[Runtime, Params, Arrivals, EpisodeStart], Tensor]
     bounds: Bounds
     # Where a job can lose its work, this finds the waits that grow again. It takes a block of `Served.latency`, the
     # block's first step, and the index of the next job to arrive after each step, int64 [steps, draws].
     setbacks: Callable[[Any, int, Tensor], Setbacks] | None = None
-
-    # For the replay. A service with no engine has none.
+    # The event simulation needs the next two. A service without them is scored in the fluid model alone.
     requests: RequestSource | None = None
     engine: EngineFactory | None = None
-    routings: tuple[str, ...] = ("shared",)  # that the engine has. The first is what the scan assumes
-
+    routings: tuple[str, ...] = ("shared",)  # The engine has these routings, and the fluid model assumes the first.
     left_out: str = "Failures, and any slowdown of a GPU as its slots fill."
 
 
-def draw_by_draw(bound: Callable[[Params, np.ndarray, np.ndarray], float]) -> Bounds:
-    """From a quick bound for one draw."""
-    return partial(_of_each_draw, bound)
+def smallest_fleet(model: Model) -> int:
+    """Return the GPUs that every policy must pay for. A spent budget or lost spot takes even those of `min_gpus`."""
+    return 0 if model.has_budget or model.supply.can_lose_gpus else model.supply.min_gpus
 
 
-def _of_each_draw(
-    bound: Callable[..., float], params: Sequence[Params], offered: np.ndarray, arrivals: np.ndarray, advance: Advance
+def work_bounds(
+    model: Model, params: Sequence[Params[float]], offered: np.ndarray, arrivals: np.ndarray, advance: Advance
 ) -> np.ndarray:
-    return np.array([bound(*draw) for draw in zip(params, offered, arrivals, strict=True)])
-
-
-def smallest_fleet(params: Params) -> int:
-    """That any policy pays for. A spent budget, or lost spot, takes even the GPUs below `min_gpus`."""
-    return 0 if params.has_budget or can_lose_gpus(params) else params.supply.min_gpus
-
-
-def work_bound(params: Params, gpu_steps: float, arrivals: np.ndarray) -> float:
-    """The return if all arrivals [steps] earn, and only `gpu_steps` of work, or the smallest fleet, is paid for."""
-    paid = max(gpu_steps, smallest_fleet(params) * len(arrivals))
-    return float(params.job_revenue * arrivals.sum() - params.gpu_price * paid)
+    """Return the `Bounds` under which all arrivals earn, and only their work or the smallest fleet is paid for."""
+    paid = np.maximum(offered.sum(1) / model.service.slots, smallest_fleet(model) * arrivals.shape[1])
+    revenues, prices = np.array([(each.job_revenue, each.gpu_price) for each in params]).T
+    return revenues * arrivals.sum(1) - prices * paid

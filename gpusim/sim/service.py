@@ -1,9 +1,10 @@
-"""`Service`: how ready GPUs work through the queue. Each kind is one module of `gpusim.sim.services`."""
+"""A `Service` says how ready GPUs work through the queue. Each kind is one folder of `gpusim.sim.services`."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
 
-import torch
 from torch import Tensor
 
 from gpusim.common.errors import GpusimError
@@ -13,78 +14,100 @@ from gpusim.sim.supply import Fleet
 from gpusim.workloads.demand import Arrivals, EpisodeStart
 
 Observation = Mapping[str, Tensor]
-# What reaches a controller through its monitoring, and so comes late. It knows its own replicas at once.
-METRICS = ("incoming_jobs", "queue_size", "waiting_slots", "busy_slots")
 
 
 class Served(NamedTuple):
-    """What one step did. Each is [*B]."""
+    """What one step did. Each tensor is [*B]."""
 
-    jobs: Tensor  # that left the queue to be served
-    waiting: Tensor  # float64 job-steps of waiting that the penalty is charged on
-    # The next three give the waits. They share a unit of the service's choice, such as jobs or slot-steps.
+    jobs: Tensor  # jobs that left the queue to be served
+    waiting: Tensor  # float64 job-steps that the penalty is charged on
+    # The waits follow from the next three. They share a unit of the service's choice, such as jobs or slot-steps.
     done: Tensor
-    backlog: Tensor  # left at the end of the step
-    capacity: Tensor  # that could have been done
+    backlog: Tensor  # work that is left at the end of the step
+    capacity: Tensor  # work that could have been done
     draining: Tensor | None = None  # released GPUs that still ran work
-    dropped: Tensor | None = None  # jobs refused by a full queue
+    dropped: Tensor | None = None  # jobs that a full queue refused
     delay: Delay | None = None  # the wait within the step, beyond that of the backlog
-    work: Tensor | None = None  # slot-steps of offered work that were done; None: as many as the busy slots
-    latency: Any = None  # tensors for `TokenScoring.histories` or `SpanScoring.setbacks`
+    work: Tensor | None = None  # slot-steps of offered work that were done, or None if they equal the busy slots
+    latency: Any = None  # tensors for `Scoring.histories` or `SpanScoring.setbacks`
+    queued: Tensor | None = None  # jobs in the queue, or None if they equal `waiting`
 
 
-class Service(Protocol):
-    """Pure functions over a state of its own: a tree of tensors, with the cluster axes `B` last.
+@dataclass(frozen=True)
+class Service(ABC):
+    """Pure functions over a state of the service's own: a tree of tensors, with the cluster axes `B` last.
 
-    Subclass it to inherit the defaults, which are those of a fleet that opens idle and runs without end.
+    Its fields shape the computation, and its numbers are in `Params.service`. The defaults describe a fleet that
+    starts idle and runs without end.
     """
 
-    slots: int  # jobs that one GPU runs at once
-    job_work: float  # slot-steps that the mean job needs
-    waiting_work: float  # GPU-steps that each waiting slot needs beyond what `load` counts
-    state_bytes: int = 0  # for each cluster, beyond a few numbers
-    scales_capacity: bool = False  # whether `serve` heeds `params.capacity` and `params.slowdown`
-    differentiable: bool = False  # whether the reward has a useful gradient in the fleet's size
-    metrics: tuple[str, ...] = METRICS  # those, and then any more that it measures
-    lightest_target: float = 0.15  # the least share of a replica's slots that is worth scaling to
+    slots: int  # One GPU runs this many jobs at once.
 
-    def init(self, load: Value, gpus: Tensor, start: EpisodeStart) -> Any:
-        """The state at the start of an episode, with `gpus` [*B] ready for the opening `load`."""
+    # These reach a controller through its monitoring, and so come late. It knows its own replicas at once.
+    measurements: ClassVar[tuple[str, ...]] = ("incoming_jobs", "queue_size", "waiting_slots", "busy_slots")
+    gauges: ClassVar[tuple[str, ...]] = ()  # These measurements are reported as means over the ready replicas.
+    is_episodic: ClassVar[bool] = False  # The clock or the budget ends an episode for good.
+    is_differentiable: ClassVar[bool] = False  # The reward has a useful gradient in the fleet's size.
+    holds_gpus: ClassVar[bool] = False  # Running work cannot stop, so `held_gpus` stay up whatever is requested.
+    scales_capacity: ClassVar[bool] = False  # `serve` heeds `Params.capacity` and `Params.slowdown`.
+    slots_key: ClassVar[str | None] = "env.slots_per_gpu"  # This setting gives the slots, unless they are derived.
+    duration_key: ClassVar[str] = "workload.duration_s"  # This setting says how long a request takes.
+    slows_under_load: ClassVar[bool] = False  # Latency rises long before the slots are full.
 
+    @abstractmethod
+    def init(self, params: Params, load: Value, gpus: Tensor, start: EpisodeStart) -> Any:
+        """Return the state at the start of an episode, with `gpus` [*B] ready for the initial `load`."""
+
+    @abstractmethod
     def serve(
         self, params: Params, state: Any, fleet: Fleet, was_ready: Tensor, arrivals: Arrivals
     ) -> tuple[Any, Served]:
-        """One step. `arrivals` broadcast against [*B]."""
+        """Serve for one step. `arrivals` broadcast against [*B]."""
 
+    @abstractmethod
     def measure(self, params: Params, state: Any, fleet: Fleet) -> dict[str, Tensor]:
-        """The service's keys of the observation: at least `queue_size` and `busy_slots`."""
+        """Return the service's keys of the observation, which include `queue_size` and `busy_slots`."""
 
-    def load(self, obs: Observation) -> Tensor:
-        """The GPUs that the measured load asks for."""
+    @property
+    def state_bytes(self) -> int:
+        """Return the memory that one cluster needs, beyond a few numbers."""
+        return 0
 
-    def opening(self, params: Params, start: EpisodeStart) -> tuple[Value, Value]:
-        """The load in GPUs that an episode opens with, and the arrivals that its first observation shows."""
+    @property
+    def has_adjustable_slots(self) -> bool:
+        """Return whether the slots are a setting that may be wrong, so that fits and stress cases vary them."""
+        return self.scales_capacity and self.slots_key is not None
+
+    def load(self, job_work: Value, obs: Observation) -> Tensor:
+        """Return the GPUs that the measured load asks for, if the mean job needs `job_work` slot-steps."""
+        return obs["incoming_jobs"] * (job_work / self.slots)
+
+    def waiting_work(self, job_work: Any) -> Any:
+        """Return the GPU-steps that each waiting slot needs, beyond what `load` counts."""
+        return job_work / self.slots
+
+    def initial_load(self, params: Params, start: EpisodeStart) -> tuple[Value, Value]:
+        """Return the load in GPUs at the start of an episode, and the arrivals that its first observation shows."""
         return 0.0, 0
 
-    def weakened(self, params: Params, share: float) -> Params:
-        """Of a fleet that has lost this share of its capacity. Only for a service that `scales_capacity`."""
+    def held_gpus(self, state: Any) -> Tensor | None:
+        return None
+
+    def with_capacity_loss(self, params: Params[float], share: float) -> Params[float]:
+        """Return the numbers of a fleet that has lost this share of its capacity. It needs `scales_capacity`."""
         return params._replace(capacity=1 - share)
 
-    def share_of_slots(self, utilisation: float) -> float:
-        """That is in use while a replica serves this share of the most that it can."""
+    def share_of_slots(self, params: Params[float], utilisation: float) -> float:
+        """Return the share of slots in use when a replica runs at this share of its peak throughput."""
         return utilisation
 
-    def steady_gauges(self, requests: float) -> dict[str, Tensor]:
-        """Its own metrics, of one replica that has held this many requests for long."""
+    def lightest_target(self, params: Params[float]) -> float:
+        """Return the least share of a replica's slots that is worth scaling to."""
+        return 0.15
+
+    def steady_gauges(self, params: Params[float], requests: float) -> dict[str, Tensor]:
+        """Return the service's own measurements of one replica that has held this many requests for long."""
         return {}
-
-    def held_gpus(self, state: Any) -> Tensor | None:
-        """GPUs that stay up whatever is requested, because they run work that cannot stop."""
-        return None
-
-    def terminated(self, params: Params, steps_left: Tensor, budget: Tensor) -> Tensor | None:
-        """Where the episode has ended for good. None if it never does, so that the horizon is a time-out."""
-        return None
 
 
 def require_observation(obs: object) -> None:
@@ -93,14 +116,10 @@ def require_observation(obs: object) -> None:
 
 
 def ready_gpus(obs: Observation) -> Tensor:
-    """An observation may leave this key out when all requested GPUs are always ready."""
+    """Return the ready GPUs. An observation leaves them out when all requested GPUs are always ready."""
     return obs.get("ready_gpus", obs["active_gpus"])
 
 
 def waiting_slots(obs: Observation) -> Tensor:
-    """An observation may leave this key out when every job takes one slot."""
+    """Return the slots that waiting jobs want. An observation leaves them out when every job takes one slot."""
     return obs.get("waiting_slots", obs["queue_size"])
-
-
-def zero_counts(gpus: Tensor) -> Tensor:
-    return torch.zeros_like(gpus, dtype=torch.int32)

@@ -15,11 +15,11 @@ BLOCK_STEPS = 256
 
 
 class Restart(NamedTuple):
-    """What each cluster would start its next episode with."""
+    """Each cluster would start its next episode with this."""
 
     cursor: Cursor
     start: EpisodeStart
-    drawn: dict[str, Tensor]  # float64 [clusters] for each parameter that is given as a range
+    drawn: dict[str, Tensor]  # float64 [clusters] values of the parameters that are given as ranges
 
 
 class Draws(NamedTuple):
@@ -31,19 +31,18 @@ class Draws(NamedTuple):
 
 
 class Source:
-    """It stays within the fit part. Draws happen here, outside the compiled step, which cannot take a generator."""
+    """A source stays within the fit part. It draws outside the compiled step, which cannot take a generator."""
 
-    def __init__(self, spec: EnvSpec, clusters: int, generator: torch.Generator, device: torch.device) -> None:
-        self.spec, self.clusters, self.generator, self.device = spec, clusters, generator, device
+    def __init__(self, spec: EnvSpec, clusters: int, generator: torch.Generator) -> None:
+        self.spec, self.clusters, self.generator, self.device = spec, clusters, generator, spec.device
         self._part = range(0) if spec.timeline is None else spec.timeline.part("fit")
-        self._rate = torch.zeros((), dtype=torch.float64, device=device) + spec.params.arrival_rate
-        self._rate = self._rate.expand(clusters)
-        self._block = torch.empty((0, clusters), dtype=torch.int32, device=device)  # arrivals drawn ahead
-        self._used = 0  # rows of the block
+        self._rate = spec.listed.get("arrival_rate", spec.params.arrival_rate).expand(clusters)
+        self._block = torch.empty((0, clusters), dtype=torch.int32, device=self.device)  # Arrivals are drawn ahead.
+        self._used = 0  # This many rows of the block have been handed out.
         self._fixed = None if self._part or spec.ranges else Restart(*spec.demand.init(clusters, None, generator), {})
 
     def next(self, cursor: Cursor, drawn: dict[str, Tensor]) -> tuple[Cursor, Arrivals]:
-        """One step's arrivals. Where a reset can change the rate they are drawn step by step, or else in blocks."""
+        """Return one step's arrivals. They are drawn in blocks, unless a reset can change their rate."""
         demand = self.spec.demand
         if self._part or cursor.chain_state is not None or "arrival_rate" in drawn:
             cursor, block = demand.draw(cursor, drawn.get("arrival_rate", self._rate), 1, self._part, self.generator)
@@ -55,7 +54,7 @@ class Source:
         return cursor, Arrivals(self._block[self._used - 1])
 
     def replaced(self, cursor: Cursor, drawn: dict[str, Tensor], jobs: Tensor) -> tuple[Cursor, Arrivals]:
-        """One step with the caller's `jobs`. Time moves on, and so does a regime."""
+        """Return a step with the caller's `jobs`. Time moves on, and so does a regime."""
         if cursor.chain_state is None:
             return map_tensors(lambda position: position + 1, cursor), Arrivals(jobs)
         cursor, arrivals = self.next(cursor, drawn)
@@ -69,10 +68,10 @@ class Source:
             starts = max(1, len(self._part) - spec.longest_episode + 1)
             origins = torch.randint(starts, (self.clusters,), generator=self.generator, device=self.device)
         cursor, start = spec.demand.init(self.clusters, origins, self.generator)
-        return Restart(cursor, start, spec.draw_ranges(self.clusters, self.generator, self.device))
+        return Restart(cursor, start, spec.draw_ranges(self.clusters, self.generator))
 
     def new_stream(self) -> Stream | None:
-        """A random key, and step 0, for the table sampler."""
+        """Return a random key at step 0 for the table sampler, if that is used."""
         if self.spec.table is None:
             return None
         key = torch.randint(2**62, (1,), generator=self.generator, device=self.device)[0]

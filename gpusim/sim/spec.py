@@ -1,21 +1,26 @@
-"""Everything that defines an env, from settings in seconds and hours."""
+"""Everything that defines an env, built from settings in seconds and hours."""
 
 import math
+import statistics
 import zlib
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from gpusim.common.errors import GpusimError
 from gpusim.settings.env import EnvSettings
 from gpusim.settings.fields import PerCluster, Range, extremes, scaled
-from gpusim.sim.params import HOUR_S, Calendar, Params, Value, typical
+from gpusim.sim.model import Model
+from gpusim.sim.params import HOUR_S, Params, as_tensors
 from gpusim.sim.scoring import Scoring
 from gpusim.sim.service import Service
-from gpusim.sim.supply import Supply
-from gpusim.sim.supply.on_demand import OPENING_UTILISATION
-from gpusim.sim.view import AgentView
+from gpusim.sim.supply import INITIAL_UTILISATION, Supply
+from gpusim.sim.view import AgentView, Anchor
 from gpusim.workloads.demand import Demand
 from gpusim.workloads.poisson_table import PoissonTable
 from gpusim.workloads.regimes import RegimeDemand
@@ -23,91 +28,155 @@ from gpusim.workloads.timeline import Timeline
 from gpusim.workloads.workload import Workload
 
 _AND_FILES = ", and files "
-FIRST_SPOT_SHARE = 0.5  # under `auto`, what agents train with
+FIRST_SPOT_SHARE = 0.5  # Agents train with this share where the setting is `auto`.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Parts:
-    """What a service module builds."""
+    """What a kind of service builds from the settings."""
 
     service: Service
     supply: Supply
     view: AgentView
     scoring: Scoring
     demand: Demand
-    timeline: Timeline | None  # None: a steady rate, without end
+    timeline: Timeline | None  # None stands for a steady rate without end.
     max_steps: PerCluster
-    rate_steps: float  # the length of a step, in the unit of time that env.job_arrival_rate is given in
-    backlog_steps: float  # the arrivals of this many steps must fit in a 32-bit count
-    mean_rate: float | None = None  # arrivals a step, in place of env.job_arrival_rate
+    job_work: float = 1.0
+    service_params: Any = None  # This becomes `Params.service`, and is a tree of plain numbers.
+    rate_steps: float  # A step lasts this long, in the unit of time of env.job_arrival_rate.
+    backlog_steps: float  # The arrivals of this many steps must fit in a 32-bit count.
+    mean_rate: float | None = None  # These arrivals a step take the place of env.job_arrival_rate.
     notes: tuple[str, ...] = ()
-    files: str = ""  # stands for what was read from files other than the trace
+    files: str = ""  # This text stands for what was read from files other than the trace.
 
 
-@dataclass(frozen=True)
+class Kind(NamedTuple):
+    """A kind of service, as `env.kind` names it."""
+
+    build: Callable[[EnvSettings, Workload, torch.device], Parts]
+    anchor: Callable[..., Anchor]  # It rebuilds a saved policy's anchor from its fields.
+    # It refuses settings that do not fit before any long work, and fills in those that follow from others.
+    resolve: Callable[[EnvSettings], EnvSettings] = lambda env: env
+    keys: tuple[str, ...] = ()  # These keys of `env` are for this kind alone.
+    # It takes the slots of a replica, and gives an env that looks the same to an agent and needs no file.
+    stand_in: Callable[[EnvSettings, int], EnvSettings] = lambda env, slots: env
+
+
+class Calendar(NamedTuple):
+    """The dates of the load, for rules that follow the clock."""
+
+    start_s: float | None  # The load begins at this Unix time, if it has dates.
+    steps: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class EnvSpec:
     kind: str
-    params: Params
-    ranges: dict[str, Range]  # the parameters that are drawn at each reset
+    device: torch.device
+    model: Model
+    nominal: Params[float]  # A list counts here as its mean, and a range as its middle.
+    lists: dict[str, tuple[float, ...]]  # These parameters have an entry for each cluster.
+    ranges: dict[str, Range]  # These parameters are drawn at each reset.
+    fixed_delays: frozenset[str]  # These delays are the model's longest in every cluster, and None in `params`.
+    cold_start: int  # A replica on a new node takes at most this many steps to start.
+    longest_episode: int
     workload: Workload
     timeline: Timeline | None
     demand: Demand
     scoring: Scoring
-    longest_episode: int
-    table: PoissonTable | None  # if set, an env draws its arrivals from this, inside its step
-    notes: tuple[str, ...]  # what a reader of the results should know about the input
-    files: str  # as in `Parts`
+    table: PoissonTable | None  # If there is a table, an env draws its arrivals from it, inside its step.
+    notes: tuple[str, ...]  # A reader of the results should know these things about the input.
+    files: str
 
     @classmethod
     def of(cls, parts: Parts, env: EnvSettings, workload: Workload, device: torch.device) -> "EnvSpec":
-        line, hours = parts.timeline, env.step_s / HOUR_S
-        rate = scaled(env.job_arrival_rate, workload.settings.scale * parts.rate_steps)
-        if parts.mean_rate is not None:
-            rate = parts.mean_rate
-        values: dict[str, PerCluster] = {
-            "max_steps": parts.max_steps,
-            "initial_budget": env.initial_budget or math.inf,
-            "arrival_rate": rate if line is None or line.mean_rate is None else line.mean_rate,
-            "job_revenue": env.job_revenue,
-            "gpu_price": env.gpu_step_price if env.gpu_hour_price is None else scaled(env.gpu_hour_price, hours),
-            "wait_penalty": env.wait_step_penalty,
-            "cold_start": scaled(env.cold_start_s, (1 - 1e-12) / env.step_s),  # so that 0.3 / 0.1 rounds up to 3
-        }
-        values["gpu_price"] = scaled(values["gpu_price"], env.replica_gpus)
-        if env.wait_hour_penalty is not None:
-            values["wait_penalty"] = scaled(env.wait_hour_penalty, hours)
+        values = _values_in_steps(parts, env, workload)
         if extremes(values["arrival_rate"])[1] * parts.backlog_steps > 2**30:
             raise GpusimError(
                 "the queue could outgrow 32-bit counts; lower env.job_arrival_rate, env.max_steps or env.step_s"
             )
-        longest = int(extremes(parts.max_steps)[1])
-        on_device = {name: _on_device(value, env.num_envs, device) for name, value in values.items()}
-        params = Params(
-            **on_device,
-            step_s=env.step_s,
-            service=parts.service,
-            supply=parts.supply,
-            view=parts.view,
-            calendar=Calendar(
-                workload.trace.start_s if workload.trace else None, len(line.profile) if line else longest
-            ),
-            replica_gpus=env.replica_gpus,
-            metric_delay=env.metric_delay_steps,
-            spot_share=FIRST_SPOT_SHARE if env.spot_share == "auto" else env.spot_share,
-        )
-        params = params._replace(reserved_gpus=_reservation(env, params, line))
-        ranges = {name: span for name, span in values.items() if isinstance(span, Range)}
-
-        table = _rate_table(params, parts, ranges, device) if env.sampler == "table" else None
-        notes = (*(workload.trace.warnings if workload.trace else ()), *parts.notes)
+        lists = {name: value for name, value in values.items() if isinstance(value, tuple)}
+        if counts := {len(value) for value in lists.values()} - {env.num_envs}:
+            raise GpusimError(
+                f"a per-cluster list has {min(counts)} entries for {env.num_envs} clusters; match env.num_envs"
+            )
+        ranges = {name: value for name, value in values.items() if isinstance(value, Range)}
+        nominal = Params(**{name: _typical(value) for name, value in values.items()}, service=parts.service_params)
+        if env.reserved_gpus == "auto":
+            nominal = nominal._replace(reserved_gpus=_first_reservation(parts, nominal))
+        has_budget = env.initial_budget is not None
         return cls(
-            env.kind, params, ranges, workload, line, parts.demand, parts.scoring, longest, table, notes, parts.files
+            kind=env.kind,
+            device=device,
+            model=Model(parts.service, parts.supply, parts.view, env.step_s, has_budget, env.metric_delay_steps),
+            nominal=nominal,
+            lists=lists,
+            ranges=ranges,
+            fixed_delays=frozenset({"cold_start", "metric_delay"} - {*lists, *ranges}),
+            cold_start=env.start_steps,
+            longest_episode=int(extremes(parts.max_steps)[1]),
+            workload=workload,
+            timeline=parts.timeline,
+            demand=parts.demand,
+            scoring=parts.scoring,
+            table=_rate_table(parts, values["arrival_rate"], device) if env.sampler == "table" else None,
+            notes=(*(workload.trace.warnings if workload.trace else ()), *parts.notes),
+            files=parts.files,
         )
+
+    @cached_property
+    def params(self) -> Params:
+        """Return the nominal numbers as tensors that all clusters share. `listed` and `draw_ranges` replace some."""
+        return as_tensors(self.nominal, self.device)._replace(**dict.fromkeys(self.fixed_delays))
+
+    @cached_property
+    def listed(self) -> dict[str, Tensor]:
+        return {name: torch.tensor(each, dtype=torch.float64, device=self.device) for name, each in self.lists.items()}
+
+    def draw_ranges(self, count: int, generator: torch.Generator) -> dict[str, Tensor]:
+        drawn = {}
+        for name, span in self.ranges.items():
+            uniform = torch.rand(count, generator=generator, device=self.device, dtype=torch.float64)
+            if name == "max_steps":
+                drawn[name] = (span.low + uniform * (span.high + 1 - span.low)).floor()
+            else:
+                drawn[name] = span.low + uniform * (span.high - span.low)
+        return drawn
+
+    def with_room_for(self, **longest: int) -> "EnvSpec":
+        """Return the same fleet in a model that serves any `cold_start` or `metric_delay` of up to these steps."""
+        model, supply = self.model, self.model.supply
+        supply = replace(supply, replica_start=max(supply.replica_start, longest.get("cold_start", 0)))
+        model = replace(model, supply=supply, metric_delay=max(model.metric_delay, longest.get("metric_delay", 0)))
+        return replace(self, model=model, fixed_delays=self.fixed_delays - longest.keys())
 
     @property
     def varying(self) -> set[str]:
-        """The parameters that differ by cluster, as a range or as a list."""
-        return {*self.ranges, *self.params.per_cluster()}
+        """Return the names of the parameters that differ by cluster."""
+        return {*self.ranges, *self.lists}
+
+    @property
+    def calendar(self) -> Calendar:
+        trace, line = self.workload.trace, self.timeline
+        return Calendar(trace.start_s if trace else None, len(line.profile) if line else self.longest_episode)
+
+    @property
+    def fit_dates(self) -> tuple[float, float] | None:
+        """Return the Unix times at which the fit part begins and ends, if the trace has dates."""
+        if (start_s := self.calendar.start_s) is None or self.timeline is None:
+            return None
+        return start_s, start_s + self.timeline.fit_steps * self.model.step_s
+
+    @property
+    def peak_load(self) -> float:
+        """Return the GPUs that the highest arrival rate of the fit part would keep busy."""
+        peak = extremes((self.lists | self.ranges).get("arrival_rate", self.nominal.arrival_rate))[1]
+        if isinstance(self.demand, RegimeDemand):
+            peak = float(self.demand.chain.rates.max())
+        elif self.timeline is not None:
+            peak *= float(self.timeline.profile[: self.timeline.fit_steps].max())
+        return peak * self.nominal.job_work / self.model.service.slots
 
     @property
     def load_signature(self) -> str:
@@ -115,30 +184,11 @@ class EnvSpec:
         return "" if self.timeline is None else self.timeline.signature + of_files
 
     @property
-    def fit_dates(self) -> tuple[float, float] | None:
-        """The Unix times at which the fit part begins and ends, if the trace has dates."""
-        trace = self.workload.trace
-        if trace is None or trace.start_s is None or self.timeline is None:
-            return None
-        return trace.start_s, trace.start_s + self.timeline.fit_steps * self.params.step_s
-
-    @property
-    def peak_load(self) -> float:
-        """The GPUs that the highest arrival rate of the fit part would keep busy."""
-        rate, line = self.params.arrival_rate, self.timeline
-        peak = self.ranges["arrival_rate"].high if "arrival_rate" in self.ranges else float(torch.as_tensor(rate).max())
-        if isinstance(self.demand, RegimeDemand):
-            peak = float(self.demand.chain.rates.max())
-        elif line is not None:
-            peak *= float(line.profile[: line.fit_steps].max())
-        return peak * self.params.service.job_work / self.params.service.slots
-
-    @property
     def trace_digest(self) -> str | None:
         return None if self.workload.trace is None else self.workload.trace.digest
 
     def require_same_load(self, signature: str, digest: str | None) -> None:
-        """A checkpoint of 0.1.0 has no digest."""
+        """Refuse to resume a run on another load. A checkpoint of version 1 has no digest."""
         own, saved = self.load_signature.partition(_AND_FILES), signature.partition(_AND_FILES)
         if own[0] == saved[0] and own != saved:
             raise GpusimError(
@@ -149,46 +199,59 @@ class EnvSpec:
                 "the trace has changed since the run began; give the original as workload.path=FILE, or start a new run"
             )
 
-    def draw_ranges(self, count: int, generator: torch.Generator, device: torch.device) -> dict[str, torch.Tensor]:
-        drawn = {}
-        for name, span in self.ranges.items():
-            uniform = torch.rand(count, generator=generator, device=device, dtype=torch.float64)
-            if name == "max_steps":
-                drawn[name] = (span.low + uniform * (span.high + 1 - span.low)).floor()
-            else:
-                drawn[name] = span.low + uniform * (span.high - span.low)
-        return drawn
+
+def _values_in_steps(parts: Parts, env: EnvSettings, workload: Workload) -> dict[str, PerCluster]:
+    """Return the fields of `Params`. Ranges are drawn in this order."""
+    rate = scaled(env.job_arrival_rate, workload.settings.scale * parts.rate_steps)
+    for given in (parts.mean_rate, parts.timeline and parts.timeline.mean_rate):
+        rate = rate if given is None else given
+    hours = env.step_s / HOUR_S
+    price = env.gpu_step_price if env.gpu_hour_price is None else scaled(env.gpu_hour_price, hours)
+    per_second = (1 - 1e-12) / env.step_s  # The factor lets 0.3 / 0.1 round up to 3.
+    return {
+        "max_steps": parts.max_steps,
+        "initial_budget": env.initial_budget or math.inf,
+        "arrival_rate": rate,
+        "job_work": parts.job_work,
+        "job_revenue": env.job_revenue,
+        "gpu_price": scaled(price, env.replica_gpus),
+        "wait_penalty": env.wait_step_penalty if env.wait_hour_penalty is None else scaled(env.wait_hour_penalty, hours),
+        "reserved_price": (env.reserved_hour_price or 0.0) * hours,
+        "spot_price": (env.spot_hour_price or 0.0) * hours,
+        "reserved_gpus": 0.0 if env.reserved_gpus == "auto" else float(env.reserved_gpus),
+        "spot_share": FIRST_SPOT_SHARE if env.spot_share == "auto" else env.spot_share,
+        "cold_start": scaled(env.cold_start_s, per_second),
+        "metric_delay": scaled(env.metric_delay_s, per_second),
+        "capacity": 1.0,
+        "slowdown": 1.0,
+    }
 
 
-def _reservation(env: EnvSettings, params: Params, line: Timeline | None) -> float:
-    """For `auto`, a first guess from the load of the fit part. Agents train with it."""
-    if env.reserved_gpus != "auto":
-        return float(env.reserved_gpus)
-    assert line is not None and params.supply.prices is not None and params.supply.prices.reserved is not None
+def _typical(value: PerCluster) -> float:
+    if isinstance(value, Range):
+        return (value.low + value.high) / 2
+    return statistics.fmean(value) if isinstance(value, tuple) else value
+
+
+def _first_reservation(parts: Parts, params: Params[float]) -> float:
+    """Return a first guess for `auto`, from the load of the fit part. Agents train with it."""
+    line, supply = parts.timeline, parts.supply
+    assert line is not None
     # The last GPU pays if it is in use for a larger share of the time than its price is of that on demand.
-    share = params.supply.prices.reserved * params.replica_gpus / max(typical(params.gpu_price), 1e-300)
+    share = params.reserved_price * supply.replica_gpus / max(params.gpu_price, 1e-300)
     level = np.quantile(line.profile[: line.fit_steps], max(0.0, 1 - share))
-    load = level * typical(params.arrival_rate) * params.service.job_work / params.service.slots
-    return float(min(round(load / OPENING_UTILISATION), params.supply.max_gpus) * params.replica_gpus * (share < 1))
+    load = level * params.arrival_rate * params.job_work / parts.service.slots
+    return float(min(round(load / INITIAL_UTILISATION), supply.max_gpus) * supply.replica_gpus * (share < 1))
 
 
-def _rate_table(params: Params, parts: Parts, ranges: dict[str, Range], device: torch.device) -> PoissonTable:
-    """With a rate for each cluster, for each regime, or for each step of the fit part."""
-    line, rate = parts.timeline, params.arrival_rate
-    if "arrival_rate" in ranges or not parts.demand.is_plain_poisson or (line and isinstance(rate, torch.Tensor)):
+def _rate_table(parts: Parts, rate: PerCluster, device: torch.device) -> PoissonTable:
+    """Return a table with a rate for each cluster, for each regime, or for each step of the fit part."""
+    line = parts.timeline
+    if isinstance(rate, Range) or not parts.demand.is_plain_poisson or (line and isinstance(rate, tuple)):
         raise GpusimError(
             "env.sampler=table needs Poisson arrivals of equal size, at a finite set of rates; use env.sampler=torch"
         )
     if isinstance(parts.demand, RegimeDemand):
         return PoissonTable.of(torch.as_tensor(parts.demand.chain.rates), device)
-    return PoissonTable.of(rate if line is None else torch.as_tensor(line.profile[: line.fit_steps]) * rate, device)
-
-
-def _on_device(value: PerCluster, clusters: int, device: torch.device) -> Value:
-    if isinstance(value, Range):
-        return (value.low + value.high) / 2
-    if not isinstance(value, tuple):
-        return value
-    if len(value) != clusters:
-        raise GpusimError(f"a per-cluster list has {len(value)} entries for {clusters} clusters; match env.num_envs")
-    return torch.tensor(value, dtype=torch.float64, device=device)
+    rates = torch.tensor(rate, dtype=torch.float64)
+    return PoissonTable.of(rates if line is None else torch.as_tensor(line.profile[: line.fit_steps]) * rates, device)

@@ -11,7 +11,7 @@ import numpy as np
 from gpusim.autoscalers.catalogue import build
 from gpusim.common.progress import Advance, ignore, part_of
 from gpusim.evaluation.events import replay
-from gpusim.evaluation.metrics import Metrics, final_metrics
+from gpusim.evaluation import Metrics, final_metrics
 from gpusim.evaluation.problem import Problem, SpanProblem
 from gpusim.evaluation.rollout import FIGURES
 from gpusim.evaluation.scenario import Purchase, Scenario

@@ -148,7 +148,7 @@ def scan_kernel(body: Callable[..., Any]) -> Callable[..., Any]:
     def call(carry: Any, constants: Any, inputs: Any) -> Any:
         (fixed, fixed_layout), (by_step, input_layout) = flatten((carry, constants)), flatten(inputs)
         device = fixed[0].device if count_clusters(fixed) >= FEWEST_CUDA_CLUSTERS else CPU
-        rows = [each[:-1] if isinstance(each, torch.Size) else each for each in fixed_layout]
+        rows = [(len(each), each[:-1]) if isinstance(each, torch.Size) else each for each in fixed_layout]
         rows += [each[1:-1] if isinstance(each, torch.Size) else each for each in input_layout]
         if (key := (device, *rows)) not in kernels:
             kernels[key] = ScanKernel(body, (carry, constants, inputs), device)
@@ -158,7 +158,7 @@ def scan_kernel(body: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def count_clusters(tensors: list[Tensor]) -> int:
-    """A kernel checks nothing, and would read past the end of a shorter tensor."""
+    """Return the length of the axis of clusters. A kernel would read past the end of a shorter tensor."""
     sizes = {each.shape[-1] for each in tensors if each.dim()}
     if len(sizes) != 1 or len({each.device for each in tensors}) != 1:
         raise Unsupported("the arguments do not all end in one axis of clusters, on one device")

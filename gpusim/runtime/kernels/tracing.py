@@ -54,7 +54,7 @@ def trace(function: Callable[..., Any], arguments: Sequence[Any]) -> Trace:
     with torch.inference_mode(False), torch.no_grad():
         traced = record(
             function,
-            map_tensors(lambda each: repeated(each, clusters) if each.dim() else each, tuple(arguments)),
+            map_tensors(lambda each: repeated(each, clusters), tuple(arguments)),
             clusters,
         )
     if any(node.is_mutation for node in traced.nodes):
@@ -81,7 +81,9 @@ def record(function: Callable[..., Any], arguments: tuple[Any, ...], clusters: i
 
 
 def repeated(tensor: Tensor, columns: int) -> Tensor:
-    """Return a copy whose last axis is cut or repeated to this length."""
+    """Return a copy whose last axis is cut or repeated to this length. One shared number stays as it is."""
+    if not tensor.dim():
+        return tensor
     whole, rest = divmod(columns, tensor.shape[-1])
     return torch.cat([*[tensor] * whole, tensor[..., :rest]], -1).contiguous()
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from gpusim.sim.model import Model
 from gpusim.sim.params import Params
 from gpusim.workloads.requests import RequestBatch
 
@@ -36,5 +37,5 @@ class Engine(Protocol):
         """Fill in `latencies` [names, requests] -> how many, from the first, have all. The rest lead the next batch."""
 
 
-# From the parameters, the routing, the number of steps and a random stream.
-EngineFactory = Callable[[Params, str, int, np.random.Generator], Engine]
+# It takes the model and its numbers, the routing, the number of steps and a random stream.
+EngineFactory = Callable[[Model, Params[float], str, int, np.random.Generator], Engine]

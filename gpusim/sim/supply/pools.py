@@ -4,34 +4,25 @@ Packing is perfect, so a pool is a stack: the replicas fill its lowest nodes, an
 released or lost. Counts are integers, or floats where gradients are taken.
 """
 
-from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gpusim.runtime.trees import map_tensors
-from gpusim.sim.params import Params, Value, clamp, full_like
-from gpusim.sim.supply import Fleet
-from gpusim.sim.supply.on_demand import Limits, a_step_closer, all_ready
-from gpusim.sim.supply.prices import Bill, priced
+from gpusim.sim.params import Params, Value
+from gpusim.sim.supply import Fleet, Supply
+from gpusim.sim.supply.on_demand import advance_starts
+from gpusim.sim.supply.prices import Bill, itemised_bill
+from gpusim.sim.tensors import clamp, delay_line, full_like
 from gpusim.workloads.demand import EpisodeStart
 
 
-class Market(NamedTuple):
-    """Spot nodes, each int32 [steps of the timeline]."""
-
-    available: Tensor
-    unwarned: Tensor  # that will still be there when the notice has run out
-
-
 class Pool(NamedTuple):
-    """Each [*B] or [rows, *B]."""
-
-    replicas: Tensor  # starting or ready, or waiting for their node
-    ready_within: Tensor  # replicas, as in `a_step_closer`
-    nodes_within: Tensor  # the same for nodes. The last row is billed
-    needed: Tensor | None  # row k: the most nodes that were needed in the last k + 1 steps; None: no idle time
+    replicas: Tensor  # [*B] replicas that are starting or ready, or that wait for their node
+    ready_within: Tensor  # [rows, *B] replicas that are ready within 0, 1, ... steps
+    nodes_within: Tensor  # [rows, *B] nodes that are ready within 0, 1, ... steps; the last row is billed
+    needed: Tensor | None  # [rows, *B] the most nodes needed in the last 1, 2, ... steps, or None with no idle time
 
     @property
     def ready(self) -> Tensor:
@@ -42,38 +33,36 @@ class Pool(NamedTuple):
 
 
 class Spot(NamedTuple):
-    """Each [*B]. All but the first are replicas."""
+    """Each field is [*B]."""
 
-    market_step: Tensor  # of the next step, on the timeline
-    fallback: Tensor  # firm ones that stand in for spot
-    to_be_had: Tensor  # beyond those in the pool
-    warned: Tensor
-    preempted: Tensor  # in this step
-    lost: Tensor  # of those, the ready ones
+    market_step: Tensor  # the place of the next step on the timeline
+    fallback: Tensor  # firm replicas that stand in for spot
+    to_be_had: Tensor  # spot replicas that the market offers beyond those in the pool
+    warned: Tensor  # replicas that have had their notice
+    preempted: Tensor  # replicas that were taken away in this step
+    lost: Tensor  # preempted replicas that were ready
 
 
 class PoolsState(NamedTuple):
     active_gpus: Tensor  # [*B] replicas that the policy asks for
-    pools: dict[str, Pool]  # firm, and perhaps spot
+    pools: dict[str, Pool]  # the firm pool, and perhaps the spot pool
     spot: Spot | None
 
 
-@dataclass(frozen=True, eq=False)
-class Pools(Limits):
-    replica_start: int = 0  # steps, as are the next two
-    node_start: int = 0
-    node_idle: int = 0
-    market: Market | None = None  # None: no spot
-    has_fallback: bool = False
-    holds_work: bool = False  # whether `provision` is told of GPUs that still run work, so that they are in the pools
-
-    @property
-    def cold_start(self) -> int:
-        return self.node_start + self.replica_start
+@dataclass(frozen=True, kw_only=True)
+class Pools(Supply):
+    node_start: int  # steps
+    node_idle: int  # steps
+    has_fallback: bool
+    holds_work: bool  # `provision` is told of the GPUs that still run work, and keeps them in the pools.
 
     @property
     def rows(self) -> int:
-        return (self.cold_start + self.node_idle + 8) * (1 if self.market is None else 2)
+        return (self.node_start + self.replica_start + self.node_idle + 8) * (1 if self.market is None else 2)
+
+    @property
+    def itemises(self) -> bool:
+        return True
 
     @property
     def observed(self) -> tuple[str, ...]:
@@ -81,7 +70,7 @@ class Pools(Limits):
         return (*super().observed, "spare_gpus", *of_spot)
 
     def init(self, params: Params, load: Value, clusters: Tensor, start: EpisodeStart) -> PoolsState:
-        active = self._opening(load, clusters)
+        active = self._initial(load, clusters)
         if self.market is None:
             return PoolsState(active, {"firm": self._ready_pool(active)}, None)
         assert start.position is not None
@@ -92,9 +81,6 @@ class Pools(Limits):
         pools = {"firm": self._ready_pool(active - asked + fallback), "spot": self._ready_pool(spot)}
         return PoolsState(active, pools, Spot(step, fallback, *(torch.zeros_like(active) for _ in range(4))))
 
-    def on(self, device: torch.device) -> Self:
-        return replace(self, market=map_tensors(lambda table: table.to(device), self.market))
-
     def provision(
         self, params: Params, state: PoolsState, delta: Tensor, held: Tensor | None, budget: Tensor
     ) -> PoolsState:
@@ -104,10 +90,10 @@ class Pools(Limits):
             return PoolsState(active, {"firm": self._resized(params, firm, wanted)}, None)
 
         old, step = state.pools["spot"], state.spot.market_step
-        nodes, unwarned_nodes = (table[step.int()].to(active.dtype) for table in self.market)
+        nodes, unwarned_nodes = (table[step.int()].to(active.dtype) for table in (self.market.available, self.market.unwarned))
         available, unwarned = nodes * self.node.replicas, unwarned_nodes * self.node.replicas
         asked = kept = self._spot_of(params, wanted)
-        if held is not None:  # a running job keeps its GPU, whichever pool that is in
+        if held is not None:  # A running job keeps its GPU, whichever pool that is in.
             kept = torch.maximum(asked, torch.minimum(old.ready, held - firm.ready))
         before = torch.minimum(old.replicas, kept)
         # Warned replicas serve until they are lost, and no new one starts on a node that is about to go.
@@ -115,7 +101,7 @@ class Pools(Limits):
         spot = self._resized(params, old, granted, nodes)
 
         fallback = state.spot.fallback
-        if self.has_fallback:  # it starts at the warning, and stays until spot replicas are ready again
+        if self.has_fallback:  # Fallback starts at the warning, and stays until spot replicas are ready again.
             not_ready = clamp(asked - torch.minimum(spot.ready, unwarned), low=0)
             fallback = torch.maximum(clamp(asked - unwarned, low=0), torch.minimum(fallback, not_ready))
         firm_wanted = wanted - asked + fallback
@@ -140,24 +126,23 @@ class Pools(Limits):
     def observe(self, params: Params, state: PoolsState) -> dict[str, Tensor]:
         replicas = _total([pool.replicas for pool in state.pools.values()])
         room = _total([pool.nodes_within[-1].to(replicas.dtype) for pool in state.pools.values()]) * self.node.replicas
-        obs = self._reservation(params, replicas) | {"spare_gpus": room - replicas}
+        obs = super().observe(params, state) | {"spare_gpus": room - replicas}
         if state.spot is not None:
             obs |= {"spot_gpus": state.pools["spot"].replicas, "warned_gpus": state.spot.warned}
             obs["unfilled_gpus"] = clamp(state.active_gpus - replicas, low=0)
         return obs
 
     def bill(self, params: Params, state: PoolsState, draining: Tensor | None) -> Bill:
-        assert self.prices is not None
         draining = torch.zeros_like(state.active_gpus) if draining is None or self.holds_work else draining
         if state.spot is None:
-            return priced(params, self.prices, self._billed(state.pools["firm"], draining.double()))
-        is_above = (state.active_gpus + draining) * params.replica_gpus > params.reserved_gpus
+            return itemised_bill(params, self.replica_gpus, self._billed(state.pools["firm"], draining.double()))
+        is_above = (state.active_gpus + draining) * self.replica_gpus > params.reserved_gpus
         of_spot = torch.minimum(draining.double() * params.spot_share, state.spot.to_be_had * is_above)
         firm, spot = self._billed(state.pools["firm"], draining - of_spot), self._billed(state.pools["spot"], of_spot)
-        return priced(params, self.prices, firm, spot, state.spot.preempted.double() * params.replica_gpus)
+        return itemised_bill(params, self.replica_gpus, firm, spot, state.spot.preempted.double() * self.replica_gpus)
 
     def _billed(self, pool: Pool, draining: Tensor) -> Tensor:
-        """GPUs. `draining` is a mean over the step, so that under one replica holds a node for part of it."""
+        """Return the billed GPUs. `draining` is a mean over the step, so a fraction holds a node for part of it."""
         nodes, each = pool.nodes_within[-1].double(), self.node.replicas
         extra = clamp(pool.replicas + draining - nodes * each, low=0)
         if each > 1:
@@ -165,10 +150,10 @@ class Pools(Limits):
         return (nodes + extra) * self.node.gpus
 
     def _ready_pool(self, replicas: Tensor) -> Pool:
-        dtype = torch.int16 if self.max_gpus < 2**15 else torch.int32  # narrow rows take half the time
+        dtype = torch.int16 if self.max_gpus < 2**15 else torch.int32  # Narrow rows take half the time.
         nodes, ready = self._nodes_for(replicas).to(dtype), replicas.to(dtype)
-        needed = all_ready(nodes, self.node_idle) if self.node_idle else None
-        return Pool(replicas.clone(), all_ready(ready, self.replica_start), all_ready(nodes, self.node_start), needed)
+        needed = delay_line(nodes, self.node_idle) if self.node_idle else None
+        return Pool(replicas.clone(), delay_line(ready, self.replica_start), delay_line(nodes, self.node_start), needed)
 
     def _resized(self, params: Params, pool: Pool, replicas: Tensor, most_nodes: Tensor | None = None) -> Pool:
         """A replica starts once its node is ready. A node stays for the idle time after it was last needed."""
@@ -178,13 +163,13 @@ class Pools(Limits):
                 pool.needed[:-1] if most_nodes is None else torch.minimum(pool.needed[:-1], most_nodes.to(nodes.dtype))
             )
             needed = torch.cat([nodes[None], torch.maximum(earlier, nodes)])
-        nodes_within = a_step_closer(pool.nodes_within, nodes if needed is None else needed[-1])
+        nodes_within = advance_starts(pool.nodes_within, nodes if needed is None else needed[-1])
         placed = (
             torch.minimum(replicas, nodes_within[0].to(replicas.dtype) * self.node.replicas)
             if self.node_start
             else replicas
         )
-        ready_within = a_step_closer(pool.ready_within, placed.to(nodes.dtype), params.cold_start)
+        ready_within = advance_starts(pool.ready_within, placed.to(nodes.dtype), params.cold_start)
         return Pool(replicas, ready_within, nodes_within, needed)
 
     def _spot_of(self, params: Params, replicas: Tensor) -> Tensor:
@@ -209,7 +194,7 @@ class Pools(Limits):
 
 
 def _as_count(exact: Tensor, whole: Tensor, like: Tensor) -> Tensor:
-    """`whole`, with the gradient of `exact`."""
+    """Return `whole`, with the gradient of `exact`."""
     return (exact + (whole - exact).detach() if exact.requires_grad else whole).to(like.dtype)
 
 

@@ -6,13 +6,15 @@ from torch import Tensor
 
 from gpusim.common.errors import GpusimError
 from gpusim.settings.env import EnvSettings
+from gpusim.sim.engines import Engine
+from gpusim.sim.model import Model
 from gpusim.sim.params import Params
-from gpusim.sim.scoring import SpanScoring, draw_by_draw
+from gpusim.sim.scoring import SpanScoring, work_bounds
 from gpusim.sim.service import Observation
 from gpusim.sim.services.batch.model import JobList, Jobs
 from gpusim.sim.services.batch.restarting import RestartingJobs
-from gpusim.sim.services.fleet import FleetView, check_fleet, fleet_parts
-from gpusim.sim.spec import Parts
+from gpusim.sim.services.fleet import FleetView, LoadAnchor, check_fleet, fleet_parts
+from gpusim.sim.spec import Kind, Parts
 from gpusim.sim.waits import JobWaits
 from gpusim.workloads.demand import build_demand
 from gpusim.workloads.requests import RequestSource
@@ -21,19 +23,18 @@ from gpusim.workloads.timeline import build_timeline
 from gpusim.workloads.workload import Workload
 
 BUILT_IN = BuiltInSizes(duration_s=7200.0, durations="lognormal", gpus=(1, 1, 1, 1, 2, 2, 4, 8))
-MAX_UNITS = 200_000_000  # GPUs, summed over a trace's jobs
+MAX_UNITS = 200_000_000  # The sizes of a trace's jobs may add up to this many GPUs.
 
 
-def check(env: EnvSettings) -> None:
+def check(env: EnvSettings) -> EnvSettings:
     check_fleet(env)
     if env.replica_gpus != 1:
         raise GpusimError(
             "env.gpus_per_replica applies to env=inference and env=llm; for whole machines, set env.gpus_per_node"
         )
-    if env.queue_limit is not None:
-        raise GpusimError("env.queue_limit applies to env=inference only; remove it")
     if env.slots_per_gpu != 1 or env.max_gpus is None:
         raise GpusimError("batch jobs hold whole GPUs of a bounded fleet; set env.slots_per_gpu=1 and env.max_gpus")
+    return env
 
 
 def build(env: EnvSettings, workload: Workload, device: torch.device) -> Parts:
@@ -58,24 +59,30 @@ def build(env: EnvSettings, workload: Workload, device: torch.device) -> Parts:
     steps = np.rint(durations).clip(1, 2**31 - 1).astype(np.int64)
     job_work = float(steps[:fit_jobs] @ gpus[:fit_jobs] / fit_jobs)
     service = (RestartingJobs if env.spot_share else Jobs)(
-        JobList.of(steps, gpus, env.max_gpus, device), job_work, env.max_gpus
+        1, JobList.of(steps, gpus, env.max_gpus, device), env.max_gpus
     )
     scoring = SpanScoring(
         description="Jobs hold whole GPUs and start in strict order. Durations are rounded to whole steps.",
         left_out="Backfill, priorities, failures, and where on the nodes a job is placed.",
         baselines=("static", "hpa", "slurm", "predictive_tuned"),
-        waits=JobWaits,
+        latencies={"wait": JobWaits},
         validation_episodes=8,
         warm_up_s=7 * 86_400.0,
         parallel_windows=False,
         offered_work=service.offered_work,
-        bounds=draw_by_draw(service.bound),
+        bounds=work_bounds,
         requests=requests,
-        engine=service.engine,
+        engine=_engine,
         setbacks=service.setbacks if isinstance(service, RestartingJobs) else None,
     )
     demand = build_demand(timeline, device, pool=len(gpus))
-    return fleet_parts(env, JobsView(service, env.start_steps), scoring, demand, timeline, notes, device, True)
+    return fleet_parts(env, service, timeline, device, view=JobsView, notes=notes, scoring=scoring, demand=demand, job_work=job_work)
+
+
+def _engine(model: Model, params: Params[float], routing: str, steps: int, rng: np.random.Generator) -> Engine:
+    from gpusim.sim.services.batch.engine import JobEngine  # Numba is slow to import.
+
+    return JobEngine(model.supply.max_gpus)
 
 
 class JobsView(FleetView):
@@ -84,6 +91,12 @@ class JobsView(FleetView):
     def billed_gpus(self, obs: Observation) -> Tensor:
         return torch.maximum(obs["active_gpus"], obs["busy_slots"])
 
+    def penalised_jobs(self, obs: Observation) -> Tensor:
+        return obs["queue_size"]
+
     def complete(self, params: Params, logged: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The GPUs that jobs hold and want do not follow from the number of jobs."""
-        return self.with_logged_averages(logged) if {"busy_slots", "waiting_slots"} <= set(logged) else logged
+        """Complete only a log that has the GPUs which jobs hold and want, since the number of jobs does not say."""
+        return super().complete(params, logged) if {"busy_slots", "waiting_slots"} <= set(logged) else logged
+
+
+KIND = Kind(build, LoadAnchor, check)

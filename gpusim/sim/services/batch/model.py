@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from gpusim.runtime import Runtime
-from gpusim.sim.engines import Engine
-from gpusim.sim.params import Params, Value, full_like
-from gpusim.sim.scoring import work_bound
-from gpusim.sim.service import Observation, Served, Service, zero_counts
+from gpusim.sim.params import Params, Value
+from gpusim.sim.service import Observation, Served, Service
 from gpusim.sim.supply import Fleet
+from gpusim.sim.tensors import full_like, zero_counts
 from gpusim.workloads.demand import Arrivals, EpisodeStart
 
 
@@ -26,7 +25,7 @@ class JobList:
     first_unit: Tensor  # int64 [jobs]
     unit_job: Tensor  # int64 [units]
     unit_steps: Tensor  # int32 [units + max_gpus + 1] the job's duration, repeating past the end
-    units_after: Tensor  # int32, the same: those of its job that follow it
+    units_after: Tensor  # int32 [units + max_gpus + 1] the units of the same job that follow
 
     @classmethod
     def of(cls, steps: np.ndarray, gpus: np.ndarray, max_gpus: int, device: torch.device) -> "JobList":
@@ -44,7 +43,7 @@ class JobList:
         return unit // units * jobs + self.unit_job[unit % units]
 
     def steps_of(self, unit: Tensor, further: Tensor | int = 0) -> Tensor:
-        """`further`, at most max_gpus, is added after the wrap, which spares a division for every GPU."""
+        """Return the duration of the unit that lies up to max_gpus `further`. Adding that last spares divisions."""
         return self.unit_steps[self.wrapped(unit) + further]
 
     def wrapped(self, unit: Tensor) -> Tensor:
@@ -55,15 +54,21 @@ class JobsState(NamedTuple):
     backlog: Tensor  # int32 [*B] waiting jobs
     busy_slots: Tensor  # int32 [*B] GPUs that ran a job in the last step
     next_job: Tensor  # int64 [*B] the head of the queue, as an index in the job list
-    steps_left: Tensor  # int32 [max_gpus, *B] until each GPU's job ends
+    steps_left: Tensor  # int32 [max_gpus, *B] steps until each GPU's job ends
 
 
+@dataclass(frozen=True)
 class Jobs(Service):
-    def __init__(self, jobs: JobList, job_work: float, max_gpus: int) -> None:
-        self.slots, self.job_work, self.waiting_work = 1, job_work, 0.0  # `load` counts the jobs that wait
-        self.jobs, self.max_gpus, self.state_bytes = jobs, max_gpus, 40 * max_gpus
+    jobs: JobList
+    max_gpus: int
 
-    def init(self, load: Value, gpus: Tensor, start: EpisodeStart) -> JobsState:
+    holds_gpus = True
+
+    @property
+    def state_bytes(self) -> int:
+        return 40 * self.max_gpus
+
+    def init(self, params: Params, load: Value, gpus: Tensor, start: EpisodeStart) -> JobsState:
         assert start.first_request is not None
         # A cluster's GPUs lie next to each other in memory, since every step sums along them.
         steps_left = gpus.new_zeros((*gpus.shape, self.max_gpus)).movedim(-1, 0)
@@ -79,7 +84,7 @@ class Jobs(Service):
         """Start waiting jobs in order, up to the last one whose GPUs are all free."""
         jobs, head, steps_left = self.jobs, state.next_job, state.steps_left
         idle = steps_left == 0  # [max_gpus, *B]
-        rank = idle.movedim(0, -1).cumsum(-1, dtype=torch.int32).movedim(-1, 0)  # 1 for the first idle GPU
+        rank = idle.movedim(0, -1).cumsum(-1, dtype=torch.int32).movedim(-1, 0)  # The first idle GPU has rank 1.
         running = self.max_gpus - rank[-1]
         free = (fleet.ready - running).clamp_min(0)
 
@@ -94,7 +99,7 @@ class Jobs(Service):
         )
 
     def admitted(self, state: JobsState, arrivals: Arrivals, free: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """-> the waiting jobs that fit in the `free` GPUs, the GPUs that they take, and the first of their units."""
+        """Return the waiting jobs that fit in the `free` GPUs, the GPUs that they take, and the first of their units."""
         jobs, head = self.jobs, state.next_job
         first_unit = jobs.units_before(head)
         started = torch.minimum(jobs.job_of(first_unit + free) - head, state.backlog + arrivals.jobs).int()
@@ -105,25 +110,20 @@ class Jobs(Service):
         counts = {"queue_size": state.backlog, "waiting_slots": wanted.int(), "busy_slots": state.busy_slots}
         return counts | {"ready_gpus": fleet.ready}
 
-    def load(self, obs: Observation) -> Tensor:
+    def load(self, job_work: Value, obs: Observation) -> Tensor:
         return (obs["busy_slots"] + obs["waiting_slots"]).float()
 
-    def offered_work(self, runtime: Runtime, arrivals: Arrivals, start: EpisodeStart) -> Tensor:
+    def waiting_work(self, job_work: Value) -> float:
+        """Return 0, since `load` counts the jobs that wait."""
+        return 0.0
+
+    def offered_work(self, runtime: Runtime, params: Params, arrivals: Arrivals, start: EpisodeStart) -> Tensor:
         assert start.first_request is not None
         draws = zip(arrivals.jobs.T, start.first_request, strict=True)
         return torch.stack([self._gpus_in_use(counts, first) for counts, first in draws], 1)
 
-    def bound(self, params: Params, offered: np.ndarray, arrivals: np.ndarray) -> float:
-        """Relaxed to perfect packing and no cold start: every GPU-step of work is paid for, done or not."""
-        return work_bound(params, offered.sum(), arrivals)
-
-    def engine(self, params: Params, routing: str, steps: int, rng: np.random.Generator) -> Engine:
-        from gpusim.sim.services.batch.engine import JobEngine  # numba is slow to import
-
-        return JobEngine(params.supply.max_gpus)
-
     def _gpus_in_use(self, counts: Tensor, first_job: Tensor) -> Tensor:
-        """counts [steps] -> [steps], if every job started as it arrived."""
+        """Return the GPUs in use [steps] if these `counts` [steps] of jobs all started as they arrived."""
         steps = len(counts)
         units = self.jobs.units_before(first_job + torch.cat([counts.new_zeros(1), counts]).cumsum(0))
         begin = torch.repeat_interleave(units.diff())

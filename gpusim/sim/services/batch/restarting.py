@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gpusim.sim.params import Params, Value, full_like
-from gpusim.sim.service import Served, zero_counts
+from gpusim.sim.params import Params, Value
+from gpusim.sim.tensors import full_like, zero_counts
+from gpusim.sim.service import Served
 from gpusim.sim.services.batch.model import Jobs, JobsState
 from gpusim.sim.supply import Fleet
 from gpusim.sim.waits import Setbacks
@@ -16,7 +17,7 @@ from gpusim.workloads.demand import Arrivals, EpisodeStart
 class RestartingState(NamedTuple):
     """The units of the jobs that have started and not ended lie in order of arrival. The first `running` run."""
 
-    queue: JobsState  # its `steps_left` has one more row, for units that end
+    queue: JobsState  # Its `steps_left` has one more row, for units that end.
     unit: Tensor  # int32 [max_gpus + 1, *B] each row's index in the job list
     started: Tensor  # int32 [*B] rows in use
     running: Tensor  # int32 [*B]
@@ -32,7 +33,7 @@ class Stopped(NamedTuple):
 
 
 class RestartingJobs(Jobs):
-    def init(self, load: Value, gpus: Tensor, start: EpisodeStart) -> RestartingState:  # type: ignore[override]
+    def init(self, params: Params, load: Value, gpus: Tensor, start: EpisodeStart) -> RestartingState:  # type: ignore[override]
         assert start.first_request is not None
         rows, head = gpus.new_zeros((self.max_gpus + 1, *gpus.shape)), full_like(gpus, start.first_request, torch.int64)
         queue = JobsState(zero_counts(gpus), zero_counts(gpus), head, rows)

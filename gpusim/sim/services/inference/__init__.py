@@ -1,1 +1,107 @@
-"""x"""
+"""Short requests (`inference`): they share the slots of a GPU, and their work queues as a fluid."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from gpusim.common.errors import GpusimError
+from gpusim.common.progress import Advance
+from gpusim.settings.env import EnvSettings
+from gpusim.sim.engines import Engine
+from gpusim.sim.model import Model
+from gpusim.sim.params import Params
+from gpusim.sim.scoring import SpanScoring
+from gpusim.sim.services.fleet import LoadAnchor, check_fleet, fleet_parts
+from gpusim.sim.services.inference.model import Fluid, FluidParams, RequestShape, offered_work
+from gpusim.sim.services.inference.short_waits import ShortWaits, dispersion_within_steps
+from gpusim.sim.spec import Kind, Parts
+from gpusim.sim.waits import FluidWaits
+from gpusim.workloads.demand import build_demand
+from gpusim.workloads.requests import RequestSource
+from gpusim.workloads.sizes import BuiltInSizes, request_sizes
+from gpusim.workloads.timeline import MAX_STEPS, RequestLog, build_timeline
+from gpusim.workloads.workload import Workload
+
+BUILT_IN = BuiltInSizes(duration_s=2.0)
+COARSE_STEP_RATIO = 1.15
+
+
+def build(env: EnvSettings, workload: Workload, device: torch.device) -> Parts:
+    timeline = build_timeline(workload, env)
+    sizes = request_sizes(workload, timeline, BUILT_IN)
+    durations, notes, offered, dispersion = sizes.durations_s / env.step_s, list(sizes.notes), None, 1.0
+    if durations[: sizes.fit_rows].max() <= 0:
+        raise GpusimError("every request in the fit part lasts 0 s; check workload.duration_column, or set duration_s")
+    shape = RequestShape.of(durations[: sizes.fit_rows], env.slots_per_gpu)
+    if timeline.log is not None:
+        offered, dispersion = _work_by_step(timeline.log, durations), dispersion_within_steps(timeline.log)
+        notes += _coarse_step_notes(timeline.log, durations.mean(), env.step_s)
+
+    short_waits = ShortWaits.of(
+        durations[: sizes.fit_rows], dispersion, shape.drawn_variance if offered is None else None
+    )
+    service = Fluid(env.slots_per_gpu, env.queue_limit, env.drop_wait_s / env.step_s)
+    scoring = SpanScoring(
+        description="Requests share slots and queue in order, as a fluid with an estimate of the waits in a step.",
+        latencies={"wait": FluidWaits},
+        validation_episodes=64,
+        drop_wait=0.0 if env.queue_limit is None else service.drop_wait,
+        warm_up_s=3600.0,
+        parallel_windows=True,
+        offered_work=offered_work,
+        bounds=_bounds,
+        requests=RequestSource(durations, np.ones(len(durations), np.int64), timeline.log),
+        engine=_engine,
+        routings=("shared", "least_busy", "random"),
+    )
+    demand = build_demand(timeline, device, draw_work=shape.draw_work if shape.variation else None, offered=offered)
+    return fleet_parts(env, service, timeline, device, notes=notes, scoring=scoring, demand=demand, job_work=shape.mean, service_params=FluidParams(shape, short_waits))
+
+
+def _bounds(
+    model: Model, params: Sequence[Params[float]], offered: np.ndarray, arrivals: np.ndarray, advance: Advance
+) -> np.ndarray:
+    from gpusim.sim.services.inference.bound import least_costs  # An env has no need of the solver.
+
+    revenues = np.array([each.job_revenue / each.job_work for each in params]) * offered.sum(1)
+    return revenues - least_costs(model, params, offered, advance)
+
+
+def _engine(model: Model, params: Params[float], routing: str, steps: int, rng: np.random.Generator) -> Engine:
+    from gpusim.sim.services.inference.engine import RequestEngine  # Numba is slow to import.
+
+    return RequestEngine(model, params, routing, steps, rng)
+
+
+def _work_by_step(log: RequestLog, durations: np.ndarray) -> np.ndarray:
+    """Return the slot-steps in each step if every request ran from the moment it arrived."""
+    steps = len(log.counts)
+
+    def running_since(times: np.ndarray) -> np.ndarray:
+        step = times.clip(max=steps).astype(np.int64)
+        whole = np.bincount(step, log.copies, steps + 1).cumsum()
+        return (whole - np.bincount(step, log.copies * (times - step), steps + 1))[:steps]
+
+    work = running_since(log.times) - running_since(log.times + durations)
+    return np.where(work > 1e-9, work, 0.0)
+
+
+def _coarse_step_notes(log: RequestLog, duration: float, step_s: float) -> list[str]:
+    """Warn of bursts that are shorter than a step but outlast a request, since a fluid averages them away."""
+    parts = min(8, int(1 / max(duration, 1e-9)))
+    if parts < 2 or log.times[-1] * parts > MAX_STEPS:
+        return []
+    coarse, fine = (np.bincount((log.times * each).astype(np.int64), log.copies) * each for each in (1, parts))
+    coarse_peak, fine_peak = (
+        np.quantile(rates, 0.95, weights=rates, method="inverted_cdf") for rates in (coarse, fine)
+    )
+    if fine_peak <= COARSE_STEP_RATIO * coarse_peak:
+        return []
+    return [
+        f"load peaks {fine_peak / coarse_peak:.1f}x higher within a step than a {step_s:g} s step shows, so waits "
+        f"are rough; try env.step_s={step_s / parts:.2g}"
+    ]
+
+
+KIND = Kind(build, LoadAnchor, check_fleet, keys=("queue_limit",))

@@ -12,11 +12,13 @@ from scipy import sparse
 
 from gpusim.common.errors import GpusimError
 from gpusim.common.progress import Advance
+from gpusim.sim.model import Model
 from gpusim.sim.params import Params
 from gpusim.sim.scoring import UNSERVED_PRICE_FACTOR, smallest_fleet
+from gpusim.sim.services.inference.model import Fluid
 
-PIECE_STEPS = 30_000  # longer spans are solved in pieces, each from a free start, which only loosens the bound
-BATCHES = 4  # of pieces. It is fixed, so that the rounding does not depend on the number of threads
+PIECE_STEPS = 30_000  # Longer spans are solved in pieces, each from a free start, which only loosens the bound.
+BATCHES = 4  # The pieces form this many batches, so that the rounding does not depend on the number of threads.
 # The dual simplex with Dantzig's rule, no presolve and no scaling is three times as fast as the defaults here.
 OPTIONS: dict[str, bool | int | str] = {
     "output_flag": False,
@@ -27,13 +29,8 @@ OPTIONS: dict[str, bool | int | str] = {
 }
 
 
-def least_costs(
-    params: Sequence[Params], work: np.ndarray, residual: float, drop_wait: float | None, advance: Advance
-) -> np.ndarray:
-    """For each draw: work [draws, steps] in slot-steps.
-
-    A released GPU works on for `residual` steps. Drops need a `drop_wait`.
-    """
+def least_costs(model: Model, params: Sequence[Params[float]], work: np.ndarray, advance: Advance) -> np.ndarray:
+    """Return the least cost of each draw's `work` [draws, steps], which is in slot-steps."""
     pieces = np.array_split(work, -(-work.shape[1] // PIECE_STEPS), axis=1)
 
     def solve(batch: list[np.ndarray]) -> np.ndarray:
@@ -43,11 +40,11 @@ def least_costs(
             solver.setOptionValue(name, value)
         for piece, (draw, own) in itertools.product(batch, enumerate(params)):
             steps, is_last = piece.shape[1], piece is pieces[-1]
-            unit = float(own.gpu_price) or 1.0  # costs of order 1 suit the solver's tolerances
+            unit = own.gpu_price or 1.0  # Costs of order 1 suit the solver's tolerances.
             if (own, steps, is_last) != built_for:
-                solver.passModel(_programme(own, steps, residual, drop_wait, is_last, unit))
+                solver.passModel(_programme(model, own, steps, is_last, unit))
                 built_for = own, steps, is_last
-            rows, load = np.arange(steps, 2 * steps), piece[draw] / own.service.slots
+            rows, load = np.arange(steps, 2 * steps), piece[draw] / model.service.slots
             solver.changeRowsBounds(steps, rows, np.full(steps, -np.inf), -load)  # type: ignore[attr-defined]
             solver.run()
             if (status := solver.getModelStatus()) != highspy.HighsModelStatus.kOptimal:
@@ -57,7 +54,7 @@ def least_costs(
         return costs
 
     batches, total = [pieces[first::BATCHES] for first in range(min(BATCHES, len(pieces)))], np.zeros(len(params))
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # the solver releases the GIL
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # The solver releases the GIL.
         for costs in pool.map(solve, batches):
             total += costs
             advance(1 / len(batches))
@@ -65,32 +62,33 @@ def least_costs(
 
 
 def _programme(
-    params: Params, steps: int, residual: float, drop_wait: float | None, is_last: bool, unit: float
+    model: Model, params: Params[float], steps: int, is_last: bool, unit: float
 ) -> highspy.HighsLp:
-    """A linear programme over ready GPUs, GPUs that turn ready, backlog and drops, the last two in GPU-steps.
+    """Return a linear programme over ready GPUs, GPUs that turn ready, backlog and drops, the last two in GPU-steps.
 
     Its last `steps` rows take minus the load as their upper limits.
     """
-    service, supply, price = params.service, params.supply, float(params.gpu_price)
-    jobs = service.slots / service.job_work  # in one GPU-step
-    unserved = UNSERVED_PRICE_FACTOR * price + jobs * float(params.job_revenue)
+    service, supply, price = model.service, model.supply, params.gpu_price
+    assert isinstance(service, Fluid) and params.cold_start is not None
+    jobs = service.slots / params.job_work  # One GPU-step serves this many.
+    unserved = UNSERVED_PRICE_FACTOR * price + jobs * params.job_revenue
 
-    backlog_cost = np.full(steps, jobs * float(params.wait_penalty))
+    backlog_cost = np.full(steps, jobs * params.wait_penalty)
     backlog_cost[-1] += unserved * is_last
-    cold_start = min(math.ceil(params.cold_start), supply.cold_start)
-    start_cost = price * np.arange(steps).clip(max=cold_start)  # steps before the span are not billed
+    cold_start = min(math.ceil(params.cold_start), supply.replica_start)
+    start_cost = price * np.arange(steps).clip(max=cold_start)  # Steps before the span are not billed.
     # Draining GPUs work too, so where the fleet is near its limit they can take it past max_gpus.
-    most_ready = supply.max_gpus * (1 + residual / max(cold_start, 1))
+    most_ready = supply.max_gpus * (1 + params.service.shape.residual / max(cold_start, 1))
     same = sparse.identity(steps, format="csr")
     change = same - sparse.eye(steps, k=-1)
-    # For each variable: its cost, its limits, and its terms in "ready GPUs were started" and "work is done or waits".
+    # Each variable has a cost, limits, and terms in "ready GPUs were started" and "work is done or waits".
     variables = [
-        (np.full(steps, price), (smallest_fleet(params), most_ready), change, -same),
+        (np.full(steps, price), (smallest_fleet(model), most_ready), change, -same),
         (start_cost, (0, np.inf), -same, None),
         (backlog_cost, (0, np.inf), None, -change),
     ]
-    if drop_wait is not None:
-        drop_cost = unserved + jobs * float(params.wait_penalty) * drop_wait
+    if service.queue_limit is not None:
+        drop_cost = unserved + jobs * params.wait_penalty * service.drop_wait
         variables.append((np.full(steps, drop_cost), (0, np.inf), None, -same))
     costs, limits, *constraints = zip(*variables, strict=True)
 

@@ -23,7 +23,8 @@ from gpusim.sim.services.inference.restarts import (
     remember,
     start_again,
 )
-from gpusim.sim.supply.prices import can_lose_gpus
+from gpusim.sim.model import Model
+from gpusim.sim.services.inference.model import Fluid
 from gpusim.workloads.requests import RequestBatch
 
 READY, ADMITTED, OUTSTANDING, QUEUED = range(4)  # in `_Fleet.counts`
@@ -43,13 +44,14 @@ class RequestEngine:
     latencies: tuple[str, ...] = ("wait",)
 
     def __init__(
-        self, queue_limit: int | None, params: Params, routing: str, steps: int, rng: np.random.Generator
+        self, model: Model, params: Params[float], routing: str, steps: int, rng: np.random.Generator
     ) -> None:
-        usable = params.service.slots * float(params.capacity)
-        slots, most = math.ceil(usable - 1e-9), params.supply.max_gpus
+        assert isinstance(model.service, Fluid)
+        queue_limit, usable = model.service.queue_limit, model.service.slots * params.capacity
+        slots, most = math.ceil(usable - 1e-9), model.supply.max_gpus
         self._stretch = slots / usable  # slots are whole, so what is left of a loss of capacity slows the requests
         limit = math.inf if queue_limit is None else float(queue_limit)
-        levels, restarts = (new_level(steps), new_level(steps), new_level(steps)), new_restarts(can_lose_gpus(params))
+        levels, restarts = (new_level(steps), new_level(steps), new_level(steps)), new_restarts(model.supply.can_lose_gpus)
         self._fleet = _Fleet(slots, limit, np.zeros(4, np.int64), *levels, restarts)
         self._routing, self._rng = routing, rng
         self._free_at = np.empty(most * slots + 1) if routing == "shared" else np.empty((most, slots + 1))

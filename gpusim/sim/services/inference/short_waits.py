@@ -6,25 +6,26 @@ slots are busy, with a chance that follows Erlang C in the Halfin-Whitt limit. B
 they compile to native code, and have gradients.
 """
 
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from gpusim.sim.delays import Delay
-from gpusim.sim.params import Value, clamp
+from gpusim.sim.tensors import clamp
 from gpusim.workloads.timeline import RequestLog
 
-# Fitted to event simulations of Poisson arrivals on 4 to 64 slots. benchmarks/fidelity.py measures the error.
+# These are fitted to event simulations of Poisson arrivals on 4 to 64 slots. benchmarks/fidelity.py measures the error.
 ERLANG_LINEAR, ERLANG_CUBIC, BRIDGE, LAG, SMOOTHING = 0.35, 0.36, 7.0, 1.15, 1.5
-PARTS = 4  # of a step, in which a log's arrivals are counted to see how bursty they are
+PARTS = 4  # A log's arrivals are counted in this many parts of a step, to see how bursty they are.
 
 
-@dataclass(frozen=True)
-class ShortWaits:
-    variance: float  # of the work within a step, for each busy slot
-    width: float  # of the occupancy within a step, over the square root of its mean
-    lag: float  # work falls due this long after it arrives, so a growing backlog understates the wait
+class ShortWaits(NamedTuple):
+    """The statistics of the load within a step, as numbers or as tensors."""
+
+    variance: Any  # the variance of the work within a step, for each busy slot
+    width: Any  # the deviation of the occupancy within a step, over the square root of its mean
+    lag: Any  # Work falls due this long after it arrives, so a growing backlog understates the wait.
 
     @classmethod
     def of(cls, durations: np.ndarray, dispersion: float = 1.0, drawn_variance: float | None = None) -> "ShortWaits":
@@ -36,15 +37,15 @@ class ShortWaits:
         # The share of the occupancy's variance that shows in the means of whole steps, and so in the fluid itself.
         seen = np.where(durations < 1, durations**2 - durations**3 / 3, durations - 1 / 3).mean() / mean
         lag = LAG * square / (2 * mean) * seen**1.5
-        if drawn_variance is not None:  # a draw's geometric tail smooths the load more than real requests do
+        if drawn_variance is not None:  # A draw's geometric tail smooths the load more than real requests do.
             seen = min(0.999, seen * (drawn_variance / seen) ** SMOOTHING)
         burstiness = max(1e-6, 1 + (dispersion - 1) * mean**2 / square)
         variance, width = square / mean * (1 - seen) * burstiness, (1 - seen) * burstiness**0.5
         return cls(float(variance), float(width), float(lag))
 
-    def delay(self, offered: Tensor, busy: Tensor, capacity: Tensor, slowdown: Value) -> Delay:
+    def delay(self, offered: Tensor, busy: Tensor, capacity: Tensor, slowdown: Tensor) -> Delay:
         spare, slots = capacity - busy, clamp(capacity, low=1)
-        beta = spare / ((slots + busy) * (self.width**2 / 2)).sqrt()
+        beta = spare / ((slots + busy) * (self.width * self.width / 2)).sqrt()
         root = 1 + beta * (ERLANG_LINEAR + ERLANG_CUBIC * beta * beta)
         variance = self.variance * slowdown
         bridge = variance / (spare + (spare * spare + slots * (BRIDGE * variance)).sqrt())
@@ -53,7 +54,7 @@ class ShortWaits:
 
 
 def dispersion_within_steps(log: RequestLog) -> float:
-    """How unevenly the fit part's requests fall within their steps, against Poisson arrivals."""
+    """Return how unevenly the fit part's requests fall within their steps, against Poisson arrivals."""
     times, copies = log.times[: log.fit_rows], log.copies[: log.fit_rows]
 
     def sum_of_squares(parts: int) -> float:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
+from typing import Any
 from functools import partial
 
 import numpy as np
@@ -16,13 +18,15 @@ from gpusim.settings.env import EnvSettings
 from gpusim.settings.profile import Profile, read_profile
 from gpusim.sim.delays import Lognormal, Mixture
 from gpusim.sim.engines import Engine
-from gpusim.sim.params import Params, as_float32
-from gpusim.sim.scoring import SpanScoring, TokenScoring, draw_by_draw, work_bound
-from gpusim.sim.services.fleet import FleetView, check_fleet, fleet_parts
+from gpusim.sim.params import Params
+from gpusim.sim.model import Model
+from gpusim.sim.service import Observation
+from gpusim.sim.scoring import SpanScoring, work_bounds
+from gpusim.sim.services.fleet import FleetView, LoadAnchor, check_fleet, fleet_parts
 from gpusim.sim.services.llm.costs import Replica
-from gpusim.sim.services.llm.model import Latency, Llm
-from gpusim.sim.spec import Parts
-from gpusim.sim.waits import FluidWaits, QueueHistory
+from gpusim.sim.services.llm.model import Latency, Llm, LlmParams
+from gpusim.sim.spec import Kind, Parts
+from gpusim.sim.waits import FirstTokens, FluidWaits, LaterTokens, QueueHistory
 from gpusim.workloads.demand import Arrivals, EpisodeStart, build_demand
 from gpusim.workloads.requests import RequestSource
 from gpusim.workloads.timeline import build_timeline
@@ -33,19 +37,13 @@ DEFAULT_PROFILE = "llama-8b"
 MOST_GPUS = 100_000
 
 
-def check(env: EnvSettings) -> None:
+def resolve(env: EnvSettings) -> EnvSettings:
+    """Check the settings, and take the GPUs of a replica from the profile unless the settings give them."""
     check_fleet(env)
     if env.slots_per_gpu != 1:
         raise GpusimError("the profile's max_num_seqs and cache limit an LLM's batch; remove env.slots_per_gpu")
-    if env.queue_limit is not None:
-        raise GpusimError("an LLM engine's queue has no limit; remove env.queue_limit")
     if not 0 < (env.max_gpus or 0) <= MOST_GPUS:
-        raise GpusimError(f"the replay keeps every replica's batch; set env.max_gpus to at most {MOST_GPUS:,}")
-    with_replica_gpus(env)
-
-
-def with_replica_gpus(env: EnvSettings) -> EnvSettings:
-    """As the profile states them, unless the settings do."""
+        raise GpusimError(f"the event simulation keeps every replica's batch; set env.max_gpus to at most {MOST_GPUS:,}")
     profile = read_profile(env.profile or DEFAULT_PROFILE)
     try:
         return dataclasses.replace(env, gpus_per_replica=env.gpus_per_replica or profile.gpus_per_replica)
@@ -61,44 +59,64 @@ def build(env: EnvSettings, workload: Workload, device: torch.device) -> Parts:
     tokens = request_tokens(workload, timeline, profile.kv_cache_tokens)
     requests = sums_of(tokens.counts)
     replica = Replica.of(profile, TokenSums(*(each[: tokens.fit_rows] for each in requests)))
-    service, notes = Llm(replica, mean_work(tokens), env.step_s), list(tokens.notes)
+    service, notes = Llm(replica.limits.slots, replica.limits, env.step_s), list(tokens.notes)
+    job_work = service.slots * (replica.work_s(replica.mean) / env.step_s)
+    lag = math.ceil(job_work)  # A request's work is due after as many steps as it takes on a full replica.
     if env.profile is None and workload.trace is not None:
         notes.append(f"the engine is the shipped {DEFAULT_PROFILE}; fit your own env.profile with `gpusim calibrate`")
-    durations = replica.work_s(requests) * (replica.slots / env.step_s)
+    durations = replica.work_s(requests) * (service.slots / env.step_s)
     scoring = SpanScoring(
         description="Replicas batch continuously, so tokens slow down as the batch grows, until the cache or the batch "
-        "is full. The scan is a fluid of requests, which a good router spreads evenly.",
+        "is full. The fluid model takes a good router to spread the requests evenly.",
         left_out="Prefix caching, disaggregated prefill, speculative decoding and failures. "
         "Error is largest near saturation.",
         assumptions={
             "Durations": f"from a mean of {replica.mean.prompt:,.0f} tokens in and {replica.mean.decoded + 1:,.0f} out",
-            "Engine": f"{env.profile or DEFAULT_PROFILE}: a replica is full with {replica.slots:,} average requests, "
+            "Engine": f"{env.profile or DEFAULT_PROFILE}: a replica is full with {service.slots:,} average requests, "
             f"and then serves {1 / replica.work_s(replica.mean):,.3g} a second",
         },
-        waits=FluidWaits,
+        latencies={"ttft": FirstTokens, "tpot": LaterTokens, "wait": FluidWaits},
+        histories=partial(_histories, service),
+        alone_s=replica.alone(requests),
         validation_episodes=64,
         warm_up_s=3600.0,
         parallel_windows=True,
-        offered_work=partial(_offered_work, service),
-        bounds=draw_by_draw(partial(_bound, service)),
+        offered_work=partial(_offered_work, service, lag),
+        bounds=partial(_bounds, lag),
         requests=RequestSource(durations, np.ones(len(durations), np.int64), timeline.log, tokens.counts),
         engine=partial(_engine, profile),
         routings=("least_busy", "random"),
-        tokens=TokenScoring(partial(_histories, replica), replica.alone(requests)),
     )
     if timeline.log is None:
         demand = build_demand(timeline, device, draw_work=TokenPool.of(tokens, device).draw)
     else:
         demand = build_demand(timeline, device, work=work_by_step(tokens, timeline.log, device))
-    parts = fleet_parts(env, FleetView(service, env.start_steps), scoring, demand, timeline, notes, device)
-    return dataclasses.replace(parts, files=f"{parts.files}{profile}")
+    return fleet_parts(
+        env,
+        service,
+        timeline,
+        device,
+        view=LlmView,
+        notes=notes,
+        files=str(profile),
+        scoring=scoring,
+        demand=demand,
+        job_work=job_work,
+        service_params=LlmParams(*replica[1:], mean_work(tokens).long),
+    )
+
+
+class LlmView(FleetView):
+    def penalised_jobs(self, obs: Observation) -> Tensor:
+        return obs["waiting_slots"] + obs["busy_slots"]
 
 
 def _histories(
-    replica: Replica, params: Params, queue: QueueHistory, latency: Latency, arrivals: Arrivals
+    service: Llm, params: Params, queue: QueueHistory, latency: Latency, arrivals: Arrivals
 ) -> dict[str, QueueHistory]:
-    """TTFT is the wait for the backlog, and then a lognormal for each class of prompts. All are [steps, *B]."""
-    scale, like = as_float32(params.slowdown) / params.step_s, latency.decode_s
+    """Return histories [steps, *B]. TTFT is the wait for the backlog, and a lognormal for each class of prompts."""
+    replica = service.replica(map_tensors(Tensor.float, params))
+    scale, like = (params.slowdown / service.step_s).float(), latency.decode_s
     jobs, classes = map_tensors(
         lambda each: each.float().view(len(each), *[1] * (like.dim() - 2), -1), (arrivals.jobs, arrivals.work.classes)
     )
@@ -115,22 +133,26 @@ def _histories(
     }
 
 
-def _lag(service: Llm) -> int:
-    """The steps after which a request's work is due: as long as it takes on a full replica."""
-    return math.ceil(service.job_work)
+def _offered_work(
+    service: Llm, lag: int, runtime: Runtime, params: Params, arrivals: Arrivals, start: EpisodeStart
+) -> Tensor:
+    work = service.replica(params).work_s(arrivals.work.sums) * (service.slots / service.step_s)
+    return pad(work, (0, 0, min(len(work), lag), 0))[: len(work)]
 
 
-def _offered_work(service: Llm, runtime: Runtime, arrivals: Arrivals, start: EpisodeStart) -> Tensor:
-    work = service.replica.work_s(arrivals.work.sums) * (service.slots / service.step_s)
-    return pad(work, (0, 0, min(len(work), _lag(service)), 0))[: len(work)]
+def _bounds(lag: int, model: Model, params: Sequence[Params[float]], offered: np.ndarray, *rest: Any) -> np.ndarray:
+    """Bound as if replicas started at once and were always full. Work from before the span may be done by then."""
+    return work_bounds(model, params, offered[:, lag:], *rest)
 
 
-def _bound(service: Llm, params: Params, offered: np.ndarray, arrivals: np.ndarray) -> float:
-    """As if replicas started at once, and were always full. Work that came before the span may be done by then."""
-    return work_bound(params, offered[_lag(service) :].sum() / service.slots, arrivals)
+def _engine(profile: Profile, *arguments: Any) -> Engine:
+    from gpusim.sim.services.llm.engine import LlmEngine  # Numba is slow to import.
+
+    return LlmEngine(profile, *arguments)
 
 
-def _engine(profile: Profile, params: Params, routing: str, steps: int, rng: np.random.Generator) -> Engine:
-    from gpusim.sim.services.llm.engine import LlmEngine  # numba is slow to import
+def _stand_in(env: EnvSettings, slots: int) -> EnvSettings:
+    return dataclasses.replace(env, kind="inference", profile=None, slots_per_gpu=slots)
 
-    return LlmEngine(profile, params, routing, steps, rng)
+
+KIND = Kind(build, LoadAnchor, resolve, ("profile",), _stand_in)

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gpusim.sim.params import Value, clamp
+from gpusim.sim.params import Value
+from gpusim.sim.tensors import clamp
 from gpusim.sim.services.llm.costs import Replica
 from gpusim.workloads.tokens import Outputs, TokenSums
 
@@ -78,17 +79,17 @@ def admit(replica: Replica, running: Running, batch: Batch, mean: TokenSums, ste
 
     How fast they come free depends on what is admitted, so `batch` holds the requests that are likely to be.
     """
-    profile, before = replica.profile, running["short"].requests
+    limits, before = replica.limits, running["short"].requests
     gap = mean.prompt_squared / (2 * mean.prompt)  # what the next prompt leaves of the cache, on average
-    fit = clamp((profile.kv_cache_tokens - batch.long_cached - gap) / batch.context, low=1)
-    places = torch.minimum(fit, clamp(replica.most_sequences * share - batch.long_requests, low=1))
+    fit = clamp((limits.kv_cache_tokens - batch.long_cached - gap) / batch.context, low=1)
+    places = torch.minimum(fit, clamp(limits.most_sequences * share - batch.long_requests, low=1))
     fixed_s, per_request_s = _fixed_s(replica, batch), replica.per_decoding_s(batch.context)
     evicting = clamp(10 * (before / fit - 0.9), 0, 1) * (-places / batch.tokens_left).exp()
-    prefill_s = replica.prefill_s(mean) + profile.prompt_token_s * batch.tokens_left * evicting
+    prefill_s = replica.prefill_s(mean) + replica.timings.prompt_token_s * batch.tokens_left * evicting
     decoding_s = batch.tokens_left * (fixed_s + per_request_s * places)  # of one request, in a full batch
     per_lifetime = 1 / (decoding_s + places * prefill_s)
     by_places = ((places - before) * decoding_s + places * step_s) * per_lifetime
-    chunks = mean.prompt / clamp(profile.max_num_batched_tokens - before - batch.long_requests, low=1)
+    chunks = mean.prompt / clamp(limits.batched_tokens - before - batch.long_requests, low=1)
     by_prompts = step_s / (prefill_s + chunks * (fixed_s + per_request_s * before))
     return Admission(places, clamp(torch.minimum(by_places, by_prompts), low=0), prefill_s, places * per_lifetime)
 
@@ -122,15 +123,15 @@ def decode(
 
 def _fixed_s(replica: Replica, batch: Batch) -> Tensor:
     """An iteration with no short request."""
-    profile = replica.profile
-    of_long_s = profile.decode_request_s * batch.long_requests + profile.context_token_s * batch.long_cached
-    return profile.iteration_s + of_long_s
+    timings = replica.timings
+    of_long_s = timings.decode_request_s * batch.long_requests + timings.context_token_s * batch.long_cached
+    return timings.iteration_s + of_long_s
 
 
 def drain_s(replica: Replica, batch: Running) -> Tensor:
     """Until its last request ends. It shrinks a request at a time, each time when the first of those left ends."""
-    profile, (_, tokens, reads) = replica.profile, total(batch)
+    timings, (_, tokens, reads) = replica.timings, total(batch)
     each = (own.tokens_left * (EULER * own.requests).float().log1p() / (own.requests + TINY) for own in batch.values())
-    seconds = functools.reduce(torch.maximum, each) * profile.iteration_s
-    seconds = seconds + tokens * profile.decode_request_s + reads * profile.context_token_s
+    seconds = functools.reduce(torch.maximum, each) * timings.iteration_s
+    seconds = seconds + tokens * timings.decode_request_s + reads * timings.context_token_s
     return torch.maximum(seconds, replica.decoding_work_s(tokens, reads))

@@ -12,6 +12,7 @@ import numpy as np
 from gpusim.settings.profile import Profile
 from gpusim.sim.engines import LOST, NOT_STARTED, Link
 from gpusim.sim.engines.common import change, close, compiled, hand_over, new_level
+from gpusim.sim.model import Model
 from gpusim.sim.params import Params
 from gpusim.sim.services.llm.scheduler import LATENCY, NONE, TPOT, Costs, Replicas, Requests, advance, enqueue, lose
 from gpusim.workloads.requests import RequestBatch
@@ -30,12 +31,12 @@ class _Fleet(NamedTuple):
 class LlmEngine:
     latencies: tuple[str, ...] = ("wait", "ttft", "tpot", "latency")
 
-    def __init__(self, profile: Profile, params: Params, routing: str, steps: int, rng: np.random.Generator) -> None:
-        most, self._rng = params.supply.max_gpus, rng
-        self._costs = Costs.of(profile, float(params.slowdown) / params.step_s, float(params.capacity))
+    def __init__(self, profile: Profile, model: Model, params: Params[float], routing: str, steps: int, rng: np.random.Generator) -> None:
+        most, self._rng = model.supply.max_gpus, rng
+        self._costs = Costs.of(profile, params.slowdown / model.step_s, params.capacity)
         self._replicas = Replicas.idle(most, self._costs.most_running)
         counts, is_random = np.array([0, 0, 0, NONE, 0]), routing == "random"
-        self._fleet = _Fleet(counts, np.arange(most), new_level(steps), params.step_s, is_random)
+        self._fleet = _Fleet(counts, np.arange(most), new_level(steps), model.step_s, is_random)
         self._offset, self._progress = 0, np.zeros((2, 0), np.int64)  # of the requests that lead the next batch
 
     def run(self, requests: RequestBatch, latencies: np.ndarray, steps: range, link: Link, control: Any) -> int:

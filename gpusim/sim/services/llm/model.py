@@ -5,7 +5,8 @@ whose length grows with the batch.
 """
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,13 +14,14 @@ from torch.utils._pytree import tree_map
 
 from gpusim.runtime.trees import map_tensors
 from gpusim.sim.delays import Delay
-from gpusim.sim.params import Params, Value, clamp, full_like
-from gpusim.sim.service import METRICS, Observation, Served, Service
+from gpusim.sim.params import Params, Value
+from gpusim.sim.tensors import clamp, full_like
+from gpusim.sim.service import Served, Service
 from gpusim.sim.services.llm.batch import NEGLIGIBLE, Running, admit, batch_of, cached, decode, drain_s, times, total
-from gpusim.sim.services.llm.costs import Gauges, Replica
+from gpusim.sim.services.llm.costs import Gauges, Limits, Replica, Timings
 from gpusim.sim.supply import Fleet
 from gpusim.workloads.demand import Arrivals, EpisodeStart
-from gpusim.workloads.tokens import Outputs, TokenSums, TokenWork
+from gpusim.workloads.tokens import Outputs, TokenSums
 
 UNSEEN = 0.01  # fewer waiting requests than this read as none
 EVENEST = 0.3  # the variance of a batch over its mean, among many replicas; fitted to the replay
@@ -49,30 +51,41 @@ class Latency(NamedTuple):
     tpot_variance: Tensor
 
 
+class LlmParams(NamedTuple):
+    """The fields of a `Replica` besides its limits, and the long outputs that the mean request brings."""
+
+    timings: Timings
+    mean: TokenSums
+    skew: Any
+    long: dict[str, Outputs]
+
+
+@dataclass(frozen=True)
 class Llm(Service):
     """A replica's `slots` are the average requests that fill it, and `job_work` is how long one then takes."""
 
-    differentiable = scales_capacity = True
-    metrics = (*METRICS, *Gauges._fields)
-    state_bytes = 1536
+    limits: Limits
+    step_s: float
 
-    def __init__(self, replica: Replica, usual: TokenWork, step_s: float) -> None:
-        self.profile, self.replica, self.usual, self.step_s = replica.profile, replica, usual, step_s
-        self.slots, self.waiting_work = replica.slots, replica.work_s(replica.mean) / step_s
-        self.job_work = self.slots * self.waiting_work
-        self.lightest_target = min(0.02, self.share_of_slots(0.1) / 2)
+    measurements = (*Service.measurements, *Gauges._fields)
+    gauges = ("kv_usage",)
+    is_differentiable = scales_capacity = slows_under_load = True
+    slots_key, duration_key, state_bytes = None, "env.profile", 1536
 
-    def opening(self, params: Params, start: EpisodeStart) -> tuple[Value, Value]:
+    def replica(self, params: Params[Any]) -> Replica:
+        return Replica(self.limits, *params.service[:3])
+
+    def initial_load(self, params: Params, start: EpisodeStart) -> tuple[Value, Value]:
         assert start.level is not None
         arrivals = params.arrival_rate * start.level
-        return arrivals * self.waiting_work, arrivals.round()
+        return arrivals * (params.job_work / self.slots), arrivals.round()
 
-    def init(self, load: Value, gpus: Tensor, start: EpisodeStart) -> LlmState:
-        """The engines open empty, but their first measurements are those of the opening load."""
-        ready = gpus.double()
-        batch = self.replica.steady_batch(ready.clamp_max(load) / ready.clamp_min(1))
-        gauges = self.replica.steady_gauges(batch, 0.0).of_fleet(ready)
-        like = (self.usual.sums, self.usual.long, {"short": Outputs(0, 0, 0), **self.usual.long})
+    def init(self, params: Params, load: Value, gpus: Tensor, start: EpisodeStart) -> LlmState:
+        """Start the engines empty, but with the first measurements of the initial load."""
+        replica, usual, ready = self.replica(params), params.service, gpus.double()
+        batch = replica.steady_batch(ready.clamp_max(load) / ready.clamp_min(1))
+        gauges = replica.steady_gauges(batch, 0.0).of_fleet(ready)
+        like = (usual.mean, usual.long, {"short": Outputs(0, 0, 0), **usual.long})
         tokens, long, running = tree_map(lambda _: full_like(gpus, 0.0), like)
         queued, waiting = full_like(gpus, 0.0), full_like(gpus, 0.0)
         return LlmState(queued, tokens, _queued(long), running, 1 / gauges.tpot_s, waiting, batch * ready, gauges)
@@ -80,11 +93,11 @@ class Llm(Service):
     def serve(
         self, params: Params, state: LlmState, fleet: Fleet, was_ready: Tensor, arrivals: Arrivals
     ) -> tuple[LlmState, Served]:
-        replica, step_s = self.replica, self.step_s / params.slowdown  # a slower engine runs on a slower clock
+        replica, step_s = self.replica(params), self.step_s / params.slowdown  # A slower engine has a slower clock.
         repeated: Value = 0.0
         if fleet.lost is not None:
             lost = torch.minimum(fleet.lost, was_ready).double()
-            (state, repeated), was_ready = self._after_loss(state, lost / clamp(was_ready, low=1)), was_ready - lost
+            (state, repeated), was_ready = _after_loss(params.service, state, lost / clamp(was_ready, low=1)), was_ready - lost
         ready, count, had = fleet.ready.double(), arrivals.jobs.double(), clamp(was_ready.double(), low=1)
         replicas, released = clamp(ready, low=1), clamp(was_ready.double() - ready, low=0)
 
@@ -93,7 +106,7 @@ class Llm(Service):
         running, drained = times(on_each, (had - released) / replicas), total(on_each).times(released)
 
         # The queue and the arrivals form one pool, which is admitted in proportion.
-        usual = (self.usual.sums, _queued(self.usual.long))
+        usual = (replica.mean, _queued(params.service.long))
         arrived = (
             tree_map(count.mul, usual) if arrivals.work is None else (arrivals.work.sums, _queued(arrivals.work.long))
         )
@@ -101,7 +114,7 @@ class Llm(Service):
         per_request = 1 / (pool + NEGLIGIBLE)
         mean, long = map_tensors(lambda own, prior: (own + NEGLIGIBLE * prior) * per_request, pooled, usual)
         each = {"short": Outputs(1.0, mean.decoded, mean.context).plus(total(long).times(-1))}
-        each |= dict(zip(self.usual.long, long.values(), strict=True))
+        each |= dict(zip(params.service.long, long.values(), strict=True))
         likely = torch.minimum(pool / replicas, running["short"].requests + count / replicas)
         admission = admit(replica, running, batch_of(running, each, likely, 0.0), mean, step_s, params.capacity)
         admitted = torch.minimum(pool, admission.capacity * ready)
@@ -126,7 +139,7 @@ class Llm(Service):
         # Prompts that arrive during a request's own are computed between its first tokens.
         caught_up_s = in_prefill * unevenness * admission.prefill_s
         latency = Latency(
-            before_prompt_s=self.profile.ttft_overhead_s + for_prompts_s + for_place_s,
+            before_prompt_s=replica.timings.ttft_overhead_s + for_prompts_s + for_place_s,
             variance=variance + for_place_s * (2 * for_place.mean - for_place_s),
             decode_s=decoding.iteration_s,
             finished=finished.requests + drained.requests,
@@ -136,7 +149,7 @@ class Llm(Service):
         own_s, own_variance = replica.own_prompt(mean, decoding.iteration_s)
         in_cache = sum(map(cached, decoding.left.values()), in_prefill * mean.prompt)
         gauges = Gauges(
-            kv_usage=clamp(in_cache / self.profile.kv_cache_tokens, high=1),
+            kv_usage=clamp(in_cache / self.limits.kv_cache_tokens, high=1),
             prompt_tokens_per_s=admitted * mean.prompt / self.step_s,
             output_tokens_per_s=(finished.tokens_left + admitted) / self.step_s,
             completions_per_s=finished.requests / self.step_s,
@@ -164,37 +177,37 @@ class Llm(Service):
             delay=Delay(chance, (until_scheduled_s + NEGLIGIBLE) / ((chance + NEGLIGIBLE) * step_s)),
             work=(work_s - repeated * replica.prefill_s(replica.mean)) * (self.slots / self.step_s),
             latency=map_tensors(Tensor.float, latency),
+            queued=waiting,
         )
 
     def measure(self, params: Params, state: LlmState, fleet: Fleet) -> dict[str, Tensor]:
         counts = {"queue_size": state.queued, "waiting_slots": state.waiting_slots, "busy_slots": state.busy_slots}
         return counts | {"ready_gpus": fleet.ready} | dict(zip(Gauges._fields, state.gauges, strict=True))
 
-    def load(self, obs: Observation) -> Tensor:
-        return obs["incoming_jobs"] * self.waiting_work
-
-    def weakened(self, params: Params, share: float) -> Params:
-        """Near saturation an error in the profile matters most, so it is speed that the fleet loses."""
+    def with_capacity_loss(self, params: Params[float], share: float) -> Params[float]:
+        """Take away speed and not slots, since near saturation an error in the profile matters most."""
         return params._replace(slowdown=1 / (1 - share))
 
-    def share_of_slots(self, utilisation: float) -> float:
-        """At least one request, since a gauge shows nothing finer."""
-        return max(1.0, float(self.replica.steady_batch(utilisation))) / self.slots
+    def share_of_slots(self, params: Params[float], utilisation: float) -> float:
+        """Return the share of slots in use, which is at least one request, since a gauge shows nothing finer."""
+        return max(1.0, float(self.replica(params).steady_batch(utilisation))) / self.slots
 
-    def steady_gauges(self, requests: float) -> dict[str, Tensor]:
+    def lightest_target(self, params: Params[float]) -> float:
+        return min(0.02, self.share_of_slots(params, 0.1) / 2)
+
+    def steady_gauges(self, params: Params[float], requests: float) -> dict[str, Tensor]:
         batch = min(requests, self.slots)
-        return self.replica.steady_gauges(torch.tensor(batch, dtype=torch.float64), requests - batch)._asdict()
+        return self.replica(params).steady_gauges(torch.tensor(batch, dtype=torch.float64), requests - batch)._asdict()
 
-    def _after_loss(self, state: LlmState, share: Tensor) -> tuple[LlmState, Tensor]:
-        """This share of the running requests queues again, with average prompts -> the state, and their number."""
-        lost, mean = times(state.running, share), self.replica.mean
-        count, decoded, context = total(lost)
-        sums = TokenSums(
-            count * mean.prompt, count * mean.prompt_squared, decoded, context, count * mean.inverse_decoded
-        )
-        again = (sums, _queued({name: lost[name] for name in self.usual.long}))
-        tokens, long = map_tensors(torch.add, (state.queued_tokens, state.queued_long), again)
-        return LlmState(state.queued + count, tokens, long, times(state.running, 1 - share), *state[4:]), count
+
+def _after_loss(usual: LlmParams, state: LlmState, share: Tensor) -> tuple[LlmState, Tensor]:
+    """Queue this share of the running requests again, with average prompts. Return the state and their number."""
+    lost, mean = times(state.running, share), usual.mean
+    count, decoded, context = total(lost)
+    sums = TokenSums(count * mean.prompt, count * mean.prompt_squared, decoded, context, count * mean.inverse_decoded)
+    again = (sums, _queued({name: lost[name] for name in usual.long}))
+    tokens, long = map_tensors(torch.add, (state.queued_tokens, state.queued_long), again)
+    return LlmState(state.queued + count, tokens, long, times(state.running, 1 - share), *state[4:]), count
 
 
 def _queued(long: dict[str, Outputs]) -> dict[str, Outputs]:

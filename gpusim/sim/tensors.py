@@ -1,0 +1,39 @@
+"""Small tensor operations that the dynamics share."""
+
+import torch
+from torch import Tensor
+
+
+def clamp(values: Tensor, low: float | None = None, high: float | None = None) -> Tensor:
+    """Clamp with a slope of 1 on a bound, where whole GPUs often are. Torch's own slope differs between releases."""
+    clamped = values.clamp(low, high)
+    return torch.where(clamped == values, values, clamped) if values.requires_grad else clamped
+
+
+def full_like(clusters: Tensor, value: float | Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+    """Return `value` once for each cluster."""
+    if isinstance(value, Tensor):
+        return (torch.zeros_like(clusters, dtype=value.dtype) + value).to(dtype)
+    return torch.full_like(clusters, value, dtype=dtype)
+
+
+def zero_counts(clusters: Tensor) -> Tensor:
+    return torch.zeros_like(clusters, dtype=torch.int32)
+
+
+def is_finite(values: Tensor) -> Tensor:
+    """Do the work of `torch.isfinite` in one comparison."""
+    return values.abs() < torch.inf
+
+
+def delay_line(value: Tensor, steps: int) -> Tensor:
+    """Return a line [steps + 1, *B] that is filled with `value`. Its row k comes out in k steps."""
+    return value.expand(steps + 1, *value.shape).clone()
+
+
+def push(later_rows: Tensor, value: Tensor, delay: Tensor | None = None) -> Tensor:
+    """Append `value` to the rows that stay in a delay line. A cluster with a shorter `delay` skips the last rows."""
+    line = torch.cat([later_rows, value[None]])
+    if delay is None:
+        return line
+    return torch.where(torch.ones_like(line).cumsum(0, dtype=line.dtype) > delay.ceil().to(line.dtype), value, line)
