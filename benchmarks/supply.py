@@ -13,8 +13,8 @@ import torch
 
 import gpusim
 from benchmarks.timing import Clock, machine
-from gpusim.autoscalers.catalogue import build, resolve
-from gpusim.autoscalers.spaces import DIMENSIONS, settings_at
+from gpusim.autoscalers.catalogue import build, resolve, settings_at
+from gpusim.autoscalers.spaces import DIMENSIONS
 from gpusim.commands.lineup import Lineup
 from gpusim.evaluation.metrics import final_metrics
 from gpusim.evaluation.rollout import COUNTS, rollout

@@ -1,58 +1,41 @@
-"""From the settings of a rule to the policy that runs it."""
+"""The catalogue lists every autoscaler, and takes any rule's settings to the code of its own system."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
 
-from gpusim.autoscalers import predictive, simple
 from gpusim.autoscalers.batched import BatchedSettings
-from gpusim.autoscalers.controller import Controller
-from gpusim.autoscalers.hpa import rule as hpa
-from gpusim.autoscalers.keda import rule as keda
-from gpusim.autoscalers.kpa import rule as kpa
-from gpusim.autoscalers.queries.metrics import expression_of, reads_tokens, require_valid
-from gpusim.autoscalers.ray_serve import rule as ray_serve
-from gpusim.autoscalers.slurm import rule as slurm
-from gpusim.autoscalers.token_signals import TOKEN_SIGNALS, has_tokens, steady_token_signals
+from gpusim.autoscalers.descriptor import Autoscaler
+from gpusim.autoscalers.hpa import HPA
+from gpusim.autoscalers.keda import KEDA
+from gpusim.autoscalers.kpa import KPA
+from gpusim.autoscalers.predictive import PREDICTIVE
+from gpusim.autoscalers.ray_serve import RAY_SERVE
+from gpusim.autoscalers.simple import QUEUE, STATIC
+from gpusim.autoscalers.slurm import SLURM
+from gpusim.autoscalers.spaces import Point
 from gpusim.common.errors import GpusimError
 from gpusim.policy.rule import RulePolicy
-from gpusim.settings import rules
-from gpusim.settings.rules import Metric, RuleSettings
+from gpusim.settings.rules import Rules, RuleSettings
 from gpusim.sim.params import Params
 
 R = TypeVar("R", bound=RuleSettings)
 
-NAMES: dict[type, str] = {field.type: field.name for field in dataclasses.fields(rules.Rules)}  # type: ignore[misc]
-DEFAULT_UTILISATION = 0.7
-_BUILDERS: dict[str, Callable[[BatchedSettings[Any], Params], RulePolicy]] = {
-    "static": simple.build_static,
-    "queue": simple.build_queue,
-    "hpa": hpa.build,
-    "keda": keda.build,
-    "kpa": kpa.build,
-    "ray_serve": ray_serve.build,
-    "slurm": slurm.build,
-    "predictive": predictive.build,
-}
-CONTROLLERS: dict[str, type[Controller]] = {
-    "hpa": hpa.Hpa,
-    "keda": keda.Keda,
-    "kpa": kpa.Kpa,
-    "ray_serve": ray_serve.RayServe,
-}
-_LIMITS = {
-    "hpa": ("min_replicas", "max_replicas"),
-    "keda": ("min_replica_count", "max_replica_count"),
-    "kpa": ("min_scale", "max_scale"),
-    "ray_serve": ("min_replicas", "max_replicas"),
-    "slurm": ("min_nodes", "max_nodes"),
-}
+# A YAML document belongs to the first of these that recognises it. For example, an HPA may have Knative's annotations.
+AUTOSCALERS: tuple[Autoscaler[Any], ...] = (HPA, KEDA, SLURM, KPA, STATIC, RAY_SERVE, PREDICTIVE, QUEUE)
+NAMES: dict[type, str] = {field.type: field.name for field in dataclasses.fields(Rules)}  # type: ignore[misc]
+_BY_SETTINGS = {each.settings: each for each in AUTOSCALERS}
 
 
 def name_of(rule: RuleSettings) -> str:
     return NAMES[type(rule)]
+
+
+def autoscaler_of(rule: R) -> Autoscaler[R]:
+    return _BY_SETTINGS[type(rule)]
 
 
 def build(
@@ -63,102 +46,58 @@ def build(
     space: Sequence[RuleSettings] = (),
     shape: tuple[int, ...] | None = None,
 ) -> RulePolicy:
-    """One policy for many settings of one rule: a row of the batch each, or laid out in `shape`.
+    """Return one policy for many settings of one rule. Each takes a row of the batch, unless `shape` lays them out.
 
     `space` holds the extremes of a search space. Batches from within it share their compiled code.
     """
     shape = shape or ((1,) if len(candidates) == 1 else (len(candidates), 1))
     batch = BatchedSettings(candidates, space, shape, device)
-    policy = _BUILDERS[name_of(candidates[0])](batch, params)
+    policy = autoscaler_of(candidates[0]).build(batch, params)
     if any(usable_share(each, params) < 1 for each in (*candidates, *space)):
         policy.capacity = batch.tensor(lambda each: usable_share(each, params))
     return policy
 
 
-def target_at(utilisation: float, signal: str, params: Params) -> float:
-    """The per-replica target that keeps this share of a GPU's slots in use."""
-    slots = params.service.slots
-    full = {"arrival_rate": slots / (params.service.job_work * params.step_s), "utilisation": 100}.get(signal, slots)
-    target = utilisation * full
-    if signal in TOKEN_SIGNALS:
-        target = steady_token_signals(params.service, target, 1)[signal]
-    return max(0.001, round(float(f"{target:.3g}"), 3))
-
-
-def default_target(signal: str, params: Params, factor: float = 1.0) -> float:
-    """For 70% of the requests a second that a replica can serve."""
-    share = params.service.share_of_slots(DEFAULT_UTILISATION)
-    return target_at(factor * (DEFAULT_UTILISATION if signal == "arrival_rate" else share), signal, params)
+def settings_at(base: RuleSettings, coordinates: Iterable[float], params: Params, peak_gpus: int) -> RuleSettings:
+    """Return the resolved settings `base`, tuned as a point of the unit cube says."""
+    point = Point(iter(coordinates), params, peak_gpus, limits(base, params)[1], usable_share(base, params))
+    return autoscaler_of(base).space(base, point)
 
 
 def resolve(rule: R, params: Params) -> R:
-    """Fill in what follows the env, and check the limits."""
-    name = name_of(rule)
-    defaults: dict[str, Any] = {"min_gpus": params.supply.min_gpus}
-    if name in _LIMITS:
-        least, most = _LIMITS[name]
-        defaults = {least: max(params.supply.min_gpus, int(name == "hpa")), most: params.supply.max_gpus}
-    if isinstance(rule, rules.SlurmSettings):
-        defaults = dict(zip(_LIMITS[name], slurm.node_limits(params), strict=True))
-    changes: dict[str, Any] = {}
-
-    def with_target(metric: Metric) -> Metric:
-        require_valid(metric)
-        if reads_tokens(expression_of(metric)) and not has_tokens(params.service):
-            raise GpusimError(f"{name} reads tokens or the KV cache; choose env=llm, or another rules.{name}.metric")
-        if metric.schedule is not None:
-            return dataclasses.replace(metric, target=metric.target or 1.0)
-        if metric.query is not None and metric.target is None:
-            raise GpusimError(f"{name} has a query and no target; add rules.{name}.metric.target, in the query's units")
-        return dataclasses.replace(metric, target=metric.target or default_target(metric.signal, params))
-
-    if isinstance(rule, rules.HpaSettings | rules.KedaSettings):
-        changes = {"metric": with_target(rule.metric), "other_metrics": tuple(map(with_target, rule.other_metrics))}
-    if isinstance(rule, rules.KpaSettings):
-        signal = "arrival_rate" if rule.metric == "rps" else "concurrency"
-        defaults["target"] = default_target(signal, params, 1 / DEFAULT_UTILISATION)  # Knative takes 70% of it
-    if isinstance(rule, rules.RayServeSettings):
-        defaults["target_ongoing_requests"] = default_target("concurrency", params)
-    rule = dataclasses.replace(
-        rule, **changes, **{key: value for key, value in defaults.items() if getattr(rule, key, 0) is None}
-    )
-    if name in _LIMITS:
-        low, high = (each // _unit(rule, params) for each in limits(rule, params))
-        if not int(name == "hpa") <= low <= high or high == 0:
+    """Fill in the unset settings that follow the env, and check the limits."""
+    autoscaler = autoscaler_of(rule)
+    rule = with_upper_limit(autoscaler.with_defaults(rule, params), params.supply.max_gpus, params)
+    if (keys := autoscaler.limits) is not None:
+        unit, lower, upper = keys.unit(params), keys.lower_key, keys.upper_key
+        rule = _with_default(rule, lower, max(keys.fewest, math.ceil(params.supply.min_gpus / unit)))
+        low, high = (each // unit for each in limits(rule, params))
+        if not keys.fewest <= low <= high or high == 0:
             raise GpusimError(
-                f"{name} has {least}={low} and {most}={high}; keep {int(name == 'hpa')} <= {least} <= {most}"
+                f"{name_of(rule)} has {lower}={low} and {upper}={high}; keep {keys.fewest} <= {lower} <= {upper}"
             )
     return rule
 
 
 def limits(rule: RuleSettings, params: Params) -> tuple[int, int]:
-    """In replicas."""
-    if name_of(rule) not in _LIMITS:
+    """Return the fewest and the most replicas that a resolved rule allows."""
+    if (keys := autoscaler_of(rule).limits) is None:
         return params.supply.min_gpus, params.supply.max_gpus
-    low, high = (getattr(rule, key) * _unit(rule, params) for key in _LIMITS[name_of(rule)])
-    return low, params.supply.max_gpus if isinstance(rule, rules.KpaSettings) and high == 0 else high
-
-
-def _unit(rule: RuleSettings, params: Params) -> int:
-    """The replicas in one of what its limits count."""
-    return params.supply.node.replicas if isinstance(rule, rules.SlurmSettings) else 1
+    low, high = (getattr(rule, key) * keys.unit(params) for key in (keys.lower_key, keys.upper_key))
+    return low, params.supply.max_gpus if keys.zero_is_unlimited and high == 0 else high
 
 
 def with_upper_limit(rule: R, most: int, params: Params) -> R:
-    """Unless it has one of its own."""
-    key = _LIMITS[name_of(rule)][1] if name_of(rule) in _LIMITS else None
-    changes: dict[str, Any] = {key: -(-most // _unit(rule, params))} if key and getattr(rule, key) is None else {}
-    return dataclasses.replace(rule, **changes)
+    """Limit the rule to `most` replicas, unless it has an upper limit of its own."""
+    keys = autoscaler_of(rule).limits
+    return rule if keys is None else _with_default(rule, keys.upper_key, math.ceil(most / keys.unit(params)))
 
 
-def slot_limit(rule: RuleSettings) -> int | None:
-    """The requests that it lets a replica run at once, if it limits them."""
-    if isinstance(rule, rules.KpaSettings):
-        return rule.container_concurrency or None
-    return rule.max_ongoing_requests if isinstance(rule, rules.RayServeSettings) else None
+def _with_default(rule: R, key: str, value: Any) -> R:
+    return dataclasses.replace(rule, **{key: value}) if getattr(rule, key) is None else rule
 
 
 def usable_share(rule: RuleSettings, params: Params) -> float:
-    """Of a GPU's slots."""
-    slots = params.service.slots
-    return min(1.0, (slot_limit(rule) or slots) / slots) if params.service.scales_capacity else 1.0
+    """Return the share of a replica's slots that the rule's cap on concurrent requests leaves usable."""
+    slots, keys = params.service.slots, autoscaler_of(rule).slot_limit
+    return min(1.0, (getattr(rule, keys[0]) or slots) / slots) if keys and params.service.scales_capacity else 1.0

@@ -49,6 +49,11 @@ class Controller(Rule):
         """How often the loop gets to run."""
         return max(cls.loop_s, step_s / cls.sub_steps(step_s))
 
+    @classmethod
+    def longest_exact_step_s(cls, settings: Any) -> float:
+        """Return the longest step at which the simulation misses no run of the loop, under these settings."""
+        return cls.loop_s * cls.max_sub_steps
+
     @property
     def sub_step_s(self) -> float:
         return self.step_s / self.sub_steps(self.step_s)

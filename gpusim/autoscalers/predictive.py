@@ -1,13 +1,15 @@
 """The strong baseline: size the fleet for the load expected one cold start ahead, and for the backlog."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gpusim.autoscalers.batched import BatchedSettings
+from gpusim.autoscalers.descriptor import Autoscaler
+from gpusim.autoscalers.spaces import Point
 from gpusim.policy.rule import Rule, RulePolicy
 from gpusim.settings.rules import PredictiveSettings
 from gpusim.sim.params import Params
@@ -71,3 +73,24 @@ def build(batch: BatchedSettings[PredictiveSettings], params: Params) -> RulePol
         gpus_per_waiting=batch.tensor(lambda each: params.service.waiting_work * step_s / each.backlog_s),
     )
     return RulePolicy(Predictive(params.service, params.supply.max_gpus), settings)
+
+
+def _with_defaults(rule: PredictiveSettings, params: Params) -> PredictiveSettings:
+    return replace(rule, min_gpus=params.supply.min_gpus) if rule.min_gpus is None else rule
+
+
+def _space(base: PredictiveSettings, point: Point) -> PredictiveSettings:
+    return replace(
+        base,
+        min_gpus=point.lower_limit(),
+        smoothing_s=point.log_uniform(5, 600),
+        trend_s=point.log_uniform(120, 7200),
+        trend_share=point.uniform(0, 1),
+        headroom=round(point.log_uniform(0.1, 2.0, 3) - 0.15, 3),
+        spare_gpus=round(point.log_uniform(0.5, 2 + point.peak_gpus / 4) - 0.5, 2),
+        backlog_s=point.log_uniform(30, 20_000),
+        release_s=point.log_uniform(15, 3600),
+    )
+
+
+PREDICTIVE = Autoscaler(PredictiveSettings, build, with_defaults=_with_defaults, space=_space)

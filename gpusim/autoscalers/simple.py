@@ -1,11 +1,16 @@
 """Rules with no memory, whose one setting is a number of GPUs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from gpusim.autoscalers.batched import BatchedSettings
+from gpusim.autoscalers.descriptor import Autoscaler, env_limits_in_words
+from gpusim.autoscalers.manifests.fields import Fields, present
+from gpusim.autoscalers.manifests.found import Found, Match, Priority, changed
+from gpusim.autoscalers.manifests.target import Draft, Target
 from gpusim.policy.rule import Rule, RulePolicy
 from gpusim.settings.rules import QueueSettings, StaticSettings
 from gpusim.sim.params import Params
@@ -35,3 +40,34 @@ def build_static(batch: BatchedSettings[StaticSettings], params: Params) -> Rule
 def build_queue(batch: BatchedSettings[QueueSettings], params: Params) -> RulePolicy:
     slots = batch.divisor(params.service.slots) if params.service.slots > 1 else None
     return RulePolicy(QueueRule(), (batch.tensor(lambda each: each.extra_gpus, torch.int32), slots))
+
+
+def _static_caveats(rule: StaticSettings, params: Params) -> list[str]:
+    least, most = params.supply.min_gpus, params.supply.max_gpus
+    if least <= (rule.gpus or least) <= most:
+        return []
+    unit = "GPUs" if params.replica_gpus == 1 else "replicas"
+    return [f"static asks for {rule.gpus} {unit}, {env_limits_in_words(params)}"]
+
+
+def _find_static(document: Fields, documents: Sequence[Fields]) -> list[Match] | None:
+    if document["kind"].node in ("Deployment", "StatefulSet") and (replicas := document["spec"]["replicas"]):
+        return [Match(document, lambda reader: _read_static(replicas), Priority.FIXED_SIZE)]
+    return None
+
+
+def _read_static(replicas: Fields) -> Found:
+    rule = StaticSettings(gpus=replicas.take())
+    return Found(rule, lambda tuned: changed(rule, tuned, {"gpus": replicas.path}))
+
+
+def _write_static(rule: StaticSettings, target: Target, params: Params) -> Draft:
+    metadata = present(name=target.name, namespace=target.namespace)
+    return Draft(
+        "A patch for your workload: kubectl patch --filename FILE --patch-file FILE",
+        {"apiVersion": target.api_version, "kind": target.kind, "metadata": metadata, "spec": {"replicas": rule.gpus}},
+    )
+
+
+STATIC = Autoscaler(StaticSettings, build_static, caveats=_static_caveats, find=_find_static, write=_write_static)
+QUEUE = Autoscaler(QueueSettings, build_queue)

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from gpusim.autoscalers.manifests.reading import read_manifest
+from gpusim.autoscalers.reading import read_manifest
 from gpusim.common.errors import GpusimError, log
 from gpusim.settings.rules import Signal
 from gpusim.settings.run import RunSettings

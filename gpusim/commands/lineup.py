@@ -9,9 +9,11 @@ from typing import get_args
 from torch import Tensor
 
 from gpusim.autoscalers import catalogue
-from gpusim.autoscalers.caveats import caveats, why_no_node_wakes
-from gpusim.autoscalers.manifests.reading import Manifest, read_manifest
+from gpusim.autoscalers.caveats import caveats
 from gpusim.autoscalers.queries.vllm import metric_on
+from gpusim.autoscalers.reading import Manifest, read_manifest
+from gpusim.autoscalers.slurm.rule import why_no_node_wakes
+from gpusim.autoscalers.spaces import default_target
 from gpusim.autoscalers.token_signals import TOKEN_SIGNALS, has_tokens
 from gpusim.commands.current import current_signals
 from gpusim.commands.overlap import trained_seconds
@@ -204,7 +206,7 @@ class Lineup:
         """On an LLM it reads vLLM's own metrics, so that its manifest holds the query that was simulated."""
         if signal in TOKEN_SIGNALS and not has_tokens(self.params.service):
             raise GpusimError(f"only env=llm has the signal {signal}; choose that, or remove it from tune.signals")
-        target = catalogue.default_target(signal, self.params)
+        target = default_target(signal, self.params)
         metric = metric_on(signal, target) if has_tokens(self.params.service) else Metric(signal=signal, target=target)
         return dataclasses.replace(self.settings.rules.keda, metric=metric, other_metrics=())
 

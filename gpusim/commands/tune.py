@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from gpusim.autoscalers.catalogue import name_of
-from gpusim.autoscalers.manifests.writing import write_manifest
 from gpusim.autoscalers.slurm.manifest import POWER_UP
 from gpusim.autoscalers.token_signals import TOKEN_SIGNALS, has_tokens
+from gpusim.autoscalers.writing import write_manifest
 from gpusim.commands.current import with_current_sizes
 from gpusim.commands.lineup import BY_SIGNAL, RULES, TUNED, Lineup
 from gpusim.commands.result import Result, in_run_folder

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from scipy.stats import qmc
 
-from gpusim.autoscalers.catalogue import build
-from gpusim.autoscalers.spaces import DIMENSIONS, settings_at
+from gpusim.autoscalers.catalogue import build, settings_at
+from gpusim.autoscalers.spaces import DIMENSIONS
 from gpusim.common.progress import Advance, ignore, part_of
 from gpusim.evaluation.problem import Problem
 from gpusim.evaluation.rollout import COUNTS, RETURNS, rollout

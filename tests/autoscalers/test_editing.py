@@ -10,10 +10,10 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpusim.autoscalers.catalogue import resolve
-from gpusim.autoscalers.manifests.reading import read_manifest
-from gpusim.autoscalers.manifests.writing import write_manifest
-from gpusim.autoscalers.spaces import DIMENSIONS, settings_at
+from gpusim.autoscalers.catalogue import resolve, settings_at
+from gpusim.autoscalers.reading import read_manifest
+from gpusim.autoscalers.spaces import DIMENSIONS
+from gpusim.autoscalers.writing import write_manifest
 from gpusim.settings import rules
 from tests.autoscalers import test_manifests as pasted
 from tests.helpers import problem

@@ -9,7 +9,7 @@ import yaml
 
 import gpusim
 from gpusim.autoscalers.catalogue import build
-from gpusim.autoscalers.manifests.reading import read_manifest
+from gpusim.autoscalers.reading import read_manifest
 from gpusim.evaluation.rollout import EVERYTHING, rollout
 from gpusim.runtime import scan
 from gpusim.settings.rules import Metric

@@ -6,8 +6,8 @@ import pytest
 import yaml
 
 from gpusim import GpusimError
-from gpusim.autoscalers.manifests.reading import read_manifest
-from gpusim.autoscalers.manifests.writing import write_manifest
+from gpusim.autoscalers.reading import read_manifest
+from gpusim.autoscalers.writing import write_manifest
 from gpusim.settings import rules
 from tests.autoscalers.random_settings import SYSTEMS, random_settings
 from tests.helpers import problem

@@ -11,10 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpusim import GpusimError
-from gpusim.autoscalers.catalogue import resolve
-from gpusim.autoscalers.manifests.reading import read_manifest
-from gpusim.autoscalers.manifests.writing import write_manifest
-from gpusim.autoscalers.spaces import settings_at
+from gpusim.autoscalers.catalogue import resolve, settings_at
+from gpusim.autoscalers.reading import read_manifest
+from gpusim.autoscalers.writing import write_manifest
 from gpusim.common.files import mode_for_copy
 from gpusim.settings.rules import KedaSettings, StaticSettings
 from tests.autoscalers.test_editing import CASES, PARAMS, TEXTS, points

@@ -9,7 +9,7 @@ import yaml
 
 from gpusim import GpusimError
 from gpusim.autoscalers.catalogue import build, resolve
-from gpusim.autoscalers.manifests.reading import read_manifest
+from gpusim.autoscalers.reading import read_manifest
 from gpusim.evaluation.scores import score_all
 from gpusim.settings.rules import SlurmSettings
 from tests.helpers import problem

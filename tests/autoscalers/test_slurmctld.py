@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from gpusim.autoscalers.manifests.reading import read_manifest
+from gpusim.autoscalers.reading import read_manifest
 from gpusim.autoscalers.slurm.hostlists import expand
 from gpusim.autoscalers.slurm.manifest import write_slurm_conf
 from gpusim.settings.rules import SlurmSettings

@@ -9,10 +9,10 @@ from scipy import stats
 
 from gpusim.autoscalers.catalogue import build, resolve
 from gpusim.autoscalers.hpa.rule import Hpa
-from gpusim.autoscalers.manifests.reading import read_manifest
-from gpusim.autoscalers.manifests.writing import write_manifest
 from gpusim.autoscalers.queries.metrics import steady_level
 from gpusim.autoscalers.queries.vllm import QUERIES
+from gpusim.autoscalers.reading import read_manifest
+from gpusim.autoscalers.writing import write_manifest
 from gpusim.settings.rules import HpaSettings, KedaSettings, Metric
 from tests.helpers import problem
 

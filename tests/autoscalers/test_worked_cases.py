@@ -9,8 +9,8 @@ import torch
 
 from gpusim.autoscalers.catalogue import build, resolve
 from gpusim.autoscalers.kpa.rule import recommend
-from gpusim.autoscalers.manifests.reading import read_manifest
 from gpusim.autoscalers.ray_serve.rule import tick as ray_tick
+from gpusim.autoscalers.reading import read_manifest
 from gpusim.settings.rules import HpaSettings, KedaSettings, KpaSettings, RayServeSettings
 from tests.helpers import problem
 

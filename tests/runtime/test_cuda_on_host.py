@@ -11,7 +11,8 @@ import torch
 import gpusim
 from gpusim import runtime
 from gpusim.autoscalers import catalogue
-from gpusim.autoscalers.spaces import DIMENSIONS, settings_at
+from gpusim.autoscalers.catalogue import settings_at
+from gpusim.autoscalers.spaces import DIMENSIONS
 from gpusim.evaluation.rollout import EVERYTHING, _first_carry, _scan_for
 from gpusim.rl.training import Training
 from gpusim.runtime import Runtime, graphs

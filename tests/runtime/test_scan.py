@@ -3,8 +3,8 @@ import random
 import pytest
 import torch
 
-from gpusim.autoscalers.catalogue import build, resolve
-from gpusim.autoscalers.spaces import DIMENSIONS, settings_at
+from gpusim.autoscalers.catalogue import build, resolve, settings_at
+from gpusim.autoscalers.spaces import DIMENSIONS
 from gpusim.evaluation.rollout import COUNTS, EVERYTHING, rollout
 from gpusim.evaluation.scores import figures_of
 from gpusim.runtime import scan

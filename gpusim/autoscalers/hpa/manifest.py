@@ -1,16 +1,22 @@
 """HorizontalPodAutoscaler manifests, both ways, and the `behavior` that KEDA shares with them."""
 
-import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from gpusim.autoscalers.manifests.fields import Fields, Placeholder, as_quantity, present, quantity, required
-from gpusim.autoscalers.manifests.found import Edits, Found, changed
-from gpusim.autoscalers.manifests.metrics import METRIC_NAMES, MetricReader
-from gpusim.autoscalers.manifests.target import Target
+from gpusim.autoscalers.manifests.found import Edits, Found, Match, changed
+from gpusim.autoscalers.manifests.metrics import METRIC_NAMES, Located, MetricReader
+from gpusim.autoscalers.manifests.target import Draft, Target, deletion_step
 from gpusim.settings.rules import Behavior, HpaSettings, Metric, ScalingPolicy, ScalingRules
+from gpusim.sim.params import Params
 
-Located = list[tuple[Metric, Fields]]  # each metric, with the field of its target
+
+def find_hpa(document: Fields, documents: Sequence[Fields]) -> list[Match] | None:
+    if document["kind"].node != "HorizontalPodAutoscaler":
+        return None
+    is_made_by_keda = str(document["metadata"]["name"].node).startswith("keda-hpa-")
+    return [] if is_made_by_keda else [Match(document, partial(read_hpa, document))]
 
 
 def read_hpa(document: Fields, reader: MetricReader) -> Found:
@@ -30,10 +36,10 @@ def read_hpa(document: Fields, reader: MetricReader) -> Found:
         value = target["value" if target_type == "Value" else "averageValue"]
         if metric := reader.named(name, target=required(value), type="Pods" if kind == "Pods" else target_type):
             located.append((metric, value))
-    reader.require_any(
-        [metric for metric, _ in located], "it has no metrics, and so scales on CPU, which is not simulated; add one"
+    first, *others = reader.require_any(
+        located, "it has no metrics, and so scales on CPU, which is not simulated; add one"
     )
-    least, (first, *others) = spec["minReplicas"].take(), (metric for metric, _ in located)
+    least = spec["minReplicas"].take()
     rule = HpaSettings(
         min_replicas=1 if least is None else least,
         max_replicas=int(required(spec["maxReplicas"])),
@@ -49,16 +55,14 @@ def read_hpa(document: Fields, reader: MetricReader) -> Found:
             | behavior_edits(spec["behavior"], rule.behavior, tuned.behavior)
         )
 
-    return Found(rule, edits)
+    return Found(rule, edits, first_step=deletion_step("hpa", document))
 
 
-def write_hpa(settings: HpaSettings, target: Target) -> dict[str, Any]:
+def write_hpa(settings: HpaSettings, target: Target, params: Params) -> Draft:
     def entry(metric: Metric) -> dict[str, Any]:
         assert metric.target is not None
-        kind, by = (
-            "Pods" if metric.type == "Pods" else "External",
-            "Value" if metric.type == "Value" else "AverageValue",
-        )
+        kind = "Pods" if metric.type == "Pods" else "External"
+        by = "Value" if metric.type == "Value" else "AverageValue"
         says_sum = by == "Value" or (metric.signal.endswith("p95") and kind != "Pods")
         name = METRIC_NAMES[metric.signal] + ("_avg" if metric.aggregate == "mean" else "_sum" * says_sum)
         amount = {"type": by, by[0].lower() + by[1:]: as_quantity(metric.target)}
@@ -72,12 +76,10 @@ def write_hpa(settings: HpaSettings, target: Target) -> dict[str, Any]:
         metrics=[entry(metric) for metric in settings.metrics],
         behavior=write_behavior(settings.behavior),
     )
-    return {
-        "apiVersion": "autoscaling/v2",
-        "kind": "HorizontalPodAutoscaler",
-        "metadata": target.metadata,
-        "spec": spec,
-    }
+    return Draft(
+        "Replace each PLACEHOLDER, and apply it with kubectl.",
+        {"apiVersion": "autoscaling/v2", "kind": "HorizontalPodAutoscaler", "metadata": target.metadata, "spec": spec},
+    )
 
 
 def quantity_text(value: float) -> int | str:
@@ -131,13 +133,6 @@ def behavior_edits(fields: Fields, old: Behavior | None, new: Behavior | None) -
         }
         edits |= changed(before, after, paths) | changed(before, after, {"policies": (*path, "policies")}, _policies)
     return edits
-
-
-def with_direction_disabled(behavior: Behavior | None, name: str) -> Behavior:
-    behavior = behavior or Behavior()
-    return dataclasses.replace(
-        behavior, **{name: dataclasses.replace(getattr(behavior, name), select_policy="Disabled")}
-    )
 
 
 def _policies(policies: tuple[ScalingPolicy, ...]) -> list[dict[str, Any]]:

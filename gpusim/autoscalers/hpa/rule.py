@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from gpusim.autoscalers.batched import BatchedSettings, Choice, choose
 from gpusim.autoscalers.controller import MOST, Controller
-from gpusim.autoscalers.hpa.scale_events import Events, no_events, record
+from gpusim.autoscalers.hpa.scale_events import Events, record
 from gpusim.autoscalers.queries.expressions import Expression
 from gpusim.autoscalers.queries.metrics import expression_of
 from gpusim.autoscalers.queries.rule import query_key, with_queries
@@ -87,7 +88,7 @@ class Hpa(Controller):
     def init(self, settings: HpaBatch, obs: Observation) -> HpaMemory:
         zero = torch.zeros_like(obs["active_gpus"])
         highest, lowest, changes = map(init_window, self.rows, (zero, zero + MOST, zero))
-        up, down = (no_events(places, zero) if places else None for places in self.places)
+        up, down = (Events(init_window(n, zero), init_window(n, zero)) if n else None for n in self.places)
         return HpaMemory(highest, lowest, changes, (up, down))
 
     def decide(
@@ -102,15 +103,13 @@ class Hpa(Controller):
         """The largest count that any metric asks for, or -1 where none is usable."""
         current, serving = requested.double(), ready.double()
         band = (1 - settings.down.tolerance, 1 + settings.up.tolerance)
-        smallest, *others = (
+        counts = [
             _recommendation(metric, self.value(metric, obs, serving), current, serving, band, settings.starting_pods)
             for metric in settings.metrics
-        )
-        largest = smallest
-        for other in others:
-            smallest, largest = torch.minimum(smallest, other), torch.maximum(largest, other)
-        if others:  # with an unusable metric, the rest may only scale up
-            largest = torch.where((smallest < 0) & (largest < current), -1, largest)
+        ]
+        largest = reduce(torch.maximum, counts)
+        if len(counts) > 1:  # While one metric is unusable, the others may only scale up.
+            largest = torch.where((reduce(torch.minimum, counts) < 0) & (largest < current), -1, largest)
         return largest.clamp_max(MOST).int()
 
     def value(self, metric: MetricBatch, obs: Observation, ready: Tensor) -> Tensor:
@@ -198,14 +197,12 @@ def _rate_limit(direction: DirectionBatch, changes: Tensor, current: Tensor, is_
 
         return choose(policy.type, by_type)
 
-    first, *others = map(allowed, direction.policies)
+    limits = [allowed(policy) for policy in direction.policies]
 
     def selected(how: str) -> Tensor:
         if how == "Disabled":
             return current
-        limit = first
-        for other in others:
-            limit = torch.maximum(limit, other) if (how == "Max") == is_up else torch.minimum(limit, other)
+        limit = reduce(torch.maximum if (how == "Max") == is_up else torch.minimum, limits)
         return limit.clamp(-MOST, MOST).int()
 
     return choose(direction.select, selected)
@@ -215,7 +212,9 @@ def build(batch: BatchedSettings[HpaSettings], params: Params) -> RulePolicy:
     return with_queries(*build_controller(batch, params), params, batch.device)
 
 
-def build_controller(batch: BatchedSettings[HpaSettings], params: Params) -> tuple[RulePolicy, tuple[Expression, ...]]:
+def build_controller(
+    batch: BatchedSettings[HpaSettings], params: Params
+) -> tuple[Hpa, HpaBatch, tuple[Expression, ...]]:
     """-> the controller, and the queries that it expects in its observation."""
     tick_s = Hpa.tick_s(params.step_s)
     (up, lowest_rows, up_rows, up_places), (down, highest_rows, down_rows, down_places) = (
@@ -233,7 +232,7 @@ def build_controller(batch: BatchedSettings[HpaSettings], params: Params) -> tup
         down=down,
     )
     rows = (highest_rows, lowest_rows, max(up_rows, down_rows))
-    return RulePolicy(Hpa(params.step_s, params.service.slots, rows, (up_places, down_places)), settings), queries
+    return Hpa(params.step_s, params.service.slots, rows, (up_places, down_places)), settings, queries
 
 
 def _metric(batch: BatchedSettings[Metric], queries: tuple[Expression, ...], step_s: float) -> MetricBatch:

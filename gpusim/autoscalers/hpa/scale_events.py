@@ -17,10 +17,6 @@ class Events(NamedTuple):
     amount: Tensor  # replicas added, or removed if negative; 0: the place is unused
 
 
-def no_events(places: int, like: Tensor) -> Events:
-    return Events(*(torch.zeros_like(like).expand(places, *like.shape) for _ in range(2)))
-
-
 def record(events: Events, amount: Tensor, kept: Tensor, changes: Tensor) -> tuple[Events, Tensor]:
     """Age the events by a sync, and add one of `amount` unless that is 0. Those up to `kept` syncs old are safe.
 

@@ -1,6 +1,8 @@
 """KEDA's ScaledObject, both ways."""
 
 import dataclasses
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from gpusim.autoscalers.hpa import manifest as kubernetes
@@ -15,13 +17,14 @@ from gpusim.autoscalers.manifests.fields import (
     required,
     whole_number,
 )
-from gpusim.autoscalers.manifests.found import Edits, Found, changed
-from gpusim.autoscalers.manifests.metrics import METRIC_NAMES, MetricReader
-from gpusim.autoscalers.manifests.target import Target
+from gpusim.autoscalers.manifests.found import Edits, Found, Match, changed
+from gpusim.autoscalers.manifests.metrics import METRIC_NAMES, Located, MetricReader
+from gpusim.autoscalers.manifests.target import Draft, Target, deletion_step
 from gpusim.autoscalers.queries import vllm
 from gpusim.autoscalers.token_signals import TOKEN_SIGNALS
 from gpusim.common.errors import GpusimError
-from gpusim.settings.rules import KedaSettings, Metric, RuleSettings, Schedule, Signal, StaticSettings
+from gpusim.settings.rules import Behavior, KedaSettings, Metric, RuleSettings, Schedule, Signal, StaticSettings
+from gpusim.sim.params import Params
 
 PREFIX = "autoscaling.keda.sh/"
 PAUSES = ("paused-replicas", "paused", "paused-scale-in", "paused-scale-out")
@@ -43,8 +46,14 @@ _TRIGGERS: dict[str, tuple[str, str, float | None]] = {
 _WHOLE_TARGETS = ("queueLength",)  # KEDA builds no scaler if one of these is a fraction.
 
 
+def find_keda(document: Fields, documents: Sequence[Fields]) -> list[Match] | None:
+    if document["kind"].node == "ScaledJob":
+        raise GpusimError("a KEDA ScaledJob is not simulated; give a ScaledObject")
+    return [Match(document, partial(read_keda, document))] if document["kind"].node == "ScaledObject" else None
+
+
 def read_keda(document: Fields, reader: MetricReader) -> Found:
-    spec, located = document["spec"], kubernetes.Located()
+    spec, located = document["spec"], Located()
     if spec["advanced"]["scalingModifiers"]:
         raise GpusimError("scalingModifiers are not simulated; give the formula's result as one prometheus trigger")
     for trigger in spec["triggers"]:
@@ -55,8 +64,8 @@ def read_keda(document: Fields, reader: MetricReader) -> Found:
             )
         elif metric := _read_trigger(kind, trigger, reader):
             located.append((metric, trigger["metadata"][_TRIGGERS[kind][0]]))
-    reader.require_any([metric for metric, _ in located], "it has no triggers; add one")
-    behavior, (first, *others) = spec["advanced"]["horizontalPodAutoscalerConfig"]["behavior"], (m for m, _ in located)
+    first, *others = reader.require_any(located, "it has no triggers; add one")
+    behavior = spec["advanced"]["horizontalPodAutoscalerConfig"]["behavior"]
     rule = KedaSettings(
         **present(min_replica_count=0, max_replica_count=100)
         | present(**{key: spec[camel_case(key)].take() for key in _KEYS}),
@@ -85,7 +94,8 @@ def read_keda(document: Fields, reader: MetricReader) -> Found:
         )
 
     notes = [f"it is simulated as paused by {PREFIX}{name}; a tuned file removes that annotation" for name in pauses]
-    return Found(rule, edits, writable, paused=_while_paused(rule, pauses), notes=notes)
+    paused = _while_paused(rule, pauses)
+    return Found(rule, edits, writable, paused, notes, first_step=deletion_step("scaledobject", document))
 
 
 def _read_trigger(kind: str, trigger: Fields, reader: MetricReader) -> Metric | None:
@@ -123,7 +133,9 @@ def _while_paused(rule: KedaSettings, pauses: dict[str, Fields]) -> RuleSettings
         return StaticSettings(gpus=pauses["paused-replicas"].take(int))
     for pause, direction in (("paused-scale-in", "scale_down"), ("paused-scale-out", "scale_up")):
         if pause in pauses or "paused" in pauses:
-            rule = dataclasses.replace(rule, behavior=kubernetes.with_direction_disabled(rule.behavior, direction))
+            behavior = rule.behavior or Behavior()
+            disabled = dataclasses.replace(getattr(behavior, direction), select_policy="Disabled")
+            rule = dataclasses.replace(rule, behavior=dataclasses.replace(behavior, **{direction: disabled}))
     if {"paused", "paused-scale-in"} & set(pauses):  # which also stops KEDA's own step to zero
         rule = dataclasses.replace(rule, min_replica_count=max(1, rule.min_replica_count or 0), idle_replica_count=None)
     return rule if pauses else None
@@ -136,7 +148,7 @@ def _query_of(metric: Metric) -> str:
     return metric.query or Placeholder(plain, "your own series that measures this")
 
 
-def write_keda(settings: KedaSettings, target: Target) -> dict[str, Any]:
+def write_keda(settings: KedaSettings, target: Target, params: Params) -> Draft:
     def trigger(metric: Metric) -> dict[str, Any]:
         assert metric.target is not None
         if (schedule := metric.schedule) is not None:
@@ -157,4 +169,7 @@ def write_keda(settings: KedaSettings, target: Target) -> dict[str, Any]:
         advanced=behavior and {"horizontalPodAutoscalerConfig": {"behavior": behavior}},
         triggers=[trigger(metric) for metric in settings.hpa.metrics],
     )
-    return {"apiVersion": "keda.sh/v1alpha1", "kind": "ScaledObject", "metadata": target.metadata, "spec": spec}
+    return Draft(
+        "Replace each PLACEHOLDER, add any authenticationRef that Prometheus needs, and apply it with kubectl.",
+        {"apiVersion": "keda.sh/v1alpha1", "kind": "ScaledObject", "metadata": target.metadata, "spec": spec},
+    )

@@ -38,6 +38,11 @@ class Keda(Controller):
     loop_s = hpa.Hpa.loop_s
     max_sub_steps = hpa.Hpa.max_sub_steps
 
+    @classmethod
+    def longest_exact_step_s(cls, settings: KedaSettings) -> float:
+        polls_faster = settings.polling_interval < cls.loop_s
+        return settings.polling_interval if polls_faster else super().longest_exact_step_s(settings)
+
     def init(self, settings: KedaBatch, obs: Observation) -> KedaMemory:
         never = torch.full_like(obs["active_gpus"], -math.inf, dtype=torch.float64)
         return KedaMemory(self.autoscaler.init(settings.hpa, obs), never)
@@ -64,15 +69,14 @@ class Keda(Controller):
 
 
 def build(batch: BatchedSettings[KedaSettings], params: Params) -> RulePolicy:
-    inner, queries = hpa.build_controller(batch.part(lambda each: each.hpa), params)
-    assert isinstance(inner.rule, hpa.Hpa)
+    autoscaler, hpa_settings, queries = hpa.build_controller(batch.part(lambda each: each.hpa), params)
     settings = KedaBatch(
-        hpa=inner.settings,
+        hpa=hpa_settings,
         min_replicas=batch.tensor(lambda each: each.min_replica_count, torch.int32),
         has_idle_mode=batch.tensor(lambda each: each.idle_replica_count is not None, torch.bool),
         polling_interval_s=batch.tensor(lambda each: each.polling_interval),
         cooldown_s=batch.tensor(lambda each: each.cooldown_period),
         initial_cooldown_s=batch.tensor(lambda each: each.initial_cooldown_period),
     )
-    policy = RulePolicy(Keda(params.step_s, params.service.slots, inner.rule), settings)
-    return with_queries(policy, queries, params, batch.device)
+    rule = Keda(params.step_s, params.service.slots, autoscaler)
+    return with_queries(rule, settings, queries, params, batch.device)

@@ -1,18 +1,19 @@
 """Knative's annotations and its `config-autoscaler` ConfigMap, both ways."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from gpusim.autoscalers.manifests.documents import descendants
 from gpusim.autoscalers.manifests.fields import Fields, Placeholder, Quoted, as_number, camel_case, duration, present
-from gpusim.autoscalers.manifests.found import Edits, Found
-from gpusim.autoscalers.manifests.target import Target
+from gpusim.autoscalers.manifests.found import Edits, Found, Match
+from gpusim.autoscalers.manifests.target import Draft, Target
 from gpusim.common.errors import GpusimError
 from gpusim.settings.rules import KpaSettings
+from gpusim.sim.params import Params
 
 PREFIX = "autoscaling.knative.dev/"
 CONFIG_MAP = "config-autoscaler"
 DEADLINE, DEFAULT_DEADLINE_S = "serving.knative.dev/progress-deadline", 600.0
+FIRST_STEP = "First move the workload out of Knative, which would go on scaling it."
 _ANNOTATIONS: dict[str, Callable[[Any], Any]] = {
     "metric": str,
     "target": float,
@@ -32,6 +33,7 @@ _CLUSTER_WIDE: dict[str, Callable[[Any], Any]] = {
     "enable-scale-to-zero": str,
     "scale-to-zero-grace-period": duration,
 }
+_PARSERS = _ANNOTATIONS | _CLUSTER_WIDE
 _CONFIG_MAP_NAMES = {
     "window": "stable-window",
     "target-utilization-percentage": "container-concurrency-target-percentage",
@@ -42,32 +44,40 @@ _DEFAULT_TARGETS = {
 }
 
 
-def has_annotations(mapping: Fields) -> bool:
-    return any(str(key).startswith(PREFIX) for key in mapping.node)
+def find_kpa(document: Fields, documents: Sequence[Fields]) -> list[Match] | None:
+    is_service = document["kind"].node == "Service" and "knative" in str(document["apiVersion"].node)
+    if is_service or _annotated_mappings(document):
+        return [Match(document, lambda reader: read_kpa(document, documents))]
+    return None
 
 
-def read_kpa(document: Fields, config_map: Fields) -> Found:
+def _annotated_mappings(document: Fields) -> list[Fields]:
+    return [each for each in document.mappings() if any(str(key).startswith(PREFIX) for key in each.node)]
+
+
+def read_kpa(document: Fields, documents: Sequence[Fields]) -> Found:
     """A Service's annotations count only on its template. Other objects, and pasted parts, may have them anywhere."""
     if document["spec"]["runLatest"] or document["spec"]["release"]:
         raise GpusimError("spec.runLatest and spec.release are no longer served; use spec.template")
     template = document["spec"]["template"]
-    places = [each for each in descendants(document) if isinstance(each.node, dict) and has_annotations(each)]
+    places = _annotated_mappings(document)
     if not places or "knative" in str(document["apiVersion"].node):
         places = [template["metadata"]["annotations"]]
     if len(places) > 1:
         raise GpusimError(f"has Knative's annotations in both {places[0].name} and {places[1].name}; keep only one")
     limits = [each["spec"]["containerConcurrency"] for each in (template, document["template"], document)]
-    return read_annotated(places, next(filter(None, limits), limits[0]), config_map, {}, {})
+    return read_annotated(places, next(filter(None, limits), limits[0]), documents, {}, {})
 
 
 def read_annotated(
-    places: list[Fields], limit: Fields, config_map: Fields, own: dict[str, Fields], defaults: dict[str, Any]
+    places: list[Fields], limit: Fields, documents: Sequence[Fields], own: dict[str, Fields], defaults: dict[str, Any]
 ) -> Found:
     """Later `places` win over earlier ones. Fields in `own`, by an annotation's name, stand in for that annotation."""
     if any("hpa" in str(each[PREFIX + "class"].take()) for each in places):
         raise GpusimError(
             "the class hpa.autoscaling.knative.dev scales on CPU or memory, which are not simulated; use the KPA class"
         )
+    config_map = next((each for each in documents if each["metadata"]["name"].node == CONFIG_MAP), Fields(None))
     fields, data = {}, config_map["data"]
     for key in _ANNOTATIONS:
         spellings = [each[PREFIX + spelling] for each in places[::-1] for spelling in (key, camel_case(key))]
@@ -75,12 +85,7 @@ def read_annotated(
     given = present(**{key: field.take(_ANNOTATIONS[key]) for key, field in fields.items()})
     if (metric := given.get("metric", "concurrency")) not in _DEFAULT_TARGETS:
         raise GpusimError(f"the metric '{metric}' is not simulated; use concurrency or rps")
-    shared = present(
-        **{
-            key: data[_CONFIG_MAP_NAMES.get(key, key)].take(read)
-            for key, read in (_ANNOTATIONS | _CLUSTER_WIDE).items()
-        }
-    )
+    shared = present(**{key: data[_CONFIG_MAP_NAMES.get(key, key)].take(read) for key, read in _PARSERS.items()})
     # The ConfigMap's utilisation is a fraction up to 1 and a percent above, and is for concurrency alone.
     if (share := shared.pop("target-utilization-percentage", None)) is not None and metric == "concurrency":
         shared["target-utilization-percentage"] = share * 100 if share <= 1 else share
@@ -99,10 +104,11 @@ def read_annotated(
         }
 
     deadlines = [each[DEADLINE].take(duration) for each in places[::-1]]
-    return Found(rule, edits, start_deadline_s=next(filter(None, deadlines), DEFAULT_DEADLINE_S))
+    deadline_s = next(filter(None, deadlines), DEFAULT_DEADLINE_S)
+    return Found(rule, edits, first_step=FIRST_STEP, other_document=config_map, start_deadline_s=deadline_s)
 
 
-def write_kpa(settings: KpaSettings, target: Target) -> tuple[dict[str, Any], dict[str, str]]:
+def write_kpa(settings: KpaSettings, target: Target, params: Params) -> Draft:
     """-> the Service, and the cluster-wide settings that are not Knative's defaults."""
     annotations = {PREFIX + key: _text(settings, key) for key in _ANNOTATIONS}
     if settings.activation_scale == 1 or settings.activation_scale < (settings.min_scale or 0):  # Knative refuses both
@@ -115,9 +121,15 @@ def write_kpa(settings: KpaSettings, target: Target) -> tuple[dict[str, Any], di
         "metadata": target.metadata,
         "spec": {"template": {"metadata": {"annotations": annotations}, "spec": spec}},
     }
-    return service, {key: text for key in _CLUSTER_WIDE if (text := _text(settings, key)) != _text(KpaSettings(), key)}
+    notes = [
+        f"It was scored with {key}: {text} in the {CONFIG_MAP} ConfigMap."
+        for key in _CLUSTER_WIDE
+        if (text := _text(settings, key)) != _text(KpaSettings(), key)
+    ]
+    instruction = "Copy the annotations and containerConcurrency into your Service, or replace each PLACEHOLDER."
+    return Draft(instruction, service, notes)
 
 
 def _text(settings: KpaSettings, key: str) -> str:
-    value, read = getattr(settings, key.replace("-", "_")), (_ANNOTATIONS | _CLUSTER_WIDE)[key]
+    value, read = getattr(settings, key.replace("-", "_")), _PARSERS[key]
     return str(value).lower() if read is str else as_number(value) + "s" * (read is duration)

@@ -120,6 +120,10 @@ def _scale_to_zero(
     return result, KpaMemory(*memory[:-2], active_since, inactive_since)
 
 
+def signal_of(settings: KpaSettings) -> str:
+    return "arrival_rate" if settings.metric == "rps" else "concurrency"
+
+
 def per_pod_target(settings: KpaSettings) -> float:
     assert settings.target is not None
     cap = settings.container_concurrency if settings.metric == "concurrency" else 0
@@ -136,7 +140,7 @@ def build(batch: BatchedSettings[KpaSettings], params: Params) -> RulePolicy:
     settings = KpaBatch(
         min_scale=batch.tensor(lambda each: each.min_scale, torch.int32),
         max_scale=batch.tensor(lambda each: each.max_scale or MOST, torch.int32),
-        signal=batch.choice(lambda each: "arrival_rate" if each.metric == "rps" else "concurrency"),
+        signal=batch.choice(signal_of),
         target=batch.tensor(per_pod_target),
         window_s=batch.tensor(lambda each: each.window),
         panic_window_s=batch.tensor(panic_window_s),

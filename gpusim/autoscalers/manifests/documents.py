@@ -3,7 +3,6 @@
 import io
 import re
 import textwrap
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,6 @@ from gpusim.common.errors import GpusimError
 from gpusim.common.text import as_text
 
 MAX_BYTES = 2**20
-MAX_NODES = 50_000  # once aliases are expanded
 
 
 class _Loader(yaml.SafeLoader):
@@ -57,15 +55,6 @@ def documents_of(text: str) -> list[Fields]:
             raise GpusimError(f"is not valid YAML{where}; check its indentation and quotes") from None
         lines_before += part.count("\n")
     return documents
-
-
-def descendants(fields: Fields) -> Iterator[Fields]:
-    pending, seen = [fields], 0
-    while pending:
-        if (seen := seen + 1) > MAX_NODES or len(pending[-1].path) > 50:
-            raise GpusimError("is too large or too deep for an autoscaler's config; keep only the autoscaler")
-        yield (each := pending.pop())
-        pending += each.children()
 
 
 def _unwrapped(fields: Fields) -> list[Fields]:

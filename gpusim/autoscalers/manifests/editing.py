@@ -11,7 +11,8 @@ from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString, LiteralScalarString, ScalarString
 
-from gpusim.autoscalers.manifests.fields import Quoted, split_documents
+from gpusim.autoscalers.manifests.documents import documents_of
+from gpusim.autoscalers.manifests.fields import Fields, Path, Quoted, split_documents
 from gpusim.autoscalers.manifests.found import Edits
 
 INDENTS = ((2, 2, 0), (2, 4, 2), (4, 4, 2), (4, 2, 0), (4, 6, 4))  # of mappings, of lists, and of a list's dash
@@ -23,6 +24,34 @@ def edited(text: str, edits: Edits) -> str:
     for index, own in _by_first_key(edits).items():
         documents[index] = _edited_document(documents[index], own)
     return "".join(documents)
+
+
+def diff_lines(text: str, edits: Edits) -> list[str]:
+    """Return the old and the new value of each edited field, under the name of the mapping that holds it."""
+    documents = documents_of(text)
+    old = {field.path: field.node for document in documents for field in document.descendants()}
+    sections: dict[Path, list[str]] = {}
+    for path, new in edits.items():
+        values = {"-": _shaped_like(new, old.get(path)), "+": new}
+        sections.setdefault(path[:-1], []).extend(
+            f"{sign}  {path[-1]}: {json.dumps(value, default=str)}"
+            for sign, value in values.items()
+            if value is not None
+        )
+    lines = []
+    for path, changes in sections.items():
+        root = next(each.root for each in documents if path[: each.root] == each.path)
+        lines += [f"@@ {Fields(None, path, root=root).name} @@", *changes]
+    return lines
+
+
+def _shaped_like(new: Any, old: Any) -> Any:
+    """Return only those parts of `old` that `new` has too, since gpusim understands no others."""
+    if isinstance(new, dict) and isinstance(old, dict):
+        return {key: _shaped_like(value, old[key]) for key, value in new.items() if key in old}
+    if isinstance(new, list | tuple) and isinstance(old, list):
+        return [_shaped_like(new[0], each) for each in old] if new else []
+    return None if isinstance(old, dict | list) else old
 
 
 def _edited_document(text: str, edits: Edits) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 from gpusim.common.errors import GpusimError
 
 Path = tuple[str | int, ...]
+MAX_NODES, MAX_DEPTH = 50_000, 50  # These bound a document once its aliases are expanded.
 _SUFFIXES = {
     "n": "1e-9",
     "u": "1e-6",
@@ -49,9 +50,8 @@ class Fields:
 
     @property
     def name(self) -> str:
-        return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in self.path[self.root :]).lstrip(
-            "."
-        )
+        parts = (f"[{part}]" if isinstance(part, int) else f".{part}" for part in self.path[self.root :])
+        return "".join(parts).lstrip(".")
 
     def as_root(self) -> "Fields":
         return Fields(self.node, self.path, root=len(self.path))
@@ -71,6 +71,20 @@ class Fields:
         if isinstance(self.node, dict):
             return [Fields(value, (*self.path, key), self.used, self.root) for key, value in self.node.items()]
         return list(self) if isinstance(self.node, list) else []
+
+    def descendants(self) -> list["Fields"]:
+        """Return this field and all fields inside it. Refuse a document that is too large or too deep."""
+        pending, found = [self], list[Fields]()
+        while pending:
+            if len(found) >= MAX_NODES or len(pending[-1].path) > MAX_DEPTH:
+                raise GpusimError("is too large or too deep for an autoscaler's config; keep only the autoscaler")
+            found.append(pending.pop())
+            pending += found[-1].children()
+        return found
+
+    def mappings(self) -> list["Fields"]:
+        """Return the descendants that are mappings."""
+        return [each for each in self.descendants() if isinstance(each.node, dict)]
 
     def ignored(self) -> list[str]:
         """The outermost fields of which nothing was read."""

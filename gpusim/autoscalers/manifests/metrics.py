@@ -5,8 +5,10 @@ import json
 import re
 from typing import Any
 
+from gpusim.autoscalers.manifests.fields import Fields
 from gpusim.autoscalers.queries.expressions import (
     ANY_READY,
+    ONE,
     READY,
     Expression,
     apply,
@@ -21,6 +23,7 @@ from gpusim.autoscalers.token_signals import LEVELS, TOKEN_SIGNALS
 from gpusim.common.errors import GpusimError
 from gpusim.settings.rules import Metric, Signal
 
+Located = list[tuple[Metric, Fields]]  # This pairs each metric with the field of its target.
 METRIC_NAMES: dict[Signal, str] = {
     "waiting": "requests_waiting",
     "running": "requests_running",
@@ -71,11 +74,12 @@ class MetricReader:
         self.notes.append(f"{label} is simulated as {in_words(expression)}{target * (metric.schedule is None)}")
         return metric
 
-    def require_any(self, metrics: list[Metric], otherwise: str) -> None:
+    def require_any(self, located: Located, otherwise: str) -> list[Metric]:
         """What cannot be modelled is left out only if something else remains."""
-        if not metrics:
+        if not located:
             raise GpusimError(min(self.left_out, key=lambda why: "current_signal" not in why, default=otherwise))
         self.notes += [f"LEFT OUT, so the real fleet may be larger than simulated: {why}" for why in self.left_out]
+        return [metric for metric, _ in located]
 
     def _next_given(self) -> Signal | None:
         return self.given.pop(0) if self.given else None
@@ -122,7 +126,7 @@ def _is_reached_when_idle(metric: Metric) -> bool:
 def _while_awake(expression: Expression) -> Expression:
     """As it is while some pod is ready."""
     if expression == ANY_READY or (expression.op == "max_over" and expression.args == (ANY_READY,)):
-        return Expression("number", value=1.0)
+        return ONE
     args = tuple(map(_while_awake, expression.args))
     return apply(expression.op, *args) if args and expression.value is None else expression._replace(args=args)
 

@@ -1,13 +1,13 @@
 """What an autoscaler scales, for the files of other systems."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpusim.autoscalers.manifests.fields import Fields, Placeholder, present
 
 UNNAMED = Placeholder("model-server", "the name of your workload")
-_RESOURCES = {"HorizontalPodAutoscaler": "hpa", "ScaledObject": "scaledobject"}
 
 
 @dataclass(frozen=True)
@@ -19,17 +19,10 @@ class Target:
     first_step: str | None = None  # before another system can take over
 
     @classmethod
-    def of(cls, system: str, document: Fields, part: Fields) -> "Target":
+    def of(cls, document: Fields, part: Fields, first_step: str | None) -> "Target":
         reference, metadata = document["spec"]["scaleTargetRef"], document["metadata"]
         own, namespace = (valid_name(metadata[key].take(str)) for key in ("name", "namespace"))
-        name = valid_name(reference["name"].take(str) or part["name"].take(str) or own, keeps_dots=True) or UNNAMED
-        first_step = {
-            "kpa": "First move the workload out of Knative, which would go on scaling it.",
-            "ray_serve": "First move the workload out of Ray Serve, which would go on scaling it.",
-        }.get(system)
-        if resource := _RESOURCES.get(str(document["kind"].node)):
-            command = f"kubectl delete {resource} {own or 'NAME'}" + f" -n {namespace}" * bool(namespace)
-            first_step = f"First delete the old autoscaler, or the two will fight: {command}"
+        name = valid_name(reference["name"].take(str) or part["name"].take(str) or own) or UNNAMED
         kind = reference["kind"].take(str) or cls.kind
         api_version = reference["apiVersion"].take(str) or cls.api_version
         return cls(name, namespace, kind, api_version, first_step)
@@ -45,6 +38,21 @@ class Target:
             name=self.name if self.name is UNNAMED else valid_name(self.name[:54], keeps_dots=False),
             namespace=self.namespace,
         )
+
+
+class Draft(NamedTuple):
+    """A writer returns a new YAML file as its document and the comments that go above it."""
+
+    instruction: str
+    document: dict[str, Any]
+    notes: Sequence[str] = ()
+
+
+def deletion_step(resource: str, document: Fields) -> str:
+    """Return the instruction to delete the autoscaler in `document`, which kubectl knows as `resource`."""
+    name, namespace = (valid_name(document["metadata"][key].take(str)) for key in ("name", "namespace"))
+    command = f"kubectl delete {resource} {name or 'NAME'}" + f" -n {namespace}" * bool(namespace)
+    return f"First delete the old autoscaler, or the two will fight: {command}"
 
 
 def valid_name(text: Any, keeps_dots: bool = True) -> str | None:

@@ -85,11 +85,9 @@ class WithQueries(Rule):
 
     def _signal(self, name: str, obs: Observation, step_s: Tensor) -> Tensor:
         if name == "completion_rate":
-            return (
-                obs["completions_per_s"]
-                if "completions_per_s" in obs
-                else obs["busy_slots"].double() * (1 / self.duration_s)
-            )
+            if "completions_per_s" in obs:
+                return obs["completions_per_s"]
+            return obs["busy_slots"].double() * (1 / self.duration_s)
         if name in ("ready", "requested"):
             return ready_gpus(obs) if name == "ready" else obs["active_gpus"]
         return self.inner.signal(obs, name, step_s)
@@ -107,11 +105,10 @@ class WithQueries(Rule):
 
 
 def with_queries(
-    policy: RulePolicy, queries: tuple[Expression, ...], params: Params, device: torch.device
+    inner: Controller, settings: Any, queries: tuple[Expression, ...], params: Params, device: torch.device
 ) -> RulePolicy:
     if not queries:
-        return policy
-    assert isinstance(policy.rule, Controller)
-    rule = WithQueries(policy.rule, queries, params.service.job_work * params.step_s, params.calendar)
+        return RulePolicy(inner, settings)
+    rule = WithQueries(inner, queries, params.service.job_work * params.step_s, params.calendar)
     first_step = torch.zeros(1, dtype=torch.int32, device=device)
-    return RulePolicy(rule, Settings(policy.settings, first_step, first_step.double() + params.step_s))
+    return RulePolicy(rule, Settings(settings, first_step, first_step.double() + params.step_s))

@@ -2,25 +2,39 @@
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Sequence
+from functools import partial
 
 from gpusim.autoscalers.manifests.fields import Fields, present
-from gpusim.autoscalers.manifests.found import Edits, Found, changed
-from gpusim.autoscalers.manifests.target import Target
+from gpusim.autoscalers.manifests.found import Edits, Found, Match, changed
+from gpusim.autoscalers.manifests.metrics import MetricReader
+from gpusim.autoscalers.manifests.target import Draft, Target
 from gpusim.common.errors import GpusimError
 from gpusim.settings.rules import RayServeSettings
+from gpusim.sim.params import Params
 
 KEYS = [field.name for field in dataclasses.fields(RayServeSettings) if field.name != "max_ongoing_requests"]
 OLD_TARGET = "target_num_ongoing_requests_per_replica"
 DEFAULT_MAX_ONGOING = 5
+FIRST_STEP = "First move the workload out of Ray Serve, which would go on scaling it."
 _OLDER_NAMES = {
     "upscaling_factor": ("smoothing_factor", "upscale_smoothing_factor"),
     "downscaling_factor": ("smoothing_factor", "downscale_smoothing_factor"),
 }
 
 
-def read_ray_serve(deployment: Fields, around: Fields | None) -> Found:
-    """`around` is the mapping that holds the deployment, as an entry of `llm_configs` does."""
+def find_ray_serve(document: Fields, documents: Sequence[Fields]) -> list[Match] | None:
+    """Find a pasted `autoscaling_config` that stands alone, or else each deployment that scales."""
+    if {*KEYS, OLD_TARGET} & set(document.node):
+        parts = [document]
+    else:
+        parts = [
+            each for each in document.mappings() if each["autoscaling_config"] or each["num_replicas"].node == "auto"
+        ]
+    return [Match(each, partial(read_ray_serve, each, document)) for each in parts] or None
+
+
+def read_ray_serve(deployment: Fields, document: Fields, reader: MetricReader) -> Found:
     is_preset = deployment["num_replicas"].take() == "auto"
     config = deployment["autoscaling_config"] if deployment["autoscaling_config"] or is_preset else deployment
     if config["policy"]:
@@ -37,7 +51,9 @@ def read_ray_serve(deployment: Fields, around: Fields | None) -> Found:
     notes = []
     if config[OLD_TARGET].take() is not None and not config["target_ongoing_requests"]:
         notes.append(f"Ray 2.61 ignores {OLD_TARGET} and uses 2, and so does gpusim; rename it target_ongoing_requests")
-    splits = [around["engine_kwargs"][f"{kind}_parallel_size"] for kind in ("tensor", "pipeline")] if around else []
+    # An entry of `llm_configs` holds both the deployment and the engine's parallel sizes.
+    parent = next((each for each in document.mappings() if each.path == deployment.path[:-1]), None)
+    splits = [parent["engine_kwargs"][f"{kind}_parallel_size"] for kind in ("tensor", "pipeline")] if parent else []
     sizes = [each.take(int) for each in splits if each]
     if min(sizes, default=1) < 1:
         raise GpusimError("a parallel size in engine_kwargs is below 1; correct it")
@@ -50,13 +66,11 @@ def read_ray_serve(deployment: Fields, around: Fields | None) -> Found:
             found[initial.path] = tuned.min_replicas  # Ray refuses fewer
         return found
 
-    return Found(rule, edits, notes=notes, replica_gpus=math.prod(sizes) if sizes else None)
+    return Found(rule, edits, notes=notes, first_step=FIRST_STEP, replica_gpus=math.prod(sizes) if sizes else None)
 
 
-def write_ray_serve(settings: RayServeSettings, target: Target, slots: int) -> dict[str, Any]:
+def write_ray_serve(settings: RayServeSettings, target: Target, params: Params) -> Draft:
     config = present(**{key: getattr(settings, key) for key in KEYS})
-    return {
-        "name": target.name,
-        "max_ongoing_requests": settings.max_ongoing_requests or slots,
-        "autoscaling_config": config,
-    }
+    limit = settings.max_ongoing_requests or params.service.slots
+    deployment = {"name": target.name, "max_ongoing_requests": limit, "autoscaling_config": config}
+    return Draft("An entry of `deployments` in your Serve config.", deployment)

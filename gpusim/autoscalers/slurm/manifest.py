@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpusim.autoscalers.manifests.found import Edits, Found
+from gpusim.autoscalers.manifests.found import Edits, Found, TextFormat
 from gpusim.autoscalers.slurm import exemptions as slurm_exemptions
 from gpusim.autoscalers.slurm.exemptions import Exemption
 from gpusim.autoscalers.slurm.hostlists import ENTRY, expand, first_of
@@ -128,11 +128,11 @@ def edited_conf(text: str, edits: Edits) -> str:
     return text
 
 
-def changed_pairs(before: str, after: str) -> list[str]:
+def diff_lines(before: str, edits: Edits) -> list[str]:
     """Return the lines of a diff that holds each `Key=value` that differs, and nothing else from its line."""
     old, new = (
         Counter(text[slice(*value.with_key)] for line in _lines(text) for value in line.values())
-        for text in (before, after)
+        for text in (before, edited_conf(before, edits))
     )
     changes = [f"-{pair}" for pair in old - new] + [f"+{pair}" for pair in new - old]
     return sorted(changes, key=lambda line: line[1:].partition("=")[0].strip().lower())
@@ -154,6 +154,9 @@ def write_slurm_conf(rule: SlurmSettings, node_gpus: int) -> str:
         f"NodeName={nodes} Gres=gpu:{node_gpus} State=CLOUD # PLACEHOLDER",
     ]
     return "\n".join(lines) + "\n"
+
+
+SLURM_CONF = TextFormat(".conf", is_slurm_conf, read_slurm_conf, edited_conf, diff_lines)
 
 
 def _lines(text: str) -> list[Line]:

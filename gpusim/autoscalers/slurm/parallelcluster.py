@@ -2,9 +2,10 @@
 
 import dataclasses
 import re
+from collections.abc import Sequence
 
 from gpusim.autoscalers.manifests.fields import Fields
-from gpusim.autoscalers.manifests.found import Edits, Found, changed
+from gpusim.autoscalers.manifests.found import Edits, Found, Match, changed
 from gpusim.common.errors import GpusimError
 from gpusim.settings.rules import SlurmSettings
 
@@ -14,6 +15,11 @@ _GPUS = {  # by instance type
     r"p3\.8xlarge|g4dn\.12xlarge|g(5|6e?)\.(12|24)xlarge": 4,
     r"p3\.2xlarge|p5\.4xlarge|g(4dn|5|6e?)\.(|2|4|8|16)xlarge": 1,
 }
+
+
+def find_parallelcluster(document: Fields, documents: Sequence[Fields]) -> list[Match] | None:
+    part = document["Scheduling"]
+    return [Match(part, lambda reader: read_parallelcluster(part))] if isinstance(part.node, dict) else None
 
 
 def read_parallelcluster(scheduling: Fields) -> Found:
@@ -47,7 +53,8 @@ def read_parallelcluster(scheduling: Fields) -> Found:
     notes = ["its compute resources are simulated as one, and their counts are not tuned"] * (only is None)
     if any(str(queue["CapacityType"].take()).upper() == "SPOT" for queue, _ in resources):
         notes.append("a queue buys spot, which is simulated only as env.spot_share and the keys beside it say")
-    return Found(rule, edits, writable, notes=notes, node_gpus=sizes.pop())
+    # Most of the file has nothing to do with scaling, so its unread fields are not listed.
+    return Found(rule, edits, writable, notes=notes, lists_unread=False, node_gpus=sizes.pop())
 
 
 def _type_of(resource: Fields) -> str:

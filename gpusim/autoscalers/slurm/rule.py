@@ -1,6 +1,5 @@
 """Slurm's power saving: wake nodes for the jobs that wait, and suspend them after an idle time."""
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -82,13 +81,15 @@ class Slurm(Rule):
         return (count * (1 / each) - 1e-7).ceil().clamp(0, MOST)
 
 
-def boot_s(params: Params) -> float:
-    """The longest, from waking a node until it takes jobs."""
-    return float(torch.as_tensor(params.cold_start).max()) * params.step_s + params.supply.node.start_s
-
-
-def boots_in_time(settings: SlurmSettings, params: Params) -> bool:
-    return boot_s(params) <= settings.resume_timeout + 1e-6
+def why_no_node_wakes(settings: SlurmSettings, params: Params) -> str | None:
+    """Return a warning if the slowest node takes longer to boot than Slurm waits for it."""
+    boot_s = float(torch.as_tensor(params.cold_start).max()) * params.step_s + params.supply.node.start_s
+    if boot_s <= settings.resume_timeout + 1e-6:
+        return None
+    return (
+        f"a node boots in {boot_s:.0f} s, and Slurm marks it down after its ResumeTimeout of "
+        f"{settings.resume_timeout} s, so no node ever wakes; raise ResumeTimeout, or correct env.cold_start_s"
+    )
 
 
 def build(batch: BatchedSettings[SlurmSettings], params: Params) -> RulePolicy:
@@ -103,7 +104,7 @@ def build(batch: BatchedSettings[SlurmSettings], params: Params) -> RulePolicy:
         return row
 
     def boot_steps(each: SlurmSettings) -> int:
-        if boots_in_time(each, params):
+        if why_no_node_wakes(each, params) is None:
             return MOST
         return min(earlier_steps(each.resume_timeout) + 1, params.supply.cold_start)
 
@@ -120,8 +121,3 @@ def build(batch: BatchedSettings[SlurmSettings], params: Params) -> RulePolicy:
     )
     rows = batch.largest(idle_row) + 1, batch.largest(lambda each: earlier_steps(each.suspend_timeout)) + 1
     return RulePolicy(Slurm(params.supply.node.replicas, params.service.slots, rows), settings)
-
-
-def node_limits(params: Params) -> tuple[int, int]:
-    each = params.supply.node.replicas
-    return math.ceil(params.supply.min_gpus / each), math.ceil(params.supply.max_gpus / each)

@@ -2,29 +2,33 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
+from functools import partial
 
 from gpusim.autoscalers.hpa import manifest as kubernetes
 from gpusim.autoscalers.kpa import manifest as knative
 from gpusim.autoscalers.manifests.fields import Fields, required
-from gpusim.autoscalers.manifests.found import Edits, Found, changed
-from gpusim.autoscalers.manifests.metrics import MetricReader
+from gpusim.autoscalers.manifests.found import Edits, Found, Match, Priority, changed
+from gpusim.autoscalers.manifests.metrics import Located, MetricReader
 from gpusim.common.errors import GpusimError
 from gpusim.settings.rules import KedaSettings, KpaSettings
 
 PREFIX = "serving.kserve.io/"
 
 
-def system_of(document: Fields) -> str:
+def find_kserve(document: Fields, documents: Sequence[Fields]) -> list[Match] | None:
+    if document["kind"].node != "InferenceService":
+        return None
     annotations = document["metadata"]["annotations"]
     scaler, mode = (annotations[PREFIX + key].take() for key in ("autoscalerClass", "deploymentMode"))
     if scaler == "keda":
-        return "keda"
+        return [Match(document, partial(_read_with_keda, document))]
     if scaler in ("hpa", "external", "none") or mode in ("RawDeployment", "Standard", "ModelMesh"):
-        return "none"
-    return "kpa"
+        return [Match(document, _refuse, Priority.SCALED_FROM_OUTSIDE)]
+    return [Match(document, lambda reader: _read_with_knative(document, documents))]
 
 
-def read_with_knative(document: Fields, config_map: Fields) -> Found:
+def _read_with_knative(document: Fields, documents: Sequence[Fields]) -> Found:
     """The predictor's own fields win over annotations."""
     predictor = document["spec"]["predictor"]
     places = [document["metadata"]["annotations"], predictor["annotations"]]
@@ -32,7 +36,7 @@ def read_with_knative(document: Fields, config_map: Fields) -> Found:
     own |= {
         key: predictor[name] for key, name in (("target", "scaleTarget"), ("metric", "scaleMetric")) if predictor[name]
     }
-    found = knative.read_annotated(places, predictor["containerConcurrency"], config_map, own, {"min-scale": 1})
+    found = knative.read_annotated(places, predictor["containerConcurrency"], documents, own, {"min-scale": 1})
 
     def writable(tuned: KpaSettings) -> KpaSettings:
         """`scaleTarget` is a whole number, so the utilisation takes the rest."""
@@ -46,8 +50,8 @@ def read_with_knative(document: Fields, config_map: Fields) -> Found:
     return dataclasses.replace(found, writable=writable)
 
 
-def read_with_keda(document: Fields, reader: MetricReader) -> Found:
-    predictor, located = document["spec"]["predictor"], kubernetes.Located()
+def _read_with_keda(document: Fields, reader: MetricReader) -> Found:
+    predictor, located = document["spec"]["predictor"], Located()
     for entry in predictor["autoScaling"]["metrics"]:
         source, target = entry["external"]["metric"], entry["external"]["target"]["value"]
         if entry["type"].take(str) != "External" or source["backend"].take() != "prometheus":
@@ -57,9 +61,8 @@ def read_with_keda(document: Fields, reader: MetricReader) -> Found:
             )
         elif metric := reader.queried(required(source["query"], str), target=required(target)):
             located.append((metric, target))
-    reader.require_any([metric for metric, _ in located], "its predictor has no autoScaling.metrics; add one")
+    first, *others = reader.require_any(located, "its predictor has no autoScaling.metrics; add one")
     least = 1 if not predictor["minReplicas"] else predictor["minReplicas"].take(int)
-    first, *others = (metric for metric, _ in located)
     most = max(1, least, predictor["maxReplicas"].take(int) or 0)
     rule = KedaSettings(min_replica_count=least, max_replica_count=most, metric=first, other_metrics=tuple(others))
 
@@ -81,8 +84,8 @@ def read_with_keda(document: Fields, reader: MetricReader) -> Found:
     return Found(rule, edits, writable)
 
 
-def refusal() -> GpusimError:
-    return GpusimError(
+def _refuse(reader: MetricReader) -> Found:
+    raise GpusimError(
         "this InferenceService is scaled on CPU or memory, or from outside, which is not simulated; "
         "give the HPA or ScaledObject that scales it, or use autoscalerClass keda"
     )

@@ -1,0 +1,139 @@
+"""Each system's own file: read as people paste it, and edited in place with tuned settings."""
+
+import dataclasses
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import pydantic
+
+from gpusim.autoscalers.catalogue import AUTOSCALERS, NAMES
+from gpusim.autoscalers.kserve import find_kserve
+from gpusim.autoscalers.manifests.documents import documents_of, read_text
+from gpusim.autoscalers.manifests.fields import Fields, shown
+from gpusim.autoscalers.manifests.found import Edits, Found, Match, TextFormat
+from gpusim.autoscalers.manifests.metrics import MetricReader
+from gpusim.autoscalers.manifests.target import Target
+from gpusim.common.errors import GpusimError
+from gpusim.settings.rules import Rules, RuleSettings, Signal
+
+# With the version that replaces each.
+OBSOLETE = dict.fromkeys(("autoscaling/v1", "autoscaling/v2beta1", "autoscaling/v2beta2"), "autoscaling/v2")
+OBSOLETE |= dict.fromkeys(("serving.knative.dev/v1alpha1", "serving.knative.dev/v1beta1"), "serving.knative.dev/v1")
+OBSOLETE |= dict.fromkeys(
+    ("serving.kubeflow.org/v1alpha2", "serving.kubeflow.org/v1beta1"), "serving.kserve.io/v1beta1"
+)
+OBSOLETE |= {"keda.k8s.io/v1alpha1": "keda.sh/v1alpha1"}
+SERVER_FIELDS = ("resourceVersion", "managedFields", "uid", "creationTimestamp", "generation", "selfLink")
+LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    """A user's file has been read, and can take tuned settings."""
+
+    rule: RuleSettings  # the rule that runs now, which differs from `found.rule` while the autoscaler is paused
+    found: Found
+    target: Target
+    notes: list[str]
+    text: str  # the file as it was read
+    removed: Edits  # the edits that remove the fields which the API server sets
+    text_format: TextFormat | None = None  # This is None for YAML and JSON.
+
+    @property
+    def suffix(self) -> str:
+        return self.text_format.suffix if self.text_format else ".yaml"
+
+    def with_settings(self, tuned: RuleSettings | None) -> str:
+        """Return the file without the fields that the API server sets, and with `tuned`, if given, as its settings."""
+        from gpusim.autoscalers.manifests.editing import edited  # Only `tune` needs ruamel, which is slow to load.
+
+        text = self.text.replace("\r\n", "\n")
+        if self.text_format:  # Even untuned settings need edits, since slurmctld cannot start on some files.
+            text = self.text_format.edited(text, self.found.edits(tuned or self.found.rule))
+        else:
+            text = edited(text, ({} if tuned is None else self.found.edits(tuned)) | self.removed)
+        return text.replace("\n", "\r\n") if "\r\n" in self.text else text
+
+    def diff(self, tuned: RuleSettings, old_name: str, new_name: str) -> str:
+        """Return a diff of the tuned fields. It holds no whole line of the file, since a line may hold a password."""
+        from gpusim.autoscalers.manifests.editing import diff_lines
+
+        compare = self.text_format.diff_lines if self.text_format else diff_lines
+        lines = compare(self.text.replace("\r\n", "\n"), self.found.edits(tuned))
+        return "".join(f"{line}\n" for line in (f"--- {old_name}", f"+++ {new_name}", *lines)) if lines else ""
+
+
+def read_manifest(path: str, signals: Sequence[Signal] = (), has_tokens: bool = False) -> Manifest:
+    try:
+        return _interpret(read_text(Path(path).expanduser()), MetricReader(list(signals), has_tokens))
+    except GpusimError as error:
+        raise GpusimError(f"{path}: {error}") from None
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        field, value = problem["loc"][0], shown(problem["input"])
+        raise GpusimError(f"{path}: {field} is {value}, which is not valid: {problem['msg']}") from None
+
+
+def _interpret(text: str, reader: MetricReader) -> Manifest:
+    for text_format in filter(None, (each.text_format for each in AUTOSCALERS)):
+        if text_format.matches(text):
+            found = text_format.read(text.replace("\r\n", "\n"))
+            return Manifest(found.rule, found, Target(), list(found.notes), text, {}, text_format)
+    documents = documents_of(text.replace("\r\n", "\n"))
+    document, match = _only_autoscaler(documents)
+    version = str(document["apiVersion"].take())
+    obsolete = f"apiVersion {version} is obsolete; convert it to {OBSOLETE[version]}" if version in OBSOLETE else None
+    try:
+        found = match.read(reader)
+    except GpusimError as error:
+        raise (error if obsolete is None or version.endswith("v2beta2") else GpusimError(obsolete)) from None
+    if reader.given:
+        raise GpusimError("has fewer metrics to name than current_signal lists; shorten or remove it")
+
+    target, removed, ignored = Target.of(document, match.part, found.first_step), Edits(), []
+    for each in documents:
+        metadata = each["metadata"]
+        for identity in (each["apiVersion"], metadata["name"], metadata["labels"]):
+            identity.take()
+        own = [each["status"], *(metadata[key] for key in SERVER_FIELDS), metadata["annotations"][LAST_APPLIED]]
+        removed |= {field.path: None for field in own if field.take() is not None}
+        kind = each["kind"].take(str)
+        is_read = each is document or each is found.other_document
+        ignored += each.ignored() if is_read else [f"the {kind or 'other document'}"]
+    notes = [*reader.notes, *found.notes, *filter(None, [obsolete])]
+    if ignored and found.lists_unread:
+        notes.append(f"not simulated: {', '.join(dict.fromkeys(ignored))}")
+    return Manifest(found.paused or found.rule, found, target, notes, text, removed)
+
+
+def _only_autoscaler(documents: list[Fields]) -> tuple[Fields, Match]:
+    """Return the file's one autoscaler and its document. Refuse a file with none or with several."""
+    matches = [(document, match) for document in documents for match in _find(document, documents)]
+    if not matches:
+        raise GpusimError(
+            "holds no HPA, ScaledObject, InferenceService, Knative annotations, autoscaling_config or Slurm config; "
+            "paste one"
+        )
+    highest = max(match.priority for _, match in matches)
+    matches = [(document, match) for document, match in matches if match.priority == highest]
+    if len(matches) > 1:
+        raise GpusimError(f"holds {len(matches)} autoscalers; keep only one")
+    return matches[0]
+
+
+def _find(document: Fields, documents: list[Fields]) -> list[Match]:
+    """Return the autoscalers in a document. A rule that no production system runs is given as gpusim's settings."""
+    document.descendants()  # This refuses a document that is too large, whatever its kind.
+    for find in (find_kserve, *(each.find for each in AUTOSCALERS)):
+        if (matches := find(document, documents)) is not None:
+            return matches
+    if not isinstance(document["rules"].node, dict):
+        return []
+    parts = {NAMES[each.settings]: document["rules"][NAMES[each.settings]] for each in AUTOSCALERS if not each.write}
+    return [Match(document, partial(_read_settings, name, part)) for name, part in parts.items() if part]
+
+
+def _read_settings(name: str, part: Fields, reader: MetricReader) -> Found:
+    rule = getattr(Rules(**{name: part.take()}), name)
+    return Found(rule, lambda tuned: {part.path: dataclasses.asdict(tuned)})

@@ -1,0 +1,55 @@
+"""A new manifest, for a system that the user has no file of."""
+
+import dataclasses
+import io
+import json
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.comments import CommentedMap
+from ruamel.yaml.scalarstring import DoubleQuotedScalarString
+
+from gpusim.autoscalers.catalogue import autoscaler_of, name_of
+from gpusim.autoscalers.manifests.fields import Placeholder
+from gpusim.autoscalers.manifests.target import Target
+from gpusim.settings.rules import RuleSettings
+from gpusim.sim.params import Params
+
+
+def write_manifest(rule: RuleSettings, params: Params, target: Target | None = None) -> str:
+    """Return the text of a new file that runs `rule` on the workload `target`."""
+    target, write = target or Target(), autoscaler_of(rule).write
+    if write is None:
+        header = ["No production system runs this rule. These are its gpusim settings."]
+        return _as_yaml(header, {"rules": {name_of(rule): dataclasses.asdict(rule)}})
+    draft = write(rule, target, params)
+    if isinstance(draft, str):
+        return draft
+    return _as_yaml([draft.instruction, *filter(None, [target.first_step]), *draft.notes], draft.document)
+
+
+def _as_yaml(header: list[str], document: dict[str, Any]) -> str:
+    writer, out = YAML(), io.StringIO()
+    writer.width = 2**20
+    writer.dump(_marked(document), out)
+    return "".join(f"# {line}\n" for line in header) + out.getvalue()
+
+
+def _marked(node: Any) -> Any:
+    """Placeholders get a comment. Text that YAML 1.1, which Kubernetes reads, would take for another type is quoted."""
+    if isinstance(node, dict):
+        mapping = CommentedMap((key, _marked(value)) for key, value in node.items())
+        for key, value in node.items():
+            if isinstance(value, Placeholder):
+                mapping.yaml_add_eol_comment(f"PLACEHOLDER: {value.meaning}", key, column=0)
+        return mapping
+    if isinstance(node, list):
+        return list(map(_marked, node))
+    if isinstance(node, str):
+        is_plain = (
+            node[:1].isalpha()
+            and node.lower() not in ("y", "n", "yes", "no", "on", "off")
+            and json.dumps(node) == f'"{node}"'
+        )
+        return str(node) if is_plain else DoubleQuotedScalarString(node)
+    return node
