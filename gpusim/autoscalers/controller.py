@@ -12,7 +12,7 @@ from gpusim.policy.rule import Rule
 from gpusim.sim.service import Observation, ready_gpus, waiting_slots
 
 EPSILON_S = 1e-6
-MOST = 2**30  # replicas; stands for no limit
+UNLIMITED = 2**30  # replicas; stands for no limit
 
 
 @dataclass(frozen=True)

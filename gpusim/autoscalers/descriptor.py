@@ -1,6 +1,6 @@
 """An `Autoscaler` describes one system to the rest of gpusim: its rule, its search space and its files."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
@@ -48,7 +48,7 @@ class Autoscaler(Generic[S]):
     # This is the search space. It returns the base settings with the tuned ones set from a point.
     space: Callable[[S, Point], S] = lambda base, point: base
     # This returns the autoscalers in one of a file's YAML documents, or None if the document is not this system's.
-    find: Callable[[Fields, Sequence[Fields]], list[Match] | None] = lambda document, documents: None
+    find: Callable[[Fields, list[Fields]], list[Match] | None] = lambda document, documents: None
     text_format: TextFormat | None = None  # the format of the system's own file, if that is not YAML
     # This returns a new file, as YAML or as finished text. It is None if no production system runs the rule.
     write: Callable[[S, Target, Params], Draft | str] | None = None

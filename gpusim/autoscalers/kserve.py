@@ -2,8 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from functools import partial
 
 from gpusim.autoscalers.hpa import manifest as kubernetes
 from gpusim.autoscalers.kpa import manifest as knative
@@ -16,19 +14,19 @@ from gpusim.settings.rules import KedaSettings, KpaSettings
 PREFIX = "serving.kserve.io/"
 
 
-def find_kserve(document: Fields, documents: Sequence[Fields]) -> list[Match] | None:
+def find_kserve(document: Fields, documents: list[Fields]) -> list[Match] | None:
     if document["kind"].node != "InferenceService":
         return None
     annotations = document["metadata"]["annotations"]
     scaler, mode = (annotations[PREFIX + key].take() for key in ("autoscalerClass", "deploymentMode"))
     if scaler == "keda":
-        return [Match(document, partial(_read_with_keda, document))]
+        return [Match(document, _read_with_keda)]
     if scaler in ("hpa", "external", "none") or mode in ("RawDeployment", "Standard", "ModelMesh"):
         return [Match(document, _refuse, Priority.SCALED_FROM_OUTSIDE)]
-    return [Match(document, lambda reader: _read_with_knative(document, documents))]
+    return [Match(document, lambda part, reader: _read_with_knative(part, documents))]
 
 
-def _read_with_knative(document: Fields, documents: Sequence[Fields]) -> Found:
+def _read_with_knative(document: Fields, documents: list[Fields]) -> Found:
     """The predictor's own fields win over annotations."""
     predictor = document["spec"]["predictor"]
     places = [document["metadata"]["annotations"], predictor["annotations"]]
@@ -84,7 +82,7 @@ def _read_with_keda(document: Fields, reader: MetricReader) -> Found:
     return Found(rule, edits, writable)
 
 
-def _refuse(reader: MetricReader) -> Found:
+def _refuse(document: Fields, reader: MetricReader) -> Found:
     raise GpusimError(
         "this InferenceService is scaled on CPU or memory, or from outside, which is not simulated; "
         "give the HPA or ScaledObject that scales it, or use autoscalerClass keda"

@@ -82,10 +82,13 @@ def _interpret(text: str, reader: MetricReader) -> Manifest:
             return Manifest(found.rule, found, Target(), list(found.notes), text, {}, text_format)
     documents = documents_of(text.replace("\r\n", "\n"))
     document, match = _only_autoscaler(documents)
-    version = str(document["apiVersion"].take())
+    for each in documents:
+        for identity in (each["apiVersion"], each["metadata"]["name"], each["metadata"]["labels"]):
+            identity.take()
+    version = str(document["apiVersion"].node)
     obsolete = f"apiVersion {version} is obsolete; convert it to {OBSOLETE[version]}" if version in OBSOLETE else None
     try:
-        found = match.read(reader)
+        found = match.read(match.part, reader)
     except GpusimError as error:
         raise (error if obsolete is None or version.endswith("v2beta2") else GpusimError(obsolete)) from None
     if reader.given:
@@ -94,8 +97,6 @@ def _interpret(text: str, reader: MetricReader) -> Manifest:
     target, removed, ignored = Target.of(document, match.part, found.first_step), Edits(), []
     for each in documents:
         metadata = each["metadata"]
-        for identity in (each["apiVersion"], metadata["name"], metadata["labels"]):
-            identity.take()
         own = [each["status"], *(metadata[key] for key in SERVER_FIELDS), metadata["annotations"][LAST_APPLIED]]
         removed |= {field.path: None for field in own if field.take() is not None}
         kind = each["kind"].take(str)
@@ -130,10 +131,10 @@ def _find(document: Fields, documents: list[Fields]) -> list[Match]:
             return matches
     if not isinstance(document["rules"].node, dict):
         return []
-    parts = {NAMES[each.settings]: document["rules"][NAMES[each.settings]] for each in AUTOSCALERS if not each.write}
-    return [Match(document, partial(_read_settings, name, part)) for name, part in parts.items() if part]
+    names = [NAMES[each.settings] for each in AUTOSCALERS if each.write is None]
+    return [Match(document, partial(_read_settings, name)) for name in names if document["rules"][name]]
 
 
-def _read_settings(name: str, part: Fields, reader: MetricReader) -> Found:
-    rule = getattr(Rules(**{name: part.take()}), name)
-    return Found(rule, lambda tuned: {part.path: dataclasses.asdict(tuned)})
+def _read_settings(name: str, document: Fields, reader: MetricReader) -> Found:
+    own = document["rules"][name]
+    return Found(getattr(Rules(**{name: own.take()}), name), lambda tuned: {own.path: dataclasses.asdict(tuned)})

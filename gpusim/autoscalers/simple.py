@@ -1,6 +1,5 @@
 """Rules with no memory, whose one setting is a number of GPUs."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,8 +7,9 @@ from torch import Tensor
 
 from gpusim.autoscalers.batched import BatchedSettings
 from gpusim.autoscalers.descriptor import Autoscaler, env_limits_in_words
-from gpusim.autoscalers.manifests.fields import Fields, present
+from gpusim.autoscalers.manifests.fields import Fields, without_none
 from gpusim.autoscalers.manifests.found import Found, Match, Priority, changed
+from gpusim.autoscalers.manifests.metrics import MetricReader
 from gpusim.autoscalers.manifests.target import Draft, Target
 from gpusim.policy.rule import Rule, RulePolicy
 from gpusim.settings.rules import QueueSettings, StaticSettings
@@ -50,19 +50,20 @@ def _static_caveats(rule: StaticSettings, params: Params) -> list[str]:
     return [f"static asks for {rule.gpus} {unit}, {env_limits_in_words(params)}"]
 
 
-def _find_static(document: Fields, documents: Sequence[Fields]) -> list[Match] | None:
-    if document["kind"].node in ("Deployment", "StatefulSet") and (replicas := document["spec"]["replicas"]):
-        return [Match(document, lambda reader: _read_static(replicas), Priority.FIXED_SIZE)]
+def _find_static(document: Fields, documents: list[Fields]) -> list[Match] | None:
+    if document["kind"].node in ("Deployment", "StatefulSet") and document["spec"]["replicas"]:
+        return [Match(document, _read_static, Priority.FIXED_SIZE)]
     return None
 
 
-def _read_static(replicas: Fields) -> Found:
+def _read_static(document: Fields, reader: MetricReader) -> Found:
+    replicas = document["spec"]["replicas"]
     rule = StaticSettings(gpus=replicas.take())
     return Found(rule, lambda tuned: changed(rule, tuned, {"gpus": replicas.path}))
 
 
 def _write_static(rule: StaticSettings, target: Target, params: Params) -> Draft:
-    metadata = present(name=target.name, namespace=target.namespace)
+    metadata = without_none(name=target.name, namespace=target.namespace)
     return Draft(
         "A patch for your workload: kubectl patch --filename FILE --patch-file FILE",
         {"apiVersion": target.api_version, "kind": target.kind, "metadata": metadata, "spec": {"replicas": rule.gpus}},

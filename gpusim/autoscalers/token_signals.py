@@ -20,7 +20,7 @@ def lognormal_quantile(count: Tensor, total: Tensor, squares: Tensor, score: Ten
     return total / count * (score * variance.sqrt() - variance / 2).exp()
 
 
-def _of_latency(name: str) -> dict[str, Callable[[Observation], Tensor]]:
+def _latency_signals(name: str) -> dict[str, Callable[[Observation], Tensor]]:
     def square(obs: Observation) -> Tensor:
         mean, deviation = obs[f"{name}_s"], obs[f"{name}_deviation_s"]
         return mean * mean + deviation * deviation
@@ -41,8 +41,8 @@ TOKEN_SIGNALS: dict[str, Callable[[Observation], Tensor]] = {
     "token_rate": lambda obs: obs["prompt_tokens_per_s"] + obs["output_tokens_per_s"],
     "prompt_token_rate": lambda obs: obs["prompt_tokens_per_s"],
     "output_token_rate": lambda obs: obs["output_tokens_per_s"],
-    **_of_latency("ttft"),
-    **_of_latency("tpot"),
+    **_latency_signals("ttft"),
+    **_latency_signals("tpot"),
 }
 
 

@@ -31,20 +31,20 @@ def write_manifest(rule: RuleSettings, params: Params, target: Target | None = N
 def _as_yaml(header: list[str], document: dict[str, Any]) -> str:
     writer, out = YAML(), io.StringIO()
     writer.width = 2**20
-    writer.dump(_marked(document), out)
+    writer.dump(_with_yaml_style(document), out)
     return "".join(f"# {line}\n" for line in header) + out.getvalue()
 
 
-def _marked(node: Any) -> Any:
+def _with_yaml_style(node: Any) -> Any:
     """Placeholders get a comment. Text that YAML 1.1, which Kubernetes reads, would take for another type is quoted."""
     if isinstance(node, dict):
-        mapping = CommentedMap((key, _marked(value)) for key, value in node.items())
+        mapping = CommentedMap((key, _with_yaml_style(value)) for key, value in node.items())
         for key, value in node.items():
             if isinstance(value, Placeholder):
                 mapping.yaml_add_eol_comment(f"PLACEHOLDER: {value.meaning}", key, column=0)
         return mapping
     if isinstance(node, list):
-        return list(map(_marked, node))
+        return list(map(_with_yaml_style, node))
     if isinstance(node, str):
         is_plain = (
             node[:1].isalpha()

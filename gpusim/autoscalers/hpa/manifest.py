@@ -1,10 +1,17 @@
 """HorizontalPodAutoscaler manifests, both ways, and the `behavior` that KEDA shares with them."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
-from gpusim.autoscalers.manifests.fields import Fields, Placeholder, as_quantity, present, quantity, required
+from gpusim.autoscalers.manifests.fields import (
+    Fields,
+    Placeholder,
+    as_quantity,
+    camel_case,
+    quantity,
+    required,
+    without_none,
+)
 from gpusim.autoscalers.manifests.found import Edits, Found, Match, changed
 from gpusim.autoscalers.manifests.metrics import METRIC_NAMES, Located, MetricReader
 from gpusim.autoscalers.manifests.target import Draft, Target, deletion_step
@@ -12,11 +19,11 @@ from gpusim.settings.rules import Behavior, HpaSettings, Metric, ScalingPolicy, 
 from gpusim.sim.params import Params
 
 
-def find_hpa(document: Fields, documents: Sequence[Fields]) -> list[Match] | None:
+def find_hpa(document: Fields, documents: list[Fields]) -> list[Match] | None:
     if document["kind"].node != "HorizontalPodAutoscaler":
         return None
     is_made_by_keda = str(document["metadata"]["name"].node).startswith("keda-hpa-")
-    return [] if is_made_by_keda else [Match(document, partial(read_hpa, document))]
+    return [] if is_made_by_keda else [Match(document, read_hpa)]
 
 
 def read_hpa(document: Fields, reader: MetricReader) -> Found:
@@ -69,7 +76,7 @@ def write_hpa(settings: HpaSettings, target: Target, params: Params) -> Draft:
         served = Placeholder(name, "the name under which your metrics adapter serves this")
         return {"type": kind, kind.lower(): {"metric": {"name": served}, "target": amount}}
 
-    spec = present(
+    spec = without_none(
         scaleTargetRef=target.reference,
         minReplicas=settings.min_replicas,
         maxReplicas=settings.max_replicas,
@@ -101,7 +108,7 @@ def read_behavior(behavior: Fields) -> Behavior | None:
             )
             for each in fields["policies"]
         )
-        given = present(
+        given = without_none(
             stabilization_window_seconds=fields["stabilizationWindowSeconds"].take(),
             select_policy=fields["selectPolicy"].take(),
             tolerance=fields["tolerance"].take(quantity),
@@ -113,7 +120,7 @@ def read_behavior(behavior: Fields) -> Behavior | None:
 
 def write_behavior(behavior: Behavior | None) -> dict[str, Any] | None:
     def rules(each: ScalingRules) -> dict[str, Any]:
-        return present(
+        return without_none(
             stabilizationWindowSeconds=each.stabilization_window_seconds,
             selectPolicy=each.select_policy,
             tolerance=None if each.tolerance == 0.1 else as_quantity(each.tolerance),  # the field needs a feature gate
@@ -127,10 +134,7 @@ def behavior_edits(fields: Fields, old: Behavior | None, new: Behavior | None) -
     edits: Edits = {}
     for key, name in (("scaleUp", "scale_up"), ("scaleDown", "scale_down")) if new else ():
         before, after, path = getattr(old or Behavior(), name), getattr(new, name), fields[key].path
-        paths = {
-            "stabilization_window_seconds": (*path, "stabilizationWindowSeconds"),
-            "select_policy": (*path, "selectPolicy"),
-        }
+        paths = {each: (*path, camel_case(each)) for each in ("stabilization_window_seconds", "select_policy")}
         edits |= changed(before, after, paths) | changed(before, after, {"policies": (*path, "policies")}, _policies)
     return edits
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gpusim.autoscalers.batched import BatchedSettings, Choice, choose
-from gpusim.autoscalers.controller import MOST, Controller
+from gpusim.autoscalers.controller import UNLIMITED, Controller
 from gpusim.autoscalers.hpa.scale_events import Events, record
 from gpusim.autoscalers.queries.expressions import Expression
 from gpusim.autoscalers.queries.metrics import expression_of
@@ -87,7 +87,7 @@ class Hpa(Controller):
 
     def init(self, settings: HpaBatch, obs: Observation) -> HpaMemory:
         zero = torch.zeros_like(obs["active_gpus"])
-        highest, lowest, changes = map(init_window, self.rows, (zero, zero + MOST, zero))
+        highest, lowest, changes = map(init_window, self.rows, (zero, zero + UNLIMITED, zero))
         up, down = (Events(init_window(n, zero), init_window(n, zero)) if n else None for n in self.places)
         return HpaMemory(highest, lowest, changes, (up, down))
 
@@ -110,7 +110,7 @@ class Hpa(Controller):
         largest = reduce(torch.maximum, counts)
         if len(counts) > 1:  # While one metric is unusable, the others may only scale up.
             largest = torch.where((reduce(torch.minimum, counts) < 0) & (largest < current), -1, largest)
-        return largest.clamp_max(MOST).int()
+        return largest.clamp_max(UNLIMITED).int()
 
     def value(self, metric: MetricBatch, obs: Observation, ready: Tensor) -> Tensor:
         total = choose(metric.signal, lambda name: self.signal(obs, name, metric.step_s))
@@ -159,7 +159,7 @@ def _sync(
     bounded = torch.minimum(torch.maximum(current, least), most)
     acts = (bounded == current) & (wanted >= 0)
     high = torch.maximum(wanted * acts, current * is_first)  # the history starts with the current count
-    low = torch.minimum(torch.where(acts, wanted, MOST), torch.where(is_first, current, MOST))
+    low = torch.minimum(torch.where(acts, wanted, UNLIMITED), torch.where(is_first, current, UNLIMITED))
     highs, lows = push(memory.highest, high, torch.maximum), push(memory.lowest, low, torch.minimum)
     highest = _stabilised(settings.down, highs, wanted)
 
@@ -203,7 +203,7 @@ def _rate_limit(direction: DirectionBatch, changes: Tensor, current: Tensor, is_
         if how == "Disabled":
             return current
         limit = reduce(torch.maximum if (how == "Max") == is_up else torch.minimum, limits)
-        return limit.clamp(-MOST, MOST).int()
+        return limit.clamp(-UNLIMITED, UNLIMITED).int()
 
     return choose(direction.select, selected)
 
@@ -287,7 +287,7 @@ def _direction(name: str, batch: BatchedSettings[HpaSettings], tick_s: float) ->
             )
             for policy in policies
         ),
-        kept=batch.tensor(lambda each: MOST if (syncs := forgets_after(each)) is None else syncs, torch.int32),
+        kept=batch.tensor(lambda each: UNLIMITED if (syncs := forgets_after(each)) is None else syncs, torch.int32),
     )
     places = batch.largest(lambda each: 0 if (syncs := forgets_after(each)) is None else syncs + 1)
     return settings, batch.largest(oldest) + 1, max(policy.largest(period) for policy in policies) + 1, places

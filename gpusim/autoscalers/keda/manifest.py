@@ -1,8 +1,6 @@
 """KEDA's ScaledObject, both ways."""
 
 import dataclasses
-from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 from gpusim.autoscalers.hpa import manifest as kubernetes
@@ -12,10 +10,10 @@ from gpusim.autoscalers.manifests.fields import (
     Quoted,
     as_number,
     camel_case,
-    present,
     quantity,
     required,
     whole_number,
+    without_none,
 )
 from gpusim.autoscalers.manifests.found import Edits, Found, Match, changed
 from gpusim.autoscalers.manifests.metrics import METRIC_NAMES, Located, MetricReader
@@ -46,10 +44,10 @@ _TRIGGERS: dict[str, tuple[str, str, float | None]] = {
 _WHOLE_TARGETS = ("queueLength",)  # KEDA builds no scaler if one of these is a fraction.
 
 
-def find_keda(document: Fields, documents: Sequence[Fields]) -> list[Match] | None:
+def find_keda(document: Fields, documents: list[Fields]) -> list[Match] | None:
     if document["kind"].node == "ScaledJob":
         raise GpusimError("a KEDA ScaledJob is not simulated; give a ScaledObject")
-    return [Match(document, partial(read_keda, document))] if document["kind"].node == "ScaledObject" else None
+    return [Match(document, read_keda)] if document["kind"].node == "ScaledObject" else None
 
 
 def read_keda(document: Fields, reader: MetricReader) -> Found:
@@ -66,9 +64,9 @@ def read_keda(document: Fields, reader: MetricReader) -> Found:
             located.append((metric, trigger["metadata"][_TRIGGERS[kind][0]]))
     first, *others = reader.require_any(located, "it has no triggers; add one")
     behavior = spec["advanced"]["horizontalPodAutoscalerConfig"]["behavior"]
+    given = without_none(**{key: spec[camel_case(key)].take() for key in _KEYS})
     rule = KedaSettings(
-        **present(min_replica_count=0, max_replica_count=100)
-        | present(**{key: spec[camel_case(key)].take() for key in _KEYS}),
+        **{"min_replica_count": 0, "max_replica_count": 100} | given,
         metric=first,
         other_metrics=tuple(others),
         behavior=kubernetes.read_behavior(behavior),
@@ -115,7 +113,7 @@ def _read_trigger(kind: str, trigger: Fields, reader: MetricReader) -> Metric | 
 
         times = {key: required(metadata[key], str) for key in ("start", "end", "timezone")}
         check(schedule := Schedule(replicas=required(metadata["desiredReplicas"], int), **times))
-        return reader.understood("the cron trigger", Metric(schedule=schedule, **fields))
+        return reader.noted("the cron trigger", Metric(schedule=schedule, **fields))
     measured: Signal = "waiting" if str(metadata["scaleOnInFlight"].take()).lower() == "false" else "concurrency"
     if kind == "rabbitmq":
         if (mode := metadata["mode"].take(str)) not in ("QueueLength", "MessageRate"):
@@ -163,7 +161,7 @@ def write_keda(settings: KedaSettings, target: Target, params: Params) -> Draft:
         return {"type": "prometheus", "metricType": metric.type, "metadata": metadata}
 
     behavior = kubernetes.write_behavior(settings.behavior)
-    spec = present(
+    spec = without_none(
         scaleTargetRef=target.reference,
         **{camel_case(key): getattr(settings, key) for key in _KEYS},
         advanced=behavior and {"horizontalPodAutoscalerConfig": {"behavior": behavior}},

@@ -1,9 +1,17 @@
 """Knative's annotations and its `config-autoscaler` ConfigMap, both ways."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from gpusim.autoscalers.manifests.fields import Fields, Placeholder, Quoted, as_number, camel_case, duration, present
+from gpusim.autoscalers.manifests.fields import (
+    Fields,
+    Placeholder,
+    Quoted,
+    as_number,
+    camel_case,
+    duration,
+    without_none,
+)
 from gpusim.autoscalers.manifests.found import Edits, Found, Match
 from gpusim.autoscalers.manifests.target import Draft, Target
 from gpusim.common.errors import GpusimError
@@ -44,10 +52,10 @@ _DEFAULT_TARGETS = {
 }
 
 
-def find_kpa(document: Fields, documents: Sequence[Fields]) -> list[Match] | None:
+def find_kpa(document: Fields, documents: list[Fields]) -> list[Match] | None:
     is_service = document["kind"].node == "Service" and "knative" in str(document["apiVersion"].node)
     if is_service or _annotated_mappings(document):
-        return [Match(document, lambda reader: read_kpa(document, documents))]
+        return [Match(document, lambda part, reader: read_kpa(part, documents))]
     return None
 
 
@@ -55,7 +63,7 @@ def _annotated_mappings(document: Fields) -> list[Fields]:
     return [each for each in document.mappings() if any(str(key).startswith(PREFIX) for key in each.node)]
 
 
-def read_kpa(document: Fields, documents: Sequence[Fields]) -> Found:
+def read_kpa(document: Fields, documents: list[Fields]) -> Found:
     """A Service's annotations count only on its template. Other objects, and pasted parts, may have them anywhere."""
     if document["spec"]["runLatest"] or document["spec"]["release"]:
         raise GpusimError("spec.runLatest and spec.release are no longer served; use spec.template")
@@ -70,7 +78,7 @@ def read_kpa(document: Fields, documents: Sequence[Fields]) -> Found:
 
 
 def read_annotated(
-    places: list[Fields], limit: Fields, documents: Sequence[Fields], own: dict[str, Fields], defaults: dict[str, Any]
+    places: list[Fields], limit: Fields, documents: list[Fields], own: dict[str, Fields], defaults: dict[str, Any]
 ) -> Found:
     """Later `places` win over earlier ones. Fields in `own`, by an annotation's name, stand in for that annotation."""
     if any("hpa" in str(each[PREFIX + "class"].take()) for each in places):
@@ -82,10 +90,10 @@ def read_annotated(
     for key in _ANNOTATIONS:
         spellings = [each[PREFIX + spelling] for each in places[::-1] for spelling in (key, camel_case(key))]
         fields[key] = own[key] if key in own else next(filter(None, spellings), places[0][PREFIX + key])
-    given = present(**{key: field.take(_ANNOTATIONS[key]) for key, field in fields.items()})
+    given = without_none(**{key: field.take(_ANNOTATIONS[key]) for key, field in fields.items()})
     if (metric := given.get("metric", "concurrency")) not in _DEFAULT_TARGETS:
         raise GpusimError(f"the metric '{metric}' is not simulated; use concurrency or rps")
-    shared = present(**{key: data[_CONFIG_MAP_NAMES.get(key, key)].take(read) for key, read in _PARSERS.items()})
+    shared = without_none(**{key: data[_CONFIG_MAP_NAMES.get(key, key)].take(read) for key, read in _PARSERS.items()})
     # The ConfigMap's utilisation is a fraction up to 1 and a percent above, and is for concurrency alone.
     if (share := shared.pop("target-utilization-percentage", None)) is not None and metric == "concurrency":
         shared["target-utilization-percentage"] = share * 100 if share <= 1 else share

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gpusim.autoscalers.batched import BatchedSettings, Choice, choose
-from gpusim.autoscalers.controller import EPSILON_S, MOST, Controller
+from gpusim.autoscalers.controller import EPSILON_S, UNLIMITED, Controller
 from gpusim.autoscalers.windows import init_window, mean_over, push, read
 from gpusim.policy.rule import RulePolicy
 from gpusim.runtime.trees import tree_where
@@ -100,7 +100,7 @@ def recommend(
     panic_at = torch.where(raw_panic / pods >= settings.panic_threshold, now, memory.panic_at)
     in_panic = now - panic_at <= settings.window_s + EPSILON_S
     peak = torch.maximum(memory.panic_peak, torch.maximum(stable_pods, panic_pods)) * in_panic
-    highest = push(memory.highest, torch.where(in_panic, peak, stable_pods).clamp_max(MOST).int(), torch.maximum)
+    highest = push(memory.highest, torch.where(in_panic, peak, stable_pods).clamp_max(UNLIMITED).int(), torch.maximum)
     wanted = read(highest, settings.down_delay).clamp(settings.min_scale, settings.max_scale)
     return wanted, KpaMemory(memory.sums, highest, panic_at, peak, memory.active_since, memory.inactive_since)
 
@@ -139,7 +139,7 @@ def build(batch: BatchedSettings[KpaSettings], params: Params) -> RulePolicy:
 
     settings = KpaBatch(
         min_scale=batch.tensor(lambda each: each.min_scale, torch.int32),
-        max_scale=batch.tensor(lambda each: each.max_scale or MOST, torch.int32),
+        max_scale=batch.tensor(lambda each: each.max_scale or UNLIMITED, torch.int32),
         signal=batch.choice(signal_of),
         target=batch.tensor(per_pod_target),
         window_s=batch.tensor(lambda each: each.window),

@@ -47,9 +47,9 @@ def documents_of(text: str) -> list[Fields]:
     for index, part in enumerate(split_documents(text)):
         try:
             documents += _unwrapped(Fields(yaml.load(part, _Loader), (index,)))
+        except GpusimError:
+            raise
         except (yaml.YAMLError, RecursionError, ValueError) as error:
-            if isinstance(error, GpusimError):
-                raise
             mark = getattr(error, "problem_mark", None)
             where = f" at line {lines_before + mark.line + 1}" if mark else ""
             raise GpusimError(f"is not valid YAML{where}; check its indentation and quotes") from None
@@ -61,16 +61,10 @@ def _unwrapped(fields: Fields) -> list[Fields]:
     """`kubectl get` wraps objects in a List. A RayService or a ConfigMap holds a Serve config as a string."""
     if isinstance(fields.node, dict) and isinstance(fields.node.get("items"), list):
         fields = fields["items"]
-    objects = [
-        each.as_root()
-        for each in (fields if isinstance(fields.node, list) else [fields])
-        if isinstance(each.node, dict)
-    ]
+    entries = fields if isinstance(fields.node, list) else [fields]
+    objects = [each.as_root() for each in entries if isinstance(each.node, dict)]
     for each in objects:
-        holders: list[Any] = [
-            each.node.get("spec"),
-            each.node.get("data") if each.node.get("kind") == "ConfigMap" else None,
-        ]
+        holders = [each["spec"].node, each["data"].node if each["kind"].node == "ConfigMap" else None]
         for holder in filter(lambda holder: isinstance(holder, dict), holders):
             for key, value in holder.items():
                 if isinstance(value, str) and re.search(r"autoscaling_config|num_replicas", value):

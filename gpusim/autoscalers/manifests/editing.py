@@ -32,7 +32,7 @@ def diff_lines(text: str, edits: Edits) -> list[str]:
     old = {field.path: field.node for document in documents for field in document.descendants()}
     sections: dict[Path, list[str]] = {}
     for path, new in edits.items():
-        values = {"-": _shaped_like(new, old.get(path)), "+": new}
+        values = {"-": _matching_parts(new, old.get(path)), "+": new}
         sections.setdefault(path[:-1], []).extend(
             f"{sign}  {path[-1]}: {json.dumps(value, default=str)}"
             for sign, value in values.items()
@@ -45,12 +45,12 @@ def diff_lines(text: str, edits: Edits) -> list[str]:
     return lines
 
 
-def _shaped_like(new: Any, old: Any) -> Any:
+def _matching_parts(new: Any, old: Any) -> Any:
     """Return only those parts of `old` that `new` has too, since gpusim understands no others."""
     if isinstance(new, dict) and isinstance(old, dict):
-        return {key: _shaped_like(value, old[key]) for key, value in new.items() if key in old}
+        return {key: _matching_parts(value, old[key]) for key, value in new.items() if key in old}
     if isinstance(new, list | tuple) and isinstance(old, list):
-        return [_shaped_like(new[0], each) for each in old] if new else []
+        return [_matching_parts(new[0], each) for each in old] if new else []
     return None if isinstance(old, dict | list) else old
 
 
@@ -61,16 +61,14 @@ def _edited_document(text: str, edits: Edits) -> str:
         pass
     else:
         indent = re.search(r"\n([ \t]+)", text)
-        return (
-            json.dumps(_applied(data, edits), indent=indent and indent[1], ensure_ascii=False)
-            + text[len(text.rstrip()) :]
-        )
+        dumped = json.dumps(_applied(data, edits), indent=indent and indent[1], ensure_ascii=False)
+        return dumped + text[len(text.rstrip()) :]
     head = match[0] if (match := re.match(r"---[ \t]*(#.*)?\n", text)) else ""
     text = text[len(head) :]
     dumps = {indents: _dumped(text, indents, {}) for indents in INDENTS}
     indents = max(dumps, key=lambda each: len(set(dumps[each].splitlines()) & set(text.splitlines())))
     after = _dumped(text, indents, edits)
-    restored = _with_own_lines(text, dumps[indents], after)
+    restored = _with_original_lines(text, dumps[indents], after)
     try:
         return head + (restored if yaml.safe_load(restored) == yaml.safe_load(after) else after)
     except yaml.YAMLError:
@@ -85,7 +83,7 @@ def _dumped(text: str, indents: tuple[int, int, int], edits: Edits) -> str:
     return out.getvalue()
 
 
-def _with_own_lines(original: str, unedited: str, after: str) -> str:
+def _with_original_lines(original: str, unedited: str, after: str) -> str:
     """The library restyles some lines, such as `{ a: 1 }` or `null`. Those that no edit touches are put back."""
     own, base, new = (text.splitlines(True) for text in (original, unedited, after))
     kept = {
@@ -93,12 +91,11 @@ def _with_own_lines(original: str, unedited: str, after: str) -> str:
         for first, then, size in difflib.SequenceMatcher(None, base, new, autojunk=False).get_matching_blocks()
         for offset in range(size)
     }
-    for tag, begin, end, own_begin, own_end in difflib.SequenceMatcher(None, base, own, autojunk=False).get_opcodes()[
-        ::-1
-    ]:
+    opcodes = difflib.SequenceMatcher(None, base, own, autojunk=False).get_opcodes()
+    for _, begin, end, own_begin, own_end in reversed([each for each in opcodes if each[0] != "equal"]):
         is_paired = end - begin == own_end - own_begin
         spans = [(begin + n, begin + n + 1, [own[own_begin + n]]) for n in range(end - begin)] if is_paired else []
-        for first, stop, lines in (spans[::-1] or [(begin, end, own[own_begin:own_end])]) * (tag != "equal"):
+        for first, stop, lines in spans[::-1] or [(begin, end, own[own_begin:own_end])]:
             places = [kept.get(line) for line in range(first, stop)]
             if places and (start := places[0]) is not None and places == list(range(start, start + len(places))):
                 new[start : start + len(places)] = lines
@@ -108,12 +105,13 @@ def _with_own_lines(original: str, unedited: str, after: str) -> str:
 def _applied(node: Any, edits: Edits) -> Any:
     if () in edits:
         return _styled(edits[()], node)
-    if isinstance(node, str) and edits:
-        return LiteralScalarString(_edited_document(str(node), edits))
     if not edits:
         return node
+    if isinstance(node, str):
+        return LiteralScalarString(_edited_document(str(node), edits))
     node = CommentedMap() if node is None else _unshared(node)
-    for key, own in sorted(_by_first_key(edits).items(), key=lambda item: _later_first(item[0])):
+    # The later entries of a list come first, so that removing one moves no other.
+    for key, own in sorted(_by_first_key(edits).items(), key=lambda item: -item[0] if isinstance(item[0], int) else 0):
         is_there = key in node if isinstance(node, dict) else key < len(node)
         if own.get((), False) is None:
             if is_there:
@@ -124,11 +122,6 @@ def _applied(node: Any, edits: Edits) -> Any:
         elif any(value is not None for value in own.values()):
             node[key] = _applied(None, own)
     return node
-
-
-def _later_first(key: Any) -> int:
-    """Later entries of a list come first, so that removing one moves no other."""
-    return -key if isinstance(key, int) else 0
 
 
 def _styled(value: Any, old: Any) -> Any:

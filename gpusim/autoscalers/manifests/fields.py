@@ -24,7 +24,7 @@ _SUFFIXES = {
 _DURATION_UNITS = {"ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0}
 
 
-def _as_it_is(value: Any) -> Any:
+def _identity(value: Any) -> Any:
     return value
 
 
@@ -56,11 +56,11 @@ class Fields:
     def as_root(self) -> "Fields":
         return Fields(self.node, self.path, root=len(self.path))
 
-    def take(self, convert: Callable[[Any], Any] = _as_it_is) -> Any:
+    def take(self, convert: Callable[[Any], Any] = _identity) -> Any:
         """Mark the field as read, and return its value. Only a single value can be converted."""
         self.used.add(self.path)
         try:
-            if convert is not _as_it_is and isinstance(self.node, dict | list):
+            if convert is not _identity and isinstance(self.node, dict | list):
                 raise TypeError
             return None if self.node is None else convert(self.node)
         except (ValueError, TypeError, OverflowError, InvalidOperation):
@@ -120,14 +120,7 @@ def split_documents(text: str) -> list[str]:
     return re.split(r"(?m)^(?=---(?:[ \t]|$))", text)
 
 
-def required(field: Fields, convert: Callable[[Any], Any] | None = None) -> Any:
-    """A quantity, unless `convert` says otherwise."""
-    if not field:
-        raise GpusimError(f"{field.name} is missing; add it")
-    return field.take(convert or quantity)
-
-
-def present(**values: Any) -> dict[str, Any]:
+def without_none(**values: Any) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
 
 
@@ -137,6 +130,13 @@ def quantity(value: Any) -> float:
     if not match or abs(float(match[1])) > 2**63:
         raise ValueError(value)
     return float(Decimal(match[1]) * Decimal(_SUFFIXES[match[2]]))
+
+
+def required(field: Fields, convert: Callable[[Any], Any] = quantity) -> Any:
+    """A quantity, unless `convert` says otherwise."""
+    if not field:
+        raise GpusimError(f"{field.name} is missing; add it")
+    return field.take(convert)
 
 
 def whole_number(value: Any) -> int:

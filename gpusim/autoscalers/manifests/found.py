@@ -41,7 +41,7 @@ class Match(NamedTuple):
     """An autoscaler has been found in a YAML document, and is not yet read."""
 
     part: Fields  # the mapping that holds the autoscaler
-    read: Callable[[MetricReader], Found]
+    read: Callable[[Fields, MetricReader], Found]  # This takes `part` as its first argument.
     priority: Priority = Priority.AUTOSCALER
 
 

@@ -52,7 +52,7 @@ class MetricReader:
 
     def known(self, label: str, measured: Signal, **fields: Any) -> Metric:
         """Of a scaler whose own definition says what it measures."""
-        return self.understood(label, Metric(signal=self._next_given() or measured, **fields))
+        return self.noted(label, Metric(signal=self._next_given() or measured, **fields))
 
     def named(self, name: str, **fields: Any) -> Metric | None:
         """As a metrics adapter serves it to an HPA, which sums its series. Adapters serve a counter as its rate."""
@@ -68,9 +68,9 @@ class MetricReader:
     def queried(self, query: str, **fields: Any) -> Metric | None:
         return self._queried(f"the query '{_shortened(query)}'", query, self._next_given(), fields, can_sleep=True)
 
-    def understood(self, label: str, metric: Metric) -> Metric:
+    def noted(self, label: str, metric: Metric) -> Metric:
         target = f", against {metric.target:g} {'in all' if metric.type == 'Value' else 'for each pod'}"
-        expression = _while_awake(expression_of(metric))
+        expression = _assuming_a_ready_pod(expression_of(metric))
         self.notes.append(f"{label} is simulated as {in_words(expression)}{target * (metric.schedule is None)}")
         return metric
 
@@ -111,11 +111,11 @@ class MetricReader:
         main: Any = next((each for each in signals if each not in ("ready", "requested")), "concurrency")
         main = next((tuned_as for word, tuned_as in _TUNED_AS.items() if word in main), main)
         main = "concurrency" if {"running", "waiting"} <= set(signals) else main
-        expression = expression if can_sleep else _while_awake(expression)
+        expression = expression if can_sleep else _assuming_a_ready_pod(expression)
         for aggregate, plain in (("sum", signal(main)), ("mean", apply("/", signal(main), READY))):
             if expression == plain:
-                return self.understood(label, Metric(signal=main, aggregate=aggregate, **fields))  # type: ignore[arg-type]
-        return self.understood(label, dataclasses.replace(metric, signal=main))
+                return self.noted(label, Metric(signal=main, aggregate=aggregate, **fields))  # type: ignore[arg-type]
+        return self.noted(label, dataclasses.replace(metric, signal=main))
 
 
 def _is_reached_when_idle(metric: Metric) -> bool:
@@ -123,11 +123,11 @@ def _is_reached_when_idle(metric: Metric) -> bool:
     return steady_value(expression_of(metric), steady_signals(IMPLAUSIBLE_UTILISATION, 1, 1, 1.0)) > metric.target
 
 
-def _while_awake(expression: Expression) -> Expression:
+def _assuming_a_ready_pod(expression: Expression) -> Expression:
     """As it is while some pod is ready."""
     if expression == ANY_READY or (expression.op == "max_over" and expression.args == (ANY_READY,)):
         return ONE
-    args = tuple(map(_while_awake, expression.args))
+    args = tuple(map(_assuming_a_ready_pod, expression.args))
     return apply(expression.op, *args) if args and expression.value is None else expression._replace(args=args)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from gpusim.autoscalers.manifests.fields import Fields, Placeholder, present
+from gpusim.autoscalers.manifests.fields import Fields, Placeholder, without_none
 
 UNNAMED = Placeholder("model-server", "the name of your workload")
 
@@ -34,10 +34,8 @@ class Target:
     @property
     def metadata(self) -> dict[str, Any]:
         """Of a new object beside the workload. KEDA puts keda-hpa- before this name, and has 63 characters in all."""
-        return present(
-            name=self.name if self.name is UNNAMED else valid_name(self.name[:54], keeps_dots=False),
-            namespace=self.namespace,
-        )
+        name = self.name if self.name is UNNAMED else valid_name(self.name[:54], keeps_dots=False)
+        return without_none(name=name, namespace=self.namespace)
 
 
 class Draft(NamedTuple):

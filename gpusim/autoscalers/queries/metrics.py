@@ -53,9 +53,9 @@ def steady_signals(offered: float, ready: int, slots: int, duration_s: float) ->
 def _steady_fleet(offered: float, ready: int, params: Params) -> dict[str, float]:
     service = params.service
     signals = steady_signals(offered, ready, service.slots, service.job_work * params.step_s)
-    if of_tokens := steady_token_signals(service, offered, ready):  # a batch that is not full is faster
-        of_tokens["arrival_rate"] = max(signals["arrival_rate"], of_tokens["completion_rate"])
-    return signals | of_tokens
+    if token_signals := steady_token_signals(service, offered, ready):  # a batch that is not full is faster
+        token_signals["arrival_rate"] = max(signals["arrival_rate"], token_signals["completion_rate"])
+    return signals | token_signals
 
 
 def steady_level(metric: Metric, load: float, replicas: int, params: Params) -> float:

@@ -104,7 +104,7 @@ class _Compiler:
                 inner = self.instant(node.expr, context)
                 return Vector(apply("*", inner.total, number(-1)), inner.scope, inner.present)
             case ast.VectorSelector():
-                return _earlier(self._series(node, context, in_rate), node)
+                return _with_offset(self._series(node, context, in_rate), node)
             case ast.AggregateExpr():
                 return self._aggregate(node, context, in_rate)
             case ast.BinaryExpr():
@@ -129,9 +129,8 @@ class _Compiler:
             latency = series.signal.removesuffix("bucket")
             series = series._replace(signal="completion_rate" if self.moment == "count" else latency + self.moment)
         for matcher in node.matchers.matchers:
-            keeps_most = str(matcher).startswith(f"{matcher.name}!") != bool(
-                re.match(r"2|ok|success", matcher.value.lower())
-            )
+            names_success = bool(re.match(r"2|ok|success", matcher.value.lower()))
+            keeps_most = str(matcher).startswith(f"{matcher.name}!") != names_success
             if matcher.name in OUTCOME_LABELS and not keeps_most and matcher.value not in (".*", ".+"):
                 raise NotModelled(
                     f"selects requests by their {matcher.name}, which is not simulated; remove that label"
@@ -142,13 +141,12 @@ class _Compiler:
         op, modifier = str(node.op), node.modifier
         if op not in ("sum", "avg", "max", "min", "count"):
             raise NotModelled(f"uses {op}(), which is not modelled; use sum, avg, max, min or count")
-        by_pod = modifier is not None and bool(POD_LABELS & set(modifier.labels)) == (
-            modifier.type == ast.AggModifierType.By
-        )
-        if by_pod and op != "count":
-            return self.visit(node.expr, "pods", in_rate)
+        names_pods = modifier is not None and not POD_LABELS.isdisjoint(modifier.labels)
+        by_pod = modifier is not None and names_pods == (modifier.type == ast.AggModifierType.By)
         if op == "count":
             return self._count(node.expr, by_pod)
+        if by_pod:
+            return self.visit(node.expr, "pods", in_rate)
         # A mean or an extreme only makes sense over pods. A sum is the same however many series there are.
         inner = self.visit(node.expr, None if op == "sum" else "pods", in_rate)
         total = inner.total if op == "sum" or inner.scope == "one" else apply("/", inner.total, READY)
@@ -178,30 +176,22 @@ class _Compiler:
         both = _both(left.present, right.present)
         scope = right.scope if left.scope == "one" else left.scope
         if op == "or":
-            otherwise = apply("*", apply("*", right.total, right.present), apply("-", ONE, left.present))
-            total = (
-                apply("+", apply("*", left.total, left.present), otherwise) if otherwise != number(0) else left.total
-            )
-            is_zero = right.total == number(0)
-            return (
-                left
-                if left.present == ONE
-                else Vector(
-                    apply("*", left.total, left.present) if is_zero else total,
-                    scope,
-                    apply("max", left.present, right.present),
-                )
-            )
+            if left.present == ONE:
+                return left
+            total, fallback = apply("*", left.total, left.present), apply("*", right.total, right.present)
+            if right.total != number(0):
+                total = apply("+", total, apply("*", fallback, apply("-", ONE, left.present)))
+            return Vector(total, scope, apply("max", left.present, right.present))
         if op in "+-" and (left.scope == "one") == (right.scope == "one"):
             return Vector(apply(op, left.total, right.total), scope, both, is_count=left.is_count and right.is_count)
         if (op in "*/" and right.scope == "one") or (op == "*" and left.scope == "one"):
             return Vector(apply(op, left.total, right.total), scope, both)
         if op not in ("+", "-", "*", "/", *COMPARISONS):
             raise NotModelled(f"uses the operator {op}, which is not modelled; simplify it")
-        each = apply(op, _each(left, op), _each(right, op))
+        each = apply(op, _per_series(left, op), _per_series(right, op))
         if op in COMPARISONS and not (node.modifier and node.modifier.return_bool):  # a filter
             return (right if left.total.op == "number" else left)._replace(present=_both(both, each))
-        return _from_each(each, scope, both)
+        return _from_per_series(each, scope, both)
 
     def _call(self, node: Any, context: Scope) -> Vector:
         name, first = node.func.name, node.args[0] if node.args else None
@@ -214,7 +204,7 @@ class _Compiler:
         if name not in ("ceil", "floor", "abs", "round", "clamp", "clamp_min", "clamp_max"):
             raise NotModelled(f"uses {name}(), which is not modelled; scale on requests that wait, run or arrive")
         inner, *others = (self.instant(each, context) for each in node.args)
-        value, numbers = _each(inner, f"{name}()"), [each.total for each in others]
+        value, numbers = _per_series(inner, f"{name}()"), [each.total for each in others]
         if name == "round":
             unit = numbers[0] if numbers else ONE
             value = apply("*", apply("floor", apply("+", apply("/", value, unit), number(0.5))), unit)
@@ -223,7 +213,7 @@ class _Compiler:
                 value = apply(op, value, limit)
         else:
             value = apply(name, value)
-        return _from_each(value, inner.scope, inner.present)
+        return _from_per_series(value, inner.scope, inner.present)
 
     def _quantile(self, share: Expression, buckets: Any, context: Scope) -> Vector:
         """The buckets are read three times: as the count, the sum and the sum of squares of their latencies."""
@@ -236,12 +226,12 @@ class _Compiler:
         if not any(str(each.value).endswith("_sum") for each in walk(moments[1].total)):
             raise NotModelled("takes histogram_quantile() of no histogram; check the query")
         value = apply("quantile", *(each.total for each in moments), score)
-        return _from_each(value, moments[0].scope, moments[0].present)
+        return _from_per_series(value, moments[0].scope, moments[0].present)
 
     def _over_time(self, name: str, node: Any, context: Scope) -> Vector:
         seconds, is_subquery = node.range.total_seconds(), isinstance(node, ast.SubqueryExpr)
         inner = self.visit(node.expr if is_subquery else node.vector_selector, context, name in _RATES)
-        inner = _earlier(inner, node) if is_subquery else inner
+        inner = _with_offset(inner, node) if is_subquery else inner
         if name not in (*_RATES, *_OVER_TIME, "last_over_time", "sum_over_time"):
             raise NotModelled(f"uses {name}(), which is not modelled; use rate, increase, or avg, max or min_over_time")
         if inner.is_counter != (name in _RATES):
@@ -251,12 +241,10 @@ class _Compiler:
         if name in ("irate", "last_over_time"):
             return inner._replace(is_counter=False)
         total = _window(_OVER_TIME.get(name, "mean_over"), inner, seconds)
-        factor = {
-            "increase": seconds,
-            "sum_over_time": is_subquery and node.step and seconds / node.step.total_seconds(),
-        }
+        if name in ("increase", "sum_over_time"):
+            total = apply("*", total, number(seconds if name == "increase" else seconds / node.step.total_seconds()))
         present = ONE if inner.present == ONE else Expression("max_over", (inner.present,), seconds)
-        return Vector(apply("*", total, number(factor.get(name, 1))), inner.scope, present)
+        return Vector(total, inner.scope, present)
 
 
 def _vector_of(series: Series, context: Scope, is_share: bool) -> Vector:
@@ -280,21 +268,21 @@ def _window(op: str, vector: Vector, seconds: float) -> Expression:
     return Expression(op, (apply("*", vector.total, vector.present),), seconds)
 
 
-def _earlier(vector: Vector, node: Any) -> Vector:
+def _with_offset(vector: Vector, node: Any) -> Vector:
     seconds = node.offset.total_seconds() if node.offset else 0
     if node.at is not None or seconds < 0:
         raise NotModelled("uses @ or a negative offset, which are not modelled; remove it")
     return vector._replace(total=_window("before", vector, seconds), present=ONE) if seconds else vector
 
 
-def _each(vector: Vector, what: str) -> Expression:
+def _per_series(vector: Vector, what: str) -> Expression:
     """The value of one series."""
     if vector.scope is None:
         raise NotModelled(f"applies {what} to each series before summing, and their number is not known; sum first")
     return vector.total if vector.scope == "one" else apply("/", vector.total, READY)
 
 
-def _from_each(value: Expression, scope: Scope, present: Expression) -> Vector:
+def _from_per_series(value: Expression, scope: Scope, present: Expression) -> Vector:
     return Vector(value if scope == "one" else apply("*", value, READY), scope, present)
 
 
@@ -312,13 +300,8 @@ def _collect(node: Any, inside: tuple[str, ...], found: list[tuple[Any, tuple[st
     found.append((node, inside))
     if len(found) > MAX_NODES:
         return
-    inside += (
-        (node.func.name,)
-        if isinstance(node, ast.Call)
-        else (str(node.op),)
-        if isinstance(node, ast.AggregateExpr)
-        else ()
-    )
+    if isinstance(node, ast.Call | ast.AggregateExpr):
+        inside += (node.func.name if isinstance(node, ast.Call) else str(node.op),)
     children = [getattr(node, name, None) for name in ("expr", "lhs", "rhs", "vector_selector")]
     for child in (*children, *getattr(node, "args", ())):
         if child is not None:

@@ -16,6 +16,7 @@ from gpusim.sim.params import Calendar, Params
 from gpusim.sim.service import Observation, ready_gpus
 
 MAX_ROWS = 4000
+_COMBINE: dict[str, Any] = {"mean_over": torch.add, "max_over": torch.maximum, "min_over": torch.minimum}
 
 
 class Settings(NamedTuple):
@@ -69,8 +70,7 @@ class WithQueries(Rule):
                 return self._signal(each.value, obs, settings.step_s)
             if each not in old:
                 return args[0]
-            combine: Any = {"mean_over": torch.add, "max_over": torch.maximum, "min_over": torch.minimum}.get(each.op)
-            new[each] = window = push(old[each], args[0], combine or (lambda earlier, _: earlier))
+            new[each] = window = push(old[each], args[0], _COMBINE.get(each.op, lambda earlier, _: earlier))
             return window[-1] / (steps + 1).clamp_max(len(window)) if each.op == "mean_over" else window[-1]
 
         now = (steps + settings.first_step).clamp_max(self.calendar.steps - 1)

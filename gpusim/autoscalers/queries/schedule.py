@@ -47,6 +47,5 @@ def replicas_by_step(schedule: Schedule, calendar: Calendar, step_s: float, devi
                 break
         return np.append(events, np.inf)[np.searchsorted(events, times, side="right")]
 
-    return torch.as_tensor(
-        (next_after(schedule.end) < next_after(schedule.start)) * float(schedule.replicas), device=device
-    )
+    is_on = next_after(schedule.end) < next_after(schedule.start)
+    return torch.as_tensor(is_on * float(schedule.replicas), device=device)

@@ -1,7 +1,6 @@
 """What a time series measures, from its name."""
 
 import re
-from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from gpusim.settings.rules import Signal
@@ -18,40 +17,40 @@ class Series(NamedTuple):
     is_share: bool | None = None  # of a usage: from 0 to 1, and not a percent. None: the name does not say
 
 
-def _each(series: Series, *names: str) -> dict[str, Series]:
+def _named(series: Series, *names: str) -> dict[str, Series]:
     return dict.fromkeys(names, series)
 
 
 _ROUTERS = ("llm_d_epp", "inference_objective", "inference_model")  # llm-d's, and its two earlier prefixes
 # With colons as underscores, as metrics adapters often serve them.
 KNOWN: dict[str, Series] = {
-    **_each(
+    **_named(
         Series("running", "pods"), "vllm_num_requests_running", "sglang_num_running_reqs", "tgi_batch_current_size"
     ),
-    **_each(Series("waiting", "pods"), "vllm_num_requests_waiting", "sglang_num_queue_reqs", "tgi_queue_size"),
-    **_each(Series("waiting", "pods"), "nv_inference_pending_request_count", "inference_pool_per_pod_queue_size"),
-    **_each(Series("arrival_rate", "pods", True), "tgi_request_count"),
-    **_each(Series("completion_rate", "pods", True), "vllm_request_success_total", "sglang_num_requests_total"),
-    **_each(Series("completion_rate", "pods", True), "tgi_request_success", "nv_inference_request_success"),
-    **_each(Series("completion_rate", "pods", True), "vllm_e2e_request_latency_seconds_count", "nv_inference_count"),
-    **_each(Series("utilisation", "pods", is_share=True), "nv_gpu_utilization"),
-    **_each(Series("utilisation", "pods", is_share=False), "dcgm_fi_dev_gpu_util"),
-    **_each(Series("arrival_rate", "one", True), "vllm_num_incoming_requests_total"),  # vLLM's own router
-    **_each(Series("arrival_rate", "one", True), *(f"{router}_request_total" for router in _ROUTERS)),
-    **_each(
+    **_named(Series("waiting", "pods"), "vllm_num_requests_waiting", "sglang_num_queue_reqs", "tgi_queue_size"),
+    **_named(Series("waiting", "pods"), "nv_inference_pending_request_count", "inference_pool_per_pod_queue_size"),
+    **_named(Series("arrival_rate", "pods", True), "tgi_request_count"),
+    **_named(Series("completion_rate", "pods", True), "vllm_request_success_total", "sglang_num_requests_total"),
+    **_named(Series("completion_rate", "pods", True), "tgi_request_success", "nv_inference_request_success"),
+    **_named(Series("completion_rate", "pods", True), "vllm_e2e_request_latency_seconds_count", "nv_inference_count"),
+    **_named(Series("utilisation", "pods", is_share=True), "nv_gpu_utilization"),
+    **_named(Series("utilisation", "pods", is_share=False), "dcgm_fi_dev_gpu_util"),
+    **_named(Series("arrival_rate", "one", True), "vllm_num_incoming_requests_total"),  # vLLM's own router
+    **_named(Series("arrival_rate", "one", True), *(f"{router}_request_total" for router in _ROUTERS)),
+    **_named(
         Series("concurrency", "one"), "llm_d_epp_request_running", *(f"{r}_running_requests" for r in _ROUTERS[1:])
     ),
-    **_each(
+    **_named(
         Series("waiting", "one"), "llm_d_epp_flow_control_queue_size", "inference_extension_flow_control_queue_size"
     ),
-    **_each(
+    **_named(
         Series("waiting", "one", is_mean=True), "llm_d_epp_average_queue_size", "inference_pool_average_queue_size"
     ),
-    **_each(Series("ready", "one"), "llm_d_epp_ready_endpoints", "inference_pool_ready_pods"),
-    **_each(Series("ready", "one"), *(f"kube_deployment_status_replicas_{how}" for how in ("ready", "available"))),
-    **_each(Series("requested", "one"), "kube_deployment_status_replicas", "kube_deployment_spec_replicas"),
-    **_each(Series("requested", "one"), "kube_horizontalpodautoscaler_status_current_replicas"),
-    **_each(Series("ready", "pods"), "up", "kube_pod_status_ready"),
+    **_named(Series("ready", "one"), "llm_d_epp_ready_endpoints", "inference_pool_ready_pods"),
+    **_named(Series("ready", "one"), *(f"kube_deployment_status_replicas_{how}" for how in ("ready", "available"))),
+    **_named(Series("requested", "one"), "kube_deployment_status_replicas", "kube_deployment_spec_replicas"),
+    **_named(Series("requested", "one"), "kube_horizontalpodautoscaler_status_current_replicas"),
+    **_named(Series("ready", "pods"), "up", "kube_pod_status_ready"),
 }
 _HISTOGRAMS = {
     "ttft": ("vllm_time_to_first_token", "sglang_time_to_first_token"),
@@ -61,17 +60,17 @@ _HISTOGRAMS = {
     ),
 }
 # Only env=llm has these. Elsewhere the user may take one for another signal.
-OF_TOKENS: dict[str, Series] = {
-    **_each(
+TOKEN_SERIES: dict[str, Series] = {
+    **_named(
         Series("kv_usage", "pods", is_share=True),
         *("vllm_kv_cache_usage_perc", "vllm_gpu_cache_usage_perc", "sglang_token_usage"),
     ),
-    **_each(
+    **_named(
         Series("kv_usage", "one", is_mean=True, is_share=True),
         *("llm_d_epp_average_kv_cache_utilization", "inference_pool_average_kv_cache_utilization"),
     ),
-    **_each(Series("prompt_token_rate", "pods", True), "vllm_prompt_tokens_total", "sglang_prompt_tokens_total"),
-    **_each(
+    **_named(Series("prompt_token_rate", "pods", True), "vllm_prompt_tokens_total", "sglang_prompt_tokens_total"),
+    **_named(
         Series("output_token_rate", "pods", True), "vllm_generation_tokens_total", "sglang_generation_tokens_total"
     ),
     **{
@@ -105,19 +104,20 @@ _PATTERNS: dict[str, str] = {
 def identify(name: str, in_rate: bool, given: Signal | None = None) -> Series | None:
     """`in_rate`: the query takes its rate. `given` is the user's word for what it measures."""
     name = re.sub(r"[^a-z0-9]+", "_", name.casefold())
-    known = next((KNOWN[each] for each in _matches(name, KNOWN)), None)
-    of_tokens = next((OF_TOKENS[each] for each in _matches(name, OF_TOKENS)), None)
-    is_saturation = bool(_matches(name, [_SATURATION]))
+    known, token_series = (
+        next((series for key, series in table.items() if _is_named(name, key)), None) for table in (KNOWN, TOKEN_SERIES)
+    )
+    is_saturation = _is_named(name, _SATURATION)
     if given is not None:
         if is_saturation:
             return Series(given, "one", is_mean=True, is_share=True)
-        if of_tokens is not None and of_tokens.is_share:
-            return of_tokens._replace(signal=given)
+        if token_series is not None and token_series.is_share:
+            return token_series._replace(signal=given)
         if known is not None:
             return known._replace(signal=given)
         return Series(given, is_counter=in_rate and given in ("arrival_rate", "token_rate"), is_share=_is_share(name))
-    if known or of_tokens or is_saturation:
-        return known or of_tokens
+    if known or token_series or is_saturation:
+        return known or token_series
     if measured := next((each for each, pattern in _TOKEN_PATTERNS.items() if re.search(pattern, name)), None):
         is_mean = name.endswith("_avg") or (measured.endswith("p95") and not name.endswith("_sum"))
         return Series(measured, "one" if is_mean else None, is_mean=is_mean, is_share=_is_share(name))
@@ -126,18 +126,17 @@ def identify(name: str, in_rate: bool, given: Signal | None = None) -> Series | 
     if re.search(_UNCLEAR, name):
         return None
     measured = next((each for each, pattern in _PATTERNS.items() if re.search(pattern, name)), None)
-    if in_rate and measured is None and re.search(r"req|http|call|quer|rq_|message|job|predict|inference", name):
-        return Series("arrival_rate", is_counter=True)
     if measured is None:
-        return None
+        counts_requests = in_rate and re.search(r"req|http|call|quer|rq_|message|job|predict|inference", name)
+        return Series("arrival_rate", is_counter=True) if counts_requests else None
     is_mean = bool(re.search(r"_avg$|(^|_)average_", name))
     return Series(measured, "one" if is_mean else None, is_mean=is_mean, is_share=_is_share(name))
 
 
-def _matches(name: str, table: Iterable[str]) -> list[str]:
+def _is_named(name: str, known: str) -> bool:
     """A monitoring service may put its own prefix before a name, and its type after it."""
     bare = re.sub(r"_(gauge|counter|unknown)$", "", name)
-    return [each for each in table if bare == each or ("_" in each and bare.endswith(f"_{each}"))]
+    return bare == known or ("_" in known and bare.endswith(f"_{known}"))
 
 
 def _is_share(name: str) -> bool | None:

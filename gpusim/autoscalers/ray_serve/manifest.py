@@ -2,10 +2,9 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from functools import partial
 
-from gpusim.autoscalers.manifests.fields import Fields, present
+from gpusim.autoscalers.manifests.fields import Fields, without_none
 from gpusim.autoscalers.manifests.found import Edits, Found, Match, changed
 from gpusim.autoscalers.manifests.metrics import MetricReader
 from gpusim.autoscalers.manifests.target import Draft, Target
@@ -23,7 +22,7 @@ _OLDER_NAMES = {
 }
 
 
-def find_ray_serve(document: Fields, documents: Sequence[Fields]) -> list[Match] | None:
+def find_ray_serve(document: Fields, documents: list[Fields]) -> list[Match] | None:
     """Find a pasted `autoscaling_config` that stands alone, or else each deployment that scales."""
     if {*KEYS, OLD_TARGET} & set(document.node):
         parts = [document]
@@ -31,10 +30,10 @@ def find_ray_serve(document: Fields, documents: Sequence[Fields]) -> list[Match]
         parts = [
             each for each in document.mappings() if each["autoscaling_config"] or each["num_replicas"].node == "auto"
         ]
-    return [Match(each, partial(read_ray_serve, each, document)) for each in parts] or None
+    return [Match(each, partial(read_ray_serve, document)) for each in parts] or None
 
 
-def read_ray_serve(deployment: Fields, document: Fields, reader: MetricReader) -> Found:
+def read_ray_serve(document: Fields, deployment: Fields, reader: MetricReader) -> Found:
     is_preset = deployment["num_replicas"].take() == "auto"
     config = deployment["autoscaling_config"] if deployment["autoscaling_config"] or is_preset else deployment
     if config["policy"]:
@@ -42,7 +41,7 @@ def read_ray_serve(deployment: Fields, document: Fields, reader: MetricReader) -
     values = {"min_replicas": 1, "max_replicas": 100 if is_preset else 1, "target_ongoing_requests": 2}
     for key in KEYS:
         for spelling in (*_OLDER_NAMES.get(key, ()), key):
-            values |= present(**{key: config[spelling].take()})
+            values |= without_none(**{key: config[spelling].take()})
     # Ray Serve LLM lifts the limit, and a pasted `autoscaling_config` alone does not show it.
     limit = deployment["max_ongoing_requests"].take() or (DEFAULT_MAX_ONGOING if deployment["name"] else None)
     limit = deployment["max_ongoing_requests"].node if deployment.path[-1] == "deployment_config" else limit
@@ -59,9 +58,8 @@ def read_ray_serve(deployment: Fields, document: Fields, reader: MetricReader) -
         raise GpusimError("a parallel size in engine_kwargs is below 1; correct it")
 
     def edits(tuned: RayServeSettings) -> Edits:
-        found = changed(
-            rule, tuned, {key: config[key].path for key in KEYS}, lambda value: value if value % 1 else int(value)
-        )
+        paths = {key: config[key].path for key in KEYS}
+        found = changed(rule, tuned, paths, lambda value: value if value % 1 else int(value))
         if (initial := config["initial_replicas"]) and initial.take(int) < (tuned.min_replicas or 0):
             found[initial.path] = tuned.min_replicas  # Ray refuses fewer
         return found
@@ -70,7 +68,7 @@ def read_ray_serve(deployment: Fields, document: Fields, reader: MetricReader) -
 
 
 def write_ray_serve(settings: RayServeSettings, target: Target, params: Params) -> Draft:
-    config = present(**{key: getattr(settings, key) for key in KEYS})
+    config = without_none(**{key: getattr(settings, key) for key in KEYS})
     limit = settings.max_ongoing_requests or params.service.slots
     deployment = {"name": target.name, "max_ongoing_requests": limit, "autoscaling_config": config}
     return Draft("An entry of `deployments` in your Serve config.", deployment)

@@ -26,9 +26,7 @@ def _numbers(ranges: str) -> list[str]:
     if not re.fullmatch(r"\d{1,9}(-\d{1,9})?(,\d{1,9}(-\d{1,9})?)*", ranges):
         raise GpusimError(f"has [{ranges[:40]}], which is no range of nodes; correct it")
     pairs = ((each.partition("-")[0], each.rpartition("-")[2]) for each in ranges.split(","))
-    each_range = (range(int(low), int(high) + 1)[: MAX_NODES + 1] for low, high in pairs)
-    widths = (len(each.partition("-")[0]) for each in ranges.split(","))
-    numbers = (f"{n:0{width}d}" for own, width in zip(each_range, widths, strict=True) for n in own)
+    numbers = (f"{number:0{len(low)}d}" for low, high in pairs for number in range(int(low), int(high) + 1))
     return list(itertools.islice(numbers, MAX_NODES + 1))
 
 

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpusim.autoscalers.manifests.found import Edits, Found, TextFormat
-from gpusim.autoscalers.slurm import exemptions as slurm_exemptions
-from gpusim.autoscalers.slurm.exemptions import Exemption
+from gpusim.autoscalers.slurm.exemptions import Exemption, by_name, kept_on, read_exemptions, without, write_exemptions
 from gpusim.autoscalers.slurm.hostlists import ENTRY, expand, first_of
 from gpusim.common.errors import GpusimError
 from gpusim.settings.rules import SlurmSettings
@@ -41,10 +40,11 @@ def read_slurm_conf(text: str) -> Found:
     lines, end = _lines(text), (len(text), len(text))
     top = {key: value for line in lines if not {"nodename", "partitionname"} & set(line) for key, value in line.items()}
     groups, gpus = _gpu_nodes(lines)
-    hosts, node_sets = {host for group in groups for host in expand(group.text)}, _node_sets(lines)
+    in_order = [host for group in groups for host in expand(group.text)]
+    hosts, node_sets = set(in_order), _node_sets(lines)
     partitions = [(line, _members(line, hosts, node_sets)) for line in _with_defaults(lines, "partitionname")]
     exempt = top.get("suspendexcnodes")
-    exemptions = slurm_exemptions.read_exemptions(exempt.text if exempt else "", node_sets)
+    exemptions = read_exemptions(exempt.text if exempt else "", node_sets)
     idle_times = _timers("suspendtime", lines, top, partitions, hosts)
     stay_on = _always_on(lines, top, partitions, idle_times, exemptions)
     movable = [group for group in groups if stay_on.isdisjoint(expand(group.text))]
@@ -60,10 +60,10 @@ def read_slurm_conf(text: str) -> Found:
         for name, usual in DEFAULTS.items()
     }
     idle = [_seconds("SuspendTime", each) for each in places("suspendtime")]
-    kept_on, spare = slurm_exemptions.kept_on(exemptions, hosts - stay_on)
+    exempt_count, spare = kept_on(exemptions, hosts - stay_on)
     rule = SlurmSettings(
         suspend_time=None if not idle or None in idle else max(each or 0 for each in idle),
-        min_nodes=len(stay_on) + kept_on,
+        min_nodes=len(stay_on) + exempt_count,
         max_nodes=len(hosts) or None,
         spare_nodes=spare,
         **numbers,
@@ -88,13 +88,11 @@ def read_slurm_conf(text: str) -> Found:
             removed = set(expand(movable[0].text)) - set(expand(shortened))
         entries = exemptions
         if removed or (tuned.min_nodes, tuned.spare_nodes) != (rule.min_nodes, spare):
-            free = [
-                host for group in groups for host in expand(group.text) if host not in stay_on and host not in removed
-            ]
+            free = [host for host in in_order if host not in stay_on and host not in removed]
             # Before Slurm 23.02, a count covers all the names before it. So these names go last.
-            entries = slurm_exemptions.without(exemptions, hosts - stay_on)
-            entries += slurm_exemptions.by_name(free[: (tuned.min_nodes or 0) - len(stay_on)])
-        value = slurm_exemptions.write_exemptions(entries)
+            entries = without(exemptions, hosts - stay_on)
+            entries += by_name(free[: (tuned.min_nodes or 0) - len(stay_on)])
+        value = write_exemptions(entries)
         if exempt is None:
             added += [f"SuspendExcNodes={value}"] * bool(value)
         elif value != exempt.text:
@@ -103,13 +101,12 @@ def read_slurm_conf(text: str) -> Found:
         return changes | {end: changes.get(end, "") + lead + "".join(f"{line}\n" for line in added)}
 
     has_other_nodes = len(list(_with_defaults(lines, "nodename"))) > len(groups)
+    has_includes = re.search(r"(?im)^[ \t]*include[ \t]", text)
     notes = {
-        "its Include lines are not followed; paste in those that define nodes or power saving": bool(
-            re.search(r"(?im)^[ \t]*include[ \t]", text)
-        ),
+        "its Include lines are not followed; paste in those that define nodes or power saving": has_includes,
         "it names no nodes, so only the idle time is tuned, and env.max_gpus limits the nodes": not hosts,
-        "its GPU nodes are not one plain range, so their number is not tuned": bool(hosts and not shrinkable),
-        f"{len(stay_on)} of its GPU nodes are never suspended, and tuning leaves them on": bool(stay_on),
+        "its GPU nodes are not one plain range, so their number is not tuned": hosts and not shrinkable,
+        f"{len(stay_on)} of its GPU nodes are never suspended, and tuning leaves them on": stay_on,
         "the cluster-wide SuspendTime is tuned, which also holds for nodes without GPUs": has_other_nodes
         and (not idle or top.get("suspendtime") in places("suspendtime")),
         "it has no SuspendProgram or no ResumeProgram, and Slurm saves no power without both": not (
@@ -144,8 +141,8 @@ def write_slurm_conf(rule: SlurmSettings, node_gpus: int) -> str:
     numbers |= {name.title().replace("_", ""): getattr(rule, name) for name in DEFAULTS}
     spare = min(rule.spare_nodes, rule.min_nodes or 0)
     kept, hosts = (rule.min_nodes or 0) - spare, expand(nodes)
-    exemptions = [each._replace(spare=spare) for each in slurm_exemptions.by_name(hosts[kept:]) if spare]
-    exempt = slurm_exemptions.write_exemptions(exemptions + slurm_exemptions.by_name(hosts[:kept]))
+    exemptions = [each._replace(spare=spare) for each in by_name(hosts[kept:]) if spare]
+    exempt = write_exemptions(exemptions + by_name(hosts[:kept]))
     lines = [
         "# For slurm.conf, beside your SuspendProgram and ResumeProgram. Replace each PLACEHOLDER with your nodes.",
         "# In ParallelCluster these are ScaledownIdletime, in minutes, and a compute resource's MinCount and MaxCount.",

@@ -2,10 +2,10 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
 
 from gpusim.autoscalers.manifests.fields import Fields
 from gpusim.autoscalers.manifests.found import Edits, Found, Match, changed
+from gpusim.autoscalers.manifests.metrics import MetricReader
 from gpusim.common.errors import GpusimError
 from gpusim.settings.rules import SlurmSettings
 
@@ -17,12 +17,12 @@ _GPUS = {  # by instance type
 }
 
 
-def find_parallelcluster(document: Fields, documents: Sequence[Fields]) -> list[Match] | None:
+def find_parallelcluster(document: Fields, documents: list[Fields]) -> list[Match] | None:
     part = document["Scheduling"]
-    return [Match(part, lambda reader: read_parallelcluster(part))] if isinstance(part.node, dict) else None
+    return [Match(part, read_parallelcluster)] if isinstance(part.node, dict) else None
 
 
-def read_parallelcluster(scheduling: Fields) -> Found:
+def read_parallelcluster(scheduling: Fields, reader: MetricReader) -> Found:
     """Of the compute resources that have GPUs; or of all, if none is known to."""
     if scheduling["Scheduler"].take() not in (None, "slurm"):
         raise GpusimError("its Scheduler is not slurm, and only that is simulated; give a Slurm cluster's config")

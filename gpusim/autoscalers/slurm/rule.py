@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gpusim.autoscalers.batched import BatchedSettings
-from gpusim.autoscalers.controller import MOST, concurrency
+from gpusim.autoscalers.controller import UNLIMITED, concurrency
 from gpusim.autoscalers.windows import init_window, push, read
 from gpusim.common.errors import GpusimError
 from gpusim.policy.rule import Rule, RulePolicy
@@ -28,7 +28,7 @@ class SlurmBatch(NamedTuple):
     idle_row: Tensor  # int64 earlier steps whose need still keeps a node up
     never_suspends: Tensor  # bool
     shutdown_row: Tensor  # int64 earlier steps whose suspended nodes cannot yet be woken
-    boot_steps: Tensor  # after which booting nodes are marked down; MOST if they boot in time
+    boot_steps: Tensor  # after which booting nodes are marked down; UNLIMITED if they boot in time
     resume_rate: Tensor  # a step
     suspend_rate: Tensor
 
@@ -78,7 +78,7 @@ class Slurm(Rule):
 
     @staticmethod
     def _nodes(count: Tensor, each: int) -> Tensor:
-        return (count * (1 / each) - 1e-7).ceil().clamp(0, MOST)
+        return (count * (1 / each) - 1e-7).ceil().clamp(0, UNLIMITED)
 
 
 def why_no_node_wakes(settings: SlurmSettings, params: Params) -> str | None:
@@ -105,7 +105,7 @@ def build(batch: BatchedSettings[SlurmSettings], params: Params) -> RulePolicy:
 
     def boot_steps(each: SlurmSettings) -> int:
         if why_no_node_wakes(each, params) is None:
-            return MOST
+            return UNLIMITED
         return min(earlier_steps(each.resume_timeout) + 1, params.supply.cold_start)
 
     settings = SlurmBatch(
@@ -116,8 +116,8 @@ def build(batch: BatchedSettings[SlurmSettings], params: Params) -> RulePolicy:
         never_suspends=batch.tensor(lambda each: each.suspend_time is None, torch.bool),
         shutdown_row=batch.tensor(lambda each: earlier_steps(each.suspend_timeout), torch.int64),
         boot_steps=batch.tensor(boot_steps),
-        resume_rate=batch.tensor(lambda each: each.resume_rate * step_s / 60 or MOST),
-        suspend_rate=batch.tensor(lambda each: each.suspend_rate * step_s / 60 or MOST),
+        resume_rate=batch.tensor(lambda each: each.resume_rate * step_s / 60 or UNLIMITED),
+        suspend_rate=batch.tensor(lambda each: each.suspend_rate * step_s / 60 or UNLIMITED),
     )
     rows = batch.largest(idle_row) + 1, batch.largest(lambda each: earlier_steps(each.suspend_timeout)) + 1
     return RulePolicy(Slurm(params.supply.node.replicas, params.service.slots, rows), settings)
