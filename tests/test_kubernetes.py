@@ -1,4 +1,4 @@
-"""Against a real API server on loopback. Set GPUSIM_KUBERNETES to a folder with kube-apiserver, kubectl and etcd."""
+"""These tests run a real API server on loopback. GPUSIM_KUBERNETES must hold kube-apiserver, kubectl and etcd."""
 
 import json
 import os
@@ -65,9 +65,8 @@ def test_the_tuned_hpa_replaces_the_user_s_own(cli, kubectl, source):
     if source == "kubectl get":
         current = Path("live.yaml")
         current.write_text(kubectl("get", "hpa", "--all-namespaces", "--show-managed-fields", "--output=yaml").stdout)
-        assert (
-            kubectl("label", "hpa", "vllm-chat", "--namespace=serving", "later=yes").returncode == 0
-        )  # a newer version
+        # The server now holds a newer version than the saved file.
+        assert kubectl("label", "hpa", "vllm-chat", "--namespace=serving", "later=yes").returncode == 0
     summary = cli.summary(
         "tune", *LOAD, "tune.candidates=32", "slo.p95_wait_s=5", f"current={current}", "policies=[hpa]"
     )

@@ -1,4 +1,4 @@
-"""From the settings of many candidates to tensors."""
+"""This module turns the settings of many candidates into tensors."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
@@ -8,11 +8,11 @@ from torch import Tensor
 
 S = TypeVar("S")
 P = TypeVar("P")
-Choice = dict[str, Tensor]  # a setting that picks among formulas: for each option, a mask of those who chose it
+Choice = dict[str, Tensor]  # This maps each option of a setting to a mask of the candidates that chose it.
 
 
 class BatchedSettings(Generic[S]):
-    """The `candidates` as tensors of `shape`, which broadcasts against the clusters.
+    """This class gives the settings of `candidates` as tensors of `shape`, which broadcasts against the clusters.
 
     Whatever shapes the computation (options, lengths of lists and windows) also covers the settings in `space`. Batches
     drawn from one search space therefore give equal rules, and share their compiled code.
@@ -27,7 +27,7 @@ class BatchedSettings(Generic[S]):
         return torch.tensor([get(each) for each in self.candidates], dtype=dtype, device=self.device).view(self.shape)
 
     def divisor(self, number: float) -> Tensor:
-        """CUDA divides by a plain number as a product with its reciprocal, so that ceil(21 / 7) can be 4."""
+        """Return a tensor to divide by. With a plain number, CUDA uses the reciprocal, and ceil(21 / 7) can be 4."""
         return self.tensor(lambda each: number)
 
     def largest(self, get: Callable[[S], float]) -> int:
@@ -41,13 +41,13 @@ class BatchedSettings(Generic[S]):
         return BatchedSettings(list(map(get, self.candidates)), list(map(get, self.space)), self.shape, self.device)
 
     def each_of(self, get: Callable[[S], Sequence[P]]) -> "list[BatchedSettings[P]]":
-        """For a list in the settings. Shorter lists repeat their entries, which changes no minimum or maximum."""
+        """Return a batch for each entry of a list. Shorter lists repeat their entries, which changes no extreme."""
         lists = self.part(get)
         return [lists.part(lambda each: each[index % len(each)]) for index in range(lists.largest(len))]  # noqa: B023
 
 
 def choose(choice: Choice, formula: Callable[[str], Tensor]) -> Tensor:
-    """Each cluster's own formula. Options that nobody can choose are not computed."""
+    """Return each cluster's result under its own option. An option that no candidate can choose is not computed."""
     first, *others = choice
     result = formula(first)
     for option in others:

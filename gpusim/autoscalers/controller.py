@@ -1,4 +1,4 @@
-"""What the production autoscalers share: a control loop on a clock, and the signals that it reads."""
+"""The production autoscalers share this control loop on a clock, and the signals that it reads."""
 
 import math
 from dataclasses import dataclass
@@ -12,23 +12,23 @@ from gpusim.policy.rule import Rule
 from gpusim.sim.service import Observation, ready_gpus, waiting_slots
 
 EPSILON_S = 1e-6
-UNLIMITED = 2**30  # replicas; stands for no limit
+UNLIMITED = 2**30  # This number of replicas stands for no limit.
 
 
 @dataclass(frozen=True)
 class Controller(Rule):
-    """A rule that runs its loop every `loop_s` seconds, on the measurements of the last step."""
+    """This rule runs its loop every `loop_s` seconds, on the measurements of the last step."""
 
     step_s: float
     slots: int
 
     loop_s: ClassVar[float]
-    max_sub_steps: ClassVar[int] = 1  # how often the loop may run within one step
+    max_sub_steps: ClassVar[int] = 1  # the most runs of the loop within one step
 
     def decide(
         self, settings: Any, memory: Any, now: Tensor, requested: Tensor, ready: Tensor, obs: Observation
     ) -> tuple[Tensor, Any]:
-        """One sub-step at `now` seconds -> the replica count, as int32, and the new memory."""
+        """Run one sub-step at `now` seconds. Return the replica count, as int32, and the new memory."""
         raise NotImplementedError
 
     def act(self, settings: Any, memory: Any, obs: Observation) -> tuple[Tensor, Any]:
@@ -46,7 +46,7 @@ class Controller(Rule):
 
     @classmethod
     def tick_s(cls, step_s: float) -> float:
-        """How often the loop gets to run."""
+        """Return the seconds between two runs of the simulated loop."""
         return max(cls.loop_s, step_s / cls.sub_steps(step_s))
 
     @classmethod
@@ -59,14 +59,14 @@ class Controller(Rule):
         return self.step_s / self.sub_steps(self.step_s)
 
     def is_due(self, now: Tensor, period: Tensor | float) -> Tensor:
-        """Whether a multiple of `period` fell in the sub-step that ends at `now`."""
+        """Return whether a multiple of `period` fell in the sub-step that ends at `now`."""
         return (now + EPSILON_S) % period < self.sub_step_s
 
     def signal(self, obs: Observation, name: str, step_s: Tensor) -> Tensor:
-        """Summed over the fleet, in float64. Long jobs count by the GPUs they hold or want."""
+        """Return a signal summed over the fleet, in float64. Long jobs count by the GPUs that they hold or want."""
         if name in TOKEN_SIGNALS:
             return TOKEN_SIGNALS[name](obs)
-        if name in obs:  # a query's value
+        if name in obs:  # `WithQueries` has put the value of a query there.
             return obs[name]
         if name == "arrival_rate":
             return obs["incoming_jobs"].double() / step_s

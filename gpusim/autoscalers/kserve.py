@@ -1,4 +1,4 @@
-"""KServe's InferenceService, whose predictor is scaled by Knative or by KEDA."""
+"""This module reads KServe's InferenceService, whose predictor is scaled by Knative or by KEDA."""
 
 import dataclasses
 import math
@@ -27,7 +27,7 @@ def find_kserve(document: Fields, documents: list[Fields]) -> list[Match] | None
 
 
 def _read_with_knative(document: Fields, documents: list[Fields]) -> Found:
-    """The predictor's own fields win over annotations."""
+    """Read the Knative settings. The predictor's own fields win over annotations."""
     predictor = document["spec"]["predictor"]
     places = [document["metadata"]["annotations"], predictor["annotations"]]
     own = {"min-scale": predictor["minReplicas"], "max-scale": predictor["maxReplicas"]}
@@ -37,7 +37,7 @@ def _read_with_knative(document: Fields, documents: list[Fields]) -> Found:
     found = knative.read_annotated(places, predictor["containerConcurrency"], documents, own, {"min-scale": 1})
 
     def writable(tuned: KpaSettings) -> KpaSettings:
-        """`scaleTarget` is a whole number, so the utilisation takes the rest."""
+        """Round `scaleTarget` up to a whole number, and lower the utilisation to make up for that."""
         if "target" not in own or tuned.target is None or tuned.target % 1 == 0:
             return tuned
         share = tuned.target_utilization_percentage * tuned.target / math.ceil(tuned.target)
@@ -65,7 +65,7 @@ def _read_with_keda(document: Fields, reader: MetricReader) -> Found:
     rule = KedaSettings(min_replica_count=least, max_replica_count=most, metric=first, other_metrics=tuple(others))
 
     def writable(tuned: KedaSettings) -> KedaSettings:
-        """KServe passes on only the limits and the targets, and some of its releases cut those to whole numbers."""
+        """Keep the limits and round the targets. KServe passes on no more, and some releases truncate targets."""
         first, *others = (
             dataclasses.replace(new, target=round(new.target)) if new != old and (new.target or 0) >= 1 else old
             for old, new in zip(rule.hpa.metrics, tuned.hpa.metrics, strict=True)

@@ -1,4 +1,4 @@
-"""The strong baseline: size the fleet for the load expected one cold start ahead, and for the backlog."""
+"""The predictive baseline sizes the fleet for the load expected one cold start ahead, and for the backlog."""
 
 import math
 from dataclasses import dataclass, replace
@@ -15,15 +15,15 @@ from gpusim.settings.rules import PredictiveSettings
 from gpusim.sim.params import Params
 from gpusim.sim.service import Observation, Service, waiting_slots
 
-IDLE_GPUS = 0.01  # a smoothed load never quite reaches zero
+IDLE_GPUS = 0.01  # A size below this counts as zero, since a smoothed load never quite reaches zero.
 
 
 class PredictiveBatch(NamedTuple):
     min_gpus: Tensor
-    level_rate: Tensor  # the three rates are shares of the way to the target that one step covers
+    level_rate: Tensor  # Each of the three rates is the share of the way to its target that one step covers.
     trend_rate: Tensor
     release_rate: Tensor
-    lead: Tensor  # steps of the trend that the forecast adds
+    lead: Tensor  # the steps of the trend that the forecast adds
     factor: Tensor  # 1 + headroom
     spare_gpus: Tensor
     gpus_per_waiting: Tensor
@@ -31,8 +31,8 @@ class PredictiveBatch(NamedTuple):
 
 class PredictiveMemory(NamedTuple):
     level: Tensor  # float64 [*B] the smoothed load, in GPUs
-    trend: Tensor  # float64 [*B] its change a step
-    size: Tensor  # float64 [*B] GPUs, before rounding
+    trend: Tensor  # float64 [*B] the change of the level in one step
+    size: Tensor  # float64 [*B] the fleet's size in GPUs, before rounding
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,8 @@ class Predictive(Rule):
         trend = torch.lerp(memory.trend, level - memory.level, settings.trend_rate)
         forecast = level + settings.lead * trend
         wanted = forecast * settings.factor + settings.spare_gpus + waiting * settings.gpus_per_waiting
-        size = torch.maximum(wanted, torch.lerp(memory.size, wanted, settings.release_rate))  # up at once, down slowly
+        # The fleet grows at once, and shrinks slowly.
+        size = torch.maximum(wanted, torch.lerp(memory.size, wanted, settings.release_rate))
         gpus = torch.maximum((size - IDLE_GPUS).ceil(), torch.maximum(settings.min_gpus, (waiting > 0).double()))
         return gpus.clamp_max(self.max_gpus).int() - obs["active_gpus"], PredictiveMemory(level, trend, size)
 

@@ -1,4 +1,4 @@
-"""Each system's own file: read as people paste it, and edited in place with tuned settings."""
+"""This module reads any system's own file as people paste it, and edits it in place with tuned settings."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from gpusim.autoscalers.manifests.target import Target
 from gpusim.common.errors import GpusimError
 from gpusim.settings.rules import Rules, RuleSettings, Signal
 
-# With the version that replaces each.
+# This maps each obsolete apiVersion to the one that replaces it.
 OBSOLETE = dict.fromkeys(("autoscaling/v1", "autoscaling/v2beta1", "autoscaling/v2beta2"), "autoscaling/v2")
 OBSOLETE |= dict.fromkeys(("serving.knative.dev/v1alpha1", "serving.knative.dev/v1beta1"), "serving.knative.dev/v1")
 OBSOLETE |= dict.fromkeys(
@@ -65,6 +65,7 @@ class Manifest:
 
 
 def read_manifest(path: str, signals: Sequence[Signal] = (), has_tokens: bool = False) -> Manifest:
+    """Read the autoscaler in a file. `signals` says what its metrics measure, in their order."""
     try:
         return _interpret(read_text(Path(path).expanduser()), MetricReader(list(signals), has_tokens))
     except GpusimError as error:

@@ -1,4 +1,4 @@
-"""Rules with no memory, whose one setting is a number of GPUs."""
+"""The static rule and the queue rule have no memory, and their one setting is a number of GPUs."""
 
 from dataclasses import dataclass
 
@@ -25,10 +25,10 @@ class Static(Rule):
 
 @dataclass(frozen=True)
 class QueueRule(Rule):
-    """Enough GPUs for what is waiting, and a fixed number more."""
+    """This rule asks for enough GPUs to run the waiting jobs, and for a fixed number more."""
 
     def act(self, settings: tuple[Tensor, Tensor | None], memory: None, obs: Observation) -> tuple[Tensor, None]:
-        (extra_gpus, slots), waiting = settings, waiting_slots(obs)  # no slots: one a GPU
+        (extra_gpus, slots), waiting = settings, waiting_slots(obs)  # `slots` is None if a GPU has only one.
         gpus = waiting if slots is None else waiting / slots
         return (gpus.ceil() if gpus.is_floating_point() else gpus) + extra_gpus - obs["active_gpus"], None
 

@@ -30,7 +30,7 @@ def target_at(utilisation: float, signal: str, params: Params) -> float:
 
 
 def default_target(signal: str, params: Params, factor: float = 1.0) -> float:
-    """Return the target at which a replica serves 70% of the requests a second that it can. `factor` scales the load."""
+    """Return the target at which a replica serves 70% of its peak throughput. `factor` scales that load."""
     share = params.service.share_of_slots(DEFAULT_UTILISATION)
     return target_at(factor * (DEFAULT_UTILISATION if signal == "arrival_rate" else share), signal, params)
 

@@ -1,4 +1,4 @@
-"""The signals that only an LLM engine has, from its gauges. Each is summed over the ready replicas."""
+"""These signals come from the gauges that only an LLM engine has. Each is summed over the ready replicas."""
 
 from collections.abc import Callable
 from statistics import NormalDist
@@ -9,12 +9,12 @@ from torch import Tensor
 from gpusim.sim.service import Observation, Service
 
 P95_SCORE = NormalDist().inv_cdf(0.95)
-# Signals of which each replica has its own level, so that a fleet is described by their mean.
+# Each replica has its own level of these signals, so their mean describes a fleet.
 LEVELS = ("utilisation", "kv_usage", "ttft_p95", "tpot_p95")
 
 
 def lognormal_quantile(count: Tensor, total: Tensor, squares: Tensor, score: Tensor | float) -> Tensor:
-    """Of values with this count, sum and sum of squares, at this many normal deviations. 0 if there are none."""
+    """Return the quantile at z-score `score` of a lognormal with this count, sum and sum of squares, or 0 if empty."""
     count, total = count.clamp_min(1e-30), total.clamp_min(0)
     variance = (squares * count / (total * total + 1e-60) - 1).clamp(0, 1e6).float().log1p()
     return total / count * (score * variance.sqrt() - variance / 2).exp()
@@ -31,7 +31,7 @@ def _latency_signals(name: str) -> dict[str, Callable[[Observation], Tensor]]:
 
     return {
         f"{name}_p95": p95,
-        f"{name}_sum": lambda obs: obs["completions_per_s"] * obs[f"{name}_s"],  # the rates of a histogram's sums
+        f"{name}_sum": lambda obs: obs["completions_per_s"] * obs[f"{name}_s"],  # the rate of a histogram's sum
         f"{name}_squares": lambda obs: obs["completions_per_s"] * square(obs),
     }
 
@@ -51,7 +51,7 @@ def has_tokens(service: Service) -> bool:
 
 
 def steady_token_signals(service: Service, offered: float, ready: int) -> dict[str, float]:
-    """With `offered` requests in the system. Empty for a service that has no tokens."""
+    """Return the token signals with `offered` requests in the system. A service without tokens has none."""
     if not (gauges := service.steady_gauges(offered / max(ready, 1))):
         return {}
     obs = {name: value * (ready if name.endswith("_per_s") else 1) for name, value in gauges.items()}

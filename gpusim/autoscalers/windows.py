@@ -1,4 +1,4 @@
-"""Sliding windows of any length at once. In a window [rows, *B], row k combines the last k + 1 values."""
+"""A window [rows, *B] holds sliding windows of every length at once: row k combines the last k + 1 values."""
 
 from collections.abc import Callable
 
@@ -19,7 +19,7 @@ def read(window: Tensor, row: Tensor) -> Tensor:
 
 
 def mean_over(sums: Tensor, steps: Tensor) -> Tensor:
-    """The mean of the last `steps` values, which may be a fraction, from a window of sums."""
+    """Return the mean of the last `steps` values from a window of sums. `steps` may be a fraction."""
     steps = steps.clamp_min(1)
     whole = steps.floor()
     shorter, longer = read(sums, whole.long() - 1), read(sums, whole.long())

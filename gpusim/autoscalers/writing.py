@@ -1,4 +1,4 @@
-"""A new manifest, for a system that the user has no file of."""
+"""This module writes a new manifest for a system of which the user has no file."""
 
 import dataclasses
 import io
@@ -36,7 +36,7 @@ def _as_yaml(header: list[str], document: dict[str, Any]) -> str:
 
 
 def _with_yaml_style(node: Any) -> Any:
-    """Placeholders get a comment. Text that YAML 1.1, which Kubernetes reads, would take for another type is quoted."""
+    """Add a comment to each placeholder. Quote any text that Kubernetes' YAML 1.1 would take for another type."""
     if isinstance(node, dict):
         mapping = CommentedMap((key, _with_yaml_style(value)) for key, value in node.items())
         for key, value in node.items():

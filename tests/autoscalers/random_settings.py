@@ -1,4 +1,4 @@
-"""Random settings that reach every branch of each autoscaler."""
+"""These random settings reach every branch of each autoscaler."""
 
 from gpusim.settings import rules
 

@@ -1,4 +1,4 @@
-"""Each autoscaler again, for one cluster, with plain lists of timestamps."""
+"""This module implements each autoscaler again, for one cluster, with plain lists of timestamps."""
 
 import math
 
@@ -214,7 +214,7 @@ class ScalarRayServe:
 
 
 class ScalarPredictive:
-    """For 2 s requests, 16 slots, a 30 s cold start and at most 64 GPUs."""
+    """This version assumes 2 s requests, 16 slots, a 30 s cold start and at most 64 GPUs."""
 
     def __init__(self, settings, step_s):
         self.settings, self.step_s, self.slope = settings, step_s, 0.0

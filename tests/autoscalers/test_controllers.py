@@ -11,13 +11,13 @@ from tests.autoscalers import scalar
 from tests.autoscalers.random_settings import SYSTEMS, random_settings
 from tests.helpers import problem
 
-SCALARS = dict(
-    zip(
-        SYSTEMS,
-        (scalar.ScalarHpa, scalar.ScalarKeda, scalar.ScalarKpa, scalar.ScalarRayServe, scalar.ScalarPredictive),
-        strict=True,
-    )
-)
+SCALARS = {
+    "hpa": scalar.ScalarHpa,
+    "keda": scalar.ScalarKeda,
+    "kpa": scalar.ScalarKpa,
+    "ray_serve": scalar.ScalarRayServe,
+    "predictive": scalar.ScalarPredictive,
+}
 CLUSTERS, STEPS = 48, 140
 
 
@@ -47,7 +47,7 @@ def fleet_and_policy(system, step_s, device):
 def test_a_batch_of_different_settings_equals_the_scalar_version(system, step_s, device):
     env, settings, policy = fleet_and_policy(system, step_s, device)
     obs, rng, sizes = env.reset(), np.random.default_rng(0), set()
-    for time in range(STEPS + 20):  # into a second episode, which must start with a clean memory
+    for time in range(STEPS + 20):  # This reaches a second episode, which must start with a clean memory.
         if time % STEPS == 0:
             scalars = [SCALARS[system](each, step_s) for each in settings]
         if time % 35 == 0:
@@ -72,7 +72,7 @@ def test_a_batch_of_different_settings_equals_the_scalar_version(system, step_s,
 
 
 class NoDivisionByNumbers(TorchDispatchMode):
-    """CUDA would multiply by the reciprocal, and ceil(21 / 7) would be 4."""
+    """This mode refuses division by a plain number. CUDA would use the reciprocal, and ceil(21 / 7) would be 4."""
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         assert function.overloadpacket is not torch.ops.aten.div or torch.is_tensor(args[1]), "division by a number"

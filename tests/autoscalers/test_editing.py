@@ -62,7 +62,7 @@ def leaves(node, path=()):
 
 @st.composite
 def manifests(draw):
-    """A known manifest, with fields that gpusim has never heard of, as some tool or person might have saved it."""
+    """Draw a known manifest with fields that gpusim does not know, as some tool or person might have saved it."""
     text, style = draw(st.sampled_from(TEXTS)), draw(st.sampled_from(["as it is", "block", "flow", "json", "list"]))
     documents = [each for each in yaml.safe_load_all(text) if each]
     if style != "as it is":
@@ -97,7 +97,8 @@ def test_only_tuned_values_change_and_they_read_back(tmp_path, text, point):
     changed = {path for path in old.keys() | new.keys() if old.get(path, KeyError) != new.get(path, KeyError)}
     assert all(TUNED_KEYS.fullmatch(str(path[-1])) and "x-unknown" not in path for path in changed), changed
     assert all("policies" in path for path in changed if path[-1] == "type")
-    assert [path for path in old if path not in changed] == [path for path in new if path not in changed]  # in order
+    # The other fields keep their order.
+    assert [path for path in old if path not in changed] == [path for path in new if path not in changed]
     assert re.findall(r"(?m)(?:^| )# .*", after) == re.findall(r"(?m)(?:^| )# .*", text)
     assert after.count("\r\n") == after.count("\n") * ("\r\n" in text)
     if text.startswith("{"):
@@ -111,7 +112,7 @@ def test_a_target_for_sqs_is_a_whole_number(tmp_path, point):
 
 
 def assert_within_documented_bounds(document):
-    """KEDA's ScaledObject specification, and Knative's pages on its annotations."""
+    """Check the bounds in KEDA's ScaledObject specification and in Knative's pages on its annotations."""
     if document.get("kind") == "ScaledObject":
         spec = document["spec"]
         least = spec.get("minReplicaCount", 0)

@@ -1,4 +1,4 @@
-"""Manifests as people run them, each with its right value."""
+"""Manifests that people really run must give the right fleet."""
 
 import dataclasses
 from pathlib import Path
@@ -35,7 +35,7 @@ def tuned(cli, name, *overrides):
 
 
 def wanted(name, *steps, signals=()):
-    """Each step is (replicas, waiting, running, arrivals a second) -> the replicas asked for at the last."""
+    """Return the replicas asked for at the last step. Each step is (replicas, waiting, running, arrivals a second)."""
     params = problem("env=inference", *LOAD).spec.params
     policy = build([rule_of(name, *signals)], params, torch.device("cpu"))
     for step, (replicas, waiting, running, rate) in enumerate([*[steps[0]] * 25, *steps]):
@@ -75,7 +75,7 @@ def test_a_replica_is_billed_for_all_of_its_gpus(cli):
         cli.summary(*current, *keys, out=f"{len(keys)}")["policies"]["current"]
         for keys in ([], ["env.gpus_per_replica=1"])
     )
-    for figures in (four, four["replay"]):  # 15 replicas for 3 hours
+    for figures in (four, four["replay"]):  # The fleet runs 15 replicas for 3 hours.
         assert (figures["gpu_hours"], figures["cost"]) == pytest.approx((180, 180 * 2.5))
     assert (one["gpu_hours"], one["wait_p99_s"]) == pytest.approx((45, four["wait_p99_s"]))
 
@@ -91,11 +91,11 @@ def test_a_replica_is_billed_for_all_of_its_gpus(cli):
 
 
 def test_what_each_trigger_measures():
-    assert wanted("keda_max", (4, 98, 0, 0)) == 5  # the fullest pod has 25
+    assert wanted("keda_max", (4, 98, 0, 0)) == 5  # The fullest pod has 25.
     assert wanted("keep_alive", (4, 0, 0, 100)) == 1
     assert wanted("rate_window", (10, 0, 0, 60), (10, 0, 0, 156), (10, 0, 0, 156)) == 14  # (6 x 60 + 2 x 156) / 8 / 6
     assert wanted("rabbitmq_http", (5, 30, 40, 0)) == 7
-    assert wanted("kv_cache", (10, 0, 56, 0), signals=["utilisation"]) == 5  # 35% full, for 0.7
+    assert wanted("kv_cache", (10, 0, 56, 0), signals=["utilisation"]) == 5  # It is 35% full, against 0.7.
 
 
 @pytest.mark.parametrize(
@@ -136,7 +136,7 @@ def test_windows_side_by_side_each_have_their_own_time_of_day():
 
 
 def test_ray_takes_only_max_ongoing_requests(cli):
-    """80 slots for a load of 200."""
+    """The cap leaves 80 slots for a load of 200 requests."""
     summary = compared("ray_cap", "eval.replay=true", "policies=[current,hpa]").summary
     figures = summary["policies"]["current"]
     assert (

@@ -89,7 +89,7 @@ def test_exported_yaml_reads_back_the_same(read, system):
     rng = random.Random(0)
     for _ in range(25):
         settings = random_settings(system, rng)
-        if system == "kpa":  # a Service cannot hold the cluster's settings
+        if system == "kpa":  # A Service cannot hold the cluster-wide settings.
             defaults = {key: getattr(rules.KpaSettings(), key) for key in ("max_scale_up_rate", "max_scale_down_rate")}
             settings = dataclasses.replace(settings, **defaults, enable_scale_to_zero=True)
         if system == "ray_serve":
@@ -166,6 +166,20 @@ def test_fragments(read):
     assert read("min_replicas: 0\nmax_replicas: 4").rule == rules.RayServeSettings(
         min_replicas=0, max_replicas=4, target_ongoing_requests=2
     )
+
+
+@pytest.mark.parametrize(
+    ("text", "system"),
+    [
+        ("kind: Deployment\nspec: {replicas: 2}\nmetadata: {annotations: {autoscaling.knative.dev/target: 3}}", "kpa"),
+        (HPA.replace("  namespace: prod", "  annotations: {autoscaling.knative.dev/target: 3}"), "hpa"),
+        (HPA.replace("llm-hpa", "keda-hpa-llm") + KEDA, "keda"),
+        (HPA + "kind: InferenceService\nmetadata: {annotations: {serving.kserve.io/autoscalerClass: external}}", "hpa"),
+        ("rules: {queue: {extra_gpus: 2}}", "queue"),
+    ],
+)
+def test_a_file_that_fits_several_systems_is_read_as_the_one_that_scales(read, text, system):
+    assert isinstance(read(text).rule, type(getattr(rules.Rules(), system)))
 
 
 def test_the_user_names_the_signal_of_an_unclear_metric(read):

@@ -1,4 +1,4 @@
-"""PromQL, against values worked out from what Prometheus would return."""
+"""These tests check PromQL against values worked out from what Prometheus would return."""
 
 import numpy as np
 import pytest
@@ -18,7 +18,7 @@ READY = np.append(RNG.integers(3, 6, 11), 4)
 
 
 def last_value(query, given=None, ready=READY):
-    """After 12 steps of 15 s."""
+    """Return the query's value after 12 steps of 15 s."""
     rule = HpaSettings(min_replicas=1, max_replicas=9, metric=Metric(query=query, query_signal=given, target=1))
     policy, seen = build([rule], PARAMS, torch.device("cpu")), []
     with pytest.MonkeyPatch.context() as patch:

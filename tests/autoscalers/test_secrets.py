@@ -32,7 +32,7 @@ def with_markers(node):
 
 
 def all_that_is_said(path, point):
-    """Return the diff, the notes, the settings and another system's file; and the edited file."""
+    """Return the diff, the notes, the settings and another system's file as one text, and then the edited file."""
     manifest = read_manifest(path)
     base = resolve(manifest.found.rule, PARAMS)
     is_static = isinstance(base, StaticSettings)

@@ -1,4 +1,4 @@
-"""Slurm's power saving, against cases derived from its source, and its two kinds of file."""
+"""These tests check Slurm's power saving against cases derived from its source, and check its two kinds of file."""
 
 import dataclasses
 from pathlib import Path
@@ -45,7 +45,7 @@ Scheduling:
 
 
 def fleet(tmp_path, jobs, boot_s=0, nodes=1, **keys):
-    """-> nodes that are up and ready, by second. A decision at a step's start sees the jobs that came before it."""
+    """Return the nodes that are up and ready, by second. A step's decision sees the jobs that came before it."""
     rows = "".join(f"{time},{duration},{gpus}\n" for time, duration, gpus in [(0, 10, 8), *jobs, (2990, 10, 1)])
     (log := tmp_path / "jobs.csv").write_text("time_s,duration_s,gpus\n" + rows)
     env = (f"env.cold_start_s={boot_s}", "env.step_s=10", "env.gpus_per_node=8", f"env.max_gpus={8 * nodes}")
@@ -58,7 +58,7 @@ def fleet(tmp_path, jobs, boot_s=0, nodes=1, **keys):
 
 
 def test_an_idle_node_is_suspended_after_its_timer_and_cannot_be_woken_while_it_shuts_down(tmp_path):
-    up, _ = fleet(tmp_path, [(20, 980, 8), (1620, 10, 8)])  # idle from 1,000
+    up, _ = fleet(tmp_path, [(20, 980, 8), (1620, 10, 8)])  # The node is idle from 1,000 s.
     assert up[[1600, 1610, 1730, 1740]].tolist() == [1, 0, 0, 1]
 
 

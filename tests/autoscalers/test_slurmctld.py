@@ -30,7 +30,7 @@ HEAD = CASES["two_groups"].partition("ResumeTimeout")[0]
 
 
 def gpu_nodes_left_on(folder, text):
-    """The nodes start powered up, at loopback addresses, and every idle time becomes a second."""
+    """Count the GPU nodes left on. They start powered up, at loopback addresses, with idle times of a second."""
     if "GPUSIM_SLURM" not in os.environ:
         pytest.skip("GPUSIM_SLURM is not set to a folder that .ci/install_slurm filled")
 

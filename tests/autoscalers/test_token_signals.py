@@ -1,4 +1,4 @@
-"""The signals of an LLM engine, against what Prometheus would return."""
+"""These tests check the signals of an LLM engine against what Prometheus would return."""
 
 from pathlib import Path
 

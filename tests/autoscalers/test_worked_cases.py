@@ -1,4 +1,4 @@
-"""Cases from upstream tests and documentation: Kubernetes (H), KEDA (K), Knative (N) and Ray Serve (R)."""
+"""These cases come from the tests and documentation of Kubernetes (H), KEDA (K), Knative (N) and Ray Serve (R)."""
 
 import dataclasses
 import json
@@ -29,7 +29,7 @@ def one(value, dtype=torch.float64):
 
 
 class Bench:
-    """One controller, a step at a time, with the replica counts and the metric given by the test."""
+    """This class runs one controller a step at a time, on the replica counts and the metric that the test gives."""
 
     def __init__(self, settings, replicas, step_s=15):
         params = PARAMS._replace(step_s=step_s)
@@ -163,7 +163,7 @@ def test_k8_from_zero():
 
 def test_k9_cooldown():
     bench = keda(1)
-    assert [bench(1), bench(0, times=21), bench(0)] == [1, 1, 0]  # at 0, 315 and 330 s
+    assert [bench(1), bench(0, times=21), bench(0)] == [1, 1, 0]  # These are at 0, 315 and 330 s.
 
 
 def kpa(target=10, **settings):
@@ -221,7 +221,7 @@ def ray(replicas, **settings):
         *(({"upscaling_factor": 0.5, "downscaling_factor": 0.5}, 10, m, d) for m, d in ((40, 25), (2.5, 7))),
         *(({"downscaling_factor": f}, r, m, d) for r, m, f, d in ((2, 0.6, 0.5, 1), (5, 2, 0.2, 4), (10, 4, 0.1, 9))),
         *(({"upscaling_factor": f}, 0, 1, d) for f, d in ((10, 10), (0.5, 1))),
-        ({}, 7, 29, 30),  # upstream's rounding
+        ({}, 7, 29, 30),  # Ray rounds this up.
     ],
 )
 def test_r1_to_r5(settings, replicas, ongoing, expected):

@@ -1,4 +1,4 @@
-"""HorizontalPodAutoscaler manifests, both ways, and the `behavior` that KEDA shares with them."""
+"""This module reads and writes HorizontalPodAutoscaler manifests, and the `behavior` that KEDA shares with them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -123,7 +123,7 @@ def write_behavior(behavior: Behavior | None) -> dict[str, Any] | None:
         return without_none(
             stabilizationWindowSeconds=each.stabilization_window_seconds,
             selectPolicy=each.select_policy,
-            tolerance=None if each.tolerance == 0.1 else as_quantity(each.tolerance),  # the field needs a feature gate
+            tolerance=None if each.tolerance == 0.1 else as_quantity(each.tolerance),  # It needs a feature gate.
             policies=_policies(each.policies) or None,
         )
 

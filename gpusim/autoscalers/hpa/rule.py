@@ -1,4 +1,4 @@
-"""Kubernetes' Horizontal Pod Autoscaler, with both of its algorithms. Arithmetic is float64 in upstream's order."""
+"""This rule runs both algorithms of Kubernetes' HPA. Its arithmetic is float64, in upstream's order."""
 
 import math
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class MetricBatch(NamedTuple):
     signal: Choice
     type: Choice
     aggregate: Choice
-    target: Tensor  # in thousandths, as Kubernetes counts
+    target: Tensor  # the target in thousandths, as Kubernetes counts
     activation_threshold: Tensor
     step_s: Tensor
 
@@ -49,10 +49,10 @@ class PolicyBatch(NamedTuple):
 
 
 class DirectionBatch(NamedTuple):
-    """`behavior.scaleUp` or `behavior.scaleDown`."""
+    """These are the settings of `behavior.scaleUp` or of `behavior.scaleDown`."""
 
     tolerance: Tensor
-    oldest: Tensor  # int64 earlier syncs in the stabilisation window; -1: there is no window
+    oldest: Tensor  # int64 earlier syncs in the stabilisation window, or -1 if there is no window
     select: Choice
     policies: tuple[PolicyBatch, ...]
     kept: Tensor  # int32 earlier syncs whose events a new one cannot replace
@@ -61,7 +61,7 @@ class DirectionBatch(NamedTuple):
 class HpaBatch(NamedTuple):
     min_replicas: Tensor  # int32
     max_replicas: Tensor  # int32
-    algorithm: Choice  # "plain", or the one that any `behavior` selects
+    algorithm: Choice  # The algorithm is "plain", unless there is a `behavior`.
     starting_pods: Choice
     metrics: tuple[MetricBatch, ...]
     up: DirectionBatch
@@ -69,18 +69,18 @@ class HpaBatch(NamedTuple):
 
 
 class HpaMemory(NamedTuple):
-    """Windows of int32 [rows, *B]."""
+    """The first three fields are windows of int32 [rows, *B]."""
 
-    highest: Tensor  # recommendation
-    lowest: Tensor  # recommendation
-    changes: Tensor  # row k: the net change in replicas over the last k syncs
-    events: tuple[Events | None, Events | None]  # up and down; None where forgetting cannot matter
+    highest: Tensor  # the highest recent recommendation
+    lowest: Tensor  # the lowest recent recommendation
+    changes: Tensor  # Row k is the net change in replicas over the last k syncs.
+    events: tuple[Events | None, Events | None]  # the events up and down, or None where forgetting cannot matter
 
 
 @dataclass(frozen=True)
 class Hpa(Controller):
-    rows: tuple[int, int, int]  # of the three windows
-    places: tuple[int, int]  # for events up and down; 0: none are kept
+    rows: tuple[int, int, int]  # the rows of the three windows in the memory
+    places: tuple[int, int]  # the places for events up and down, or 0 if none are kept
 
     loop_s = 15.0
     max_sub_steps = 4
@@ -100,7 +100,7 @@ class Hpa(Controller):
         return tree_where(self.is_due(now, self.loop_s), (result, synced), (requested, memory))
 
     def recommend(self, settings: HpaBatch, requested: Tensor, ready: Tensor, obs: Observation) -> Tensor:
-        """The largest count that any metric asks for, or -1 where none is usable."""
+        """Return the largest count that any metric asks for, or -1 where no metric is usable."""
         current, serving = requested.double(), ready.double()
         band = (1 - settings.down.tolerance, 1 + settings.up.tolerance)
         counts = [
@@ -138,8 +138,8 @@ def _recommendation(
         return choose(starting_pods, by_pods)
 
     def by_pods(phase: str) -> Tensor:
-        """Starting pods count as idle on the way up. On the way down Running ones count as at the target."""
-        mean = (value / ready.clamp_min(1)).floor()  # in whole thousandths, as every mean here
+        """Count starting pods as idle on the way up. On the way down, count Running ones as at the target."""
+        mean = (value / ready.clamp_min(1)).floor()  # Kubernetes cuts every mean to whole thousandths.
         ratio = mean / target
         filled = ((mean * ready + (current - ready) * target * (ratio < 1)) / current).floor() / target
         wanted = (filled * current).ceil()
@@ -158,7 +158,7 @@ def _sync(
     least, most = settings.min_replicas, settings.max_replicas
     bounded = torch.minimum(torch.maximum(current, least), most)
     acts = (bounded == current) & (wanted >= 0)
-    high = torch.maximum(wanted * acts, current * is_first)  # the history starts with the current count
+    high = torch.maximum(wanted * acts, current * is_first)  # The history starts with the current count.
     low = torch.minimum(torch.where(acts, wanted, UNLIMITED), torch.where(is_first, current, UNLIMITED))
     highs, lows = push(memory.highest, high, torch.maximum), push(memory.lowest, low, torch.minimum)
     highest = _stabilised(settings.down, highs, wanted)
@@ -185,7 +185,7 @@ def _stabilised(direction: DirectionBatch, window: Tensor, wanted: Tensor) -> Te
 
 
 def _rate_limit(direction: DirectionBatch, changes: Tensor, current: Tensor, is_up: bool) -> Tensor:
-    """The furthest count that the scaling policies allow."""
+    """Return the furthest count that the scaling policies allow."""
 
     def allowed(policy: PolicyBatch) -> Tensor:
         base = (current - read(changes, policy.period)).double()
@@ -215,7 +215,7 @@ def build(batch: BatchedSettings[HpaSettings], params: Params) -> RulePolicy:
 def build_controller(
     batch: BatchedSettings[HpaSettings], params: Params
 ) -> tuple[Hpa, HpaBatch, tuple[Expression, ...]]:
-    """-> the controller, and the queries that it expects in its observation."""
+    """Return the controller, its settings, and the queries that it expects in its observation."""
     tick_s = Hpa.tick_s(params.step_s)
     (up, lowest_rows, up_rows, up_places), (down, highest_rows, down_rows, down_places) = (
         _direction(name, batch, tick_s) for name in ("up", "down")
@@ -249,13 +249,13 @@ def _metric(batch: BatchedSettings[Metric], queries: tuple[Expression, ...], ste
 
 
 def _direction(name: str, batch: BatchedSettings[HpaSettings], tick_s: float) -> tuple[DirectionBatch, int, int, int]:
-    """-> the settings, and the rows that they need for stabilisation, for recent changes and for events."""
+    """Return a direction's settings, and the rows that they need for stabilisation, recent changes and events."""
 
     def rules_of(each: HpaSettings, direction: str = name) -> ScalingRules:
         return getattr(each.behavior or DEFAULT_BEHAVIOR, f"scale_{direction}")
 
     def syncs_within(seconds: float) -> int:
-        """A real sync comes slightly late, so one that is exactly this old is left out."""
+        """Count the earlier syncs in a period. A real sync comes slightly late, so one just this old is left out."""
         return math.ceil(seconds / tick_s) - 1
 
     def oldest(each: HpaSettings) -> int:
@@ -266,7 +266,7 @@ def _direction(name: str, batch: BatchedSettings[HpaSettings], tick_s: float) ->
         return syncs_within(each.period_seconds)
 
     def forgets_after(each: HpaSettings) -> int | None:
-        """Forgetting matters only if the other direction looks back further."""
+        """Return the syncs for which an event is safe, or None unless the other direction looks back further."""
         longest = {
             way: max(map(period, rules_of(each, way).policies or DEFAULT_POLICIES[way])) for way in ("up", "down")
         }

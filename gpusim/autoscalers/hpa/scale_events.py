@@ -1,7 +1,7 @@
-"""The HPA's record of its own scaling in one direction, which forgets.
+"""The HPA keeps a record of its own scaling in each direction, and that record forgets events.
 
-A new event takes the place of the last one in the list that is older than its own direction's longest period. The
-other direction's policies may look back further, and then no longer count that event.
+A new event takes the place of the last one in the list that is older than its own direction's longest period. The other
+direction's policies may look back further, and then no longer count that event.
 """
 
 from typing import NamedTuple
@@ -11,10 +11,10 @@ from torch import Tensor
 
 
 class Events(NamedTuple):
-    """Each int32 [places, *B]."""
+    """Both fields are int32 [places, *B]."""
 
-    age: Tensor  # in syncs
-    amount: Tensor  # replicas added, or removed if negative; 0: the place is unused
+    age: Tensor  # the event's age in syncs
+    amount: Tensor  # the replicas added, or removed if negative, or 0 in an unused place
 
 
 def record(events: Events, amount: Tensor, kept: Tensor, changes: Tensor) -> tuple[Events, Tensor]:

@@ -1,4 +1,4 @@
-"""KEDA's ScaledObject, both ways."""
+"""This module reads and writes KEDA's ScaledObject."""
 
 import dataclasses
 from typing import Any
@@ -34,7 +34,7 @@ _KEYS = (
     "cooldown_period",
     "initial_cooldown_period",
 )
-# By trigger type: the keys of its target and activation threshold, and the target's default.
+# This maps a trigger's type to the keys of its target and its activation threshold, and to the target's default.
 _TRIGGERS: dict[str, tuple[str, str, float | None]] = {
     "prometheus": ("threshold", "activationThreshold", None),
     "aws-sqs-queue": ("queueLength", "activationQueueLength", 5),
@@ -134,7 +134,7 @@ def _while_paused(rule: KedaSettings, pauses: dict[str, Fields]) -> RuleSettings
             behavior = rule.behavior or Behavior()
             disabled = dataclasses.replace(getattr(behavior, direction), select_policy="Disabled")
             rule = dataclasses.replace(rule, behavior=dataclasses.replace(behavior, **{direction: disabled}))
-    if {"paused", "paused-scale-in"} & set(pauses):  # which also stops KEDA's own step to zero
+    if {"paused", "paused-scale-in"} & set(pauses):  # These also stop KEDA's own step to zero.
         rule = dataclasses.replace(rule, min_replica_count=max(1, rule.min_replica_count or 0), idle_replica_count=None)
     return rule if pauses else None
 

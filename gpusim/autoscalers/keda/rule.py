@@ -1,4 +1,4 @@
-"""KEDA's ScaledObject: its own loop moves between zero and one, and an HPA does the rest."""
+"""KEDA's own loop moves a fleet between zero and one replica, and an HPA does the rest."""
 
 import math
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class KedaBatch(NamedTuple):
 
 class KedaMemory(NamedTuple):
     hpa: hpa.HpaMemory
-    last_active: Tensor  # float64 [*B] seconds: the last poll at which a trigger was active
+    last_active: Tensor  # float64 [*B] the time in seconds of the last poll at which a trigger was active
 
 
 @dataclass(frozen=True)

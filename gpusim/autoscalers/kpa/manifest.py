@@ -1,4 +1,4 @@
-"""Knative's annotations and its `config-autoscaler` ConfigMap, both ways."""
+"""This module reads and writes Knative's annotations, and reads its `config-autoscaler` ConfigMap."""
 
 from collections.abc import Callable
 from typing import Any
@@ -64,7 +64,7 @@ def _annotated_mappings(document: Fields) -> list[Fields]:
 
 
 def read_kpa(document: Fields, documents: list[Fields]) -> Found:
-    """A Service's annotations count only on its template. Other objects, and pasted parts, may have them anywhere."""
+    """Read the annotations on a Service's template. Other objects and pasted parts may have them anywhere."""
     if document["spec"]["runLatest"] or document["spec"]["release"]:
         raise GpusimError("spec.runLatest and spec.release are no longer served; use spec.template")
     template = document["spec"]["template"]
@@ -80,7 +80,7 @@ def read_kpa(document: Fields, documents: list[Fields]) -> Found:
 def read_annotated(
     places: list[Fields], limit: Fields, documents: list[Fields], own: dict[str, Fields], defaults: dict[str, Any]
 ) -> Found:
-    """Later `places` win over earlier ones. Fields in `own`, by an annotation's name, stand in for that annotation."""
+    """Read the annotations in `places`, where later ones win. A field in `own` replaces the annotation of its key."""
     if any("hpa" in str(each[PREFIX + "class"].take()) for each in places):
         raise GpusimError(
             "the class hpa.autoscaling.knative.dev scales on CPU or memory, which are not simulated; use the KPA class"
@@ -117,9 +117,9 @@ def read_annotated(
 
 
 def write_kpa(settings: KpaSettings, target: Target, params: Params) -> Draft:
-    """-> the Service, and the cluster-wide settings that are not Knative's defaults."""
+    """Return a Service, with a note for each cluster-wide setting that is not Knative's default."""
     annotations = {PREFIX + key: _text(settings, key) for key in _ANNOTATIONS}
-    if settings.activation_scale == 1 or settings.activation_scale < (settings.min_scale or 0):  # Knative refuses both
+    if settings.activation_scale == 1 or settings.activation_scale < (settings.min_scale or 0):  # Knative refuses it.
         del annotations[PREFIX + "activation-scale"]
     container = {"image": Placeholder("your-image", "your container")}
     spec = {"containerConcurrency": settings.container_concurrency, "containers": [container]}

@@ -1,4 +1,4 @@
-"""Knative's Pod Autoscaler."""
+"""This rule runs Knative's Pod Autoscaler, with its stable and panic windows and its scaling to zero."""
 
 import math
 from dataclasses import dataclass
@@ -23,27 +23,27 @@ class KpaBatch(NamedTuple):
     min_scale: Tensor  # int32
     max_scale: Tensor  # int32
     signal: Choice
-    target: Tensor  # for each pod
+    target: Tensor  # the target for each pod
     window_s: Tensor
     panic_window_s: Tensor
-    panic_threshold: Tensor  # wanted over ready pods
+    panic_threshold: Tensor  # the ratio of wanted to ready pods that starts a panic
     max_up_rate: Tensor
     max_down_rate: Tensor
-    activation_scale: Tensor  # 0: none
+    activation_scale: Tensor  # This is 0 if there is no activation scale.
     down_delay: Tensor  # int64 earlier ticks whose recommendation still holds
     may_reach_zero: Tensor  # bool
     zero_delay_s: Tensor
     step_s: Tensor
-    million: Tensor  # Knative rounds its averages to six decimals
+    million: Tensor  # Knative rounds its averages to six decimals.
 
 
 class KpaMemory(NamedTuple):
     sums: Tensor  # float64 [rows, *B] window of the signal
     highest: Tensor  # int32 [rows, *B] window of recommendations
-    panic_at: Tensor  # float64 [*B] seconds: when the threshold was last crossed
-    panic_peak: Tensor  # float64 [*B] pods: the most asked for in this panic
+    panic_at: Tensor  # float64 [*B] the time in seconds at which the threshold was last crossed
+    panic_peak: Tensor  # float64 [*B] the most pods asked for in this panic
     active_since: Tensor  # float64 [*B] seconds
-    inactive_since: Tensor  # float64 [*B] seconds; infinite while active
+    inactive_since: Tensor  # float64 [*B] a time in seconds, which is infinite while the revision is active
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Kpa(Controller):
         return KpaMemory(
             sums=init_window(self.signal_rows, zero),
             highest=init_window(self.delay_rows, torch.zeros_like(ready)),
-            # With pods already running it cannot know why, so it starts in panic and holds them.
+            # The KPA cannot know why pods already run, so it starts in panic and holds them.
             panic_at=torch.where(ready > 1, zero, -math.inf),
             panic_peak=zero + ready * (ready > 1),
             active_since=zero,
@@ -88,7 +88,7 @@ class Kpa(Controller):
 def recommend(
     settings: KpaBatch, memory: KpaMemory, now: Tensor, ready: Tensor, stable: Tensor, panic: Tensor
 ) -> tuple[Tensor, KpaMemory]:
-    """From the means over the two windows to a pod count within min and max scale."""
+    """Turn the means over the two windows into a pod count between the minimum and the maximum scale."""
     pods = ready.clamp_min(1).double()
     floor, ceiling = (pods / settings.max_down_rate).floor(), (pods * settings.max_up_rate).ceil()
     raw_stable, raw_panic = (stable / settings.target).ceil(), (panic / settings.target).ceil()

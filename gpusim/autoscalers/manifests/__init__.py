@@ -1,1 +1,1 @@
-"""The code that the readers and writers of all systems' files share."""
+"""The readers and writers of all systems' files share this code."""

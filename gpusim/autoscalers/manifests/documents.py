@@ -1,4 +1,4 @@
-"""From a file, as people save and paste it, to its YAML documents."""
+"""This module turns a file, as people save and paste it, into its YAML documents."""
 
 import io
 import re
@@ -16,7 +16,7 @@ MAX_BYTES = 2**20
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a key that stands twice in a mapping. Programs differ in which of the two they take."""
+    """This loader refuses a key that stands twice in a mapping, since programs differ in which of the two they take."""
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node, seen = super().compose_mapping_node(anchor), set()
@@ -28,7 +28,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def read_text(path: Path) -> str:
-    """It keeps its line ends."""
+    """Return a file's text without code fences or a common indent. Windows line ends are kept."""
     if not path.is_file():
         raise GpusimError("there is no such file; check the path")
     if path.stat().st_size > MAX_BYTES:
@@ -40,7 +40,7 @@ def read_text(path: Path) -> str:
 
 
 def documents_of(text: str) -> list[Fields]:
-    """Each one's path starts with its place in the file. The objects in a List are documents too."""
+    """Return the documents, whose paths start with their place in the file. Each object in a List is a document."""
     if re.search(r"\{\{-?\s*(\.Values|include|if)\b", text):
         raise GpusimError("is a Helm template; render it with `helm template` first")
     documents, lines_before = [], 0
@@ -58,7 +58,7 @@ def documents_of(text: str) -> list[Fields]:
 
 
 def _unwrapped(fields: Fields) -> list[Fields]:
-    """`kubectl get` wraps objects in a List. A RayService or a ConfigMap holds a Serve config as a string."""
+    """Return the objects in a List from `kubectl get`, and parse any Serve config that they hold as a string."""
     if isinstance(fields.node, dict) and isinstance(fields.node.get("items"), list):
         fields = fields["items"]
     entries = fields if isinstance(fields.node, list) else [fields]
@@ -73,7 +73,7 @@ def _unwrapped(fields: Fields) -> list[Fields]:
 
 
 def _embedded(text: str) -> Any:
-    """A ConfigMap may also hold code that mentions those keys."""
+    """Return the mapping that `text` holds, or else the text. A ConfigMap may hold code that mentions Ray's keys."""
     try:
         return parsed if isinstance(parsed := yaml.load(text, _Loader), dict) else text
     except yaml.YAMLError:

@@ -1,4 +1,4 @@
-"""Change values in a user's YAML or JSON, and nothing else."""
+"""This module changes values in a user's YAML or JSON and leaves the rest alone. It also lists the changes."""
 
 import difflib
 import io
@@ -15,11 +15,12 @@ from gpusim.autoscalers.manifests.documents import documents_of
 from gpusim.autoscalers.manifests.fields import Fields, Path, Quoted, split_documents
 from gpusim.autoscalers.manifests.found import Edits
 
-INDENTS = ((2, 2, 0), (2, 4, 2), (4, 4, 2), (4, 2, 0), (4, 6, 4))  # of mappings, of lists, and of a list's dash
+# Each style gives the indent of mappings, of lists, and of a list's dash.
+INDENTS = ((2, 2, 0), (2, 4, 2), (4, 4, 2), (4, 2, 0), (4, 6, 4))
 
 
 def edited(text: str, edits: Edits) -> str:
-    """Each path starts with the number of its document. One that leads into a string edits the YAML in that string."""
+    """Apply edits whose paths start with a document's number. A path that leads into a string edits the YAML in it."""
     documents = split_documents(text)
     for index, own in _by_first_key(edits).items():
         documents[index] = _edited_document(documents[index], own)
@@ -84,7 +85,7 @@ def _dumped(text: str, indents: tuple[int, int, int], edits: Edits) -> str:
 
 
 def _with_original_lines(original: str, unedited: str, after: str) -> str:
-    """The library restyles some lines, such as `{ a: 1 }` or `null`. Those that no edit touches are put back."""
+    """Put back the lines that ruamel restyled, such as `{ a: 1 }` or `null`, unless an edit touches them."""
     own, base, new = (text.splitlines(True) for text in (original, unedited, after))
     kept = {
         first + offset: then + offset
@@ -125,7 +126,7 @@ def _applied(node: Any, edits: Edits) -> Any:
 
 
 def _styled(value: Any, old: Any) -> Any:
-    """In the type and the quotes of the value that it replaces. A list or a mapping changes entry by entry."""
+    """Return `value` in the type and the quotes of `old`. A list or a mapping changes entry by entry."""
     if isinstance(value, dict):
         node = _unshared(old) if isinstance(old, dict) else CommentedMap()
         for key, each in value.items():
@@ -154,7 +155,7 @@ def _styled(value: Any, old: Any) -> Any:
 
 
 def _unshared(node: Any) -> Any:
-    """What has an anchor may stand elsewhere in the file too, and must not change there."""
+    """Copy a node that has an anchor, since it may stand elsewhere in the file and must not change there."""
     return _copied(node) if getattr(getattr(node, "anchor", None), "value", None) else node
 
 

@@ -1,4 +1,4 @@
-"""Reading a YAML mapping while keeping track of what was not read."""
+"""This module reads the fields of a YAML document, and keeps track of those that were not read."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -30,10 +30,12 @@ def _identity(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class Fields:
+    """This class holds a node of a YAML document with its path. A missing field has the node None."""
+
     node: Any
     path: Path = ()
-    used: set[Path] = field(default_factory=set)  # shared with every child
-    root: int = 0  # this much of the path leads to the document, and is left out of names
+    used: set[Path] = field(default_factory=set)  # the paths that were read, in a set that all children share
+    root: int = 0  # This many parts of the path lead to the document, and are left out of names.
 
     def __getitem__(self, key: str) -> "Fields":
         if self.node is not None and not isinstance(self.node, dict):
@@ -87,7 +89,7 @@ class Fields:
         return [each for each in self.descendants() if isinstance(each.node, dict)]
 
     def ignored(self) -> list[str]:
-        """The outermost fields of which nothing was read."""
+        """Return the names of the outermost fields of which nothing was read."""
         if self.path in self.used:
             return []
         if len(self.path) > self.root and not any(path[: len(self.path)] == self.path for path in self.used):
@@ -96,11 +98,11 @@ class Fields:
 
 
 class Quoted(str):
-    """Text that must be written as a string, even if it looks like a number."""
+    """This text must be written as a string, even if it looks like a number."""
 
 
 class Placeholder(str):
-    """A value that the user has to replace with their own."""
+    """The user has to replace this value with their own."""
 
     meaning: str
 
@@ -116,7 +118,7 @@ def shown(value: Any) -> str:
 
 
 def split_documents(text: str) -> list[str]:
-    """Joined again, the parts are the text."""
+    """Split a file before each `---`, so that joining the parts gives the text again."""
     return re.split(r"(?m)^(?=---(?:[ \t]|$))", text)
 
 
@@ -125,7 +127,7 @@ def without_none(**values: Any) -> dict[str, Any]:
 
 
 def quantity(value: Any) -> float:
-    """A Kubernetes quantity, such as 200m."""
+    """Parse a Kubernetes quantity, such as 200m."""
     match = re.fullmatch(rf"([-+.\deE]+?)({'|'.join(_SUFFIXES)})", str(value).strip())
     if not match or abs(float(match[1])) > 2**63:
         raise ValueError(value)
@@ -133,7 +135,7 @@ def quantity(value: Any) -> float:
 
 
 def required(field: Fields, convert: Callable[[Any], Any] = quantity) -> Any:
-    """A quantity, unless `convert` says otherwise."""
+    """Return the converted value of a field, and refuse a missing one."""
     if not field:
         raise GpusimError(f"{field.name} is missing; add it")
     return field.take(convert)
@@ -148,7 +150,7 @@ def as_quantity(value: float) -> str:
 
 
 def duration(value: Any) -> float:
-    """A Go duration, such as 1m30s, in seconds."""
+    """Parse a Go duration, such as 1m30s, into seconds."""
     text, piece = str(value).strip(), r"([\d.]+)(ms|s|m|h)"
     if not re.fullmatch(rf"0|({piece})+", text):
         raise ValueError(value)

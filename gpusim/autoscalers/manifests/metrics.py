@@ -1,4 +1,4 @@
-"""From a metric's name or query to the settings that simulate it, with a line that says how it was understood."""
+"""This module turns a metric's name or query into settings, and notes how the metric is simulated."""
 
 import dataclasses
 import json
@@ -35,33 +35,33 @@ METRIC_NAMES: dict[Signal, str] = {
     "ttft_p95": "ttft_p95_seconds",
     "tpot_p95": "tpot_p95_seconds",
 }
-# The signal that a query is tuned as, by a word in the first one that it reads.
+# A query is tuned as one of these signals if the first signal that it reads has the key in its name.
 _TUNED_AS = {"completion": "arrival_rate", "token_rate": "token_rate", "ttft": "ttft_p95", "tpot": "tpot_p95"}
 _GAPS = r"inter_token_latency_seconds_bucket|(?<!request_)time_per_output_token_seconds_bucket"
-IMPLAUSIBLE_UTILISATION = 0.02  # a target this low, read as a percent, is a share from 0 to 1
+IMPLAUSIBLE_UTILISATION = 0.02  # A target that this utilisation exceeds must be a share from 0 to 1, and no percent.
 
 
 @dataclasses.dataclass
 class MetricReader:
-    """Hands out the user's `current_signal` choices in order."""
+    """This class reads the metrics of one file. Each metric takes the next of the user's `current_signal` choices."""
 
     given: list[Signal]
-    has_tokens: bool = False  # whether the env does
+    has_tokens: bool = False  # This says whether the env simulates tokens.
     notes: list[str] = dataclasses.field(default_factory=list)
-    left_out: list[str] = dataclasses.field(default_factory=list)  # each names a metric, and says why
+    left_out: list[str] = dataclasses.field(default_factory=list)  # Each names a metric, and why it is left out.
 
     def known(self, label: str, measured: Signal, **fields: Any) -> Metric:
-        """Of a scaler whose own definition says what it measures."""
+        """Return the metric of a scaler whose own definition says what it measures."""
         return self.noted(label, Metric(signal=self._next_given() or measured, **fields))
 
     def named(self, name: str, **fields: Any) -> Metric | None:
-        """As a metrics adapter serves it to an HPA, which sums its series. Adapters serve a counter as its rate."""
+        """Return the metric that an adapter serves as `name`. An HPA sums its series, and sees a counter's rate."""
         given, selector = self._next_given(), f"{{__name__={json.dumps(name, ensure_ascii=False)}}}"
         series = identify(name, False, given)
         selector = f"irate({selector}[1m])" if series and series.is_counter else selector
         is_mean = series and series.signal in LEVELS and fields["type"] == "Value" and not name.endswith("_sum")
         query = f"{'avg' if is_mean else 'sum'}({selector})"
-        if series and series.is_mean and fields["type"] == "Pods":  # each pod reports the same mean
+        if series and series.is_mean and fields["type"] == "Pods":  # Each pod reports the same mean.
             query += " * count(up)"
         return self._queried(f"the metric '{name[:80]}'", query, given, fields, can_sleep=False)
 
@@ -69,13 +69,14 @@ class MetricReader:
         return self._queried(f"the query '{_shortened(query)}'", query, self._next_given(), fields, can_sleep=True)
 
     def noted(self, label: str, metric: Metric) -> Metric:
+        """Add a note that says how the metric is simulated, and return the metric."""
         target = f", against {metric.target:g} {'in all' if metric.type == 'Value' else 'for each pod'}"
         expression = _assuming_a_ready_pod(expression_of(metric))
         self.notes.append(f"{label} is simulated as {in_words(expression)}{target * (metric.schedule is None)}")
         return metric
 
     def require_any(self, located: Located, otherwise: str) -> list[Metric]:
-        """What cannot be modelled is left out only if something else remains."""
+        """Return the metrics that can be simulated, and note those that were left out. Refuse a file with none."""
         if not located:
             raise GpusimError(min(self.left_out, key=lambda why: "current_signal" not in why, default=otherwise))
         self.notes += [f"LEFT OUT, so the real fleet may be larger than simulated: {why}" for why in self.left_out]
@@ -124,7 +125,7 @@ def _is_reached_when_idle(metric: Metric) -> bool:
 
 
 def _assuming_a_ready_pod(expression: Expression) -> Expression:
-    """As it is while some pod is ready."""
+    """Return the expression, simplified for a fleet in which some pod is ready."""
     if expression == ANY_READY or (expression.op == "max_over" and expression.args == (ANY_READY,)):
         return ONE
     args = tuple(map(_assuming_a_ready_pod, expression.args))

@@ -1,4 +1,4 @@
-"""What an autoscaler scales, for the files of other systems."""
+"""The writer of a new manifest takes a `Target`, which the user's own file names, and returns a `Draft`."""
 
 import re
 from collections.abc import Sequence
@@ -12,11 +12,13 @@ UNNAMED = Placeholder("model-server", "the name of your workload")
 
 @dataclass(frozen=True)
 class Target:
+    """This is the workload that an autoscaler scales."""
+
     name: str = UNNAMED
     namespace: str | None = None
     kind: str = "Deployment"
     api_version: str = "apps/v1"
-    first_step: str | None = None  # before another system can take over
+    first_step: str | None = None  # The user must do this before another system can take over.
 
     @classmethod
     def of(cls, document: Fields, part: Fields, first_step: str | None) -> "Target":
@@ -33,7 +35,7 @@ class Target:
 
     @property
     def metadata(self) -> dict[str, Any]:
-        """Of a new object beside the workload. KEDA puts keda-hpa- before this name, and has 63 characters in all."""
+        """Return a new object's metadata. KEDA puts keda-hpa- before its name, and allows 63 characters in all."""
         name = self.name if self.name is UNNAMED else valid_name(self.name[:54], keeps_dots=False)
         return without_none(name=name, namespace=self.namespace)
 
@@ -54,6 +56,6 @@ def deletion_step(resource: str, document: Fields) -> str:
 
 
 def valid_name(text: Any, keeps_dots: bool = True) -> str | None:
-    """As Kubernetes takes it. Such a name is also safe in a comment and in a command."""
+    """Return `text` as a name that Kubernetes accepts. Such a name is also safe in a comment and in a command."""
     name = re.sub(r"[^a-z0-9.-]+" if keeps_dots else r"[^a-z0-9-]+", "-", str(text or "").lower())
     return name[:253].strip("-.") or None

@@ -1,1 +1,1 @@
-"""What a trigger measures: from PromQL or a cron schedule to an expression over the simulated signals."""
+"""This package turns a trigger's PromQL or cron schedule into an expression over the simulated signals."""

@@ -1,4 +1,4 @@
-"""Expressions over the fleet's signals: how they are built, computed and put into words."""
+"""This module builds expressions over the fleet's signals, computes them and puts them into words."""
 
 from collections.abc import Callable, Iterator, Mapping
 from statistics import NormalDist
@@ -11,15 +11,15 @@ from gpusim.autoscalers.token_signals import lognormal_quantile
 
 
 class Expression(NamedTuple):
-    """`op` is a key of OPERATIONS or WINDOWS; or `signal`, `number` or `schedule`, which have only a `value`."""
+    """`op` is a key of OPERATIONS or WINDOWS. It may also be `signal`, `number` or `schedule`, with only a `value`."""
 
     op: str
     args: tuple["Expression", ...] = ()
-    value: Any = None  # a window's is its length in seconds
+    value: Any = None  # A window's value is its length in seconds.
 
 
 def _divide(numerator: Tensor, denominator: Tensor) -> Tensor:
-    """KEDA reads NaN and infinity as 0."""
+    """Divide, with 0 where the denominator is 0, since KEDA reads NaN and infinity as 0."""
     return torch.where(denominator == 0, 0.0, numerator / torch.where(denominator == 0, 1.0, denominator))
 
 
@@ -29,7 +29,7 @@ OPERATIONS: dict[str, Callable[..., Tensor]] = {
     **{"ceil": torch.ceil, "floor": torch.floor, "abs": torch.abs, "quantile": lognormal_quantile},
     **COMPARISONS,
 }
-WINDOWS = {"mean_over": "mean", "max_over": "highest", "min_over": "lowest", "before": ""}  # with their words
+WINDOWS = {"mean_over": "mean", "max_over": "highest", "min_over": "lowest", "before": ""}  # each window's word
 _PRECEDENCE = {"*": 3, "/": 3, "+": 2, "-": 2} | dict.fromkeys(COMPARISONS, 1)
 _WORDS = {
     "concurrency": "(waiting + running)",
@@ -58,7 +58,7 @@ ANY_READY = Expression(">", (READY, number(0)))
 
 
 def apply(op: str, *args: Expression) -> Expression:
-    """Numbers are folded, and factors of 1 left out."""
+    """Return the expression `op(*args)`, with numbers folded and factors of 1 left out."""
     if all(each.op == "number" for each in args):
         return number(float(OPERATIONS[op](*(torch.tensor(each.value, dtype=torch.float64) for each in args))))
     if (op in "*/" and args[1] == ONE) or (op in ("min", "max") and args[0] == args[1]):
@@ -71,19 +71,19 @@ def apply(op: str, *args: Expression) -> Expression:
 
 
 def walk(expression: Expression) -> Iterator[Expression]:
-    """Arguments come before what is made of them."""
+    """Yield every part of an expression, with the arguments before their operation."""
     for each in expression.args:
         yield from walk(each)
     yield expression
 
 
 def compute(expression: Expression, like: Tensor, given: Callable[[Expression, list[Tensor]], Tensor]) -> Tensor:
-    """In float64. `given` supplies whatever is no number or operation, from the values of their arguments."""
+    """Compute an expression in float64. `given` supplies each signal, window and schedule from its arguments."""
     values: dict[Expression, Tensor] = {}
     for each in walk(expression):
         if each not in values:
             args = [values[arg] for arg in each.args]
-            if each.op == "number":  # a tensor, since CUDA divides by a plain number inexactly
+            if each.op == "number":  # It must be a tensor, since CUDA divides by a plain number inexactly.
                 values[each] = torch.full_like(like, each.value, dtype=torch.float64)
             else:
                 values[each] = (OPERATIONS[each.op](*args) if each.op in OPERATIONS else given(each, args)).double()
@@ -91,7 +91,7 @@ def compute(expression: Expression, like: Tensor, given: Callable[[Expression, l
 
 
 def steady_value(expression: Expression, signals: Mapping[str, float]) -> float:
-    """When the signals have held these values for long, and every schedule is on."""
+    """Return an expression's value when the signals have long held these values and every schedule is on."""
 
     def given(each: Expression, args: list[Tensor]) -> Tensor:
         if each.op in WINDOWS:
@@ -102,6 +102,7 @@ def steady_value(expression: Expression, signals: Mapping[str, float]) -> float:
 
 
 def in_words(expression: Expression, above: int = 0) -> str:
+    """Return an expression as a note shows it. An operation of at most the precedence `above` gets parentheses."""
     op, args, value = expression
     if op in ("signal", "number"):
         return _WORDS.get(value, value) if op == "signal" else f"{value:g}"

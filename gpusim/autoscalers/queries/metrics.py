@@ -1,4 +1,4 @@
-"""A metric's expression, and its value in a steady fleet."""
+"""This module gives a metric's expression, and its value in a steady fleet."""
 
 from gpusim.autoscalers.queries.expressions import READY, Expression, apply, signal, steady_value, walk
 from gpusim.autoscalers.token_signals import TOKEN_SIGNALS, steady_token_signals
@@ -6,15 +6,15 @@ from gpusim.common.errors import GpusimError
 from gpusim.settings.rules import Metric
 from gpusim.sim.params import Params
 
-OVERLOAD = 1e4  # times a replica's slots
+OVERLOAD = 1e4  # the requests for each slot of a hopelessly overloaded fleet
 
 
 def expression_of(metric: Metric) -> Expression:
-    """Summed over the pods, for a `Pods` metric."""
+    """Return the expression that a metric reads. That of a `Pods` metric is the sum over the pods."""
     if metric.schedule is not None:
         return Expression("schedule", value=metric.schedule)
     if metric.query is not None:
-        from gpusim.autoscalers.queries.promql import compile_query  # plain signals need no parser
+        from gpusim.autoscalers.queries.promql import compile_query  # Plain signals need no parser.
 
         return compile_query(metric.query, metric.query_signal, metric.query_is_share)
     is_mean = metric.aggregate == "mean" and metric.type != "Pods"
@@ -37,7 +37,7 @@ def require_valid(metric: Metric) -> None:
 
 
 def steady_signals(offered: float, ready: int, slots: int, duration_s: float) -> dict[str, float]:
-    """With `offered` requests in the system, of which the fleet's slots run what they can."""
+    """Return the signals with `offered` requests in the system, of which the fleet's slots run what they can."""
     running = min(offered, ready * slots)
     counts = {
         "running": running,
@@ -53,19 +53,19 @@ def steady_signals(offered: float, ready: int, slots: int, duration_s: float) ->
 def _steady_fleet(offered: float, ready: int, params: Params) -> dict[str, float]:
     service = params.service
     signals = steady_signals(offered, ready, service.slots, service.job_work * params.step_s)
-    if token_signals := steady_token_signals(service, offered, ready):  # a batch that is not full is faster
+    if token_signals := steady_token_signals(service, offered, ready):  # A batch that is not full runs faster.
         token_signals["arrival_rate"] = max(signals["arrival_rate"], token_signals["completion_rate"])
     return signals | token_signals
 
 
 def steady_level(metric: Metric, load: float, replicas: int, params: Params) -> float:
-    """What its target is compared with, when each replica has `load` times its slots in requests."""
+    """Return the value that a metric's target is compared with, at `load` requests for each slot."""
     value = steady_value(expression_of(metric), _steady_fleet(load * params.service.slots * replicas, replicas, params))
     return value if metric.type == "Value" else value / replicas
 
 
 def can_wake(metric: Metric, params: Params) -> bool:
-    """Whether requests alone can take it over its activation threshold while no replica is ready."""
+    """Return whether requests alone can take a metric over its activation threshold while no replica is ready."""
     signals = _steady_fleet(OVERLOAD * params.service.slots, 0, params)
     expression = signal(metric.signal) if metric.is_plain else expression_of(metric)
     return steady_value(expression, signals) > metric.activation_threshold

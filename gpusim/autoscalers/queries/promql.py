@@ -1,4 +1,4 @@
-"""From PromQL to an expression. Pods are alike, so a vector over pods is carried as its sum."""
+"""This module compiles PromQL to an expression. Pods are alike, so a vector over pods is carried as its sum."""
 
 import functools
 import math
@@ -37,16 +37,20 @@ class NotModelled(GpusimError):
 
 
 class Vector(NamedTuple):
-    total: Expression  # over its series
+    total: Expression  # the sum over the vector's series
     scope: Scope
-    present: Expression = ONE  # 0 while the result is empty
-    is_counter: bool = False  # `total` is then its rate
-    is_count: bool = False  # a pod's value is a whole number of requests
+    present: Expression = ONE  # This is 0 while the result is empty.
+    is_counter: bool = False  # The `total` of a counter is its rate.
+    is_count: bool = False  # Each pod's value is a whole number of requests if this is set.
 
 
 @functools.cache
 def compile_query(query: str, given: Signal | None = None, is_share: bool = False) -> Expression:
-    """An empty result reads as 0, as in KEDA. `is_share`: a utilisation whose name does not say runs from 0 to 1."""
+    """Compile a query. An empty result reads as 0, as in KEDA.
+
+    `given` is the signal that the user says it measures. `is_share` says that a utilisation runs from 0 to 1, where the
+    name of its series does not tell.
+    """
     if len(query) > MAX_CHARACTERS:
         raise NotModelled(f"is over {MAX_CHARACTERS:,} characters long; shorten it")
     try:
@@ -60,14 +64,14 @@ def compile_query(query: str, given: Signal | None = None, is_share: bool = Fals
 
 
 class _Compiler:
-    """Each method's `context` is the scope that a series has if its name does not say: see `_aggregate`."""
+    """This class compiles one query. A method's `context` is the scope of any series whose name does not give one."""
 
     def __init__(self, tree: Any, given: Signal | None, is_share: bool) -> None:
         self.is_share, nodes = is_share, list[tuple[Any, tuple[str, ...]]]()
         _collect(tree, (), nodes)
         if len(nodes) > MAX_NODES:
             raise NotModelled(f"has over {MAX_NODES} terms; shorten it")
-        # The user's word is for the series that are not known. If all are, and there is just one, it is for that.
+        # `given` applies to the unknown series, or else to those of tokens, or else to the query's only series.
         measured = {
             _name(node): identify(_name(node), bool(set(inside) & set(_RATES)))
             for node, inside in nodes
@@ -79,7 +83,7 @@ class _Compiler:
         unknown = [name for name in names if measured[name] is None]
         unknown = unknown or [name for name in names if (own := measured[name]) and own.signal in TOKEN_SIGNALS]
         unknown = unknown or (names if len(names) == 1 else [])
-        self.moment: str | None = None  # what a histogram's buckets stand for, inside histogram_quantile()
+        self.moment: str | None = None  # the moment that the buckets stand for, inside histogram_quantile()
         self.given: dict[str, Signal | None] = dict.fromkeys(unknown, given)
         if given == "concurrency" and len(unknown) == 2:
             self.given = dict(zip(unknown, ("running", "waiting"), strict=True))
@@ -155,7 +159,7 @@ class _Compiler:
         return Vector(total, "one", inner.present, inner.is_counter)
 
     def _count(self, node: Any, by_pod: bool) -> Vector:
-        """Whatever is counted is taken to have a series for each pod."""
+        """Compile count(). Whatever is counted is taken to have a series for each pod."""
         while isinstance(node, ast.ParenExpr):
             node = node.expr
         is_one = isinstance(node, ast.BinaryExpr) and str(node.op) == "==" and str(node.rhs) == "1"
@@ -189,7 +193,7 @@ class _Compiler:
         if op not in ("+", "-", "*", "/", *COMPARISONS):
             raise NotModelled(f"uses the operator {op}, which is not modelled; simplify it")
         each = apply(op, _per_series(left, op), _per_series(right, op))
-        if op in COMPARISONS and not (node.modifier and node.modifier.return_bool):  # a filter
+        if op in COMPARISONS and not (node.modifier and node.modifier.return_bool):  # The comparison is a filter.
             return (right if left.total.op == "number" else left)._replace(present=_both(both, each))
         return _from_per_series(each, scope, both)
 
@@ -216,7 +220,7 @@ class _Compiler:
         return _from_per_series(value, inner.scope, inner.present)
 
     def _quantile(self, share: Expression, buckets: Any, context: Scope) -> Vector:
-        """The buckets are read three times: as the count, the sum and the sum of squares of their latencies."""
+        """Compile histogram_quantile() by reading the buckets as the latencies' count, sum and sum of squares."""
         if share.op != "number" or not 0 < share.value < 1 or self.moment is not None:
             raise NotModelled("uses histogram_quantile() with no plain share between 0 and 1; simplify it")
         moments = []
@@ -276,7 +280,7 @@ def _with_offset(vector: Vector, node: Any) -> Vector:
 
 
 def _per_series(vector: Vector, what: str) -> Expression:
-    """The value of one series."""
+    """Return the value of a single series of the vector."""
     if vector.scope is None:
         raise NotModelled(f"applies {what} to each series before summing, and their number is not known; sum first")
     return vector.total if vector.scope == "one" else apply("/", vector.total, READY)
@@ -296,7 +300,7 @@ def _name(selector: Any) -> str:
 
 
 def _collect(node: Any, inside: tuple[str, ...], found: list[tuple[Any, tuple[str, ...]]]) -> None:
-    """Every node, with the functions and aggregations around it."""
+    """Append every node to `found`, with the names of the functions and aggregations around it."""
     found.append((node, inside))
     if len(found) > MAX_NODES:
         return

@@ -1,4 +1,4 @@
-"""A rule with its queries computed for it, once a step."""
+"""This module wraps a rule so that its queries are computed once a step."""
 
 import math
 from dataclasses import dataclass, field
@@ -21,7 +21,7 @@ _COMBINE: dict[str, Any] = {"mean_over": torch.add, "max_over": torch.maximum, "
 
 class Settings(NamedTuple):
     inner: Any
-    first_step: Tensor  # int32 where on the timeline the run begins
+    first_step: Tensor  # int32, the step of the timeline at which the run begins
     step_s: Tensor
 
 
@@ -31,19 +31,19 @@ class Memory(NamedTuple):
 
 
 def query_key(index: int) -> str:
-    """In the observation that the inner rule sees."""
+    """Return the key of a query's value in the observation that the inner rule sees."""
     return f"query {index}"
 
 
 @dataclass(frozen=True)
 class WithQueries(Rule):
-    """A window that is not yet full covers the steps so far."""
+    """This rule computes the queries for `inner`. A window that is not yet full covers the steps so far."""
 
     inner: Controller
     queries: tuple[Expression, ...]
-    duration_s: float  # of the mean request
+    duration_s: float  # the mean duration of a request
     calendar: Calendar
-    # By a schedule's place among the queries and by device. `init` fills it, since a traced step could not.
+    # This holds each schedule's replicas, by its index and by device. `init` fills it, since a traced step could not.
     tables: dict[tuple[int, str], Tensor] = field(default_factory=dict, compare=False)
 
     def starting_at(self, settings: Settings, first_step: Tensor) -> Settings:
@@ -55,7 +55,7 @@ class WithQueries(Rule):
         windows = tuple(init_window(self._rows(each), like + empty[each.op]) for each in self._windows())
         for index, query in enumerate(self.queries):
             if query.op == "schedule":
-                from gpusim.autoscalers.queries.schedule import replicas_by_step  # nothing else needs its library
+                from gpusim.autoscalers.queries.schedule import replicas_by_step  # Only a schedule needs cronsim.
 
                 table = replicas_by_step(query.value, self.calendar, self.inner.step_s, like.device)
                 self.tables[index, like.device.type] = table
@@ -93,7 +93,7 @@ class WithQueries(Rule):
         return self.inner.signal(obs, name, step_s)
 
     def _windows(self) -> list[Expression]:
-        """Those that reach back past the last step."""
+        """Return the windows that reach back past the last step."""
         windows = dict.fromkeys(each for query in self.queries for each in walk(query) if each.op in WINDOWS)
         return [each for each in windows if self._rows(each) > 1]
 

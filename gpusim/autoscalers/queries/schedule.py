@@ -1,4 +1,4 @@
-"""KEDA's cron trigger, as the replicas that it asks for in each step of the timeline."""
+"""This module turns KEDA's cron trigger into the replicas that it asks for in each step of the timeline."""
 
 import datetime
 import functools
@@ -13,7 +13,7 @@ from gpusim.common.errors import GpusimError
 from gpusim.settings.rules import Schedule
 from gpusim.sim.params import Calendar
 
-UNDATED = (2024, 1, 1)  # a load with no dates starts on this Monday, at midnight in the schedule's own zone
+UNDATED = (2024, 1, 1)  # A load with no dates starts on this Monday, at midnight in the schedule's own zone.
 
 
 def check(schedule: Schedule) -> None:
@@ -34,7 +34,7 @@ def check(schedule: Schedule) -> None:
 
 @functools.lru_cache(maxsize=16)
 def replicas_by_step(schedule: Schedule, calendar: Calendar, step_s: float, device: torch.device) -> Tensor:
-    """-> float64 [steps]. A trigger is on while its next end comes before its next start."""
+    """Return the replicas as float64 [steps]. A trigger is on while its next end comes before its next start."""
     zone = zoneinfo.ZoneInfo(schedule.timezone)
     start_s = datetime.datetime(*UNDATED, tzinfo=zone).timestamp() if calendar.start_s is None else calendar.start_s
     times = start_s + np.arange(calendar.steps) * step_s

@@ -1,28 +1,28 @@
-"""What a time series measures, from its name."""
+"""This module tells from the name of a time series what it measures."""
 
 import re
 from typing import Literal, NamedTuple
 
 from gpusim.settings.rules import Signal
 
-# pods: each ready pod exports its own share. one: a single series for the fleet. None: the name does not say.
+# In the scope "pods", each ready pod exports its own share. In "one", the fleet has a single series. None is unknown.
 Scope = Literal["pods", "one"] | None
 
 
 class Series(NamedTuple):
     signal: str  # a `Signal` or a key of TOKEN_SIGNALS; or completion_rate, ready, requested, or a histogram's buckets
     scope: Scope = None
-    is_counter: bool = False  # the signal is then its rate
-    is_mean: bool = False  # a single series that has already been divided by the pods
-    is_share: bool | None = None  # of a usage: from 0 to 1, and not a percent. None: the name does not say
+    is_counter: bool = False  # The signal is the counter's rate if this is set.
+    is_mean: bool = False  # The single series has already been divided by the pods if this is set.
+    is_share: bool | None = None  # A usage runs from 0 to 1 if this is True, and to 100 if False. None is unknown.
 
 
 def _named(series: Series, *names: str) -> dict[str, Series]:
     return dict.fromkeys(names, series)
 
 
-_ROUTERS = ("llm_d_epp", "inference_objective", "inference_model")  # llm-d's, and its two earlier prefixes
-# With colons as underscores, as metrics adapters often serve them.
+_ROUTERS = ("llm_d_epp", "inference_objective", "inference_model")  # llm-d's prefix and its two earlier ones
+# These names have underscores in place of colons, as metrics adapters often serve them.
 KNOWN: dict[str, Series] = {
     **_named(
         Series("running", "pods"), "vllm_num_requests_running", "sglang_num_running_reqs", "tgi_batch_current_size"
@@ -35,7 +35,7 @@ KNOWN: dict[str, Series] = {
     **_named(Series("completion_rate", "pods", True), "vllm_e2e_request_latency_seconds_count", "nv_inference_count"),
     **_named(Series("utilisation", "pods", is_share=True), "nv_gpu_utilization"),
     **_named(Series("utilisation", "pods", is_share=False), "dcgm_fi_dev_gpu_util"),
-    **_named(Series("arrival_rate", "one", True), "vllm_num_incoming_requests_total"),  # vLLM's own router
+    **_named(Series("arrival_rate", "one", True), "vllm_num_incoming_requests_total"),  # vLLM's router exports it.
     **_named(Series("arrival_rate", "one", True), *(f"{router}_request_total" for router in _ROUTERS)),
     **_named(
         Series("concurrency", "one"), "llm_d_epp_request_running", *(f"{r}_running_requests" for r in _ROUTERS[1:])
@@ -59,7 +59,7 @@ _HISTOGRAMS = {
         *("sglang_time_per_output_token", "sglang_inter_token_latency"),
     ),
 }
-# Only env=llm has these. Elsewhere the user may take one for another signal.
+# Only env=llm has these series. In another env, the user may let one stand for another signal.
 TOKEN_SERIES: dict[str, Series] = {
     **_named(
         Series("kv_usage", "pods", is_share=True),
@@ -88,7 +88,7 @@ _TOKEN_PATTERNS = {
     "ttft_p95": r"(?=.*p95).*(ttft|first_token)(?!.*(_ms|milli))",
     "tpot_p95": r"(?=.*p95).*(tpot|per_output_token)(?!.*(_ms|milli))",
 }
-_SATURATION = "llm_d_epp_flow_control_pool_saturation"  # not simulated; a mean from 0 to 1
+_SATURATION = "llm_d_epp_flow_control_pool_saturation"  # This mean from 0 to 1 is not simulated.
 _UNCLEAR = (
     r"latency|duration|_time|_seconds|token|byte|cache|memory|cpu|error|fail|preempt|abort|reject|drop|limit|max_"
 )
@@ -102,7 +102,10 @@ _PATTERNS: dict[str, str] = {
 
 
 def identify(name: str, in_rate: bool, given: Signal | None = None) -> Series | None:
-    """`in_rate`: the query takes its rate. `given` is the user's word for what it measures."""
+    """Return what a series measures, or None if its name is unclear.
+
+    `in_rate` says that the query takes its rate. `given` is the signal that the user says it measures.
+    """
     name = re.sub(r"[^a-z0-9]+", "_", name.casefold())
     known, token_series = (
         next((series for key, series in table.items() if _is_named(name, key)), None) for table in (KNOWN, TOKEN_SERIES)
@@ -134,7 +137,7 @@ def identify(name: str, in_rate: bool, given: Signal | None = None) -> Series | 
 
 
 def _is_named(name: str, known: str) -> bool:
-    """A monitoring service may put its own prefix before a name, and its type after it."""
+    """Return whether `name` is `known`. A monitoring service may add its own prefix, and the type as a suffix."""
     bare = re.sub(r"_(gauge|counter|unknown)$", "", name)
     return bare == known or ("_" in known and bare.endswith(f"_{known}"))
 

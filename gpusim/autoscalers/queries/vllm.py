@@ -1,10 +1,10 @@
-"""Each signal as a query on vLLM's own metrics."""
+"""This module gives each signal as a query on vLLM's own metrics."""
 
 from gpusim.autoscalers.token_signals import LEVELS
 from gpusim.settings.rules import Metric, Signal
 
 _QUANTILE = "histogram_quantile(0.95, sum by (le) (rate(vllm:{}_seconds_bucket[1m])))"
-# A level is the mean over the pods, and the others are sums.
+# The query of a signal in LEVELS gives the mean over the pods, and the others give sums.
 QUERIES: dict[Signal, str] = {
     "concurrency": "sum(vllm:num_requests_running) + sum(vllm:num_requests_waiting)",
     "running": "sum(vllm:num_requests_running)",
@@ -25,7 +25,7 @@ def metric_on(signal: Signal, target: float) -> Metric:
 
 
 def last_step_query(metric: Metric) -> str:
-    """For a plain metric, which has no window."""
+    """Return the query for a plain metric, which reads only the last step."""
     query = QUERIES[metric.signal].replace("rate(", "irate(")
     if (metric.aggregate == "mean") == (metric.signal in LEVELS):
         return query

@@ -1,4 +1,4 @@
-"""Ray Serve's `autoscaling_config`, both ways."""
+"""This module reads and writes Ray Serve's `autoscaling_config`."""
 
 import dataclasses
 import math
@@ -61,7 +61,7 @@ def read_ray_serve(document: Fields, deployment: Fields, reader: MetricReader) -
         paths = {key: config[key].path for key in KEYS}
         found = changed(rule, tuned, paths, lambda value: value if value % 1 else int(value))
         if (initial := config["initial_replicas"]) and initial.take(int) < (tuned.min_replicas or 0):
-            found[initial.path] = tuned.min_replicas  # Ray refuses fewer
+            found[initial.path] = tuned.min_replicas  # Ray refuses to start with fewer than the minimum.
         return found
 
     return Found(rule, edits, notes=notes, first_step=FIRST_STEP, replica_gpus=math.prod(sizes) if sizes else None)

@@ -1,4 +1,4 @@
-"""Ray Serve's default autoscaling policy, as of 2.61."""
+"""This rule runs Ray Serve's default autoscaling policy, as of Ray 2.61."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,13 +22,13 @@ _COMBINE: dict[str, Callable[..., Tensor]] = {"mean": torch.add, "max": torch.ma
 class RayServeBatch(NamedTuple):
     min_replicas: Tensor
     max_replicas: Tensor
-    target: Tensor  # ongoing requests a replica
+    target: Tensor  # the ongoing requests for each replica
     up_delay_s: Tensor
     down_delay_s: Tensor
     zero_delay_s: Tensor
     up_factor: Tensor
     down_factor: Tensor
-    look_back: Tensor  # steps
+    look_back: Tensor  # the look-back period in steps
     aggregation: Choice
 
 
@@ -49,7 +49,7 @@ class RayServeMemory(NamedTuple):
 class RayServe(Controller):
     rows: int
 
-    loop_s = 10.0  # metrics are pushed this often. Decisions are made every step: upstream's loop takes 0.1 s
+    loop_s = 10.0  # Replicas push metrics this often. Ray decides every 0.1 s, so the rule does so in every step.
 
     def init(self, settings: RayServeBatch, obs: Observation) -> RayServeMemory:
         zero = torch.zeros_like(obs["active_gpus"], dtype=torch.float64)
@@ -85,7 +85,7 @@ def tick(
     settings: RayServeBatch, timer: Timer, now: Tensor, requested: Tensor, ready: Tensor, ongoing: Tensor
 ) -> tuple[Tensor, Timer]:
     current, running = requested.double(), ready.double()
-    raw = running * (ongoing / (settings.target * running.clamp_min(1)))  # upstream's order, with its rounding
+    raw = running * (ongoing / (settings.target * running.clamp_min(1)))  # This order rounds as Ray does.
     wanted = (running + torch.where(raw > running, settings.up_factor, settings.down_factor) * (raw - running)).ceil()
     wanted = torch.where((raw.ceil() < running) & (wanted == running), running - 1, wanted).clamp_min(0)
 

@@ -1,4 +1,4 @@
-"""`SuspendExcNodes`: the nodes that Slurm's power saving leaves on.
+"""`SuspendExcNodes` lists the nodes that Slurm's power saving leaves on.
 
 Since Slurm 23.02, a value that holds a colon is cut at every comma, even inside brackets, and slurmctld 24.11 crashes
 on the pieces. An entry with no count keeps all its nodes on. An entry such as `gpu[1-8]:2` keeps two idle nodes on,
@@ -14,11 +14,11 @@ from gpusim.common.errors import GpusimError
 
 
 class Exemption(NamedTuple):
-    """One entry of the list."""
+    """This is one entry of `SuspendExcNodes`."""
 
-    names: str  # A range of nodes, or the name of a NodeSet, as the file has it.
+    names: str  # a range of nodes or the name of a NodeSet, as the file has it
     hosts: list[str]
-    spare: int | None = None  # The count after the colon. None keeps all the hosts on.
+    spare: int | None = None  # This is the count after the colon. None keeps all the hosts on.
 
     def __str__(self) -> str:
         return self.names if self.spare is None else f"{self.names}:{self.spare}"
@@ -58,14 +58,14 @@ def by_name(hosts: Sequence[str]) -> list[Exemption]:
 
 
 def write_exemptions(exemptions: Sequence[Exemption]) -> str:
-    """Return the value. If any entry has a count, those with a comma in their brackets become plain ranges."""
+    """Return the value of `SuspendExcNodes`. If any entry has a count, commas in brackets are avoided."""
     if any(each.spare for each in exemptions):
         exemptions = [part for each in exemptions for part in (_split(each) if "," in each.names else [each])]
     return ",".join(map(str, exemptions))
 
 
 def _split(exemption: Exemption) -> list[Exemption]:
-    """Slurm spends a count on the first nodes, and so the first ranges get it here."""
+    """Split an entry into plain ranges. Slurm spends a count on the first nodes, so the first ranges get it."""
     parts, left = by_name(exemption.hosts), exemption.spare
     if left is None:
         return parts

@@ -1,4 +1,4 @@
-"""Slurm's lists of node names."""
+"""This module expands and compresses Slurm's lists of node names."""
 
 import itertools
 import re
@@ -8,11 +8,11 @@ from collections.abc import Iterable
 from gpusim.common.errors import GpusimError
 
 MAX_NODES = 200_000
-ENTRY = re.compile(r"(?:[^,\[]|\[[^\]]*\])+")  # of a list
+ENTRY = re.compile(r"(?:[^,\[]|\[[^\]]*\])+")  # one entry of a list
 
 
 def expand(hosts: str) -> list[str]:
-    """As in `gpu[01-03,07],login`."""
+    """Return the names in a list such as `gpu[01-03,07],login`."""
     names: list[str] = []
     for entry in ENTRY.findall(hosts):
         parts = [[part] if index % 2 == 0 else _numbers(part) for index, part in enumerate(re.split(r"[][]", entry))]
@@ -31,7 +31,7 @@ def _numbers(ranges: str) -> list[str]:
 
 
 def first_of(hosts: str, count: int) -> str:
-    """The start of a single range."""
+    """Return a single range, cut to its first `count` nodes."""
     return re.sub(r"\[(\d+)-\d+\]", lambda found: f"[{found[1]}-{int(found[1]) + count - 1:0{len(found[1])}d}]", hosts)
 
 

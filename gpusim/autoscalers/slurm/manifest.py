@@ -1,4 +1,4 @@
-"""A `slurm.conf`: its power saving, for the nodes that have GPUs."""
+"""This module reads and writes the power saving in a `slurm.conf`, for the nodes that have GPUs."""
 
 import dataclasses
 import itertools
@@ -13,7 +13,7 @@ from gpusim.autoscalers.slurm.hostlists import ENTRY, expand, first_of
 from gpusim.common.errors import GpusimError
 from gpusim.settings.rules import SlurmSettings
 
-# Slurm's own defaults, by the setting's name here.
+# These are Slurm's own defaults, under gpusim's names for the settings.
 DEFAULTS = {"resume_timeout": 60, "suspend_timeout": 30, "resume_rate": 300, "suspend_rate": 60}
 NO_TIMEOUT_S = 65_535  # Slurm holds an INFINITE timeout as this.
 POWER_UP = "Slurm wakes no node to meet a minimum, so power up those in SuspendExcNodes once, with scontrol"
@@ -22,13 +22,13 @@ _PAIR = re.compile(r'([A-Za-z]\w*)[ \t]*=[ \t]*("[^"\n]*"|[^\s"]*)')
 
 class _Value(NamedTuple):
     text: str
-    span: tuple[int, int]  # in the file
-    with_key: tuple[int, int]
+    span: tuple[int, int]  # the position of the value in the file
+    with_key: tuple[int, int]  # the position of the whole `Key=value`
 
 
-Line = dict[str, _Value]  # by key, in lower case
-Partitions = list[tuple[Line, set[str]]]  # Each has its GPU nodes.
-Timers = dict[_Value | None, set[str]]  # None holds the nodes for which the file sets no value.
+Line = dict[str, _Value]  # This holds the values on one line, by their keys in lower case.
+Partitions = list[tuple[Line, set[str]]]  # This pairs each partition with its GPU nodes.
+Timers = dict[_Value | None, set[str]]  # This maps each value to its nodes. The nodes with no value are under None.
 
 
 def is_slurm_conf(text: str) -> bool:
@@ -36,7 +36,7 @@ def is_slurm_conf(text: str) -> bool:
 
 
 def read_slurm_conf(text: str) -> Found:
-    """Each of its edits is keyed by the span of the text that it replaces."""
+    """Read the power saving of the GPU nodes. Each edit is keyed by the span of the text that it replaces."""
     lines, end = _lines(text), (len(text), len(text))
     top = {key: value for line in lines if not {"nodename", "partitionname"} & set(line) for key, value in line.items()}
     groups, gpus = _gpu_nodes(lines)
@@ -157,7 +157,7 @@ SLURM_CONF = TextFormat(".conf", is_slurm_conf, read_slurm_conf, edited_conf, di
 
 
 def _lines(text: str) -> list[Line]:
-    """Comments and line continuations become blanks, so that every position stays."""
+    """Return the pairs on each line. Comments and line continuations become blanks, so that every position stays."""
     blanked = re.sub(r"(?<!\\)#.*", lambda found: " " * len(found[0]), text)
     blanked = re.sub(r"\\[ \t]*\n", lambda found: " " * len(found[0]), blanked)
     return [
@@ -181,7 +181,7 @@ def _with_defaults(lines: list[Line], key: str) -> Iterator[Line]:
 
 
 def _gpu_nodes(lines: list[Line]) -> tuple[list[_Value], int | None]:
-    """-> their names, and the GPUs of each. If no node says that it has any, all count."""
+    """Return the names of the GPU nodes, and the GPUs of each. If no node says that it has any, all nodes count."""
     groups: dict[int, list[_Value]] = {}
     for line in _with_defaults(lines, "nodename"):
         entries = re.sub(r"\(.*?\)", "", line["gres"].text if "gres" in line else "").lower().split(",")
@@ -255,7 +255,7 @@ def _timeout(name: str, value: _Value) -> int:
 
 
 def _seconds(name: str, value: _Value) -> int | None:
-    """None: never."""
+    """Return a time in seconds, or None if it is infinite."""
     if value.text.upper() in ("-1", "INFINITE", "NONE", "UNLIMITED"):
         return None
     if not re.fullmatch(r"\d{1,9}", value.text):
@@ -264,7 +264,7 @@ def _seconds(name: str, value: _Value) -> int | None:
 
 
 def _one_range(groups: list[_Value], lines: list[Line]) -> list[tuple[int, int]]:
-    """Where the nodes are named, if that is always by the same single range, which can then be shortened."""
+    """Return the spans that name the nodes, if all hold the same single range. Only such a range can be shortened."""
     if len(groups) != 1 or not re.fullmatch(r"[^][,]*\[\d+-\d+\][^][,]*", groups[0].text):
         return []
     spans, hosts = [], set(expand(groups[0].text))
@@ -272,7 +272,7 @@ def _one_range(groups: list[_Value], lines: list[Line]) -> list[tuple[int, int]]
         if line.get("nodename") == groups[0] and {"nodeaddr", "nodehostname"} & set(line):
             return []
         for value in (line[key] for key in ("nodename", "nodes", "downnodes") if key in line):
-            start = value.span[0] + (value.span[1] - value.span[0] > len(value.text))  # past any quote
+            start = value.span[0] + (value.span[1] - value.span[0] > len(value.text))  # This skips any quote.
             for entry in ENTRY.finditer(value.text):
                 if entry[0] == groups[0].text:
                     spans.append((start + entry.start(), start + entry.end()))

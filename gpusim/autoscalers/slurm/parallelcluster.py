@@ -1,4 +1,4 @@
-"""An AWS ParallelCluster config, which sets up Slurm's power saving."""
+"""This module reads an AWS ParallelCluster config, which sets up Slurm's power saving."""
 
 import dataclasses
 import re
@@ -9,8 +9,8 @@ from gpusim.autoscalers.manifests.metrics import MetricReader
 from gpusim.common.errors import GpusimError
 from gpusim.settings.rules import SlurmSettings
 
-IDLE_MINUTES, MAX_COUNT = 10, 10  # its defaults
-_GPUS = {  # by instance type
+IDLE_MINUTES, MAX_COUNT = 10, 10  # ParallelCluster's defaults
+_GPUS = {  # This maps a pattern of instance types to their GPUs.
     r"p3\.16xlarge|p3dn\.24xlarge|p4de?\.24xlarge|g4dn\.metal|(p5(e|en)?|p6-b\d+|g5|g6e?)\.48xlarge": 8,
     r"p3\.8xlarge|g4dn\.12xlarge|g(5|6e?)\.(12|24)xlarge": 4,
     r"p3\.2xlarge|p5\.4xlarge|g(4dn|5|6e?)\.(|2|4|8|16)xlarge": 1,
@@ -23,7 +23,7 @@ def find_parallelcluster(document: Fields, documents: list[Fields]) -> list[Matc
 
 
 def read_parallelcluster(scheduling: Fields, reader: MetricReader) -> Found:
-    """Of the compute resources that have GPUs; or of all, if none is known to."""
+    """Read the compute resources that have GPUs, or all of them if none is known to have any."""
     if scheduling["Scheduler"].take() not in (None, "slurm"):
         raise GpusimError("its Scheduler is not slurm, and only that is simulated; give a Slurm cluster's config")
     resources = [(queue, each) for queue in scheduling["SlurmQueues"] for each in queue["ComputeResources"]]

@@ -1,4 +1,4 @@
-"""Slurm's power saving: wake nodes for the jobs that wait, and suspend them after an idle time."""
+"""Slurm's power saving wakes nodes for the jobs that wait, and suspends them after an idle time."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,12 +15,12 @@ from gpusim.settings.rules import SlurmSettings
 from gpusim.sim.params import Params
 from gpusim.sim.service import Observation, ready_gpus
 
-LOOP_S = 10.0  # its timers are strict, so each runs out at the first loop after it
+LOOP_S = 10.0  # Slurm's timers are strict, so each runs out at the first loop after its time.
 MAX_ROWS = 20_000
 
 
 class SlurmBatch(NamedTuple):
-    """Counts are nodes, in float64."""
+    """The counts are in nodes, as float64."""
 
     min_nodes: Tensor
     max_nodes: Tensor
@@ -28,22 +28,22 @@ class SlurmBatch(NamedTuple):
     idle_row: Tensor  # int64 earlier steps whose need still keeps a node up
     never_suspends: Tensor  # bool
     shutdown_row: Tensor  # int64 earlier steps whose suspended nodes cannot yet be woken
-    boot_steps: Tensor  # after which booting nodes are marked down; UNLIMITED if they boot in time
-    resume_rate: Tensor  # a step
+    boot_steps: Tensor  # the steps after which booting nodes are marked down, or UNLIMITED if they boot in time
+    resume_rate: Tensor  # Both rates are in nodes a step.
     suspend_rate: Tensor
 
 
 class SlurmMemory(NamedTuple):
-    needed: Tensor  # int32 window of the most nodes
-    suspended: Tensor  # int32 window of sums. Row 0 is always 0
-    booting_for: Tensor  # [*B] steps
-    resume_tokens: Tensor  # [*B] its rates are token buckets
+    needed: Tensor  # int32 window of the most nodes that jobs needed
+    suspended: Tensor  # int32 window of the sums of suspended nodes, whose row 0 is always 0
+    booting_for: Tensor  # [*B] the steps for which some node has been booting
+    resume_tokens: Tensor  # [*B] Slurm limits both rates with token buckets.
     suspend_tokens: Tensor
 
 
 @dataclass(frozen=True)
 class Slurm(Rule):
-    replicas: int  # on a node
+    replicas: int  # the replicas on one node
     slots: int
     rows: tuple[int, int]
 
