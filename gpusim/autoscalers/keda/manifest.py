@@ -34,6 +34,7 @@ _KEYS = (
     "cooldown_period",
     "initial_cooldown_period",
 )
+_DEFAULT_LIMITS: dict[str, Any] = {"min_replica_count": 0, "max_replica_count": 100}
 # This maps a trigger's type to the keys of its target and its activation threshold, and to the target's default.
 _TRIGGERS: dict[str, tuple[str, str, float | None]] = {
     "prometheus": ("threshold", "activationThreshold", None),
@@ -66,7 +67,7 @@ def read_keda(document: Fields, reader: MetricReader) -> Found:
     behavior = spec["advanced"]["horizontalPodAutoscalerConfig"]["behavior"]
     given = without_none(**{key: spec[camel_case(key)].take() for key in _KEYS})
     rule = KedaSettings(
-        **{"min_replica_count": 0, "max_replica_count": 100} | given,
+        **_DEFAULT_LIMITS | given,
         metric=first,
         other_metrics=tuple(others),
         behavior=kubernetes.read_behavior(behavior),

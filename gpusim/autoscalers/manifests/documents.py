@@ -64,7 +64,7 @@ def _unwrapped(fields: Fields) -> list[Fields]:
     entries = fields if isinstance(fields.node, list) else [fields]
     objects = [each.as_root() for each in entries if isinstance(each.node, dict)]
     for each in objects:
-        holders = [each["spec"].node, each["data"].node if each["kind"].node == "ConfigMap" else None]
+        holders: list[Any] = [each["spec"].node, each["data"].node if each["kind"].node == "ConfigMap" else None]
         for holder in filter(lambda holder: isinstance(holder, dict), holders):
             for key, value in holder.items():
                 if isinstance(value, str) and re.search(r"autoscaling_config|num_replicas", value):
