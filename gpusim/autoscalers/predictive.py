@@ -1,27 +1,29 @@
-"""The strong baseline: size the fleet for the load expected one cold start ahead, and for the backlog."""
+"""The predictive baseline sizes the fleet for the load expected one cold start ahead, and for the backlog."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gpusim.autoscalers.batched import BatchedSettings
+from gpusim.autoscalers.descriptor import Autoscaler
+from gpusim.autoscalers.spaces import Point
 from gpusim.policy.rule import Rule, RulePolicy
 from gpusim.settings.rules import PredictiveSettings
 from gpusim.sim.params import Params
 from gpusim.sim.service import Observation, Service, waiting_slots
 
-IDLE_GPUS = 0.01  # a smoothed load never quite reaches zero
+IDLE_GPUS = 0.01  # A size below this counts as zero, since a smoothed load never quite reaches zero.
 
 
 class PredictiveBatch(NamedTuple):
     min_gpus: Tensor
-    level_rate: Tensor  # the three rates are shares of the way to the target that one step covers
+    level_rate: Tensor  # Each of the three rates is the share of the way to its target that one step covers.
     trend_rate: Tensor
     release_rate: Tensor
-    lead: Tensor  # steps of the trend that the forecast adds
+    lead: Tensor  # the steps of the trend that the forecast adds
     factor: Tensor  # 1 + headroom
     spare_gpus: Tensor
     gpus_per_waiting: Tensor
@@ -29,8 +31,8 @@ class PredictiveBatch(NamedTuple):
 
 class PredictiveMemory(NamedTuple):
     level: Tensor  # float64 [*B] the smoothed load, in GPUs
-    trend: Tensor  # float64 [*B] its change a step
-    size: Tensor  # float64 [*B] GPUs, before rounding
+    trend: Tensor  # float64 [*B] the change of the level in one step
+    size: Tensor  # float64 [*B] the fleet's size in GPUs, before rounding
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,8 @@ class Predictive(Rule):
         trend = torch.lerp(memory.trend, level - memory.level, settings.trend_rate)
         forecast = level + settings.lead * trend
         wanted = forecast * settings.factor + settings.spare_gpus + waiting * settings.gpus_per_waiting
-        size = torch.maximum(wanted, torch.lerp(memory.size, wanted, settings.release_rate))  # up at once, down slowly
+        # The fleet grows at once, and shrinks slowly.
+        size = torch.maximum(wanted, torch.lerp(memory.size, wanted, settings.release_rate))
         gpus = torch.maximum((size - IDLE_GPUS).ceil(), torch.maximum(settings.min_gpus, (waiting > 0).double()))
         return gpus.clamp_max(self.max_gpus).int() - obs["active_gpus"], PredictiveMemory(level, trend, size)
 
@@ -71,3 +74,24 @@ def build(batch: BatchedSettings[PredictiveSettings], params: Params) -> RulePol
         gpus_per_waiting=batch.tensor(lambda each: params.service.waiting_work * step_s / each.backlog_s),
     )
     return RulePolicy(Predictive(params.service, params.supply.max_gpus), settings)
+
+
+def _with_defaults(rule: PredictiveSettings, params: Params) -> PredictiveSettings:
+    return replace(rule, min_gpus=params.supply.min_gpus) if rule.min_gpus is None else rule
+
+
+def _space(base: PredictiveSettings, point: Point) -> PredictiveSettings:
+    return replace(
+        base,
+        min_gpus=point.lower_limit(),
+        smoothing_s=point.log_uniform(5, 600),
+        trend_s=point.log_uniform(120, 7200),
+        trend_share=point.uniform(0, 1),
+        headroom=round(point.log_uniform(0.1, 2.0, 3) - 0.15, 3),
+        spare_gpus=round(point.log_uniform(0.5, 2 + point.peak_gpus / 4) - 0.5, 2),
+        backlog_s=point.log_uniform(30, 20_000),
+        release_s=point.log_uniform(15, 3600),
+    )
+
+
+PREDICTIVE = Autoscaler(PredictiveSettings, build, with_defaults=_with_defaults, space=_space)

@@ -11,10 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpusim import GpusimError
-from gpusim.autoscalers.catalogue import resolve
-from gpusim.autoscalers.manifests.reading import read_manifest
-from gpusim.autoscalers.manifests.writing import write_manifest
-from gpusim.autoscalers.spaces import settings_at
+from gpusim.autoscalers.catalogue import resolve, settings_at
+from gpusim.autoscalers.reading import read_manifest
+from gpusim.autoscalers.writing import write_manifest
 from gpusim.common.files import mode_for_copy
 from gpusim.settings.rules import KedaSettings, StaticSettings
 from tests.autoscalers.test_editing import CASES, PARAMS, TEXTS, points
@@ -33,7 +32,7 @@ def with_markers(node):
 
 
 def all_that_is_said(path, point):
-    """Return the diff, the notes, the settings and another system's file; and the edited file."""
+    """Return the diff, the notes, the settings and another system's file as one text, and then the edited file."""
     manifest = read_manifest(path)
     base = resolve(manifest.found.rule, PARAMS)
     is_static = isinstance(base, StaticSettings)

@@ -1,16 +1,29 @@
-"""HorizontalPodAutoscaler manifests, both ways, and the `behavior` that KEDA shares with them."""
+"""This module reads and writes HorizontalPodAutoscaler manifests, and the `behavior` that KEDA shares with them."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from gpusim.autoscalers.manifests.fields import Fields, Placeholder, as_quantity, present, quantity, required
-from gpusim.autoscalers.manifests.found import Edits, Found, changed
-from gpusim.autoscalers.manifests.metrics import METRIC_NAMES, MetricReader
-from gpusim.autoscalers.manifests.target import Target
+from gpusim.autoscalers.manifests.fields import (
+    Fields,
+    Placeholder,
+    as_quantity,
+    camel_case,
+    quantity,
+    required,
+    without_none,
+)
+from gpusim.autoscalers.manifests.found import Edits, Found, Match, changed
+from gpusim.autoscalers.manifests.metrics import METRIC_NAMES, Located, MetricReader
+from gpusim.autoscalers.manifests.target import Draft, Target, deletion_step
 from gpusim.settings.rules import Behavior, HpaSettings, Metric, ScalingPolicy, ScalingRules
+from gpusim.sim.params import Params
 
-Located = list[tuple[Metric, Fields]]  # each metric, with the field of its target
+
+def find_hpa(document: Fields, documents: list[Fields]) -> list[Match] | None:
+    if document["kind"].node != "HorizontalPodAutoscaler":
+        return None
+    is_made_by_keda = str(document["metadata"]["name"].node).startswith("keda-hpa-")
+    return [] if is_made_by_keda else [Match(document, read_hpa)]
 
 
 def read_hpa(document: Fields, reader: MetricReader) -> Found:
@@ -30,10 +43,10 @@ def read_hpa(document: Fields, reader: MetricReader) -> Found:
         value = target["value" if target_type == "Value" else "averageValue"]
         if metric := reader.named(name, target=required(value), type="Pods" if kind == "Pods" else target_type):
             located.append((metric, value))
-    reader.require_any(
-        [metric for metric, _ in located], "it has no metrics, and so scales on CPU, which is not simulated; add one"
+    first, *others = reader.require_any(
+        located, "it has no metrics, and so scales on CPU, which is not simulated; add one"
     )
-    least, (first, *others) = spec["minReplicas"].take(), (metric for metric, _ in located)
+    least = spec["minReplicas"].take()
     rule = HpaSettings(
         min_replicas=1 if least is None else least,
         max_replicas=int(required(spec["maxReplicas"])),
@@ -49,35 +62,31 @@ def read_hpa(document: Fields, reader: MetricReader) -> Found:
             | behavior_edits(spec["behavior"], rule.behavior, tuned.behavior)
         )
 
-    return Found(rule, edits)
+    return Found(rule, edits, first_step=deletion_step("hpa", document))
 
 
-def write_hpa(settings: HpaSettings, target: Target) -> dict[str, Any]:
+def write_hpa(settings: HpaSettings, target: Target, params: Params) -> Draft:
     def entry(metric: Metric) -> dict[str, Any]:
         assert metric.target is not None
-        kind, by = (
-            "Pods" if metric.type == "Pods" else "External",
-            "Value" if metric.type == "Value" else "AverageValue",
-        )
+        kind = "Pods" if metric.type == "Pods" else "External"
+        by = "Value" if metric.type == "Value" else "AverageValue"
         says_sum = by == "Value" or (metric.signal.endswith("p95") and kind != "Pods")
         name = METRIC_NAMES[metric.signal] + ("_avg" if metric.aggregate == "mean" else "_sum" * says_sum)
         amount = {"type": by, by[0].lower() + by[1:]: as_quantity(metric.target)}
         served = Placeholder(name, "the name under which your metrics adapter serves this")
         return {"type": kind, kind.lower(): {"metric": {"name": served}, "target": amount}}
 
-    spec = present(
+    spec = without_none(
         scaleTargetRef=target.reference,
         minReplicas=settings.min_replicas,
         maxReplicas=settings.max_replicas,
         metrics=[entry(metric) for metric in settings.metrics],
         behavior=write_behavior(settings.behavior),
     )
-    return {
-        "apiVersion": "autoscaling/v2",
-        "kind": "HorizontalPodAutoscaler",
-        "metadata": target.metadata,
-        "spec": spec,
-    }
+    return Draft(
+        "Replace each PLACEHOLDER, and apply it with kubectl.",
+        {"apiVersion": "autoscaling/v2", "kind": "HorizontalPodAutoscaler", "metadata": target.metadata, "spec": spec},
+    )
 
 
 def quantity_text(value: float) -> int | str:
@@ -99,7 +108,7 @@ def read_behavior(behavior: Fields) -> Behavior | None:
             )
             for each in fields["policies"]
         )
-        given = present(
+        given = without_none(
             stabilization_window_seconds=fields["stabilizationWindowSeconds"].take(),
             select_policy=fields["selectPolicy"].take(),
             tolerance=fields["tolerance"].take(quantity),
@@ -111,10 +120,10 @@ def read_behavior(behavior: Fields) -> Behavior | None:
 
 def write_behavior(behavior: Behavior | None) -> dict[str, Any] | None:
     def rules(each: ScalingRules) -> dict[str, Any]:
-        return present(
+        return without_none(
             stabilizationWindowSeconds=each.stabilization_window_seconds,
             selectPolicy=each.select_policy,
-            tolerance=None if each.tolerance == 0.1 else as_quantity(each.tolerance),  # the field needs a feature gate
+            tolerance=None if each.tolerance == 0.1 else as_quantity(each.tolerance),  # It needs a feature gate.
             policies=_policies(each.policies) or None,
         )
 
@@ -125,19 +134,9 @@ def behavior_edits(fields: Fields, old: Behavior | None, new: Behavior | None) -
     edits: Edits = {}
     for key, name in (("scaleUp", "scale_up"), ("scaleDown", "scale_down")) if new else ():
         before, after, path = getattr(old or Behavior(), name), getattr(new, name), fields[key].path
-        paths = {
-            "stabilization_window_seconds": (*path, "stabilizationWindowSeconds"),
-            "select_policy": (*path, "selectPolicy"),
-        }
+        paths = {each: (*path, camel_case(each)) for each in ("stabilization_window_seconds", "select_policy")}
         edits |= changed(before, after, paths) | changed(before, after, {"policies": (*path, "policies")}, _policies)
     return edits
-
-
-def with_direction_disabled(behavior: Behavior | None, name: str) -> Behavior:
-    behavior = behavior or Behavior()
-    return dataclasses.replace(
-        behavior, **{name: dataclasses.replace(getattr(behavior, name), select_policy="Disabled")}
-    )
 
 
 def _policies(policies: tuple[ScalingPolicy, ...]) -> list[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""Knative's Pod Autoscaler."""
+"""This rule runs Knative's Pod Autoscaler, with its stable and panic windows and its scaling to zero."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gpusim.autoscalers.batched import BatchedSettings, Choice, choose
-from gpusim.autoscalers.controller import EPSILON_S, MOST, Controller
+from gpusim.autoscalers.controller import EPSILON_S, UNLIMITED, Controller
 from gpusim.autoscalers.windows import init_window, mean_over, push, read
 from gpusim.policy.rule import RulePolicy
 from gpusim.runtime.trees import tree_where
@@ -23,27 +23,27 @@ class KpaBatch(NamedTuple):
     min_scale: Tensor  # int32
     max_scale: Tensor  # int32
     signal: Choice
-    target: Tensor  # for each pod
+    target: Tensor  # the target for each pod
     window_s: Tensor
     panic_window_s: Tensor
-    panic_threshold: Tensor  # wanted over ready pods
+    panic_threshold: Tensor  # the ratio of wanted to ready pods that starts a panic
     max_up_rate: Tensor
     max_down_rate: Tensor
-    activation_scale: Tensor  # 0: none
+    activation_scale: Tensor  # This is 0 if there is no activation scale.
     down_delay: Tensor  # int64 earlier ticks whose recommendation still holds
     may_reach_zero: Tensor  # bool
     zero_delay_s: Tensor
     step_s: Tensor
-    million: Tensor  # Knative rounds its averages to six decimals
+    million: Tensor  # Knative rounds its averages to six decimals.
 
 
 class KpaMemory(NamedTuple):
     sums: Tensor  # float64 [rows, *B] window of the signal
     highest: Tensor  # int32 [rows, *B] window of recommendations
-    panic_at: Tensor  # float64 [*B] seconds: when the threshold was last crossed
-    panic_peak: Tensor  # float64 [*B] pods: the most asked for in this panic
+    panic_at: Tensor  # float64 [*B] the time in seconds at which the threshold was last crossed
+    panic_peak: Tensor  # float64 [*B] the most pods asked for in this panic
     active_since: Tensor  # float64 [*B] seconds
-    inactive_since: Tensor  # float64 [*B] seconds; infinite while active
+    inactive_since: Tensor  # float64 [*B] a time in seconds, which is infinite while the revision is active
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Kpa(Controller):
         return KpaMemory(
             sums=init_window(self.signal_rows, zero),
             highest=init_window(self.delay_rows, torch.zeros_like(ready)),
-            # With pods already running it cannot know why, so it starts in panic and holds them.
+            # The KPA cannot know why pods already run, so it starts in panic and holds them.
             panic_at=torch.where(ready > 1, zero, -math.inf),
             panic_peak=zero + ready * (ready > 1),
             active_since=zero,
@@ -88,7 +88,7 @@ class Kpa(Controller):
 def recommend(
     settings: KpaBatch, memory: KpaMemory, now: Tensor, ready: Tensor, stable: Tensor, panic: Tensor
 ) -> tuple[Tensor, KpaMemory]:
-    """From the means over the two windows to a pod count within min and max scale."""
+    """Turn the means over the two windows into a pod count between the minimum and the maximum scale."""
     pods = ready.clamp_min(1).double()
     floor, ceiling = (pods / settings.max_down_rate).floor(), (pods * settings.max_up_rate).ceil()
     raw_stable, raw_panic = (stable / settings.target).ceil(), (panic / settings.target).ceil()
@@ -100,7 +100,7 @@ def recommend(
     panic_at = torch.where(raw_panic / pods >= settings.panic_threshold, now, memory.panic_at)
     in_panic = now - panic_at <= settings.window_s + EPSILON_S
     peak = torch.maximum(memory.panic_peak, torch.maximum(stable_pods, panic_pods)) * in_panic
-    highest = push(memory.highest, torch.where(in_panic, peak, stable_pods).clamp_max(MOST).int(), torch.maximum)
+    highest = push(memory.highest, torch.where(in_panic, peak, stable_pods).clamp_max(UNLIMITED).int(), torch.maximum)
     wanted = read(highest, settings.down_delay).clamp(settings.min_scale, settings.max_scale)
     return wanted, KpaMemory(memory.sums, highest, panic_at, peak, memory.active_since, memory.inactive_since)
 
@@ -120,6 +120,10 @@ def _scale_to_zero(
     return result, KpaMemory(*memory[:-2], active_since, inactive_since)
 
 
+def signal_of(settings: KpaSettings) -> str:
+    return "arrival_rate" if settings.metric == "rps" else "concurrency"
+
+
 def per_pod_target(settings: KpaSettings) -> float:
     assert settings.target is not None
     cap = settings.container_concurrency if settings.metric == "concurrency" else 0
@@ -135,8 +139,8 @@ def build(batch: BatchedSettings[KpaSettings], params: Params) -> RulePolicy:
 
     settings = KpaBatch(
         min_scale=batch.tensor(lambda each: each.min_scale, torch.int32),
-        max_scale=batch.tensor(lambda each: each.max_scale or MOST, torch.int32),
-        signal=batch.choice(lambda each: "arrival_rate" if each.metric == "rps" else "concurrency"),
+        max_scale=batch.tensor(lambda each: each.max_scale or UNLIMITED, torch.int32),
+        signal=batch.choice(signal_of),
         target=batch.tensor(per_pod_target),
         window_s=batch.tensor(lambda each: each.window),
         panic_window_s=batch.tensor(panic_window_s),

@@ -1,9 +1,8 @@
-"""From a file, as people save and paste it, to its YAML documents."""
+"""This module turns a file, as people save and paste it, into its YAML documents."""
 
 import io
 import re
 import textwrap
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +13,10 @@ from gpusim.common.errors import GpusimError
 from gpusim.common.text import as_text
 
 MAX_BYTES = 2**20
-MAX_NODES = 50_000  # once aliases are expanded
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a key that stands twice in a mapping. Programs differ in which of the two they take."""
+    """This loader refuses a key that stands twice in a mapping, since programs differ in which of the two they take."""
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node, seen = super().compose_mapping_node(anchor), set()
@@ -30,7 +28,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def read_text(path: Path) -> str:
-    """It keeps its line ends."""
+    """Return a file's text without code fences or a common indent. Windows line ends are kept."""
     if not path.is_file():
         raise GpusimError("there is no such file; check the path")
     if path.stat().st_size > MAX_BYTES:
@@ -42,16 +40,16 @@ def read_text(path: Path) -> str:
 
 
 def documents_of(text: str) -> list[Fields]:
-    """Each one's path starts with its place in the file. The objects in a List are documents too."""
+    """Return the documents, whose paths start with their place in the file. Each object in a List is a document."""
     if re.search(r"\{\{-?\s*(\.Values|include|if)\b", text):
         raise GpusimError("is a Helm template; render it with `helm template` first")
     documents, lines_before = [], 0
     for index, part in enumerate(split_documents(text)):
         try:
             documents += _unwrapped(Fields(yaml.load(part, _Loader), (index,)))
+        except GpusimError:
+            raise
         except (yaml.YAMLError, RecursionError, ValueError) as error:
-            if isinstance(error, GpusimError):
-                raise
             mark = getattr(error, "problem_mark", None)
             where = f" at line {lines_before + mark.line + 1}" if mark else ""
             raise GpusimError(f"is not valid YAML{where}; check its indentation and quotes") from None
@@ -59,29 +57,14 @@ def documents_of(text: str) -> list[Fields]:
     return documents
 
 
-def descendants(fields: Fields) -> Iterator[Fields]:
-    pending, seen = [fields], 0
-    while pending:
-        if (seen := seen + 1) > MAX_NODES or len(pending[-1].path) > 50:
-            raise GpusimError("is too large or too deep for an autoscaler's config; keep only the autoscaler")
-        yield (each := pending.pop())
-        pending += each.children()
-
-
 def _unwrapped(fields: Fields) -> list[Fields]:
-    """`kubectl get` wraps objects in a List. A RayService or a ConfigMap holds a Serve config as a string."""
+    """Return the objects in a List from `kubectl get`, and parse any Serve config that they hold as a string."""
     if isinstance(fields.node, dict) and isinstance(fields.node.get("items"), list):
         fields = fields["items"]
-    objects = [
-        each.as_root()
-        for each in (fields if isinstance(fields.node, list) else [fields])
-        if isinstance(each.node, dict)
-    ]
+    entries = fields if isinstance(fields.node, list) else [fields]
+    objects = [each.as_root() for each in entries if isinstance(each.node, dict)]
     for each in objects:
-        holders: list[Any] = [
-            each.node.get("spec"),
-            each.node.get("data") if each.node.get("kind") == "ConfigMap" else None,
-        ]
+        holders: list[Any] = [each["spec"].node, each["data"].node if each["kind"].node == "ConfigMap" else None]
         for holder in filter(lambda holder: isinstance(holder, dict), holders):
             for key, value in holder.items():
                 if isinstance(value, str) and re.search(r"autoscaling_config|num_replicas", value):
@@ -90,7 +73,7 @@ def _unwrapped(fields: Fields) -> list[Fields]:
 
 
 def _embedded(text: str) -> Any:
-    """A ConfigMap may also hold code that mentions those keys."""
+    """Return the mapping that `text` holds, or else the text. A ConfigMap may hold code that mentions Ray's keys."""
     try:
         return parsed if isinstance(parsed := yaml.load(text, _Loader), dict) else text
     except yaml.YAMLError:

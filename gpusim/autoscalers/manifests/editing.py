@@ -1,4 +1,4 @@
-"""Change values in a user's YAML or JSON, and nothing else."""
+"""This module changes values in a user's YAML or JSON and leaves the rest alone. It also lists the changes."""
 
 import difflib
 import io
@@ -11,18 +11,48 @@ from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString, LiteralScalarString, ScalarString
 
-from gpusim.autoscalers.manifests.fields import Quoted, split_documents
+from gpusim.autoscalers.manifests.documents import documents_of
+from gpusim.autoscalers.manifests.fields import Fields, Path, Quoted, split_documents
 from gpusim.autoscalers.manifests.found import Edits
 
-INDENTS = ((2, 2, 0), (2, 4, 2), (4, 4, 2), (4, 2, 0), (4, 6, 4))  # of mappings, of lists, and of a list's dash
+# Each style gives the indent of mappings, of lists, and of a list's dash.
+INDENTS = ((2, 2, 0), (2, 4, 2), (4, 4, 2), (4, 2, 0), (4, 6, 4))
 
 
 def edited(text: str, edits: Edits) -> str:
-    """Each path starts with the number of its document. One that leads into a string edits the YAML in that string."""
+    """Apply edits whose paths start with a document's number. A path that leads into a string edits the YAML in it."""
     documents = split_documents(text)
     for index, own in _by_first_key(edits).items():
         documents[index] = _edited_document(documents[index], own)
     return "".join(documents)
+
+
+def diff_lines(text: str, edits: Edits) -> list[str]:
+    """Return the old and the new value of each edited field, under the name of the mapping that holds it."""
+    documents = documents_of(text)
+    old = {field.path: field.node for document in documents for field in document.descendants()}
+    sections: dict[Path, list[str]] = {}
+    for path, new in edits.items():
+        values = {"-": _matching_parts(new, old.get(path)), "+": new}
+        sections.setdefault(path[:-1], []).extend(
+            f"{sign}  {path[-1]}: {json.dumps(value, default=str)}"
+            for sign, value in values.items()
+            if value is not None
+        )
+    lines = []
+    for path, changes in sections.items():
+        root = next(each.root for each in documents if path[: each.root] == each.path)
+        lines += [f"@@ {Fields(None, path, root=root).name} @@", *changes]
+    return lines
+
+
+def _matching_parts(new: Any, old: Any) -> Any:
+    """Return only those parts of `old` that `new` has too, since gpusim understands no others."""
+    if isinstance(new, dict) and isinstance(old, dict):
+        return {key: _matching_parts(value, old[key]) for key, value in new.items() if key in old}
+    if isinstance(new, list | tuple) and isinstance(old, list):
+        return [_matching_parts(new[0], each) for each in old] if new else []
+    return None if isinstance(old, dict | list) else old
 
 
 def _edited_document(text: str, edits: Edits) -> str:
@@ -32,16 +62,14 @@ def _edited_document(text: str, edits: Edits) -> str:
         pass
     else:
         indent = re.search(r"\n([ \t]+)", text)
-        return (
-            json.dumps(_applied(data, edits), indent=indent and indent[1], ensure_ascii=False)
-            + text[len(text.rstrip()) :]
-        )
+        dumped = json.dumps(_applied(data, edits), indent=indent and indent[1], ensure_ascii=False)
+        return dumped + text[len(text.rstrip()) :]
     head = match[0] if (match := re.match(r"---[ \t]*(#.*)?\n", text)) else ""
     text = text[len(head) :]
     dumps = {indents: _dumped(text, indents, {}) for indents in INDENTS}
     indents = max(dumps, key=lambda each: len(set(dumps[each].splitlines()) & set(text.splitlines())))
     after = _dumped(text, indents, edits)
-    restored = _with_own_lines(text, dumps[indents], after)
+    restored = _with_original_lines(text, dumps[indents], after)
     try:
         return head + (restored if yaml.safe_load(restored) == yaml.safe_load(after) else after)
     except yaml.YAMLError:
@@ -56,20 +84,19 @@ def _dumped(text: str, indents: tuple[int, int, int], edits: Edits) -> str:
     return out.getvalue()
 
 
-def _with_own_lines(original: str, unedited: str, after: str) -> str:
-    """The library restyles some lines, such as `{ a: 1 }` or `null`. Those that no edit touches are put back."""
+def _with_original_lines(original: str, unedited: str, after: str) -> str:
+    """Put back the lines that ruamel restyled, such as `{ a: 1 }` or `null`, unless an edit touches them."""
     own, base, new = (text.splitlines(True) for text in (original, unedited, after))
     kept = {
         first + offset: then + offset
         for first, then, size in difflib.SequenceMatcher(None, base, new, autojunk=False).get_matching_blocks()
         for offset in range(size)
     }
-    for tag, begin, end, own_begin, own_end in difflib.SequenceMatcher(None, base, own, autojunk=False).get_opcodes()[
-        ::-1
-    ]:
+    opcodes = difflib.SequenceMatcher(None, base, own, autojunk=False).get_opcodes()
+    for _, begin, end, own_begin, own_end in reversed([each for each in opcodes if each[0] != "equal"]):
         is_paired = end - begin == own_end - own_begin
         spans = [(begin + n, begin + n + 1, [own[own_begin + n]]) for n in range(end - begin)] if is_paired else []
-        for first, stop, lines in (spans[::-1] or [(begin, end, own[own_begin:own_end])]) * (tag != "equal"):
+        for first, stop, lines in spans[::-1] or [(begin, end, own[own_begin:own_end])]:
             places = [kept.get(line) for line in range(first, stop)]
             if places and (start := places[0]) is not None and places == list(range(start, start + len(places))):
                 new[start : start + len(places)] = lines
@@ -79,12 +106,13 @@ def _with_own_lines(original: str, unedited: str, after: str) -> str:
 def _applied(node: Any, edits: Edits) -> Any:
     if () in edits:
         return _styled(edits[()], node)
-    if isinstance(node, str) and edits:
-        return LiteralScalarString(_edited_document(str(node), edits))
     if not edits:
         return node
+    if isinstance(node, str):
+        return LiteralScalarString(_edited_document(str(node), edits))
     node = CommentedMap() if node is None else _unshared(node)
-    for key, own in sorted(_by_first_key(edits).items(), key=lambda item: _later_first(item[0])):
+    # The later entries of a list come first, so that removing one moves no other.
+    for key, own in sorted(_by_first_key(edits).items(), key=lambda item: -item[0] if isinstance(item[0], int) else 0):
         is_there = key in node if isinstance(node, dict) else key < len(node)
         if own.get((), False) is None:
             if is_there:
@@ -97,13 +125,8 @@ def _applied(node: Any, edits: Edits) -> Any:
     return node
 
 
-def _later_first(key: Any) -> int:
-    """Later entries of a list come first, so that removing one moves no other."""
-    return -key if isinstance(key, int) else 0
-
-
 def _styled(value: Any, old: Any) -> Any:
-    """In the type and the quotes of the value that it replaces. A list or a mapping changes entry by entry."""
+    """Return `value` in the type and the quotes of `old`. A list or a mapping changes entry by entry."""
     if isinstance(value, dict):
         node = _unshared(old) if isinstance(old, dict) else CommentedMap()
         for key, each in value.items():
@@ -132,7 +155,7 @@ def _styled(value: Any, old: Any) -> Any:
 
 
 def _unshared(node: Any) -> Any:
-    """What has an anchor may stand elsewhere in the file too, and must not change there."""
+    """Copy a node that has an anchor, since it may stand elsewhere in the file and must not change there."""
     return _copied(node) if getattr(getattr(node, "anchor", None), "value", None) else node
 
 

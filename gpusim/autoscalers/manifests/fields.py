@@ -1,4 +1,4 @@
-"""Reading a YAML mapping while keeping track of what was not read."""
+"""This module reads the fields of a YAML document, and keeps track of those that were not read."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -9,6 +9,7 @@ from typing import Any
 from gpusim.common.errors import GpusimError
 
 Path = tuple[str | int, ...]
+MAX_NODES, MAX_DEPTH = 50_000, 50  # These bound a document once its aliases are expanded.
 _SUFFIXES = {
     "n": "1e-9",
     "u": "1e-6",
@@ -23,16 +24,18 @@ _SUFFIXES = {
 _DURATION_UNITS = {"ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0}
 
 
-def _as_it_is(value: Any) -> Any:
+def _identity(value: Any) -> Any:
     return value
 
 
 @dataclass(frozen=True)
 class Fields:
+    """This class holds a node of a YAML document with its path. A missing field has the node None."""
+
     node: Any
     path: Path = ()
-    used: set[Path] = field(default_factory=set)  # shared with every child
-    root: int = 0  # this much of the path leads to the document, and is left out of names
+    used: set[Path] = field(default_factory=set)  # the paths that were read, in a set that all children share
+    root: int = 0  # This many parts of the path lead to the document, and are left out of names.
 
     def __getitem__(self, key: str) -> "Fields":
         if self.node is not None and not isinstance(self.node, dict):
@@ -49,18 +52,17 @@ class Fields:
 
     @property
     def name(self) -> str:
-        return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in self.path[self.root :]).lstrip(
-            "."
-        )
+        parts = (f"[{part}]" if isinstance(part, int) else f".{part}" for part in self.path[self.root :])
+        return "".join(parts).lstrip(".")
 
     def as_root(self) -> "Fields":
         return Fields(self.node, self.path, root=len(self.path))
 
-    def take(self, convert: Callable[[Any], Any] = _as_it_is) -> Any:
+    def take(self, convert: Callable[[Any], Any] = _identity) -> Any:
         """Mark the field as read, and return its value. Only a single value can be converted."""
         self.used.add(self.path)
         try:
-            if convert is not _as_it_is and isinstance(self.node, dict | list):
+            if convert is not _identity and isinstance(self.node, dict | list):
                 raise TypeError
             return None if self.node is None else convert(self.node)
         except (ValueError, TypeError, OverflowError, InvalidOperation):
@@ -72,8 +74,22 @@ class Fields:
             return [Fields(value, (*self.path, key), self.used, self.root) for key, value in self.node.items()]
         return list(self) if isinstance(self.node, list) else []
 
+    def descendants(self) -> list["Fields"]:
+        """Return this field and all fields inside it. Refuse a document that is too large or too deep."""
+        pending, found = [self], list[Fields]()
+        while pending:
+            if len(found) >= MAX_NODES or len(pending[-1].path) > MAX_DEPTH:
+                raise GpusimError("is too large or too deep for an autoscaler's config; keep only the autoscaler")
+            found.append(pending.pop())
+            pending += found[-1].children()
+        return found
+
+    def mappings(self) -> list["Fields"]:
+        """Return the descendants that are mappings."""
+        return [each for each in self.descendants() if isinstance(each.node, dict)]
+
     def ignored(self) -> list[str]:
-        """The outermost fields of which nothing was read."""
+        """Return the names of the outermost fields of which nothing was read."""
         if self.path in self.used:
             return []
         if len(self.path) > self.root and not any(path[: len(self.path)] == self.path for path in self.used):
@@ -82,11 +98,11 @@ class Fields:
 
 
 class Quoted(str):
-    """Text that must be written as a string, even if it looks like a number."""
+    """This text must be written as a string, even if it looks like a number."""
 
 
 class Placeholder(str):
-    """A value that the user has to replace with their own."""
+    """The user has to replace this value with their own."""
 
     meaning: str
 
@@ -102,27 +118,27 @@ def shown(value: Any) -> str:
 
 
 def split_documents(text: str) -> list[str]:
-    """Joined again, the parts are the text."""
+    """Split a file before each `---`, so that joining the parts gives the text again."""
     return re.split(r"(?m)^(?=---(?:[ \t]|$))", text)
 
 
-def required(field: Fields, convert: Callable[[Any], Any] | None = None) -> Any:
-    """A quantity, unless `convert` says otherwise."""
-    if not field:
-        raise GpusimError(f"{field.name} is missing; add it")
-    return field.take(convert or quantity)
-
-
-def present(**values: Any) -> dict[str, Any]:
+def without_none(**values: Any) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
 
 
 def quantity(value: Any) -> float:
-    """A Kubernetes quantity, such as 200m."""
+    """Parse a Kubernetes quantity, such as 200m."""
     match = re.fullmatch(rf"([-+.\deE]+?)({'|'.join(_SUFFIXES)})", str(value).strip())
     if not match or abs(float(match[1])) > 2**63:
         raise ValueError(value)
     return float(Decimal(match[1]) * Decimal(_SUFFIXES[match[2]]))
+
+
+def required(field: Fields, convert: Callable[[Any], Any] = quantity) -> Any:
+    """Return the converted value of a field, and refuse a missing one."""
+    if not field:
+        raise GpusimError(f"{field.name} is missing; add it")
+    return field.take(convert)
 
 
 def whole_number(value: Any) -> int:
@@ -134,7 +150,7 @@ def as_quantity(value: float) -> str:
 
 
 def duration(value: Any) -> float:
-    """A Go duration, such as 1m30s, in seconds."""
+    """Parse a Go duration, such as 1m30s, into seconds."""
     text, piece = str(value).strip(), r"([\d.]+)(ms|s|m|h)"
     if not re.fullmatch(rf"0|({piece})+", text):
         raise ValueError(value)

@@ -1,4 +1,4 @@
-"""A rule with its queries computed for it, once a step."""
+"""This module wraps a rule so that its queries are computed once a step."""
 
 import math
 from dataclasses import dataclass, field
@@ -16,11 +16,12 @@ from gpusim.sim.params import Calendar, Params
 from gpusim.sim.service import Observation, ready_gpus
 
 MAX_ROWS = 4000
+_COMBINE: dict[str, Any] = {"mean_over": torch.add, "max_over": torch.maximum, "min_over": torch.minimum}
 
 
 class Settings(NamedTuple):
     inner: Any
-    first_step: Tensor  # int32 where on the timeline the run begins
+    first_step: Tensor  # int32, the step of the timeline at which the run begins
     step_s: Tensor
 
 
@@ -30,19 +31,19 @@ class Memory(NamedTuple):
 
 
 def query_key(index: int) -> str:
-    """In the observation that the inner rule sees."""
+    """Return the key of a query's value in the observation that the inner rule sees."""
     return f"query {index}"
 
 
 @dataclass(frozen=True)
 class WithQueries(Rule):
-    """A window that is not yet full covers the steps so far."""
+    """This rule computes the queries for `inner`. A window that is not yet full covers the steps so far."""
 
     inner: Controller
     queries: tuple[Expression, ...]
-    duration_s: float  # of the mean request
+    duration_s: float  # the mean duration of a request
     calendar: Calendar
-    # By a schedule's place among the queries and by device. `init` fills it, since a traced step could not.
+    # This holds each schedule's replicas, by its index and by device. `init` fills it, since a traced step could not.
     tables: dict[tuple[int, str], Tensor] = field(default_factory=dict, compare=False)
 
     def starting_at(self, settings: Settings, first_step: Tensor) -> Settings:
@@ -54,7 +55,7 @@ class WithQueries(Rule):
         windows = tuple(init_window(self._rows(each), like + empty[each.op]) for each in self._windows())
         for index, query in enumerate(self.queries):
             if query.op == "schedule":
-                from gpusim.autoscalers.queries.schedule import replicas_by_step  # nothing else needs its library
+                from gpusim.autoscalers.queries.schedule import replicas_by_step  # Only a schedule needs cronsim.
 
                 table = replicas_by_step(query.value, self.calendar, self.inner.step_s, like.device)
                 self.tables[index, like.device.type] = table
@@ -69,8 +70,7 @@ class WithQueries(Rule):
                 return self._signal(each.value, obs, settings.step_s)
             if each not in old:
                 return args[0]
-            combine: Any = {"mean_over": torch.add, "max_over": torch.maximum, "min_over": torch.minimum}.get(each.op)
-            new[each] = window = push(old[each], args[0], combine or (lambda earlier, _: earlier))
+            new[each] = window = push(old[each], args[0], _COMBINE.get(each.op, lambda earlier, _: earlier))
             return window[-1] / (steps + 1).clamp_max(len(window)) if each.op == "mean_over" else window[-1]
 
         now = (steps + settings.first_step).clamp_max(self.calendar.steps - 1)
@@ -85,17 +85,15 @@ class WithQueries(Rule):
 
     def _signal(self, name: str, obs: Observation, step_s: Tensor) -> Tensor:
         if name == "completion_rate":
-            return (
-                obs["completions_per_s"]
-                if "completions_per_s" in obs
-                else obs["busy_slots"].double() * (1 / self.duration_s)
-            )
+            if "completions_per_s" in obs:
+                return obs["completions_per_s"]
+            return obs["busy_slots"].double() * (1 / self.duration_s)
         if name in ("ready", "requested"):
             return ready_gpus(obs) if name == "ready" else obs["active_gpus"]
         return self.inner.signal(obs, name, step_s)
 
     def _windows(self) -> list[Expression]:
-        """Those that reach back past the last step."""
+        """Return the windows that reach back past the last step."""
         windows = dict.fromkeys(each for query in self.queries for each in walk(query) if each.op in WINDOWS)
         return [each for each in windows if self._rows(each) > 1]
 
@@ -107,11 +105,10 @@ class WithQueries(Rule):
 
 
 def with_queries(
-    policy: RulePolicy, queries: tuple[Expression, ...], params: Params, device: torch.device
+    inner: Controller, settings: Any, queries: tuple[Expression, ...], params: Params, device: torch.device
 ) -> RulePolicy:
     if not queries:
-        return policy
-    assert isinstance(policy.rule, Controller)
-    rule = WithQueries(policy.rule, queries, params.service.job_work * params.step_s, params.calendar)
+        return RulePolicy(inner, settings)
+    rule = WithQueries(inner, queries, params.service.job_work * params.step_s, params.calendar)
     first_step = torch.zeros(1, dtype=torch.int32, device=device)
-    return RulePolicy(rule, Settings(policy.settings, first_step, first_step.double() + params.step_s))
+    return RulePolicy(rule, Settings(settings, first_step, first_step.double() + params.step_s))

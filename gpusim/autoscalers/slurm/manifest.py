@@ -1,4 +1,4 @@
-"""A `slurm.conf`: its power saving, for the nodes that have GPUs."""
+"""This module reads and writes the power saving in a `slurm.conf`, for the nodes that have GPUs."""
 
 import dataclasses
 import itertools
@@ -7,14 +7,13 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpusim.autoscalers.manifests.found import Edits, Found
-from gpusim.autoscalers.slurm import exemptions as slurm_exemptions
-from gpusim.autoscalers.slurm.exemptions import Exemption
+from gpusim.autoscalers.manifests.found import Edits, Found, TextFormat
+from gpusim.autoscalers.slurm.exemptions import Exemption, by_name, kept_on, read_exemptions, without, write_exemptions
 from gpusim.autoscalers.slurm.hostlists import ENTRY, expand, first_of
 from gpusim.common.errors import GpusimError
 from gpusim.settings.rules import SlurmSettings
 
-# Slurm's own defaults, by the setting's name here.
+# These are Slurm's own defaults, under gpusim's names for the settings.
 DEFAULTS = {"resume_timeout": 60, "suspend_timeout": 30, "resume_rate": 300, "suspend_rate": 60}
 NO_TIMEOUT_S = 65_535  # Slurm holds an INFINITE timeout as this.
 POWER_UP = "Slurm wakes no node to meet a minimum, so power up those in SuspendExcNodes once, with scontrol"
@@ -23,13 +22,13 @@ _PAIR = re.compile(r'([A-Za-z]\w*)[ \t]*=[ \t]*("[^"\n]*"|[^\s"]*)')
 
 class _Value(NamedTuple):
     text: str
-    span: tuple[int, int]  # in the file
-    with_key: tuple[int, int]
+    span: tuple[int, int]  # the position of the value in the file
+    with_key: tuple[int, int]  # the position of the whole `Key=value`
 
 
-Line = dict[str, _Value]  # by key, in lower case
-Partitions = list[tuple[Line, set[str]]]  # Each has its GPU nodes.
-Timers = dict[_Value | None, set[str]]  # None holds the nodes for which the file sets no value.
+Line = dict[str, _Value]  # This holds the values on one line, by their keys in lower case.
+Partitions = list[tuple[Line, set[str]]]  # This pairs each partition with its GPU nodes.
+Timers = dict[_Value | None, set[str]]  # This maps each value to its nodes. The nodes with no value are under None.
 
 
 def is_slurm_conf(text: str) -> bool:
@@ -37,14 +36,15 @@ def is_slurm_conf(text: str) -> bool:
 
 
 def read_slurm_conf(text: str) -> Found:
-    """Each of its edits is keyed by the span of the text that it replaces."""
+    """Read the power saving of the GPU nodes. Each edit is keyed by the span of the text that it replaces."""
     lines, end = _lines(text), (len(text), len(text))
     top = {key: value for line in lines if not {"nodename", "partitionname"} & set(line) for key, value in line.items()}
     groups, gpus = _gpu_nodes(lines)
-    hosts, node_sets = {host for group in groups for host in expand(group.text)}, _node_sets(lines)
+    in_order = [host for group in groups for host in expand(group.text)]
+    hosts, node_sets = set(in_order), _node_sets(lines)
     partitions = [(line, _members(line, hosts, node_sets)) for line in _with_defaults(lines, "partitionname")]
     exempt = top.get("suspendexcnodes")
-    exemptions = slurm_exemptions.read_exemptions(exempt.text if exempt else "", node_sets)
+    exemptions = read_exemptions(exempt.text if exempt else "", node_sets)
     idle_times = _timers("suspendtime", lines, top, partitions, hosts)
     stay_on = _always_on(lines, top, partitions, idle_times, exemptions)
     movable = [group for group in groups if stay_on.isdisjoint(expand(group.text))]
@@ -60,10 +60,10 @@ def read_slurm_conf(text: str) -> Found:
         for name, usual in DEFAULTS.items()
     }
     idle = [_seconds("SuspendTime", each) for each in places("suspendtime")]
-    kept_on, spare = slurm_exemptions.kept_on(exemptions, hosts - stay_on)
+    exempt_count, spare = kept_on(exemptions, hosts - stay_on)
     rule = SlurmSettings(
         suspend_time=None if not idle or None in idle else max(each or 0 for each in idle),
-        min_nodes=len(stay_on) + kept_on,
+        min_nodes=len(stay_on) + exempt_count,
         max_nodes=len(hosts) or None,
         spare_nodes=spare,
         **numbers,
@@ -88,13 +88,11 @@ def read_slurm_conf(text: str) -> Found:
             removed = set(expand(movable[0].text)) - set(expand(shortened))
         entries = exemptions
         if removed or (tuned.min_nodes, tuned.spare_nodes) != (rule.min_nodes, spare):
-            free = [
-                host for group in groups for host in expand(group.text) if host not in stay_on and host not in removed
-            ]
+            free = [host for host in in_order if host not in stay_on and host not in removed]
             # Before Slurm 23.02, a count covers all the names before it. So these names go last.
-            entries = slurm_exemptions.without(exemptions, hosts - stay_on)
-            entries += slurm_exemptions.by_name(free[: (tuned.min_nodes or 0) - len(stay_on)])
-        value = slurm_exemptions.write_exemptions(entries)
+            entries = without(exemptions, hosts - stay_on)
+            entries += by_name(free[: (tuned.min_nodes or 0) - len(stay_on)])
+        value = write_exemptions(entries)
         if exempt is None:
             added += [f"SuspendExcNodes={value}"] * bool(value)
         elif value != exempt.text:
@@ -103,13 +101,12 @@ def read_slurm_conf(text: str) -> Found:
         return changes | {end: changes.get(end, "") + lead + "".join(f"{line}\n" for line in added)}
 
     has_other_nodes = len(list(_with_defaults(lines, "nodename"))) > len(groups)
+    has_includes = re.search(r"(?im)^[ \t]*include[ \t]", text)
     notes = {
-        "its Include lines are not followed; paste in those that define nodes or power saving": bool(
-            re.search(r"(?im)^[ \t]*include[ \t]", text)
-        ),
+        "its Include lines are not followed; paste in those that define nodes or power saving": has_includes,
         "it names no nodes, so only the idle time is tuned, and env.max_gpus limits the nodes": not hosts,
-        "its GPU nodes are not one plain range, so their number is not tuned": bool(hosts and not shrinkable),
-        f"{len(stay_on)} of its GPU nodes are never suspended, and tuning leaves them on": bool(stay_on),
+        "its GPU nodes are not one plain range, so their number is not tuned": hosts and not shrinkable,
+        f"{len(stay_on)} of its GPU nodes are never suspended, and tuning leaves them on": stay_on,
         "the cluster-wide SuspendTime is tuned, which also holds for nodes without GPUs": has_other_nodes
         and (not idle or top.get("suspendtime") in places("suspendtime")),
         "it has no SuspendProgram or no ResumeProgram, and Slurm saves no power without both": not (
@@ -128,11 +125,11 @@ def edited_conf(text: str, edits: Edits) -> str:
     return text
 
 
-def changed_pairs(before: str, after: str) -> list[str]:
+def diff_lines(before: str, edits: Edits) -> list[str]:
     """Return the lines of a diff that holds each `Key=value` that differs, and nothing else from its line."""
     old, new = (
         Counter(text[slice(*value.with_key)] for line in _lines(text) for value in line.values())
-        for text in (before, after)
+        for text in (before, edited_conf(before, edits))
     )
     changes = [f"-{pair}" for pair in old - new] + [f"+{pair}" for pair in new - old]
     return sorted(changes, key=lambda line: line[1:].partition("=")[0].strip().lower())
@@ -144,8 +141,8 @@ def write_slurm_conf(rule: SlurmSettings, node_gpus: int) -> str:
     numbers |= {name.title().replace("_", ""): getattr(rule, name) for name in DEFAULTS}
     spare = min(rule.spare_nodes, rule.min_nodes or 0)
     kept, hosts = (rule.min_nodes or 0) - spare, expand(nodes)
-    exemptions = [each._replace(spare=spare) for each in slurm_exemptions.by_name(hosts[kept:]) if spare]
-    exempt = slurm_exemptions.write_exemptions(exemptions + slurm_exemptions.by_name(hosts[:kept]))
+    exemptions = [each._replace(spare=spare) for each in by_name(hosts[kept:]) if spare]
+    exempt = write_exemptions(exemptions + by_name(hosts[:kept]))
     lines = [
         "# For slurm.conf, beside your SuspendProgram and ResumeProgram. Replace each PLACEHOLDER with your nodes.",
         "# In ParallelCluster these are ScaledownIdletime, in minutes, and a compute resource's MinCount and MaxCount.",
@@ -156,8 +153,11 @@ def write_slurm_conf(rule: SlurmSettings, node_gpus: int) -> str:
     return "\n".join(lines) + "\n"
 
 
+SLURM_CONF = TextFormat(".conf", is_slurm_conf, read_slurm_conf, edited_conf, diff_lines)
+
+
 def _lines(text: str) -> list[Line]:
-    """Comments and line continuations become blanks, so that every position stays."""
+    """Return the pairs on each line. Comments and line continuations become blanks, so that every position stays."""
     blanked = re.sub(r"(?<!\\)#.*", lambda found: " " * len(found[0]), text)
     blanked = re.sub(r"\\[ \t]*\n", lambda found: " " * len(found[0]), blanked)
     return [
@@ -181,7 +181,7 @@ def _with_defaults(lines: list[Line], key: str) -> Iterator[Line]:
 
 
 def _gpu_nodes(lines: list[Line]) -> tuple[list[_Value], int | None]:
-    """-> their names, and the GPUs of each. If no node says that it has any, all count."""
+    """Return the names of the GPU nodes, and the GPUs of each. If no node says that it has any, all nodes count."""
     groups: dict[int, list[_Value]] = {}
     for line in _with_defaults(lines, "nodename"):
         entries = re.sub(r"\(.*?\)", "", line["gres"].text if "gres" in line else "").lower().split(",")
@@ -255,7 +255,7 @@ def _timeout(name: str, value: _Value) -> int:
 
 
 def _seconds(name: str, value: _Value) -> int | None:
-    """None: never."""
+    """Return a time in seconds, or None if it is infinite."""
     if value.text.upper() in ("-1", "INFINITE", "NONE", "UNLIMITED"):
         return None
     if not re.fullmatch(r"\d{1,9}", value.text):
@@ -264,7 +264,7 @@ def _seconds(name: str, value: _Value) -> int | None:
 
 
 def _one_range(groups: list[_Value], lines: list[Line]) -> list[tuple[int, int]]:
-    """Where the nodes are named, if that is always by the same single range, which can then be shortened."""
+    """Return the spans that name the nodes, if all hold the same single range. Only such a range can be shortened."""
     if len(groups) != 1 or not re.fullmatch(r"[^][,]*\[\d+-\d+\][^][,]*", groups[0].text):
         return []
     spans, hosts = [], set(expand(groups[0].text))
@@ -272,7 +272,7 @@ def _one_range(groups: list[_Value], lines: list[Line]) -> list[tuple[int, int]]
         if line.get("nodename") == groups[0] and {"nodeaddr", "nodehostname"} & set(line):
             return []
         for value in (line[key] for key in ("nodename", "nodes", "downnodes") if key in line):
-            start = value.span[0] + (value.span[1] - value.span[0] > len(value.text))  # past any quote
+            start = value.span[0] + (value.span[1] - value.span[0] > len(value.text))  # This skips any quote.
             for entry in ENTRY.finditer(value.text):
                 if entry[0] == groups[0].text:
                     spans.append((start + entry.start(), start + entry.end()))

@@ -1,6 +1,5 @@
-"""Slurm's power saving: wake nodes for the jobs that wait, and suspend them after an idle time."""
+"""Slurm's power saving wakes nodes for the jobs that wait, and suspends them after an idle time."""
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gpusim.autoscalers.batched import BatchedSettings
-from gpusim.autoscalers.controller import MOST, concurrency
+from gpusim.autoscalers.controller import UNLIMITED, concurrency
 from gpusim.autoscalers.windows import init_window, push, read
 from gpusim.common.errors import GpusimError
 from gpusim.policy.rule import Rule, RulePolicy
@@ -16,12 +15,12 @@ from gpusim.settings.rules import SlurmSettings
 from gpusim.sim.params import Params
 from gpusim.sim.service import Observation, ready_gpus
 
-LOOP_S = 10.0  # its timers are strict, so each runs out at the first loop after it
+LOOP_S = 10.0  # Slurm's timers are strict, so each runs out at the first loop after its time.
 MAX_ROWS = 20_000
 
 
 class SlurmBatch(NamedTuple):
-    """Counts are nodes, in float64."""
+    """The counts are in nodes, as float64."""
 
     min_nodes: Tensor
     max_nodes: Tensor
@@ -29,22 +28,22 @@ class SlurmBatch(NamedTuple):
     idle_row: Tensor  # int64 earlier steps whose need still keeps a node up
     never_suspends: Tensor  # bool
     shutdown_row: Tensor  # int64 earlier steps whose suspended nodes cannot yet be woken
-    boot_steps: Tensor  # after which booting nodes are marked down; MOST if they boot in time
-    resume_rate: Tensor  # a step
+    boot_steps: Tensor  # the steps after which booting nodes are marked down, or UNLIMITED if they boot in time
+    resume_rate: Tensor  # Both rates are in nodes a step.
     suspend_rate: Tensor
 
 
 class SlurmMemory(NamedTuple):
-    needed: Tensor  # int32 window of the most nodes
-    suspended: Tensor  # int32 window of sums. Row 0 is always 0
-    booting_for: Tensor  # [*B] steps
-    resume_tokens: Tensor  # [*B] its rates are token buckets
+    needed: Tensor  # int32 window of the most nodes that jobs needed
+    suspended: Tensor  # int32 window of the sums of suspended nodes, whose row 0 is always 0
+    booting_for: Tensor  # [*B] the steps for which some node has been booting
+    resume_tokens: Tensor  # [*B] Slurm limits both rates with token buckets.
     suspend_tokens: Tensor
 
 
 @dataclass(frozen=True)
 class Slurm(Rule):
-    replicas: int  # on a node
+    replicas: int  # the replicas on one node
     slots: int
     rows: tuple[int, int]
 
@@ -79,16 +78,18 @@ class Slurm(Rule):
 
     @staticmethod
     def _nodes(count: Tensor, each: int) -> Tensor:
-        return (count * (1 / each) - 1e-7).ceil().clamp(0, MOST)
+        return (count * (1 / each) - 1e-7).ceil().clamp(0, UNLIMITED)
 
 
-def boot_s(params: Params) -> float:
-    """The longest, from waking a node until it takes jobs."""
-    return float(torch.as_tensor(params.cold_start).max()) * params.step_s + params.supply.node.start_s
-
-
-def boots_in_time(settings: SlurmSettings, params: Params) -> bool:
-    return boot_s(params) <= settings.resume_timeout + 1e-6
+def why_no_node_wakes(settings: SlurmSettings, params: Params) -> str | None:
+    """Return a warning if the slowest node takes longer to boot than Slurm waits for it."""
+    boot_s = float(torch.as_tensor(params.cold_start).max()) * params.step_s + params.supply.node.start_s
+    if boot_s <= settings.resume_timeout + 1e-6:
+        return None
+    return (
+        f"a node boots in {boot_s:.0f} s, and Slurm marks it down after its ResumeTimeout of "
+        f"{settings.resume_timeout} s, so no node ever wakes; raise ResumeTimeout, or correct env.cold_start_s"
+    )
 
 
 def build(batch: BatchedSettings[SlurmSettings], params: Params) -> RulePolicy:
@@ -103,8 +104,8 @@ def build(batch: BatchedSettings[SlurmSettings], params: Params) -> RulePolicy:
         return row
 
     def boot_steps(each: SlurmSettings) -> int:
-        if boots_in_time(each, params):
-            return MOST
+        if why_no_node_wakes(each, params) is None:
+            return UNLIMITED
         return min(earlier_steps(each.resume_timeout) + 1, params.supply.cold_start)
 
     settings = SlurmBatch(
@@ -115,13 +116,8 @@ def build(batch: BatchedSettings[SlurmSettings], params: Params) -> RulePolicy:
         never_suspends=batch.tensor(lambda each: each.suspend_time is None, torch.bool),
         shutdown_row=batch.tensor(lambda each: earlier_steps(each.suspend_timeout), torch.int64),
         boot_steps=batch.tensor(boot_steps),
-        resume_rate=batch.tensor(lambda each: each.resume_rate * step_s / 60 or MOST),
-        suspend_rate=batch.tensor(lambda each: each.suspend_rate * step_s / 60 or MOST),
+        resume_rate=batch.tensor(lambda each: each.resume_rate * step_s / 60 or UNLIMITED),
+        suspend_rate=batch.tensor(lambda each: each.suspend_rate * step_s / 60 or UNLIMITED),
     )
     rows = batch.largest(idle_row) + 1, batch.largest(lambda each: earlier_steps(each.suspend_timeout)) + 1
     return RulePolicy(Slurm(params.supply.node.replicas, params.service.slots, rows), settings)
-
-
-def node_limits(params: Params) -> tuple[int, int]:
-    each = params.supply.node.replicas
-    return math.ceil(params.supply.min_gpus / each), math.ceil(params.supply.max_gpus / each)
