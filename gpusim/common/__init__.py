@@ -1,1 +1,1 @@
-"""Errors, files, text, progress bars and plug-ins, which every other package may use."""
+"""This package holds the errors, files, text, progress bars and plug-ins that every other package may use."""

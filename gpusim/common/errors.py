@@ -1,4 +1,4 @@
-"""How gpusim tells a user that something is wrong."""
+"""This module defines how gpusim tells a user that something is wrong."""
 
 import logging
 import shlex
@@ -9,17 +9,17 @@ log = logging.getLogger("gpusim")
 
 
 class GpusimError(ValueError):
-    """A problem the user can fix. The message is one line that names the cause and the fix."""
+    """This error reports a problem that the user can fix. Its message is one line that names the cause and the fix."""
 
 
 def as_argument(key: str, value: object) -> str:
-    """`key=value` for a suggested command, quoted so that a shell passes it on unchanged."""
+    """Return `key=value` for a suggested command, quoted so that a shell passes it on unchanged."""
     return shlex.quote(f"{key}={value}")
 
 
 @contextmanager
 def needs_extra(name: str) -> Iterator[None]:
-    """For the imports of a package that comes with the extra of the same name."""
+    """Wrap the imports of an optional package, so that a failure names the extra to install."""
     try:
         yield
     except ModuleNotFoundError as error:

@@ -1,4 +1,4 @@
-"""Writing files so that a crash, a full disk or a second writer loses nothing."""
+"""This module writes files so that a crash, a full disk or a second writer loses nothing."""
 
 import os
 import secrets
@@ -11,13 +11,13 @@ from typing import IO, Any
 from gpusim.common.errors import GpusimError
 
 CHECKPOINT = "checkpoint.pt"
-PARTIAL = ".*.partial"  # the names of files that are still being written
+PARTIAL = ".*.partial"  # This pattern names the files that are still being written.
 ANYONE = 0o666  # The umask narrows these permissions.
 
 
 @contextmanager
 def atomic_write(path: Path, is_new: bool = False, mode: int = ANYONE) -> Iterator[IO[bytes]]:
-    """At every moment `path` holds either the whole old file or the whole new one. A new file replaces nothing."""
+    """Write so that `path` always holds the whole old file or the whole new one. `is_new` forbids replacing a file."""
     partial = path.with_name(PARTIAL.replace("*", secrets.token_hex(8)))
     try:
         with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
@@ -62,6 +62,6 @@ def check_version(path: Path | str, found: Any, supported: int) -> None:
 
 def _add_name(partial: Path, path: Path) -> None:
     try:
-        path.hardlink_to(partial)  # unlike a rename, this fails if the name is taken
-    except OSError:  # it is taken, or the file system has no links
+        path.hardlink_to(partial)  # Unlike a rename, this fails if the name is taken.
+    except OSError:  # The name is taken, or the file system has no links.
         partial.replace(new_file(path))

@@ -1,4 +1,4 @@
-"""Users' own classes, named in their config by `_target_`."""
+"""This module builds the user's own classes, which a config names with `_target_`."""
 
 import pkgutil
 import sys
@@ -27,7 +27,7 @@ def construct(node: dict[str, Any], *arguments: Any) -> Any:
 
 
 def instantiate(node: dict[str, Any]) -> Any:
-    """A policy or a workload, which must be callable."""
+    """Build the user's policy or workload, and check that it is callable."""
     if not callable(built := construct(node)):
         raise GpusimError(f"{node['_target_']} gives an object that cannot be called; add a __call__ method")
     return built

@@ -1,4 +1,4 @@
-"""Progress on stderr: a bar in a terminal, and otherwise an occasional plain line."""
+"""This module shows progress on stderr, as a bar in a terminal and otherwise as an occasional plain line."""
 
 import sys
 import time
@@ -7,18 +7,18 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
-Advance = Callable[[float], object]  # takes the share of the work that was just done
+Advance = Callable[[float], object]  # It takes the share of the work that was just done.
 LINE_EVERY_S = 15.0
-MIN_SHARE_TO_ESTIMATE = 0.01  # before that, the time is mostly compilation
+MIN_SHARE_TO_ESTIMATE = 0.01  # Before this share is done, the time is mostly compilation.
 BAR_FORMAT = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
 
 
 def ignore(share: float) -> None:
-    """For work whose progress nobody follows."""
+    """Discard the progress of work that nobody follows."""
 
 
 def part_of(advance: Advance, weight: float) -> Advance:
-    """For a task that makes up this share of the work."""
+    """Return the `Advance` of a task that makes up the share `weight` of the work."""
     return lambda share: advance(share * weight)
 
 

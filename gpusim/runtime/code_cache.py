@@ -1,4 +1,4 @@
-"""The cache of compiled code. Loading from it runs that code, so it is private to one user, and checked for damage."""
+"""This module caches compiled code. Loading runs that code, so the cache is private and is checked for damage."""
 
 import atexit
 import contextlib
@@ -47,7 +47,7 @@ def library_folder(name: str) -> str:
 
 
 def is_private(status: os.stat_result) -> bool:
-    """Return whether only this user can write the file or folder. Windows keeps a user's own folders so."""
+    """Return whether only this user can write the file or folder. On Windows, a user's folders are assumed private."""
     return os.name != "posix" or (status.st_uid == os.getuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH))
 
 

@@ -1,4 +1,4 @@
-"""CUDA graphs, which replay a function's launches with no Python between them."""
+"""This module captures CUDA graphs, which repeat a function's launches with no Python between them."""
 
 import gc
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ _is_nested = ContextVar("is_nested", default=False)
 
 
 class Graph:
-    """`function` runs a few times as it is, is then captured, and from then on is replayed.
+    """A graph runs `function` eagerly a few times, then captures it, and from then on replays it.
 
     A replay repeats the work on the device alone. It reads and writes the very tensors that the captured call did, so
     each replay overwrites the last one's result. It draws new numbers from the `generators`.

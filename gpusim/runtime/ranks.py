@@ -1,4 +1,4 @@
-"""The processes of a `torchrun` job. A process on its own is a job of one rank, in which nothing is sent."""
+"""This module connects the processes of a `torchrun` job. A lone process is a job of one rank, and sends nothing."""
 
 import os
 import re
@@ -18,7 +18,7 @@ class Ranks(NamedTuple):
     size: int = 1
 
     def largest(self, *values: float) -> Sequence[float]:
-        """Each value's maximum over the ranks, so that all decide alike. It goes by the CPU, and waits on no GPU."""
+        """Return each value's maximum over the ranks, so that all decide alike. It never waits on a GPU."""
         if self.size == 1:
             return values
         shared = torch.tensor(values, dtype=torch.float64)
@@ -34,7 +34,7 @@ class Ranks(NamedTuple):
         return [part.view_as(each) for part, each in zip(parts, tensors, strict=True)]
 
     def gather(self, own: Any) -> list[Any]:
-        """Rank 0 gets every rank's value, and the others get nothing."""
+        """Return every rank's value on rank 0, and an empty list on the other ranks."""
         if self.size == 1:
             return [own]
         everyone = [None] * self.size if self.rank == 0 else []

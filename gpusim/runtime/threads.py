@@ -1,4 +1,4 @@
-"""How many CPU threads to use."""
+"""This module decides how many CPU threads to use."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -21,7 +21,7 @@ def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
 
 @contextmanager
 def threads_for(elements: int) -> Iterator[None]:
-    """For many short operations on tensors of this size, unless OMP_NUM_THREADS says how many to use.
+    """Limit torch's threads for many short operations on tensors of this size, unless OMP_NUM_THREADS is set.
 
     Threads meet at the end of every operation. On small tensors that costs more than they save, and when another
     program holds a core, all of them wait for the one that shares it.

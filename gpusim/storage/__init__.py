@@ -1,1 +1,1 @@
-"""Run folders and the files in them. Importing this package does not import torch."""
+"""This package stores run folders and the files in them. Importing it does not import torch."""

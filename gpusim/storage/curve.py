@@ -1,4 +1,4 @@
-"""A learning curve as `curve.csv`: a row for step 0, and one for each log line."""
+"""A learning curve is stored as `curve.csv`, with a row for step 0 and a row for each log line."""
 
 import csv
 import io

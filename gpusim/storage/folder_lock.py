@@ -1,4 +1,4 @@
-"""Taking a run folder to write in. It has one writer at a time, and a new run never replaces an earlier one."""
+"""This module locks run folders. A folder has one writer at a time, and a new run never replaces an earlier one."""
 
 import dataclasses
 import itertools
@@ -21,7 +21,7 @@ SUPERSEDED = "superseded"
 
 @contextmanager
 def locked(folder: Path, fix: str = "choose another out=") -> Iterator[None]:
-    """The operating system holds the lock, so it ends with its process. The empty file that stays means nothing."""
+    """Hold the folder's lock. It ends with the process, and the empty file that stays behind means nothing."""
     lock = filelock.FileLock(folder / LOCK, blocking=False)
     try:
         lock.acquire()
@@ -34,7 +34,7 @@ def locked(folder: Path, fix: str = "choose another out=") -> Iterator[None]:
 
 
 class Claim(ExitStack):
-    """Entering refuses a folder that is taken, and `open` starts to write. Bad input between the two leaves nothing.
+    """This lock refuses a used folder on entry, and writes nothing until `open`, so bad input leaves no files.
 
     With no `out` in the settings there is no folder, unless `always_save` asks for a new one under runs/.
     """
@@ -45,7 +45,7 @@ class Claim(ExitStack):
         self.folder = None if settings.out is None else Path(settings.out).expanduser()
         self._is_held = False
         if command == "train" and os.environ.get("WORLD_SIZE", "1") != "1" and os.environ.get("RANK", "0") != "0":
-            self.folder, self.always_save = None, False  # under torchrun, rank 0 alone writes
+            self.folder, self.always_save = None, False  # Under torchrun, only rank 0 writes.
 
     def __enter__(self) -> "Claim":
         try:
@@ -59,14 +59,14 @@ class Claim(ExitStack):
         return self
 
     def open(self, label: str | None = None, python_workload: bool = False) -> Path | None:
-        """Make the folder, and write the settings in it. `python_workload`: the load is a function."""
+        """Make the folder, and write the settings in it. `python_workload` says that the load is a Python function."""
         if self.folder is None and self.always_save:
             self.folder = _new_folder(label or self.command)
         if self.folder is None:
             return None
         self.folder.mkdir(parents=True, exist_ok=True)
         self._hold(self.folder)
-        self._check_is_free()  # another command may have come and gone since this one entered
+        self._check_is_free()  # Another command may have come and gone since this one entered.
         for abandoned in self.folder.glob(PARTIAL):
             abandoned.unlink()
         folders.write_config(self.folder, self.settings, self.command, python_workload)
@@ -102,7 +102,7 @@ class Claim(ExitStack):
         raise GpusimError(f"{folder} already exists and is not an empty folder; choose another out={fix}")
 
     def _loses_nothing(self, folder: Path) -> bool:
-        """It is empty, or holds an unfinished run: one with no result yet, or the same run as this."""
+        """Return whether the folder is empty, or holds an unfinished run that has no result or is this same run."""
         names = {path.name for path in folder.iterdir() if path.name != LOCK and not path.match(PARTIAL)}
         if not names:
             return True
@@ -113,7 +113,7 @@ class Claim(ExitStack):
 
 
 def continued(settings: RunSettings) -> RunSettings:
-    """With `resume`, if `out` holds this same training run, stopped before its end."""
+    """Return the settings with `resume` set, if `out` holds this same training run and it stopped before its end."""
     if settings.out is None or settings.resume is not None:
         return settings
     folder = Path(settings.out).expanduser()

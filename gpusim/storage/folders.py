@@ -1,4 +1,4 @@
-"""What a run folder says of itself: the command and the settings that made it, and whether it is finished."""
+"""A run folder records the command and the settings that made it, and shows whether the run has finished."""
 
 import dataclasses
 import json
@@ -37,13 +37,13 @@ FLEET_KEYS = {
 
 
 def write_config(folder: Path, settings: RunSettings, command: str, python_workload: bool) -> None:
-    """`python_workload`: the load is a function, which settings cannot name."""
+    """Write the run's config. `python_workload` says that the load is a function, which settings cannot name."""
     head = f"format_version: {CONFIG_VERSION}\ncommand: {command}\n" + "python_workload: true\n" * python_workload
     write_text(folder / CONFIG, head + settings_yaml(settings))
 
 
 def is_finished(folder: Path) -> bool:
-    """Each command writes one of these last."""
+    """Return whether the folder has one of the files that a command writes last."""
     return (folder / "summary.json").is_file() or (folder / "trace.json").is_file()
 
 
@@ -55,7 +55,7 @@ def is_run(folder: Path) -> bool:
 
 
 def command_of(folder: Path) -> str | None:
-    """A config of 0.1.0 names no command, so there the other files tell. None if they do not."""
+    """Return the command that wrote the folder, if known. A config of 0.1.0 names none, so the other files decide."""
     if command := _read_config_file(folder).get("command"):
         return str(command)
     if (folder / CHECKPOINT).is_file() or any(folder.glob("*.tfevents.*")):
@@ -66,7 +66,7 @@ def command_of(folder: Path) -> str | None:
 
 
 def holds_run(folder: Path, settings: RunSettings, command: str) -> bool:
-    """Whether this command, with these settings, wrote `folder`."""
+    """Return whether this command wrote `folder` with these settings."""
 
     def comparable(settings: RunSettings) -> object:
         return plain_settings(dataclasses.replace(settings, out=None, resume=None))
@@ -83,7 +83,7 @@ def settings_yaml(settings: RunSettings) -> str:
 
 
 def plain_settings(settings: RunSettings) -> dict[str, Any]:
-    plain: dict[str, Any] = json.loads(json.dumps(dataclasses.asdict(settings)))  # tuples become lists
+    plain: dict[str, Any] = json.loads(json.dumps(dataclasses.asdict(settings)))  # Tuples become lists.
     for group, key in (
         (plain["workload"], "path"),
         (plain["train"], "demonstrations"),
@@ -92,7 +92,7 @@ def plain_settings(settings: RunSettings) -> dict[str, Any]:
         (plain["env"]["spot_trace"], "path"),
         *[(plain["env"], "profile")] * (settings.env.profile not in shipped_profiles()),
     ):
-        if group[key] is not None:  # so that the run resumes from any folder
+        if group[key] is not None:  # An absolute path lets the run resume from any folder.
             group[key] = str(Path(group[key]).expanduser().resolve())
     return plain
 
@@ -119,7 +119,7 @@ def _read_config_file(run: str | Path) -> dict[str, Any]:
 
 
 def changed_fleet_keys(folder: Path, settings: RunSettings) -> list[str]:
-    """As `key=value`: how the run in `folder`, if there is one, described its fleet where `settings` now differ."""
+    """Return the fleet settings of the run in `folder` that differ from `settings`, each as `key=value`."""
     try:
         stored, now = read_config(folder), plain_settings(settings)
     except GpusimError:
@@ -133,7 +133,7 @@ def changed_fleet_keys(folder: Path, settings: RunSettings) -> list[str]:
 
 
 def share_trained(run: str | Path, progress: dict[str, Any]) -> float:
-    """From a checkpoint's progress, and the length that the settings beside it ask for. 1 if there are none."""
+    """Return the share of its configured length that a run has trained, or 1 if its checkpoint has no config."""
     path = Path(run).expanduser()
     folder = path if path.is_dir() else path.parent
     if not (folder / CONFIG).is_file():
@@ -145,9 +145,9 @@ def share_trained(run: str | Path, progress: dict[str, Any]) -> float:
 
 
 def stored_settings(run: str, given: RunSettings, lacks_workload: bool = False) -> dict[str, Any]:
-    """A run folder may come from anyone, so it cannot name code to run: plug-ins come from `given`, the command's.
+    """Return a run's settings with the plug-ins of `given`. A folder may come from anyone, so it cannot name code.
 
-    `lacks_workload`: the caller needs the run's load, and has no Python function for it.
+    `lacks_workload` says that the caller needs the run's load, and has no Python function for it.
     """
     stored = read_config(run)
     if stored.pop("python_workload", False) and lacks_workload:

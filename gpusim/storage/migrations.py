@@ -1,4 +1,4 @@
-"""From the formats of earlier releases to today's."""
+"""This module converts the stored formats of earlier releases to the current ones."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ def checkpoint_from_v1(saved: dict[str, Any]) -> dict[str, Any]:
     ranks = []
     for rank in saved["ranks"]:
         learner = rank["learner"]
-        if "state" in learner:  # bptt runs clusters of its own
+        if "state" in learner:  # BPTT runs clusters of its own.
             learner = learner | {"state": _clusters_from_v1(learner["state"])}
         ranks.append({"env": env_from_v1(rank["env"]), "learner": learner})
     policy = saved["policy"]
@@ -21,7 +21,7 @@ def checkpoint_from_v1(saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def env_from_v1(saved: dict[str, Any]) -> dict[str, Any]:
-    """`ClusterEnv.state_dict()`, which had no version number of its own."""
+    """Convert the first format of `ClusterEnv.state_dict()`, which had no version number of its own."""
     state = _clusters_from_v1(saved["state"]) | saved["drawn"]
     return {"version": 2, "state": state, "stream": saved["stream"], "source": saved["source"]}
 

@@ -1,1 +1,1 @@
-"""Traffic and spot-capacity files, and the readers that parse them."""
+"""This package reads files of traffic and of spot capacity, and holds what they contain."""

@@ -1,4 +1,4 @@
-"""How many spot GPUs are to be had over time."""
+"""A spot trace says how many spot GPUs are available over time."""
 
 from typing import NamedTuple
 
@@ -6,22 +6,22 @@ import numpy as np
 
 from gpusim.common.errors import GpusimError
 
-MAX_CHANGES = 20_000_000  # once it is repeated to cover the load
+MAX_CHANGES = 20_000_000  # This limits the rows of a trace once it is repeated to cover the load.
 
 
 class SpotTrace(NamedTuple):
-    times_s: np.ndarray  # [rows] rising, from 0
-    gpus: np.ndarray  # int64 [rows] from that time until the next
+    times_s: np.ndarray  # [rows] rising times, from 0
+    gpus: np.ndarray  # int64 [rows] the available GPUs, from that time until the next
     warnings: list[str]
 
     @property
     def period_s(self) -> float:
-        """The last row holds for the usual time between rows, and then the trace repeats."""
+        """Return the time after which the trace repeats. The last row lasts for the median time between rows."""
         return float(self.times_s[-1] + np.median(np.diff(self.times_s))) if len(self.times_s) > 1 else np.inf
 
     def by_step(self, step_s: float, steps: int, ahead: int) -> tuple[np.ndarray, np.ndarray]:
-        """-> the fewest during each step; and the fewest during it and the `ahead` steps after it."""
-        from scipy.ndimage import minimum_filter1d  # slow to import, and most envs have no spot trace
+        """Return the fewest available GPUs during each step, and the fewest during it and the next `ahead` steps."""
+        from scipy.ndimage import minimum_filter1d  # It is slow to import, and most envs have no spot trace.
 
         length = steps + ahead
         repeats = int(length * step_s / self.period_s) + 1

@@ -1,4 +1,4 @@
-"""A traffic file as it was read, in seconds from its first row, before it is cut into steps."""
+"""These classes hold a traffic file as it was read, in seconds from its first row, before it is cut into steps."""
 
 import dataclasses
 import datetime
@@ -13,7 +13,7 @@ from gpusim.settings.workload import WorkloadSettings
 
 
 def unix_time(text: str | None) -> float | None:
-    """Of an ISO date. One with no zone is taken as UTC."""
+    """Return the Unix time of an ISO date. A date with no zone is taken as UTC."""
     if text is None:
         return None
     date = datetime.datetime.fromisoformat(text)
@@ -22,14 +22,14 @@ def unix_time(text: str | None) -> float | None:
 
 @dataclasses.dataclass(frozen=True)
 class Requests:
-    """A row per request or job, in order of arrival. Each array is [requests], or None if the file has no such data."""
+    """A log has a row per request or job, in order of arrival. Each array is [requests], or None if it is absent."""
 
-    times: np.ndarray  # seconds, from 0
-    durations: np.ndarray | None = None  # seconds
+    times: np.ndarray  # arrival times in seconds, from 0
+    durations: np.ndarray | None = None  # run times in seconds
     gpus: np.ndarray | None = None
     tokens_in: np.ndarray | None = None
     tokens_out: np.ndarray | None = None
-    imputed: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # by field: rows that took its median
+    imputed: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # the rows that took each field's median
 
     @property
     def span_s(self) -> float:
@@ -53,7 +53,7 @@ class Requests:
         return dataclasses.replace(self, **columns)
 
     def timed_by_tokens(self, settings: WorkloadSettings) -> "Requests":
-        """With durations from the token counts, if the settings give token rates."""
+        """Return these requests with durations from their token counts, if the settings give token rates."""
         if settings.tokens_in_per_s is None or settings.tokens_out_per_s is None:
             return self
         assert self.tokens_in is not None and self.tokens_out is not None
@@ -64,11 +64,11 @@ class Requests:
 
 @dataclasses.dataclass(frozen=True)
 class Bins:
-    """A row per interval. Arrivals are spread evenly within each."""
+    """Bins count the arrivals in each interval. Arrivals are spread evenly within an interval."""
 
-    edges: np.ndarray  # [bins + 1] seconds, from 0
+    edges: np.ndarray  # [bins + 1] the intervals' bounds in seconds, from 0
     counts: np.ndarray  # [bins] arrivals
-    # Where an interval draws on a later row, as an interpolated gap does: the bins from the rows before a given time.
+    # This function bins only the rows before a time. It is set where later rows affect a bin, as in interpolation.
     known_before: "Callable[[float], Bins | None] | None" = dataclasses.field(default=None, repr=False)
 
     @property
@@ -83,7 +83,7 @@ class Bins:
         return np.diff(np.interp(edges, self.edges, np.append(0, self.counts.cumsum()))).clip(0)
 
     def held_until(self, time_s: float) -> "Bins":
-        """With the last interval's rate continued up to `time_s`."""
+        """Return these bins with the last interval's rate continued up to `time_s`."""
         if time_s <= self.span_s + 1e-6:
             return self
         rate = self.counts[-1] / (self.edges[-1] - self.edges[-2])
@@ -92,12 +92,12 @@ class Bins:
 
 @dataclasses.dataclass(frozen=True)
 class Trace:
-    """What `gpusim.read_trace` returns."""
+    """A trace is a traffic file that has been read. `gpusim.read_trace` returns one."""
 
     bins: Bins
-    requests: Requests | None  # where the file has a row per request
-    summary: dict[str, Any]  # what `gpusim trace` prints
-    settings: WorkloadSettings  # that it was read with
+    requests: Requests | None  # the requests, if the file has a row for each
+    summary: dict[str, Any]  # the description that `gpusim trace` prints
+    settings: WorkloadSettings  # the settings that the file was read with
     origin_s: float = 0.0  # the first row's own time, if the file has no dates
 
     @property
@@ -114,12 +114,12 @@ class Trace:
 
     @property
     def start_s(self) -> float | None:
-        """The first row's Unix time, if the file has dates."""
+        """Return the first row's Unix time, if the file has dates."""
         return unix_time(self.summary["detected"]["start"])
 
     @cached_property
     def digest(self) -> str:
-        """Of the traffic, and not of the file's name or layout. Single precision hides rounding in the reading."""
+        """Return a hash of the traffic, whatever the file's name or layout. Single precision hides rounding errors."""
         log, digest = self.requests, hashlib.sha256()
         arrays = (log.times, log.durations, log.gpus, log.tokens_in, log.tokens_out) if log else (self.bins.counts,)
         for values in arrays:

@@ -1,1 +1,1 @@
-"""Demand: what arrives and when. It never depends on what a policy does."""
+"""This package models demand, which is what arrives and when. Demand never depends on what a policy does."""

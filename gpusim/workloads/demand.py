@@ -1,4 +1,4 @@
-"""`Demand`: what arrives in each step. It never depends on actions, so any number of policies can share one draw."""
+"""A `Demand` draws the arrivals of each step. It never depends on actions, so many policies can share one draw."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,31 +12,31 @@ from gpusim.runtime.trees import map_tensors
 from gpusim.workloads.poisson import SeededPoisson
 from gpusim.workloads.timeline import Timeline
 
-DrawWork = Callable[[Tensor, torch.Generator], Any]  # arrivals -> the work that they bring
+DrawWork = Callable[[Tensor, torch.Generator], Any]  # It draws the work that a number of arrivals bring.
 
 
 class Arrivals(NamedTuple):
-    """One step, [clusters], or a block, [steps, clusters]."""
+    """Arrivals are [clusters] for one step, or [steps, clusters] for a block of steps."""
 
-    jobs: Tensor  # int32
-    work: Any = None  # float64 sums over these jobs, such as of slot-steps or tokens; None: the mean for each
+    jobs: Tensor  # int32 the number of jobs that arrive
+    work: Any = None  # float64 sums over these jobs, such as of slot-steps or tokens; None if each brings the mean
     offered: Tensor | None = None  # float64 slot-steps that fall in this very step, where a log gives them exactly
-    next_regime: Tensor | None = None  # int32 that of the step after this one, where a regime is visible
+    next_regime: Tensor | None = None  # int32 the regime of the next step, where regimes are visible
 
     def at(self, index: Any) -> "Arrivals":
         return map_tensors(lambda field: field[index], self)
 
 
 class EpisodeStart(NamedTuple):
-    """What a service needs to know of the moment at which an episode starts."""
+    """This tuple tells a service about the moment at which an episode starts."""
 
-    level: Tensor | None = None  # float64 [clusters] the arrival rate then, over the mean rate; None: the mean
+    level: Tensor | None = None  # float64 [clusters] the arrival rate over the mean rate; None for the mean rate
     first_request: Tensor | None = None  # int64 [clusters] the next request to arrive, as an index in the list of all
-    position: Tensor | None = None  # int64 [clusters] its step on the timeline
+    position: Tensor | None = None  # int64 [clusters] the episode's first step on the timeline
 
 
 class Cursor(NamedTuple):
-    """The state of a demand."""
+    """A cursor is the state of a demand."""
 
     position: Tensor | None = None  # int64 [clusters] the next step on the timeline; None where there is none
     chain_state: Tensor | None = None  # int32 [clusters] the regime of the next step; None where there is none
@@ -45,11 +45,11 @@ class Cursor(NamedTuple):
 class Demand(Protocol):
     @property
     def is_random(self) -> bool:
-        """Whether two draws from one position can differ."""
+        """Return whether two draws from one position can differ."""
 
     @property
     def is_plain_poisson(self) -> bool:
-        """Whether a Poisson count is all that a step draws."""
+        """Return whether a step draws nothing but a Poisson count."""
 
     def init(self, clusters: int, origins: Tensor | None, generator: torch.Generator) -> tuple[Cursor, EpisodeStart]:
         """Start an episode in each cluster. On a timeline, `origins` is int64 [clusters] steps into it."""
@@ -57,11 +57,11 @@ class Demand(Protocol):
     def draw(
         self, cursor: Cursor, rate: Tensor, steps: int, part: range, generator: torch.Generator
     ) -> tuple[Cursor, Arrivals]:
-        """The next block, at the mean `rate` [clusters] a step. At the end of `part` it wraps around to the start."""
+        """Draw the next block at a mean of `rate` [clusters] arrivals a step, wrapping around at the end of `part`."""
 
 
 class SteadyDemand:
-    """Poisson arrivals at a constant rate, with no timeline."""
+    """This demand has Poisson arrivals at a constant rate, and no timeline."""
 
     is_random = is_plain_poisson = True
 
@@ -76,11 +76,11 @@ class SteadyDemand:
 
 @dataclass(frozen=True, eq=False)
 class PoissonDemand:
-    """Poisson arrivals at a rate that follows a timeline."""
+    """This demand has Poisson arrivals at a rate that follows a timeline."""
 
     profile: Tensor  # float64 [steps] the arrival rate over the mean rate
     draw_work: DrawWork | None
-    pool: int | None  # requests in the list that episodes take theirs from, each from a random place
+    pool: int | None  # the size of the pool of requests, in which each episode starts at a random place
     is_random = True
 
     @property
@@ -104,11 +104,11 @@ class PoissonDemand:
 
 @dataclass(frozen=True, eq=False)
 class ReplayedDemand:
-    """The arrivals of a request log, exactly."""
+    """This demand repeats the arrivals of a request log exactly."""
 
     profile: Tensor  # float64 [steps] the recent arrival rate over the mean rate
-    arrivals: Arrivals  # each [steps]
-    arrived_before: Tensor  # int64 [steps] requests
+    arrivals: Arrivals  # [steps] the arrivals of the whole log
+    arrived_before: Tensor  # int64 [steps] the requests that arrive before each step
     is_random = is_plain_poisson = False
 
     def init(self, clusters: int, origins: Tensor | None, generator: torch.Generator) -> tuple[Cursor, EpisodeStart]:
@@ -130,7 +130,7 @@ def build_demand(
     work: Any = None,
     offered: np.ndarray | None = None,
 ) -> Demand:
-    """The keywords are what a service adds to the counts: the first two to a draw, and the others to a log."""
+    """Build a timeline's demand. `draw_work` and `pool` apply to Poisson draws, and `work` and `offered` to a log."""
     if timeline is None:
         return SteadyDemand()
     profile = torch.as_tensor(timeline.profile, device=device)
@@ -142,7 +142,7 @@ def build_demand(
 
 
 def next_positions(cursor: Cursor, steps: int, part: range) -> tuple[Cursor, Tensor]:
-    """-> the cursor after `steps`, and the positions [steps, clusters] that it passes."""
+    """Return the cursor after `steps`, and the positions [steps, clusters] that it passes."""
     assert cursor.position is not None
     positions = cursor.position[None]
     if steps > 1:

@@ -1,4 +1,4 @@
-"""Poisson arrivals from a stream of one's own."""
+"""This module draws Poisson arrivals from a given random generator."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ CUDA_NUMBERS = 1024
 
 
 class SeededPoisson(Poisson):
-    """`torch.distributions.Poisson` with a generator. Settings are checked up front: validation would sync."""
+    """This Poisson distribution takes a generator. It skips torch's validation, which would sync with the device."""
 
     def __init__(self, rate: Tensor, generator: torch.Generator) -> None:
         super().__init__(rate, validate_args=False)

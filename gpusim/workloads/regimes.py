@@ -1,4 +1,4 @@
-"""Poisson arrivals at a rate that follows a Markov chain."""
+"""This module draws Poisson arrivals at a rate that follows a Markov chain."""
 
 from dataclasses import dataclass
 
@@ -13,13 +13,13 @@ from gpusim.workloads.poisson import SeededPoisson
 
 @dataclass(frozen=True, eq=False)
 class Chain:
-    """An episode starts in the first regime, and the regime changes after each step."""
+    """A chain of regimes starts each episode in its first regime, and makes a transition after each step."""
 
     rates: np.ndarray  # [regimes] mean arrivals a step
-    transitions: np.ndarray  # [regimes, regimes] each row sums to 1
+    transitions: np.ndarray  # [regimes, regimes] transition probabilities; each row sums to 1
 
     def mean_rate(self, steps: int) -> float:
-        """Over an episode of this length."""
+        """Return the mean arrivals a step over an episode of this length."""
         chances, means = np.eye(len(self.rates))[0], []
         for _ in range(min(steps, 10_000)):
             means.append(chances @ self.rates)
@@ -28,7 +28,7 @@ class Chain:
 
 
 class RegimeDemand:
-    """A hidden regime stays in the cursor, which no service sees."""
+    """This demand follows a chain of regimes. A hidden regime stays in the cursor, which no service sees."""
 
     is_random = is_plain_poisson = True
 
@@ -55,7 +55,7 @@ class RegimeDemand:
         return Cursor(chain_state=last), self.arrivals(jobs, following)
 
     def following(self, regime: Tensor, uniform: Tensor) -> Tensor:
-        """The next regime, from a number in [0, 1) for each cluster."""
+        """Return the next regime, given a uniform number in [0, 1) for each cluster."""
         count, following = len(self.chain.rates), torch.zeros_like(regime)
         for column in range(count - 1):
             following = following + (uniform >= self._thresholds[regime * count + column]).int()

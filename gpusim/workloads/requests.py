@@ -1,4 +1,4 @@
-"""The single requests behind a block of arrivals, for the replay. Times are in steps."""
+"""This module turns a block of arrivals into single requests for the event simulation. Times are in steps."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,12 +10,12 @@ from gpusim.workloads.timeline import RequestLog
 
 
 class RequestBatch(NamedTuple):
-    """In order of arrival. Each is [requests]."""
+    """A batch lists requests in order of arrival. Each field is [requests]."""
 
     times: np.ndarray
     durations: np.ndarray
-    gpus: np.ndarray  # int64
-    tokens: np.ndarray  # int64 [requests, 2] of the prompt and the output; or [requests, 0]
+    gpus: np.ndarray  # int64 the GPUs that each request holds
+    tokens: np.ndarray  # int64 [requests, 2] prompt and output tokens; [requests, 0] if there are none
 
     @classmethod
     def joined(cls, first: "RequestBatch | None", second: "RequestBatch") -> "RequestBatch":
@@ -27,7 +27,7 @@ class RequestBatch(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class RequestSource:
-    """The sizes are those of the log's rows, or with no log a pool that stands for all requests."""
+    """A source holds the sizes of the log's rows or, with no log, of a pool that stands for all requests."""
 
     durations: np.ndarray
     gpus: np.ndarray
@@ -35,9 +35,9 @@ class RequestSource:
     tokens: np.ndarray | None = None
 
     def behind(self, counts: np.ndarray, origin: int, first: int | None, rng: np.random.Generator) -> RequestBatch:
-        """`counts` [steps] arrive from step `origin` of the timeline on, and times are counted from there.
+        """Return the requests for `counts` [steps], which start at step `origin`. Times are counted from that step.
 
-        `first` is the first one's index in the list of all. With none, sizes are drawn from the pool.
+        `first` is the first request's index among all requests. If it is None, sizes are drawn from the pool.
         """
         total = int(counts.sum())
         if self.log is not None:
@@ -51,7 +51,7 @@ class RequestSource:
                 times, rows = times[order], rows[order]
             return self._batch(times, rows)
         times = rng.random(total)
-        times *= 1 - 1e-8  # so that no sum rounds up into the next step
+        times *= 1 - 1e-8  # This keeps a sum from rounding up into the next step.
         times += np.repeat(np.arange(len(counts), dtype=float), counts)
         times.sort()
         if self._are_alike:

@@ -1,4 +1,4 @@
-"""Synthetic load, as functions of time in seconds, so that the step does not change them."""
+"""The synthetic loads are functions of time in seconds, so that the length of a step does not change them."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ from gpusim.common.errors import GpusimError
 from gpusim.settings.workload import WorkloadSettings
 
 DAY_S = 86_400.0
-Shape = Callable[[np.ndarray], np.ndarray]  # seconds -> the arrival rate, in any unit
+Shape = Callable[[np.ndarray], np.ndarray]  # It maps seconds to the arrival rate, in any unit.
 
 
 def own_rate(shape: Shape, seconds: np.ndarray) -> np.ndarray:
@@ -19,7 +19,7 @@ def own_rate(shape: Shape, seconds: np.ndarray) -> np.ndarray:
 
 
 def relative_rate(settings: WorkloadSettings, seconds: np.ndarray) -> np.ndarray:
-    """The arrival rate at each time, in any unit."""
+    """Return the arrival rate of a built-in shape at each time, in any unit."""
     phase = seconds % settings.every_s
     match settings.kind:
         case "daily":
@@ -36,7 +36,7 @@ def relative_rate(settings: WorkloadSettings, seconds: np.ndarray) -> np.ndarray
 
 
 def _daily(settings: WorkloadSettings, seconds: np.ndarray) -> np.ndarray:
-    """Peaks at 14:00. Day 0 is a Monday, and the weekend fades in and out over six hours."""
+    """Return a daily cycle that peaks at 14:00. Day 0 is a Monday, and the weekend fades in and out over six hours."""
     day = seconds / DAY_S
     cycle = 1 + settings.daily_swing * np.cos(2 * np.pi * (day - 14 / 24))
     weekend = np.interp(day % 7, [4.875, 5.125, 6.75, 7], [0, 1, 1, 0])
@@ -44,7 +44,7 @@ def _daily(settings: WorkloadSettings, seconds: np.ndarray) -> np.ndarray:
 
 
 def _bursts(settings: WorkloadSettings, seconds: np.ndarray) -> np.ndarray:
-    """Calm spells and bursts take turns, each of exponential length."""
+    """Return a rate in which calm spells and bursts take turns, each of exponential length."""
     spells = int(2 * settings.days * DAY_S / (settings.every_s + settings.lasts_s)) + 32
     rng = np.random.default_rng([abs(settings.shape_seed), 0])
     switches = rng.exponential([settings.every_s, settings.lasts_s], (spells, 2)).cumsum()

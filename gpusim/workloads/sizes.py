@@ -1,4 +1,4 @@
-"""How long each request runs, and how many GPUs it holds: from the trace where it says, or else sampled."""
+"""This module gives each request a duration and a number of GPUs, from the trace or else by sampling."""
 
 from typing import NamedTuple
 
@@ -9,11 +9,11 @@ from gpusim.settings.workload import WorkloadSettings
 from gpusim.workloads.timeline import Timeline
 from gpusim.workloads.workload import Workload
 
-POOL = 2**16  # sizes that stand for all requests, where there is no log
+POOL = 2**16  # Where there is no log, this many sampled sizes stand for all requests.
 
 
 class BuiltInSizes(NamedTuple):
-    """What a service assumes when neither the settings nor the trace say."""
+    """A service assumes these sizes when neither the settings nor the trace give any."""
 
     duration_s: float
     durations: str = "fixed"
@@ -21,11 +21,11 @@ class BuiltInSizes(NamedTuple):
 
 
 class Sizes(NamedTuple):
-    """A row for each request of the timeline's log, or for each of a pool if there is no log."""
+    """Sizes have a row for each request of the timeline's log, or of the pool if there is no log."""
 
     durations_s: np.ndarray
     gpus: np.ndarray
-    fit_rows: int  # statistics may use only this many: the others lie in the test part
+    fit_rows: int  # the rows of the fit part, which are the only ones that statistics may use
     notes: tuple[str, ...]
 
 
@@ -58,7 +58,7 @@ def _sample_durations(settings: WorkloadSettings, built_in: BuiltInSizes, count:
 
 
 def sample_sizes(family: str, mean: float, sigma: float, count: int, seed: list[int]) -> np.ndarray:
-    """Evenly spaced quantiles of an exponential or a lognormal, in random order, scaled to have exactly this mean."""
+    """Return evenly spaced quantiles of an exponential or a lognormal, shuffled and scaled to exactly this mean."""
     quantiles = (np.random.default_rng(seed).permutation(count) + 0.5) / count
     shape = -np.log(quantiles) if family == "exponential" else np.exp(sigma * special.ndtri(quantiles))
     return shape * (mean / shape.mean())

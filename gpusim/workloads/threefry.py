@@ -1,4 +1,4 @@
-"""Threefry-2x32 with 20 rounds (Salmon et al., 2011), the counter-based generator that JAX uses too.
+"""This module implements Threefry-2x32 with 20 rounds (Salmon et al., 2011), a counter-based generator that JAX uses.
 
 It is a pure function of integers, so it fuses into a compiled step, and gives the same bits on every device.
 """
@@ -11,7 +11,7 @@ PARITY = 0x1BD11BDA
 
 
 def threefry(key: tuple[Tensor, Tensor], counter: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-    """64 random bits for each counter. Every word is int32, and sums wrap."""
+    """Return 64 random bits for each counter. Every word is int32, and sums wrap."""
     keys = (*key, key[0] ^ key[1] ^ PARITY)
     low, high = counter[0] + keys[0], counter[1] + keys[1]
     for index in range(ROUNDS):
@@ -24,4 +24,4 @@ def threefry(key: tuple[Tensor, Tensor], counter: tuple[Tensor, Tensor]) -> tupl
 
 
 def _rotate_left(word: Tensor, bits: int) -> Tensor:
-    return (word << bits) | ((word >> (32 - bits)) & (2**bits - 1))  # torch's >> copies the sign bit
+    return (word << bits) | ((word >> (32 - bits)) & (2**bits - 1))  # Torch's >> copies the sign bit.

@@ -1,4 +1,4 @@
-"""A workload cut into steps, and split by time into a fit part and a test part.
+"""A timeline is a workload that is cut into steps, and split by time into a fit part and a test part.
 
 Nothing in a trace's fit part depends on the rows of its test part. A shape is scaled to its mean over the whole span.
 """
@@ -17,27 +17,27 @@ from gpusim.workloads.workload import Workload
 
 MAX_STEPS = 50_000_000
 TEST_SHARE = 0.3
-OPENING_S = 60.0  # a replay opens with a fleet sized for the load of this long, and three cold starts, before it
+OPENING_S = 60.0  # A log's first fleet is sized for the mean load of this time plus three cold starts.
 
 
 @dataclass(frozen=True)
 class RequestLog:
-    """The requests behind a timeline, to be replayed exactly."""
+    """A request log holds the requests behind a timeline, so that they can be simulated exactly."""
 
     requests: Requests
-    times: np.ndarray  # [requests] of arrival, in steps
+    times: np.ndarray  # [requests] arrival times, in steps
     copies: np.ndarray  # [requests] how often each arrives: `workload.scale` repeats or skips them evenly
     counts: np.ndarray  # [steps] arrivals
-    fit_rows: int  # this many requests arrive in the fit part
+    fit_rows: int  # the number of requests that arrive in the fit part
 
 
 @dataclass(frozen=True)
 class Timeline:
     profile: np.ndarray  # [steps] the arrival rate over the mean rate
     fit_steps: int
-    mean_rate: float | None = None  # a trace's arrivals a step in its fit part; None: env.job_arrival_rate
+    mean_rate: float | None = None  # a trace's mean arrivals a step in its fit part; None for env.job_arrival_rate
     log: RequestLog | None = None
-    read_rate: float | None = None  # `mean_rate` as the whole file gives it, where later rows may bear on that
+    read_rate: float | None = None  # `mean_rate` as read from the whole file, whose later rows may affect it
 
     def part(self, name: str) -> range:
         steps = len(self.profile)
@@ -45,7 +45,7 @@ class Timeline:
 
     @property
     def signature(self) -> str:
-        """Checkpoints store this, to notice a trace that has changed."""
+        """Return a summary that checkpoints store, in order to notice a trace that has changed."""
         return f"{len(self.profile)} steps at {self.read_rate or self.mean_rate or 0:.9g}"
 
 
@@ -83,7 +83,7 @@ def _from_bins(bins: Bins, settings: WorkloadSettings, step_s: float) -> Timelin
 
 
 def _from_requests(requests: Requests, settings: WorkloadSettings, env: EnvSettings) -> Timeline:
-    times = requests.times / env.step_s + 1e-9  # so that 0.3 / 0.1 falls in step 3
+    times = requests.times / env.step_s + 1e-9  # The margin makes 0.3 / 0.1 fall in step 3.
     steps = _steps_in((math.floor(times[-1]) + 1) * env.step_s, env.step_s)
     copies = np.diff(np.floor(np.arange(len(times) + 1) * settings.scale + 1e-9)).astype(np.int64)
     counts = np.bincount(times.astype(np.int64), copies, steps)
@@ -114,7 +114,7 @@ def _mean_rate(counts: np.ndarray, fit_steps: int) -> float:
 
 
 def _recent_mean(counts: np.ndarray, window: int) -> np.ndarray:
-    """Over the `window` steps before each step. The first steps have no past, and take the first window's mean."""
+    """Return the mean of the `window` steps before each step. The first steps take the first window's mean."""
     total = np.append(0, counts.cumsum())
     end = np.arange(len(counts)).clip(window)
     return (total[end] - total[end - window]) / window

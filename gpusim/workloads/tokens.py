@@ -1,4 +1,4 @@
-"""The tokens of each request, from the trace where it says, or else sampled; and their sums over a step's arrivals."""
+"""This module gives each request its tokens, from the trace or else by sampling, and sums them over a step."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -15,33 +15,33 @@ from gpusim.workloads.timeline import RequestLog, Timeline
 from gpusim.workloads.workload import Workload
 
 BUILT_IN = {"tokens_in": 1000.0, "tokens_out": 200.0}
-CLASSES = 4  # of prompts, by length
-# Classes of long outputs, and where each begins, in mean outputs. Mixed with the rest, they would seem to slow all.
+CLASSES = 4  # Prompts fall into this many classes by length.
+# Each class of long outputs begins at this many mean outputs. Mixed with the rest, they would seem to slow all.
 LONG_OUTPUTS = {"long": 4, "longest": 20}
-MOST_CUT = 0.01  # of the requests. If more are too long for the cache, the profile is the wrong one
-LEAST_DECODED = 0.01  # tokens, so that even a request of one token has a context
+MOST_CUT = 0.01  # If a larger share of requests is too long for the cache, the profile is the wrong one.
+LEAST_DECODED = 0.01  # A request decodes at least this many tokens, so that even one of one token has a context.
 
 
 class Tokens(NamedTuple):
-    """A row for each request of the timeline's log, or for each of a pool if there is no log."""
+    """Tokens have a row for each request of the timeline's log, or of the pool if there is no log."""
 
-    counts: np.ndarray  # int64 [requests, 2] of the prompt and of the output
-    fit_rows: int  # statistics may use only this many: the others lie in the test part
+    counts: np.ndarray  # int64 [requests, 2] prompt and output tokens
+    fit_rows: int  # the rows of the fit part, which are the only ones that statistics may use
     notes: tuple[str, ...]
 
 
 class TokenSums(NamedTuple):
-    """Over some requests. Sums can be added, and shared out in proportion, which means cannot."""
+    """These are sums of tokens over some requests. Unlike means, sums can be added and shared out in proportion."""
 
     prompt: Any
     prompt_squared: Any
     decoded: Any  # output tokens after the first, which comes with the prompt
-    context: Any  # cached tokens that those read
+    context: Any  # the cached tokens that decoding reads
     inverse_decoded: Any
 
 
 class PromptSums(NamedTuple):
-    """Over the prompts of one class."""
+    """These are sums over the prompts of one class."""
 
     count: Any
     total: Any
@@ -49,11 +49,11 @@ class PromptSums(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    """Sums over some requests."""
+    """These are sums over the outputs that some requests have yet to decode."""
 
     requests: Any
-    tokens_left: Any  # that they have yet to decode
-    reads_left: Any  # cached tokens that those will read
+    tokens_left: Any  # the tokens that are still to be decoded
+    reads_left: Any  # the cached tokens that decoding them will read
 
     def times(self, factor: Any) -> "Outputs":
         return Outputs(*(each * factor for each in self))
@@ -63,15 +63,15 @@ class Outputs(NamedTuple):
 
 
 class TokenWork(NamedTuple):
-    """What a step's arrivals bring."""
+    """This tuple holds the work that a step's arrivals bring."""
 
     sums: TokenSums
-    long: dict[str, Outputs]  # the part of those sums in each of LONG_OUTPUTS
-    classes: tuple[PromptSums, ...]  # only for the tail of TTFT, which long prompts decide
+    long: dict[str, Outputs]  # the part of `sums` in each class of LONG_OUTPUTS
+    classes: tuple[PromptSums, ...]  # the prompts by class, for the tail of TTFT, which long prompts decide
 
 
 def request_tokens(workload: Workload, timeline: Timeline, most: int) -> Tokens:
-    """A request that has more than `most` tokens in all is cut to that."""
+    """Return the tokens of each request. A request with more than `most` tokens in all is cut to that length."""
     settings, log, columns, notes = workload.settings, timeline.log, [], []
     rows, fit_rows = (POOL, POOL) if log is None else (len(log.times), log.fit_rows)
     for stream, (key, built_in) in enumerate(BUILT_IN.items()):
@@ -106,19 +106,19 @@ def request_tokens(workload: Workload, timeline: Timeline, most: int) -> Tokens:
 
 
 def sums_of(counts: np.ndarray) -> TokenSums:
-    """Of each request alone."""
+    """Return the token sums of each request on its own."""
     prompt, output = counts.T.astype(float)
     decoded = (output - 1).clip(LEAST_DECODED)
     return TokenSums(prompt, prompt**2, decoded, decoded * (prompt + output / 2), 1 / decoded.clip(1))
 
 
 def mean_work(tokens: Tokens) -> TokenWork:
-    """Of a request in the fit part, as numbers."""
+    """Return the mean work of a request in the fit part, as Python numbers."""
     return _as_work([float(each[: tokens.fit_rows].mean()) for each in _columns(tokens)])
 
 
 def _columns(tokens: Tokens) -> Iterator[np.ndarray]:
-    """The leaves of `TokenWork`, for each request alone."""
+    """Yield the leaves of `TokenWork`, each with a value for every request."""
     yield from (sums := sums_of(tokens.counts))
     edges = np.multiply(list(LONG_OUTPUTS.values()), sums.decoded[: tokens.fit_rows].mean() + 1)
     by_output = np.searchsorted(edges, sums.decoded)
@@ -137,7 +137,7 @@ def _as_work(columns: Iterable[Any]) -> TokenWork:
 
 
 def _class_edges(prompts: np.ndarray) -> np.ndarray:
-    """By k-means, which gives a mode in the tail a class of its own."""
+    """Return the edges between the classes of prompts. K-means gives a mode in the tail a class of its own."""
     ordered = np.quantile(prompts, np.linspace(0, 1, 4098)[1:-1])
     edges, total = np.quantile(ordered, 1 - np.geomspace(0.6, 0.05, CLASSES - 1)), np.append(0, ordered.cumsum())
     for _ in range(50):
@@ -149,7 +149,7 @@ def _class_edges(prompts: np.ndarray) -> np.ndarray:
 
 
 def work_by_step(tokens: Tokens, log: RequestLog, device: torch.device) -> TokenWork:
-    """Each float64 [steps]."""
+    """Return the work that arrives in each step of the log. Each leaf is float64 [steps]."""
     steps = log.times.astype(np.int64)
     columns = [np.bincount(steps, each * log.copies, len(log.counts)) for each in _columns(tokens)]
     return _as_work(torch.as_tensor(np.stack(columns), device=device))
@@ -157,9 +157,9 @@ def work_by_step(tokens: Tokens, log: RequestLog, device: torch.device) -> Token
 
 @dataclass(frozen=True, eq=False)
 class TokenPool:
-    """A step's arrivals are a run of the pool's requests, from a random place."""
+    """A pool gives a step's arrivals the tokens of consecutive requests, starting at a random place."""
 
-    running_totals: Tensor  # float64 [leaves, 2 x requests + 1], twice through the pool
+    running_totals: Tensor  # float64 [leaves, 2 x requests + 1] cumulative sums, twice through the pool
 
     @classmethod
     def of(cls, tokens: Tokens, device: torch.device) -> "TokenPool":

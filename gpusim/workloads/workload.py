@@ -1,4 +1,4 @@
-"""Where arrivals come from: a built-in shape, the user's own, or a trace that has been read."""
+"""A workload is the source of arrivals: a built-in shape, the user's own shape, or a trace that has been read."""
 
 import dataclasses
 
@@ -8,16 +8,16 @@ from gpusim.settings.workload import WorkloadSettings
 from gpusim.traces.trace import Trace
 from gpusim.workloads.shapes import Shape
 
-OwnWorkload = Trace | Shape | None  # what a caller passes as `workload=`
+OwnWorkload = Trace | Shape | None  # A caller passes one of these as `workload=`.
 
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """It is opened once, and can then be cut into steps for any env and at any scale."""
+    """A workload is opened once, and can then be cut into steps for any env and at any scale."""
 
     settings: WorkloadSettings
     trace: Trace | None = None
-    shape: Shape | None = None  # the user's own, in place of that of `settings.kind`
+    shape: Shape | None = None  # the user's own shape, which replaces that of `settings.kind`
 
     @classmethod
     def open(cls, settings: WorkloadSettings, given: OwnWorkload = None) -> "Workload":
@@ -27,7 +27,7 @@ class Workload:
             return cls(settings, shape=instantiate(settings.plugin) if given is None and settings.plugin else given)
         if given is not None:
             raise GpusimError("a load comes from a file or from workload=, not both; remove workload.path")
-        from gpusim.traces.readers import read_trace  # polars is slow to import, and only traces need it
+        from gpusim.traces.readers import read_trace  # polars is slow to import, and only traces need it.
 
         return cls(settings, trace=read_trace(settings))
 

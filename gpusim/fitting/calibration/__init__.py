@@ -1,1 +1,1 @@
-"""From benchmarks of an LLM engine to a serving profile."""
+"""This package fits a serving profile to the benchmarks of an LLM engine."""

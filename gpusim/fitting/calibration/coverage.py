@@ -1,4 +1,4 @@
-"""Whether runs can identify a profile, and the commands for those that are missing."""
+"""This module checks that benchmark runs can identify a profile, and gives the commands for the missing runs."""
 
 import shlex
 from collections.abc import Sequence
@@ -8,14 +8,14 @@ import numpy as np
 from gpusim.common.errors import GpusimError
 from gpusim.fitting.calibration.measurements import Run
 
-SHAPES = ((256, 256), (1024, 1024), (4096, 256))  # prompt and output tokens, which together identify every cost
+SHAPES = ((256, 256), (1024, 1024), (4096, 256))  # These prompt and output lengths identify every cost.
 CLIENTS = (1, 8, 32, 128, 512)
-SAME_SHAPE = 1.3  # lengths within this ratio
+SAME_SHAPE = 1.3  # Two requests have the same shape if their lengths are within this ratio.
 FEWEST_LOAD_RATIO = 3
 
 
 def shapes_of(runs: list[Run]) -> np.ndarray:
-    """-> [runs] the index of each run's request shape."""
+    """Return the index of each run's request shape, as [runs]."""
     known: list[tuple[float, float]] = []
     indices = []
     for shape in ((run.input_tokens, run.output_tokens) for run in runs):
@@ -25,7 +25,10 @@ def shapes_of(runs: list[Run]) -> np.ndarray:
 
 
 def require_coverage(runs: list[Run], model: str | None) -> list[str]:
-    """The cost of a request and that of its context look alike, unless the batch is varied at two contexts."""
+    """Refuse runs that cannot identify a profile, and return warnings about those that barely can.
+
+    The cost of a request and that of its context look alike, unless the batch size varies at two context lengths.
+    """
     shapes = shapes_of(runs)
     groups = [[run for run, shape in zip(runs, shapes, strict=True) if shape == each] for each in np.unique(shapes)]
     loads = [[max(run.running, 1) for run in group] for group in groups]
@@ -43,7 +46,7 @@ def require_coverage(runs: list[Run], model: str | None) -> list[str]:
 
 
 def command_for(shapes: Sequence[tuple[int, int]], clients: tuple[int, ...], model: str | None) -> str:
-    """One line for a POSIX shell, to run against one replica."""
+    """Return a line for a POSIX shell that benchmarks one replica at these shapes and numbers of clients."""
     lengths = " ".join(f"{prompt}:{output}" for prompt, output in shapes)
     return (
         f"for s in {lengths}; do for n in {' '.join(map(str, clients))}; do "

@@ -1,4 +1,4 @@
-"""Fit a profile to the means of benchmark runs, and measure its error on runs that the fit has not seen."""
+"""This module fits a profile to the means of benchmark runs, and measures its error on held-out runs."""
 
 import dataclasses
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from gpusim.fitting.calibration.measurements import Run
 from gpusim.fitting.calibration.steady import Predicted, columns_of, mean_context, predict
 from gpusim.settings.profile import Profile
 
-# A start for each coefficient, and a faint pull towards it that settles those that the runs say nothing about.
+# Each coefficient starts here, and a weak prior keeps it here if the runs say nothing about it.
 TYPICAL = {
     "iteration_s": 1e-2,
     "prompt_token_s": 5e-5,
@@ -21,9 +21,9 @@ TYPICAL = {
     "ttft_overhead_s": 1e-2,
 }
 TYPICAL_BURST, PULL = 0.15, 0.01
-USUAL_ERROR = 0.1  # in the logarithm. A run that is off by much more counts for little
-TTFT_WEIGHT = 0.5  # it is the noisier measurement
-CACHE_EVIDENCE = 0.01  # how much a full cache must lower the loss to be believed: that of three runs 10% off
+USUAL_ERROR = 0.1  # This is an error in the logarithm. A run that is off by much more counts for little.
+TTFT_WEIGHT = 0.5  # TTFT is the noisier measurement.
+CACHE_EVIDENCE = 0.01  # A full cache must lower the loss by this much, which is that of three runs 10% off.
 HEALTHY_LOAD = 7 / 8
 FOLDS = 4
 
@@ -39,13 +39,13 @@ class Points(NamedTuple):
 
 class Fit(NamedTuple):
     profile: Profile
-    held_out: dict[str, Points]  # by figure
-    method: str  # of holding out
+    held_out: dict[str, Points]  # the held-out measurements and predictions, by metric
+    method: str  # a description of what was held out
     fills_cache: bool = True
 
 
 def fit_runs(runs: list[Run], limits: dict[str, int]) -> Fit:
-    """The profile is fitted on every run. Each run is also predicted by a fit that left it out."""
+    """Fit a profile to all runs, and predict each run from a fit that left it out."""
     shapes, columns = shapes_of(runs), columns_of(runs)
     if shapes.max() + 1 >= FOLDS:
         folds, method = shapes % FOLDS, "whole request shapes"
@@ -70,7 +70,7 @@ def fit_runs(runs: list[Run], limits: dict[str, int]) -> Fit:
 
 
 def compare(profile: Profile, burst: float, runs: dict[str, np.ndarray]) -> dict[str, Points]:
-    """Latencies of the runs up to 7/8 of saturation, and the throughput of those beyond saturation."""
+    """Return measured and predicted latencies up to 7/8 of saturation, and throughputs beyond saturation."""
     predicted = predict(profile, runs, burst)
     is_healthy = predicted.load <= HEALTHY_LOAD
     scored = {"tpot_s": is_healthy, "ttft_s": is_healthy, "completed_per_s": _is_saturated(predicted, runs)}
@@ -78,7 +78,7 @@ def compare(profile: Profile, burst: float, runs: dict[str, np.ndarray]) -> dict
 
 
 def fit_profile(runs: dict[str, np.ndarray], limits: dict[str, int]) -> tuple[Profile, float]:
-    """Logarithms of the coefficients, to errors in the logarithm. -> also the clients' opening burst."""
+    """Fit the coefficients in log space. Return the profile, and the share of clients that start together."""
     typical = np.log([*TYPICAL.values(), TYPICAL_BURST])
 
     def unpacked(point: np.ndarray) -> tuple[Profile, float]:

@@ -1,4 +1,4 @@
-"""What benchmarks measured on one replica, whichever tool made them. Times are in seconds."""
+"""These classes hold what any benchmark tool measured on one replica. Times are in seconds."""
 
 import math
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Run(NamedTuple):
-    """Means over one benchmark run, at a request rate or at a number of clients. NaN stands for unknown."""
+    """A run holds the means of one benchmark at a request rate or a number of clients. NaN stands for unknown."""
 
     input_tokens: float
     output_tokens: float
@@ -16,20 +16,20 @@ class Run(NamedTuple):
     concurrency: float = math.nan
     completed_per_s: float = math.nan
     duration_s: float = math.nan
-    input_spread: float = 0.0  # the standard deviation of the tokens
+    input_spread: float = 0.0  # the standard deviation of the input tokens
     output_spread: float = 0.0
-    is_poisson: bool = True  # or else evenly spaced
-    is_cut_off: bool = False  # it ended at a time limit, and so left requests unfinished
+    is_poisson: bool = True  # whether arrivals are Poisson, rather than evenly spaced
+    is_cut_off: bool = False  # whether the run ended at a time limit, and so left requests unfinished
     failed_share: float = 0.0
 
     @property
     def running(self) -> float:
-        """The mean number of requests that were decoding, by Little's law."""
+        """Return the mean number of requests that were decoding, by Little's law."""
         rate = self.request_rate if math.isnan(self.completed_per_s) else self.completed_per_s
         return self.concurrency if math.isnan(rate) else rate * self.output_tokens * self.tpot_s
 
     def fault(self) -> str | None:
-        """Why it cannot be used."""
+        """Return why the run cannot be used, or None if it can."""
         for name, value in (("prompt length", self.input_tokens), ("TTFT", self.ttft_s), ("TPOT", self.tpot_s)):
             if not 0 < value < 1e8:
                 return f"its {name} is missing, or not a positive number of a possible size"
@@ -47,7 +47,7 @@ class Run(NamedTuple):
 
 
 class Request(NamedTuple):
-    """One request of a run in which each was timed."""
+    """A request comes from a run in which each one was timed."""
 
     arrival_s: float
     input_tokens: float
@@ -65,7 +65,7 @@ class Request(NamedTuple):
 class Measurements:
     runs: list[Run] = field(default_factory=list)
     requests: list[Request] = field(default_factory=list)
-    limits: dict[str, int] = field(default_factory=dict)  # those of the profile that the files state
+    limits: dict[str, int] = field(default_factory=dict)  # the profile's limits that the files state
     models: set[str] = field(default_factory=set)
-    dropped: dict[str, list[str]] = field(default_factory=dict)  # by reason: where each stands
+    dropped: dict[str, list[str]] = field(default_factory=dict)  # the places of the dropped records, by reason
     notes: list[str] = field(default_factory=list)

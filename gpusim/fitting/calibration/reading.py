@@ -1,4 +1,4 @@
-"""From a pattern of file names to the measurements in those files."""
+"""This module reads the measurements in the benchmark files that a pattern names."""
 
 import glob
 import math
@@ -19,12 +19,12 @@ from gpusim.traces.readers.rows import load
 from gpusim.traces.readers.table import listed
 
 MAX_RECORDS = 1_000_000
-SUFFIXES = {".json", ".jsonl", ".csv", ".tsv"}  # of the files in a folder that are looked at
-Placed = Iterator[tuple[str, tools.Record]]  # each with its place in the file
+SUFFIXES = {".json", ".jsonl", ".csv", ".tsv"}  # In a folder, only files with these suffixes are read.
+Placed = Iterator[tuple[str, tools.Record]]  # Each record comes with its place in the file.
 
 
 def read_benchmarks(pattern: str, decimal: str | None = None) -> Measurements:
-    """`pattern` is a file, a folder, or a pattern with `*`. Among several files, those of other kinds are skipped."""
+    """Read a file, a folder, or a pattern with `*`. Among several files, those of unknown formats are skipped."""
     paths, found, skipped = _paths(pattern), Measurements(), []
     for path in paths:
         try:

@@ -1,4 +1,4 @@
-"""One replica in a steady state: what a profile predicts for benchmark runs, in closed form."""
+"""This module predicts benchmark runs from a profile, in closed form, for one replica in a steady state."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from gpusim.settings.profile import Profile
 
 
 class Predicted(NamedTuple):
-    """Each [runs]."""
+    """A prediction has a value for each run, so each field is [runs]."""
 
     ttft_s: np.ndarray
     tpot_s: np.ndarray
@@ -23,20 +23,20 @@ def columns_of(runs: list[Run]) -> dict[str, np.ndarray]:
 
 
 def mean_context(runs: dict[str, np.ndarray]) -> np.ndarray:
-    """The cached tokens of a decoding request. One with a long output counts for longer."""
+    """Return the mean cached tokens of a decoding request. A request with a long output counts for longer."""
     output = runs["output_tokens"]
     return runs["input_tokens"] + (output + np.nan_to_num(runs["output_spread"]) ** 2 / output) / 2
 
 
 def predict(profile: Profile, runs: dict[str, np.ndarray], burst: float = 0.0) -> Predicted:
-    """`burst` is the share of clients that start together. It belongs to the benchmark, and not to the engine."""
+    """Predict each run. `burst` is the share of clients that start together, which is a property of the benchmark."""
     prompt, output, rate, clients = (
         runs[key] for key in ("input_tokens", "output_tokens", "request_rate", "concurrency")
     )
     is_closed, context, fixed_s = ~np.isnan(clients), mean_context(runs), profile.iteration_s
     prompt_squared = prompt**2 + np.nan_to_num(runs["input_spread"]) ** 2
     prefill_s = profile.prompt_token_s * prompt + profile.prompt_quadratic_s * prompt_squared
-    decode_s = profile.decode_request_s + profile.context_token_s * context  # for each running request
+    decode_s = profile.decode_request_s + profile.context_token_s * context  # Each running request adds this.
     most = np.clip(profile.kv_cache_tokens / context, 1, profile.max_num_seqs)
 
     def tpot_at(running: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Fit a profile to one run in which every request was timed, by simulating that run."""
+"""This module fits a profile to one run in which every request was timed, by simulating that run."""
 
 import dataclasses
 
@@ -12,12 +12,12 @@ from gpusim.settings.profile import Profile
 from gpusim.sim.services.llm.scheduler import serve
 
 FEWEST_REQUESTS, MOST_REQUESTS = 30, 1000
-FITTED = ("iteration_s", "prompt_token_s", "context_token_s")  # one run cannot tell more apart
-RANGE = 30  # times more or less than is typical
+FITTED = ("iteration_s", "prompt_token_s", "context_token_s")  # One run cannot identify more than these.
+RANGE = 30  # A coefficient may be this many times above or below its typical value.
 
 
 def fit_requests(requests: list[Request], limits: dict[str, int]) -> Fit:
-    """The profile is fitted on every request. The error is that of a fit on the first third, on the others."""
+    """Fit a profile to all requests. Measure the error by fitting the first third and predicting the rest."""
     if len(requests) < FEWEST_REQUESTS:
         raise GpusimError(f"only {len(requests)} requests are timed; give at least {FEWEST_REQUESTS}")
     log = np.array(sorted(requests)[:MOST_REQUESTS]).T
@@ -36,7 +36,7 @@ def fit_requests(requests: list[Request], limits: dict[str, int]) -> Fit:
 
 
 def _fitted(log: np.ndarray, seen: int, limits: dict[str, int]) -> Profile:
-    """To the latencies of the first `seen` requests. `log` is [fields of Request, requests]."""
+    """Fit a profile to the latencies of the first `seen` requests. `log` is [fields of Request, requests]."""
     _, _, output, ttft, tpot = log[:, :seen]
     # Later requests slow these down, but only those that arrive while they run.
     arrivals = log[:3, log[0] <= (log[0, :seen] + ttft + tpot * output).max()]
@@ -59,7 +59,7 @@ def _fitted(log: np.ndarray, seen: int, limits: dict[str, int]) -> Profile:
     def loss(point: np.ndarray) -> float:
         got = serve(profile_at(point), *arrivals)
         errors = np.log(np.append(got.ttft_s[:seen] / ttft, got.tpot_s[:seen][decodes] / tpot[decodes]))
-        # With a full cache, an iteration's fixed cost looks like that of its context. The pull settles their shares.
+        # With a full cache, an iteration's fixed cost looks like that of its context. The prior settles their shares.
         pull = ((point[: len(FITTED)] - np.log([TYPICAL[name] for name in FITTED])) ** 2).sum()
         return float(np.sqrt(1 + (errors / USUAL_ERROR) ** 2).mean() + PULL * pull)
 

@@ -1,4 +1,4 @@
-"""The results of `vllm bench serve`, GuideLLM and AIPerf, and the rows of a plain table."""
+"""This module parses the results of `vllm bench serve`, GuideLLM and AIPerf, and the rows of a plain table."""
 
 import math
 import statistics
@@ -16,7 +16,7 @@ TABLE_COLUMNS = (
 
 
 def measured_in(record: Record) -> Iterator[Run | Request]:
-    """Nothing, if it is of no known tool."""
+    """Yield the runs or requests in a record. A record of an unknown tool yields nothing."""
     if isinstance(record.get("benchmarks"), list):
         yield from map(_guidellm, record["benchmarks"])
     elif "Successful Time to first token ms mean" in record:
@@ -40,7 +40,7 @@ def model_in(record: Record) -> str | None:
 
 
 def limits_in(record: Record) -> dict[str, int]:
-    """From vLLM's engine arguments, or from keys that `vllm bench serve --metadata` added."""
+    """Return the limits in vLLM's engine arguments, or in keys that `vllm bench serve --metadata` added."""
     keys = {
         "max_num_seqs": ("max_num_seqs",),
         "max_num_batched_tokens": ("max_num_batched_tokens",),
@@ -83,7 +83,7 @@ def _guidellm(benchmark: Record) -> Run:
         number("prompt_token_count"),
         number("output_token_count"),
         number("time_to_first_token_ms") / 1e3,
-        number("inter_token_latency_ms") / 1e3,  # its time_per_output_token_ms includes the first token
+        number("inter_token_latency_ms") / 1e3,  # Its time_per_output_token_ms includes the first token.
         completed_per_s=number("requests_per_second"),
         duration_s=_number(benchmark.get("duration")),
         input_spread=number("prompt_token_count", "std_dev"),
@@ -101,7 +101,8 @@ def _flat_guidellm(record: Record) -> Run:
 
     def spread(name: str) -> float:
         ranks = record.get(f"Successful {name} token count [min, 0.1, 1, 5, 10, 25, 75, 90, 95, 99, max]")
-        return (ranks[7] - ranks[4]) / 2.7 if isinstance(ranks, list) else 0.0  # as in a bell or an even spread
+        # This fits a normal or a uniform spread.
+        return (ranks[7] - ranks[4]) / 2.7 if isinstance(ranks, list) else 0.0
 
     run = Run(
         number("Successful Prompt token count mean"),
@@ -158,21 +159,21 @@ def _row(record: Record) -> Run | Request:
 
 
 def _timed_request(record: Record) -> Request:
-    """With vLLM's own timestamps. Its `arrival_time` is on another clock than these."""
+    """Parse a request with vLLM's own timestamps. Its `arrival_time` is on another clock, and is not used."""
     queued, first, last = (_number(record.get(f"{name}_ts")) for name in ("queued", "first_token", "last_token"))
     prompt, output = _number(record.get("input_toks")), _number(record.get("output_toks"))
     return Request(queued, prompt, output, first - queued, (last - first) / max(output - 1, 1))
 
 
 def _under_load(run: Run, rate: float, clients: float) -> Run:
-    """Given both, the limit on the clients counts only where the rate would have exceeded it."""
+    """Give the run a rate or a concurrency. A limit on clients counts only if the rate would have exceeded it."""
     in_flight = rate * (run.ttft_s + run.output_tokens * run.tpot_s)
     is_closed = clients >= 1 and not 0 < in_flight < clients
     return run._replace(concurrency=clients) if is_closed else run._replace(request_rate=rate)
 
 
 def _find(node: Any, *names: str, depth: int = 5) -> Any:
-    """The first of these keys with a value, at any depth. The last phase of a benchmark is the measured one."""
+    """Find one of these keys at any depth. Lists are searched backwards, as the last phase is the measured one."""
     if isinstance(node, list):
         children = [each for each in node[:-9:-1] if isinstance(each, dict)]
     elif isinstance(node, dict):

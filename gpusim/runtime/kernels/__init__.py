@@ -1,4 +1,4 @@
-"""The kernel compiler, which turns a pure function of clusters into one loop on the CPU or one launch on CUDA.
+"""The kernel compiler turns a pure function of clusters into one loop on the CPU or one launch on CUDA.
 
 Clusters are independent, so one of them can run a whole step, or thousands of steps, without leaving its registers.
 

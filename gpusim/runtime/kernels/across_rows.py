@@ -1,4 +1,4 @@
-"""The operations in which an element depends on other rows of its cluster: joins, lookups, sums and products."""
+"""This module lowers joins, lookups, sums and products, in which an element depends on other rows of its cluster."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -77,7 +77,7 @@ def _lookup(rows: Rows, shape: Any, dtype: torch.dtype, table: Value, indices: S
 
 
 class _Running:
-    """A number that a loop over rows updates."""
+    """An accumulator is a number that a loop over rows updates."""
 
     def __init__(self, first: Op) -> None:
         self._program = first.program

@@ -1,4 +1,4 @@
-"""The CPU back end. llvmlite builds a kernel, so no C++ compiler is needed, and torch's OpenMP threads run it."""
+"""The CPU back end builds a kernel with llvmlite, without a C++ compiler, and runs it on torch's OpenMP threads."""
 
 import array
 import ctypes
@@ -28,7 +28,7 @@ def scan_launcher(program: Program, device: torch.device) -> "CpuLauncher":
 
 
 def map_launcher(program: Program, device: torch.device, clusters: int, first_result: int) -> "CpuLauncher":
-    """The tensors from `first_result` on are not read by the next step, so a large batch writes them past the cache."""
+    """Build one step. The next step does not read the tensors from `first_result` on, so large ones skip the cache."""
     if clusters >= STREAMED_CLUSTERS and not clusters % STREAMED_LANES:
         return CpuLauncher(program, STREAMED_LANES, first_result, streams=True)
     return CpuLauncher(program, lanes_for(clusters, LANES))

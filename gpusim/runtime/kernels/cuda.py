@@ -1,4 +1,4 @@
-"""The CUDA back end. The NVRTC that torch's wheels bring builds a kernel, and the driver launches it.
+"""The CUDA back end builds a kernel with the NVRTC in torch's wheels, and launches it through the driver.
 
 A launch goes on torch's current stream, and so a CUDA graph can capture it.
 """
@@ -44,7 +44,7 @@ class CudaLauncher:
         self._in_context("cuModuleGetFunction", byref(self._function), module, b"kernel")
 
     def padding(self, place: int) -> None:
-        """Torch's allocator already keeps CUDA memory for reuse, so no output is pooled."""
+        """Return None, so that no output is pooled. Torch's allocator already keeps CUDA memory for reuse."""
 
     def __call__(self, tensors: list[Tensor], clusters: int, steps: int, period: int) -> None:
         size, threads = self._scratch_bytes * clusters, WARP if clusters <= WARP * WARP_BLOCKS else BLOCK

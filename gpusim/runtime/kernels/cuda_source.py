@@ -1,4 +1,4 @@
-"""A program as CUDA C++, in which one thread runs one cluster. It needs no header."""
+"""This module prints a program as CUDA C++, in which one thread runs one cluster. The source needs no header."""
 
 import math
 import struct

@@ -1,4 +1,4 @@
-"""Torch's elementwise functions, built from the operations of the intermediate form.
+"""This module builds torch's elementwise functions from the operations of the intermediate form.
 
 No back end calls a maths library, whose results differ between devices and which does not vectorise.
 """
@@ -11,7 +11,7 @@ import torch
 from gpusim.runtime.kernels.ir import Op, Unsupported
 
 LOG_2, LOG_2_HIGH, LOG_2_LOW = math.log(2), 0.6931471803691238, 1.9082149292705877e-10  # The two parts add up to it.
-# For each float type: the integer of its size, the bits of its fraction, those of sqrt(1/2), and terms of a series.
+# A float type maps to its integer type, its fraction bits, the bits of sqrt(1/2), and the terms of its series.
 _LOGARITHMS = {
     torch.float32: (torch.int32, 23, 0x3F3504F3, 5),
     torch.float64: (torch.int64, 52, 0x3FE6A09E667F3BCD, 11),
@@ -47,7 +47,7 @@ def pick(rows: list[Op], row: Op) -> Op:
 
 
 def _first_if(wins: Op, first: Op, second: Op) -> Op:
-    """A NaN on either side gives NaN."""
+    """Return `first` where it wins, and otherwise `second`. A NaN on either side gives NaN."""
     return where(wins | first.apply("ne", first) if first.dtype.is_floating_point else wins, first, second)
 
 
@@ -60,7 +60,7 @@ def _rounding(name: str) -> Callable[[Op], Op]:
 
 
 def _remainder(value: Op, divisor: Op) -> Op:
-    """It takes the divisor's sign, as in Python."""
+    """Return the remainder with the divisor's sign, as Python does."""
     if value.dtype.is_floating_point:
         rest = (-(value / divisor).apply("floor")).apply("fma", divisor, value)
     else:
@@ -80,7 +80,7 @@ def _lerp(start: Op, end: Op, weight: Op) -> Op:
 
 
 def _exp(value: Op) -> Op:
-    """With x = k log(2) + r, exp(x) = 2^k exp(r), by Taylor's series. 2^k is in two halves, so that it can overflow."""
+    """Return 2^k exp(r) for x = k log(2) + r, by Taylor's series. 2^k comes in two halves, so that it can overflow."""
     x = at_most(at_least(value.to(torch.float64), -760.0), 720.0)
     k = (x * (1 / LOG_2)).apply("rint")
     r = k.apply("fma", -LOG_2_LOW, k.apply("fma", -LOG_2_HIGH, x))
@@ -97,7 +97,7 @@ def _exp(value: Op) -> Op:
 
 
 def _log1p(value: Op) -> Op:
-    """With 1 + x = m 2^e and m near 1, log(m) = 2 atanh((m - 1) / (m + 1))."""
+    """Return log(1 + x). With 1 + x = m 2^e and m near 1, log(m) is 2 atanh((m - 1) / (m + 1))."""
     integer, fraction_bits, root_of_half, terms = _LOGARITHMS[value.dtype]
     total = value + 1
     exponent = (total.bits_as(integer) - root_of_half).apply("shr", fraction_bits)
@@ -132,7 +132,7 @@ def _operator(name: str) -> Callable[[Op, Op], Op]:
     return lambda left, right: left.apply(name, right)
 
 
-# By the name of the ATen operation. Its operands already have the type of its result.
+# Each key names an ATen operation. The operands already have the type of the result.
 ELEMENTWISE: dict[str, Callable[..., Op]] = {
     **{name: _operator(name) for name in ("sub", "div")},
     **{f"bitwise_{name}": _operator(name) for name in ("and", "or", "xor")},

@@ -1,4 +1,4 @@
-"""On the CPU, a network's forward and backward passes as kernels, with each sample in the place of a cluster.
+"""This module runs a network's forward and backward passes as CPU kernels, with a sample in the place of a cluster.
 
 A learner's update is traced as it stands, with its loss, autograd's operations and the optimiser's step. Each run of
 operations on single samples becomes a kernel, which keeps a tile's activations in the cache. Torch replays the rest,
@@ -23,7 +23,7 @@ Values = dict[Node, Tensor]
 
 
 def fused(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The first tensor among the arguments is [batch, ...]. The function may change only tensors that it holds."""
+    """Return `function` with fused kernels. Its first tensor is [batch, ...]. It may change only tensors it holds."""
 
     def build(arguments: tuple[Any, ...]) -> _Plan:
         with torch.inference_mode(False):
@@ -33,7 +33,7 @@ def fused(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _Plan:
-    """Stages take turns: torch runs the even ones, and each odd one is a kernel. A view is made wherever it is used."""
+    """A plan is a list of stages. Torch runs the even ones, and each odd one is a kernel. Views are made where used."""
 
     def __init__(self, traced: Trace) -> None:
         self._traced, self._rebuild = traced, rebuilder(traced.result)

@@ -1,4 +1,4 @@
-"""The intermediate form: a program for one cluster, made of scalar operations, loops, loads and stores.
+"""The intermediate form is a program for one cluster, made of scalar operations, loops, loads and stores.
 
 Both back ends give each operation IEEE's rounding, and fuse none, so they agree to the bit. Integers wrap.
 """
@@ -32,7 +32,7 @@ class Loop:
 
 @dataclass(frozen=True)
 class Row:
-    """A row's number: an offset, plus multiples of the counters of loops. It is the same for every cluster."""
+    """A row's number is an offset plus multiples of loop counters. It is the same for every cluster."""
 
     offset: int = 0
     terms: tuple[tuple[Loop, int], ...] = ()
@@ -46,7 +46,7 @@ class Row:
 
 
 class Memory(NamedTuple):
-    """Where a load or a store goes.
+    """A memory is the place that a load reads or a store writes.
 
     | Space | Holds | `place` |
     | clusters | A tensor [rows, clusters] | Its position among the launch's tensors |
@@ -63,7 +63,7 @@ class Memory(NamedTuple):
 
 @dataclass(eq=False)
 class Op:
-    """One scalar operation, and its result. Python's operators build further ones of the same type."""
+    """An op is one scalar operation and its result. Python's operators build further ops of the same type."""
 
     program: "Program"
     name: str
@@ -121,7 +121,7 @@ class Op:
 
 
 class Program:
-    """A pure operation is made only once, and is placed outside every loop that it does not depend on."""
+    """A program makes each pure operation only once, and places it outside every loop that it does not depend on."""
 
     def __init__(self) -> None:
         self.body: list[Op | Loop] = []
@@ -145,7 +145,7 @@ class Program:
         return Memory("scratch", dtype, place)
 
     def constant(self, value: float, dtype: torch.dtype) -> Op:
-        """A float's value is kept as hexadecimal text, which tells -0.0 from 0.0 and makes NaN equal to itself."""
+        """Return a constant. A float is kept as hex text, which tells -0.0 from 0.0 and makes NaN equal to itself."""
         with np.errstate(over="ignore"):
             exact = np.array(value).astype(str(dtype).removeprefix("torch.")).item()
         return self.pure("constant", dtype, (), exact.hex() if dtype.is_floating_point else int(exact))

@@ -1,4 +1,4 @@
-"""A program as LLVM's assembly. Each operation is a vector, so that one instruction serves a tile of clusters."""
+"""This module prints a program as LLVM assembly. Each operation is a vector that serves a tile of clusters."""
 
 import struct
 
@@ -66,7 +66,7 @@ done:
 
 
 def source(program: Program, lanes: int, first_padded: int | None, streams: bool) -> str:
-    """The tensors from `first_padded` on have padded rows. With `streams`, they are aligned and bypass the cache."""
+    """Print the program. Tensors from `first_padded` on have padded rows, and with `streams` they bypass the cache."""
     return _Printer(program, lanes, first_padded, streams).text()
 
 
@@ -163,7 +163,7 @@ class _Printer:
         return self.first_padded is not None and memory.space == "clusters" and memory.place >= self.first_padded
 
     def address(self, memory: Memory, row: Row, own_row: tuple[Op, ...]) -> str:
-        """Return the address of the tile's row; or with `own_row`, a vector of addresses."""
+        """Return the address of the tile's row, or a vector of addresses if `own_row` is given."""
         if memory.space == "variable":
             return f"%variable{memory.place}"
         element, number, start = _stored(memory.dtype), str(row.offset), f"%tensor{memory.place}"

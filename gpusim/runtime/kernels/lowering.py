@@ -1,4 +1,4 @@
-"""From a trace to a whole program: read the arguments, run one step or a loop of steps, and write the results."""
+"""This module turns a trace into a program that reads the arguments, runs one or many steps, and writes the results."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -48,7 +48,11 @@ def lower_map(trace: Trace, unrolled: int) -> Lowered:
 
 
 def lower_scan(trace: Trace, unrolled: int, carried: int, by_step: int) -> Lowered:
-    """The first `carried` results replace the first arguments after each step. The last `by_step` arguments change."""
+    """Return a program that loops over steps.
+
+    After each step, the first `carried` results replace the first arguments. The last `by_step` arguments have a new
+    value in each step.
+    """
     lowering = _Lowering(trace, unrolled, by_step)
     program, rows, values, carry = lowering.program, lowering.rows, lowering.values, trace.arguments[:carried]
     cells = [_Carried(rows, values[node]) for node in carry]
@@ -118,7 +122,7 @@ class _Lowering:
 
 
 class _Carried:
-    """A tensor that lasts from step to step. Short ones are variables, which the back ends keep in registers."""
+    """A carried tensor lasts from step to step. A short one lives in variables, which stay in registers."""
 
     def __init__(self, rows: Rows, first: Value) -> None:
         self.rows, self.shape, self.dtype = rows, first.shape, first.dtype

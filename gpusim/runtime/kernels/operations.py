@@ -1,4 +1,4 @@
-"""Each traced torch operation, as operations on one cluster's rows."""
+"""This module lowers each traced torch operation to operations on one cluster's rows."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +16,7 @@ COPIES = ("_to_copy", "clone")
 
 
 def lower(rows: Rows, node: Node, args: list[Any]) -> Value:
-    """`args` are the node's own, with values in place of nodes."""
+    """Return the value of one node. `args` are the node's arguments, with values in place of nodes."""
     name, shape, dtype = node.name, tuple(node.example.shape), node.example.dtype
     if dtype not in TYPES:
         raise Unsupported(f"a kernel has no {dtype}")

@@ -1,22 +1,22 @@
-"""Memory for one output of a function that is called again and again."""
+"""A pool reuses the memory for one output of a function that is called again and again."""
 
 import torch
 from torch import Tensor
 
-KEPT = 3  # enough for a caller that holds one step's results while it takes the next
+KEPT = 3  # This many buffers let a caller hold one step's results while it takes the next.
 
 
 class Pool:
-    """Hands out a buffer again once no tensor refers to it, so nothing that was returned is ever changed.
+    """A pool hands out a buffer again once no tensor refers to it, so nothing that was returned is ever changed.
 
     That is cheaper than allocating, and a buffer stays in the cache of the core that wrote it last.
     """
 
     def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, padding: int = 0) -> None:
-        """`padding` unused columns follow each row."""
+        """Make a pool of tensors in which `padding` unused columns follow each row."""
         self._shape, self._dtype = shape, dtype
         self._strides = torch.empty((*shape[:-1], shape[-1] + padding) if shape else (), device="meta").stride()
-        self._buffers: list[tuple[Tensor, int, int, int]] = []  # each with its storage, idle use count and address
+        self._buffers: list[tuple[Tensor, int, int, int]] = []  # each buffer, storage, idle use count and address
 
     def take(self) -> Tensor:
         for buffer, storage, idle_count, address in self._buffers:

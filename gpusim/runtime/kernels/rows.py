@@ -1,4 +1,4 @@
-"""A tensor as one cluster sees it: a few rows in registers, or many rows in memory."""
+"""One cluster sees a tensor as a few rows in registers, or as many rows in memory."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -24,7 +24,7 @@ class Value(NamedTuple):
 
 
 class Rows:
-    """An axis of up to `unrolled` rows is written out row by row. A longer one becomes a loop."""
+    """This class builds code over rows. An axis of up to `unrolled` rows is unrolled, and a longer one is a loop."""
 
     def __init__(self, program: Program, clusters: int, unrolled: int) -> None:
         self.program, self.clusters, self.unrolled = program, clusters, unrolled

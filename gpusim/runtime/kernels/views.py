@@ -1,4 +1,4 @@
-"""Each view, as a map from its own indices to those of its source. A view costs a kernel nothing."""
+"""This module lowers each view to a map from its indices to those of its source, so a view costs a kernel nothing."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -44,7 +44,7 @@ def _reshape(source: Any, shape: Any, *_: Any) -> SourceIndex:
     return source_index
 
 
-# Each takes the source's shape, the view's shape and the operation's arguments.
+# Each function takes the source's shape, the view's shape and the operation's arguments.
 VIEWS: dict[str, Callable[..., SourceIndex]] = {
     "select": _select,
     "slice": _slice,

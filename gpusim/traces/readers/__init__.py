@@ -1,4 +1,4 @@
-"""Read the traffic files that people export. What a file does not say is asked for, never guessed."""
+"""The readers parse exported traffic files. They ask for what a file does not say, and never guess it."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""From samples of counts, rates or counters to arrivals per interval."""
+"""This module turns samples of counts, rates or counters into arrivals per interval."""
 
 from collections.abc import Callable
 from functools import partial
@@ -20,7 +20,7 @@ MAX_BINS = 50_000_000
 class Series(NamedTuple):
     title: str
     times: np.ndarray
-    values: np.ndarray  # NaN where missing
+    values: np.ndarray  # the sampled values, with NaN for a missing one
     rows: np.ndarray
 
     def where(self, keep: np.ndarray) -> "Series":
@@ -28,14 +28,14 @@ class Series(NamedTuple):
 
 
 class _Sampling(NamedTuple):
-    kind: str  # count or rate
-    width: float  # of an interval, in seconds
-    rule: str  # for gaps
-    is_alone: bool  # the only series
+    kind: str  # what the samples hold: "count" or "rate"
+    width: float  # the length of an interval, in seconds
+    rule: str  # the rule that fills gaps: "zero" or "interpolate"
+    is_alone: bool  # whether this is the only series
     settings: WorkloadSettings
 
 
-BinsBefore = Callable[[Series, float], Bins | None]  # from the rows before a time, if they give any
+BinsBefore = Callable[[Series, float], Bins | None]  # It bins the rows before a time, if there are enough.
 
 
 def sum_series(
@@ -46,7 +46,11 @@ def sum_series(
     settings: WorkloadSettings,
     findings: Findings,
 ) -> Bins:
-    """`steps` are between the samples of every series, since an unselected one shows the step of a sparse one."""
+    """Bin each series, and return their sum.
+
+    `steps` are the times between the samples of all the file's series, since even an unselected series shows the step
+    of a sparse one.
+    """
     rule = settings.gaps or ("interpolate" if settings.zeros_are_gaps else "zero")
     series = [
         each._replace(values=np.where((each.values >= 0) & (each.values < MAX_VALUE), each.values, np.nan))
@@ -89,7 +93,7 @@ def _sum(parts: list[Bins]) -> Bins:
 def _known_before(
     series: list[Series], bins_before: BinsBefore, fills_gaps: bool, origin: float, time_s: float
 ) -> Bins | None:
-    """Series that were still reporting hold their last rate up to `time_s`. Others, such as old pods, have ended."""
+    """Return the bins as they were known at `time_s`. A live series keeps its last rate, and an ended one does not."""
     end = origin + time_s
     parts = [part for each in series if (part := bins_before(each, end))]
     if not parts:
@@ -115,7 +119,7 @@ def _samples_before(sampling: _Sampling, series: Series, end: float) -> Bins | N
     rows = series.where(np.arange(known[-1] + 1))
     bins = _from_samples(rows, sampling, Findings())
     if sampling.kind == "count" and np.median(np.diff(np.unique(rows.times), append=np.inf)) < 0.75 * sampling.width:
-        bins.edges[-1] = min(bins.edges[-1], end)  # the last bin has pooled only its rows up to here
+        bins.edges[-1] = min(bins.edges[-1], end)  # The last bin has pooled only its rows up to here.
     return bins
 
 
@@ -140,7 +144,7 @@ def _without_repeats(series: list[Series], findings: Findings) -> list[Series]:
 
 
 def _interval(steps: np.ndarray, stated_width: float | None) -> float:
-    """The shortest common step between samples. The others must be multiples of it: gaps."""
+    """Return the shortest common step between samples. Longer steps are gaps, and must be multiples of it."""
     if stated_width is not None and (steps >= stated_width).all():
         steps = np.append(steps, np.full(len(steps) + 1, stated_width))
     if not len(steps):
@@ -155,7 +159,7 @@ def _interval(steps: np.ndarray, stated_width: float | None) -> float:
 
 
 def _own_step(steps: np.ndarray, width: float) -> float:
-    """Rates that are steadily further apart than the file's shortest step would be read as mostly gaps."""
+    """Return the series' own step, since rates sampled less often than `width` would otherwise be mostly gaps."""
     if len(steps) < 4:
         return width
     is_longer = (np.ptp(sliding_window_view(steps, 4), axis=1) < 0.02 * width) & (steps[3:] > 1.5 * width)
@@ -171,7 +175,7 @@ def _own_step(steps: np.ndarray, width: float) -> float:
 
 
 def _from_samples(series: Series, sampling: _Sampling, findings: Findings) -> Bins:
-    """Each sample opens an interval. The last has full width."""
+    """Bin counts or rates. Each sample starts an interval, and the last interval has the full width."""
     kind, width, rule, is_alone, settings = sampling
     times, values = series.times, series.values
     if kind == "rate" and settings.bin_s is None and settings.gaps is None:
@@ -199,13 +203,13 @@ def _from_samples(series: Series, sampling: _Sampling, findings: Findings) -> Bi
     missing = np.isnan(filled)
     findings.gaps += runs_of(missing, edges)
     if rule == "interpolate" and not missing.all():
-        beyond = None if is_alone else 0.0  # one of many series, such as a pod, may not have existed yet
+        beyond = None if is_alone else 0.0  # One of many series, such as a pod, may not have existed yet.
         filled[missing] = np.interp(edges[:-1][missing], edges[:-1][~missing], filled[~missing], beyond, beyond)
     return Bins(edges, np.nan_to_num(filled) * (np.diff(edges) if kind == "rate" else 1))
 
 
 def _from_counter(series: Series, findings: Findings) -> Bins | None:
-    """The first sample adds nothing. After a reset, the new value counts.
+    """Bin the increases of a counter. The first sample adds nothing, and after a reset the new value counts.
 
     A sum of counters falls only part of the way when one of them leaves it, and jumps when that one returns. Those
     intervals take the rate around them.
@@ -230,6 +234,6 @@ def _from_counter(series: Series, findings: Findings) -> Bins | None:
 
 
 def runs_of(mask: np.ndarray, edges: np.ndarray) -> list[tuple[float, float]]:
-    """(start, length) of each stretch of intervals where `mask` holds."""
+    """Return the start and the length of each run of intervals in which `mask` is true."""
     starts, ends = np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2).T
     return list(zip(edges[starts].tolist(), (edges[ends] - edges[starts]).tolist(), strict=True))

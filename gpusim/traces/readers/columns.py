@@ -1,4 +1,4 @@
-"""Which column is which. An override always wins, and a choice that is not obvious is asked for."""
+"""This module gives each column its role. A setting always wins, and the user is asked about an unclear choice."""
 
 from dataclasses import dataclass, field
 
@@ -30,11 +30,11 @@ from gpusim.traces.readers.times import holds_dates
 @dataclass(frozen=True)
 class Columns:
     time: str
-    clock: str | None = None  # the time of day, where `time` holds only the date
-    span: tuple[str, str] | None = None  # a row's start and end
-    values: list[str] = field(default_factory=list)  # none: a row is one request or job
-    labels: list[str] = field(default_factory=list)  # tell apart the series of a long table
-    sizes: dict[str, str] = field(default_factory=dict)  # by role: duration, gpus, tokens_in, tokens_out
+    clock: str | None = None  # the column of the time of day, where `time` holds only the date
+    span: tuple[str, str] | None = None  # the columns of a row's start and end
+    values: list[str] = field(default_factory=list)  # the columns of load; empty if a row is one request or job
+    labels: list[str] = field(default_factory=list)  # the columns that tell apart the series of a long table
+    sizes: dict[str, str] = field(default_factory=dict)  # the duration, gpus, tokens_in and tokens_out columns
     unexplained: list[str] = field(default_factory=list)  # numeric columns with no role, which may be the load
 
 
@@ -66,7 +66,7 @@ def choose_columns(table: Table, settings: WorkloadSettings, findings: Findings)
 
 
 def _note_doubts(sample: pl.DataFrame, time: str, rest: list[str], sizes: dict[str, str], findings: Findings) -> None:
-    """Signs that a log's rows are not one arrival each, or that it has sizes that go unused."""
+    """Warn if a log's rows may not be one arrival each, or if it has sizes that go unused."""
     if "duration" in sizes and is_named(time, END):
         findings.warn(f"'{time}' is taken for the arrival, though it is named like an end; export the start too")
     for cells in (sample[name].drop_nulls() for name in rest):
@@ -80,6 +80,7 @@ def _note_doubts(sample: pl.DataFrame, time: str, rest: list[str], sizes: dict[s
 
 
 def _size_columns(table: Table, names: list[str], settings: WorkloadSettings) -> dict[str, str]:
+    """Return the column of each size that a request has, by the size's role."""
     sizes = {}
     for role, pattern in SIZES.items():
         found = [name for name in names if is_named(name, pattern, is_time=role == "duration")]
@@ -93,7 +94,7 @@ def _size_columns(table: Table, names: list[str], settings: WorkloadSettings) ->
 
 
 def _is_of_one_request(cells: pl.Series) -> bool:
-    """Its id, or its HTTP request line."""
+    """Return whether the column holds the id or the HTTP request line of a single request."""
     if cells.dtype == pl.String and cells.str.contains(r"^[A-Z]+ \S+ HTTP/").sum() > len(cells) / 2:
         return True
     return is_named(cells.name, OWN_ID) and cells.drop_nulls().n_unique() > max(1, len(cells) / 2)
@@ -102,6 +103,7 @@ def _is_of_one_request(cells: pl.Series) -> bool:
 def _value_columns(
     table: Table, time: str, numeric: list[str], has_sizes: bool, settings: WorkloadSettings
 ) -> list[str]:
+    """Return the columns that hold the load. There are none if each row is one request."""
     if settings.values == "events":
         return []
     if settings.value_column is not None:
@@ -115,7 +117,7 @@ def _value_columns(
         return bool(rate_unit(table.sample[name]) or (LOAD_WORDS & set(words(name)) and is_plausible))
 
     load = list(filter(is_load, numeric))
-    # Grafana's wide form: "Time", then nothing but a column per series.
+    # Grafana's wide form has "Time", and then only a column for each series.
     filled = [name for name in table.names if name != time and table.sample[name].null_count() < len(table.sample)]
     is_wide = time.casefold() == "time" and len(table.names) > 2 and numeric == filled
     is_wide = is_wide and all(_could_be_one_series(name) for name in table.names)
@@ -139,7 +141,7 @@ def _could_be_one_series(name: str) -> bool:
 
 
 def _label_columns(table: Table, times: list[str], others: list[str]) -> list[str]:
-    """Text other than dates, and numbers that name something or that tell apart the rows of each time."""
+    """Return the columns that label a series: text other than dates, ids, and numbers that separate a time's rows."""
     sample = table.sample
     labels = [name for name in others if not is_numeric(sample[name]) and not holds_dates(sample[name])]
     labels = [name for name in labels if not is_duration(sample[name])]

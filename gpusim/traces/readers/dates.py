@@ -1,4 +1,4 @@
-"""A column of dates, however they are spelled.
+"""This module parses a column of dates in any common spelling.
 
 dateutil knows the spellings, but takes a cell at a time. So the time of day is cut out of every cell at once, and
 dateutil reads only what is left, which differs once a day.
@@ -19,14 +19,14 @@ from gpusim.traces.readers.table import once_each
 
 MAX_DAYS = 50_000
 _SECOND = r"(?P<second>[0-6]\d(?:[.,]\d+)?)"
-_CLOCKS = (  # in a cell in upper case
+_CLOCKS = (  # These patterns find the time of day in an upper-case cell.
     rf"^(?P<day>\D*\d.*?)[T_: ](?P<hour>[0-2]?\d)[:.](?P<minute>[0-5]\d)(?:[:.]{_SECOND})?(?P<zone>(?:\D.*)?)$",
     rf"^(?P<day>(?:19|20)\d{{6}})[T_ -]?(?P<hour>[0-2]\d)(?P<minute>[0-5]\d){_SECOND}?(?P<zone>(?:\D.*)?)$",
 )
 _THREE_NUMBERS = r"(\d{1,4})[-/.] ?(\d\d?)[-/.] ?(\d{1,4})"
 _HAS_DAY = re.compile(rf"\W*([A-Z]+\W+)?({_THREE_NUMBERS}|(19|20)\d{{6}}\b|\w*\W*[A-Z]{{3,}}\W*\d)")
 _ISO_FORMATS = [f"%Y-%m-%d{gap}%H:%M:%S%.f{zone}" for gap in " T" for zone in ("", "Z", "%#z")]
-_ISO_DAYS = {False: "1970-01-01 1:00", True: "1970-01-01 1:00Z"}  # by whether the format has a zone
+_ISO_DAYS = {False: "1970-01-01 1:00", True: "1970-01-01 1:00Z"}  # The key says whether the format has a zone.
 _ZONE_HOURS = {
     "WET": 0,
     "WEST": 1,
@@ -43,14 +43,14 @@ _ZONE_HOURS |= {"EST": -5, "EDT": -4, "CST": -6, "CDT": -5, "MST": -7, "MDT": -6
 
 
 class _Day(NamedTuple):
-    start_us: float  # the Unix time of its midnight
+    start_us: float  # the Unix time of the day's midnight
     has_zone: bool
     unknown_zone: str | None
 
 
 def looks_like_date(cell: str) -> bool:
     cell = " ".join(cell.upper().split())
-    if len(cell) > 100 or re.fullmatch(r"\d{9,11}|\d{13}|\d{15,}", cell.partition(".")[0]):  # Unix times
+    if len(cell) > 100 or re.fullmatch(r"\d{9,11}|\d{13}|\d{15,}", cell.partition(".")[0]):  # It may be a Unix time.
         return False
     parts = next(filter(None, (re.match(clock, cell) for clock in _CLOCKS)), None)
     day = f"{parts['day']} 1:00{parts['zone']}" if parts else cell
@@ -58,11 +58,11 @@ def looks_like_date(cell: str) -> bool:
 
 
 class Dates:
-    """Takes in cells, and gives Unix microseconds. A time with no zone is taken as UTC, and marked."""
+    """This parser turns cells into Unix microseconds. It takes a time with no zone as UTC, and marks it."""
 
     def __init__(self, order: str | None) -> None:
         self._order, self._days, self._clocks = order, Codes(MAX_DAYS), Buffer()
-        self._examples: dict[str, tuple[int, str]] = {}  # by day: its first row and cell
+        self._examples: dict[str, tuple[int, str]] = {}  # the first row and cell of each day
 
     def add(self, cells: pl.Series, rows: pl.Series) -> None:
         microseconds, has_zone = _as_iso(cells)
@@ -78,11 +78,11 @@ class Dates:
             raise GpusimError(f"the times have over {MAX_DAYS:,} different dates; check workload.time_column")
 
     def finish(self) -> tuple[np.ndarray, np.ndarray]:
-        """-> the times, NaN where a cell is no date; and whether each has a zone."""
+        """Return the times, with NaN where a cell is not a date, and whether each time has a zone."""
         order = self._order or self._only_order()
         days = [_day(text, order) or _Day(np.nan, False, None) for text in self._days.texts]
         unknown = {day.unknown_zone for day in days} - {None}
-        if unknown and (len(unknown) > 1 or any(day.has_zone for day in days)):  # one zone shifts all times alike
+        if unknown and (len(unknown) > 1 or any(day.has_zone for day in days)):  # One zone shifts all times alike.
             raise GpusimError(f"the zone '{min(map(str, unknown))}' is not known; write an offset such as +02:00")
         codes, times = self._days.take(), self._clocks.take()
         if any(day.start_us for day in days):
@@ -94,13 +94,13 @@ class Dates:
         return min((example for text, example in self._examples.items() if not _day(text, order)), default=None)
 
     def _only_order(self) -> str:
-        """The one order of day, month and year that every date allows."""
+        """Return the only order of day, month and year that every date allows."""
         readings = {text: {order: _day(text, order) for order in ("dmy", "mdy", "ymd")} for text in self._examples}
         dates = {text: days for text, days in readings.items() if any(days.values())}
         possible = [order for order in ("dmy", "mdy", "ymd") if all(days[order] for days in dates.values())]
         unsure = [text for text, days in dates.items() if len(set(days.values())) > 1]
         is_one_day = len(unsure) == len(dates) and len({str(re.findall(_THREE_NUMBERS, text)) for text in unsure}) == 1
-        if len(possible) == 1 or not unsure or (possible and is_one_day):  # within a day, the order changes nothing
+        if len(possible) == 1 or not unsure or (possible and is_one_day):  # Within a day, any order will do.
             return possible[0]
         row, cell = min(self._examples[text] for text in unsure)
         if not possible:
@@ -110,7 +110,7 @@ class Dates:
 
 
 def _as_iso(cells: pl.Series) -> tuple[pl.Series, bool]:
-    """The common case, and many times faster. -> microseconds, null for other spellings; and if they have a zone."""
+    """Parse ISO dates, which is fast. Return microseconds, null for other spellings, and whether they have a zone."""
     if cells.dtype in (pl.Datetime, pl.Date):
         return cells.dt.epoch("us").cast(pl.Float64), getattr(cells.dtype, "time_zone", None) is not None
     cells = cells.cast(pl.String)
@@ -118,13 +118,13 @@ def _as_iso(cells: pl.Series) -> tuple[pl.Series, bool]:
     for iso in _ISO_FORMATS:
         if head.str.to_datetime(iso, time_unit="us", strict=False).null_count() <= len(head) // 10:
             times = cells.str.to_datetime(iso, time_unit="us", strict=False, cache=False).dt.epoch("us")
-            is_too_early = (times < -3e16).fill_null(False)  # "%Y" takes the "24" of "24-01-02" for a year
+            is_too_early = (times < -3e16).fill_null(False)  # "%Y" takes the "24" of "24-01-02" for a year.
             return times.cast(pl.Float64).set(is_too_early, None), not iso.endswith("f")
     return pl.repeat(None, len(cells), dtype=pl.Float64, eager=True), False
 
 
 def _split(cells: pl.Series) -> pl.DataFrame:
-    """`day`: the cell at 1:00. `clock`: the microseconds from midnight, or from noon if it says PM."""
+    """Split each cell into `day`, which is the cell at 1:00, and `clock`, the microseconds since midnight or noon."""
     text = pl.col("cell").str.to_uppercase().str.replace_all(r"\s+", " ").str.strip_chars()
     with_marks, compact = (text.str.extract_groups(clock) for clock in _CLOCKS)
     parts = pl.DataFrame({"cell": cells}).with_columns(
@@ -143,11 +143,11 @@ def _split(cells: pl.Series) -> pl.DataFrame:
 
 @lru_cache(2**12)
 def _day(text: str, order: str) -> _Day | None:
-    """None unless the text gives a year, a month and a day."""
+    """Parse a day, or return None if the text lacks a year, a month or a day."""
     if not _HAS_DAY.match(text):
         return None
     has_clock, zones = " 1:00" in text, []
-    text = re.sub(r"([-+]\d{4}) [A-Z]{3,5}$", r"\1", text.replace(" - ", " "))  # Go adds the zone's name to its offset
+    text = re.sub(r"([-+]\d{4}) [A-Z]{3,5}$", r"\1", text.replace(" - ", " "))  # Go adds the zone's name to its offset.
     # dateutil reads "GMT+1" as an hour behind, and takes none of this punctuation.
     text = re.sub(r"(?:GMT|UTC)(?=[-+]\d)|\(.*\)|[][@]|(?<=[AP])\.|(?<=M)\.", "", text)
     if numbers := re.search(_THREE_NUMBERS, text):
@@ -163,7 +163,7 @@ def _day(text: str, order: str) -> _Day | None:
         zones.append(name if seconds is None and name not in _ZONE_HOURS else None)
         return _ZONE_HOURS[name] * 3600 if seconds is None and name in _ZONE_HOURS else seconds
 
-    try:  # what the text leaves out comes from the default, so two defaults show it
+    try:  # A missing part comes from the default, so parsing with two defaults reveals it.
         first, second = (
             dateutil.parser.parse(text, default=datetime.datetime(year, month, month), tzinfos=offset)
             for year, month in ((2000, 1), (2004, 3))

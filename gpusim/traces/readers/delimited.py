@@ -1,4 +1,4 @@
-"""CSV and its relatives."""
+"""This module reads CSV and other delimited text."""
 
 import csv
 from collections.abc import Iterator
@@ -41,7 +41,7 @@ def delimited_table(lines: Lines, findings: Findings) -> Table:
 
 
 def _a_row_a_line(block: Block, layout: Layout, names: list[str], wanted: list[str]) -> pl.DataFrame | None:
-    """The fast way. None where a row may be blank or span lines, or a quote may have swallowed rows."""
+    """Parse a block with polars. Return None if a row may be blank or span lines, or a quote may have joined rows."""
     if block.text.count('"') % 2:
         return None
     frame = pl.scan_csv(
@@ -62,7 +62,7 @@ def _a_row_a_line(block: Block, layout: Layout, names: list[str], wanted: list[s
 
 
 def _any_rows(block: Block, layout: Layout, names: list[str], wanted: list[str]) -> tuple[pl.DataFrame, Block | None]:
-    """-> the rows that are not blank, and the lines of a last one whose quote is still open."""
+    """Return the block's rows that are not blank, and the lines of a last row whose quote is still open."""
     lines = [line + "\n" for line in block.text.split("\n")]
     reader = csv.reader([*lines, ""], delimiter=layout.separator, skipinitialspace=True)
     numbers, rows, first, unfinished = [], [], 0, None
@@ -71,7 +71,7 @@ def _any_rows(block: Block, layout: Layout, names: list[str], wanted: list[str])
             if first < len(lines) < reader.line_num:
                 unfinished = block.starting_at(block.row + first)
             elif "".join(cells).strip(PADDING):
-                if reader.line_num > first + 1:  # two stray quotes would also make one row of many lines
+                if reader.line_num > first + 1:  # Two stray quotes would also make one row of many lines.
                     own = lines[first : reader.line_num]
                     next(csv.reader(own, delimiter=layout.separator, skipinitialspace=True, strict=True))
                 numbers.append(block.row + first)
@@ -94,7 +94,7 @@ def _cleaned(names: list[str]) -> list[pl.Expr]:
 
 
 def _without_headers(chunk: pl.DataFrame, layout: Layout, names: list[str], findings: Findings) -> pl.DataFrame:
-    """Exports that were joined repeat their header, which must have the same columns."""
+    """Drop the headers that joined exports repeat. Each must name the same columns as the first."""
     headings = {name: text for name, text in zip(names, layout.names, strict=True) if text and name in chunk.columns}
     if not headings:
         return chunk

@@ -1,4 +1,4 @@
-"""Tables with a row per request or job."""
+"""This module reads tables that have a row for each request or job."""
 
 import contextlib
 
@@ -18,7 +18,7 @@ from gpusim.traces.trace import Requests
 
 LARGEST = {"durations": 3650 * 86_400, "gpus": 2**24, "tokens_in": 1e12, "tokens_out": 1e12}
 TOKENS = ("tokens_in", "tokens_out")
-SPACING_ROWS = 100_000  # enough to tell whether rows are evenly spaced
+SPACING_ROWS = 100_000  # This many rows show whether they are evenly spaced.
 
 
 def read_events(table: Table, columns: Columns, settings: WorkloadSettings, findings: Findings) -> Requests:
@@ -37,7 +37,7 @@ def read_events(table: Table, columns: Columns, settings: WorkloadSettings, find
             raise GpusimError(f"no job in '{columns.sizes['gpus']}' needs a GPU; check workload.gpus_column")
     if "durations" in sizes:
         _note_durations(sizes["durations"], rows["durations"], columns, settings, findings)
-    if (rows[TIME][1:] < rows[TIME][:-1]).any():  # ties keep the file's order, which decides who is served first
+    if (rows[TIME][1:] < rows[TIME][:-1]).any():  # Ties keep the file's order, which decides who is served first.
         rows.keep(np.argsort(rows[TIME], kind="stable").astype(np.uint32))
     rows[TIME] -= rows[TIME][0]
     _note_early_rows(rows, findings)
@@ -58,7 +58,7 @@ def read_events(table: Table, columns: Columns, settings: WorkloadSettings, find
 
 
 class _Spare(Numbers):
-    """Of a column that nothing uses yet. If it cannot be read, every value is missing."""
+    """This parser reads a column that nothing uses yet. If the column is unreadable, every value is missing."""
 
     count = 0
 
@@ -73,7 +73,7 @@ class _Spare(Numbers):
 
 
 def _size_parsers(table: Table, columns: Columns, settings: WorkloadSettings) -> dict[str, Parser]:
-    """By the field of `Requests` that each gives."""
+    """Return the parsers of the requests' sizes, keyed by the field of `Requests` that each one fills."""
     sizes, by_tokens, parsers = columns.sizes, settings.tokens_in_per_s is not None, dict[str, Parser]()
     if by_tokens and not set(TOKENS) <= set(sizes):
         raise GpusimError(
@@ -96,12 +96,12 @@ def _size_parsers(table: Table, columns: Columns, settings: WorkloadSettings) ->
 
 
 def _refuse_intervals(rows: Rows, columns: Columns) -> None:
-    """Rows on a regular grid, with a number beside them, are most likely not one request each."""
+    """Refuse evenly spaced rows that have a number beside them, as they are unlikely to be one request each."""
     steps = np.diff(np.unique(rows[TIME][:SPACING_ROWS]))
     if len(steps) <= bool(columns.sizes):
         return
     is_even = (np.abs(steps / np.median(steps) - 1) < 0.1).mean() >= 0.6
-    is_sparse_grid = not columns.sizes and len(steps) > 1 and (steps % 60 == 0).all()  # with empty intervals left out
+    is_sparse_grid = not columns.sizes and len(steps) > 1 and (steps % 60 == 0).all()  # Empty intervals have no row.
     counts = [name for name in columns.unexplained if is_even or not OTHER_WORDS & set(words(name))]
     if counts and (is_even or is_sparse_grid):
         pick = "" if len(columns.unexplained) == 1 else " with workload.value_column="
@@ -150,7 +150,7 @@ def _note_durations(
 
 
 def _note_early_rows(rows: Rows, findings: Findings) -> None:
-    """An export of a range of time also lists the jobs from before it that were still waiting or running."""
+    """Warn of jobs from long before the rest. An export of a time range also lists older jobs that were unfinished."""
     times, few = rows[TIME], max(1, len(rows[TIME]) // 50)
     if len(times) >= 10 and times[few] > max(3600, times[-1] * (0.25 if len(times) >= 50 else 0.5)):
         early = int(np.diff(times[: few + 1]).argmax()) + 1
@@ -161,7 +161,7 @@ def _note_early_rows(rows: Rows, findings: Findings) -> None:
 
 
 def _fill(rows: Rows, role: str, name: str, findings: Findings) -> np.ndarray:
-    """The request did arrive, so a bad size takes the median of the good ones. -> the indices of those that did."""
+    """Replace each bad size by the median of the good ones, since its request did arrive. Return their indices."""
     values = rows[role]
     is_good = (values >= 0) & (values <= LARGEST[role])
     bad = np.flatnonzero(~is_good)

@@ -1,4 +1,4 @@
-"""The ledger of a reading: what it detected, and each row that it left out or patched."""
+"""This module records what a reader detected, and each row that it dropped or patched."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-ROW = "__row"  # the column of row numbers: lines in a text file, and records in any other
+ROW = "__row"  # This column numbers the lines of a text file, or the records of any other file.
 
 
 @dataclass
@@ -31,25 +31,25 @@ class Entry:
 
 @dataclass
 class Findings:
-    """`rows_read` equals `rows_used` plus the dropped rows, and each of the three is counted on its own."""
+    """A reader notes its findings here. `rows_read`, `rows_used` and the dropped rows are counted apart, and add up."""
 
     detected: dict[str, Any] = field(default_factory=dict)
     rows_read: int = 0
     rows_used: int = 0
     origin_s: float = 0.0  # the first time, where times are relative
-    dropped: dict[str, Entry] = field(default_factory=dict)  # by reason
+    dropped: dict[str, Entry] = field(default_factory=dict)  # the dropped rows, by reason
     patched: dict[str, Entry] = field(default_factory=dict)
     joins: list[int] = field(default_factory=list)  # the rows at which a further export begins
-    gaps: list[tuple[float, float]] = field(default_factory=list)  # (start, length) in seconds
+    gaps: list[tuple[float, float]] = field(default_factory=list)  # each gap's start and length, in seconds
     notes: list[str] = field(default_factory=list)
 
     def drop(self, rows: np.ndarray, reason: str, warn: bool = True) -> None:
-        """Rows that have been loaded, and so counted as read."""
+        """Record that these rows were dropped. They have been loaded, and so are already counted as read."""
         if len(rows):
             self.dropped.setdefault(reason, Entry(reason, warn)).add(rows)
 
     def skip(self, chunk: pl.DataFrame, unwanted: pl.Expr, reason: str, warn: bool = True) -> pl.DataFrame:
-        """Rows that a format leaves out before they are loaded."""
+        """Return the chunk without the unwanted rows. They are never loaded, so they are counted as read here."""
         mask = chunk.with_columns(__unwanted=unwanted.fill_null(False))["__unwanted"]
         self.rows_read += int(mask.sum())
         self.drop(chunk[ROW].filter(mask).to_numpy(), reason, warn)

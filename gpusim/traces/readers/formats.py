@@ -1,4 +1,4 @@
-"""Open a file, and tell its format from its contents rather than its name."""
+"""This module opens a file, and detects its format from its contents rather than its name."""
 
 import io
 import re
@@ -45,7 +45,7 @@ def is_json(lines: Lines) -> bool:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[io.BufferedReader]:
-    """Errors that arise while it is open get the file's name."""
+    """Open the file, and put its name in any error that arises while it is open."""
     try:
         if not path.exists() or path.is_dir():
             raise GpusimError(
@@ -61,7 +61,7 @@ def _opened(path: Path) -> Iterator[io.BufferedReader]:
 
 class _Unpacked(io.RawIOBase):
     def __init__(self, file: io.BufferedReader) -> None:
-        file.raw.name = ""  # type: ignore[attr-defined]  # xopen would trust the suffix over the contents
+        file.raw.name = ""  # type: ignore[attr-defined]  # xopen would trust the suffix over the contents.
         self._stream = xopen(file, "rb", threads=0)
 
     def readable(self) -> bool:
@@ -70,7 +70,7 @@ class _Unpacked(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         try:
             return self._stream.readinto(buffer)  # type: ignore[attr-defined]
-        except Exception as error:  # each codec has its own types
+        except Exception as error:  # Each codec raises its own types.
             raise GpusimError(f"is damaged or truncated ({error}); copy it again") from None
 
 
@@ -94,7 +94,7 @@ def _lines(stream: "io.BufferedReader[Any]", findings: Findings) -> Lines:
 
 
 def _table(stream: "io.BufferedReader[Any]", findings: Findings) -> Table:
-    if stream.peek().startswith(b"PAR1"):  # compressed or piped, where a reader cannot jump to its footer
+    if stream.peek().startswith(b"PAR1"):  # The Parquet is compressed or piped, so a reader cannot seek its footer.
         data = stream.read(MAX_PACKED_PARQUET_BYTES)
         if stream.peek():
             raise GpusimError("is over the limit of 1 GiB for compressed Parquet; decompress it")

@@ -1,4 +1,4 @@
-"""A real fleet's history: a time, its replicas, and perhaps its queue and latency."""
+"""This module reads a real fleet's history: its replicas over time, and perhaps its queue and its latency."""
 
 import dataclasses
 import re
@@ -20,7 +20,7 @@ from gpusim.traces.readers.time_columns import time_columns
 from gpusim.traces.readers.times import Times, settle_times
 from gpusim.traces.trace import Trace, unix_time
 
-# By role, the names that a column may have: the likeliest first.
+# These patterns match the column names of each role, with the likeliest first.
 _NAMES = {
     "replicas": (
         r"replicas?",
@@ -33,14 +33,14 @@ _NAMES = {
 
 
 class History(NamedTuple):
-    times_s: np.ndarray  # [rows] rising, and counted from the traffic's first row
-    series: dict[str, np.ndarray]  # [rows] replicas, and any of queue and latency (seconds). NaN where a cell is empty
-    counts_ready: bool  # the column's name says that starting replicas are left out
+    times_s: np.ndarray  # [rows] rising times, counted from the traffic's first row
+    series: dict[str, np.ndarray]  # [rows] replicas, and any queue and latency (s); NaN for an empty cell
+    counts_ready: bool  # whether the column's name says that starting replicas are left out
     warnings: list[str]
 
 
 def read_history(path: str, settings: WorkloadSettings, traffic: Trace | None) -> History:
-    """The keys that say how the traffic's dates and numbers are written apply to this file too."""
+    """Read a fleet's history. The keys that say how the traffic's dates and numbers are written apply to it too."""
     findings = Findings()
     try:
         with open_table(Path(path).expanduser(), findings) as table:
@@ -59,7 +59,7 @@ def read_history(path: str, settings: WorkloadSettings, traffic: Trace | None) -
 
 
 def _read(table: Table, times: Times, names: dict[str, str], decimal: str | None, findings: Findings) -> Rows:
-    """In order of time. A latency is in seconds, unless its cell or else its name gives a unit."""
+    """Return the rows in order of time. A latency is in seconds, unless its cell or else its name gives a unit."""
     parsers = {role: Numbers(table, name, decimal) for role, name in names.items()}
     if name := names.get("latency"):
         parsers["latency"] = Durations(table, name, decimal, SECONDS[unit_in_name(name) or "s"])
@@ -84,10 +84,10 @@ def _read(table: Table, times: Times, names: dict[str, str], decimal: str | None
 
 
 def _choose(table: Table, time: str, findings: Findings) -> dict[str, str]:
-    """-> the name of each role's column."""
+    """Return the name of each role's column."""
     cells = {name: table.sample[name] for name in table.names if name != time}
     left, names = [name for name, each in cells.items() if is_numeric(each) or is_duration(each)], {}
-    for role in ("replicas", "latency", "queue"):  # a queue time is a latency
+    for role in ("replicas", "latency", "queue"):  # The order matters, because a queue time is a latency.
         for pattern in _NAMES[role]:
             found = [name for name in left if re.fullmatch(pattern, " ".join(words(name.partition("{")[0])))]
             if len(found) > 1:
@@ -106,7 +106,7 @@ def _choose(table: Table, time: str, findings: Findings) -> dict[str, str]:
 
 
 def _offset_s(findings: Findings, traffic: Trace | None) -> float:
-    """From the traffic's first row to the history's."""
+    """Return the seconds from the traffic's first row to the history's first row."""
     start, traffic_start = unix_time(findings.detected["start"]), traffic.start_s if traffic else None
     if start is not None and traffic_start is not None:
         return start - traffic_start

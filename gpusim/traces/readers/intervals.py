@@ -1,4 +1,4 @@
-"""Tables with a row per interval, holding counts, rates or counters, in one series or many."""
+"""This module reads tables that have a row for each interval, with one or more series of counts, rates or counters."""
 
 import re
 
@@ -24,7 +24,7 @@ _WIDTH = "__width"
 
 
 class Labels:
-    """A parser of the text that names each row's series."""
+    """This parser reads the text that names each row's series."""
 
     def __init__(self, names: list[str]) -> None:
         self.names, self.codes = names, Codes(MAX_SERIES)
@@ -59,7 +59,7 @@ def read_intervals(table: Table, columns: Columns, settings: WorkloadSettings, f
         for label in groups
         for name in values
     }
-    for name in values:  # as in "Requests (thousands)"
+    for name in values:  # A name may give a multiple, as in "Requests (thousands)".
         rows[name] *= next((MULTIPLES[word] for word in words(name) if word in MULTIPLES), 1)
     units = {name: rate_unit(table.sample[name]) for name in values}
     described = {title: f"{name} {units[name] or ''}".strip() for title, (name, _) in found.items()}
@@ -94,7 +94,7 @@ def read_intervals(table: Table, columns: Columns, settings: WorkloadSettings, f
 
 
 def _groups(codes: np.ndarray, texts: list[str]) -> dict[str, np.ndarray]:
-    """By label, the indices of its rows."""
+    """Return the indices of each label's rows."""
     order, counts = np.argsort(codes, kind="stable"), np.bincount(codes, minlength=max(len(texts), 1))
     return {
         text: index for text, index in zip(texts or [""], np.split(order, counts.cumsum()), strict=False) if len(index)
@@ -102,7 +102,7 @@ def _groups(codes: np.ndarray, texts: list[str]) -> dict[str, np.ndarray]:
 
 
 def _kind(titles: list[str], series: list[Series], has_unit: bool, findings: Findings) -> str:
-    """Only what the file itself says."""
+    """Return whether the series hold counts, rates or counters. Ask the user if the file itself does not say."""
     stated = {"rate"} if has_unit else {_stated_kind(title, each) for title, each in zip(titles, series, strict=True)}
     if len(stated) == 1 and findings.detected["format"] != "cloudwatch" and (kind := stated.pop()):
         if kind == "count" and not names_requests(titles[0]):
@@ -117,7 +117,7 @@ def _kind(titles: list[str], series: list[Series], has_unit: bool, findings: Fin
 def _stated_kind(title: str, series: Series) -> str | None:
     name = title.partition("{")[0]
     parts = words(name)
-    if "*" in title or "increase" in parts:  # scaled, or over a window that need not be the step
+    if "*" in title or "increase" in parts:  # The values are scaled, or their window need not be the step.
         return None
     if {"rate", "irate", "rps", "qps", "tps", "rpm", "reqps"} & set(parts) or re.search(
         r"(?i)(/|per[ _]?)(s|sec|second|min|minute|h|hour)\b", name
@@ -130,12 +130,12 @@ def _stated_kind(title: str, series: Series) -> str | None:
     if "counter" in parts or (parts[-1:] == ["total"] and "{" in title):
         return "counter" if seldom_falls else None
     mostly_rises = len(changes) > 3 and (changes < 0).mean() <= 0.1 and (changes > 0).any()
-    mostly_rises |= len(changes) > 1 and (changes == 1).all() and ordered[0] > 10  # a serial number
+    mostly_rises |= len(changes) > 1 and (changes == 1).all() and ordered[0] > 10  # It is a serial number.
     return "count" if {"count", "counts"} & set(parts) and not mostly_rises and "{" not in title else None
 
 
 def _rate_period(title: str) -> float:
-    """Seconds. A bare rate is per second."""
+    """Return the seconds in the period of a rate. A rate that names no period is per second."""
     name = title.partition("{")[0]
     if "rpm" in words(name) or re.search(r"/m\b", name):
         return 60.0

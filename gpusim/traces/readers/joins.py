@@ -1,4 +1,4 @@
-"""Several exports in one file, whose ranges of time may overlap."""
+"""This module handles several exports in one file, whose ranges of time may overlap."""
 
 import itertools
 
@@ -8,13 +8,13 @@ import polars as pl
 from gpusim.traces.readers.findings import ROW, Findings
 from gpusim.traces.readers.rows import LABEL, TIME, Rows
 
-MAX_JOINS = 1000  # with more, each export is a page of one result
+MAX_JOINS = 1000  # With more joins than this, each export is taken for a page of one result.
 
 
 def drop_overlaps(rows: Rows, findings: Findings) -> None:
-    """An export that has the same rows as earlier ones, for all the time that they share, repeats them.
+    """Drop the rows of an export that agrees with earlier ones for all the time that they share.
 
-    One with other rows in that time is of another server or series, so all of its rows count.
+    An export with other rows in that time is of another server or series, so all of its rows count.
     """
     if not 0 < len(findings.joins) <= MAX_JOINS:
         return
@@ -35,7 +35,7 @@ def drop_overlaps(rows: Rows, findings: Findings) -> None:
         is_intervals = findings.detected.get("row_is") == "interval"
         if is_matched[is_inside].all() if is_inside.any() else is_matched.all() or (is_intervals and low == high):
             is_repeat[shared] = is_matched & (shared >= start)
-            if is_intervals and times[start:stop].max() > high:  # the earlier export ended in an unfinished interval
+            if is_intervals and times[start:stop].max() > high:  # The earlier export ended within an interval.
                 at_end = shared[~is_matched & (times[shared] == high)]
                 earlier, later = at_end[at_end < start], at_end[at_end >= start]
                 is_repeat[earlier] = np.isin(rows[LABEL][earlier], rows[LABEL][later])

@@ -1,4 +1,4 @@
-"""JSON of records: one on each line, a list, a list inside a response, or parallel arrays."""
+"""This module reads JSON records: one on each line, in a list, in a list inside a response, or as parallel arrays."""
 
 import itertools
 import json
@@ -96,7 +96,7 @@ def _records(lines: Lines, findings: Findings) -> Iterator[Record]:
 
 
 def _inner_records(value: Record, is_alone: bool) -> Iterable[Record] | None:
-    """The records in a response, or None if it is one itself. Among others, an object with a time is one."""
+    """Return the records in a response, or None if `value` is itself a record, as one of many with a time is."""
     if (jobs := sacct.json_jobs(value)) is not None:
         return jobs
     if not is_alone and _has_time(value):
@@ -119,11 +119,11 @@ def _inner_records(value: Record, is_alone: bool) -> Iterable[Record] | None:
         raise GpusimError(
             "is JSON of a shape that is not known; make it a list of records with a time each, as with jq"
         )
-    return [] if lists and not any(lists.values()) and not _has_time(value) else None  # an empty page
+    return [] if lists and not any(lists.values()) and not _has_time(value) else None  # The page is empty.
 
 
 def _by_group(bucket: Any) -> Iterator[Record]:
-    """A usage API may list, in each interval, a count for each model or project."""
+    """Yield a record for each group in the bucket, since a usage API may count each model or project apart."""
     for key, groups in bucket.items() if isinstance(bucket, dict) else ():
         first = groups[0] if isinstance(groups, list) and groups and isinstance(groups[0], dict) else {}
         if any(REQUEST_WORDS & set(words(name)) and isinstance(value, int | float) for name, value in first.items()):
@@ -151,7 +151,7 @@ def _leaves(record: Record, above: tuple[str, ...] = ()) -> Iterator[tuple[tuple
 
 
 def _paths(records: list[Record]) -> dict[str, tuple[str, ...]]:
-    """By its name as a column, such as `httpRequest.latency`: the keys that lead to each field."""
+    """Return the keys that lead to each field, by the field's column name, such as `httpRequest.latency`."""
     paths = {_text(".".join(path)): path for each in records if isinstance(each, dict) for path, _ in _leaves(each)}
     if not paths.keys() - {ROW}:
         raise GpusimError("has records with no fields; export it again")
@@ -173,7 +173,7 @@ def _cells(record: Any, paths: Iterable[tuple[str, ...]]) -> list[str | None]:
 
 
 def _text(text: str) -> str:
-    return text if text.isascii() else text.encode(errors="replace").decode()  # JSON allows half of a character
+    return text if text.isascii() else text.encode(errors="replace").decode()  # JSON allows half of a character.
 
 
 def _frame(rows: list[list[str | None]], names: list[str]) -> pl.DataFrame:

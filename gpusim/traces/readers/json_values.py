@@ -1,4 +1,4 @@
-"""The values of a JSON file, one at a time, so that a long list is never in memory at once."""
+"""This module parses a JSON file one value at a time, so that a long list is never in memory at once."""
 
 import json
 import re
@@ -14,7 +14,7 @@ _GAP = re.compile(r"[\s,]*")
 
 
 def json_values(lines: Lines) -> Iterator[Any]:
-    """Of documents that follow each other. For a list it gives NEW_LIST, and then its items."""
+    """Yield each of the file's JSON documents. For a list, yield NEW_LIST and then its items."""
     pieces, decoder = lines.pieces(), json.JSONDecoder()
     text, at, first_row, last_row, in_list = "", 0, 1, 1, False
     while True:

@@ -1,4 +1,4 @@
-"""The layout of CSV and its relatives, from the first lines: the separator, the header and where the data starts."""
+"""This module detects the separator, the header and the first data row of delimited text from its first lines."""
 
 import csv
 import re
@@ -10,24 +10,24 @@ from gpusim.traces.readers.dates import looks_like_date
 from gpusim.traces.readers.lines import MAX_LINE_CHARS, Block
 from gpusim.traces.readers.names import time_rank
 
-SEPARATORS = ("\t", ";", "|", ",")  # a comma comes last, since it also stands inside numbers and dates
+SEPARATORS = ("\t", ";", "|", ",")  # A comma comes last, since it also stands inside numbers and dates.
 TITLE_ROWS, TELLING_ROWS = 50, 200
 _NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?\s?[a-zA-Z/ ]{0,12}|\d+(-\d+)?:\d\d[\d:.,]*( ?[AaPp][Mm])?")
 
-csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARS))  # a logged prompt may be long
+csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARS))  # A logged prompt may be long.
 
 
 class _Line(NamedTuple):
     row: int
-    last_row: int  # a quoted cell may hold line ends
+    last_row: int  # the row's last line, since a quoted cell may hold line ends
     cells: list[str]
 
 
 class Layout(NamedTuple):
     separator: str
-    names: list[str]  # empty ones, where there is no header
+    names: list[str]  # the column names, which are empty if there is no header
     header_row: int | None
-    first_row: int  # of data
+    first_row: int  # the first row of data
     sample: list[list[str]]
 
 
@@ -39,13 +39,13 @@ def layout_of(lines: list[Block]) -> Layout:
     sample = [row.cells for row in rows[first:]]
     names = header.cells if header else [""] * Counter(map(len, sample)).most_common(1)[0][0]
     while len(names) > 1 and not names[-1] and not any(any(cells[len(names) - 1 :]) for cells in sample):
-        names = names[:-1]  # rows end in a separator
+        names = names[:-1]  # The rows end in a separator.
     first_row = header.last_row + 1 if header else rows[first].row
     return Layout(separator, names, header.row if header else None, first_row, sample)
 
 
 def _split(lines: list[Block], separator: str) -> list[_Line]:
-    """The rows that are not blank."""
+    """Split the lines into cells, and return the rows that are not blank."""
     reader = csv.reader((line.text + "\n" for line in lines), delimiter=separator, skipinitialspace=True)
     rows, first = [], 0
     for cells in reader:
@@ -55,7 +55,7 @@ def _split(lines: list[Block], separator: str) -> list[_Line]:
 
 
 def _separator(lines: list[Block]) -> str:
-    """The first separator that cuts most rows into the same number of cells."""
+    """Return the first separator that cuts most rows into the same number of cells."""
     for separator in SEPARATORS:
         rows = _split(lines, separator)[:TELLING_ROWS]
         data = [row for row in rows if any(map(_is_data, row.cells))]
@@ -74,12 +74,12 @@ def _separator(lines: list[Block]) -> str:
 
 
 def _locate(rows: list[_Line]) -> tuple[_Line | None, int]:
-    """The header, if there is one, and the index of the first row of data."""
+    """Return the header, if there is one, and the index of the first row of data."""
     data = [row.cells for row in rows if any(map(_is_data, row.cells))]
     if not data:
         raise GpusimError("has no rows with a time or a number in a cell of its own; save it as CSV or JSON")
     pattern = Counter(tuple(map(_is_data, cells)) for cells in reversed(data)).most_common(1)[0][0]
-    key = pattern.index(True)  # a column that holds data, not text
+    key = pattern.index(True)  # This column holds data, and not text.
 
     def is_data_row(row: _Line) -> bool:
         return len(row.cells) > key and _is_data(row.cells[key])
@@ -93,7 +93,7 @@ def _locate(rows: list[_Line]) -> tuple[_Line | None, int]:
     candidates = [index for index in range(min(len(rows), TITLE_ROWS)) if could_be_header(index)]
     named = [index for index in candidates if any(time_rank(cell) is not None for cell in rows[index].cells)]
     first_data = next(index for index, row in enumerate(rows) if is_data_row(row))
-    if named:  # of several, the widest; then the last before the data
+    if named:  # The widest candidate wins, and then the last one before the data.
         best = max(
             named,
             key=lambda index: (sum(map(bool, rows[index].cells)), index < first_data, min(index, first_data), -index),

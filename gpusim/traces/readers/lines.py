@@ -1,4 +1,4 @@
-"""A text file in blocks of whole lines, so that it is never in memory at once."""
+"""This module reads a text file in blocks of whole lines, so that it is never in memory at once."""
 
 import itertools
 import re
@@ -18,7 +18,7 @@ MAX_CHARS = 2**35
 
 
 class Block(NamedTuple):
-    row: int  # of its first line, from 1
+    row: int  # the number of the block's first line, from 1
     text: str
 
     @property
@@ -30,7 +30,7 @@ class Block(NamedTuple):
         return Block(self.row + skipped, "".join(self.text.split("\n", skipped)[skipped:]))
 
     def after(self, earlier: "Block | None") -> "Block":
-        """With the lines of a record that the block before left unfinished."""
+        """Return this block with `earlier` in front, which holds the lines of an unfinished record."""
         if earlier is None:
             return self
         blank = self.row - earlier.row - earlier.rows
@@ -39,17 +39,17 @@ class Block(NamedTuple):
         return Block(earlier.row, earlier.text + "\n" * (blank + 1) + self.text)
 
     def lines(self) -> pl.DataFrame:
-        """ROW and `line`, of the lines that are not blank."""
+        """Return the lines that are not blank, in the columns ROW and `line`."""
         lines = pl.Series("line", [self.text]).str.split("\n").explode().to_frame().with_row_index(ROW, self.row)
         return lines.filter(pl.col("line").str.contains(r"\S"))
 
 
 class Lines:
-    """`head` is for telling the format. The blocks can be gone through once, so the file may be a pipe."""
+    """This class streams a text file once, so the file may be a pipe. `head` serves to detect the format."""
 
     def __init__(self, stream: TextIO) -> None:
         self._rest, self._first = _blocks(stream), list[Block]()
-        self.head: list[Block] = []  # a line each, and none is blank
+        self.head: list[Block] = []  # the first lines that are not blank, each as a block
         size = 0
         for block in self._rest:
             self._first.append(block)
@@ -67,7 +67,7 @@ class Lines:
         return pl.DataFrame(self.head, {ROW: pl.UInt32, "line": pl.String}, orient="row")
 
     def pieces(self) -> Iterator[Block]:
-        """As `blocks`, but a very long line comes in several."""
+        """Return the blocks, with a very long line cut into several pieces."""
         first, self._first = self._first, []
         return itertools.chain(first, self._rest)
 

@@ -1,4 +1,4 @@
-"""The access logs of web servers and proxies."""
+"""This module reads the access logs of web servers and proxies."""
 
 import re
 from collections.abc import Iterator
@@ -11,19 +11,19 @@ from gpusim.traces.readers.lines import Lines
 from gpusim.traces.readers.names import time_rank
 from gpusim.traces.readers.table import Table, unique_names
 
-_PATHS = (  # each also shows that the line is a request
+_PATHS = (  # A match also shows that the line is a request.
     r'(?:^|[^,;:|\t\s] +|=)"[A-Z]{3,9} (\S+) HTTP/[\d.]+"',
     r'\| +[A-Z]{3,9} +"(/[^"]*)"',  # Gin
     r"^\d{10}\.\d{3} +\d+ \S+ [A-Z_]+/\d{3} \d+ [A-Z]+ (\S+)",  # Squid
 )
 _ISO = r"\d{4}[-/]\d\d[-/]\d\d(?:T| | - )\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z| ?[-+]\d\d:?\d\d)?"
-_TIMES = (  # the server's own comes before one that a log collector put in front
+_TIMES = (  # The server's own time comes before one that a log collector put in front.
     r"\[(\d\d/[A-Za-z]{3}/\d{4}[: ]\d\d:\d\d:\d\d(?:\.\d+)?(?: [-+]\d{4})?)\]",
     rf'^[^"]*?\[({_ISO})\]',
     rf'(?:^[^"]*?|(?:^|\s)(?:time|ts|timestamp)="?)({_ISO})',
     r"(?:^|\[)([12]\d{9}\.\d{3})\b",
 )
-_LATENCIES = {  # with the unit of each
+_LATENCIES = {  # Each pattern maps to the unit of its latency.
     r'Z\] "[^"]*" \d+ \S+ (?:\S+ \S+ "[^"]*" )?\d+ \d+ (\d+) ': "ms",  # Envoy and Istio
     r" -?\d+/-?\d+/-?\d+/-?\d+/\+?(\d+) \d{3} ": "ms",  # HAProxy
     r"^\d{10}\.\d{3} +(\d+) \S+ [A-Z_]+/": "ms",  # Squid
@@ -38,7 +38,7 @@ _PROBE = r"(?i)/(health\w*|ready\w*|live\w*|metrics|ping)/?(\?|$)"
 
 
 def access_table(lines: Lines, findings: Findings) -> Table | None:
-    """The line formats that quote the request, whatever else they hold."""
+    """Return the table of an access log whose lines quote the HTTP request, or None for any other file."""
     line = pl.col("line")
     fields = {
         "time": pl.coalesce(line.str.extract(pattern) for pattern in _TIMES),
@@ -48,7 +48,7 @@ def access_table(lines: Lines, findings: Findings) -> Table | None:
     is_request = line.str.contains("|".join(_PATHS))
     sample = lines.head_lines().filter(is_request).select(**fields)
     headings = re.split(r"[\t,;|]", lines.head[0].text)
-    if sample.is_empty() or any(time_rank(cell) is not None for cell in headings):  # a table may quote log lines
+    if sample.is_empty() or any(time_rank(cell) is not None for cell in headings):  # A table may quote log lines.
         return None
     if sample["time"].is_null().all():
         raise GpusimError("is an access log whose lines have no date; log one, or use `kubectl logs --timestamps`")
@@ -65,7 +65,7 @@ def access_table(lines: Lines, findings: Findings) -> Table | None:
 
 
 def w3c_table(lines: Lines, findings: Findings) -> Table | None:
-    """The extended log format of IIS and CloudFront, in which a comment names the fields."""
+    """Return the table of a W3C extended log, as IIS and CloudFront write it, or None for any other file."""
     header = next((line.text.split() for line in lines.head[:8] if line.text.startswith("#Fields:")), [])
     if len(header) < 2:
         return None

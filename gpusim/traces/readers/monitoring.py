@@ -1,4 +1,4 @@
-"""The JSON of monitoring systems, as a record for each sample: Prometheus, VictoriaMetrics and CloudWatch."""
+"""This module turns the JSON of Prometheus, VictoriaMetrics and CloudWatch into a record for each sample."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -24,10 +24,10 @@ def format_of(value: Record) -> str | None:
 
 
 class Samples:
-    """Takes the responses of one file in turn."""
+    """This class takes one file's responses in turn, and checks at the end that they were complete."""
 
     def __init__(self, findings: Findings) -> None:
-        self._findings, self._status = findings, dict[str, str]()  # CloudWatch's last word on each query
+        self._findings, self._status = findings, dict[str, str]()  # It holds CloudWatch's last status of each query.
 
     def of(self, value: Record) -> Iterator[Record]:
         if "MetricDataResults" in value:

@@ -1,4 +1,4 @@
-"""What the name of a column or a series suggests. Its values must bear that out."""
+"""This module says what the name of a column or a series suggests. The values must still confirm it."""
 
 import re
 from functools import lru_cache
@@ -16,7 +16,7 @@ UNIT_WORDS = {
 _AT = r"( ?(date ?time|time ?stamp|time|ts|at|date))?"
 START = rf"((request|job) )?(start|started|begin){_AT}"
 END = rf"((request|job|bin|interval|window) )?(end|ended|stop|stopped|finish|finished|completed){_AT}|completion time"
-_TIMES = (  # the likeliest first
+_TIMES = (  # The likeliest names come first.
     rf"(arrival|arrived|submit|submitted|submission|received|created|creation|enqueued?){_AT}",
     r"time ?stamp|date ?time|time|ts|t|epoch|unix ?time(stamp)?|zeit|zeitstempel",
     rf"{START}|(request|event|bin|interval|window) ?(time|timestamp|ts|at|start)",
@@ -28,14 +28,14 @@ SIZES = {
     "tokens_in": r"(context|input|prompt|request) ?(tokens|length|len)|tokens in",
     "tokens_out": r"(generated|output|completion|response) ?(tokens|length|len)|tokens out",
 }
-OWN_ID = r"(x )?(job|request|req|task|trace|query|call) ?(id|uuid)"  # of one request
+OWN_ID = r"(x )?(job|request|req|task|trace|query|call) ?(id|uuid)"  # This pattern names the id of one request.
 
 REQUEST_WORDS = {"requests", "reqs", "arrivals", "jobs", "queries", "hits", "calls", "invocations", "traffic"}
 REQUEST_WORDS |= {"rps", "qps", "rpm", "tps", "reqps"}
 LOAD_WORDS = REQUEST_WORDS | {"count", "counts", "counter", "rate", "irate", "increase", "value", "load", "n"}
 TOTALS = ("total", "sum", "all")
 MULTIPLES = {"thousand": 1e3, "thousands": 1e3, "million": 1e6, "millions": 1e6}
-# By what a series measures, where that is not arrivals.
+# These words show that a series measures something other than arrivals.
 _MEASURES = {
     "tokens": {"token", "tokens", "tok", "tpm"},
     "bytes": {"byte", "bytes", "memory", "size"},
@@ -45,12 +45,12 @@ _MEASURES = {
     "use of the fleet": {"cpu", "util", "utilization", "utilisation", "replicas", "nodes", "pods", "cpus", "cores"},
 }
 ONE_STATUS = "the responses of one status"
-ID_WORDS = {"id", "status", "code", "gpu", "shard", "port", "le", "quantile"}  # numbers that name a thing
+ID_WORDS = {"id", "status", "code", "gpu", "shard", "port", "le", "quantile"}  # Such numbers are labels.
 OTHER_WORDS = set.union(*_MEASURES.values(), ID_WORDS, {"gpus", "node", "core", "host", "cost", "spend"})
 
 
 def words(name: str) -> list[str]:
-    """'RequestCount (req/s)' -> ['request', 'count', 'req', 's']"""
+    """Split a name into words, so that 'RequestCount (req/s)' gives ['request', 'count', 'req', 's']."""
     return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", name).casefold())
 
 
@@ -59,7 +59,7 @@ def unit_in_name(name: str) -> str | None:
 
 
 def is_named(name: str, pattern: str, is_time: bool = True) -> bool:
-    """Ignoring letter case, punctuation, the objects around a nested field, and a time's unit or zone at the end."""
+    """Match a name, ignoring case, punctuation, the parents of a nested field, and a time's trailing unit or zone."""
     for parts in (words(name), words(name.rpartition(".")[2])):
         while not re.fullmatch(pattern, " ".join(parts)):
             suffixes = (*UNIT_WORDS, "utc", "gmt", "local", "epoch", "unix", "iso", "iso8601", "raw", "in")
@@ -72,11 +72,12 @@ def is_named(name: str, pattern: str, is_time: bool = True) -> bool:
 
 @lru_cache(2**10)
 def time_rank(name: str) -> int | None:
+    """Return how likely a column of this name is to hold the arrival time. 0 is the likeliest, and None means not."""
     return next((rank for rank, pattern in enumerate(_TIMES) if is_named(name, pattern)), None)
 
 
 def names_requests(name: str, or_nothing: bool = True) -> bool:
-    """Whether it says that it counts requests, or with `or_nothing`, at least names no other thing."""
+    """Return whether the name speaks of requests or, with `or_nothing`, at least of no other thing."""
     parts = set(words(name))
     singular = {word.removesuffix("s") for word in REQUEST_WORDS} | {"query", "event", "events", "record", "records"}
     return bool(parts & (REQUEST_WORDS | singular)) or (
@@ -85,7 +86,7 @@ def names_requests(name: str, or_nothing: bool = True) -> bool:
 
 
 def other_measure(name: str) -> str | None:
-    """What a metric of this name measures, if that is plainly not arrivals."""
+    """Return what a metric of this name measures, if that is plainly not arrivals."""
     parts = words(name)
     if re.search(r"(response|service|processing) time|seconds( total)?$", " ".join(parts)) and "per" not in parts:
         return "a time"

@@ -1,4 +1,4 @@
-"""Numbers as people save them: either decimal mark, grouped digits, Grafana's prefixes, and units in the cells."""
+"""This module parses numbers with either decimal mark, grouped digits, Grafana's prefixes, and units in the cells."""
 
 import numpy as np
 import polars as pl
@@ -15,7 +15,7 @@ _DIGITS = r"^(?<digits>[-+]?[\d.,]*\d[.,]?(?:[eE][-+]?\d+)?)"
 _CELL = _DIGITS + r"(?<prefix>Mil|Bil|Tri|[kKMBGT])?(?<unit>[a-zμ]+/(?:s|sec|m|min|h)|[a-zμ]+p[sm])?$"
 _TIME_UNITS = {word: SECONDS[unit] for word, unit in UNIT_WORDS.items()} | {"m": 60.0, "week": 604_800.0}
 _SPACING = r"[\s'\u{2019}\u{202f}]"
-# Spellings that only one decimal mark can explain. "1,234" and "1.234" fit both.
+# Only one decimal mark can explain each of these spellings. "1,234" and "1.234" fit both marks.
 _ONLY = {
     "point": r"\.(\d{1,2}|\d{4,})(\D|$)|(^|\D)(0|\d{4,})\.\d|^-?\.\d|,\d{3}[,.]",
     "comma": r",(\d{1,2}|\d{4,})(\D|$)|(^|\D)(0|\d{4,}),\d|^-?,\d|\.\d{3}[,.]",
@@ -29,17 +29,17 @@ def is_numeric(cells: pl.Series) -> bool:
 
 
 def is_duration(cells: pl.Series) -> bool:
-    """Such as '250 ms'."""
+    """Return whether most cells are numbers that may carry a unit of time, such as '250 ms'."""
     return cells.dtype == pl.String and _mostly(cells, rf"{_DIGITS}({'|'.join(_TIME_UNITS)})?$")
 
 
 def rate_unit(cells: pl.Series) -> str | None:
-    """Such as 'req/s', if a cell has one."""
+    """Return the first unit of rate in the cells, such as 'req/s', if there is one."""
     return next(iter(_parts(cells, _CELL)["unit"].drop_nulls()), None) if cells.dtype == pl.String else None
 
 
 def plain_numbers(cells: pl.Series) -> np.ndarray:
-    """Of a sample, with no care for its decimal mark."""
+    """Return the finite numbers in a sample, taking a comma or a point for the decimal mark."""
     if cells.dtype == pl.String:
         cells = cells.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
     values = cells.cast(pl.Float64).to_numpy() if cells.dtype.is_numeric() else np.empty(0)
@@ -47,15 +47,15 @@ def plain_numbers(cells: pl.Series) -> np.ndarray:
 
 
 class Numbers:
-    """A column's parser. A cell with a unit, such as '3 req/m', comes back per second.
+    """This parser reads a column of numbers. A rate with a unit, such as '3 req/m', comes back per second.
 
     It reads the cells with either decimal mark, until all have been seen.
     """
 
     def __init__(self, table: Table, name: str, decimal: str | None) -> None:
         self.names, self.name, self._table, self._decimal = [name], name, table, decimal
-        self.first_unreadable: tuple[int, str] | None = None  # its row and cell
-        self._values = {"point": Buffer()}  # by decimal mark
+        self.first_unreadable: tuple[int, str] | None = None  # the row and the text of that cell
+        self._values = {"point": Buffer()}  # the values under each decimal mark
         self._proven: set[str] = set()
         self._first_marked: tuple[int, str] | None = None
         self._has_comma = False
@@ -79,7 +79,7 @@ class Numbers:
         return values[self._decimal_mark() if "comma" in values else "point"].take()
 
     def _read(self, cells: pl.Series, rows: pl.Series) -> dict[str, pl.Series]:
-        """By decimal mark. Only `point`, where the mark makes no difference."""
+        """Return the values under each decimal mark, or only under `point` if the mark makes no difference."""
         if (plain := self._plain(cells)) is not None:
             return {"point": plain}
         parts = _parts(cells, _CELL)
@@ -131,7 +131,7 @@ class Numbers:
 
 
 class Durations(Numbers):
-    """In seconds, from '850 ms', '1m30s', 'PT1.5S' or 'D-HH:MM:SS'. A bare number is in units of `bare_s`."""
+    """This parser gives seconds from '850 ms', '1m30s', 'PT1.5S' or 'D-HH:MM:SS'. A bare number counts `bare_s`."""
 
     def __init__(self, table: Table, name: str, decimal: str | None, bare_s: float) -> None:
         super().__init__(table, name, decimal)
@@ -145,7 +145,7 @@ class Durations(Numbers):
             return {"point": plain * self._bare_s}
         parts = _parts(cells, _DIGITS + r"(?<prefix>[kK])?(?<unit>[a-zA-Zμ]+)?$")
         self.has_bare_number |= (parts["digits"].is_not_null() & parts["unit"].is_null()).any()
-        unit = parts["unit"].fill_null("").replace("M", "?").str.to_lowercase()  # a capital M may be a million
+        unit = parts["unit"].fill_null("").replace("M", "?").str.to_lowercase()  # A capital M may be a million.
         scale = unit.replace_strict(_TIME_UNITS | {"": self._bare_s}, default=None)
         scale *= parts["prefix"].replace_strict(_PREFIXES, default=1.0)
         others = _compound_seconds(cells) if parts["digits"].null_count() > cells.null_count() else None
@@ -174,7 +174,7 @@ def _compound_seconds(cells: pl.Series) -> pl.Series:
 
 
 def _as_number(digits: pl.Series, mark: str, grouping: str) -> pl.Series:
-    """Digits are grouped in threes (or twos, in India), so "1,5" among decimal points is no number."""
+    """Parse digits that are grouped in threes (or twos, in India), so "1,5" among decimal points is not a number."""
     is_misgrouped = digits.str.contains(rf"[{grouping}](\d{{1,2}}|\d{{4,}})([^\d{grouping}]|$)").fill_null(False)
     plain = digits.set(is_misgrouped, None).str.replace_all(grouping, "", literal=True)
     return plain.str.replace(mark, ".", literal=True).cast(pl.Float64, strict=False)

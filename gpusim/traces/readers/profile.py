@@ -1,4 +1,4 @@
-"""The figures that describe a trace, and the warnings that follow from them."""
+"""This module computes the statistics that describe a trace, and the warnings that follow from them."""
 
 import math
 from typing import Any
@@ -11,11 +11,11 @@ from gpusim.traces.readers.findings import Findings
 from gpusim.traces.trace import Bins, Requests
 
 WINDOWS_S = (1, 10, 60, 600, 3600, 86_400)
-QUIET_LEAD_IN = 0.1  # share of the span
+QUIET_LEAD_IN = 0.1  # A quiet start gives a warning if it is longer than this share of the span.
 
 
 def as_bins(trace: Requests | Bins) -> Bins:
-    """Requests are counted in the shortest round window that holds ten on average. The last takes in what is left."""
+    """Count requests in the shortest round window that holds ten on average. The last bin takes the remainder."""
     if isinstance(trace, Bins):
         return trace
     window = next((each for each in WINDOWS_S if each * trace.total >= 10 * trace.span_s), WINDOWS_S[-1])
@@ -48,7 +48,7 @@ def describe(trace: Requests | Bins, bins: Bins, findings: Findings) -> dict[str
         "total_arrivals": round(trace.total, 6),
         "span_s": round(trace.span_s, 6),
         "mean_rate_per_s": trace.total / trace.span_s if trace.span_s else None,
-        "peak_rate_per_s": max(float(rates.max()), mean_rate),  # which rounding could put above it
+        "peak_rate_per_s": max(float(rates.max()), mean_rate),  # Rounding could put the mean above the peak.
         "rate_window_s": float(np.median(widths)),
         "burstiness": float(np.sqrt(np.average((rates - mean_rate) ** 2, weights=widths)) / mean_rate)
         if mean_rate

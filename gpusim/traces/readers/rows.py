@@ -1,4 +1,4 @@
-"""Columns as plain arrays. Each chunk's text becomes numbers as it is read, so memory follows the rows used."""
+"""This module loads columns as arrays. Each chunk becomes numbers as it is read, so only the used cells take memory."""
 
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -11,14 +11,14 @@ from gpusim.common.errors import GpusimError
 from gpusim.traces.readers.findings import ROW, Findings
 from gpusim.traces.readers.table import Table
 
-TIME, LABEL = "__time", "__label"  # the keys of each row's time, and of the code of its series
-MAX_CELLS = 300_000_000  # rows times the columns that are used
+TIME, LABEL = "__time", "__label"  # These are the keys of each row's time and of its series' code.
+MAX_CELLS = 300_000_000  # This limits the rows times the columns that are used.
 
 
 class Parser(Protocol):
-    """It takes in every chunk before it gives any value, since the last row may settle how the first is read."""
+    """A parser sees every chunk before it gives any value, since the last row may decide how the first is read."""
 
-    names: list[str]  # the columns that it reads
+    names: list[str]  # the columns that the parser reads
 
     def add(self, chunk: pl.DataFrame) -> None: ...
 
@@ -26,7 +26,7 @@ class Parser(Protocol):
 
 
 class Buffer:
-    """An array that grows in place."""
+    """A buffer is an array that grows in place."""
 
     def __init__(self, dtype: type = np.float64, start: "Buffer | None" = None) -> None:
         self._dtype = dtype
@@ -41,7 +41,7 @@ class Buffer:
 
 
 class Codes:
-    """Text that repeats, as an index into `texts` for each row. Past `most` different texts it gives up."""
+    """This class stores repeated text as an index into `texts`. It gives up past `most` different texts."""
 
     def __init__(self, most: int) -> None:
         self.texts: dict[str, int] = {}
@@ -61,7 +61,7 @@ class Codes:
 
 
 class Rows(dict[str, np.ndarray]):
-    """Arrays of equal length, with ROW among them. NaN stands for a cell that is empty or unreadable."""
+    """Rows are arrays of equal length, with ROW among them. NaN stands for an empty or unreadable cell."""
 
     def drop(self, unwanted: np.ndarray, findings: Findings, reason: str, warn: bool = True) -> None:
         if unwanted.any():
@@ -69,12 +69,12 @@ class Rows(dict[str, np.ndarray]):
             self.keep(~unwanted)
 
     def keep(self, index: np.ndarray) -> None:
-        for name in self:  # one at a time, so that only one is ever held twice
+        for name in self:  # Only one array is ever held twice.
             self[name] = self[name][index]
 
 
 def distinct(values: np.ndarray) -> np.ndarray:
-    """`np.unique`, which hashes, is many times slower on values that are nearly in order."""
+    """Return the sorted distinct values. `np.unique` hashes, and is many times slower on nearly sorted values."""
     ordered = np.sort(values, kind="stable")
     return ordered[np.append(True, ordered[1:] != ordered[:-1])]
 

@@ -1,4 +1,4 @@
-"""Slurm's `sacct`: from jobs and their steps to one row per GPU job."""
+"""This module reduces the jobs and job steps that Slurm's `sacct` lists to one row for each GPU job."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -13,7 +13,7 @@ from gpusim.traces.readers.rows import require_room
 from gpusim.traces.readers.table import Table, column
 
 _GPU_FIELDS = ("alloctres", "allocgres", "reqtres", "reqgres")
-_RUN_FIELDS = ("cluster", "jobid", "jobidraw", "submit", "start")  # together they name one run of a job
+_RUN_FIELDS = ("cluster", "jobid", "jobidraw", "submit", "start")  # Together they name one run of a job.
 _FIELDS = (*_RUN_FIELDS, *_GPU_FIELDS, "eligible", "end", "elapsed", "elapsedraw", "state", "jobname")
 _NO_TIME = "(?i)^(unknown|none)$"
 
@@ -34,11 +34,11 @@ def is_sacct(table: Table) -> bool:
 
 
 def jobs_table(table: Table, settings: WorkloadSettings, findings: Findings) -> Table:
-    """With sacct's own fields, those that overrides name, and `gpus`."""
+    """Return a table of the jobs that ran, with sacct's own fields, the columns that settings name, and `gpus`."""
     findings.detected["format"] = "sacct"
     names = {_plain(name): name for name in table.names if _plain(name) in _FIELDS}
     if {"jobid", "jobidraw"} & set(names):
-        names.pop("jobname", None)  # which shows steps only where there is no id
+        names.pop("jobname", None)  # The name is needed to find job steps only where there is no id.
     fields = {key: column(name).cast(pl.String) for key, name in names.items()}
     time = next((names[key] for key in ("eligible", "submit", "start") if key in names), None)
     if settings.time_column is None and not {"eligible", "submit"} & set(names):
@@ -55,7 +55,7 @@ def jobs_table(table: Table, settings: WorkloadSettings, findings: Findings) -> 
     chunks, jobs = [], 0
     for chunk in table.chunks(list(dict.fromkeys([*names.values(), *wanted]))):
         chunks.append(_jobs_that_ran(chunk, fields, findings))
-        require_room(jobs := jobs + len(chunks[-1]), 3 * chunk.width)  # text takes more room than numbers
+        require_room(jobs := jobs + len(chunks[-1]), 3 * chunk.width)  # Text takes more room than numbers.
     if not jobs:
         why = "".join(f" ({each.named_rows}: {each.reason})" for each in findings.dropped.values())
         raise GpusimError(f"has no job that ran{why}; check sacct's --starttime and --format")
@@ -64,12 +64,12 @@ def jobs_table(table: Table, settings: WorkloadSettings, findings: Findings) -> 
         frame = _without_repeats(frame, fields, findings)
     else:
         findings.warn("there is no JobID, so the steps that srun starts count as jobs; add it, or use sacct -X")
-    findings.joins.clear()  # the ids have shown which rows repeat
+    findings.joins.clear()  # The ids have already shown which rows repeat.
 
     if "end" in fields:
         running = frame.filter(fields["end"].str.contains(_NO_TIME))
         findings.patch(running[ROW].to_numpy(), "had not ended, and counts with its time so far")
-    if "eligible" in fields and "submit" in fields:  # a job that waits for another, or is held, needs no GPU yet
+    if "eligible" in fields and "submit" in fields:  # A job that is held, or waits for another, needs no GPU yet.
         eligible = pl.when(~fields["eligible"].str.contains(_NO_TIME)).then(column(names["eligible"]))
         frame = frame.with_columns(pl.coalesce(eligible, column(names["submit"])).alias(names["eligible"]))
     frame = _with_gpus(frame, [fields[key] for key in _GPU_FIELDS if key in fields], settings, findings)
@@ -80,7 +80,7 @@ def jobs_table(table: Table, settings: WorkloadSettings, findings: Findings) -> 
 
 
 def json_jobs(document: dict[str, Any]) -> Iterator[dict[str, Any]] | None:
-    """The jobs of `sacct --json` with the fields of its text, or None for any other document."""
+    """Return the jobs of `sacct --json` under the field names of sacct's text, or None for any other document."""
     jobs = document.get("jobs")
     if not (isinstance(jobs, list) and jobs and isinstance(jobs[0], dict) and {"time", "tres"} <= set(jobs[0])):
         return None
@@ -117,7 +117,7 @@ def _jobs_that_ran(chunk: pl.DataFrame, fields: dict[str, pl.Expr], findings: Fi
 
 
 def _without_repeats(frame: pl.DataFrame, fields: dict[str, pl.Expr], findings: Findings) -> pl.DataFrame:
-    """Two exports both list a job that spans them. The one in which it has run longer is the later."""
+    """Keep one row for a run of a job that several exports list. The row in which it has run longest is the latest."""
     elapsed = fields.get("elapsed", fields.get("elapsedraw", pl.lit(""))).fill_null("")
     has_ended = ~fields["end"].str.contains(_NO_TIME).fill_null(True) if "end" in fields else pl.lit(True)
     ranked = frame.with_columns(__ended=has_ended, __digits=elapsed.str.len_chars(), __elapsed=elapsed)
@@ -151,7 +151,7 @@ def _plain(name: str) -> str:
 
 
 def _gpus(resources: pl.Expr) -> pl.Expr:
-    """`gres/gpu:a100=2` is part of `gres/gpu=2`, so typed entries count only where the untyped one is absent."""
+    """Count the GPUs. `gres/gpu:a100=2` is part of `gres/gpu=2`, so typed entries count only without an untyped one."""
     untyped = resources.str.extract(r"(?i)(?:^|,)\s*(?:gres[/:])?gpu[=:](\d+)(?:,|\(|$)").cast(pl.Int64, strict=False)
     typed = resources.str.extract_all(r"(?i)gpu:[^=:,]+[=:]\d+").list.eval(
         pl.element().str.extract(r"(\d+)$").cast(pl.Int64, strict=False)

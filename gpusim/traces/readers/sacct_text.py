@@ -1,4 +1,4 @@
-"""The text that `sacct` prints: columns of fixed width, or cells between delimiters with nothing quoted."""
+"""This module reads the text that `sacct` prints: columns of fixed width, or unquoted cells between delimiters."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -22,7 +22,7 @@ _PLAIN = (
     r"state|user|uid|gid|group|account|cluster|partition|qos|exitcode|n(cpus|nodes|tasks)|alloc(cpus|nodes)|timelimit"
 )
 _FREE = "(?s:.*?)"
-Split = Callable[[pl.DataFrame, list[str]], pl.DataFrame]  # from records to ROW, `is_whole` and the named fields
+Split = Callable[[pl.DataFrame, list[str]], pl.DataFrame]  # It gives the records' ROW, `is_whole` and named fields.
 
 
 def sacct_table(lines: Lines, findings: Findings) -> Table | None:
@@ -47,7 +47,7 @@ def _table(lines: Lines, at: int, names: list[str], findings: Findings) -> Table
     elif len({gap.strip(PADDING) for gap in gaps}) > 1 or not delimiter or re.search(r"\d", delimiter):
         return None
     elif delimiter in (",", ";") and any('"' in line.text for line in lines.head):
-        return None  # a spreadsheet has saved it as CSV
+        return None  # A spreadsheet has saved it as CSV.
     else:
         split, starts = _by_shape(names, delimiter)
         findings.detected["separator"] = delimiter
@@ -68,7 +68,7 @@ def _table(lines: Lines, at: int, names: list[str], findings: Findings) -> Table
 def _records(
     blocks: Iterable[pl.DataFrame], starts: str, split: Split, header: str, findings: Findings
 ) -> Iterator[pl.DataFrame]:
-    """ROW and `line`. A line that does not start like a record continues one that is not yet whole."""
+    """Yield records as ROW and `line`. A line that does not start like a record continues an unfinished one."""
     line, held = pl.col("line"), pl.DataFrame(schema={ROW: pl.UInt32, "line": pl.String})
     for block in blocks:
         lines = block.filter(~line.str.contains(r"^[-\s|,;\"]*$"))
@@ -87,7 +87,10 @@ def _records(
 
 
 def _by_shape(names: list[str], delimiter: str) -> tuple[Split, str]:
-    """-> also a pattern for the start of a record: its fields up to the first free text after one with a shape."""
+    """Return a splitter of delimited records, and a pattern for a record's start.
+
+    The start runs up to the first field of free text that follows a field of known shape.
+    """
     between, plain = pl.escape_regex(delimiter), rf"[^{pl.escape_regex(delimiter[0])}\n]*"
     shapes = [
         next((shape for name, shape in _SHAPES.items() if re.fullmatch(name, each.lower())), None) for each in names

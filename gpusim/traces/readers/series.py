@@ -1,4 +1,4 @@
-"""Which of a file's series to sum: those that the user selects, and never two that measure different things."""
+"""This module chooses the series to sum: those that the user selects, and never two that measure different things."""
 
 import fnmatch
 import re
@@ -10,11 +10,11 @@ from gpusim.traces.readers.monitoring import PROMETHEUS_LIKE
 from gpusim.traces.readers.names import ONE_STATUS, TOTALS, names_requests, other_measure, words
 
 _METRIC_LABELS = ("metric", "metric_name", "__name__", "measure", "measurement", "_field")
-_TABLE_LABELS = ("type", "kind", "query", "name", "stat")  # which in Prometheus are labels like any other
+_TABLE_LABELS = ("type", "kind", "query", "name", "stat")  # In Prometheus these are ordinary labels.
 
 
 def choose_series(found: dict[str, str], settings: WorkloadSettings, findings: Findings) -> dict[str, str | None]:
-    """`found`: by each series' title, the name of its column and any unit. -> why each is left out, or None."""
+    """Return why each series is left out, or None for a kept one. `found` maps titles to column names with units."""
     selector, is_prometheus = settings.series, findings.detected["format"] in PROMETHEUS_LIKE
     reasons = {
         title: None if _is_selected(title, selector, found) else "its series was not selected" for title in found
@@ -31,7 +31,7 @@ def choose_series(found: dict[str, str], settings: WorkloadSettings, findings: F
 
     others = {title: what for title in kept if (what := _other_measure(title, found[title], is_prometheus))}
     if len(others) == len(kept) and set(others.values()) == {ONE_STATUS} and "2xx" in str(kept).casefold():
-        others = {}  # the statuses add up to the requests
+        others = {}  # The statuses add up to the requests.
     elif len(others) == len(kept):
         _require_users_word(others, settings, findings)
     elif is_prometheus or any(
@@ -87,7 +87,7 @@ def _other_measure(title: str, column_name: str, is_prometheus: bool) -> str | N
     if "quantile" in _labels(title):
         return "a quantile"
     if re.search(r"_(count|bucket)\b", metric) and (is_prometheus or re.search(r"[:({]|seconds", title)):
-        return None  # a histogram counts requests, whatever it measures of them
+        return None  # A histogram counts requests, whatever it measures of them.
     if is_prometheus and metric.endswith(("_sum", "_created")):
         return other_measure(metric) or "part of a histogram"
     return other_measure(metric) or other_measure(column_name.partition("{")[0])
@@ -98,7 +98,7 @@ def _labels(title: str) -> dict[str, str]:
 
 
 def _metric(title: str) -> str:
-    """The name of what a series measures, with none of its other labels."""
+    """Return the name of what a series measures, without its other labels."""
     keys = _METRIC_LABELS if title.endswith('"}') else (*_METRIC_LABELS, *_TABLE_LABELS)
     named = [value for key, value in _labels(title).items() if key.casefold() in keys]
     return named[0] if named else re.split(r"\{|[^\s={]+=", title)[0].strip()
@@ -110,7 +110,7 @@ def _is_total(title: str) -> bool:
 
 
 def _is_selected(title: str, selector: str | None, titles: dict[str, str]) -> bool:
-    """A whole title; or terms joined by commas that must all match: `label=value`, a name, or a pattern with `*`."""
+    """Match a selector, which is a whole title or comma-separated terms: `label=value`, a name, or a `*` pattern."""
     if selector is None or selector in titles:
         return selector in (None, title)
     labels = _labels(title)

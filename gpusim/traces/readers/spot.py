@@ -1,4 +1,4 @@
-"""A trace of spot capacity: a time and a count, or a time and whether an instance was added or removed."""
+"""This module reads a trace of spot capacity, whose rows give a count or say that an instance was added or removed."""
 
 import dataclasses
 import re
@@ -33,7 +33,7 @@ def read_spot_trace(settings: SpotTraceSettings) -> SpotTrace:
             time, clock = time_columns(table, as_traffic)
             times, counts = Times(table, time, as_traffic, clock), _count_parser(table, {time, clock}, settings)
             rows = load(table, {TIME: times, LABEL: Labels([]), "gpus": counts}, findings)
-            settle_times(rows, times, findings, may_be_sparse=True)  # a row marks a change
+            settle_times(rows, times, findings, may_be_sparse=True)  # A row marks a change.
             rows.drop(np.isnan(rows["gpus"]), findings, "the count is missing")
             if not len(rows[ROW]):
                 raise GpusimError("has no row with a count; check workload.value_column")
@@ -43,7 +43,7 @@ def read_spot_trace(settings: SpotTraceSettings) -> SpotTrace:
                     "give a trace of capacity and not of prices, or confirm it with workload.value_column"
                 )
             rows.keep(_in_order_of_time(rows[TIME]))
-            is_last = np.append(np.diff(rows[TIME]) > 0, True)  # of the rows at one time
+            is_last = np.append(np.diff(rows[TIME]) > 0, True)  # It marks the last row of each time.
             gpus = (rows["gpus"].cumsum() if isinstance(counts, _Changes) else rows["gpus"])[is_last] * settings.scale
             if (is_wrong := (gpus < 0) | (gpus > MAX_GPUS)).any():
                 raise GpusimError(
@@ -60,7 +60,7 @@ def _for_spot(message: str) -> str:
 
 
 def _in_order_of_time(times: np.ndarray) -> np.ndarray:
-    """Rows at one time keep their order, which in a file that runs backwards is reversed too."""
+    """Return the indices that sort the times. Ties keep the file's order, or reverse it if the file runs backwards."""
     rows = np.arange(len(times))[:: -1 if times[0] > times[-1] and (np.diff(times) <= 0).all() else 1]
     return rows[np.argsort(times[rows], kind="stable")]
 
@@ -89,7 +89,7 @@ def _count_parser(table: Table, clocks: set[str | None], settings: SpotTraceSett
 
 
 class _Changes:
-    """A column that says `add` or `remove`."""
+    """This parser reads a column that says `add` or `remove` as 1 or -1."""
 
     def __init__(self, name: str) -> None:
         self.names, self._values = [name], Buffer()

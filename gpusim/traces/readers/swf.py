@@ -1,4 +1,4 @@
-"""The Standard Workload Format of the Parallel Workloads Archive: 18 numbers for each job, with -1 for unknown."""
+"""This module reads the Standard Workload Format of the Parallel Workloads Archive: 18 numbers a job, -1 if unknown."""
 
 import re
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""The one shape that every format is brought to."""
+"""Every file format is read into the `Table` that this module defines."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from gpusim.traces.readers.names import words
 
 SAMPLE_ROWS = 2000
 CHUNK_ROWS = 2**17
-PADDING = ' \t"\u00a0'  # around a cell
+PADDING = ' \t"\u00a0'  # These characters are stripped from around a cell.
 
 
 @dataclass(frozen=True)
@@ -19,10 +19,10 @@ class Table:
     """Columns are chosen from a sample. Only those chosen are then read, a chunk of rows at a time."""
 
     sample: pl.DataFrame
-    chunks: Callable[[list[str]], Iterable[pl.DataFrame]]  # the named columns and ROW, with no blank row; call it once
+    chunks: Callable[[list[str]], Iterable[pl.DataFrame]]  # Call it once. It gives ROW and the named columns.
     has_header: bool = True
     separator: str | None = None
-    is_log: bool = False  # the format itself says that a row is one request or job
+    is_log: bool = False  # whether the format itself says that a row is one request or job
     time: str | None = None  # the column of arrival times, where the format says which it is
 
     @classmethod
@@ -40,7 +40,7 @@ class Table:
         return self.sample.columns
 
     def named(self, given: int | str, role: str) -> str:
-        """The column that the override for this role names."""
+        """Return the column that the user's setting for this role names, by name or by index."""
         for matches in (
             [name for name in self.names if name == str(given)],
             [name for name in self.names if words(name) == words(str(given))],
@@ -53,12 +53,12 @@ class Table:
 
 
 def column(name: str) -> pl.Expr:
-    """`pl.col` would read a name such as '^a$' or '*' as a pattern."""
+    """Select a column by its literal name. `pl.col` would read a name such as '^a$' or '*' as a pattern."""
     return pl.col(f"^{pl.escape_regex(name)}$")
 
 
 def once_each(cells: pl.Series, parse: Callable[[pl.Series], pl.DataFrame]) -> pl.DataFrame:
-    """`parse(cells)`, with a text that repeats parsed only once."""
+    """Return `parse(cells)`, but parse each distinct text only once."""
     texts = cells.unique()
     parsed = parse(texts).with_columns(__text=texts)
     return pl.DataFrame({"__text": cells}).join(parsed, "__text", "left", maintain_order="left").drop("__text")

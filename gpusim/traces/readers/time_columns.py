@@ -1,4 +1,4 @@
-"""Which columns are clocks: that of a row's arrival, and those of its start and its end."""
+"""This module finds the columns that hold a row's arrival time, its start and its end."""
 
 import numpy as np
 import polars as pl
@@ -15,7 +15,7 @@ _TIME_OF_DAY = r"(?i)^\d\d?:\d\d(:\d\d([.,]\d+)?)?\s?([ap]m)?(z|\s?[-+]\d\d:?\d\
 
 
 def time_columns(table: Table, settings: WorkloadSettings) -> tuple[str, str | None]:
-    """-> the column of times; and that of the time of day, where the first holds only dates."""
+    """Return the column of times, and the column of the time of day if the first holds only dates."""
 
     def is_time_of_day(name: str, before: str | None) -> bool:
         if is_named(name, "hour|hr|hour of day", is_time=False) and _mostly_matches(table.sample[name], r"^[0-2]?\d$"):
@@ -38,7 +38,7 @@ def time_columns(table: Table, settings: WorkloadSettings) -> tuple[str, str | N
 
 
 def start_and_end(table: Table, time: str, settings: WorkloadSettings) -> tuple[str, str] | None:
-    """A column that is only named like an end must also lie after the start."""
+    """Return the columns of a row's start and end, if any. An end that is found by name must lie after the start."""
     is_absolute = is_clock(table.sample[time])
     starts = [name for name in table.names if is_named(name, START) and is_clock(table.sample[name]) == is_absolute]
     start = time if time in starts or not starts else starts[0]
@@ -53,7 +53,7 @@ def start_and_end(table: Table, time: str, settings: WorkloadSettings) -> tuple[
 
 
 def is_clock(cells: pl.Series) -> bool:
-    """Whether it holds dates or Unix times."""
+    """Return whether the column holds dates or Unix times."""
     return holds_dates(cells) or (is_numeric(cells) and epoch_unit(plain_numbers(cells)) is not None)
 
 

@@ -1,4 +1,4 @@
-"""A column of times, to seconds from the first one."""
+"""This module turns a column of times into seconds from the first one."""
 
 import datetime
 import zoneinfo
@@ -16,12 +16,12 @@ from gpusim.traces.readers.numbers import Durations, Numbers, is_duration, is_nu
 from gpusim.traces.readers.rows import LABEL, TIME, Rows
 from gpusim.traces.readers.table import CHUNK_ROWS, Table
 
-EPOCH_RANGE = (9.4e8, 2.5e9)  # Unix seconds from 2000 to 2049
+EPOCH_RANGE = (9.4e8, 2.5e9)  # These Unix times span the years 2000 to 2049.
 DAY_S = 86_400
 
 
 def epoch_unit(values: np.ndarray) -> str | None:
-    """The unit in which nearly all of these numbers are Unix times."""
+    """Return the unit in which nearly all of these numbers are Unix times, if there is one."""
     known = np.isfinite(values).sum()
     for unit in ("s", "ms", "us", "ns"):
         low, high = (limit / SECONDS[unit] for limit in EPOCH_RANGE)
@@ -38,7 +38,7 @@ def holds_dates(cells: pl.Series) -> bool:
 
 
 class Times:
-    """A column's parser. It gives dates as Unix microseconds, and numbers as they are, with `unit` set.
+    """This parser reads a column of times. It gives dates as Unix microseconds, and numbers as they are, in `unit`.
 
     `clock` is a second column, with the time of day.
     """
@@ -46,9 +46,9 @@ class Times:
     def __init__(self, table: Table, name: str, settings: WorkloadSettings, clock: str | None = None) -> None:
         self.names, self.name, self.settings = [name, *filter(None, [clock])], name, settings
         self.unit: str | None = settings.time_unit
-        self.last_resort: str | None = None  # a unit, for numbers that show none
+        self.last_resort: str | None = None  # the unit of numbers that show none
         self.is_date = False  # whether the times count from 1970
-        self.has_zone = np.empty(0, bool)  # [rows] where the cells are dates
+        self.has_zone = np.empty(0, bool)  # [rows] whether each date has a zone
         self.blank_rows = 0
         cells = self._cells(table.sample)
         are_numbers = is_numeric(cells) and not (settings.time_unit is None and holds_dates(cells))
@@ -77,7 +77,7 @@ class Times:
         epoch, named = epoch_unit(values), unit_in_name(self.name)
         # A name such as "minute" says how the rows were grouped. Against an epoch, a finer unit is a contradiction.
         if epoch and named != epoch:
-            named = epoch if named in (None, "min", "h", "d") or self.name == "msec" else None  # nginx's is seconds
+            named = epoch if named in (None, "min", "h", "d") or self.name == "msec" else None  # nginx's is in seconds.
         self.unit = self.unit or named or self.last_resort
         self.is_date = epoch is not None and self.unit == epoch
         if self.is_date and self._rounded:
@@ -93,7 +93,7 @@ class Times:
         return self._parser.first_unreadable() if isinstance(self._parser, Dates) else self._parser.first_unreadable
 
     def in_utc(self, times: np.ndarray, labels: np.ndarray | None) -> np.ndarray:
-        """In place. `labels` tell apart the series of a table of intervals."""
+        """Convert local times to UTC in place. `labels` tell apart the series of a table of intervals."""
         if self.settings.time_zone is not None and not self.are_numbers:
             _to_utc(times, ~self.has_zone, labels, self.settings.time_zone)
         return times
@@ -113,7 +113,7 @@ class Times:
 
 
 class Lengths:
-    """A parser of the seconds from one column of times to another. Where only the start is missing, minus infinity."""
+    """This parser gives the seconds between two columns of times, or minus infinity if only the start is missing."""
 
     def __init__(self, table: Table, start: str, end: str, settings: WorkloadSettings) -> None:
         self.names, self._ends = [start, end], [Times(table, name, settings) for name in (start, end)]
@@ -159,7 +159,7 @@ def settle_times(rows: Rows, parser: Times, findings: Findings, may_be_sparse: b
     else:
         times /= 1e6
     if parser.is_date and parser.are_numbers:
-        times.round(6, out=times)  # float64 keeps no more of an epoch
+        times.round(6, out=times)  # A float64 keeps no more digits of a Unix time.
     if not may_be_sparse:
         _refuse_strays(rows)
     findings.origin_s = 0.0 if parser.is_date else first * unit_s
@@ -194,7 +194,7 @@ def _check_zones(rows: Rows, parser: Times, findings: Findings) -> None:
 
 
 def _to_utc(times: np.ndarray, is_local: np.ndarray, labels: np.ndarray | None, zone: str) -> None:
-    """When clocks go back an hour repeats. The order of the rows tells its first pass from its second."""
+    """Convert to UTC in place. When clocks go back an hour repeats, and the order of the rows tells its two passes."""
     try:
         zoneinfo.ZoneInfo(zone)
     except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
@@ -220,6 +220,7 @@ def _to_utc(times: np.ndarray, is_local: np.ndarray, labels: np.ndarray | None, 
 
 
 def _refuse_strays(rows: Rows) -> None:
+    """Refuse a trace in which a few rows lie so far from the others that their times must be wrong."""
     if rows[TIME].max() <= 7 * DAY_S:
         return
     times = np.sort(rows[TIME])
