@@ -22,15 +22,12 @@ SUPERSEDED = "superseded"
 @contextmanager
 def locked(folder: Path, fix: str = "choose another out=") -> Iterator[None]:
     """Hold the folder's lock. It ends with the process, and the empty file that stays behind means nothing."""
-    lock = filelock.FileLock(folder / LOCK, blocking=False)
     try:
-        lock.acquire()
+        held = filelock.FileLock(folder / LOCK, blocking=False).acquire()
     except filelock.Timeout:
         raise GpusimError(f"another gpusim command is writing in {folder}; wait for it, or {fix}") from None
-    try:
+    with held:
         yield
-    finally:
-        lock.release()
 
 
 class Claim(ExitStack):
@@ -51,7 +48,7 @@ class Claim(ExitStack):
         try:
             # A run that resumes here must not read its checkpoint while another writes a newer one.
             if self.folder is not None and ((self.folder / LOCK).exists() or self._resumes_in_place):
-                self._hold(self.folder)
+                self._acquire(self.folder)
             self._check_is_free()
         except BaseException:
             self.close()
@@ -65,7 +62,7 @@ class Claim(ExitStack):
         if self.folder is None:
             return None
         self.folder.mkdir(parents=True, exist_ok=True)
-        self._hold(self.folder)
+        self._acquire(self.folder)
         self._check_is_free()  # Another command may have come and gone since this one entered.
         for abandoned in self.folder.glob(PARTIAL):
             abandoned.unlink()
@@ -77,7 +74,7 @@ class Claim(ExitStack):
         if self.folder is None or not self._resumes_in_place:
             return
         if stale := [self.folder / name for name in names if (self.folder / name).exists()]:
-            aside = _first_new(self.folder / SUPERSEDED / str(number) for number in itertools.count(1))
+            aside = _make_first_free(self.folder / SUPERSEDED / str(number) for number in itertools.count(1))
             for path in stale:
                 path.rename(aside / path.name)
             log.warning(f"the run's earlier {', '.join(path.name for path in stale)} moved to {aside}")
@@ -87,7 +84,7 @@ class Claim(ExitStack):
         resume = self.settings.resume
         return bool(resume and self.folder and Path(resume).expanduser().resolve() == self.folder.resolve())
 
-    def _hold(self, folder: Path) -> None:
+    def _acquire(self, folder: Path) -> None:
         if not self._is_held:
             self.enter_context(locked(folder))
             self._is_held = True
@@ -96,12 +93,12 @@ class Claim(ExitStack):
         folder = self.folder
         if folder is None or not folder.exists() or self._resumes_in_place:
             return
-        if folder.is_dir() and self._loses_nothing(folder):
+        if folder.is_dir() and self._is_reusable(folder):
             return
         fix = f", or continue it with {as_argument('resume', folder)}" if (folder / CHECKPOINT).exists() else ""
         raise GpusimError(f"{folder} already exists and is not an empty folder; choose another out={fix}")
 
-    def _loses_nothing(self, folder: Path) -> bool:
+    def _is_reusable(self, folder: Path) -> bool:
         """Return whether the folder is empty, or holds an unfinished run that has no result or is this same run."""
         names = {path.name for path in folder.iterdir() if path.name != LOCK and not path.match(PARTIAL)}
         if not names:
@@ -125,10 +122,10 @@ def continued(settings: RunSettings) -> RunSettings:
 
 def _new_folder(label: str) -> Path:
     stem = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{label}"
-    return _first_new(map(Path, itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))))
+    return _make_first_free(map(Path, itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))))
 
 
-def _first_new(candidates: Iterator[Path]) -> Path:
+def _make_first_free(candidates: Iterator[Path]) -> Path:
     while True:
         try:
             (folder := next(candidates)).mkdir(parents=True)

@@ -11,7 +11,7 @@ from gpusim.common.errors import GpusimError
 from gpusim.workloads.threefry import threefry
 
 BITS = 63  # A draw has this many bits, so each count's probability is a multiple of 2^-63.
-MOST_ENTRIES = 2**22
+MAX_ENTRIES = 2**22
 
 
 class PoissonTable(NamedTuple):
@@ -32,7 +32,7 @@ class PoissonTable(NamedTuple):
         reach = 10 * rates.sqrt() + 12  # Less than 2^-63 of the probability lies further from the mean.
         lowest = (rates - reach).floor().clamp_min(0)
         columns = 2 ** math.ceil(math.log2(float((rates + reach - lowest).max()) + 1))
-        if columns * len(rates) > MOST_ENTRIES:
+        if columns * len(rates) > MAX_ENTRIES:
             raise GpusimError(f"env.sampler=table needs {len(rates):,} tables of {columns:,}; use env.sampler=torch")
         counts = lowest[:, None] + torch.arange(columns)
         chances = Poisson(rates[:, None], validate_args=False).log_prob(counts).exp()

@@ -11,7 +11,7 @@ DAY_S = 86_400.0
 Shape = Callable[[np.ndarray], np.ndarray]  # It maps seconds to the arrival rate, in any unit.
 
 
-def own_rate(shape: Shape, seconds: np.ndarray) -> np.ndarray:
+def custom_rate(shape: Shape, seconds: np.ndarray) -> np.ndarray:
     rate = np.asarray(shape(seconds), dtype=float)
     if rate.shape != seconds.shape or not np.isfinite(rate).all() or rate.min() < 0 or not rate.any():
         raise GpusimError("a workload must give a finite rate of 0 or more for each time, and not only zeros; check it")

@@ -1,11 +1,10 @@
 """This module gives each request a duration and a number of GPUs, from the trace or else by sampling."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
 
-from gpusim.settings.workload import WorkloadSettings
 from gpusim.workloads.timeline import Timeline
 from gpusim.workloads.workload import Workload
 
@@ -36,9 +35,9 @@ def request_sizes(workload: Workload, timeline: Timeline, built_in: BuiltInSizes
     gpus = None if log is None or settings.job_gpus else log.requests.gpus
     notes = []
     if durations is None:
-        # Each part is sampled on its own, so that the number of test rows cannot move the others.
-        parts = ((fit_rows, 1), (rows - fit_rows, 3))
-        durations = np.concatenate([_sample_durations(settings, built_in, *part) for part in parts if part[0]])
+        family = settings.durations or (built_in.durations if settings.duration_s is None else "fixed")
+        parts = {(abs(settings.shape_seed), 1): fit_rows, (abs(settings.shape_seed), 3): rows - fit_rows}
+        durations = sample_sizes(family, settings.duration_s or built_in.duration_s, settings.duration_sigma, parts)
         if workload.trace is not None and settings.duration_s is None:
             assumed = f"a mean of {built_in.duration_s:,.0f} s is assumed"
             notes.append(f"the trace gives no durations, so {assumed}; set workload.duration_s")
@@ -49,16 +48,17 @@ def request_sizes(workload: Workload, timeline: Timeline, built_in: BuiltInSizes
     return Sizes(durations * settings.duration_scale, gpus, fit_rows, tuple(notes))
 
 
-def _sample_durations(settings: WorkloadSettings, built_in: BuiltInSizes, count: int, stream: int) -> np.ndarray:
-    family = settings.durations or (built_in.durations if settings.duration_s is None else "fixed")
-    mean = settings.duration_s or built_in.duration_s
+def sample_sizes(family: str, mean: float, sigma: float, parts: dict[Any, int]) -> np.ndarray:
+    """Return fixed sizes, or shuffled quantiles of an exponential or a lognormal that have exactly this mean.
+
+    `parts` maps a seed to a count. Each part is sampled on its own, so the number of test rows cannot move the others.
+    """
     if family == "fixed":
-        return np.full(count, mean)
-    return sample_sizes(family, mean, settings.duration_sigma, count, [abs(settings.shape_seed), stream])
-
-
-def sample_sizes(family: str, mean: float, sigma: float, count: int, seed: list[int]) -> np.ndarray:
-    """Return evenly spaced quantiles of an exponential or a lognormal, shuffled and scaled to exactly this mean."""
-    quantiles = (np.random.default_rng(seed).permutation(count) + 0.5) / count
-    shape = -np.log(quantiles) if family == "exponential" else np.exp(sigma * special.ndtri(quantiles))
-    return shape * (mean / shape.mean())
+        return np.full(sum(parts.values()), mean)
+    sizes = []
+    for seed, count in parts.items():
+        if count:
+            quantiles = (np.random.default_rng(seed).permutation(count) + 0.5) / count
+            shape = -np.log(quantiles) if family == "exponential" else np.exp(sigma * special.ndtri(quantiles))
+            sizes.append(shape * (mean / shape.mean()))
+    return np.concatenate(sizes)

@@ -12,12 +12,12 @@ from gpusim.common.errors import GpusimError
 from gpusim.settings.env import EnvSettings
 from gpusim.settings.workload import WorkloadSettings
 from gpusim.traces.trace import Bins, Requests
-from gpusim.workloads.shapes import DAY_S, own_rate, relative_rate
+from gpusim.workloads.shapes import DAY_S, custom_rate, relative_rate
 from gpusim.workloads.workload import Workload
 
 MAX_STEPS = 50_000_000
 TEST_SHARE = 0.3
-OPENING_S = 60.0  # A log's first fleet is sized for the mean load of this time plus three cold starts.
+INITIAL_WINDOW_S = 60.0  # A log's first fleet is sized for the mean load of this time plus three cold starts.
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def build_timeline(workload: Workload, env: EnvSettings) -> Timeline:
         return _from_bins(trace.bins, settings, env.step_s)
     steps = _steps_in(settings.days * DAY_S, env.step_s)
     seconds = (np.arange(steps) + 0.5) * env.step_s
-    profile = relative_rate(settings, seconds) if workload.shape is None else own_rate(workload.shape, seconds)
+    profile = relative_rate(settings, seconds) if workload.shape is None else custom_rate(workload.shape, seconds)
     return Timeline(profile / profile.mean(), count_fit_steps(steps, settings.test_days, env.step_s))
 
 
@@ -90,7 +90,7 @@ def _from_requests(requests: Requests, settings: WorkloadSettings, env: EnvSetti
     fit_steps = count_fit_steps(steps, settings.test_days, env.step_s)
     mean, fit_rows = _mean_rate(counts, fit_steps), int(np.searchsorted(times, fit_steps))
     log = RequestLog(requests.imputed_from_first(fit_rows).timed_by_tokens(settings), times, copies, counts, fit_rows)
-    window = min(fit_steps, math.ceil((OPENING_S + 3 * env.longest_cold_start_s) / env.step_s))
+    window = min(fit_steps, math.ceil((INITIAL_WINDOW_S + 3 * env.longest_cold_start_s) / env.step_s))
     return Timeline(_recent_mean(counts, window) / mean, fit_steps, mean, log)
 
 

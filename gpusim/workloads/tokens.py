@@ -18,8 +18,8 @@ BUILT_IN = {"tokens_in": 1000.0, "tokens_out": 200.0}
 CLASSES = 4  # Prompts fall into this many classes by length.
 # Each class of long outputs begins at this many mean outputs. Mixed with the rest, they would seem to slow all.
 LONG_OUTPUTS = {"long": 4, "longest": 20}
-MOST_CUT = 0.01  # If a larger share of requests is too long for the cache, the profile is the wrong one.
-LEAST_DECODED = 0.01  # A request decodes at least this many tokens, so that even one of one token has a context.
+MAX_CUT_SHARE = 0.01  # If a larger share of requests is too long for the cache, the profile is the wrong one.
+MIN_DECODED = 0.01  # A request decodes at least this many tokens, so that even one of one token has a context.
 
 
 class Tokens(NamedTuple):
@@ -78,12 +78,9 @@ def request_tokens(workload: Workload, timeline: Timeline, most: int) -> Tokens:
         mean, sigma = getattr(settings, key), getattr(settings, f"{key}_sigma")
         logged = None if log is None or mean else getattr(log.requests, key)
         if logged is None:
-            # Each part is sampled on its own, so that the number of test rows cannot move the others.
-            seeds = ([abs(settings.shape_seed), 4, stream, part] for part in range(2))
-            parts = zip((fit_rows, rows - fit_rows), seeds, strict=True)
-            logged = np.concatenate(
-                [sample_sizes("lognormal", mean or built_in, sigma, *part) for part in parts if part[0]]
-            )
+            seed = (abs(settings.shape_seed), 4, stream)
+            parts = {(*seed, 0): fit_rows, (*seed, 1): rows - fit_rows}
+            logged = sample_sizes("lognormal", mean or built_in, sigma, parts)
             if workload.trace is not None and mean is None:
                 fix = f"set workload.{key}" + f", or workload.{key}_column" * (log is not None)
                 notes.append(
@@ -95,9 +92,9 @@ def request_tokens(workload: Workload, timeline: Timeline, most: int) -> Tokens:
     if settings.duration_s is not None:
         notes.append("workload.duration_s is not used, since tokens decide how long a request takes")
     counts = np.stack(columns, 1).round().astype(np.int64).clip(1)
-    if is_too_long := int((counts.sum(1) > most).sum()):
-        text = f"{is_too_long:,} of {rows:,} requests have more than the {most:,} tokens that the profile's cache holds"
-        if is_too_long > MOST_CUT * rows or most < 2:
+    if too_long := int((counts.sum(1) > most).sum()):
+        text = f"{too_long:,} of {rows:,} requests have more than the {most:,} tokens that the profile's cache holds"
+        if too_long > MAX_CUT_SHARE * rows or most < 2:
             raise GpusimError(f"{text}; choose another env.profile, or check the token counts")
         notes.append(f"{text}, and were cut to that")
         counts[:, 1] = counts[:, 1].clip(max=np.maximum(most // 2, most - counts[:, 0]))
@@ -108,7 +105,7 @@ def request_tokens(workload: Workload, timeline: Timeline, most: int) -> Tokens:
 def sums_of(counts: np.ndarray) -> TokenSums:
     """Return the token sums of each request on its own."""
     prompt, output = counts.T.astype(float)
-    decoded = (output - 1).clip(LEAST_DECODED)
+    decoded = (output - 1).clip(MIN_DECODED)
     return TokenSums(prompt, prompt**2, decoded, decoded * (prompt + output / 2), 1 / decoded.clip(1))
 
 

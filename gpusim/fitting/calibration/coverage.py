@@ -11,7 +11,7 @@ from gpusim.fitting.calibration.measurements import Run
 SHAPES = ((256, 256), (1024, 1024), (4096, 256))  # These prompt and output lengths identify every cost.
 CLIENTS = (1, 8, 32, 128, 512)
 SAME_SHAPE = 1.3  # Two requests have the same shape if their lengths are within this ratio.
-FEWEST_LOAD_RATIO = 3
+MIN_LOAD_RATIO = 3
 
 
 def shapes_of(runs: list[Run]) -> np.ndarray:
@@ -32,7 +32,7 @@ def require_coverage(runs: list[Run], model: str | None) -> list[str]:
     shapes = shapes_of(runs)
     groups = [[run for run, shape in zip(runs, shapes, strict=True) if shape == each] for each in np.unique(shapes)]
     loads = [[max(run.running, 1) for run in group] for group in groups]
-    swept = [group[0] for group, own in zip(groups, loads, strict=True) if max(own) >= FEWEST_LOAD_RATIO * min(own)]
+    swept = [group[0] for group, own in zip(groups, loads, strict=True) if max(own) >= MIN_LOAD_RATIO * min(own)]
     missing = [shape for shape in SHAPES if not any(_is_alike(shape, run[:2]) for run in swept)]
     contexts = [run.input_tokens + run.output_tokens / 2 for run in swept] or [1]
     if max(contexts) < 1.5 * min(contexts) or len(runs) < 6:

@@ -20,7 +20,7 @@ TYPICAL = {
     "prompt_quadratic_s": 2e-10,
     "ttft_overhead_s": 1e-2,
 }
-TYPICAL_BURST, PULL = 0.15, 0.01
+TYPICAL_BURST, PRIOR_WEIGHT = 0.15, 0.01
 USUAL_ERROR = 0.1  # This is an error in the logarithm. A run that is off by much more counts for little.
 TTFT_WEIGHT = 0.5  # TTFT is the noisier measurement.
 CACHE_EVIDENCE = 0.01  # A full cache must lower the loss by this much, which is that of three runs 10% off.
@@ -92,7 +92,7 @@ def fit_profile(runs: dict[str, np.ndarray], limits: dict[str, int]) -> tuple[Pr
         profile, burst = unpacked(point)
         predicted = predict(profile, runs, burst)
         errors = [np.log(getattr(predicted, name) / runs[name]) for name in ("tpot_s", "ttft_s", "completed_per_s")]
-        return np.append(np.nan_to_num(errors) * weights, PULL * (point[:-1] - typical))
+        return np.append(np.nan_to_num(errors) * weights, PRIOR_WEIGHT * (point[:-1] - typical))
 
     def solved(start: np.ndarray, weights: np.ndarray) -> tuple[float, np.ndarray]:
         bounds = (np.append(typical - 9, 4), np.append(typical + 7, 21))

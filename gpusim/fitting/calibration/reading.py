@@ -20,7 +20,7 @@ from gpusim.traces.readers.table import listed
 
 MAX_RECORDS = 1_000_000
 SUFFIXES = {".json", ".jsonl", ".csv", ".tsv"}  # In a folder, only files with these suffixes are read.
-Placed = Iterator[tuple[str, tools.Record]]  # Each record comes with its place in the file.
+Records = Iterator[tuple[str, tools.Record]]  # Each record comes with its place in the file.
 
 
 def read_benchmarks(pattern: str, decimal: str | None = None) -> Measurements:
@@ -29,7 +29,7 @@ def read_benchmarks(pattern: str, decimal: str | None = None) -> Measurements:
     for path in paths:
         try:
             _read(path, decimal, found)
-        except _OtherKind as error:
+        except _UnknownFormat as error:
             skipped.append(f"{path} {error}")
     if not found.runs and not found.requests:
         why = [f"{places[0]} was dropped, as {reason}" for reason, places in found.dropped.items()]
@@ -40,7 +40,7 @@ def read_benchmarks(pattern: str, decimal: str | None = None) -> Measurements:
     return found
 
 
-class _OtherKind(Exception):
+class _UnknownFormat(Exception):
     pass
 
 
@@ -80,7 +80,7 @@ def _read(path: Path, decimal: str | None, found: Measurements) -> None:
         if 0 < requests_before < len(found.requests):
             raise GpusimError("is a second file of single requests, with a clock of its own; give one")
     if not is_known:
-        raise _OtherKind("holds no result of vllm bench serve, GuideLLM or AIPerf")
+        raise _UnknownFormat("holds no result of vllm bench serve, GuideLLM or AIPerf")
 
 
 def _add_limits(found: Measurements, limits: dict[str, int]) -> None:
@@ -89,22 +89,22 @@ def _add_limits(found: Measurements, limits: dict[str, int]) -> None:
             raise GpusimError(f"has {key}={value}, and another run {found.limits[key]}; give the runs of one server")
 
 
-def _json_records(lines: Lines) -> Placed:
+def _json_records(lines: Lines) -> Records:
     records = (value for value in json_values(lines) if isinstance(value, dict))
     return ((f"record {number}", record) for number, record in enumerate(records, 1))
 
 
-def _table_records(lines: Lines, decimal: str | None) -> Placed:
+def _table_records(lines: Lines, decimal: str | None) -> Records:
     findings = Findings()
     try:
         table = delimited_table(lines, findings)
     except GpusimError:
-        raise _OtherKind("is neither JSON nor a table of numbers") from None
+        raise _UnknownFormat("is neither JSON nor a table of numbers") from None
     names = {key: name for name in table.names if (key := "_".join(words(name))) in tools.TABLE_COLUMNS}
     missing = [key for key in ("input_tokens", "output_tokens", "ttft_ms", "tpot_ms") if key not in names]
     missing += ["request_rate or concurrency"] * names.keys().isdisjoint({"request_rate", "concurrency", "arrival_s"})
     if missing:
-        raise _OtherKind(f"has no column {', '.join(missing)}")
+        raise _UnknownFormat(f"has no column {', '.join(missing)}")
     rows = load(table, {key: Numbers(table, name, decimal) for key, name in names.items()}, findings)
     for index, row in enumerate(rows.pop(ROW)):
         cells = {key: float(values[index]) for key, values in rows.items()}

@@ -6,20 +6,20 @@ import numpy as np
 from scipy.optimize import differential_evolution
 
 from gpusim.common.errors import GpusimError
-from gpusim.fitting.calibration.fit import PULL, TYPICAL, USUAL_ERROR, Fit, Points
+from gpusim.fitting.calibration.fit import PRIOR_WEIGHT, TYPICAL, USUAL_ERROR, Fit, Points
 from gpusim.fitting.calibration.measurements import Request
 from gpusim.settings.profile import Profile
 from gpusim.sim.services.llm.scheduler import serve
 
-FEWEST_REQUESTS, MOST_REQUESTS = 30, 1000
+MIN_REQUESTS, MOST_REQUESTS = 30, 1000
 FITTED = ("iteration_s", "prompt_token_s", "context_token_s")  # One run cannot identify more than these.
 RANGE = 30  # A coefficient may be this many times above or below its typical value.
 
 
 def fit_requests(requests: list[Request], limits: dict[str, int]) -> Fit:
     """Fit a profile to all requests. Measure the error by fitting the first third and predicting the rest."""
-    if len(requests) < FEWEST_REQUESTS:
-        raise GpusimError(f"only {len(requests)} requests are timed; give at least {FEWEST_REQUESTS}")
+    if len(requests) < MIN_REQUESTS:
+        raise GpusimError(f"only {len(requests)} requests are timed; give at least {MIN_REQUESTS}")
     log = np.array(sorted(requests)[:MOST_REQUESTS]).T
     (times, prompt, output, ttft, tpot), seen = log, log.shape[1] // 3
     got, decodes = serve(_fitted(log, seen, limits), times, prompt, output), (output > 1) & (tpot > 0)
@@ -60,8 +60,8 @@ def _fitted(log: np.ndarray, seen: int, limits: dict[str, int]) -> Profile:
         got = serve(profile_at(point), *arrivals)
         errors = np.log(np.append(got.ttft_s[:seen] / ttft, got.tpot_s[:seen][decodes] / tpot[decodes]))
         # With a full cache, an iteration's fixed cost looks like that of its context. The prior settles their shares.
-        pull = ((point[: len(FITTED)] - np.log([TYPICAL[name] for name in FITTED])) ** 2).sum()
-        return float(np.sqrt(1 + (errors / USUAL_ERROR) ** 2).mean() + PULL * pull)
+        prior = ((point[: len(FITTED)] - np.log([TYPICAL[name] for name in FITTED])) ** 2).sum()
+        return float(np.sqrt(1 + (errors / USUAL_ERROR) ** 2).mean() + PRIOR_WEIGHT * prior)
 
     # The loss jumps wherever two events change their order, so the search takes no gradients.
     return profile_at(differential_evolution(loss, bounds, popsize=10, maxiter=80, tol=1e-3, polish=False, seed=0).x)

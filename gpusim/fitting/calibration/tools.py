@@ -75,8 +75,8 @@ def _vllm(record: Record) -> Run:
 def _guidellm(benchmark: Record) -> Run:
     metrics, strategy = benchmark["metrics"], (benchmark.get("config") or benchmark["args"])["strategy"]
 
-    def number(name: str, figure: str = "mean", of: str = "successful") -> float:
-        return _number(((metrics.get(name) or {}).get(of) or {}).get(figure))
+    def number(name: str, statistic: str = "mean", of: str = "successful") -> float:
+        return _number(((metrics.get(name) or {}).get(of) or {}).get(statistic))
 
     totals = metrics.get("request_totals") or benchmark.get("request_totals") or {}
     run = Run(
@@ -101,7 +101,7 @@ def _flat_guidellm(record: Record) -> Run:
 
     def spread(name: str) -> float:
         ranks = record.get(f"Successful {name} token count [min, 0.1, 1, 5, 10, 25, 75, 90, 95, 99, max]")
-        # This fits a normal or a uniform spread.
+        # From the 10th to the 90th percentile, a normal or a uniform distribution spans about 2.7 deviations.
         return (ranks[7] - ranks[4]) / 2.7 if isinstance(ranks, list) else 0.0
 
     run = Run(
@@ -127,9 +127,9 @@ def _with_strategy(run: Run, kind: str, level: float, mean_clients: float) -> Ru
 
 
 def _aiperf(record: Record) -> Run:
-    def number(name: str, figure: str = "avg") -> float:
+    def number(name: str, statistic: str = "avg") -> float:
         metric = record.get(name) or {}
-        return _number(metric.get(figure)) * SECONDS[UNIT_WORDS.get(metric.get("unit", ""), "s")]
+        return _number(metric.get(statistic)) * SECONDS[UNIT_WORDS.get(metric.get("unit", ""), "s")]
 
     config, failed = record["input_config"], number("error_request_count")
     is_whole = not record.get("was_cancelled") and record.get("is_complete") is not False

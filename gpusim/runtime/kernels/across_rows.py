@@ -76,7 +76,7 @@ def _lookup(rows: Rows, shape: Any, dtype: torch.dtype, table: Value, indices: S
     return rows.kept(Value(shape, dtype, lambda at: rows.program.load(memory, Row(), row_within(chosen.at(at), size))))
 
 
-class _Running:
+class _Accumulator:
     """An accumulator is a number that a loop over rows updates."""
 
     def __init__(self, first: Op) -> None:
@@ -94,7 +94,7 @@ class _Running:
 
 def _cumsum(rows: Rows, shape: Any, dtype: torch.dtype, source: Value, axis: int) -> Value:
     _count_rows(rows, source, axis)
-    total = _Running(rows.program.constant(0, dtype))
+    total = _Accumulator(rows.program.constant(0, dtype))
     sums = ((index, total.set(total.get() + source.at(index).to(dtype))) for index in rows.each(shape))
     return rows.built(shape, dtype, sums)
 
@@ -110,12 +110,12 @@ def _reduce(name: str, rows: Rows, shape: Any, dtype: torch.dtype, source: Value
             return (source.at(place(index, axes[0], row or Row())) for (row,) in rows.each([count]))
 
         if name in ("sum", "mean"):
-            total = _Running(program.constant(0, dtype))
+            total = _Accumulator(program.constant(0, dtype))
             for value in values():
                 total.set(total.get() + value.to(dtype))
             return total.get() if name == "sum" else total.get() / count
-        best = _Running(source.at(place(index, axes[0], Row())))
-        row, best_row = _Running(program.constant(0, torch.int32)), _Running(program.constant(0, torch.int32))
+        best = _Accumulator(source.at(place(index, axes[0], Row())))
+        row, best_row = _Accumulator(program.constant(0, torch.int32)), _Accumulator(program.constant(0, torch.int32))
         for value in values():
             best_row.set(where(value > best.get(), row.get(), best_row.get()))
             best.set(ELEMENTWISE["minimum" if name == "amin" else "maximum"](best.get(), value))
@@ -133,7 +133,9 @@ def _product(rows: Rows, shape: Any, dtype: torch.dtype, *operands: Value) -> Va
 
     def block(lead: Index, first: Row, width: int) -> Iterator[tuple[Index, Op]]:
         indices = [(*lead, None, first + column) for column in range(width)]
-        totals = [_Running(bias[0].broadcast(at, dtype) if bias else rows.program.constant(0, dtype)) for at in indices]
+        totals = [
+            _Accumulator(bias[0].broadcast(at, dtype) if bias else rows.program.constant(0, dtype)) for at in indices
+        ]
         for (inner,) in rows.each(left.shape[-1:]):
             value = left.at((*lead, None, inner))
             for index, total in zip(indices, totals, strict=True):

@@ -65,19 +65,15 @@ def _expression(op: Op, names: dict[Op | Loop, str]) -> str:
         args = [f"(unsigned {'long long' if op.dtype == torch.int64 else 'int'}){each}" for each in args]
     if name in OPERATORS or name in COMPARISONS:
         return f"{args[0]} {(OPERATORS | COMPARISONS)[name]} {args[1]}"
-    return {"cast": "{0}", "bitcast": f"bitcast<{kind}>({{0}})", "neg": "-{0}", "select": "{0} ? {1} : {2}"}[
-        name
-    ].format(*args)
+    templates = {"cast": "{0}", "bitcast": f"bitcast<{kind}>({{0}})", "neg": "-{0}", "select": "{0} ? {1} : {2}"}
+    return templates[name].format(*args)
 
 
 def _element(op: Op, own_row: tuple[Op, ...], names: dict[Op | Loop, str]) -> str:
     (space, dtype, place), row = op.detail
     if space == "variable":
         return f"variable{place}"
-    terms = [
-        str(row.offset),
-        *(f"{names[loop]} * {factor}" for loop, factor in row.terms),
-    ]
+    terms = [str(row.offset), *(f"{names[loop]} * {factor}" for loop, factor in row.terms)]
     terms += [names[each] for each in own_row]
     column = {"inputs": " * launch.period + column", "shared": ""}.get(space, " * clusters + cluster")
     start = f"(launch.scratch + {place} * clusters)" if space == "scratch" else f"launch.tensors[{place}]"

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import torch
 
-from gpusim.runtime.kernels.ir import Op, Unsupported
+from gpusim.runtime.kernels.ir import Op, Unsupported, binary
 
 LOG_2, LOG_2_HIGH, LOG_2_LOW = math.log(2), 0.6931471803691238, 1.9082149292705877e-10  # The two parts add up to it.
 # A float type maps to its integer type, its fraction bits, the bits of sqrt(1/2), and the terms of its series.
@@ -128,19 +128,15 @@ def _softplus_backward(gradient: Op, value: Op, sharpness: Op, threshold: Op) ->
     return where(value * sharpness > threshold, gradient, gradient * growth / (growth + 1))
 
 
-def _operator(name: str) -> Callable[[Op, Op], Op]:
-    return lambda left, right: left.apply(name, right)
-
-
 # Each key names an ATen operation. The operands already have the type of the result.
 ELEMENTWISE: dict[str, Callable[..., Op]] = {
-    **{name: _operator(name) for name in ("sub", "div")},
-    **{f"bitwise_{name}": _operator(name) for name in ("and", "or", "xor")},
+    **{name: binary(name) for name in ("sub", "div")},
+    **{f"bitwise_{name}": binary(name) for name in ("and", "or", "xor")},
     **{name: _rounding(name) for name in ("floor", "ceil", "trunc")},
     "add": lambda left, right: left | right if left.dtype == torch.bool else left + right,
     "mul": lambda left, right: left & right if left.dtype == torch.bool else left * right,
-    "__lshift__": _operator("shl"),
-    "__rshift__": _operator("shr"),
+    "__lshift__": binary("shl"),
+    "__rshift__": binary("shr"),
     "rsub": lambda left, right: right - left,
     "neg": Op.__neg__,
     "bitwise_not": Op.__invert__,
@@ -166,4 +162,4 @@ ELEMENTWISE: dict[str, Callable[..., Op]] = {
     "leaky_relu": lambda value, slope=0.01: where(value > 0, value, value * slope),
     "leaky_relu_backward": lambda gradient, value, slope, _: where(value > 0, gradient, gradient * slope),
 }
-MOST_OPERANDS = {"lerp": 3, "softplus": 1, "softplus_backward": 4, "leaky_relu_backward": 4}  # The others have two.
+MAX_OPERANDS = {"lerp": 3, "softplus": 1, "softplus_backward": 4, "leaky_relu_backward": 4}  # The others have two.

@@ -1,11 +1,12 @@
 """This module runs a network's forward and backward passes as CPU kernels, with a sample in the place of a cluster.
 
 A learner's update is traced as it stands, with its loss, autograd's operations and the optimiser's step. Each run of
-operations on single samples becomes a kernel, which keeps a tile's activations in the cache. Torch replays the rest,
+operations on single samples becomes a kernel, which keeps a tile's activations in the cache. Torch runs the rest,
 which is the sums over the batch and the changes to the weights.
 """
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -51,7 +52,9 @@ class _Plan:
         for stage in sorted(set(stages.values())):
             own, others = ([node for node in stages if (stages[node] == stage) is wanted] for wanted in (True, False))
             needed = {*_sources(others), *map(_viewed, traced.results)}
-            self._steps += [_Stage(traced, own, needed)] if stage % 2 else map(_replay, own)
+            self._steps += (
+                [_Stage(traced, own, needed)] if stage % 2 else [partial(_run_in_torch, node) for node in own]
+            )
 
     @torch.no_grad()
     def __call__(self, arguments: list[Tensor]) -> Any:
@@ -83,11 +86,8 @@ class _Stage:
         values.update(zip(self._outputs, results, strict=True))
 
 
-def _replay(node: Node) -> Callable[[Values], None]:
-    def step(values: Values) -> None:
-        values[node] = node.operation(*_value(node.args, values), **node.kwargs)
-
-    return step
+def _run_in_torch(node: Node, values: Values) -> None:
+    values[node] = node.operation(*_value(node.args, values), **node.kwargs)
 
 
 def _value(arg: Any, values: Values) -> Any:

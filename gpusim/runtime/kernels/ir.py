@@ -3,7 +3,7 @@
 Both back ends give each operation IEEE's rounding, and fuse none, so they agree to the bit. Integers wrap.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -61,6 +61,11 @@ class Memory(NamedTuple):
     place: int
 
 
+def binary(name: str) -> Callable[["Op", "Op | float"], "Op"]:
+    """Return a function that applies the named operation to two operands."""
+    return lambda left, right: left.apply(name, right)
+
+
 @dataclass(eq=False)
 class Op:
     """An op is one scalar operation and its result. Python's operators build further ops of the same type."""
@@ -95,29 +100,14 @@ class Op:
     def __invert__(self) -> "Op":
         return self.apply("xor", -1)
 
-    def __add__(self, other: "Op | float") -> "Op":
-        return self.apply("add", other)
-
-    def __sub__(self, other: "Op | float") -> "Op":
-        return self.apply("sub", other)
-
-    def __mul__(self, other: "Op | float") -> "Op":
-        return self.apply("mul", other)
-
-    def __truediv__(self, other: "Op | float") -> "Op":
-        return self.apply("div", other)
-
-    def __and__(self, other: "Op | int") -> "Op":
-        return self.apply("and", other)
-
-    def __or__(self, other: "Op | int") -> "Op":
-        return self.apply("or", other)
-
-    def __lt__(self, other: "Op | float") -> "Op":
-        return self.apply("lt", other)
-
-    def __gt__(self, other: "Op | float") -> "Op":
-        return self.apply("gt", other)
+    __add__ = binary("add")
+    __sub__ = binary("sub")
+    __mul__ = binary("mul")
+    __truediv__ = binary("div")
+    __and__ = binary("and")
+    __or__ = binary("or")
+    __lt__ = binary("lt")
+    __gt__ = binary("gt")
 
 
 class Program:

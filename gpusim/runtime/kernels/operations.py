@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from gpusim.runtime.kernels.across_rows import ACROSS_ROWS, PRODUCTS
-from gpusim.runtime.kernels.functions import ELEMENTWISE, MOST_OPERANDS, at_least, at_most, where
-from gpusim.runtime.kernels.ir import COMPARISONS, TYPES, Op, Unsupported
+from gpusim.runtime.kernels.functions import ELEMENTWISE, MAX_OPERANDS, at_least, at_most, where
+from gpusim.runtime.kernels.ir import COMPARISONS, TYPES, Op, Unsupported, binary
 from gpusim.runtime.kernels.rows import Index, Rows, Value
 from gpusim.runtime.kernels.tracing import Node
 from gpusim.runtime.kernels.views import VIEWS
@@ -42,7 +42,7 @@ def _elementwise(rows: Rows, node: Node, args: list[Any]) -> Callable[[Index], O
     if name in COPIES:
         function = lambda value: value  # noqa: E731
     elif name in COMPARISONS:
-        function, types = (lambda left, right: left.apply(name, right)), [torch.promote_types(dtype, torch.int16)] * 2
+        function, types = binary(name), [torch.promote_types(dtype, torch.int16)] * 2
     elif name == "where":
         function, types[0] = where, torch.bool
     elif name == "clamp":
@@ -52,7 +52,7 @@ def _elementwise(rows: Rows, node: Node, args: list[Any]) -> Callable[[Index], O
         function = lambda value: (value * scale).apply("rint") / scale  # noqa: E731
     elif name == "pow" and args[1] in (1, 2):
         function = lambda value, _: value if args[1] == 1 else value * value  # noqa: E731
-    elif name in ELEMENTWISE and len(args) <= MOST_OPERANDS.get(name, 2):
+    elif name in ELEMENTWISE and len(args) <= MAX_OPERANDS.get(name, 2):
         function = ELEMENTWISE[name]
     else:
         raise Unsupported(f"a kernel has no {name}")

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-KEPT = 3  # This many buffers let a caller hold one step's results while it takes the next.
+MAX_BUFFERS = 3  # This many buffers let a caller hold one step's results while it takes the next.
 
 
 class Pool:
@@ -27,5 +27,5 @@ class Pool:
             buffer = torch.empty_strided(self._shape, self._strides, dtype=self._dtype)
         storage = buffer.untyped_storage()._cdata
         entry = (buffer, storage, torch._C._storage_Use_Count(storage), buffer.data_ptr())
-        self._buffers = [*self._buffers[1 - KEPT :], entry]
+        self._buffers = [*self._buffers[1 - MAX_BUFFERS :], entry]
         return buffer.detach()

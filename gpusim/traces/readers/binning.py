@@ -158,7 +158,7 @@ def _interval(steps: np.ndarray, stated_width: float | None) -> float:
     return round(width, 6)
 
 
-def _own_step(steps: np.ndarray, width: float) -> float:
+def _series_step(steps: np.ndarray, width: float) -> float:
     """Return the series' own step, since rates sampled less often than `width` would otherwise be mostly gaps."""
     if len(steps) < 4:
         return width
@@ -179,7 +179,7 @@ def _from_samples(series: Series, sampling: _Sampling, findings: Findings) -> Bi
     kind, width, rule, is_alone, settings = sampling
     times, values = series.times, series.values
     if kind == "rate" and settings.bin_s is None and settings.gaps is None:
-        width = _own_step(np.diff(times), width)
+        width = _series_step(np.diff(times), width)
     if settings.bin_s is not None:
         if times[-1] / width > MAX_BINS:
             raise GpusimError(f"workload.bin_s={width:g} cuts the trace into over {MAX_BINS:,} intervals; raise it")

@@ -22,7 +22,7 @@ from gpusim.traces.readers.names import (
     words,
 )
 from gpusim.traces.readers.numbers import is_duration, is_numeric, rate_unit
-from gpusim.traces.readers.table import Table, column, listed
+from gpusim.traces.readers.table import Table, listed
 from gpusim.traces.readers.time_columns import start_and_end, time_columns
 from gpusim.traces.readers.times import holds_dates
 
@@ -48,10 +48,10 @@ def choose_columns(table: Table, settings: WorkloadSettings, findings: Findings)
     sizes = _size_columns(table, rest, settings)
     rest = [name for name in rest if name not in sizes.values() and not table.sample[name].dtype.is_nested()]
     numeric = [name for name in rest if is_numeric(table.sample[name])]
-    is_log = table.is_log or any(_is_of_one_request(table.sample[name]) for name in rest)
+    is_log = table.is_log or any(_identifies_requests(table.sample[name]) for name in rest)
 
-    is_told = (settings.values, settings.value_column, settings.series) != (None, None, None)
-    values = _value_columns(table, time, numeric, bool(sizes), settings) if is_told or not is_log else []
+    is_configured = (settings.values, settings.value_column, settings.series) != (None, None, None)
+    values = _value_columns(table, time, numeric, bool(sizes), settings) if is_configured or not is_log else []
     findings.detected |= {"row_is": "interval" if values else "event", "time_column": time}
     if values:
         findings.detected["value_columns"] = values
@@ -60,12 +60,14 @@ def choose_columns(table: Table, settings: WorkloadSettings, findings: Findings)
     if settings.series is not None:
         raise GpusimError("has a row per event, so there are no series to select; remove workload.series")
     findings.detected |= {f"{role}_column": name for role, name in sizes.items()}
-    _note_doubts(table.sample, time, rest, sizes, findings)
+    _warn_about_columns(table.sample, time, rest, sizes, findings)
     unexplained = [name for name in numeric if not is_log and not (sizes and OTHER_WORDS & set(words(name)))]
     return Columns(time, clock, span, sizes=sizes, unexplained=unexplained)
 
 
-def _note_doubts(sample: pl.DataFrame, time: str, rest: list[str], sizes: dict[str, str], findings: Findings) -> None:
+def _warn_about_columns(
+    sample: pl.DataFrame, time: str, rest: list[str], sizes: dict[str, str], findings: Findings
+) -> None:
     """Warn if a log's rows may not be one arrival each, or if it has sizes that go unused."""
     if "duration" in sizes and is_named(time, END):
         findings.warn(f"'{time}' is taken for the arrival, though it is named like an end; export the start too")
@@ -93,7 +95,7 @@ def _size_columns(table: Table, names: list[str], settings: WorkloadSettings) ->
     return sizes
 
 
-def _is_of_one_request(cells: pl.Series) -> bool:
+def _identifies_requests(cells: pl.Series) -> bool:
     """Return whether the column holds the id or the HTTP request line of a single request."""
     if cells.dtype == pl.String and cells.str.contains(r"^[A-Z]+ \S+ HTTP/").sum() > len(cells) / 2:
         return True
@@ -145,12 +147,8 @@ def _label_columns(table: Table, times: list[str], others: list[str]) -> list[st
     sample = table.sample
     labels = [name for name in others if not is_numeric(sample[name]) and not holds_dates(sample[name])]
     labels = [name for name in labels if not is_duration(sample[name])]
-
-    def distinct(names: list[str]) -> int:
-        return sample.select(map(column, names)).n_unique()
-
     for name in (name for name in others if is_numeric(sample[name]) and time_rank(name) is None):
-        before, after = distinct([*times, *labels]), distinct([*times, *labels, name])
+        before, after = table.count_distinct([*times, *labels]), table.count_distinct([*times, *labels, name])
         is_named_id = bool(ID_WORDS & set(words(name))) and (after > before or name == "le")
         tells_apart = after == len(sample) >= 1.5 * before and 2 * sample[name].n_unique() <= len(sample)
         labels += [name] * ((is_named_id and sample[name].n_unique() < len(sample)) or tells_apart)

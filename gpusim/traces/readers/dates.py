@@ -15,9 +15,10 @@ import polars as pl
 
 from gpusim.common.errors import GpusimError
 from gpusim.traces.readers.rows import Buffer, Codes
-from gpusim.traces.readers.table import once_each
+from gpusim.traces.readers.table import parse_distinct
 
 MAX_DAYS = 50_000
+_ORDERS = ("dmy", "mdy", "ymd")
 _SECOND = r"(?P<second>[0-6]\d(?:[.,]\d+)?)"
 _CLOCKS = (  # These patterns find the time of day in an upper-case cell.
     rf"^(?P<day>\D*\d.*?)[T_: ](?P<hour>[0-2]?\d)[:.](?P<minute>[0-5]\d)(?:[:.]{_SECOND})?(?P<zone>(?:\D.*)?)$",
@@ -54,7 +55,7 @@ def looks_like_date(cell: str) -> bool:
         return False
     parts = next(filter(None, (re.match(clock, cell) for clock in _CLOCKS)), None)
     day = f"{parts['day']} 1:00{parts['zone']}" if parts else cell
-    return any(_day(day, order) for order in ("dmy", "mdy", "ymd"))
+    return any(_day(day, order) for order in _ORDERS)
 
 
 class Dates:
@@ -68,7 +69,9 @@ class Dates:
         microseconds, has_zone = _as_iso(cells)
         days = pl.repeat(_ISO_DAYS[has_zone], len(cells), eager=True)
         if len(others := (microseconds.is_null() & cells.is_not_null()).arg_true()):
-            parts = once_each(cells[others].cast(pl.String), _split).with_columns(row=rows[others], cell=cells[others])
+            parts = parse_distinct(cells[others].cast(pl.String), _split).with_columns(
+                row=rows[others], cell=cells[others]
+            )
             microseconds, days = microseconds.scatter(others, parts["clock"]), days.scatter(others, parts["day"])
             for day, row, cell in parts.select("day", "row", "cell").unique("day", keep="first").iter_rows():
                 self._examples.setdefault(day, (row, cell))
@@ -95,9 +98,9 @@ class Dates:
 
     def _only_order(self) -> str:
         """Return the only order of day, month and year that every date allows."""
-        readings = {text: {order: _day(text, order) for order in ("dmy", "mdy", "ymd")} for text in self._examples}
+        readings = {text: {order: _day(text, order) for order in _ORDERS} for text in self._examples}
         dates = {text: days for text, days in readings.items() if any(days.values())}
-        possible = [order for order in ("dmy", "mdy", "ymd") if all(days[order] for days in dates.values())]
+        possible = [order for order in _ORDERS if all(days[order] for days in dates.values())]
         unsure = [text for text, days in dates.items() if len(set(days.values())) > 1]
         is_one_day = len(unsure) == len(dates) and len({str(re.findall(_THREE_NUMBERS, text)) for text in unsure}) == 1
         if len(possible) == 1 or not unsure or (possible and is_one_day):  # Within a day, any order will do.

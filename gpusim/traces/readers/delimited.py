@@ -25,9 +25,9 @@ def delimited_table(lines: Lines, findings: Findings) -> Table:
         unfinished = None
         for block in lines.blocks(layout.first_row):
             block = block.after(unfinished)
-            chunk, unfinished = _a_row_a_line(block, layout, names, wanted), None
+            chunk, unfinished = _parse_with_polars(block, layout, names, wanted), None
             if chunk is None:
-                chunk, unfinished = _any_rows(block, layout, names, wanted)
+                chunk, unfinished = _parse_with_csv(block, layout, names, wanted)
             if chunk[_SURPLUS].null_count() < len(chunk):
                 row = chunk.filter(pl.col(_SURPLUS).is_not_null())[ROW][0]
                 fix = f"put quotes around cells that hold {layout.separator!r}"
@@ -40,8 +40,8 @@ def delimited_table(lines: Lines, findings: Findings) -> Table:
     return Table(sample.drop(_SURPLUS), chunks, layout.header_row is not None, layout.separator)
 
 
-def _a_row_a_line(block: Block, layout: Layout, names: list[str], wanted: list[str]) -> pl.DataFrame | None:
-    """Parse a block with polars. Return None if a row may be blank or span lines, or a quote may have joined rows."""
+def _parse_with_polars(block: Block, layout: Layout, names: list[str], wanted: list[str]) -> pl.DataFrame | None:
+    """Parse a block quickly. Return None if a row may be blank or span lines, or a quote may have joined rows."""
     if block.text.count('"') % 2:
         return None
     frame = pl.scan_csv(
@@ -61,7 +61,9 @@ def _a_row_a_line(block: Block, layout: Layout, names: list[str], wanted: list[s
     return chunk.with_row_index(ROW, block.row) if is_plain else None
 
 
-def _any_rows(block: Block, layout: Layout, names: list[str], wanted: list[str]) -> tuple[pl.DataFrame, Block | None]:
+def _parse_with_csv(
+    block: Block, layout: Layout, names: list[str], wanted: list[str]
+) -> tuple[pl.DataFrame, Block | None]:
     """Return the block's rows that are not blank, and the lines of a last row whose quote is still open."""
     lines = [line + "\n" for line in block.text.split("\n")]
     reader = csv.reader([*lines, ""], delimiter=layout.separator, skipinitialspace=True)

@@ -11,9 +11,9 @@ from gpusim.traces.readers.columns import Columns
 from gpusim.traces.readers.findings import ROW, Findings, named_rows
 from gpusim.traces.readers.names import OTHER_WORDS, SECONDS, START, is_named, unit_in_name, words
 from gpusim.traces.readers.numbers import Durations, Numbers
-from gpusim.traces.readers.rows import TIME, Parser, Rows, load
+from gpusim.traces.readers.rows import TIME, Parser, Rows
 from gpusim.traces.readers.table import Table
-from gpusim.traces.readers.times import Lengths, Times, settle_times
+from gpusim.traces.readers.times import Lengths, Times, load_with_times
 from gpusim.traces.trace import Requests
 
 LARGEST = {"durations": 3650 * 86_400, "gpus": 2**24, "tokens_in": 1e12, "tokens_out": 1e12}
@@ -23,8 +23,7 @@ SPACING_ROWS = 100_000  # This many rows show whether they are evenly spaced.
 
 def read_events(table: Table, columns: Columns, settings: WorkloadSettings, findings: Findings) -> Requests:
     times, sizes = Times(table, columns.time, settings, columns.clock), _size_parsers(table, columns, settings)
-    rows = load(table, {TIME: times, **sizes}, findings)
-    settle_times(rows, times, findings)
+    rows = load_with_times(table, times, sizes, findings)
     if settings.values is None and not table.is_log:
         _refuse_intervals(rows, columns)
     if isinstance(sizes.get("durations"), Lengths):
@@ -40,14 +39,14 @@ def read_events(table: Table, columns: Columns, settings: WorkloadSettings, find
     if (rows[TIME][1:] < rows[TIME][:-1]).any():  # Ties keep the file's order, which decides who is served first.
         rows.keep(np.argsort(rows[TIME], kind="stable").astype(np.uint32))
     rows[TIME] -= rows[TIME][0]
-    _note_early_rows(rows, findings)
+    _warn_about_early_rows(rows, findings)
 
     fields, imputed = {}, {}
     for role, parser in sizes.items():
         # Counts that nothing uses yet are kept if they can be read, and are no reason to refuse the file or to warn.
-        is_spare = isinstance(parser, _Spare)
-        with contextlib.suppress(*[GpusimError] * is_spare):
-            if len(bad := _fill(rows, role, parser.names[-1], Findings() if is_spare else findings)):
+        is_optional = isinstance(parser, _OptionalNumbers)
+        with contextlib.suppress(*[GpusimError] * is_optional):
+            if len(bad := _impute(rows, role, parser.names[-1], Findings() if is_optional else findings)):
                 imputed[role] = bad
             fields[role] = rows[role]
     if "gpus" in fields:
@@ -57,7 +56,7 @@ def read_events(table: Table, columns: Columns, settings: WorkloadSettings, find
     return Requests(rows[TIME], **fields, imputed=imputed).timed_by_tokens(settings)
 
 
-class _Spare(Numbers):
+class _OptionalNumbers(Numbers):
     """This parser reads a column that nothing uses yet. If the column is unreadable, every value is missing."""
 
     count = 0
@@ -81,7 +80,7 @@ def _size_parsers(table: Table, columns: Columns, settings: WorkloadSettings) ->
         )
     for role in TOKENS:
         if role in sizes and (by_tokens or not table.sample[sizes[role]].dtype.is_nested()):
-            parsers[role] = (Numbers if by_tokens else _Spare)(table, sizes[role], settings.decimal)
+            parsers[role] = (Numbers if by_tokens else _OptionalNumbers)(table, sizes[role], settings.decimal)
     if not by_tokens and settings.duration_s is None:
         if name := sizes.get("duration"):
             unit = settings.duration_unit or unit_in_name(name) or "s"
@@ -90,7 +89,7 @@ def _size_parsers(table: Table, columns: Columns, settings: WorkloadSettings) ->
             parsers["durations"] = Lengths(table, *columns.span, settings)
     if "gpus" in sizes and not settings.job_gpus:
         parsers["gpus"] = Numbers(table, sizes["gpus"], settings.decimal)
-    if any(each.names == [columns.time] and not isinstance(each, _Spare) for each in parsers.values()):
+    if any(each.names == [columns.time] and not isinstance(each, _OptionalNumbers) for each in parsers.values()):
         raise GpusimError(f"'{columns.time}' cannot hold both the time and a job's size; check the workload's columns")
     return parsers
 
@@ -109,12 +108,8 @@ def _refuse_intervals(rows: Rows, columns: Columns) -> None:
             f"rows are evenly spaced, so {', '.join(map(repr, counts[:6]))} may hold the load; add "
             f"workload.values=count, rate or counter{pick}, or workload.values=events if each row is one request"
         )
-    if (
-        columns.span
-        and not columns.sizes
-        and (rows.get("durations", steps * 0) == steps.min()).all()
-        and steps.min() >= 60
-    ):
+    each_lasts_a_step = "durations" in rows and (rows["durations"] == steps.min()).all()
+    if columns.span and not columns.sizes and each_lasts_a_step and steps.min() >= 60:
         raise GpusimError(
             "each row ends where the next may start, so they look like intervals with no count; "
             "export a count with each, or add workload.values=events if each row is one request"
@@ -149,7 +144,7 @@ def _note_durations(
         )
 
 
-def _note_early_rows(rows: Rows, findings: Findings) -> None:
+def _warn_about_early_rows(rows: Rows, findings: Findings) -> None:
     """Warn of jobs from long before the rest. An export of a time range also lists older jobs that were unfinished."""
     times, few = rows[TIME], max(1, len(rows[TIME]) // 50)
     if len(times) >= 10 and times[few] > max(3600, times[-1] * (0.25 if len(times) >= 50 else 0.5)):
@@ -160,7 +155,7 @@ def _note_early_rows(rows: Rows, findings: Findings) -> None:
         )
 
 
-def _fill(rows: Rows, role: str, name: str, findings: Findings) -> np.ndarray:
+def _impute(rows: Rows, role: str, name: str, findings: Findings) -> np.ndarray:
     """Replace each bad size by the median of the good ones, since its request did arrive. Return their indices."""
     values = rows[role]
     is_good = (values >= 0) & (values <= LARGEST[role])

@@ -10,7 +10,7 @@ ROW = "__row"  # This column numbers the lines of a text file, or the records of
 
 
 @dataclass
-class Entry:
+class RowTally:
     reason: str
     warn: bool
     rows: int = 0
@@ -37,8 +37,8 @@ class Findings:
     rows_read: int = 0
     rows_used: int = 0
     origin_s: float = 0.0  # the first time, where times are relative
-    dropped: dict[str, Entry] = field(default_factory=dict)  # the dropped rows, by reason
-    patched: dict[str, Entry] = field(default_factory=dict)
+    dropped: dict[str, RowTally] = field(default_factory=dict)  # the dropped rows, by reason
+    patched: dict[str, RowTally] = field(default_factory=dict)
     joins: list[int] = field(default_factory=list)  # the rows at which a further export begins
     gaps: list[tuple[float, float]] = field(default_factory=list)  # each gap's start and length, in seconds
     notes: list[str] = field(default_factory=list)
@@ -46,7 +46,7 @@ class Findings:
     def drop(self, rows: np.ndarray, reason: str, warn: bool = True) -> None:
         """Record that these rows were dropped. They have been loaded, and so are already counted as read."""
         if len(rows):
-            self.dropped.setdefault(reason, Entry(reason, warn)).add(rows)
+            self.dropped.setdefault(reason, RowTally(reason, warn)).add(rows)
 
     def skip(self, chunk: pl.DataFrame, unwanted: pl.Expr, reason: str, warn: bool = True) -> pl.DataFrame:
         """Return the chunk without the unwanted rows. They are never loaded, so they are counted as read here."""
@@ -57,7 +57,7 @@ class Findings:
 
     def patch(self, rows: np.ndarray, reason: str) -> None:
         if len(rows):
-            self.patched.setdefault(reason, Entry(reason, warn=True)).add(rows)
+            self.patched.setdefault(reason, RowTally(reason, warn=True)).add(rows)
 
     def warn(self, note: str) -> None:
         if (note := " ".join(note.split())) not in self.notes:
@@ -70,5 +70,5 @@ class Findings:
 
 
 def named_rows(rows: np.ndarray) -> str:
-    (entry := Entry("", warn=False)).add(rows)
+    (entry := RowTally("", warn=False)).add(rows)
     return entry.named_rows

@@ -47,10 +47,10 @@ def is_json(lines: Lines) -> bool:
 def _opened(path: Path) -> Iterator[io.BufferedReader]:
     """Open the file, and put its name in any error that arises while it is open."""
     try:
-        if not path.exists() or path.is_dir():
-            raise GpusimError(
-                "is a folder; name a file in it" if path.is_dir() else "there is no such file; check workload.path"
-            )
+        if path.is_dir():
+            raise GpusimError("is a folder; name a file in it")
+        if not path.exists():
+            raise GpusimError("there is no such file; check workload.path")
         with path.open("rb") as file:
             yield file
     except GpusimError as error:

@@ -14,10 +14,10 @@ from gpusim.traces.readers.formats import open_table
 from gpusim.traces.readers.intervals import Labels
 from gpusim.traces.readers.names import SECONDS, unit_in_name, words
 from gpusim.traces.readers.numbers import Durations, Numbers, is_duration, is_numeric
-from gpusim.traces.readers.rows import LABEL, TIME, Rows, load
+from gpusim.traces.readers.rows import LABEL, TIME, Rows
 from gpusim.traces.readers.table import Table
 from gpusim.traces.readers.time_columns import time_columns
-from gpusim.traces.readers.times import Times, settle_times
+from gpusim.traces.readers.times import Times, load_with_times
 from gpusim.traces.trace import Trace, unix_time
 
 # These patterns match the column names of each role, with the likeliest first.
@@ -47,7 +47,7 @@ def read_history(path: str, settings: WorkloadSettings, traffic: Trace | None) -
             time, clock = time_columns(table, dataclasses.replace(settings, time_column=None))
             names = _choose(table, time, findings)
             times = Times(table, time, dataclasses.replace(settings, time_unit=None), clock)
-            times.last_resort = settings.time_unit
+            times.fallback_unit = settings.time_unit
             rows = _read(table, times, names, settings.decimal, findings)
     except GpusimError as error:
         message = str(error).replace("check workload.path", "check observed=")
@@ -63,8 +63,7 @@ def _read(table: Table, times: Times, names: dict[str, str], decimal: str | None
     parsers = {role: Numbers(table, name, decimal) for role, name in names.items()}
     if name := names.get("latency"):
         parsers["latency"] = Durations(table, name, decimal, SECONDS[unit_in_name(name) or "s"])
-    rows = load(table, {TIME: times, LABEL: Labels([]), **parsers}, findings)
-    settle_times(rows, times, findings)
+    rows = load_with_times(table, times, {LABEL: Labels([]), **parsers}, findings)
     for role, parser in parsers.items():
         if (is_wrong := (rows[role] < 0) | ((rows[role] > 2**24) & (role == "replicas"))).any():
             row = rows[ROW][is_wrong.argmax()]

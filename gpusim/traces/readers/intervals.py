@@ -13,10 +13,10 @@ from gpusim.traces.readers.columns import Columns
 from gpusim.traces.readers.findings import ROW, Findings
 from gpusim.traces.readers.names import MULTIPLES, SECONDS, names_requests, unit_in_name, words
 from gpusim.traces.readers.numbers import Numbers, rate_unit
-from gpusim.traces.readers.rows import LABEL, TIME, Codes, Parser, distinct, load
+from gpusim.traces.readers.rows import LABEL, TIME, Codes, Parser, distinct
 from gpusim.traces.readers.series import choose_series
 from gpusim.traces.readers.table import Table, column
-from gpusim.traces.readers.times import Lengths, Times, settle_times
+from gpusim.traces.readers.times import Lengths, Times, load_with_times
 from gpusim.traces.trace import Bins
 
 MAX_SERIES = 10_000
@@ -45,8 +45,7 @@ def read_intervals(table: Table, columns: Columns, settings: WorkloadSettings, f
     times, labels = Times(table, columns.time, settings, columns.clock), Labels(columns.labels)
     values = {name: Numbers(table, name, settings.decimal) for name in columns.values}
     widths: dict[str, Parser] = {_WIDTH: Lengths(table, *columns.span, settings)} if columns.span else {}
-    rows = load(table, {TIME: times, LABEL: labels, **values, **widths}, findings)
-    settle_times(rows, times, findings)
+    rows = load_with_times(table, times, {LABEL: labels, **values, **widths}, findings)
 
     # Text names a series only where it tells apart rows of one time, or the user selects by it.
     is_monitoring = findings.detected["format"] in monitoring.FORMATS

@@ -11,7 +11,7 @@ from gpusim.traces.readers.lines import MAX_LINE_CHARS, Block
 from gpusim.traces.readers.names import time_rank
 
 SEPARATORS = ("\t", ";", "|", ",")  # A comma comes last, since it also stands inside numbers and dates.
-TITLE_ROWS, TELLING_ROWS = 50, 200
+TITLE_ROWS, DETECTION_ROWS = 50, 200
 _NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?\s?[a-zA-Z/ ]{0,12}|\d+(-\d+)?:\d\d[\d:.,]*( ?[AaPp][Mm])?")
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARS))  # A logged prompt may be long.
@@ -35,7 +35,7 @@ def layout_of(lines: list[Block]) -> Layout:
     declared = re.fullmatch(r'"?sep=(.)"?\s*', lines[0].text, re.IGNORECASE)
     separator = declared[1] if declared and declared[1] in (*SEPARATORS, " ", ":") else _separator(lines)
     rows = _split(lines, separator)
-    header, first = _locate(rows[:TELLING_ROWS])
+    header, first = _locate_header(rows[:DETECTION_ROWS])
     sample = [row.cells for row in rows[first:]]
     names = header.cells if header else [""] * Counter(map(len, sample)).most_common(1)[0][0]
     while len(names) > 1 and not names[-1] and not any(any(cells[len(names) - 1 :]) for cells in sample):
@@ -57,14 +57,14 @@ def _split(lines: list[Block], separator: str) -> list[_Line]:
 def _separator(lines: list[Block]) -> str:
     """Return the first separator that cuts most rows into the same number of cells."""
     for separator in SEPARATORS:
-        rows = _split(lines, separator)[:TELLING_ROWS]
+        rows = _split(lines, separator)[:DETECTION_ROWS]
         data = [row for row in rows if any(map(_is_data, row.cells))]
         if not data:
             continue
         width, agreeing = Counter(len(row.cells) for row in data).most_common(1)[0]
         split_rows = sum(len(row.cells) > 1 for row in rows)
         if width > 1 and agreeing >= len(data) / 2 and split_rows >= min(len(rows) / 2, len(rows) - 4):
-            header, first = _locate(rows)
+            header, first = _locate_header(rows)
             above = rows[first - 1].cells if first and not header else []
             # One heading over "0,5" or "Jan 2, 2024" is one column.
             return "\t" if len(above) == 1 and time_rank(above[0]) is not None else separator
@@ -73,7 +73,7 @@ def _separator(lines: list[Block]) -> str:
     return "\t"
 
 
-def _locate(rows: list[_Line]) -> tuple[_Line | None, int]:
+def _locate_header(rows: list[_Line]) -> tuple[_Line | None, int]:
     """Return the header, if there is one, and the index of the first row of data."""
     data = [row.cells for row in rows if any(map(_is_data, row.cells))]
     if not data:

@@ -9,6 +9,7 @@ from gpusim.traces.readers.names import other_measure
 
 PROMETHEUS_LIKE = ("prometheus", "victoriametrics")
 FORMATS = (*PROMETHEUS_LIKE, "cloudwatch")
+_SUCCEEDED = {"Complete", "PartialData"}  # CloudWatch gives any other status to a query that failed.
 Record = dict[str, Any]
 
 
@@ -36,7 +37,7 @@ class Samples:
 
     def finish(self) -> None:
         said = "".join(f" ({note})" for note in self._findings.notes)
-        if failed := sorted(set(self._status.values()) - {"Complete", "PartialData"}):
+        if failed := sorted(set(self._status.values()) - _SUCCEEDED):
             raise GpusimError(f"CloudWatch answered {', '.join(failed)}{said}; check your access, and run it again")
         if "PartialData" in self._status.values():
             fix = "fetch every page, without --max-items or --no-paginate"
@@ -65,10 +66,7 @@ class Samples:
             for message in holder.get("Messages") or ():
                 self._findings.warn(f"CloudWatch says {message.get('Code')}: {message.get('Value')}")
         for result in value["MetricDataResults"]:
-            if self._status.get(result["Id"], "Complete") in (
-                "Complete",
-                "PartialData",
-            ):  # a later page mends no failure
+            if self._status.get(result["Id"], "Complete") in _SUCCEEDED:  # A later page does not undo a failure.
                 self._status[result["Id"]] = str(result.get("StatusCode", "Complete"))
             title = f'{result.get("Label", "")}{{id="{result["Id"]}"}}'
             yield from _records(title, _paired(result, "Timestamps", "Values"))

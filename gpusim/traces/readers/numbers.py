@@ -7,7 +7,7 @@ from gpusim.common.errors import GpusimError
 from gpusim.traces.readers.findings import ROW
 from gpusim.traces.readers.names import SECONDS, UNIT_WORDS
 from gpusim.traces.readers.rows import Buffer
-from gpusim.traces.readers.table import Table, once_each
+from gpusim.traces.readers.table import Table, parse_distinct
 
 _PREFIXES = {"k": 1e3, "K": 1e3, "M": 1e6, "Mil": 1e6, "B": 1e9, "Bil": 1e9, "G": 1e9, "T": 1e12, "Tri": 1e12}
 _SMALL_PREFIXES = {"m": 1e-3, "μ": 1e-6, "u": 1e-6, "n": 1e-9}
@@ -25,12 +25,12 @@ _NO_VALUE = r"(?i)^(nan|n/?a|null|none|undefined|-|[-+]?inf\w*)$"
 
 
 def is_numeric(cells: pl.Series) -> bool:
-    return _mostly(cells, _CELL) if cells.dtype == pl.String else cells.dtype.is_numeric()
+    return _mostly_match(cells, _CELL) if cells.dtype == pl.String else cells.dtype.is_numeric()
 
 
 def is_duration(cells: pl.Series) -> bool:
     """Return whether most cells are numbers that may carry a unit of time, such as '250 ms'."""
-    return cells.dtype == pl.String and _mostly(cells, rf"{_DIGITS}({'|'.join(_TIME_UNITS)})?$")
+    return cells.dtype == pl.String and _mostly_match(cells, rf"{_DIGITS}({'|'.join(_TIME_UNITS)})?$")
 
 
 def rate_unit(cells: pl.Series) -> str | None:
@@ -188,13 +188,13 @@ def _first(rows: pl.Series, cells: pl.Series, mask: pl.Series) -> tuple[int, str
     return (rows.filter(mask)[0], str(cells.filter(mask)[0])[:60]) if mask.any() else None
 
 
-def _mostly(cells: pl.Series, pattern: str) -> bool:
+def _mostly_match(cells: pl.Series, pattern: str) -> bool:
     filled = cells.filter(~cells.str.contains(_NO_VALUE)).drop_nulls()
     return len(filled) > 0 and _unspaced(filled).str.contains(pattern).sum() >= len(filled) / 2
 
 
 def _parts(cells: pl.Series, pattern: str) -> pl.DataFrame:
-    return once_each(cells, lambda texts: _unspaced(texts).str.extract_groups(pattern).struct.unnest())
+    return parse_distinct(cells, lambda texts: _unspaced(texts).str.extract_groups(pattern).struct.unnest())
 
 
 def _unspaced(cells: pl.Series) -> pl.Series:

@@ -73,20 +73,20 @@ def _warn(
     zero_runs: list[tuple[float, float]],
     findings: Findings,
 ) -> None:
-    def told(stretches: list[tuple[float, float]], what: str) -> str:
+    def summary(stretches: list[tuple[float, float]], what: str) -> str:
         start, length = max(stretches, key=lambda stretch: stretch[1])
         return f"{len(stretches):,} {what}, the longest {length:,.0f} s from {start:,.0f} s"
 
     if gaps and "gaps" in findings.detected:
         other = "interpolate" if findings.detected["gaps"] == "zero" else "zero"
         findings.warn(
-            f"{told(gaps, 'gap(s)')}, filled by workload.gaps={findings.detected['gaps']}; the other rule is {other}"
+            f"{summary(gaps, 'gap(s)')}, filled by workload.gaps={findings.detected['gaps']}; the other rule is {other}"
         )
     elif gaps:
-        findings.warn(f"{told(gaps, 'gap(s) between rows')}; check that the log is whole")
+        findings.warn(f"{summary(gaps, 'gap(s) between rows')}; check that the log is whole")
     if zero_runs:
         findings.warn(
-            f"{told(zero_runs, 'run(s) of zeros')}; "
+            f"{summary(zero_runs, 'run(s) of zeros')}; "
             "if monitoring was down rather than traffic, add workload.zeros_are_gaps=true"
         )
     lead_in = bins.edges[np.searchsorted(bins.counts.cumsum(), 0.005 * bins.total)]

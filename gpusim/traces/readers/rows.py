@@ -63,9 +63,9 @@ class Codes:
 class Rows(dict[str, np.ndarray]):
     """Rows are arrays of equal length, with ROW among them. NaN stands for an empty or unreadable cell."""
 
-    def drop(self, unwanted: np.ndarray, findings: Findings, reason: str, warn: bool = True) -> None:
+    def drop(self, unwanted: np.ndarray, findings: Findings, reason: str) -> None:
         if unwanted.any():
-            findings.drop(self[ROW][unwanted], reason, warn)
+            findings.drop(self[ROW][unwanted], reason)
             self.keep(~unwanted)
 
     def keep(self, index: np.ndarray) -> None:

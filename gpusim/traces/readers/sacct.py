@@ -10,7 +10,7 @@ from gpusim.settings.workload import WorkloadSettings
 from gpusim.traces.readers.findings import ROW, Findings
 from gpusim.traces.readers.names import SIZES, is_named, words
 from gpusim.traces.readers.rows import require_room
-from gpusim.traces.readers.table import Table, column
+from gpusim.traces.readers.table import CHUNK_ROWS, SAMPLE_ROWS, Table, column
 
 _GPU_FIELDS = ("alloctres", "allocgres", "reqtres", "reqgres")
 _RUN_FIELDS = ("cluster", "jobid", "jobidraw", "submit", "start")  # Together they name one run of a job.
@@ -19,7 +19,7 @@ _NO_TIME = "(?i)^(unknown|none)$"
 
 
 def are_sacct_fields(names: list[str]) -> bool:
-    plain = set(map(_plain, names))
+    plain = set(map(_field_key, names))
     has_own_field = bool({"submit", "eligible", "elapsed", "elapsedraw", "alloctres"} & plain)
     has_own_names = "JobID" in names and bool({"Start", "State", "JobName"} & set(names))
     has_id = bool({"jobid", "jobidraw"} & plain)
@@ -36,7 +36,7 @@ def is_sacct(table: Table) -> bool:
 def jobs_table(table: Table, settings: WorkloadSettings, findings: Findings) -> Table:
     """Return a table of the jobs that ran, with sacct's own fields, the columns that settings name, and `gpus`."""
     findings.detected["format"] = "sacct"
-    names = {_plain(name): name for name in table.names if _plain(name) in _FIELDS}
+    names = {_field_key(name): name for name in table.names if _field_key(name) in _FIELDS}
     if {"jobid", "jobidraw"} & set(names):
         names.pop("jobname", None)  # The name is needed to find job steps only where there is no id.
     fields = {key: column(name).cast(pl.String) for key, name in names.items()}
@@ -76,7 +76,12 @@ def jobs_table(table: Table, settings: WorkloadSettings, findings: Findings) -> 
     # Every column keeps its index, for overrides.
     order = [column(name) if name in frame.columns else pl.lit(None, pl.String).alias(name) for name in table.names]
     frame = frame.select(ROW, *order, *["gpus"] * ("gpus" in frame.columns and "gpus" not in table.names))
-    return Table.of(frame, table.separator, time)
+
+    def slices(names: list[str]) -> Iterator[pl.DataFrame]:
+        return frame.select(ROW, *map(column, names)).iter_slices(CHUNK_ROWS)
+
+    sample = frame.drop(ROW).gather_every(max(1, len(frame) // SAMPLE_ROWS))
+    return Table(sample, slices, separator=table.separator, is_log=True, time=time)
 
 
 def json_jobs(document: dict[str, Any]) -> Iterator[dict[str, Any]] | None:
@@ -146,7 +151,7 @@ def _with_gpus(
     return frame
 
 
-def _plain(name: str) -> str:
+def _field_key(name: str) -> str:
     return "".join(words(name))
 
 

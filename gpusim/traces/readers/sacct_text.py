@@ -38,11 +38,8 @@ def _table(lines: Lines, at: int, names: list[str], findings: Findings) -> Table
     header, below = lines.head[at], lines.head[at + 1 :]
     gaps = set(re.split(r"[A-Za-z]\w*", header.text.replace('"', ""))[1:-1])
     delimiter, names = min(gaps).strip(PADDING), unique_names(names)
-    if (
-        below
-        and re.fullmatch(r"[- ]+", below[0].text)
-        and len(dashes := list(re.finditer("-+", below[0].text))) == len(names)
-    ):
+    is_underlined = below and re.fullmatch(r"[- ]+", below[0].text)
+    if is_underlined and len(dashes := list(re.finditer("-+", below[0].text))) == len(names):
         split, starts = _by_width(dict(zip(names, dashes, strict=True))), ""
     elif len({gap.strip(PADDING) for gap in gaps}) > 1 or not delimiter or re.search(r"\d", delimiter):
         return None
@@ -54,9 +51,8 @@ def _table(lines: Lines, at: int, names: list[str], findings: Findings) -> Table
 
     def read(blocks: Iterable[pl.DataFrame], wanted: list[str], findings: Findings) -> Iterator[pl.DataFrame]:
         for records in _records(blocks, starts, split, header.text, findings):
-            yield findings.skip(split(records, wanted), ~pl.col("is_whole"), "it lacks the header's fields").drop(
-                "is_whole"
-            )
+            whole = findings.skip(split(records, wanted), ~pl.col("is_whole"), "it lacks the header's fields")
+            yield whole.drop("is_whole")
 
     def chunks(wanted: list[str]) -> Iterator[pl.DataFrame]:
         return read((block.lines() for block in lines.blocks(header.row + 1)), wanted, findings)

@@ -33,7 +33,7 @@ def choose_series(found: dict[str, str], settings: WorkloadSettings, findings: F
     if len(others) == len(kept) and set(others.values()) == {ONE_STATUS} and "2xx" in str(kept).casefold():
         others = {}  # The statuses add up to the requests.
     elif len(others) == len(kept):
-        _require_users_word(others, settings, findings)
+        _require_confirmation(others, settings, findings)
     elif is_prometheus or any(
         names_requests(_metric(title), or_nothing=False) for title in kept if title not in others
     ):
@@ -70,7 +70,7 @@ def choose_series(found: dict[str, str], settings: WorkloadSettings, findings: F
     return reasons
 
 
-def _require_users_word(others: dict[str, str], settings: WorkloadSettings, findings: Findings) -> None:
+def _require_confirmation(others: dict[str, str], settings: WorkloadSettings, findings: Findings) -> None:
     title, what = next(iter(others.items()))
     name = _metric(title) or title
     is_named = settings.value_column is not None or settings.series not in (None, "*")

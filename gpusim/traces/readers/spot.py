@@ -15,10 +15,10 @@ from gpusim.traces.readers.formats import open_table
 from gpusim.traces.readers.intervals import Labels
 from gpusim.traces.readers.names import words
 from gpusim.traces.readers.numbers import Numbers, is_numeric
-from gpusim.traces.readers.rows import LABEL, TIME, Buffer, Parser, load
-from gpusim.traces.readers.table import Table, column, listed
+from gpusim.traces.readers.rows import LABEL, TIME
+from gpusim.traces.readers.table import Table, listed
 from gpusim.traces.readers.time_columns import time_columns
-from gpusim.traces.readers.times import Times, settle_times
+from gpusim.traces.readers.times import Times, load_with_times
 from gpusim.traces.spot import SpotTrace
 
 _CHANGES = {"add": 1.0, "remove": -1.0}
@@ -32,14 +32,14 @@ def read_spot_trace(settings: SpotTraceSettings) -> SpotTrace:
         with open_table(Path(settings.path).expanduser(), findings) as table:
             time, clock = time_columns(table, as_traffic)
             times, counts = Times(table, time, as_traffic, clock), _count_parser(table, {time, clock}, settings)
-            rows = load(table, {TIME: times, LABEL: Labels([]), "gpus": counts}, findings)
-            settle_times(rows, times, findings, may_be_sparse=True)  # A row marks a change.
+            # A row marks a change, so rows may lie far apart.
+            rows = load_with_times(table, times, {LABEL: Labels([]), "gpus": counts}, findings, may_be_sparse=True)
             rows.drop(np.isnan(rows["gpus"]), findings, "the count is missing")
             if not len(rows[ROW]):
                 raise GpusimError("has no row with a count; check workload.value_column")
             if (is_part := rows["gpus"] % 1 > 0).any() and settings.value_column is None:
                 raise GpusimError(
-                    f"row {rows[ROW][is_part.argmax()]}: '{counts.names[0]}' is no whole number of GPUs; "
+                    f"row {rows[ROW][is_part.argmax()]}: '{counts.name}' is no whole number of GPUs; "
                     "give a trace of capacity and not of prices, or confirm it with workload.value_column"
                 )
             rows.keep(_in_order_of_time(rows[TIME]))
@@ -65,19 +65,16 @@ def _in_order_of_time(times: np.ndarray) -> np.ndarray:
     return rows[np.argsort(times[rows], kind="stable")]
 
 
-def _count_parser(table: Table, clocks: set[str | None], settings: SpotTraceSettings) -> Parser:
+def _count_parser(table: Table, clocks: set[str | None], settings: SpotTraceSettings) -> Numbers:
     others = [name for name in table.names if name not in clocks]
     if settings.value_column is not None:
         others = [table.named(settings.value_column, "value")]
     for name in others:
-        if table.sample[name].dtype == pl.String and _Changes.of(table.sample[name]).is_not_null().mean() == 1:
-            return _Changes(name)
+        if table.sample[name].dtype == pl.String and _as_changes(table.sample[name]).is_not_null().mean() == 1:
+            return _Changes(table, name, None)
     times = [name for name in table.names if name in clocks]
     for name in (name for name in table.names if name not in clocks and not is_numeric(table.sample[name])):
-        if (
-            table.sample.select(map(column, [*times, name])).n_unique()
-            > table.sample.select(map(column, times)).n_unique()
-        ):
+        if table.count_distinct([*times, name]) > table.count_distinct(times):
             raise GpusimError(f"has a series for each '{name[:40]}'; keep the rows of one, or sum them")
     numeric = [name for name in others if is_numeric(table.sample[name])]
     found = numeric if len(numeric) == 1 else [name for name in numeric if _COUNT_WORDS & set(words(name))]
@@ -88,18 +85,12 @@ def _count_parser(table: Table, clocks: set[str | None], settings: SpotTraceSett
     return Numbers(table, found[0], settings.decimal)
 
 
-class _Changes:
+def _as_changes(cells: pl.Series) -> pl.Series:
+    return cells.str.to_lowercase().replace_strict(_CHANGES, default=None, return_dtype=pl.Float64)
+
+
+class _Changes(Numbers):
     """This parser reads a column that says `add` or `remove` as 1 or -1."""
 
-    def __init__(self, name: str) -> None:
-        self.names, self._values = [name], Buffer()
-
-    @staticmethod
-    def of(cells: pl.Series) -> pl.Series:
-        return cells.str.to_lowercase().replace_strict(_CHANGES, default=None, return_dtype=pl.Float64)
-
-    def add(self, chunk: pl.DataFrame) -> None:
-        self._values.add(self.of(chunk[self.names[0]]).fill_null(np.nan))
-
-    def finish(self) -> np.ndarray:
-        return self._values.take()
+    def _read(self, cells: pl.Series, rows: pl.Series) -> dict[str, pl.Series]:
+        return {"point": _as_changes(cells)}

@@ -25,19 +25,13 @@ class Table:
     is_log: bool = False  # whether the format itself says that a row is one request or job
     time: str | None = None  # the column of arrival times, where the format says which it is
 
-    @classmethod
-    def of(cls, frame: pl.DataFrame, separator: str | None = None, time: str | None = None) -> "Table":
-        """Of a log that is in memory, with its ROW."""
-        sample = frame.drop(ROW).gather_every(max(1, len(frame) // SAMPLE_ROWS))
-
-        def chunks(names: list[str]) -> Iterable[pl.DataFrame]:
-            return frame.select(ROW, *map(column, names)).iter_slices(CHUNK_ROWS)
-
-        return cls(sample, chunks, separator=separator, is_log=True, time=time)
-
     @property
     def names(self) -> list[str]:
         return self.sample.columns
+
+    def count_distinct(self, names: list[str]) -> int:
+        """Return how many of the sample's rows differ in these columns."""
+        return self.sample.select(map(column, names)).n_unique()
 
     def named(self, given: int | str, role: str) -> str:
         """Return the column that the user's setting for this role names, by name or by index."""
@@ -57,7 +51,7 @@ def column(name: str) -> pl.Expr:
     return pl.col(f"^{pl.escape_regex(name)}$")
 
 
-def once_each(cells: pl.Series, parse: Callable[[pl.Series], pl.DataFrame]) -> pl.DataFrame:
+def parse_distinct(cells: pl.Series, parse: Callable[[pl.Series], pl.DataFrame]) -> pl.DataFrame:
     """Return `parse(cells)`, but parse each distinct text only once."""
     texts = cells.unique()
     parsed = parse(texts).with_columns(__text=texts)

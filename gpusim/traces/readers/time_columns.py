@@ -31,7 +31,7 @@ def time_columns(table: Table, settings: WorkloadSettings) -> tuple[str, str | N
     if settings.time_column is not None:
         time = table.named(settings.time_column, "time")
     else:
-        time = table.time or _likeliest(table, [name for name in table.names if name not in clocks] or table.names)
+        time = table.time or _likeliest_time(table, [name for name in table.names if name not in clocks] or table.names)
     cells = table.sample[time]
     is_date_only = holds_dates(cells) and not _mostly_matches(cells, ":")
     return time, clocks[0] if clocks and is_date_only else None
@@ -57,7 +57,7 @@ def is_clock(cells: pl.Series) -> bool:
     return holds_dates(cells) or (is_numeric(cells) and epoch_unit(plain_numbers(cells)) is not None)
 
 
-def _likeliest(table: Table, names: list[str]) -> str:
+def _likeliest_time(table: Table, names: list[str]) -> str:
     sample = table.sample
     ranks = {name: rank for name in names if (rank := time_rank(name)) is not None}
     # A nested field, or one that never changes, is more likely about something else, such as the user.

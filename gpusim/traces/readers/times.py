@@ -2,6 +2,7 @@
 
 import datetime
 import zoneinfo
+from collections.abc import Mapping
 
 import numpy as np
 import polars as pl
@@ -13,7 +14,7 @@ from gpusim.traces.readers.findings import ROW, Findings
 from gpusim.traces.readers.joins import drop_overlaps
 from gpusim.traces.readers.names import SECONDS, unit_in_name
 from gpusim.traces.readers.numbers import Durations, Numbers, is_duration, is_numeric
-from gpusim.traces.readers.rows import LABEL, TIME, Rows
+from gpusim.traces.readers.rows import LABEL, TIME, Parser, Rows, load
 from gpusim.traces.readers.table import CHUNK_ROWS, Table
 
 EPOCH_RANGE = (9.4e8, 2.5e9)  # These Unix times span the years 2000 to 2049.
@@ -46,7 +47,7 @@ class Times:
     def __init__(self, table: Table, name: str, settings: WorkloadSettings, clock: str | None = None) -> None:
         self.names, self.name, self.settings = [name, *filter(None, [clock])], name, settings
         self.unit: str | None = settings.time_unit
-        self.last_resort: str | None = None  # the unit of numbers that show none
+        self.fallback_unit: str | None = None  # the unit of numbers that show none
         self.is_date = False  # whether the times count from 1970
         self.has_zone = np.empty(0, bool)  # [rows] whether each date has a zone
         self.blank_rows = 0
@@ -78,7 +79,7 @@ class Times:
         # A name such as "minute" says how the rows were grouped. Against an epoch, a finer unit is a contradiction.
         if epoch and named != epoch:
             named = epoch if named in (None, "min", "h", "d") or self.name == "msec" else None  # nginx's is in seconds.
-        self.unit = self.unit or named or self.last_resort
+        self.unit = self.unit or named or self.fallback_unit
         self.is_date = epoch is not None and self.unit == epoch
         if self.is_date and self._rounded:
             fix = "export them again as text"
@@ -132,8 +133,11 @@ class Lengths:
         return end.round(6, out=end)
 
 
-def settle_times(rows: Rows, parser: Times, findings: Findings, may_be_sparse: bool = False) -> None:
-    """Make TIME seconds from the first. Rows go that have no time, or that an earlier export in the file holds."""
+def load_with_times(
+    table: Table, parser: Times, others: Mapping[str, Parser], findings: Findings, may_be_sparse: bool = False
+) -> Rows:
+    """Load the rows, with TIME in seconds from the first. Drop rows with no time, and those that exports repeat."""
+    rows = load(table, {TIME: parser, **others}, findings)
     unreadable = np.isnan(rows[TIME])
     count = int(unreadable.sum()) - parser.blank_rows
     if unreadable.all() or count > max(3, len(unreadable) // 10):
@@ -161,9 +165,10 @@ def settle_times(rows: Rows, parser: Times, findings: Findings, may_be_sparse: b
     if parser.is_date and parser.are_numbers:
         times.round(6, out=times)  # A float64 keeps no more digits of a Unix time.
     if not may_be_sparse:
-        _refuse_strays(rows)
+        _refuse_outliers(rows)
     findings.origin_s = 0.0 if parser.is_date else first * unit_s
     findings.detected["start"] = _as_iso(first * unit_s, parser.are_numbers) if parser.is_date else None
+    return rows
 
 
 def _as_iso(unix_s: float, with_zone: bool) -> str:
@@ -219,20 +224,16 @@ def _to_utc(times: np.ndarray, is_local: np.ndarray, labels: np.ndarray | None, 
     times[later["index"].to_numpy()] = later["late"].to_numpy()
 
 
-def _refuse_strays(rows: Rows) -> None:
+def _refuse_outliers(rows: Rows) -> None:
     """Refuse a trace in which a few rows lie so far from the others that their times must be wrong."""
     if rows[TIME].max() <= 7 * DAY_S:
         return
     times = np.sort(rows[TIME])
     at = int((times[1:] - times[:-1]).argmax())
     gap, fewer = times[at + 1] - times[at], min(at + 1, len(times) - at - 1)
-    is_stray = (
-        len(times) > 2
-        and gap > 7 * DAY_S
-        and gap > 50 * (times[-1] - times[0] - gap)
-        and fewer <= 1 + len(times) // 100
-    )
-    if is_stray or not gap <= 366 * DAY_S:
+    is_far = gap > 7 * DAY_S and gap > 50 * (times[-1] - times[0] - gap)
+    are_few = len(times) > 2 and fewer <= 1 + len(times) // 100
+    if (is_far and are_few) or not gap <= 366 * DAY_S:
         row = rows[ROW][(rows[TIME] == times[at if at + 1 == fewer else at + 1]).argmax()]
         raise GpusimError(
             f"row {row} lies {gap / DAY_S:,.0f} days from the other rows; "
