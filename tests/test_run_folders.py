@@ -18,7 +18,7 @@ from gpusim.common import files
 from gpusim.common.errors import GpusimError
 from gpusim.rl.training import Training
 from gpusim.storage.checkpoints import load_checkpoint
-from gpusim.storage.folder_lock import locked
+from gpusim.storage.folder_lock import lock_run_folder
 
 TRAIN = (
     "train",
@@ -58,7 +58,8 @@ def test_a_new_file_never_replaces_one_that_appeared_meanwhile(tmp_path):
 def test_a_second_writer_is_refused_until_the_first_dies(cli):
     cli.summary(*TRAIN)
     before = contents("run")
-    holding = "from gpusim.commands.claim import *\nwith locked(Path('run')): print(flush=True); time.sleep(99)"
+    holding = "from gpusim.storage.folder_lock import *\n"
+    holding += "with lock_run_folder(Path('run')): print(flush=True); time.sleep(99)"
     with subprocess.Popen([sys.executable, "-c", holding], stdout=subprocess.PIPE) as holder:
         try:
             holder.stdout.readline()
@@ -72,7 +73,7 @@ def test_a_second_writer_is_refused_until_the_first_dies(cli):
 
 def test_a_sweep_has_one_writer(cli):
     Path("sweep").mkdir()
-    with locked(Path("sweep")):
+    with lock_run_folder(Path("sweep")):
         assert "is writing in" in cli.error(*TUNE, "-m", "seed=0,1", "out=sweep")
 
 

@@ -15,7 +15,7 @@ from gpusim.common.errors import GpusimError, as_argument
 from gpusim.common.files import new_file
 from gpusim.settings.agent import OwnAgentSettings
 from gpusim.settings.run import RunSettings
-from gpusim.storage.folder_lock import Claim, continued, locked
+from gpusim.storage.folder_lock import RunFolderLock, continued, lock_run_folder
 from gpusim.storage.folders import stored_settings
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def run(command: str, settings: RunSettings, plugin_arguments: Sequence[str] = (
     if settings.device == "meta":
         raise GpusimError("device=meta holds no values, and serves tests only; use device=auto, cpu or cuda")
     if command in ("train", "compare", "tune", "check"):
-        with Claim(continued(settings) if command == "train" else settings, command):
+        with RunFolderLock(continued(settings) if command == "train" else settings, command):
             pass  # a folder that is taken is refused before torch is imported
     if command == "train":
         train(settings, plugin_arguments)
@@ -96,7 +96,7 @@ def export(settings: RunSettings) -> None:
     if isinstance(trained_with.agent, OwnAgentSettings):  # the class comes from the command, never from the run
         trained_with = dataclasses.replace(trained_with, agent=settings.agent)
     is_in_run = path.parent.resolve() == run.resolve()
-    with locked(run, "export to another folder with out=") if is_in_run else nullcontext():
+    with lock_run_folder(run, "export to another folder with out=") if is_in_run else nullcontext():
         from gpusim.commands.export import export
 
         print(f"Wrote {path}, with the inputs {', '.join(export(settings.run, trained_with, path))}")

@@ -17,7 +17,7 @@ from gpusim.common.errors import GpusimError
 from gpusim.common.plugins import make_importable
 from gpusim.settings.run import RunSettings
 from gpusim.storage import folders
-from gpusim.storage.folder_lock import LOCK, locked
+from gpusim.storage.folder_lock import LOCK, lock_run_folder
 
 MARKER = "multirun.yaml"  # which Hydra writes into a sweep's folder
 
@@ -44,7 +44,7 @@ def sweep(command: str, overrides: list[str], config_dir: str | None) -> None:
         _launch(command, overrides, config_dir)
         return
     out.mkdir(parents=True, exist_ok=True)
-    with locked(out):
+    with lock_run_folder(out):
         _check_folder(out, command, jobs)  # another sweep may have come and gone since
         _launch(command, overrides, config_dir)
 

@@ -21,7 +21,7 @@ from gpusim.report.check import check_verdict
 from gpusim.settings.rules import RuleSettings
 from gpusim.settings.run import RunSettings
 from gpusim.sim.params import HOUR_S
-from gpusim.storage.folder_lock import Claim
+from gpusim.storage.folder_lock import RunFolderLock
 from gpusim.workloads.workload import OwnWorkload
 
 if TYPE_CHECKING:
@@ -33,11 +33,11 @@ WIDEST_RATIO, WIDEST_STEPS = 1.5, 8  # a plausible range that is wider does not 
 
 def check(settings: RunSettings, workload: OwnWorkload = None, always_save: bool = False) -> Result:
     return in_run_folder(
-        settings, "check", always_save, lambda claim: _check(with_current_sizes(settings), workload, claim)
+        settings, "check", always_save, lambda lock: _check(with_current_sizes(settings), workload, lock)
     )
 
 
-def _check(settings: RunSettings, workload: OwnWorkload, claim: Claim) -> Result:
+def _check(settings: RunSettings, workload: OwnWorkload, lock: RunFolderLock) -> Result:
     from gpusim.traces.readers.history import read_history  # polars is slow to import
 
     if settings.observed is None:
@@ -55,7 +55,7 @@ def _check(settings: RunSettings, workload: OwnWorkload, claim: Claim) -> Result
     if problem.spec.workload.trace is None and problem.spec.workload.shape is None:
         lineup.note(["the traffic is built in, and not that of your fleet; add workload.path=FILE"])
     lineup.check(["current"])
-    claim.open(python_workload=problem.has_python_workload)
+    lock.open(python_workload=problem.has_python_workload)
 
     with progress("fitting") as shown:
         found = fit(

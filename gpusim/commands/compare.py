@@ -8,23 +8,23 @@ from gpusim.common.errors import GpusimError
 from gpusim.evaluation.problem import Problem
 from gpusim.report.verdict import with_verdict
 from gpusim.settings.run import RunSettings
-from gpusim.storage.folder_lock import Claim
+from gpusim.storage.folder_lock import RunFolderLock
 from gpusim.workloads.workload import OwnWorkload
 
 
 def compare(settings: RunSettings, workload: OwnWorkload = None, always_save: bool = False) -> Result:
     return in_run_folder(
-        settings, "compare", always_save, lambda claim: _compare(with_current_sizes(settings), workload, claim)
+        settings, "compare", always_save, lambda lock: _compare(with_current_sizes(settings), workload, lock)
     )
 
 
-def _compare(settings: RunSettings, workload: OwnWorkload, claim: Claim) -> Result:
+def _compare(settings: RunSettings, workload: OwnWorkload, lock: RunFolderLock) -> Result:
     if settings.policies == ():
         raise GpusimError("there is nothing to compare; list some, as in 'policies=[static,optimal]'")
     lineup = Lineup(Problem.of(settings, workload))
     names = settings.policies or lineup.baselines()
     lineup.check(names)
-    claim.open(python_workload=lineup.problem.has_python_workload)
+    lock.open(python_workload=lineup.problem.has_python_workload)
 
     summary, contents = score_lineup(lineup, names, {})
     return Result(with_verdict(summary), contents)

@@ -17,7 +17,7 @@ from gpusim.rl.policy import LearnedPolicy
 from gpusim.settings.run import RunSettings
 from gpusim.storage.checkpoints import save_checkpoint
 from gpusim.storage.curve import CURVE, Curve, curve_csv
-from gpusim.storage.folder_lock import Claim
+from gpusim.storage.folder_lock import RunFolderLock
 
 if TYPE_CHECKING:
     import polars
@@ -60,8 +60,8 @@ class Result:
         """Write what the command writes, into a new or empty folder."""
         contents = self._contents
         settings = dataclasses.replace(contents.settings, out=os.fspath(out), resume=None)
-        with Claim(settings, self._command) as claim:
-            folder = claim.open(python_workload=contents.python_workload)
+        with RunFolderLock(settings, self._command) as lock:
+            folder = lock.open(python_workload=contents.python_workload)
             assert folder is not None
             if contents.checkpoint is not None:
                 save_checkpoint(folder, contents.checkpoint)
@@ -87,12 +87,12 @@ class TrainResult(Result):
         self.policy, self.curve = policy, curve
 
 
-def in_run_folder(settings: RunSettings, command: str, always_save: bool, work: Callable[[Claim], R]) -> R:
+def in_run_folder(settings: RunSettings, command: str, always_save: bool, work: Callable[[RunFolderLock], R]) -> R:
     """Hold the run's folder during `work`, which opens it once its input is checked. Then write the result there."""
-    with Claim(settings, command, always_save) as claim:
-        result = work(claim)
-        if result is not None and claim.folder is not None:
-            write_result(result, claim.folder)
+    with RunFolderLock(settings, command, always_save) as lock:
+        result = work(lock)
+        if result is not None and lock.folder is not None:
+            write_result(result, lock.folder)
     return result
 
 

@@ -5,7 +5,7 @@ import json
 from gpusim.common.errors import GpusimError, log
 from gpusim.common.files import write_text
 from gpusim.settings.run import RunSettings
-from gpusim.storage.folder_lock import Claim
+from gpusim.storage.folder_lock import RunFolderLock
 from gpusim.traces.readers import read_trace
 from gpusim.traces.trace import Trace
 
@@ -13,11 +13,11 @@ from gpusim.traces.trace import Trace
 def trace(settings: RunSettings) -> Trace:
     if settings.workload.path is None:
         raise GpusimError("there is no file to read; add workload.path=FILE")
-    with Claim(settings, "trace") as claim:
+    with RunFolderLock(settings, "trace") as lock:
         read = read_trace(settings.workload)
         for warning in read.warnings:
             log.warning(warning)
-        if (out := claim.open()) is not None:
+        if (out := lock.open()) is not None:
             from gpusim.report.page import load_page  # slow to import, and most readings draw nothing
 
             write_text(out / "report.html", load_page(read.summary, read.bins))

@@ -15,7 +15,7 @@ from gpusim.rl.training import Training
 from gpusim.runtime.ranks import joined
 from gpusim.settings.run import RunSettings
 from gpusim.storage.checkpoints import load_checkpoint
-from gpusim.storage.folder_lock import Claim, continued
+from gpusim.storage.folder_lock import RunFolderLock, continued
 from gpusim.workloads.workload import OwnWorkload
 
 RESULTS = ("summary.json", "report.html", "timeline.csv")  # the summary first: without it, a run is unfinished
@@ -32,10 +32,10 @@ class Stopped(KeyboardInterrupt):
 def train(settings: RunSettings, workload: OwnWorkload = None, always_save: bool = False) -> TrainResult | None:
     """Under `torchrun`, only rank 0 scores and gets a result."""
     settings = settings if callable(workload) else continued(settings)
-    return in_run_folder(settings, "train", always_save, lambda claim: _train(settings, workload, claim))
+    return in_run_folder(settings, "train", always_save, lambda lock: _train(settings, workload, lock))
 
 
-def _train(settings: RunSettings, workload: OwnWorkload, claim: Claim) -> TrainResult | None:
+def _train(settings: RunSettings, workload: OwnWorkload, lock: RunFolderLock) -> TrainResult | None:
     saved = load_checkpoint(settings.resume) if settings.resume and _has_results(settings.resume) else None
     with joined(settings.device) as ranks:
         problem = Problem.of(settings, workload)
@@ -50,8 +50,8 @@ def _train(settings: RunSettings, workload: OwnWorkload, claim: Claim) -> TrainR
         if settings.split == "all" and problem.spec.timeline is not None:
             lineup.note([f"with split=all, {agent} is scored on the days that it trains on too, which flatters it"])
         training = Training(problem, lineup.optimum, saved, ranks)
-        claim.set_aside(RESULTS + ("policy.onnx",) * (training.share_done < 1))
-        folder = claim.open(agent, problem.has_python_workload)
+        lock.set_aside(RESULTS + ("policy.onnx",) * (training.share_done < 1))
+        folder = lock.open(agent, problem.has_python_workload)
         if not training.run(folder):
             raise Stopped(folder)
 

@@ -21,7 +21,7 @@ from gpusim.evaluation.scenario import Span
 from gpusim.report.verdict import with_verdict
 from gpusim.settings.rules import SlurmSettings
 from gpusim.settings.run import RunSettings
-from gpusim.storage.folder_lock import Claim
+from gpusim.storage.folder_lock import RunFolderLock
 from gpusim.tuning import search
 from gpusim.tuning.choice import Holds, Tuned
 from gpusim.tuning.stress import stress_cases, stressed_figures
@@ -33,11 +33,11 @@ QUICK_REPLAY_REQUESTS = 200_000
 
 def tune(settings: RunSettings, workload: OwnWorkload = None, always_save: bool = False) -> Result:
     return in_run_folder(
-        settings, "tune", always_save, lambda claim: _tune(with_current_sizes(settings), workload, claim)
+        settings, "tune", always_save, lambda lock: _tune(with_current_sizes(settings), workload, lock)
     )
 
 
-def _tune(settings: RunSettings, workload: OwnWorkload, claim: Claim) -> Result:
+def _tune(settings: RunSettings, workload: OwnWorkload, lock: RunFolderLock) -> Result:
     systems = [name.removesuffix(TUNED) for name in settings.policies or ()]
     if settings.policies == () or not set(systems) <= set(RULES):
         raise GpusimError(f"only rules can be tuned; list policies= from {', '.join(RULES)}")
@@ -56,7 +56,7 @@ def _tune(settings: RunSettings, workload: OwnWorkload, claim: Claim) -> Result:
     if lineup.current is not None and settings.current is not None:
         mode = mode_for_copy(Path(settings.current).expanduser())
         copies = {_file_of(lineup, name): mode for name in ("current", lineup.current_system or "current")}
-    claim.open(python_workload=lineup.problem.has_python_workload)
+    lock.open(python_workload=lineup.problem.has_python_workload)
 
     # The replay follows one draw, so rows from it and from the scan do not compare well. Where it is quick, all get it.
     scored = lineup.problem.scored

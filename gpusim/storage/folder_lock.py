@@ -20,7 +20,7 @@ SUPERSEDED = "superseded"
 
 
 @contextmanager
-def locked(folder: Path, fix: str = "choose another out=") -> Iterator[None]:
+def lock_run_folder(folder: Path, fix: str = "choose another out=") -> Iterator[None]:
     """Hold the folder's lock. It ends with the process, and the empty file that stays behind means nothing."""
     try:
         held = filelock.FileLock(folder / LOCK, blocking=False).acquire()
@@ -30,7 +30,7 @@ def locked(folder: Path, fix: str = "choose another out=") -> Iterator[None]:
         yield
 
 
-class Claim(ExitStack):
+class RunFolderLock(ExitStack):
     """This lock refuses a used folder on entry, and writes nothing until `open`, so bad input leaves no files.
 
     With no `out` in the settings there is no folder, unless `always_save` asks for a new one under runs/.
@@ -44,7 +44,7 @@ class Claim(ExitStack):
         if command == "train" and os.environ.get("WORLD_SIZE", "1") != "1" and os.environ.get("RANK", "0") != "0":
             self.folder, self.always_save = None, False  # Under torchrun, only rank 0 writes.
 
-    def __enter__(self) -> "Claim":
+    def __enter__(self) -> "RunFolderLock":
         try:
             # A run that resumes here must not read its checkpoint while another writes a newer one.
             if self.folder is not None and ((self.folder / LOCK).exists() or self._resumes_in_place):
@@ -86,7 +86,7 @@ class Claim(ExitStack):
 
     def _acquire(self, folder: Path) -> None:
         if not self._is_held:
-            self.enter_context(locked(folder))
+            self.enter_context(lock_run_folder(folder))
             self._is_held = True
 
     def _check_is_free(self) -> None:
