@@ -12,11 +12,11 @@ from gpusim.common.errors import GpusimError
 
 CHECKPOINT = "checkpoint.pt"
 PARTIAL = ".*.partial"  # This pattern names the files that are still being written.
-DEFAULT_MODE = 0o666  # The umask narrows these permissions.
+ANYONE = 0o666  # The umask narrows these permissions.
 
 
 @contextmanager
-def atomic_write(path: Path, is_new: bool = False, mode: int = DEFAULT_MODE) -> Iterator[IO[bytes]]:
+def atomic_write(path: Path, is_new: bool = False, mode: int = ANYONE) -> Iterator[IO[bytes]]:
     """Write so that `path` always holds the whole old file or the whole new one. `is_new` forbids replacing a file."""
     partial = path.with_name(PARTIAL.replace("*", secrets.token_hex(8)))
     try:
@@ -34,7 +34,7 @@ def atomic_write(path: Path, is_new: bool = False, mode: int = DEFAULT_MODE) -> 
         partial.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str, mode: int = DEFAULT_MODE) -> None:
+def write_text(path: Path, text: str, mode: int = ANYONE) -> None:
     with atomic_write(path, mode=mode) as file:
         file.write(text.encode())
 
@@ -46,7 +46,7 @@ def mode_for_copy(path: Path) -> int:
     """
     mode, readers, searchers = path.stat().st_mode, stat.S_IRGRP | stat.S_IROTH, stat.S_IXGRP | stat.S_IXOTH
     is_reachable = all(folder.stat().st_mode & searchers == searchers for folder in path.resolve().parents)
-    return mode & DEFAULT_MODE if is_reachable and mode & readers == readers else stat.S_IRUSR | mode & stat.S_IWUSR
+    return mode & ANYONE if is_reachable and mode & readers == readers else stat.S_IRUSR | mode & stat.S_IWUSR
 
 
 def new_file(name: str | Path) -> Path:

@@ -52,9 +52,10 @@ class _Plan:
         for stage in sorted(set(stages.values())):
             own, others = ([node for node in stages if (stages[node] == stage) is wanted] for wanted in (True, False))
             needed = {*_sources(others), *map(_viewed, traced.results)}
-            self._steps += (
-                [_Stage(traced, own, needed)] if stage % 2 else [partial(_run_in_torch, node) for node in own]
-            )
+            if stage % 2:
+                self._steps.append(_Stage(traced, own, needed))
+            else:
+                self._steps += [partial(_run_in_torch, node) for node in own]
 
     @torch.no_grad()
     def __call__(self, arguments: list[Tensor]) -> Any:
