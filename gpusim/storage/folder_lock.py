@@ -1,4 +1,4 @@
-"""Taking a run folder to write in. It has one writer at a time, and a new run never replaces an earlier one."""
+"""This module locks run folders. A folder has one writer at a time, and a new run never replaces an earlier one."""
 
 import dataclasses
 import itertools
@@ -20,21 +20,18 @@ SUPERSEDED = "superseded"
 
 
 @contextmanager
-def locked(folder: Path, fix: str = "choose another out=") -> Iterator[None]:
-    """The operating system holds the lock, so it ends with its process. The empty file that stays means nothing."""
-    lock = filelock.FileLock(folder / LOCK, blocking=False)
+def lock_run_folder(folder: Path, fix: str = "choose another out=") -> Iterator[None]:
+    """Hold the folder's lock. It ends with the process, and the empty file that stays behind means nothing."""
     try:
-        lock.acquire()
+        held = filelock.FileLock(folder / LOCK, blocking=False).acquire()
     except filelock.Timeout:
         raise GpusimError(f"another gpusim command is writing in {folder}; wait for it, or {fix}") from None
-    try:
+    with held:
         yield
-    finally:
-        lock.release()
 
 
-class Claim(ExitStack):
-    """Entering refuses a folder that is taken, and `open` starts to write. Bad input between the two leaves nothing.
+class RunFolderLock(ExitStack):
+    """This lock refuses a used folder on entry, and writes nothing until `open`, so bad input leaves no files.
 
     With no `out` in the settings there is no folder, unless `always_save` asks for a new one under runs/.
     """
@@ -45,13 +42,13 @@ class Claim(ExitStack):
         self.folder = None if settings.out is None else Path(settings.out).expanduser()
         self._is_held = False
         if command == "train" and os.environ.get("WORLD_SIZE", "1") != "1" and os.environ.get("RANK", "0") != "0":
-            self.folder, self.always_save = None, False  # under torchrun, rank 0 alone writes
+            self.folder, self.always_save = None, False  # Under torchrun, only rank 0 writes.
 
-    def __enter__(self) -> "Claim":
+    def __enter__(self) -> "RunFolderLock":
         try:
             # A run that resumes here must not read its checkpoint while another writes a newer one.
             if self.folder is not None and ((self.folder / LOCK).exists() or self._resumes_in_place):
-                self._hold(self.folder)
+                self._acquire(self.folder)
             self._check_is_free()
         except BaseException:
             self.close()
@@ -59,14 +56,14 @@ class Claim(ExitStack):
         return self
 
     def open(self, label: str | None = None, python_workload: bool = False) -> Path | None:
-        """Make the folder, and write the settings in it. `python_workload`: the load is a function."""
+        """Make the folder, and write the settings in it. `python_workload` says that the load is a Python function."""
         if self.folder is None and self.always_save:
             self.folder = _new_folder(label or self.command)
         if self.folder is None:
             return None
         self.folder.mkdir(parents=True, exist_ok=True)
-        self._hold(self.folder)
-        self._check_is_free()  # another command may have come and gone since this one entered
+        self._acquire(self.folder)
+        self._check_is_free()  # Another command may have come and gone since this one entered.
         for abandoned in self.folder.glob(PARTIAL):
             abandoned.unlink()
         folders.write_config(self.folder, self.settings, self.command, python_workload)
@@ -77,7 +74,7 @@ class Claim(ExitStack):
         if self.folder is None or not self._resumes_in_place:
             return
         if stale := [self.folder / name for name in names if (self.folder / name).exists()]:
-            aside = _first_new(self.folder / SUPERSEDED / str(number) for number in itertools.count(1))
+            aside = _make_first_free(self.folder / SUPERSEDED / str(number) for number in itertools.count(1))
             for path in stale:
                 path.rename(aside / path.name)
             log.warning(f"the run's earlier {', '.join(path.name for path in stale)} moved to {aside}")
@@ -87,22 +84,22 @@ class Claim(ExitStack):
         resume = self.settings.resume
         return bool(resume and self.folder and Path(resume).expanduser().resolve() == self.folder.resolve())
 
-    def _hold(self, folder: Path) -> None:
+    def _acquire(self, folder: Path) -> None:
         if not self._is_held:
-            self.enter_context(locked(folder))
+            self.enter_context(lock_run_folder(folder))
             self._is_held = True
 
     def _check_is_free(self) -> None:
         folder = self.folder
         if folder is None or not folder.exists() or self._resumes_in_place:
             return
-        if folder.is_dir() and self._loses_nothing(folder):
+        if folder.is_dir() and self._is_reusable(folder):
             return
         fix = f", or continue it with {as_argument('resume', folder)}" if (folder / CHECKPOINT).exists() else ""
         raise GpusimError(f"{folder} already exists and is not an empty folder; choose another out={fix}")
 
-    def _loses_nothing(self, folder: Path) -> bool:
-        """It is empty, or holds an unfinished run: one with no result yet, or the same run as this."""
+    def _is_reusable(self, folder: Path) -> bool:
+        """Return whether the folder is empty, or holds an unfinished run that has no result or is this same run."""
         names = {path.name for path in folder.iterdir() if path.name != LOCK and not path.match(PARTIAL)}
         if not names:
             return True
@@ -113,7 +110,7 @@ class Claim(ExitStack):
 
 
 def continued(settings: RunSettings) -> RunSettings:
-    """With `resume`, if `out` holds this same training run, stopped before its end."""
+    """Return the settings with `resume` set, if `out` holds this same training run and it stopped before its end."""
     if settings.out is None or settings.resume is not None:
         return settings
     folder = Path(settings.out).expanduser()
@@ -125,10 +122,10 @@ def continued(settings: RunSettings) -> RunSettings:
 
 def _new_folder(label: str) -> Path:
     stem = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{label}"
-    return _first_new(map(Path, itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))))
+    return _make_first_free(map(Path, itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))))
 
 
-def _first_new(candidates: Iterator[Path]) -> Path:
+def _make_first_free(candidates: Iterator[Path]) -> Path:
     while True:
         try:
             (folder := next(candidates)).mkdir(parents=True)

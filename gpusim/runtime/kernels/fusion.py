@@ -1,11 +1,12 @@
-"""On the CPU, a network's forward and backward passes as kernels, with each sample in the place of a cluster.
+"""This module runs a network's forward and backward passes as CPU kernels, with a sample in the place of a cluster.
 
 A learner's update is traced as it stands, with its loss, autograd's operations and the optimiser's step. Each run of
-operations on single samples becomes a kernel, which keeps a tile's activations in the cache. Torch replays the rest,
+operations on single samples becomes a kernel, which keeps a tile's activations in the cache. Torch runs the rest,
 which is the sums over the batch and the changes to the weights.
 """
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ Values = dict[Node, Tensor]
 
 
 def fused(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The first tensor among the arguments is [batch, ...]. The function may change only tensors that it holds."""
+    """Return `function` with fused kernels. Its first tensor is [batch, ...]. It may change only tensors it holds."""
 
     def build(arguments: tuple[Any, ...]) -> _Plan:
         with torch.inference_mode(False):
@@ -33,7 +34,7 @@ def fused(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _Plan:
-    """Stages take turns: torch runs the even ones, and each odd one is a kernel. A view is made wherever it is used."""
+    """A plan is a list of stages. Torch runs the even ones, and each odd one is a kernel. Views are made where used."""
 
     def __init__(self, traced: Trace) -> None:
         self._traced, self._rebuild = traced, rebuilder(traced.result)
@@ -51,7 +52,10 @@ class _Plan:
         for stage in sorted(set(stages.values())):
             own, others = ([node for node in stages if (stages[node] == stage) is wanted] for wanted in (True, False))
             needed = {*_sources(others), *map(_viewed, traced.results)}
-            self._steps += [_Stage(traced, own, needed)] if stage % 2 else map(_replay, own)
+            if stage % 2:
+                self._steps.append(_Stage(traced, own, needed))
+            else:
+                self._steps += [partial(_run_in_torch, node) for node in own]
 
     @torch.no_grad()
     def __call__(self, arguments: list[Tensor]) -> Any:
@@ -83,11 +87,8 @@ class _Stage:
         values.update(zip(self._outputs, results, strict=True))
 
 
-def _replay(node: Node) -> Callable[[Values], None]:
-    def step(values: Values) -> None:
-        values[node] = node.operation(*_value(node.args, values), **node.kwargs)
-
-    return step
+def _run_in_torch(node: Node, values: Values) -> None:
+    values[node] = node.operation(*_value(node.args, values), **node.kwargs)
 
 
 def _value(arg: Any, values: Values) -> Any:

@@ -1,9 +1,9 @@
-"""The intermediate form: a program for one cluster, made of scalar operations, loops, loads and stores.
+"""The intermediate form is a program for one cluster, made of scalar operations, loops, loads and stores.
 
 Both back ends give each operation IEEE's rounding, and fuse none, so they agree to the bit. Integers wrap.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -32,7 +32,7 @@ class Loop:
 
 @dataclass(frozen=True)
 class Row:
-    """A row's number: an offset, plus multiples of the counters of loops. It is the same for every cluster."""
+    """A row's number is an offset plus multiples of loop counters. It is the same for every cluster."""
 
     offset: int = 0
     terms: tuple[tuple[Loop, int], ...] = ()
@@ -46,7 +46,7 @@ class Row:
 
 
 class Memory(NamedTuple):
-    """Where a load or a store goes.
+    """A memory is the place that a load reads or a store writes.
 
     | Space | Holds | `place` |
     | clusters | A tensor [rows, clusters] | Its position among the launch's tensors |
@@ -61,9 +61,14 @@ class Memory(NamedTuple):
     place: int
 
 
+def binary(name: str) -> Callable[["Op", "Op | float"], "Op"]:
+    """Return a function that applies the named operation to two operands."""
+    return lambda left, right: left.apply(name, right)
+
+
 @dataclass(eq=False)
 class Op:
-    """One scalar operation, and its result. Python's operators build further ones of the same type."""
+    """An op is one scalar operation and its result. Python's operators build further ops of the same type."""
 
     program: "Program"
     name: str
@@ -95,33 +100,18 @@ class Op:
     def __invert__(self) -> "Op":
         return self.apply("xor", -1)
 
-    def __add__(self, other: "Op | float") -> "Op":
-        return self.apply("add", other)
-
-    def __sub__(self, other: "Op | float") -> "Op":
-        return self.apply("sub", other)
-
-    def __mul__(self, other: "Op | float") -> "Op":
-        return self.apply("mul", other)
-
-    def __truediv__(self, other: "Op | float") -> "Op":
-        return self.apply("div", other)
-
-    def __and__(self, other: "Op | int") -> "Op":
-        return self.apply("and", other)
-
-    def __or__(self, other: "Op | int") -> "Op":
-        return self.apply("or", other)
-
-    def __lt__(self, other: "Op | float") -> "Op":
-        return self.apply("lt", other)
-
-    def __gt__(self, other: "Op | float") -> "Op":
-        return self.apply("gt", other)
+    __add__ = binary("add")
+    __sub__ = binary("sub")
+    __mul__ = binary("mul")
+    __truediv__ = binary("div")
+    __and__ = binary("and")
+    __or__ = binary("or")
+    __lt__ = binary("lt")
+    __gt__ = binary("gt")
 
 
 class Program:
-    """A pure operation is made only once, and is placed outside every loop that it does not depend on."""
+    """A program makes each pure operation only once, and places it outside every loop that it does not depend on."""
 
     def __init__(self) -> None:
         self.body: list[Op | Loop] = []
@@ -145,7 +135,7 @@ class Program:
         return Memory("scratch", dtype, place)
 
     def constant(self, value: float, dtype: torch.dtype) -> Op:
-        """A float's value is kept as hexadecimal text, which tells -0.0 from 0.0 and makes NaN equal to itself."""
+        """Return a constant. A float is kept as hex text, which tells -0.0 from 0.0 and makes NaN equal to itself."""
         with np.errstate(over="ignore"):
             exact = np.array(value).astype(str(dtype).removeprefix("torch.")).item()
         return self.pure("constant", dtype, (), exact.hex() if dtype.is_floating_point else int(exact))

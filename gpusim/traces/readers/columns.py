@@ -1,4 +1,4 @@
-"""Which column is which. An override always wins, and a choice that is not obvious is asked for."""
+"""This module gives each column its role. A setting always wins, and the user is asked about an unclear choice."""
 
 from dataclasses import dataclass, field
 
@@ -22,7 +22,7 @@ from gpusim.traces.readers.names import (
     words,
 )
 from gpusim.traces.readers.numbers import is_duration, is_numeric, rate_unit
-from gpusim.traces.readers.table import Table, column, listed
+from gpusim.traces.readers.table import Table, listed
 from gpusim.traces.readers.time_columns import start_and_end, time_columns
 from gpusim.traces.readers.times import holds_dates
 
@@ -30,11 +30,11 @@ from gpusim.traces.readers.times import holds_dates
 @dataclass(frozen=True)
 class Columns:
     time: str
-    clock: str | None = None  # the time of day, where `time` holds only the date
-    span: tuple[str, str] | None = None  # a row's start and end
-    values: list[str] = field(default_factory=list)  # none: a row is one request or job
-    labels: list[str] = field(default_factory=list)  # tell apart the series of a long table
-    sizes: dict[str, str] = field(default_factory=dict)  # by role: duration, gpus, tokens_in, tokens_out
+    clock: str | None = None  # the column of the time of day, where `time` holds only the date
+    span: tuple[str, str] | None = None  # the columns of a row's start and end
+    values: list[str] = field(default_factory=list)  # the columns of load; empty if a row is one request or job
+    labels: list[str] = field(default_factory=list)  # the columns that tell apart the series of a long table
+    sizes: dict[str, str] = field(default_factory=dict)  # the duration, gpus, tokens_in and tokens_out columns
     unexplained: list[str] = field(default_factory=list)  # numeric columns with no role, which may be the load
 
 
@@ -48,10 +48,10 @@ def choose_columns(table: Table, settings: WorkloadSettings, findings: Findings)
     sizes = _size_columns(table, rest, settings)
     rest = [name for name in rest if name not in sizes.values() and not table.sample[name].dtype.is_nested()]
     numeric = [name for name in rest if is_numeric(table.sample[name])]
-    is_log = table.is_log or any(_is_of_one_request(table.sample[name]) for name in rest)
+    is_log = table.is_log or any(_identifies_requests(table.sample[name]) for name in rest)
 
-    is_told = (settings.values, settings.value_column, settings.series) != (None, None, None)
-    values = _value_columns(table, time, numeric, bool(sizes), settings) if is_told or not is_log else []
+    is_configured = (settings.values, settings.value_column, settings.series) != (None, None, None)
+    values = _value_columns(table, time, numeric, bool(sizes), settings) if is_configured or not is_log else []
     findings.detected |= {"row_is": "interval" if values else "event", "time_column": time}
     if values:
         findings.detected["value_columns"] = values
@@ -60,13 +60,15 @@ def choose_columns(table: Table, settings: WorkloadSettings, findings: Findings)
     if settings.series is not None:
         raise GpusimError("has a row per event, so there are no series to select; remove workload.series")
     findings.detected |= {f"{role}_column": name for role, name in sizes.items()}
-    _note_doubts(table.sample, time, rest, sizes, findings)
+    _warn_about_columns(table.sample, time, rest, sizes, findings)
     unexplained = [name for name in numeric if not is_log and not (sizes and OTHER_WORDS & set(words(name)))]
     return Columns(time, clock, span, sizes=sizes, unexplained=unexplained)
 
 
-def _note_doubts(sample: pl.DataFrame, time: str, rest: list[str], sizes: dict[str, str], findings: Findings) -> None:
-    """Signs that a log's rows are not one arrival each, or that it has sizes that go unused."""
+def _warn_about_columns(
+    sample: pl.DataFrame, time: str, rest: list[str], sizes: dict[str, str], findings: Findings
+) -> None:
+    """Warn if a log's rows may not be one arrival each, or if it has sizes that go unused."""
     if "duration" in sizes and is_named(time, END):
         findings.warn(f"'{time}' is taken for the arrival, though it is named like an end; export the start too")
     for cells in (sample[name].drop_nulls() for name in rest):
@@ -80,6 +82,7 @@ def _note_doubts(sample: pl.DataFrame, time: str, rest: list[str], sizes: dict[s
 
 
 def _size_columns(table: Table, names: list[str], settings: WorkloadSettings) -> dict[str, str]:
+    """Return the column of each size that a request has, by the size's role."""
     sizes = {}
     for role, pattern in SIZES.items():
         found = [name for name in names if is_named(name, pattern, is_time=role == "duration")]
@@ -92,8 +95,8 @@ def _size_columns(table: Table, names: list[str], settings: WorkloadSettings) ->
     return sizes
 
 
-def _is_of_one_request(cells: pl.Series) -> bool:
-    """Its id, or its HTTP request line."""
+def _identifies_requests(cells: pl.Series) -> bool:
+    """Return whether the column holds the id or the HTTP request line of a single request."""
     if cells.dtype == pl.String and cells.str.contains(r"^[A-Z]+ \S+ HTTP/").sum() > len(cells) / 2:
         return True
     return is_named(cells.name, OWN_ID) and cells.drop_nulls().n_unique() > max(1, len(cells) / 2)
@@ -102,6 +105,7 @@ def _is_of_one_request(cells: pl.Series) -> bool:
 def _value_columns(
     table: Table, time: str, numeric: list[str], has_sizes: bool, settings: WorkloadSettings
 ) -> list[str]:
+    """Return the columns that hold the load. There are none if each row is one request."""
     if settings.values == "events":
         return []
     if settings.value_column is not None:
@@ -115,7 +119,7 @@ def _value_columns(
         return bool(rate_unit(table.sample[name]) or (LOAD_WORDS & set(words(name)) and is_plausible))
 
     load = list(filter(is_load, numeric))
-    # Grafana's wide form: "Time", then nothing but a column per series.
+    # Grafana's wide form has "Time", and then only a column for each series.
     filled = [name for name in table.names if name != time and table.sample[name].null_count() < len(table.sample)]
     is_wide = time.casefold() == "time" and len(table.names) > 2 and numeric == filled
     is_wide = is_wide and all(_could_be_one_series(name) for name in table.names)
@@ -139,16 +143,12 @@ def _could_be_one_series(name: str) -> bool:
 
 
 def _label_columns(table: Table, times: list[str], others: list[str]) -> list[str]:
-    """Text other than dates, and numbers that name something or that tell apart the rows of each time."""
+    """Return the columns that label a series: text other than dates, ids, and numbers that separate a time's rows."""
     sample = table.sample
     labels = [name for name in others if not is_numeric(sample[name]) and not holds_dates(sample[name])]
     labels = [name for name in labels if not is_duration(sample[name])]
-
-    def distinct(names: list[str]) -> int:
-        return sample.select(map(column, names)).n_unique()
-
     for name in (name for name in others if is_numeric(sample[name]) and time_rank(name) is None):
-        before, after = distinct([*times, *labels]), distinct([*times, *labels, name])
+        before, after = table.count_distinct([*times, *labels]), table.count_distinct([*times, *labels, name])
         is_named_id = bool(ID_WORDS & set(words(name))) and (after > before or name == "le")
         tells_apart = after == len(sample) >= 1.5 * before and 2 * sample[name].n_unique() <= len(sample)
         labels += [name] * ((is_named_id and sample[name].n_unique() < len(sample)) or tells_apart)

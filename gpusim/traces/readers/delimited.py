@@ -1,4 +1,4 @@
-"""CSV and its relatives."""
+"""This module reads CSV and other delimited text."""
 
 import csv
 from collections.abc import Iterator
@@ -25,9 +25,9 @@ def delimited_table(lines: Lines, findings: Findings) -> Table:
         unfinished = None
         for block in lines.blocks(layout.first_row):
             block = block.after(unfinished)
-            chunk, unfinished = _a_row_a_line(block, layout, names, wanted), None
+            chunk, unfinished = _parse_with_polars(block, layout, names, wanted), None
             if chunk is None:
-                chunk, unfinished = _any_rows(block, layout, names, wanted)
+                chunk, unfinished = _parse_with_csv(block, layout, names, wanted)
             if chunk[_SURPLUS].null_count() < len(chunk):
                 row = chunk.filter(pl.col(_SURPLUS).is_not_null())[ROW][0]
                 fix = f"put quotes around cells that hold {layout.separator!r}"
@@ -40,8 +40,8 @@ def delimited_table(lines: Lines, findings: Findings) -> Table:
     return Table(sample.drop(_SURPLUS), chunks, layout.header_row is not None, layout.separator)
 
 
-def _a_row_a_line(block: Block, layout: Layout, names: list[str], wanted: list[str]) -> pl.DataFrame | None:
-    """The fast way. None where a row may be blank or span lines, or a quote may have swallowed rows."""
+def _parse_with_polars(block: Block, layout: Layout, names: list[str], wanted: list[str]) -> pl.DataFrame | None:
+    """Parse a block quickly. Return None if a row may be blank or span lines, or a quote may have joined rows."""
     if block.text.count('"') % 2:
         return None
     frame = pl.scan_csv(
@@ -61,8 +61,10 @@ def _a_row_a_line(block: Block, layout: Layout, names: list[str], wanted: list[s
     return chunk.with_row_index(ROW, block.row) if is_plain else None
 
 
-def _any_rows(block: Block, layout: Layout, names: list[str], wanted: list[str]) -> tuple[pl.DataFrame, Block | None]:
-    """-> the rows that are not blank, and the lines of a last one whose quote is still open."""
+def _parse_with_csv(
+    block: Block, layout: Layout, names: list[str], wanted: list[str]
+) -> tuple[pl.DataFrame, Block | None]:
+    """Return the block's rows that are not blank, and the lines of a last row whose quote is still open."""
     lines = [line + "\n" for line in block.text.split("\n")]
     reader = csv.reader([*lines, ""], delimiter=layout.separator, skipinitialspace=True)
     numbers, rows, first, unfinished = [], [], 0, None
@@ -71,7 +73,7 @@ def _any_rows(block: Block, layout: Layout, names: list[str], wanted: list[str])
             if first < len(lines) < reader.line_num:
                 unfinished = block.starting_at(block.row + first)
             elif "".join(cells).strip(PADDING):
-                if reader.line_num > first + 1:  # two stray quotes would also make one row of many lines
+                if reader.line_num > first + 1:  # Two stray quotes would also make one row of many lines.
                     own = lines[first : reader.line_num]
                     next(csv.reader(own, delimiter=layout.separator, skipinitialspace=True, strict=True))
                 numbers.append(block.row + first)
@@ -94,7 +96,7 @@ def _cleaned(names: list[str]) -> list[pl.Expr]:
 
 
 def _without_headers(chunk: pl.DataFrame, layout: Layout, names: list[str], findings: Findings) -> pl.DataFrame:
-    """Exports that were joined repeat their header, which must have the same columns."""
+    """Drop the headers that joined exports repeat. Each must name the same columns as the first."""
     headings = {name: text for name, text in zip(names, layout.names, strict=True) if text and name in chunk.columns}
     if not headings:
         return chunk

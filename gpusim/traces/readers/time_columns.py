@@ -1,4 +1,4 @@
-"""Which columns are clocks: that of a row's arrival, and those of its start and its end."""
+"""This module finds the columns that hold a row's arrival time, its start and its end."""
 
 import numpy as np
 import polars as pl
@@ -15,7 +15,7 @@ _TIME_OF_DAY = r"(?i)^\d\d?:\d\d(:\d\d([.,]\d+)?)?\s?([ap]m)?(z|\s?[-+]\d\d:?\d\
 
 
 def time_columns(table: Table, settings: WorkloadSettings) -> tuple[str, str | None]:
-    """-> the column of times; and that of the time of day, where the first holds only dates."""
+    """Return the column of times, and the column of the time of day if the first holds only dates."""
 
     def is_time_of_day(name: str, before: str | None) -> bool:
         if is_named(name, "hour|hr|hour of day", is_time=False) and _mostly_matches(table.sample[name], r"^[0-2]?\d$"):
@@ -31,14 +31,14 @@ def time_columns(table: Table, settings: WorkloadSettings) -> tuple[str, str | N
     if settings.time_column is not None:
         time = table.named(settings.time_column, "time")
     else:
-        time = table.time or _likeliest(table, [name for name in table.names if name not in clocks] or table.names)
+        time = table.time or _likeliest_time(table, [name for name in table.names if name not in clocks] or table.names)
     cells = table.sample[time]
     is_date_only = holds_dates(cells) and not _mostly_matches(cells, ":")
     return time, clocks[0] if clocks and is_date_only else None
 
 
 def start_and_end(table: Table, time: str, settings: WorkloadSettings) -> tuple[str, str] | None:
-    """A column that is only named like an end must also lie after the start."""
+    """Return the columns of a row's start and end, if any. An end that is found by name must lie after the start."""
     is_absolute = is_clock(table.sample[time])
     starts = [name for name in table.names if is_named(name, START) and is_clock(table.sample[name]) == is_absolute]
     start = time if time in starts or not starts else starts[0]
@@ -53,11 +53,11 @@ def start_and_end(table: Table, time: str, settings: WorkloadSettings) -> tuple[
 
 
 def is_clock(cells: pl.Series) -> bool:
-    """Whether it holds dates or Unix times."""
+    """Return whether the column holds dates or Unix times."""
     return holds_dates(cells) or (is_numeric(cells) and epoch_unit(plain_numbers(cells)) is not None)
 
 
-def _likeliest(table: Table, names: list[str]) -> str:
+def _likeliest_time(table: Table, names: list[str]) -> str:
     sample = table.sample
     ranks = {name: rank for name in names if (rank := time_rank(name)) is not None}
     # A nested field, or one that never changes, is more likely about something else, such as the user.
