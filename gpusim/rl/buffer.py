@@ -1,4 +1,4 @@
-"""A ring replay buffer on rsl_rl's rollout storage."""
+"""A ring replay buffer, built on rsl_rl's rollout storage."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,20 +14,21 @@ from gpusim.runtime import resolve_device
 from gpusim.runtime.memory import require_memory
 
 Observations = Mapping[str, Tensor] | TensorDictBase
+_TRANSITION_FIELDS = ("observations", "actions", "next_observations", "rewards", "dones", "time_outs")
 
 
 class TDBatch(NamedTuple):
-    """The target of a temporal-difference update is `returns + discounts * value(next_obs)`."""
+    """A batch of transitions, whose temporal-difference target is `returns + discounts * value(next_obs)`."""
 
     obs: TensorDict
     actions: Tensor
     returns: Tensor  # [B, 1] discounted rewards of up to n steps
     next_obs: TensorDict
-    discounts: Tensor  # [B, 1] 0 after a terminal step, but not after a time-out
+    discounts: Tensor  # [B, 1] discount of the next value: 0 after a terminal step, but not after a time-out
 
 
 class ReplayBuffer(RolloutStorage):
-    """Holds the last `capacity` time steps of `num_envs` envs, as `[capacity, num_envs, ...]`.
+    """A replay buffer that holds the last `capacity` time steps of `num_envs` envs, as `[capacity, num_envs, ...]`.
 
     Omitted fields are stored as zeros. Rows without a reward or a next observation serve `sample` but never
     `sample_td`. A write that raises changes nothing. No method waits on the device or uses the global random stream.
@@ -36,7 +37,7 @@ class ReplayBuffer(RolloutStorage):
     weigh their losses by them, and then call `update_priorities`.
     """
 
-    importance_weights: Tensor | None = None  # [B, 1] of the last sample
+    importance_weights: Tensor | None = None  # [B, 1] weights of the last sample
 
     def __init__(
         self,
@@ -62,10 +63,10 @@ class ReplayBuffer(RolloutStorage):
         self.dones = torch.zeros(capacity, num_envs, 1, dtype=torch.bool, device=where)
         self.time_outs = torch.zeros_like(self.dones)
         self.generator = torch.Generator("cpu" if where.type == "meta" else where).manual_seed(seed)
-        self._continues = torch.zeros(capacity, dtype=torch.bool, device=where)  # the next row is this row's sequel
-        self._is_complete = torch.zeros_like(self._continues)
+        self._continues = torch.zeros(capacity, dtype=torch.bool, device=where)  # whether the next row is the next step
+        self._is_complete = torch.zeros_like(self._continues)  # whether a row has rewards and next observations
         # The cursor and the size have copies on the device, so that a CUDA graph can write and sample.
-        self._cursor = torch.zeros(3, dtype=torch.int64, device=where)  # The newest row, the next row and the size.
+        self._cursor = torch.zeros(3, dtype=torch.int64, device=where)  # the newest row, the next row and the size
         self._size_is_on_device = where.type != "cpu"
         self._keys = list(example)
         self._fields: dict[str, Tensor] = {
@@ -78,23 +79,20 @@ class ReplayBuffer(RolloutStorage):
 
     @property
     def size(self) -> int:
-        """Time steps held."""
+        """Return the number of time steps that the buffer holds."""
         return self._size
 
     def clear(self) -> None:
         self.step = self._size = 0
-        self._incomplete_rows: set[int] = set()  # mirrored on the host, so that counting them needs no sync
+        self._incomplete_rows: set[int] = set()  # The host keeps these too, so that counting them needs no sync.
         self._newest_may_continue = False
         self._copy_cursor()
 
     def add_transition(self, transition: RolloutStorage.Transition) -> None:
         """Write one time step for all envs. `transition` may also carry `next_observations` and `time_outs`."""
-        next_obs, time_outs = getattr(transition, "next_observations", None), getattr(transition, "time_outs", None)
-        given = self._named(
-            transition.observations, transition.actions, next_obs, transition.rewards, transition.dones, time_outs
-        )
-        newest, complete = (self.step - 1) % self.capacity, next_obs is not None and transition.rewards is not None
-        self._write({name: self._checked(name, value[None], 1) for name, value in given.items()}, 1, complete)
+        row, newest = self._row_of(transition), (self.step - 1) % self.capacity
+        complete = transition.rewards is not None and getattr(transition, "next_observations", None) is not None
+        self._write(row, 1, complete)
         if self._newest_may_continue and complete and self.capacity > 1:
             self._continues[newest].fill_(True)
         self._newest_may_continue = complete
@@ -103,21 +101,21 @@ class ReplayBuffer(RolloutStorage):
 
     @property
     def takes_captured_steps(self) -> bool:
-        """Whether `write_step` and `sample_td` do the same work on the device every time."""
+        """Return whether `write_step` and `sample_td` do the same work on the device every time, as a graph needs."""
         return type(self) is ReplayBuffer and self._newest_may_continue and not self._incomplete_rows
 
-    def write_step(self, transition: Any) -> None:
-        """Do the device's part of `add_transition`, which a CUDA graph can capture. `count_step` does the host's."""
-        fields = ("observations", "actions", "next_observations", "rewards", "dones", "time_outs")
+    def write_step(self, transition: RolloutStorage.Transition) -> None:
+        """Do the device's part of `add_transition`, which a CUDA graph can capture. `count_steps` does the host's."""
         newest, row, size = self._cursor.split(1)
-        for name, value in self._named(*(getattr(transition, name) for name in fields)).items():
-            self._fields[name].index_copy_(0, row, self._checked(name, value[None], 1).to(self._fields[name].dtype))
+        for name, value in self._row_of(transition).items():
+            self._fields[name].index_copy_(0, row, value.to(self._fields[name].dtype))
         self._continues.index_fill_(0, newest, True).index_fill_(0, row, False)
         self._is_complete.index_fill_(0, row, True)
         self._cursor.copy_(torch.cat([row, (row + 1) % self.capacity, (size + 1).clamp_max(self.capacity)]))
 
-    def count_step(self) -> None:
-        self.step, self._size = (self.step + 1) % self.capacity, min(self._size + 1, self.capacity)
+    def count_steps(self, steps: int) -> None:
+        """Move the host's cursor past time steps that have been written."""
+        self.step, self._size = (self.step + steps) % self.capacity, min(self._size + steps, self.capacity)
 
     def add_bulk(
         self,
@@ -131,11 +129,11 @@ class ReplayBuffer(RolloutStorage):
     ) -> None:
         """Append `N` consecutive time steps, shaped `(N, num_envs, ...)`, or `N` consecutive transitions, `(N, ...)`.
 
-        Those are cut into a stretch for each env. If they do not fill the last stretch, they repeat from the start.
+        Transitions are cut into one segment for each env. If they do not fill the last one, they repeat from the start.
         """
         given = self._named(obs, actions, next_obs, rewards, dones, time_outs)
         if self.num_envs > 1 and self._is_flat(given):
-            given = self._in_stretches(given)
+            given = self._split_among_envs(given)
         steps = len(given["actions"])
         if steps > self.capacity:
             raise GpusimError(f"{steps} steps do not fit in a buffer of {self.capacity}; raise buffer.capacity")
@@ -145,7 +143,7 @@ class ReplayBuffer(RolloutStorage):
             self._newest_may_continue = False
 
     def sample(self, batch_size: int) -> tuple[TensorDict, Tensor, Tensor, TensorDict, Tensor]:
-        """Uniformly, with replacement: (obs, actions, rewards [B, 1], next_obs, dones [B, 1] bool)."""
+        """Sample (obs, actions, rewards [B, 1], next_obs, dones [B, 1] bool) uniformly, with replacement."""
         self._require_rows(batch_size)
         index = self._draw(batch_size, only_complete=False)
         actions, rewards, dones = (self._gather(name, index) for name in ("actions", "rewards", "dones"))
@@ -173,10 +171,10 @@ class ReplayBuffer(RolloutStorage):
         return TDBatch(obs, self._gather("actions", first), returns, next_obs, weight.masked_fill(terminal, 0.0))
 
     def update_priorities(self, td_errors: Tensor) -> None:
-        """Takes the TD errors of the last sample."""
+        """Take the TD errors of the last sample. A uniform buffer ignores them."""
 
     def follow_schedules(self, progress: float) -> None:
-        """Learners call this before they sample, with the share of the run that is done."""
+        """Follow the share of the run that is done. Learners call this before they sample."""
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -190,7 +188,7 @@ class ReplayBuffer(RolloutStorage):
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         step, size = saved["step"], len(saved["rows"]["actions"])
-        fits = step < self.capacity and size in (step, self.capacity)  # 0.1.0 did not store the capacity
+        fits = step < self.capacity and size in (step, self.capacity)  # Release 0.1.0 did not store the capacity.
         if not fits or saved.get("capacity", self.capacity) != self.capacity:
             raise GpusimError(f"the saved buffer's capacity is not {self.capacity}; build this one with the same")
         if _layout(saved["rows"]) != _layout(self._stored()):
@@ -207,9 +205,15 @@ class ReplayBuffer(RolloutStorage):
     def _stored(self) -> dict[str, Tensor]:
         return self._fields | {"continues": self._continues, "is_complete": self._is_complete}
 
+    def _row_of(self, transition: RolloutStorage.Transition) -> dict[str, Tensor]:
+        """Return the checked fields of one transition, each as [1, num_envs, ...]."""
+        given = self._named(*(getattr(transition, name, None) for name in _TRANSITION_FIELDS))
+        return {name: self._checked(name, value[None], 1) for name, value in given.items()}
+
     def _named(
         self, obs: Any, actions: Any, next_obs: Any, rewards: Any, dones: Any, time_outs: Any
     ) -> dict[str, Tensor]:
+        """Return the fields that were given as tensors, under the names that they are stored by."""
         if obs is None or actions is None:
             raise GpusimError("a transition needs observations and actions; only its other fields may be left out")
         named = {"actions": actions, "rewards": rewards, "dones": dones, "time_outs": time_outs}
@@ -225,15 +229,15 @@ class ReplayBuffer(RolloutStorage):
         }
 
     def _is_flat(self, given: dict[str, Tensor]) -> bool:
-        """Whether every field lacks the axis of envs."""
+        """Return whether every field lacks the axis of envs."""
         count = given["actions"].shape[:1]
         shapes = ((value.shape, self._fields[name].shape[2:]) for name, value in given.items())
         return all(shape == (*count, *each) or (each == (1,) and shape == count) for shape, each in shapes)
 
-    def _in_stretches(self, given: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _split_among_envs(self, given: dict[str, Tensor]) -> dict[str, Tensor]:
         count, device = len(given["actions"]), self.dones.device
         given = {name: value.to(device) for name, value in given.items()}
-        if count % self.num_envs:  # no return may run from the last transition into a repeat of the first
+        if count % self.num_envs:  # No return may run from the last transition into a repeat of the first.
             no_flags, is_last = self.dones.new_zeros(count), torch.arange(count, device=device) == count - 1
             dones, time_outs = (given.get(name, no_flags).reshape(count).bool() for name in ("dones", "time_outs"))
             given["time_outs"] = time_outs | (is_last & ~dones)
@@ -242,7 +246,7 @@ class ReplayBuffer(RolloutStorage):
         return {name: value[index] for name, value in given.items()}
 
     def _checked(self, name: str, value: Tensor, steps: int) -> Tensor:
-        """Only an axis of length 1 may be left out, so nothing ever broadcasts."""
+        """Return `value` as [steps, num_envs, ...]. It may lack only axes of length 1, so nothing ever broadcasts."""
         field = self._fields[name]
         each = field.shape[2:]
         leading = [(steps, self.num_envs), *([(steps,)] if self.num_envs == 1 else [])]
@@ -265,8 +269,8 @@ class ReplayBuffer(RolloutStorage):
             self._is_complete[start : start + count].fill_(complete)
             update = self._incomplete_rows.difference_update if complete else self._incomplete_rows.update
             update(range(start, start + count))
-            self._written(slice(start, start + count))
-        self.step, self._size = (self.step + steps) % self.capacity, min(self._size + steps, self.capacity)
+            self._after_write(slice(start, start + count))
+        self.count_steps(steps)
         self._continues[self.step - 1].fill_(False)
         self._copy_cursor()
 
@@ -275,8 +279,8 @@ class ReplayBuffer(RolloutStorage):
             for copy, value in zip(self._cursor, ((self.step - 1) % self.capacity, self.step, self._size), strict=True):
                 copy.fill_(value)
 
-    def _written(self, rows: slice) -> None:
-        """For a subclass that keeps something for each row."""
+    def _after_write(self, rows: slice) -> None:
+        """Let a subclass reset what it keeps for these rows, which have just been written."""
 
     def _require_rows(self, batch_size: int) -> None:
         if self._size == 0:
@@ -285,7 +289,7 @@ class ReplayBuffer(RolloutStorage):
             raise GpusimError(f"batch_size must be at least 1, not {batch_size}")
 
     def _draw(self, batch_size: int, only_complete: bool) -> Tensor:
-        """-> int64 [B] indices into the flattened [capacity, num_envs]."""
+        """Draw int64 indices [B] into the flattened [capacity, num_envs]."""
         envs, skipped = self.num_envs, len(self._incomplete_rows) if only_complete else 0
         index = self._cursor.new_empty(batch_size)
         if self._size_is_on_device:  # With 63 random bits, the remainder's bias is negligible.
@@ -299,7 +303,7 @@ class ReplayBuffer(RolloutStorage):
 
     def _gather(self, name: str, index: Tensor) -> Tensor:
         field = self._flat[name]
-        if field.shape[1:] == (1,):  # a vector is indexed several times faster than a column
+        if field.shape[1:] == (1,):  # A vector is indexed several times faster than a column.
             return field[:, 0].index_select(0, index)[:, None]
         return field.index_select(0, index)
 

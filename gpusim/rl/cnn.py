@@ -1,4 +1,4 @@
-"""The history CNN."""
+"""The history CNN, a network that reads the recent load as well as the current features."""
 
 import math
 from collections.abc import Sequence
@@ -13,20 +13,20 @@ from gpusim.settings.agent import Encoder
 
 VIEW_SIZE = math.prod(VIEW_SHAPE)
 FILTERS, EMBEDDING = 8, 16
-FORECASTS = 3  # the mean load over each third of the horizon
+FORECASTS = 3  # The network forecasts the mean load over each third of the horizon.
 
 
 class Reading(NamedTuple):
     outputs: Tensor  # logits or values
-    features: Tensor  # [*B, EMBEDDING]
+    features: Tensor  # [*B, EMBEDDING] embedding of the history
     load: Tensor  # [*B, FORECASTS] change in load, in units of headroom
     turns: Tensor  # [*B, 2] logits that a peak, and a trough, is near
 
 
 class HistoryCNN(nn.Module):
-    """Convolves each timeframe of [timeframes, window, channels] along time, with filters that the timeframes share.
+    """A network that convolves each timeframe of [timeframes, window, channels] along time, with shared filters.
 
-    It stands in for `mlp(inputs, ...)`, and takes the flattened view ahead of those inputs.
+    It can replace `mlp(inputs, ...)`. Its input is the flattened view of the history, followed by those inputs.
     """
 
     def __init__(self, inputs: int, outputs: int, hidden: Sequence[int], copies: int | None = None) -> None:
@@ -46,7 +46,7 @@ class HistoryCNN(nn.Module):
         return self.read(inputs[..., :VIEW_SIZE].unflatten(-1, VIEW_SHAPE), inputs[..., VIEW_SIZE:]).outputs
 
     def read(self, view: Tensor, others: Tensor) -> Reading:
-        """view [*B, *VIEW_SHAPE], others [*B, inputs]"""
+        """Return the outputs and the forecasts, given the view [*B, *VIEW_SHAPE] and the other inputs [*B, inputs]."""
         convolved = self.convolutions(view.reshape(-1, WINDOW, CHANNELS).mT)
         features = self.embed(convolved.reshape(*view.shape[:-3], self.embed[0].in_features))
         load, turns = self.auxiliary(features).split([FORECASTS, 2], -1)

@@ -1,4 +1,4 @@
-"""Exploration on the device, with its counter on the host. Counters count transitions, not calls."""
+"""Exploration noise. It is drawn on the device, and the host counts the transitions that have passed."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from gpusim.common.errors import GpusimError
 
 
 class GaussianNoise:
-    """Uniform actions during a warm-up, then annealed Gaussian noise, clipped to `[low, high]`.
+    """Exploration by uniform actions during a warm-up, and then by annealed Gaussian noise, clipped to `[low, high]`.
 
     `scale_schedule`, a list of `(timestep, scale)` points joined by straight lines, replaces `initial_scale`,
     `final_scale` and `scale_timesteps`. The defaults suit one env; the shipped agents scale them to the run.
@@ -45,7 +45,7 @@ class GaussianNoise:
         return float(np.interp(timestep, self._times, self._scales))
 
     def __call__(self, actions: Tensor, explore: bool = True, timestep: int | None = None) -> tuple[Tensor, Tensor]:
-        """actions [B, ...] -> (actions, log-probabilities [B], which are zeros). `timestep` sets the counter."""
+        """Return noisy actions [B, ...] and log-probabilities [B], which are zeros. `timestep` sets the counter."""
         log_probs = actions.new_zeros(len(actions))
         if timestep is not None:
             self.last_timestep = timestep
@@ -68,7 +68,7 @@ class GaussianNoise:
 
 
 class WarmUpSampling:
-    """Samples a Gaussian policy, except that the collector on the real env, rank 0, acts uniformly at first."""
+    """A sampler of a Gaussian policy. Rank 0, which collects in the real env, acts uniformly during a warm-up."""
 
     def __init__(
         self,
@@ -84,7 +84,7 @@ class WarmUpSampling:
         self.last_timestep = 0
 
     def __call__(self, mean: Tensor, stddev: Tensor, explore: bool = True, timestep: int | None = None) -> Tensor:
-        """mean [B, ...] -> actions. `timestep` sets the counter."""
+        """Sample actions around `mean` [B, ...]. `timestep` sets the counter."""
         now = self.last_timestep = self.last_timestep if timestep is None else timestep
         if not explore:
             return mean

@@ -1,4 +1,4 @@
-"""A trained policy as one ONNX file, from raw measurements to the wanted number of GPUs."""
+"""Export a trained policy as one ONNX file, which maps raw measurements to the wanted number of GPUs."""
 
 import json
 import logging
@@ -17,18 +17,18 @@ from gpusim.sim.params import Params
 from gpusim.sim.state import features
 
 VERSION = 1
-LARGEST = 2.0**40  # no real count comes near this
+LARGEST = 2.0**40  # A measurement this large is an error, since no real count comes near it.
 HISTORY = "history"
-MEMORIES = ("load_averages", HISTORY)  # inputs that are the last call's outputs
+MEMORIES = ("load_averages", HISTORY)  # These inputs are the previous call's outputs.
 
 
 def input_names(policy: LearnedPolicy, params: Params) -> list[str]:
-    """Measurements, and then memories."""
+    """Return the names of the file's inputs: first the measurements, and then the memories."""
     return params.view.onnx_inputs(params) + [HISTORY] * (policy.history is not None)
 
 
 class _Deployed(nn.Module):
-    """The same features, network and codec as in training."""
+    """The module that is exported. It has the same features, network and codec as in training."""
 
     def __init__(self, policy: LearnedPolicy, params: Params) -> None:
         super().__init__()
@@ -48,7 +48,8 @@ class _Deployed(nn.Module):
         wanted = policy.codec.wanted_gpus(obs, policy.actions(seen))
 
         # On a bad measurement the fleet holds its size, as far as that is known, and the memory stays as it was.
-        is_good, size = wanted.abs() < LARGEST, torch.where(wanted.abs() < LARGEST, wanted, 0.0)
+        is_good = wanted.abs() < LARGEST
+        size = torch.where(is_good, wanted, 0.0)
         for name in (name for name in given if name not in MEMORIES):
             is_good = is_good & usable[name]
         for name in (name for name in ("ready_gpus", "active_gpus") if name in given):
@@ -58,7 +59,7 @@ class _Deployed(nn.Module):
 
 
 def _is_usable(name: str, values: Tensor) -> Tensor:
-    """-> [clusters]. NaN fails every comparison. A budget may be spent, or stand for none."""
+    """Return whether each cluster's values are valid. NaN never is, and only a budget may be negative or huge."""
     fits = values.abs() < torch.inf if name == "current_budget" else (values >= 0) & (values < LARGEST)
     return fits if fits.dim() == 1 else fits.flatten(1).all(1)
 
@@ -78,7 +79,7 @@ def export_onnx(policy: LearnedPolicy, env: ClusterEnv, path: Path, trained_step
     shapes[HISTORY] = torch.Size([history.STEPS, history.CHANNELS])
     example = [torch.ones(5, *shapes[name]) for name in names]
 
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it reports optional packages that are missing
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # The exporter would list missing optional packages.
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
             _Deployed(policy, params).eval(),
@@ -94,6 +95,6 @@ def export_onnx(policy: LearnedPolicy, env: ClusterEnv, path: Path, trained_step
     )
     program.model.metadata_props["trained_steps"] = str(trained_steps)
     for node in program.model.graph:
-        node.metadata_props.clear()  # stack traces, with this machine's paths
+        node.metadata_props.clear()  # These hold stack traces, with the paths of the exporting machine.
     with atomic_write(path, is_new=True) as file:
         file.write(program.model_proto.SerializeToString())

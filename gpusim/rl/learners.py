@@ -23,7 +23,7 @@ from gpusim.rl.agents.ppo import PPOLearner
 from gpusim.rl.agents.replay_learner import ReplayLearner
 from gpusim.rl.agents.sac import SACAgent
 from gpusim.rl.agents.td3 import TD3Agent
-from gpusim.rl.own_agent import OwnLearner, build_buffer
+from gpusim.rl.own_agent import OwnLearner
 from gpusim.settings.agent import (
     BCSettings,
     BPTTSettings,
@@ -79,7 +79,7 @@ def _build(task: AgentEnv, settings: RunSettings, resuming: bool) -> Learner:
                 raise GpusimError("agent=bc learns from a file; add train.demonstrations=FILE (see `gpusim record`)")
             return BCLearner(task, agent, Demonstrations.load(Path(path), task.env))
         case DQNSettings():
-            # A random release takes a whole cold start to undo, so epsilon is a chance per cold start.
+            # A random release takes a whole cold start to undo, so epsilon is a probability per cold start.
             steps = 1 + task.env.model.params.supply.cold_start
             agent = replace(
                 agent, initial_epsilon=agent.initial_epsilon / steps, final_epsilon=agent.final_epsilon / steps
@@ -99,14 +99,14 @@ def _build(task: AgentEnv, settings: RunSettings, resuming: bool) -> Learner:
             if not isinstance(getattr(own, "deployed", None), nn.Module):
                 raise GpusimError(f"{agent.name} has no actor; set self.actor to a module from features to actions")
             off_policy = own.to(task.device)
-    learner = ReplayLearner(task, off_policy, partial(build_buffer, task, settings.buffer))
+    learner = ReplayLearner(task, off_policy, settings.buffer)
     if path is not None and not resuming:
         learner.warm_start(Demonstrations.load(Path(path), task.env))
     return learner
 
 
 def _bptt(task: AgentEnv, agent: BPTTSettings, train: TrainSettings) -> Learner:
-    """Its window is measured in cold starts, so a fine step leaves a run of the usual length few updates."""
+    """Build BPTT, and warn if it will make few updates. Its window spans cold starts, which short steps make long."""
     learner = BPTTLearner(task, agent)
     if train.max_seconds is None and (updates := -(-train.total_steps // learner.transitions)) < FEW_UPDATES:
         log.warning(f"agent=bptt will make only {updates} update(s); raise train.total_steps, or lower env.num_envs")
@@ -114,7 +114,7 @@ def _bptt(task: AgentEnv, agent: BPTTSettings, train: TrainSettings) -> Learner:
 
 
 def own_network(saved: dict[str, Any], problem: Problem) -> nn.Module | None:
-    """For a saved policy with a network of its own: one alike, from the agent that the command names."""
+    """Build the network of a saved policy that had its own, from the agent that the command names, or return None."""
     agent = problem.settings.agent
     if saved["architecture"] is not None or not isinstance(agent, OwnAgentSettings):
         return None

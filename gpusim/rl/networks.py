@@ -1,4 +1,4 @@
-"""Networks, and the optimiser that trains them inside a compiled unit."""
+"""Networks, and an optimiser that can train them inside a compiled function."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -11,12 +11,12 @@ from gpusim.runtime.ranks import ALONE
 
 
 def mlp(inputs: int, outputs: int, hidden: Sequence[int], copies: int | None = None) -> nn.Sequential:
-    """With `copies`, that many independent networks run as one: [B, inputs] -> [copies, B, outputs]."""
+    """Build an MLP. With `copies`, that many independent ones run as one, from [B, inputs] to [copies, B, outputs]."""
     layers: list[nn.Module] = []
     for width_in, width_out in itertools.pairwise([inputs, *hidden, outputs]):
         linear = nn.Linear(width_in, width_out) if copies is None else BatchedLinear(copies, width_in, width_out)
-        layers += [linear, nn.LeakyReLU(0.1)]  # most plain ReLU units die over a long run at these learning rates
-    with torch.no_grad():  # outputs start near 0, which as an action is the codec's anchor
+        layers += [linear, nn.LeakyReLU(0.1)]  # Most plain ReLU units die in a long run at these learning rates.
+    with torch.no_grad():  # Outputs start near 0, which as an action is the codec's anchor.
         for parameter in layers[-2].parameters():
             parameter.mul_(0.1)
     return nn.Sequential(*layers[:-1])
@@ -25,7 +25,7 @@ def mlp(inputs: int, outputs: int, hidden: Sequence[int], copies: int | None = N
 class BatchedLinear(nn.Module):
     def __init__(self, copies: int, inputs: int, outputs: int) -> None:
         super().__init__()
-        bound = inputs**-0.5  # as nn.Linear
+        bound = inputs**-0.5  # nn.Linear uses the same bound.
         self.weight = nn.Parameter(torch.empty(copies, inputs, outputs).uniform_(-bound, bound))
         self.bias = nn.Parameter(torch.empty(copies, 1, outputs).uniform_(-bound, bound))
 
@@ -34,9 +34,9 @@ class BatchedLinear(nn.Module):
 
 
 class Adam(nn.Module):
-    """torch's functional Adam over state held as buffers.
+    """The Adam optimiser, as torch's functional form over state that is held in buffers.
 
-    `torch.optim.Adam.step` breaks a compiled graph. This does not, and its state is saved with its owner's.
+    `torch.optim.Adam.step` breaks a compiled graph. This class does not, and its state is saved with its owner's.
     """
 
     learning_rate: Tensor
@@ -44,7 +44,7 @@ class Adam(nn.Module):
     def __init__(self, weights: Iterable[Tensor], learning_rate: float) -> None:
         super().__init__()
         self.weights, self.base_rate = list(weights), learning_rate
-        self.ranks = ALONE  # whose gradients are averaged
+        self.ranks = ALONE  # Gradients are averaged over these processes.
         self.means = [torch.zeros_like(weight) for weight in self.weights]
         self.squares = [torch.zeros_like(weight) for weight in self.weights]
         self.counts = [weight.new_zeros(()) for weight in self.weights]
@@ -53,11 +53,11 @@ class Adam(nn.Module):
         self.register_buffer("learning_rate", self.weights[0].new_full((), learning_rate))
 
     def scale_rate(self, share: float) -> None:
-        """Learn at this share of the first rate."""
+        """Set the learning rate to this share of its initial value."""
         self.learning_rate.fill_(self.base_rate * share)
 
     def minimise(self, loss: Tensor) -> None:
-        # The fused kernel pairs elements by their place in memory.
+        # The gradients must be contiguous, since the fused kernel pairs elements by their place in memory.
         gradients = [each.contiguous() for each in torch.autograd.grad(loss, self.weights, materialize_grads=True)]
         gradients = self.ranks.mean(gradients)
         compiling = torch.compiler.is_compiling()
@@ -65,7 +65,7 @@ class Adam(nn.Module):
             adam(
                 *(self.weights, gradients, self.means, self.squares, [], self.counts),
                 foreach=False,
-                fused=not compiling,  # the compiler does its own fusing
+                fused=not compiling,  # The compiler does its own fusing.
                 capturable=compiling,
                 amsgrad=False,
                 beta1=0.9,

@@ -20,10 +20,10 @@ from gpusim.storage.checkpoints import load_checkpoint
 
 @dataclasses.dataclass(frozen=True)
 class Architecture:
-    """`head` says what the outputs are.
+    """The shape of an actor's network. `head` says what its outputs are.
 
-    levels: a state value, then a score for each of the evenly spaced actions. tanh: the first is the action before
-    squashing. linear: the first is the action.
+    With `levels`, they are a state value and then a score for each of the evenly spaced actions. With `tanh`, the first
+    is the action before squashing. With `linear`, the first is the action.
     """
 
     inputs: int
@@ -34,7 +34,7 @@ class Architecture:
 
 
 class Actor(nn.Module):
-    """Maps features [*B, F] to greedy actions [*B, 1] in [-1, 1]."""
+    """A network that maps features [*B, F] to greedy actions [*B, 1] in [-1, 1]."""
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
@@ -63,7 +63,7 @@ class LearnedPolicy(nn.Module):
     """`policy(obs)` gives the GPUs that each cluster should add. With a history CNN, show it every step in order."""
 
     def __init__(self, actor: nn.Module, codec: Codec, num_features: int) -> None:
-        """`actor` is an `Actor`, or any module of the user's own from features to actions."""
+        """Wrap `actor`, which is an `Actor` or any module of the user's own from features to actions."""
         super().__init__()
         self.actor, self.codec, self.num_features = actor, codec, num_features
         self.architecture = actor.architecture if isinstance(actor, Actor) else None
@@ -82,7 +82,7 @@ class LearnedPolicy(nn.Module):
         return self.codec.decode(obs, self.actions(features))
 
     def actions(self, inputs: Tensor) -> Tensor:
-        """[*B, inputs] -> [*B, 1]"""
+        """Return the actor's actions [*B, 1] for the network's inputs [*B, inputs]."""
         if self.architecture is not None:
             return self.actor(inputs)
         rows = inputs.reshape(-1, inputs.shape[-1])
@@ -104,10 +104,10 @@ class LearnedPolicy(nn.Module):
 def load_policy(
     run: str | Path, device: str | torch.device = "cpu", *, actor: nn.Module | None = None
 ) -> LearnedPolicy:
-    """Open the policy of a run folder. It follows the observations it is given to their device.
+    """Open the policy of a run folder. The policy moves to the device of the observations that it is given.
 
-    The env that it acts in sets the limits of the fleet. A run holds no code. If its agent had a network of its own,
-    pass one alike as `actor`, which takes the weights.
+    The env that it acts in sets the limits of the fleet. A run holds no code, so if its agent had a network of its own,
+    pass a module with the same layers as `actor`, which receives the weights.
     """
     return policy_from_saved(load_checkpoint(run)["policy"], device, actor)
 
@@ -116,7 +116,7 @@ def policy_from_saved(
     saved: dict[str, Any], device: str | torch.device = "cpu", actor: nn.Module | None = None
 ) -> LearnedPolicy:
     if saved["architecture"] is not None:
-        with torch.device("meta"):  # initial weights would only use up the caller's random stream
+        with torch.device("meta"):  # Drawing initial weights would advance the caller's random stream.
             actor = Actor(Architecture(**saved["architecture"]))
     elif actor is None:
         raise GpusimError(

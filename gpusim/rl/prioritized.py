@@ -9,14 +9,14 @@ from torch import Tensor
 from gpusim.common.errors import GpusimError
 from gpusim.rl.buffer import Observations, ReplayBuffer
 
-EPSILON = 1e-6  # added to every error, so that no transition is lost for good
+EPSILON = 1e-6  # This is added to every error, so that every transition can still be drawn.
 
 
 class PrioritizedReplayBuffer(ReplayBuffer):
-    """Draws a transition with a chance in proportion to its priority, `(|TD error| + 1e-6) ** alpha`.
+    """A replay buffer that draws each transition in proportion to its priority, `(|TD error| + 1e-6) ** alpha`.
 
-    A new transition gets the highest priority so far. After each sample, `importance_weights` [B, 1] holds
-    `chance ** -beta` over the batch's largest, and `update_priorities` takes the errors of that sample.
+    A new transition gets the highest priority so far. After each sample, `importance_weights` [B, 1] holds `probability
+    ** -beta` divided by the batch's largest, and `update_priorities` takes the errors of that sample.
     """
 
     def __init__(
@@ -38,14 +38,14 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         self.alpha, self.beta, self._first_beta = alpha, beta, beta
         self.priorities = self.rewards.new_zeros(capacity, num_envs)
         self._highest = self.rewards.new_ones(())
-        self._sampled: Tensor | None = None  # int64 [B] flat indices
+        self._sampled: Tensor | None = None  # int64 [B] flat indices of the last sample
 
     def follow_schedules(self, progress: float) -> None:
-        """`beta` rises to 1, where the weights undo all of the bias."""
+        """Raise `beta` towards 1, where the importance weights undo all of the bias."""
         self.beta = self._first_beta + (1 - self._first_beta) * min(progress, 1.0)
 
     def update_priorities(self, td_errors: Tensor) -> None:
-        """td_errors [B] or [B, 1], of the last sample. One that was drawn twice keeps its larger error."""
+        """Set priorities from the last sample's errors, [B] or [B, 1]. A transition drawn twice keeps the larger."""
         if self._sampled is None or td_errors.numel() != len(self._sampled):
             raise GpusimError("priorities belong to the last sample; pass one TD error for each of its transitions")
         errors = td_errors.detach().to(self.priorities).flatten().abs().nan_to_num(0.0, posinf=0.0)
@@ -63,17 +63,17 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     def _stored(self) -> dict[str, Tensor]:
         return super()._stored() | {"priorities": self.priorities}
 
-    def _written(self, rows: slice) -> None:
+    def _after_write(self, rows: slice) -> None:
         self.priorities[rows] = self._highest
 
     def _draw(self, batch_size: int, only_complete: bool) -> Tensor:
-        """One running sum serves a whole round of batches, and is a single kernel where a sum tree would be many."""
+        """Draw from a running sum of the priorities, which is a single kernel where a sum tree would be many."""
         priorities = self.priorities[: self.size]
         if only_complete and self._incomplete_rows:
             priorities = priorities * self._is_complete[: self.size, None]
         totals = priorities.flatten().cumsum(0, dtype=torch.float64)
-        points = (1 - totals.new_empty(batch_size).uniform_(generator=self.generator)) * totals[-1]  # in (0, total]
-        self._sampled = torch.searchsorted(totals, points)
+        shares = 1 - totals.new_empty(batch_size).uniform_(generator=self.generator)  # These lie in (0, 1].
+        self._sampled = torch.searchsorted(totals, shares * totals[-1])
         drawn = self.priorities.view(-1).index_select(0, self._sampled)
         self.importance_weights = ((drawn.min() / drawn) ** self.beta)[:, None]
         return self._sampled

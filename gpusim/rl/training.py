@@ -1,4 +1,4 @@
-"""Advance a learner to the end of its run: progress, logs, checkpoints and signals."""
+"""The training loop, which advances a learner and takes care of progress, logs, checkpoints and signals."""
 
 import dataclasses
 import math
@@ -27,19 +27,19 @@ from gpusim.runtime.threads import threads_for
 from gpusim.storage.checkpoints import save_checkpoint
 from gpusim.storage.curve import CURVE, Curve, curve_csv
 
-EAGER_S_PER_ITERATION = 5e-3  # of an off-policy learner; only decides compile=auto
+EAGER_S_PER_ITERATION = 5e-3  # This estimate for an off-policy learner only decides compile=auto.
 LOGGED_FIGURES = ("return_mean", "out_of_budget_share", "unfinished")
 
 
 @dataclasses.dataclass
 class Progress:
     steps: int = 0
-    seconds: float = 0.0  # of training alone: no compilation, evaluation or saving
-    curve: Curve = dataclasses.field(default_factory=list)  # at step 0, and at each log line
+    seconds: float = 0.0  # time spent training, without compilation, evaluation or saving
+    curve: Curve = dataclasses.field(default_factory=list)  # a point for step 0 and for each log line
 
 
 class Training:
-    """Building one checks the settings and allocates everything, and writes nothing."""
+    """One training run. Building it checks the settings and allocates everything, but writes nothing."""
 
     def __init__(
         self, problem: Problem, optimum: float | None = None, saved: dict[str, Any] | None = None, ranks: Ranks = ALONE
@@ -51,23 +51,21 @@ class Training:
             iterations = self.settings.max_seconds / EAGER_S_PER_ITERATION
         self.runtime = Runtime(problem.runtime.device, settings.compile, ranks).expecting_calls(iterations)
         self.env = problem.make_env(self.runtime)
-        task = AgentEnv.of(self.env, settings.agent)
-        self.learner = build_learner(task, settings, resuming=saved is not None)
+        self.learner = build_learner(AgentEnv.of(self.env, settings.agent), settings, resuming=saved is not None)
         self.progress = Progress()
         self.last_checkpoint: dict[str, Any] = {}
         if saved is not None:
-            if saved["device"] != self.runtime.device.type:
-                raise GpusimError(
-                    f"the run's random streams exist only on {saved['device']}; resume it with device={saved['device']}"
-                )
-            problem.spec.require_same_load(saved["load"], saved.get("trace_digest"))
-            if (count := len(saved["ranks"])) != ranks.size:
-                raise GpusimError(
-                    f"the run has the clusters and buffers of {count} process(es); resume it with as many"
-                )
-            self.env.load_state_dict(saved["ranks"][ranks.rank]["env"])
-            self.learner.load_state_dict(saved["ranks"][ranks.rank]["learner"])
-            self.progress = Progress(**saved["progress"])
+            self._resume(saved)
+
+    def _resume(self, saved: dict[str, Any]) -> None:
+        if (device := saved["device"]) != self.runtime.device.type:
+            raise GpusimError(f"the run's random streams exist only on {device}; resume it with device={device}")
+        self.problem.spec.require_same_load(saved["load"], saved.get("trace_digest"))
+        if (count := len(saved["ranks"])) != self.ranks.size:
+            raise GpusimError(f"the run has the clusters and buffers of {count} process(es); resume it with as many")
+        self.env.load_state_dict(saved["ranks"][self.ranks.rank]["env"])
+        self.learner.load_state_dict(saved["ranks"][self.ranks.rank]["learner"])
+        self.progress = Progress(**saved["progress"])
 
     @property
     def share_done(self) -> float:
@@ -77,24 +75,23 @@ class Training:
 
     @property
     def layer_elements(self) -> int:
-        """The size of the largest activation, which stands for the size of the run's operations."""
+        """Return the size of the largest activation, which stands for the size of the run's operations."""
         settings = self.problem.settings
         rows = max(settings.env.num_envs, getattr(settings.agent, "batch_size", 0))
         return rows * max(settings.agent.hidden, default=1)
 
     def run(self, out: Path | None) -> bool:
-        """Returns False if a signal stopped the run early. Either way the checkpoint is up to date.
+        """Train to the end, and return False if a signal stopped the run. Either way the checkpoint is up to date.
 
-        With no `out`, nothing is written. Only rank 0 may have one, and only it logs.
+        With no `out`, nothing is written. Only rank 0 may have an `out`, and only rank 0 logs.
         """
         settings, progress, name = self.settings, self.progress, self.problem.settings.agent.name
         is_leader = self.ranks.rank == 0
+        purge_step = progress.steps and progress.steps + 1  # TensorBoard drops what was logged after the checkpoint.
         with (
             _stop_requests() as stop,
             threads_for(self.layer_elements),
-            nullcontext()
-            if out is None
-            else SummaryWriter(str(out), purge_step=progress.steps and progress.steps + 1) as writer,
+            nullcontext() if out is None else SummaryWriter(str(out), purge_step=purge_step) as writer,
             show_progress(name, min(self.share_done, 1.0)) if is_leader else nullcontext() as shown,
         ):
             if is_leader and not progress.curve:
@@ -123,7 +120,7 @@ class Training:
         self.progress.seconds += time.perf_counter() - self.runtime.compile_seconds - started
 
     def save(self, out: Path | None) -> None:
-        """Every rank must call this. Only rank 0 gets the states of all."""
+        """Make a checkpoint. Every rank must call this, and rank 0 gathers the states of all."""
         self._checked_metrics()
         self.last_checkpoint = {
             "device": self.runtime.device.type,
@@ -139,6 +136,7 @@ class Training:
             write_text(out / CURVE, curve_csv(self.progress.curve))
 
     def _log(self, writer: SummaryWriter | None) -> str:
+        """Score the policy on the validation episodes, record the result, and return a note for the progress bar."""
         progress, metrics = self.progress, self._checked_metrics()
         with _evaluating(self.learner.policy):
             figures = score(self.problem.validation, self.learner.policy).figures
@@ -150,15 +148,18 @@ class Training:
         if self.problem.spec.params.has_budget:
             line += f", {point['out_of_budget_share']:.0%} out of budget"
         metrics = metrics | {"steps_per_s": progress.steps / progress.seconds} if progress.steps else {}
-        for group, values in (("validation", point), ("train", metrics)):
-            for name, value in values.items():
-                if writer is not None:
+        if writer is not None:
+            for group, values in (("validation", point), ("train", metrics)):
+                for name, value in values.items():
                     writer.add_scalar(f"{group}/{name}", value, progress.steps)
         progress.curve.append({"steps": progress.steps, "seconds": progress.seconds, **point})
         return f"{line}, {point['unfinished']:.1f} unserved"
 
     def _checked_metrics(self) -> dict[str, float]:
-        """The one place where training waits on the device. That wait is for training's own work, and so is counted."""
+        """Return the learner's metrics, or raise if they or its weights are not finite.
+
+        This is the one place where training waits on the device. The wait counts as training time.
+        """
         if self.runtime.device.type == "cuda":
             started = time.perf_counter()
             torch.cuda.synchronize(self.runtime.device)
@@ -176,7 +177,7 @@ class Training:
 
 @contextmanager
 def _evaluating(policy: nn.Module) -> Iterator[None]:
-    """A user's own network may have dropout or batch norm."""
+    """Put the policy in evaluation mode for a while, since a user's own network may have dropout or batch norm."""
     modes = {module: module.training for module in policy.modules()}
     policy.eval()
     yield
@@ -186,7 +187,7 @@ def _evaluating(policy: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def _stop_requests() -> Iterator[threading.Event]:
-    """Ctrl-C and SIGTERM set the event, so that the loop can stop between iterations. A second one acts as usual."""
+    """Yield an event that Ctrl-C and SIGTERM set, so that the loop can stop cleanly. A second signal acts as usual."""
     stop = threading.Event()
     signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     usual = {number: signal.getsignal(number) for number in signals}

@@ -1,1 +1,1 @@
-"""Learning algorithms. Each learner advances one iteration at a time under the one training loop."""
+"""Learning algorithms. The training loop advances each learner one iteration at a time."""

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from gpusim.common.errors import GpusimError
 
-TRIES = 5
+TRIES = 5  # Each try of a fit has ten times the ridge of the one before.
 
 
 class LinearFeatureBaseline:
-    """Linear in the clipped observation, its square, and the first three powers of the time in the episode.
+    """A baseline that is linear in the clipped observation, its square, and three powers of the time in the episode.
 
-    Feed it scaled features, since clipping erases a raw budget. It works in float64: in float32 the normal equations
-    lose nearly all their digits. `coefficients`, `[..., 2 F + 4]` or None before a fit, can be read and set.
+    Feed it scaled features, since clipping erases a raw budget. It works in float64, because in float32 the normal
+    equations lose nearly all their digits. `coefficients`, `[..., 2 F + 4]` or None before a fit, can be read and set.
     """
 
     def __init__(self, ridge: float = 1e-5) -> None:
@@ -23,7 +23,7 @@ class LinearFeatureBaseline:
         self.coefficients: Tensor | None = None
 
     def fit(self, obs: Tensor, time_steps: Tensor, returns: Tensor, mask: Tensor | None = None) -> None:
-        """obs [..., steps, envs, F]; the rest [..., steps, envs]. Steps where `mask` is false are left out."""
+        """Fit `returns` [..., steps, envs] to `obs` [..., steps, envs, F], leaving out steps where `mask` is false."""
         features, targets = _features(obs, time_steps), returns.double()[..., None]
         if mask is not None:
             features, targets = (torch.where(mask[..., None], each, 0.0) for each in (features, targets))
@@ -42,7 +42,7 @@ class LinearFeatureBaseline:
         self.coefficients = solution
 
     def predict(self, obs: Tensor, time_steps: Tensor) -> Tensor:
-        """-> [..., steps, envs], in float64. Zeros before a fit."""
+        """Return the values [..., steps, envs] in float64. They are zeros before a fit."""
         if self.coefficients is None:
             return torch.zeros_like(time_steps, dtype=torch.float64)
         return (_features(obs, time_steps) * self.coefficients[..., None, None, :]).sum(-1)
@@ -53,8 +53,8 @@ def calculate_gae_advantages(
 ) -> tuple[Tensor, Tensor]:
     """Fit a fresh baseline, and return (advantages, discounted returns) in float64, not normalised.
 
-    obs [..., steps, envs, F]; rewards, dones [..., steps, envs]. Every env starts an episode at step 0. The return of
-    an episode still running at the last step is unknown, so its steps take no part in the fit, and get zeros.
+    `obs` is [..., steps, envs, F], and the others are [..., steps, envs]. Every env starts an episode at step 0. The
+    return of an episode that is still running at the last step is unknown, so its steps are not fitted, and get zeros.
     """
     dones = dones.bool()
     goes_on, is_whole = ~dones, in_whole_episode(dones)
@@ -73,7 +73,7 @@ def calculate_gae_advantages(
 
 
 def in_whole_episode(dones: Tensor) -> Tensor:
-    """Whether each step's episode ends within the batch."""
+    """Return whether each step's episode ends within the batch."""
     return dones.flip(-2).cummax(-2).values.flip(-2)
 
 

@@ -1,4 +1,4 @@
-"""Behaviour cloning: learn the demonstrated actions, offline."""
+"""Behaviour cloning, which learns the demonstrated actions offline."""
 
 from typing import Any
 

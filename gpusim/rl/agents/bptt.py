@@ -1,4 +1,4 @@
-"""Back-propagation through the simulator: the fluid's cost has an exact gradient, so no critic has to estimate it."""
+"""Back-propagation through the simulator. The fluid model's cost has an exact gradient, so no critic is needed."""
 
 import copy
 from typing import Any
@@ -22,19 +22,20 @@ from gpusim.sim.step import step
 from gpusim.sim.view import headroom_unit
 from gpusim.workloads.demand import Arrivals, Cursor
 
-MAX_ACTION_GRAD = 3000.0  # in GPU-steps per unit of headroom; a feedback loop can blow up the gradient of a rare window
+# A feedback loop can blow up the gradient of a rare window, so gradients are clipped.
+MAX_ACTION_GRAD = 3000.0  # the limit, in GPU-steps per unit of headroom
 
 
 def straight_through_round(gpus: Tensor) -> Tensor:
-    """Whole GPUs, with the gradient of divisible ones."""
+    """Round to whole GPUs, but pass the gradient on as if there were no rounding."""
     return gpus + (gpus.round() - gpus).detach()
 
 
 class BPTTLearner:
-    """Fleets run on and on through the fit part, and each iteration differentiates the cost of the next window.
+    """A learner whose fleets keep running through the fit part. Each iteration differentiates the next window's cost.
 
-    A GPU is paid for a cold start before it serves, so a window's last decisions would show only their cost. They are
-    simulated, for the sake of the earlier ones, and not learned from.
+    A GPU is paid for a cold start before it serves, so a window's last decisions would show only their cost. Those
+    steps are simulated for the sake of the earlier decisions, and are not learned from.
     """
 
     def __init__(self, task: AgentEnv, settings: BPTTSettings) -> None:
@@ -51,8 +52,8 @@ class BPTTLearner:
         self._frozen = copy.deepcopy(self.actor).requires_grad_(False)
         self._trained = nn.ModuleList([self.actor, self.optimiser])
         self._source = Source(env.model, env.num_envs, task.runtime.generator(task.seed, "agent"), env.device)
-        self._drawn = self._source.restart().drawn  # a fleet keeps its draw of the ranges for the whole run
-        if env.model.demand.is_random:  # a replayed log has only the load that it has
+        self._drawn = self._source.restart().drawn  # A fleet keeps its draw of the ranges for the whole run.
+        if env.model.demand.is_random:  # The load of a request log cannot be scaled.
             powers = torch.linspace(-1, 1, env.num_envs, dtype=torch.float64, device=env.device)
             rate = self._drawn.get("arrival_rate", env.model.params.arrival_rate)
             self._drawn["arrival_rate"] = rate * settings.load_spread**powers
@@ -61,13 +62,13 @@ class BPTTLearner:
         self.steps = settings.window * max(self.params.supply.cold_start, 4)
         self.tail = settings.tail * max(self.params.supply.cold_start, 4)
         self.transitions = (self.steps + self.tail) * env.num_envs
-        kept = 600 + 8 * self.params.supply.rows + 2 * self.params.service.state_bytes  # for the backward pass
-        held = self.transitions * kept
-        require_memory(held, env.device, "agent=bptt", "lower env.num_envs, or raise env.step_s")
+        # The backward pass keeps about this many bytes of each transition.
+        kept = 600 + 8 * self.params.supply.rows + 2 * self.params.service.state_bytes
+        require_memory(self.transitions * kept, env.device, "agent=bptt", "lower env.num_envs, or raise env.step_s")
         self._cost, self._cost_unit = torch.zeros((), device=env.device), cost_unit(env.model.params)
 
     def advance(self, progress: float) -> int:
-        if self.params.has_budget:  # only money makes a fleet's life finite
+        if self.params.has_budget:  # Only a fleet with a budget has episodes that end.
             has_ended = self.state.time_step >= self.params.max_steps
             self.state, self._cursor = tree_where(has_ended, self._new_episodes(), (self.state, self._cursor))
         steps = self.steps + self.tail
@@ -87,7 +88,10 @@ class BPTTLearner:
         return self.transitions
 
     def window_cost(self, arrivals: Arrivals, action_offsets: Tensor) -> tuple[Tensor, Tensor, State]:
-        """action_offsets [steps, fleets, 1] -> cost [fleets], features [steps, fleets, F], and the final state."""
+        """Simulate a window with `action_offsets` [steps, fleets, 1] added to the actions.
+
+        Return its cost [fleets], its features [steps, fleets, F] and its final state.
+        """
         self._frozen.load_state_dict(self.actor.state_dict())
         state, features = scan(self._differentiable_step, self.state, None, (arrivals, action_offsets))
         assert self.state.load_averages is not None

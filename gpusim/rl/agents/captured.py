@@ -12,13 +12,13 @@ from gpusim.runtime.graphs import Graph, copy_tensors
 from gpusim.runtime.trees import map_tensors, tensors_in
 from gpusim.sim.source import Draws
 
-Iteration = Callable[[Tensor, Draws], tuple[Tensor, Tensor]]  # From features and draws to features and TD errors.
+Iteration = Callable[[Tensor, Draws], tuple[Tensor, Tensor]]  # It returns the next features and the TD errors.
 
 
 class CapturedIteration:
-    """A graph repeats no Python, so whatever an iteration changes lies in fixed tensors, which it overwrites.
+    """An iteration as a CUDA graph. A graph repeats no Python, so all that changes lies in tensors that it overwrites.
 
-    The env's draws are made before each replay. A graph cannot hold the skip that keeps torch's Poisson draws
+    The env's draws are made before each launch, because a graph cannot hold the skip that keeps torch's Poisson draws
     independent on CUDA. The classic presets draw many steps at once, and so pay nothing for that.
     """
 
@@ -33,8 +33,8 @@ class CapturedIteration:
         task, agent, updates = self._task, self._agent, self._agent.updates
         if self._state is None:
             self._state, self._draws = map_tensors(Tensor.clone, ((task.snapshot, features), draws))
-        elif features is not self._state[1] or task.env.snapshot is not self._state[0][0]:  # They were loaded or reset.
-            copy_tensors(self._state, (task.snapshot, features))
+        elif features is not self._state[1] or task.env.snapshot is not self._state[0][0]:
+            copy_tensors(self._state, (task.snapshot, features))  # The env was loaded or reset since the last call.
         copy_tensors(self._draws, draws)
         if (phase := updates % agent.update_cycle) not in self._graphs:
             self._graphs[phase] = Graph(self._in_place, task.device, self._generators)
@@ -51,7 +51,7 @@ class CapturedIteration:
         old = {each.untyped_storage().data_ptr() for each in tensors_in(self._state)}
 
         def unshared(new: Tensor, target: Tensor) -> Tensor:
-            """A new tensor may be a view of another old one, which the copy would overwrite."""
+            """Clone a new tensor if it is a view of another old one, which the copy would overwrite."""
             return new.clone() if new is not target and new.untyped_storage().data_ptr() in old else new
 
         copy_tensors(self._state, map_tensors(unshared, (self._task.snapshot, features), self._state))

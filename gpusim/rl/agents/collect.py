@@ -1,4 +1,4 @@
-"""Step an env under a policy, and keep what happens."""
+"""Step an env under a policy, and keep the transitions."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,11 +13,11 @@ from gpusim.sim.service import Observation
 
 
 class Transitions(NamedTuple):
-    """Each [steps, envs, ...]."""
+    """Consecutive transitions of a batch of envs. Each tensor is [steps, envs, ...]."""
 
     obs: dict[str, Tensor]
     actions: Tensor
-    next_obs: dict[str, Tensor]  # before any reset
+    next_obs: dict[str, Tensor]  # the observations after each step, before any reset
     rewards: Tensor
     dones: Tensor
     time_outs: Tensor
@@ -25,7 +25,7 @@ class Transitions(NamedTuple):
 
 @torch.no_grad()
 def collect(env: ClusterEnv, act: Callable[[Observation], tuple[Tensor, Tensor]], steps: int) -> Transitions:
-    """`act` gives the actions to keep, and the GPU deltas that they stand for."""
+    """Step the env `steps` times. `act` returns the actions to keep, and the GPU deltas that they stand for."""
 
     def one_step(obs: TensorDict, *_: object) -> tuple[TensorDict, Transitions]:
         actions, deltas = act(obs)

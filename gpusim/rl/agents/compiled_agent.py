@@ -1,4 +1,4 @@
-"""What DQN, TD3 and SAC add to the off-policy base: compiled functions, a falling learning rate, and cloning."""
+"""The base of DQN, TD3 and SAC, which adds compiled functions, a falling learning rate and behaviour cloning."""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from gpusim.rl.agents.env import AgentEnv
 from gpusim.rl.agents.forecasting import Forecaster
 from gpusim.rl.agents.learner import learning_rate_share
 from gpusim.rl.agents.off_policy import OffPolicyAgent, Spaces
@@ -13,40 +14,42 @@ from gpusim.rl.networks import Adam
 from gpusim.rl.policy import Actor
 from gpusim.settings.agent import OffPolicySettings
 
-# What compiling saves in one iteration. On CUDA that is little, since a graph replays eager launches too.
+# Compiling saves this much in one iteration. On CUDA that is little, since a graph speeds up eager launches too.
 CPU_SAVING_S, CUDA_SAVING_S = 2e-3, 5e-4
 
 
 class CompiledAgent(OffPolicyAgent):
     actor: Actor
-    optimiser: Adam  # the actor's
-    exploration_level: Tensor  # A chance or a deviation. It is a tensor so that a CUDA graph can follow its schedule.
-    update_cycle = 1  # The kinds of update repeat after this many.
+    optimiser: Adam  # the actor's optimiser
+    exploration_level: Tensor  # epsilon or the noise's deviation, as a tensor so that a CUDA graph can follow it
+    update_cycle = 1  # The kinds of update repeat after this many updates.
 
-    def __init__(self, env: Spaces, settings: OffPolicySettings) -> None:
+    def __init__(self, env: AgentEnv | Spaces, settings: OffPolicySettings) -> None:
         super().__init__(env, settings)
         self.forecaster: Forecaster | None = None
         self.register_buffer("exploration_level", torch.zeros((), device=env.runtime.device), persistent=False)
         self.act = self.compiled(self._act)
 
     def compiled(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        """An agent's functions are compiled together or not at all, since they share most of the cost."""
+        """Compile `function`. An agent's functions are compiled all or none, since they share most of the cost."""
         saving_s = CUDA_SAVING_S if self.runtime.device.type == "cuda" else CPU_SAVING_S
         return self.runtime.compile_fn(function, eager_s=saving_s, is_network=True)
 
     def explore(self, features: Tensor, progress: float) -> Tensor:
+        if progress < self.settings.random_share:
+            return self.uniform(len(features), 1) * 2 - 1
         self.schedule_exploration(progress)
         return self.explore_at_level(features)
 
     def schedule_exploration(self, progress: float) -> None:
-        """Set `exploration_level`."""
+        """Set `exploration_level` for this share of the run."""
 
     @abstractmethod
     def explore_at_level(self, features: Tensor) -> Tensor:
-        """Explore as the agent does once learning has begun."""
+        """Return exploring actions at the current `exploration_level`. A CUDA graph can capture this."""
 
     def _act(self, features: Tensor, *noise: Tensor) -> Tensor:
-        """The pure part of `explore`. Its random numbers and schedules stay outside the compiled unit."""
+        """Do the pure part of `explore`. Random numbers and schedules stay outside the compiled function."""
         return self.actor(features)
 
     def follow_schedules(self, progress: float) -> None:

@@ -1,4 +1,4 @@
-"""Twin critics with their target, as TD3 and SAC use them."""
+"""Twin critics with their target network, as TD3 and SAC use them."""
 
 import copy
 
@@ -10,7 +10,7 @@ from gpusim.rl.cnn import network
 from gpusim.rl.networks import Adam, polyak_update
 from gpusim.settings.agent import OffPolicySettings
 
-ACTION_GAIN = 4.0  # values turn sharply with the action, which one input among many would be slow to show
+ACTION_GAIN = 4.0  # Values change sharply with the action, which is slow to learn from one input among many.
 
 
 class TwinCritics(nn.Module):
@@ -22,11 +22,11 @@ class TwinCritics(nn.Module):
         self.optimiser = Adam(self.network.parameters(), settings.learning_rate)
 
     def forward(self, features: Tensor, actions: Tensor) -> Tensor:
-        """-> [2, B, 1]"""
+        """Return the values of both critics, [2, B, 1]."""
         return self.network(_joined(features, actions))
 
     def fit(self, batch: Batch, next_actions: Tensor, next_bonus: Tensor | float = 0.0) -> Tensor:
-        """One step towards the lower of the two targets. Returns the TD errors [B, 1], as a root mean square."""
+        """Take one step towards the lower of the two targets. Return the critics' root-mean-square TD errors [B, 1]."""
         with torch.no_grad():
             next_value = self.target(_joined(batch.next_features, next_actions)).amin(0) + next_bonus
             target = batch.returns + batch.discounts * next_value

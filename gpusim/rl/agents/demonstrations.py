@@ -1,4 +1,4 @@
-"""Demonstration files: measurements and GPU deltas as plain NumPy arrays. docs/demonstrations.md has the format."""
+"""Demonstration files, which hold measurements and GPU deltas as plain NumPy arrays in one .npz file."""
 
 import zipfile
 import zlib
@@ -24,17 +24,17 @@ from gpusim.storage.migrations import demonstrations_from_v1
 
 VERSION = 2
 _OUTCOMES = ("rewards", "dones", "time_outs")
-# `next_` + `ready_gpus` is the name of an array already, so this measurement is stored under another.
+# `next_` + `ready_gpus` is the name of an array already, so this measurement is stored under another name.
 _STORED_AS = {"next_ready_gpus": "soon_ready_gpus"}
 
 
 @dataclass(frozen=True)
 class Demonstrations:
-    """Every tensor is [steps, clusters, ...]."""
+    """The recorded steps of a policy. Every tensor is [steps, clusters, ...]."""
 
     obs: dict[str, Tensor]
     actions: Tensor  # GPU deltas
-    next_obs: dict[str, Tensor]  # may be empty
+    next_obs: dict[str, Tensor]  # the observations after each step, or an empty dict
     outcomes: dict[str, Tensor]  # any of rewards, dones and time_outs
 
     @property
@@ -50,7 +50,7 @@ class Demonstrations:
         env.reset()
         obs, deltas, next_obs, *outcomes = collect(env, act, steps)
         env.raise_if_bad_input()
-        del obs["policy"], next_obs["policy"]  # a file holds measurements, from which any release can derive features
+        del obs["policy"], next_obs["policy"]  # Any release can derive its features from the measurements.
         return cls(obs, deltas, next_obs, dict(zip(_OUTCOMES, outcomes, strict=True)))
 
     def save(self, path: Path, is_new: bool = False) -> None:
@@ -98,7 +98,7 @@ class Demonstrations:
         return cls(group(""), tensor("actions").float(), group("next_"), outcomes)
 
     def for_env(self, env: ClusterEnv) -> dict[str, Any]:
-        """The arguments of `add_bulk`: whole observations, GPU deltas and the env's own rewards."""
+        """Return the arguments of `add_bulk` in the env's terms: whole observations, GPU deltas and its own rewards."""
 
         def whole(obs: dict[str, Tensor]) -> dict[str, Tensor] | None:
             return obs | {"policy": features(env.model.params, obs)} if obs else None
@@ -106,7 +106,7 @@ class Demonstrations:
         return self._flat(whole(self.obs), self.actions[..., None], whole(self.next_obs), self.outcomes.get("rewards"))
 
     def for_agent(self, task: AgentEnv) -> dict[str, Any]:
-        """The same in the agent's terms: features, actions in [-1, 1] and shaped rewards."""
+        """Return the arguments of `add_bulk` in the agent's terms: features, actions in [-1, 1] and shaped rewards."""
         params, actions = task.env.model.params, task.codec.encode(self.obs, self.actions)
         if (beyond := float((actions.abs() > 1.001).float().mean())) > 0.01:
             log.warning(f"{beyond:.0%} of the demonstrated actions are beyond agent.reach and were clipped; raise it")
@@ -117,7 +117,7 @@ class Demonstrations:
         return self._flat({"policy": features(params, self.obs)}, actions.clamp(-1, 1), next_obs, rewards)
 
     def _flat(self, obs: Any, actions: Tensor, next_obs: Any, rewards: Tensor | None) -> dict[str, Any]:
-        """Clusters are laid end to end. Each ends in a time-out, so that no return runs from one into the next."""
+        """Lay the clusters end to end. Each ends in a time-out, so that no return runs from one into the next."""
         zeros = torch.zeros_like(self.actions)
         dones, time_outs = (self.outcomes.get(name, zeros).bool() for name in ("dones", "time_outs"))
         time_outs[-1] |= ~dones[-1]
@@ -127,7 +127,7 @@ class Demonstrations:
 
 
 def load_demonstrations(path: str | Path, env: ClusterEnv | AgentEnv) -> dict[str, Any]:
-    """A demonstration file as the keywords of `ReplayBuffer.add_bulk`, in the terms of `env`. Each is [N, ...]."""
+    """Read a demonstration file as the keywords of `ReplayBuffer.add_bulk`, each [N, ...], in the terms of `env`."""
     path = Path(path).expanduser()
     if isinstance(env, AgentEnv):
         return Demonstrations.load(path, env.env).for_agent(env)
@@ -141,6 +141,7 @@ def _name(prefix: str, key: str) -> str:
 
 
 def _complete(params: Params, logged: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Add the measurements that can be derived from those in the file."""
     if not {"queue_size", "incoming_jobs"} <= set(logged):
         return logged
     if not params.has_budget:

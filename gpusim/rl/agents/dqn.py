@@ -1,13 +1,14 @@
 """Double, duelling DQN."""
 
 import copy
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gpusim.common.errors import GpusimError
 from gpusim.rl.agents.compiled_agent import CompiledAgent
+from gpusim.rl.agents.env import AgentEnv
 from gpusim.rl.agents.learner import between, seeded_weights
 from gpusim.rl.agents.off_policy import Batch, Spaces
 from gpusim.rl.buffer import ReplayBuffer
@@ -20,7 +21,7 @@ from gpusim.settings.agent import DQNSettings
 class DQNAgent(CompiledAgent):
     settings: DQNSettings
 
-    def __init__(self, env: Spaces, settings: DQNSettings) -> None:
+    def __init__(self, env: AgentEnv | Spaces, settings: DQNSettings) -> None:
         super().__init__(env, settings)
         self.levels = env.levels
         with seeded_weights(env.seed):
@@ -32,8 +33,13 @@ class DQNAgent(CompiledAgent):
 
     @property
     def deployed(self) -> Actor:
-        """The target is an average of recent weights, so its greedy action does not flip with every update."""
+        """Return the target network. It averages recent weights, so its greedy action does not flip at each update."""
         return self.target
+
+    def explore(self, features: Tensor, progress: float) -> Tensor:
+        """Act epsilon-greedily. During the warm-up epsilon is 1, so that random actions are whole levels too."""
+        self.schedule_exploration(progress)
+        return self.explore_at_level(features)
 
     def schedule_exploration(self, progress: float) -> None:
         settings = self.settings
@@ -62,16 +68,9 @@ class DQNAgent(CompiledAgent):
 
 
 def _value_of(outputs: Tensor, level: Tensor) -> Tensor:
-    """outputs [B, 1 + levels], level [B, 1] -> Q [B, 1]"""
+    """Return the Q-values [B, 1] of the actions `level` [B, 1], from the duelling outputs [B, 1 + levels]."""
     advantages = outputs[:, 1:]
     return outputs[:, :1] + advantages.gather(1, level) - advantages.mean(1, keepdim=True)
-
-
-class _Spaces(NamedTuple):
-    num_features: int
-    levels: int
-    runtime: Runtime
-    seed: int
 
 
 class DQN:
@@ -97,13 +96,13 @@ class DQN:
         if "encoder" in settings:
             raise GpusimError("DQN takes plain states, and has no history to encode; remove encoder=")
         self.epsilon, runtime = epsilon, Runtime(device)
-        self.agent = DQNAgent(_Spaces(state_size, action_size, runtime, seed), DQNSettings(**settings))
+        self.agent = DQNAgent(Spaces(state_size, action_size, runtime, seed), DQNSettings(**settings))
         example = {"policy": torch.zeros(1, state_size)}
         self.buffer = ReplayBuffer(1, capacity, example, (1,), runtime.device, derive_seed(seed, "buffer"))
 
     @torch.no_grad()
     def act(self, state: Any, explore: bool = True) -> Any:
-        """An `int` for one state, or a tensor `[N]` for a batch."""
+        """Return an `int` action for one state, or a tensor `[N]` for a batch."""
         states = self._tensor(state)
         self.agent.exploration_level.fill_(self.epsilon if explore else 0.0)
         actions = self.agent.explore_at_level(torch.atleast_2d(states))
@@ -120,7 +119,7 @@ class DQN:
         )
 
     def replay(self) -> float:
-        """One update. Returns its loss, which waits on the device."""
+        """Make one update and return its loss, which waits on the device."""
         discount = self.agent.settings.discount
         td_errors = self.agent.learn_from(self.buffer, 0.99 if discount is None else discount, 1, n_steps=1)
         return float(td_errors.square().mean())

@@ -1,4 +1,4 @@
-"""An env in the terms that agents learn in."""
+"""The env as agents see it, with features, actions in [-1, 1] and a shaped reward."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ from gpusim.sim.view import Shaping
 
 
 class AgentEnv(VecEnv):
-    """A `ClusterEnv` that shows the features alone, takes actions in [-1, 1], and pays the shaped reward.
+    """A wrapper of `ClusterEnv` that shows the features alone, takes actions in [-1, 1], and pays the shaped reward.
 
     The keywords are the `agent.` settings of the same names. It is an rsl_rl `VecEnv` too.
     """
@@ -41,7 +41,7 @@ class AgentEnv(VecEnv):
         self.max_episode_length = env.max_episode_length
         self.codec = Codec.of(env.model, reach, anchor)
         self.shape_reward: Shaping = params.view.shaping(params) if shaping else _unshaped
-        horizon = 20 + 2 * params.supply.cold_start  # a decision shows its worth within a couple of cold starts
+        horizon = 20 + 2 * params.supply.cold_start  # A decision shows its worth within a couple of cold starts.
         self.discount = 1 - 1 / horizon if discount is None else discount
         self._seen = env.episodes, env.get_observations()
         self.num_features, self.levels = self.measurements["policy"].shape[-1], self.codec.levels
@@ -55,14 +55,14 @@ class AgentEnv(VecEnv):
 
     @property
     def measurements(self) -> TensorDict:
-        """The whole of the env's current observation."""
-        if self._seen[0] is not self.env.episodes:  # it was reset, restored or stepped from outside
+        """Return the whole of the env's current observation."""
+        if self._seen[0] is not self.env.episodes:  # The env was reset, restored or stepped from outside.
             self._seen = self.env.episodes, self.env.get_observations()
         return self._seen[1]
 
     @property
     def snapshot(self) -> tuple[Any, dict[str, Tensor]]:
-        """As `ClusterEnv.snapshot`, with the current observation."""
+        """Return `ClusterEnv.snapshot` together with the current observation."""
         return self.env.snapshot, dict(self.measurements)
 
     @snapshot.setter
@@ -78,20 +78,21 @@ class AgentEnv(VecEnv):
         return self.get_observations()
 
     def step(self, actions: Tensor) -> tuple[TensorDict, Tensor, Tensor, dict[str, Any]]:
-        """actions [num_envs] or [num_envs, 1]. The extras are the env's, with `env_reward` and `final_measurements`."""
-        return self.step_with(self.env.per_cluster(actions, "actions").float(), self.env.draw())
+        """Step with actions [num_envs] or [num_envs, 1]. The extras gain `env_reward` and `final_measurements`."""
+        return self.step_with(actions, None)
 
-    def step_with(self, actions: Tensor, draws: Draws) -> tuple[TensorDict, Tensor, Tensor, dict[str, Any]]:
-        """As `ClusterEnv.step_with`."""
-        before = _clusters_last(self.measurements)
+    def step_with(self, actions: Tensor, draws: Draws | None) -> tuple[TensorDict, Tensor, Tensor, dict[str, Any]]:
+        """Step with random draws that were made beforehand, as a CUDA graph must. With None, the env draws now."""
+        actions = self.env.per_cluster(actions, "actions").float()
+        before = _transposed(self.measurements)
         (deltas,) = self._decode(before, actions)
-        obs, reward, done, extras = self.env.step_with(deltas, draws)
+        obs, reward, done, extras = self.env.step_with(deltas, draws or self.env.draw())
         self._seen, final = (self.env.episodes, obs), extras["final_obs"]
         extras |= {"env_reward": reward, "final_measurements": final, "final_obs": _features_of(final)}
-        return _features_of(obs), self._shape(before, reward, _clusters_last(final))[0], done, extras
+        return _features_of(obs), self._shape(before, reward, _transposed(final))[0], done, extras
 
     def policy(self, actor: nn.Module) -> LearnedPolicy:
-        """From a module that maps features to actions, to a policy that acts in the env itself."""
+        """Wrap a module that maps features to actions as a policy that acts in the `ClusterEnv`."""
         return LearnedPolicy(actor, self.codec, self.num_features)
 
     @property
@@ -103,10 +104,10 @@ class AgentEnv(VecEnv):
         self.env.episode_length_buf = steps
 
     def _deltas(self, measured: dict[str, Tensor], actions: Tensor) -> tuple[Tensor]:
-        return (self.codec.decode(_clusters_first(measured), actions[:, None]),)
+        return (self.codec.decode(_transposed(measured), actions[:, None]),)
 
     def _shaped(self, measured: dict[str, Tensor], reward: Tensor, final: dict[str, Tensor]) -> tuple[Tensor]:
-        return (self.shape_reward(_clusters_first(measured), reward, _clusters_first(final)),)
+        return (self.shape_reward(_transposed(measured), reward, _transposed(final)),)
 
 
 def _unshaped(obs: Observation, reward: Tensor, next_obs: Observation) -> Tensor:
@@ -118,10 +119,6 @@ def _features_of(obs: TensorDict) -> TensorDict:
     return TensorDict._new_unsafe(features, batch_size=obs.batch_size, device=obs.device, nested=False)
 
 
-def _clusters_last(obs: Observation) -> dict[str, Tensor]:
-    """The measurements, as a compiled function of clusters takes them."""
+def _transposed(obs: Observation) -> dict[str, Tensor]:
+    """Return the measurements with their axes swapped. A compiled function takes the axis of clusters last."""
     return {name: value.T if value.dim() == 2 else value for name, value in obs.items() if name != "policy"}
-
-
-def _clusters_first(measured: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name: value.T if value.dim() == 2 else value for name, value in measured.items()}

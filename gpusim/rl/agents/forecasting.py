@@ -1,4 +1,4 @@
-"""Feeds a history CNN while it collects, and trains its auxiliary heads in hindsight."""
+"""Keep the history that a history CNN reads during training, and train its forecasts in hindsight."""
 
 from typing import Any
 
@@ -13,31 +13,31 @@ from gpusim.rl.networks import Adam
 from gpusim.sim.service import Observation
 from gpusim.sim.view import headroom_unit, symlog
 
-HORIZON = 24  # steps
-TURN = 0.1  # in units of headroom: how far a peak stands above both ends of the horizon
-RATE_SHARE = 0.25  # of the agent's learning rate: the forecasts shape the encoder, and must not overrule its task
+HORIZON = 24  # the number of steps that the forecasts cover
+TURN = 0.1  # A peak stands this many units of headroom above both ends of the horizon.
+RATE_SHARE = 0.25  # Forecasts learn at this share of the agent's rate, so that they do not dominate the encoder.
 
 
 class Forecaster(nn.Module):
-    """Keeps `HORIZON` more steps than the CNN reads, so that the newest steps label the view of that long ago."""
+    """The trainer of a CNN's forecasts. It keeps `HORIZON` extra steps, which label the view from that long ago."""
 
     def __init__(self, task: AgentEnv, cnn: HistoryCNN, learning_rate: float) -> None:
         super().__init__()
         self._history, self._anchor, self._num_features = History(STEPS + HORIZON), task.codec.anchor, task.num_features
-        self._read = cnn.read  # not a submodule: the agent saves the weights
+        self._read = cnn.read  # The CNN is not a submodule, because the agent saves its weights.
         weights = [weight for part in (cnn.convolutions, cnn.embed, cnn.auxiliary) for weight in part.parameters()]
         self.optimiser = Adam(weights, learning_rate * RATE_SHARE)
 
     def follow(self, obs: Observation, features: Tensor) -> Tensor:
-        """-> the network's input."""
+        """Add `obs` to the history, and return the network's input."""
         return with_view(self._history.follow(obs, self._anchor), features)
 
     def peek(self, final_obs: Observation) -> Tensor:
-        """The same, for an observation that a reset may replace."""
+        """Return the network's input for an observation that a reset may replace, and leave the history as it is."""
         return with_view(self._history.after(final_obs, self._anchor), final_obs["policy"])
 
     def fit(self) -> Tensor:
-        """One gradient step on every cluster whose episode is older than the horizon. Returns the loss."""
+        """Take one gradient step on every cluster whose episode is older than the horizon, and return the loss."""
         history, time_step = self._history.values, self._history.time_step
         assert history is not None and time_step is not None
         load, turns = hindsight(history)
@@ -57,7 +57,7 @@ class Forecaster(nn.Module):
 
 
 def hindsight(history: Tensor) -> tuple[Tensor, Tensor]:
-    """What the last `HORIZON` steps of [N, steps, channels] brought: load [N, FORECASTS], and (peak, trough) [N, 2]."""
+    """Return the labels of the last `HORIZON` steps: the change in load [N, FORECASTS], and (peak, trough) [N, 2]."""
     level = recent_load(history[:, :-HORIZON])[:, None]
     change = (history[:, -HORIZON:, 0].unflatten(1, (FORECASTS, -1)).mean(2) - level) / headroom_unit(level)
     inner, last = change[:, :-1], change[:, -1]

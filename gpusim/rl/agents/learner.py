@@ -1,4 +1,4 @@
-"""What the training loop asks of an algorithm, and helpers that algorithms share."""
+"""The interface between the training loop and an algorithm, and helpers that algorithms share."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,12 +11,12 @@ from gpusim.rl.policy import LearnedPolicy
 from gpusim.runtime import derive_seed
 from gpusim.settings.agent import LearnerSettings
 
-RUN = 10**9  # exploration counts in billionths of the run, whether steps or seconds measure it
-SATURATION_PENALTY = 1e-3  # a saturated tanh passes no gradient, and would never recover
+RUN = 10**9  # Exploration counts in billionths of the run, whether steps or seconds measure the run.
+SATURATION_PENALTY = 1e-3  # A saturated tanh passes no gradient, and without a penalty would never recover.
 
 
 class Learner(Protocol):
-    """Anything with these gets the logs, checkpoints, resuming and scoring. `AgentEnv.policy` makes the `policy`."""
+    """The members that an algorithm needs to be logged, saved, resumed and scored. `AgentEnv.policy` makes `policy`."""
 
     policy: LearnedPolicy
 
@@ -24,10 +24,10 @@ class Learner(Protocol):
         """Do one iteration at `progress`, from 0 to 1, and return the transitions it used."""
 
     def metrics(self) -> dict[str, Tensor]:
-        """Scalars to log, still on the device."""
+        """Return the scalars to log, still on the device."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Tensors and plain data only, since loading a checkpoint runs no code."""
+        """Return the state as tensors and plain data only, since loading a checkpoint runs no code."""
 
     def load_state_dict(self, saved: dict[str, Any]) -> None: ...
 
@@ -42,7 +42,7 @@ def learning_rate_share(settings: LearnerSettings, progress: float) -> float:
 
 @contextmanager
 def seeded_weights(seed: int) -> Iterator[None]:
-    """Networks built inside get weights from `seed`, and the caller's global stream is left as it was."""
+    """Seed the weights of the networks that are built inside, and leave the caller's global stream as it was."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(seed, "weights"))
         yield
@@ -50,7 +50,7 @@ def seeded_weights(seed: int) -> Iterator[None]:
 
 @contextmanager
 def as_global_stream(generator: torch.Generator) -> Iterator[None]:
-    """For code that draws from torch's global stream: lend it a run's own, which can be saved and restored."""
+    """Make `generator` torch's global stream for a while, so that what draws from it can be saved and resumed."""
     device = generator.device
     shared = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
     callers = shared.get_state()

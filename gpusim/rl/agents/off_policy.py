@@ -1,35 +1,28 @@
 """The base of every agent that learns from a replay buffer."""
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from gpusim.rl.agents.env import AgentEnv
 from gpusim.rl.buffer import ReplayBuffer
 from gpusim.runtime import Runtime
 from gpusim.settings.agent import OffPolicySettings
 
 
-class Spaces(Protocol):
-    """What an agent needs to know of its env. An `AgentEnv` has all of it."""
+class Spaces(NamedTuple):
+    """The members of an `AgentEnv` that an agent reads. This stands in for the env where there is none."""
 
-    @property
-    def num_features(self) -> int: ...
-
-    @property
-    def levels(self) -> int:
-        """How many evenly spaced actions a discrete agent should choose among."""
-
-    @property
-    def runtime(self) -> Runtime: ...
-
-    @property
-    def seed(self) -> int: ...
+    num_features: int
+    levels: int  # the number of evenly spaced actions that a discrete agent chooses among
+    runtime: Runtime
+    seed: int
 
 
 class Batch(NamedTuple):
-    """The target of an update is `returns + discounts * value(next_features)`."""
+    """The transitions of one update, whose target is `returns + discounts * value(next_features)`."""
 
     features: Tensor  # [B, F]
     actions: Tensor  # [B, 1] in [-1, 1]
@@ -39,19 +32,19 @@ class Batch(NamedTuple):
     weights: Tensor | None = None  # [B, 1] importance weights; None under uniform sampling
 
     def mean(self, losses: Tensor) -> Tensor:
-        """Of losses [..., B, 1], with the importance weights."""
+        """Return the mean of `losses` [..., B, 1], weighted by the importance weights."""
         return (losses if self.weights is None else losses * self.weights).mean()
 
 
 class OffPolicyAgent(nn.Module, ABC):
-    """Networks and their update. A subclass sets `actor`, and writes `explore` and `update`.
+    """An agent's networks and their update. A subclass sets `actor`, and implements `explore` and `update`.
 
-    `state_dict` holds all of it: modules, the optimisers that are attributes, the counter and the random stream.
+    `state_dict` holds the modules, the optimisers that are attributes, the count of updates and the random stream.
     """
 
-    actor: nn.Module  # features [B, F] -> greedy actions [B, 1] in [-1, 1]
+    actor: nn.Module  # a module from features [B, F] to greedy actions [B, 1] in [-1, 1]
 
-    def __init__(self, env: Spaces, settings: OffPolicySettings) -> None:
+    def __init__(self, env: AgentEnv | Spaces, settings: OffPolicySettings) -> None:
         super().__init__()
         self.settings, self.runtime = settings, env.runtime
         self.generator = env.runtime.generator(env.seed, "agent")
@@ -59,41 +52,34 @@ class OffPolicyAgent(nn.Module, ABC):
 
     @property
     def deployed(self) -> nn.Module:
-        """The actor that is scored and saved."""
+        """Return the actor that is scored and saved."""
         return self.actor
 
     @abstractmethod
     def explore(self, features: Tensor, progress: float) -> Tensor:
-        """features [N, F] -> actions [N, 1] to collect with, at `progress` from 0 to 1."""
+        """Return the actions [N, 1] to collect with, for features [N, F], at `progress` from 0 to 1."""
 
     @abstractmethod
     def update(self, batch: Batch) -> Tensor:
-        """One gradient step. Returns the TD errors [B, 1], which are logged and set the priorities."""
+        """Take one gradient step, and return the TD errors [B, 1], which are logged and set the priorities."""
 
     def follow_schedules(self, progress: float) -> None:
-        """Called before each round of updates."""
+        """Follow the share of the run that is done. The learner calls this before each round of updates."""
 
     def imitate(self, features: Tensor, actions: Tensor) -> None:
-        """One step towards demonstrated actions, during a warm start."""
+        """Take one step towards demonstrated actions, during a warm start."""
 
     def metrics(self) -> dict[str, Tensor]:
-        """Scalars to log besides the loss."""
+        """Return the scalars to log besides the loss."""
         return {}
 
     def learn_from(self, buffer: ReplayBuffer, discount: float, updates: int, n_steps: int) -> Tensor:
-        """Returns the last TD errors. All the batches are sampled at once, which spreads the sampler's fixed cost."""
-        obs, actions, returns, next_obs, discounts = buffer.sample_td(
-            self.settings.batch_size * updates, discount, n_steps
-        )
-        weights, td_errors = buffer.importance_weights, []
-        fields = [
-            obs["policy"],
-            actions,
-            returns,
-            next_obs["policy"],
-            discounts,
-            *([] if weights is None else [weights]),
-        ]
+        """Make `updates` updates, and return the last TD errors. All batches are sampled at once, which is faster."""
+        drawn = buffer.sample_td(self.settings.batch_size * updates, discount, n_steps)
+        obs, actions, returns, next_obs, discounts = drawn
+        fields, td_errors = [obs["policy"], actions, returns, next_obs["policy"], discounts], []
+        if (weights := buffer.importance_weights) is not None:
+            fields.append(weights)
         for batch in zip(*(field.chunk(updates) for field in fields), strict=True):
             td_errors.append(self.update(Batch(*batch)))
             self.updates += 1

@@ -1,27 +1,19 @@
-"""A plain policy gradient: whole episodes, a linear baseline, and one step on each batch."""
+"""A plain policy gradient, which takes one step on each batch of whole episodes, with a linear baseline."""
 
-from typing import Any
-
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gpusim.rl.agents.baseline import in_whole_episode
 from gpusim.rl.agents.env import AgentEnv
-from gpusim.rl.agents.gaussian import GaussianPolicy, collect_episodes, log_probability, standard_advantages
+from gpusim.rl.agents.gaussian import GaussianLearner, collect_episodes, log_probability, standard_advantages
 from gpusim.rl.agents.learner import learning_rate_share
 from gpusim.rl.exploration import normal_around
-from gpusim.rl.networks import Adam
 from gpusim.settings.agent import PGSettings
 
 
-class PGLearner:
+class PGLearner(GaussianLearner):
     def __init__(self, task: AgentEnv, settings: PGSettings) -> None:
-        self.task, self.settings, self.gaussian = task, settings, GaussianPolicy(task, settings)
-        self.optimiser = Adam(self.gaussian.parameters(), settings.learning_rate)
-        self.policy = task.policy(self.gaussian.actor)
-        self._trained = nn.ModuleList([self.gaussian, self.optimiser])
-        self._generator = task.runtime.generator(task.seed, "agent")
-        self._loss = torch.zeros((), device=task.env.device)
+        super().__init__(task, settings)
+        self.settings = settings
 
     def advance(self, progress: float) -> int:
         obs, actions, _, rewards, dones, _ = collect_episodes(self.task, self._sample)
@@ -36,13 +28,3 @@ class PGLearner:
     def _sample(self, features: Tensor) -> Tensor:
         mean, log_stddev = self.gaussian(features)
         return normal_around(mean, log_stddev.exp(), self._generator)
-
-    def metrics(self) -> dict[str, Tensor]:
-        return {"loss": self._loss, "stddev": self.gaussian.log_stddev.detach().exp()}
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"trained": self._trained.state_dict(), "generator": self._generator.get_state()}
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self._trained.load_state_dict(saved["trained"])
-        self._generator.set_state(saved["generator"])

@@ -1,4 +1,4 @@
-"""PPO through rsl_rl's own runner."""
+"""PPO, trained by rsl_rl's own runner."""
 
 import contextlib
 import io
@@ -6,6 +6,8 @@ import os
 from typing import Any
 
 import torch
+from rsl_rl import algorithms
+from tensordict import TensorDict
 from torch import Tensor
 
 from gpusim.common.errors import GpusimError
@@ -16,9 +18,19 @@ from gpusim.rl.policy import Actor, Architecture
 from gpusim.settings.agent import PPOSettings
 
 
+class PPO(algorithms.PPO):
+    """rsl_rl's PPO, corrected to bootstrap a time-out from the episode's final observation, not the one before it."""
+
+    def process_env_step(
+        self, obs: TensorDict, rewards: Tensor, dones: Tensor, extras: dict[str, Any]
+    ) -> dict[str, Tensor]:
+        final_values = self.critic(extras["final_obs"]).detach()[:, 0]
+        return super().process_env_step(obs, rewards + self.gamma * final_values * extras["time_outs"], dones, {})
+
+
 class PPOLearner:
     def __init__(self, task: AgentEnv, settings: PPOSettings) -> None:
-        os.environ.setdefault("GIT_PYTHON_REFRESH", "quiet")  # or rsl_rl.runners fails to import without git
+        os.environ.setdefault("GIT_PYTHON_REFRESH", "quiet")  # Otherwise rsl_rl.runners cannot be imported without git.
         from rsl_rl.runners import OnPolicyRunner
 
         self.task, self.settings = task, settings
@@ -57,12 +69,12 @@ def _runner_config(task: AgentEnv, settings: PPOSettings) -> dict[str, Any]:
     return {
         "num_steps_per_env": settings.rollout_steps,
         "save_interval": 1,
-        "check_for_nan": False,  # the training loop does
+        "check_for_nan": False,  # The training loop checks.
         "obs_groups": {"actor": ["policy"], "critic": ["policy"]},
         "actor": network | {"distribution_cfg": distribution},
         "critic": dict(network),
         "algorithm": {
-            "class_name": "gpusim.rl.agents.ppo_algorithm:PPO",
+            "class_name": PPO,
             "num_learning_epochs": settings.epochs,
             "num_mini_batches": settings.minibatches,
             "clip_param": settings.clip,

@@ -1,6 +1,5 @@
-"""The loop around an off-policy agent: collect, store, sample and update."""
+"""The learner around an off-policy agent. Each iteration collects a step, stores it, samples and updates."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,6 +7,8 @@ import torch
 from rsl_rl.storage import RolloutStorage
 from torch import Tensor
 
+from gpusim.common.errors import GpusimError
+from gpusim.common.plugins import construct
 from gpusim.rl.agents.captured import CapturedIteration, Iteration
 from gpusim.rl.agents.compiled_agent import CompiledAgent
 from gpusim.rl.agents.demonstrations import Demonstrations
@@ -16,13 +17,12 @@ from gpusim.rl.agents.forecasting import Forecaster
 from gpusim.rl.agents.off_policy import OffPolicyAgent
 from gpusim.rl.buffer import ReplayBuffer
 from gpusim.rl.cnn import HistoryCNN
+from gpusim.settings.agent import BufferSettings
 from gpusim.sim.source import Draws
-
-MakeBuffer = Callable[[dict[str, Tensor]], ReplayBuffer]  # from an example observation
 
 
 class ReplayLearner:
-    def __init__(self, task: AgentEnv, agent: OffPolicyAgent, make_buffer: MakeBuffer) -> None:
+    def __init__(self, task: AgentEnv, agent: OffPolicyAgent, buffer: BufferSettings) -> None:
         self.task, self.agent, self.policy = task, agent, task.policy(agent.deployed)
         self._features = inputs = task.measurements["policy"]
         self._td_errors = self._forecast_loss = torch.zeros((), device=task.device)
@@ -31,9 +31,9 @@ class ReplayLearner:
             if isinstance(agent.actor.network, HistoryCNN):
                 self._forecaster = agent.forecaster = Forecaster(task, agent.actor.network, agent.optimiser.base_rate)
                 inputs = self._forecaster.follow(task.measurements, inputs)
-            for optimiser in agent.optimisers():  # equal first weights and equal gradients keep the ranks equal
+            for optimiser in agent.optimisers():  # Equal first weights and equal gradients keep the ranks equal.
                 optimiser.ranks = task.runtime.ranks
-        self.buffer = make_buffer({"policy": inputs})
+        self.buffer = _build_buffer(task, buffer, {"policy": inputs})
         self._captured: Iteration | None = None
         if isinstance(agent, CompiledAgent) and self._forecaster is None and task.runtime.has_graphs:
             captured = partial(CapturedIteration, self._iteration, task, agent, self.buffer)
@@ -60,7 +60,7 @@ class ReplayLearner:
             assert isinstance(agent, CompiledAgent)
             agent.schedule_exploration(progress)
             self._features, self._td_errors = self._captured(self._features, task.env.draw())
-            self.buffer.count_step()
+            self.buffer.count_steps(1)
             return task.num_envs
 
         inputs = self._features if forecaster is None else forecaster.follow(task.measurements, self._features)
@@ -84,7 +84,7 @@ class ReplayLearner:
         return features, self._learn()
 
     def _step(self, inputs: Tensor, actions: Tensor, draws: Draws) -> tuple[Tensor, RolloutStorage.Transition]:
-        obs, reward, done, extras = self.task.step_with(self.task.env.per_cluster(actions, "actions").float(), draws)
+        obs, reward, done, extras = self.task.step_with(actions, draws)
         step, final, forecaster = RolloutStorage.Transition(), extras["final_measurements"], self._forecaster
         step.observations, step.actions, step.rewards, step.dones = {"policy": inputs}, actions, reward, done
         step.next_observations = {"policy": final["policy"] if forecaster is None else forecaster.peek(final)}
@@ -100,10 +100,20 @@ class ReplayLearner:
         return {"loss": self._td_errors.detach().square().mean(), **forecast, **self.agent.metrics()}
 
     def state_dict(self) -> dict[str, Any]:
-        obs = {"policy": self._features.clone()}  # saved, since eager and compiled features can differ by a bit
+        obs = {"policy": self._features.clone()}  # Features are saved, since compiled ones can differ by rounding.
         return {"agent": self.agent.state_dict(), "buffer": self.buffer.state_dict(), "obs": obs}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.agent.load_state_dict(saved["agent"])
         self.buffer.load_state_dict(saved["buffer"])
         self._features = saved["obs"]["policy"].to(self.task.device)
+
+
+def _build_buffer(task: AgentEnv, settings: BufferSettings, example: dict[str, Tensor]) -> ReplayBuffer:
+    """Build the buffer that the settings name. It is seeded afterwards, so that a subclass need not take a seed."""
+    arguments = (task.num_envs, settings.capacity, example, (1,), task.device)
+    buffer = ReplayBuffer(*arguments) if settings.plugin is None else construct(settings.plugin, *arguments)
+    if not isinstance(buffer, ReplayBuffer):
+        raise GpusimError(f"buffer._target_ gives a {type(buffer).__name__}; name a subclass of gpusim.ReplayBuffer")
+    buffer.generator.manual_seed(task.runtime.seed_for(task.seed, "buffer"))
+    return buffer

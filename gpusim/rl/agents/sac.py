@@ -8,8 +8,9 @@ from torch.nn import functional
 
 from gpusim.rl.agents.compiled_agent import CompiledAgent
 from gpusim.rl.agents.critics import TwinCritics
+from gpusim.rl.agents.env import AgentEnv
 from gpusim.rl.agents.learner import between, seeded_weights
-from gpusim.rl.agents.off_policy import Batch, Spaces
+from gpusim.rl.agents.off_policy import Batch
 from gpusim.rl.networks import Adam
 from gpusim.rl.policy import Actor, Architecture
 from gpusim.settings.agent import SACSettings
@@ -19,7 +20,7 @@ class SACAgent(CompiledAgent):
     settings: SACSettings
     target_entropy: Tensor
 
-    def __init__(self, env: Spaces, settings: SACSettings) -> None:
+    def __init__(self, env: AgentEnv, settings: SACSettings) -> None:
         super().__init__(env, settings)
         device = env.runtime.device
         with seeded_weights(env.seed):
@@ -31,11 +32,6 @@ class SACAgent(CompiledAgent):
         self.temperature_optimiser = Adam([self.log_temperature], settings.learning_rate)
         self._update = self.compiled(self._gradient_step)
 
-    def explore(self, features: Tensor, progress: float) -> Tensor:
-        if progress < self.settings.random_share:
-            return self.uniform(len(features), 1) * 2 - 1
-        return self.explore_at_level(features)
-
     def explore_at_level(self, features: Tensor) -> Tensor:
         return self.act(features, self.noise(len(features), 1))
 
@@ -43,11 +39,11 @@ class SACAgent(CompiledAgent):
         return self.sample(features, *noise)[0]
 
     def sample(self, features: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """-> actions [B, 1] from the squashed Gaussian, and their log-probabilities [B, 1]."""
+        """Return actions [B, 1] from the squashed Gaussian, and their log-probabilities [B, 1]."""
         mean, spread = self.actor.network(features).chunk(2, 1)
         log_stddev = 3 * spread.tanh() - 2
         unsquashed = mean + log_stddev.exp() * noise
-        log_slope = 2 * (math.log(2) - unsquashed - functional.softplus(-2 * unsquashed))  # log(1 - tanh^2), stably
+        log_slope = 2 * (math.log(2) - unsquashed - functional.softplus(-2 * unsquashed))  # This is log(1 - tanh^2).
         return unsquashed.tanh(), -0.5 * (noise.square() + math.log(2 * math.pi)) - log_stddev - log_slope
 
     def follow_schedules(self, progress: float) -> None:

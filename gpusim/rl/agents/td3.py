@@ -1,15 +1,15 @@
-"""TD3: twin critics, a smoothed target and a delayed actor."""
+"""TD3, with twin critics, a smoothed target and delayed updates of the actor."""
 
 import copy
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from gpusim.rl.agents.compiled_agent import CompiledAgent
 from gpusim.rl.agents.critics import TwinCritics
+from gpusim.rl.agents.env import AgentEnv
 from gpusim.rl.agents.learner import RUN, SATURATION_PENALTY, seeded_weights
-from gpusim.rl.agents.off_policy import Batch, Spaces
+from gpusim.rl.agents.off_policy import Batch
 from gpusim.rl.exploration import GaussianNoise, normal_around
 from gpusim.rl.networks import Adam, polyak_update
 from gpusim.rl.policy import Actor, Architecture
@@ -19,7 +19,7 @@ from gpusim.settings.agent import TD3Settings
 class TD3Agent(CompiledAgent):
     settings: TD3Settings
 
-    def __init__(self, env: Spaces, settings: TD3Settings) -> None:
+    def __init__(self, env: AgentEnv, settings: TD3Settings) -> None:
         super().__init__(env, settings)
         device = env.runtime.device
         with seeded_weights(env.seed):
@@ -29,25 +29,17 @@ class TD3Agent(CompiledAgent):
         self.optimiser = Adam(self.actor.parameters(), settings.learning_rate / 2)
         self.update_cycle = settings.policy_delay
         random_timesteps = round(settings.random_share * RUN)
-        self.exploration = GaussianNoise(
+        self._schedule = GaussianNoise(
             random_timesteps=random_timesteps,
-            stddev=settings.stddev,
             final_scale=settings.final_scale,
             scale_timesteps=RUN - random_timesteps,
             scale_schedule=[(share * RUN, scale) for share, scale in settings.scale_schedule or ()],
-            generator=self.generator,
         )
-        self._update_critics, self._update_both = (
-            self.compiled(self._critic_step),
-            self.compiled(self._full_step),
-        )
-
-    def explore(self, features: Tensor, progress: float) -> Tensor:
-        return self.exploration(self.act(features), timestep=round(progress * RUN))[0]
+        self._update_critics = self.compiled(self._critic_step)
+        self._update_both = self.compiled(self._full_step)
 
     def schedule_exploration(self, progress: float) -> None:
-        self.exploration.last_timestep = timestep = round(progress * RUN)
-        self.exploration_level.fill_(self.exploration.scale(timestep) * self.exploration.stddev)
+        self.exploration_level.fill_(self._schedule.scale(round(progress * RUN)) * self.settings.stddev)
 
     def explore_at_level(self, features: Tensor) -> Tensor:
         return normal_around(self.act(features), self.exploration_level, self.generator).clamp(-1, 1)
@@ -68,10 +60,3 @@ class TD3Agent(CompiledAgent):
         self.optimiser.minimise(SATURATION_PENALTY * unsquashed.square().mean() - value)
         polyak_update(self.target_actor, self.actor, self.settings.target_rate)
         return td_errors
-
-    def get_extra_state(self) -> dict[str, Any]:
-        return super().get_extra_state() | {"exploration": self.exploration.get_state()}
-
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        super().set_extra_state(state)
-        self.exploration.set_state(state["exploration"])

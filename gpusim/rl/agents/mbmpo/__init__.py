@@ -1,1 +1,1 @@
-"""Model-based meta-policy optimisation (Clavera et al., 2018): a policy that one gradient step fits to any model."""
+"""Model-based meta-policy optimisation (Clavera et al., 2018) learns a policy that one step adapts to any model."""

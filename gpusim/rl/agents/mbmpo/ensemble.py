@@ -1,4 +1,4 @@
-"""Regression networks that run as one, each fitted to its own split of the data."""
+"""An ensemble of regression networks that run as one batch. Each is fitted to its own split of the data."""
 
 from collections.abc import Sequence
 
@@ -26,11 +26,11 @@ class Ensemble(nn.Module):
             self.register_buffer(f"{name}_scale", torch.ones(width))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        """[size, B, inputs] -> [size, B, outputs]"""
+        """Return each model's predictions [size, B, outputs] for its inputs [size, B, inputs]."""
         return self.network((inputs - self.input_mean) / self.input_scale) * self.target_scale + self.target_mean
 
     def fit(self, inputs: Tensor, targets: Tensor, generator: torch.Generator) -> Tensor:
-        """inputs [N, inputs], targets [N, outputs] -> each model's normalised error on its held-out rows.
+        """Fit the models to inputs [N, inputs] and targets [N, outputs], and return their normalised held-out errors.
 
         A model ends with the weights of its best check, and stops after `PATIENCE` worse ones. Each check reads one
         flag from the device.

@@ -1,33 +1,27 @@
-"""Collect real episodes, fit the models, and meta-train in them."""
-
-from typing import Any
+"""The MB-MPO learner, which collects real episodes, fits the models, and meta-trains the policy in them."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gpusim.rl.agents.env import AgentEnv
-from gpusim.rl.agents.gaussian import GaussianPolicy, collect_episodes, log_probability, standard_advantages
+from gpusim.rl.agents.gaussian import GaussianLearner, collect_episodes, log_probability, standard_advantages
 from gpusim.rl.agents.learner import RUN, learning_rate_share
 from gpusim.rl.agents.mbmpo.meta import Samples, Weights, adapt, distribution, outer_loss
 from gpusim.rl.agents.mbmpo.world import World
 from gpusim.rl.exploration import WarmUpSampling, normal_around
-from gpusim.rl.networks import Adam
 from gpusim.settings.agent import MBMPOSettings
 
 
-class MBMPOLearner:
+class MBMPOLearner(GaussianLearner):
     def __init__(self, task: AgentEnv, settings: MBMPOSettings) -> None:
-        self.task, self.settings, self.gaussian = task, settings, GaussianPolicy(task, settings)
-        self.optimiser = Adam(self.gaussian.parameters(), settings.learning_rate)
-        self.policy = task.policy(self.gaussian.actor)
-        self._generator = task.runtime.generator(task.seed, "agent")
-        self.world = World(task, settings, self._generator)
+        super().__init__(task, settings)
+        self.settings, self.world = settings, World(task, settings, self._generator)
+        self._trained.append(self.world)
         self._sample = WarmUpSampling(random_timesteps=round(settings.random_share * RUN), generator=self._generator)
-        self._trained = nn.ModuleList([self.gaussian, self.optimiser, self.world])
-        self._loss = self._model_error = torch.zeros((), device=task.env.device)
+        self._model_error = torch.zeros((), device=task.device)
 
     def advance(self, progress: float) -> int:
-        """Returns the real transitions alone."""
+        """Do one iteration, and return the number of real transitions. Imagined ones do not count."""
         settings = self.settings
 
         def act(features: Tensor) -> Tensor:
@@ -47,11 +41,9 @@ class MBMPOLearner:
 
     @torch.no_grad()
     def imagine_both(self) -> tuple[Samples, Samples]:
-        """A batch from the policy, and a batch from each task's adaptation to that one."""
-        tasks = self.settings.tasks
-        first = self._imagine(
-            {name: each.expand(tasks, *each.shape) for name, each in self.gaussian.named_parameters()}
-        )
+        """Imagine one batch under the policy, and a second under each task's adaptation to the first."""
+        same = {name: each.expand(self.settings.tasks, *each.shape) for name, each in self.gaussian.named_parameters()}
+        first = self._imagine(same)
         return first, self._imagine(adapt(self.gaussian, first, self.settings.inner_learning_rate))
 
     def _imagine(self, weights: Weights) -> Samples:
@@ -67,11 +59,4 @@ class MBMPOLearner:
         return Samples(features, actions, log_probs, advantages.flatten(1, 2))
 
     def metrics(self) -> dict[str, Tensor]:
-        return {"loss": self._loss, "model_error": self._model_error, "stddev": self.gaussian.log_stddev.detach().exp()}
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"trained": self._trained.state_dict(), "generator": self._generator.get_state()}
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self._trained.load_state_dict(saved["trained"])
-        self._generator.set_state(saved["generator"])
+        return super().metrics() | {"model_error": self._model_error}

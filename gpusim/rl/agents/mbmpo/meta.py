@@ -12,16 +12,16 @@ Weights = dict[str, Tensor]
 
 
 class Samples(NamedTuple):
-    """Each [tasks, samples, ...]."""
+    """A batch of imagined steps for each task. Each tensor is [tasks, samples, ...]."""
 
     features: Tensor
     actions: Tensor
-    log_probs: Tensor  # under the policy that acted
-    advantages: Tensor  # 0 for steps after an episode's end
+    log_probs: Tensor  # log-probabilities under the policy that acted
+    advantages: Tensor  # advantages, which are 0 after an episode's end
 
 
 def adapt(policy: GaussianPolicy, first: Samples, rate: float) -> Weights:
-    """One policy-gradient step for each task -> weights [tasks, ...], still a function of the policy's own."""
+    """Take one policy-gradient step for each task. Return weights [tasks, ...], differentiable in the policy's own."""
 
     def loss(weights: Weights, samples: Samples) -> Tensor:
         return -(_ratios(policy, weights, samples) * samples.advantages).mean()
@@ -32,13 +32,13 @@ def adapt(policy: GaussianPolicy, first: Samples, rate: float) -> Weights:
 
 
 def outer_loss(policy: GaussianPolicy, first: Samples, second: Samples, rate: float, clip: float) -> Tensor:
-    """PPO's clipped loss of the adapted policies, on the batch that they collected."""
+    """Return PPO's clipped loss of the adapted policies, on the batch that they collected."""
     ratios = vmap(lambda weights, samples: _ratios(policy, weights, samples))(adapt(policy, first, rate), second)
     return -torch.minimum(ratios * second.advantages, ratios.clamp(1 - clip, 1 + clip) * second.advantages).mean()
 
 
 def distribution(policy: GaussianPolicy, weights: Weights, features: Tensor) -> tuple[Tensor, Tensor]:
-    """Each task's own policy on its features [tasks, N, F] -> mean [tasks, N, 1], log stddev [tasks, 1, 1]."""
+    """Return each task's mean action [tasks, N, 1] and log deviation [tasks, 1, 1], for features [tasks, N, F]."""
     mean, log_stddev = vmap(lambda own, rows: functional_call(policy, own, rows))(weights, features)
     return mean, log_stddev[:, None, None]
 
