@@ -1,1 +1,1 @@
-"""What a command leaves for people to read."""
+"""The tables, sentences, charts and pages that commands write for people to read."""

@@ -1,4 +1,4 @@
-"""What a result rests on, in words."""
+"""The assumptions that a result rests on, in words."""
 
 from gpusim.evaluation.problem import Problem
 from gpusim.report.wording import duration
@@ -21,21 +21,13 @@ def assumptions(problem: Problem) -> dict[str, str]:
     source = workload.path or f"{shape} at a mean rate of {_shown(env.job_arrival_rate)}"
     if env.regime_rates is not None:
         source = f"regimes with rates of {', '.join(f'{rate:g}' for rate in env.regime_rates)} a step"
-    price = (
-        f"{_shown(env.gpu_step_price)} a GPU-step"
-        if env.gpu_hour_price is None
-        else f"{_shown(env.gpu_hour_price)} a GPU-hour"
-    )
-    penalty = (
-        f"{_shown(env.wait_step_penalty)} a waiting job-step"
-        if env.wait_hour_penalty is None
-        else f"{_shown(env.wait_hour_penalty)} a waiting job-hour"
-    )
+    price = _by_step_or_hour(env.gpu_step_price, env.gpu_hour_price, "GPU")
+    penalty = _by_step_or_hour(env.wait_step_penalty, env.wait_hour_penalty, "waiting job")
     sizes = f"{env.min_gpus} to {env.max_gpus or 'any number of'}"
     rows = {
         "Model": problem.spec.scoring.description,
         "Load": source + (f", scaled {workload.scale:g}x" if workload.scale != 1 else ""),
-        "Durations": (f"a mean of {params.service.job_work * env.step_s:,.3g} slot-seconds"),
+        "Durations": f"a mean of {params.service.job_work * env.step_s:,.3g} slot-seconds",
         "Fleet": f"{sizes} GPUs, in replicas of {params.replica_gpus} GPU(s) and {params.service.slots} slot(s)",
         **problem.spec.scoring.assumptions,
         "Time": f"{env.step_s:g} s a step; {_shown(env.cold_start_s)} s cold start, "
@@ -47,11 +39,8 @@ def assumptions(problem: Problem) -> dict[str, str]:
     }
     if isinstance(scoring := problem.spec.scoring, SpanScoring):
         part = "the last 30%" if workload.test_days is None else f"the last {workload.test_days:g} days"
-        span = (
-            f"{part}, after {duration(scored.warm_up * env.step_s)} of warm-up"
-            if settings.split == "test"
-            else "the whole span, fit part included"
-        )
+        test_part = f"{part}, after {duration(scored.warm_up * env.step_s)} of warm-up"
+        span = test_part if settings.split == "test" else "the whole span, fit part included"
         rows["Scored on"] = f"{span}. Dropped and unfinished work is charged at twice the GPU price."
         rows["Metrics"] = f"Controllers see measurements that are {env.metric_delay_steps * env.step_s:g} s old"
         if problem.replays:
@@ -79,6 +68,10 @@ def _of_supply(env: EnvSettings) -> dict[str, str]:
             "work always fills as few nodes as it can."
         )
     return rows
+
+
+def _by_step_or_hour(per_step: PerCluster, per_hour: PerCluster | None, what: str) -> str:
+    return f"{_shown(per_step)} a {what}-step" if per_hour is None else f"{_shown(per_hour)} a {what}-hour"
 
 
 def _shown(value: PerCluster) -> str:

@@ -1,4 +1,4 @@
-"""How well a serving profile predicts the measurements that were held out."""
+"""The sentences and charts that show how well a serving profile predicts held-out measurements."""
 
 from typing import Any
 
@@ -6,12 +6,12 @@ import numpy as np
 
 from gpusim.report.charts import COLOURS, Figure
 
-FIGURES = {"tpot_s": ("TPOT", "s"), "ttft_s": ("TTFT", "s"), "completed_per_s": ("saturated throughput", "requests/s")}
+METRICS = {"tpot_s": ("TPOT", "s"), "ttft_s": ("TTFT", "s"), "completed_per_s": ("saturated throughput", "requests/s")}
 
 
 def calibration_verdict(about: dict[str, Any]) -> list[str]:
     errors = [
-        f"{each['median']:.1%} in {FIGURES[name][0]} (at worst {each['worst']:.0%}, of {each['points']})"
+        f"{each['median']:.1%} in {METRICS[name][0]} (at worst {each['worst']:.0%}, of {each['points']})"
         for name, each in about["held_out_error"].items()
     ]
     if not errors:
@@ -21,8 +21,8 @@ def calibration_verdict(about: dict[str, Any]) -> list[str]:
 
 
 def fit_chart(name: str, measured: np.ndarray, predicted: np.ndarray) -> Figure:
-    """A perfect fit lies on the diagonal."""
-    title, unit = FIGURES[name]
+    """Draw predicted against measured values. A perfect fit lies on the diagonal."""
+    title, unit = METRICS[name]
     ends = [float(pick(np.append(measured, predicted))) for pick in (np.min, np.max)]
     points = {
         "x": measured.tolist(),

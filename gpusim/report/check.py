@@ -1,14 +1,14 @@
-"""What `gpusim check` found, in sentences and in a chart."""
+"""The sentences and the chart that report what `gpusim check` found."""
 
 import math
 from typing import Any
 
 import numpy as np
 
-from gpusim.report.charts import COLOURS, Figure, new_layout, peaks, time_unit
+from gpusim.report.charts import COLOURS, LINE_POINTS, Figure, fleet_layout, series, time_unit
 from gpusim.report.wording import Summary, duration
 
-POOR_FIT = 0.15  # of the replicas, step by step
+POOR_FIT = 0.15  # A fit is poor if its replicas are off by more than this share, step by step.
 NAMES = {
     "workload.duration_s": ("the duration", " s"),
     "workload.duration_scale": ("the factor on the durations", ""),
@@ -18,7 +18,7 @@ NAMES = {
 
 
 def check_verdict(summary: Summary) -> list[str]:
-    """It ends with the keys for `tune`."""
+    """Return the findings as sentences. The last gives the keys to pass to `tune`."""
     check = summary["check"]
     sentences = [f"With the settings as given, over {duration(check['span_s'])}, {_match(check)}."]
     if check["replicas_are"] == "ready":
@@ -60,28 +60,15 @@ def _remedy(key: str, check: dict[str, Any]) -> str:
 
 
 def courses_chart(courses: dict[str, dict[str, np.ndarray]], step_s: float) -> Figure:
+    """Draw the real fleet's replicas and queue, together with those of its simulations."""
     steps = len(courses["observed"]["replicas"])
-    stride, (unit, unit_s) = math.ceil(steps / 20_000), time_unit(steps * step_s)
+    stride, (unit, unit_s) = math.ceil(steps / LINE_POINTS), time_unit(steps * step_s)
     colours = dict(zip(courses, ("#0f172a", COLOURS[1], COLOURS[0]), strict=True))
-    traces = [
-        {
-            "y": peaks(np.nan_to_num(values), stride),
-            "x0": 0,
-            "dx": stride * step_s / unit_s,
-            "name": name,
-            "legendgroup": name,
-            "showlegend": series == "replicas",
-            "mode": "lines",
-            "opacity": 1 if name == "observed" else 0.75,
-            "line": {"color": colours[name], "width": 2 if name == "observed" else 1, "shape": "hv"},
-            "yaxis": "y" if series == "replicas" else "y2",
-        }
-        for name, course in courses.items()
-        for series, values in course.items()
-    ]
-    layout = new_layout(f"{unit} into the history", "replicas")
-    layout |= {"height": 520, "hovermode": "x unified"}
-    layout["xaxis"]["anchor"] = "y2"
-    layout["yaxis2"] = layout["yaxis"] | {"title": {"text": "waiting"}, "domain": [0, 0.3], "rangemode": "nonnegative"}
-    layout["yaxis"] |= {"domain": [0.36, 1], "rangemode": "tozero"}
-    return {"data": traces, "layout": layout}
+    traces = []
+    for name, course in courses.items():
+        opacity, width = (1, 2) if name == "observed" else (0.75, 1)
+        style = {"opacity": opacity, "line": {"color": colours[name], "width": width, "shape": "hv"}}
+        for key, values in course.items():
+            panel = {"legendgroup": name, "showlegend": key == "replicas", "yaxis": "y" if key == "replicas" else "y2"}
+            traces.append(series(name, np.nan_to_num(values), stride, step_s / unit_s) | style | panel)
+    return {"data": traces, "layout": fleet_layout(f"{unit} into the history", 0.3, 0.36) | {"height": 520}}

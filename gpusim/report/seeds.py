@@ -1,6 +1,7 @@
-"""Results across seeds, as a table and as charts."""
+"""The table and the charts of results across seeds."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from gpusim.report.charts import COLOURS, Figure, as_label, new_layout
@@ -11,13 +12,11 @@ CAPTION = "Interquartile means over seeds, with 95% bootstrap intervals."
 
 
 def seed_rows(results: dict[str, Any]) -> list[list[str]]:
-    """A header, then a row for each group's agent, or for all of its policies where nothing was trained."""
+    """Return a header, a row for each policy that is shown, and a row for each agent that ran on every task."""
     rows = [["settings", "policy", "seeds", "return", "of optimum"]]
-    for group in results["groups"]:
-        for name in [group["agent"]] if group["agent"] else group["policies"]:
-            figures = group["policies"][name]
-            cells = [_estimate(figures["return"], number), _estimate(figures["share_of_optimum"], "{:.1%}".format)]
-            rows.append([_name(group), name, str(len(group["seeds"])), *cells])
+    for group, name, metrics in _shown(results):
+        cells = [_estimate(metrics["return"], number), _estimate(metrics["share_of_optimum"], "{:.1%}".format)]
+        rows.append([_name(group), name, str(len(group["seeds"])), *cells])
     for row in results["across_tasks"]:
         title = f"all {row['tasks']} tasks {_name(row) if row['settings'] else ''}".strip()
         rows.append([title, row["agent"], "", "", _estimate(row["share_of_optimum"], "{:.1%}".format)])
@@ -29,16 +28,13 @@ def seeds_text(results: dict[str, Any]) -> str:
 
 
 def seed_charts(results: dict[str, Any]) -> dict[str, Figure]:
-    groups = results["groups"]
-    shown = [(group, name) for group in groups for name in ([group["agent"]] if group["agent"] else group["policies"])]
-    has_optimum = [group["policies"][name]["share_of_optimum"] is not None for group, name in shown]
+    shown = list(_shown(results))
+    has_optimum = [metrics["share_of_optimum"] is not None for *_, metrics in shown]
     score, title = ("share_of_optimum", "share of the optimum") if all(has_optimum) else ("return", "return")
-    figures = [group["policies"][name][score] for group, name in shown]
-    lows, highs = zip(*(each["ci95"] or [each["iqm"]] * 2 for each in figures), strict=True)
-    means = [each["iqm"] for each in figures]
+    lows, means, highs = _bounds([metrics[score] for *_, metrics in shown])
     points = {
         "x": means,
-        "y": [as_label(f"{name}: {_name(group)}") for group, name in shown],
+        "y": [as_label(f"{name}: {_name(group)}") for group, name, _ in shown],
         "mode": "markers",
         "marker": {"color": COLOURS[0], "size": 9},
         "error_x": {
@@ -46,30 +42,40 @@ def seed_charts(results: dict[str, Any]) -> dict[str, Figure]:
             "arrayminus": [mean - low for low, mean in zip(lows, means, strict=True)],
         },
     }
-    charts: dict[str, Figure] = {
-        "intervals": {"data": [points], "layout": new_layout(title, "") | {"height": 120 + 28 * len(shown)}}
-    }
-    charts["intervals"]["layout"]["yaxis"]["autorange"] = "reversed"
-    if traces := [trace for index, group in enumerate(groups) for trace in _band(group, index)]:
+    layout = new_layout(title, "") | {"height": 120 + 28 * len(shown)}
+    layout["yaxis"]["autorange"] = "reversed"
+    charts: dict[str, Figure] = {"intervals": {"data": [points], "layout": layout}}
+    if traces := [trace for index, group in enumerate(results["groups"]) for trace in _band(group, index)]:
         unit = title if all(has_optimum) or not any(has_optimum) else "share of the optimum, or else return"
-        charts["curves"] = {
-            "data": traces,
-            "layout": new_layout("transitions", unit) | {"showlegend": True, "height": 480},
-        }
+        layout = new_layout("transitions", unit) | {"showlegend": True, "height": 480}
+        charts["curves"] = {"data": traces, "layout": layout}
     return charts
+
+
+def _shown(results: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str, dict[str, Any]]]:
+    """Yield (group, policy, metrics) for each group's agent, or for all of its policies if nothing was trained."""
+    for group in results["groups"]:
+        for name in [group["agent"]] if group["agent"] else group["policies"]:
+            yield group, name, group["policies"][name]
+
+
+def _bounds(estimates: list[dict[str, Any]]) -> tuple[list[float], list[float], list[float]]:
+    """Return the lower ends, the means and the upper ends. An estimate from one seed has an interval of no width."""
+    lows, highs = zip(*(each["ci95"] or [each["iqm"]] * 2 for each in estimates), strict=True)
+    return list(lows), [each["iqm"] for each in estimates], list(highs)
 
 
 def _band(group: dict[str, Any], index: int) -> list[dict[str, Any]]:
     if not (curve := group["curve"]):
         return []
     steps, colour = [point["steps"] for point in curve], COLOURS[index % len(COLOURS)]
-    lows, highs = zip(*(point["ci95"] or [point["iqm"]] * 2 for point in curve), strict=True)
+    lows, means, highs = _bounds(curve)
     shared = {"legendgroup": str(index), "mode": "lines"}
     band = {"x": steps + steps[::-1], "y": highs + lows[::-1], "fill": "toself", "fillcolor": colour, "opacity": 0.15}
     line = {"color": colour, "dash": ("solid", "dash", "dot")[index // len(COLOURS) % 3]}
     return [
         shared | band | {"line": {"width": 0}, "showlegend": False, "hoverinfo": "skip"},
-        shared | {"x": steps, "y": [point["iqm"] for point in curve], "name": as_label(_name(group)), "line": line},
+        shared | {"x": steps, "y": means, "name": as_label(_name(group)), "line": line},
     ]
 
 
@@ -79,7 +85,7 @@ def _name(group: dict[str, Any]) -> str:
     return " ".join(f"{keys.get(key, key)}={value}" for key, value in shown.items()) or "all runs"
 
 
-def _estimate(figures: dict[str, Any] | None, show: Any) -> str:
-    if figures is None:
+def _estimate(estimate: dict[str, Any] | None, show: Any) -> str:
+    if estimate is None:
         return ""
-    return show(figures["iqm"]) + (" ({} to {})".format(*map(show, figures["ci95"])) if figures["ci95"] else "")
+    return show(estimate["iqm"]) + (" ({} to {})".format(*map(show, estimate["ci95"])) if estimate["ci95"] else "")

@@ -12,7 +12,7 @@ VERSION = 1
 def summarise(
     scenario: Scenario, scores: dict[str, Score], optimum: float | None, bound: float | None, reference: str
 ) -> dict[str, Any]:
-    """Each policy's `difference` is from `reference`, draw by draw, which cancels the luck that both shared."""
+    """Return the summary. Each `difference` from `reference` is taken draw by draw, which cancels shared luck."""
     policies = {}
     for name, score in scores.items():
         mean, difference = score.figures["return_mean"], score.returns - scores[reference].returns
@@ -40,6 +40,6 @@ def summarise(
 
 
 def _is_tie(first: Score, second: Score, scenario: Scenario) -> bool:
-    """Whether the difference in return lies inside its 95% interval."""
+    """Return whether the difference in return lies inside its 95% interval."""
     difference = first.returns - second.returns
     return bool(abs(difference.mean()) <= (half_width(difference, scenario) or 0.0))

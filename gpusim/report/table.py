@@ -1,129 +1,152 @@
-"""The short table of a summary."""
+"""The tables of a summary, which have a row for each policy."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any
 
 from gpusim.evaluation.metrics import Metrics, final_metrics
-from gpusim.report.purchases import purchase_rows
-from gpusim.report.wording import bill, duration, latencies, latency, lead, missed, number, objective_text
-from gpusim.settings.run import LATENCIES, limits_of
+from gpusim.report import wording
+from gpusim.report.wording import Summary, bill, duration, latencies, latency, missed, number, title_of
 
-Column = tuple[str, bool, Callable[[Metrics], str]]  # its title, whether it says anything here, and its cell
-
-
-def table_rows(summary: dict[str, Any], wide: bool = False) -> list[list[str]]:
-    """A header, then a row for each policy. Columns that say nothing here are left out."""
-    policies = summary["policies"]
-    columns = (_by_return if summary["objective"] is None else _by_objective)(summary, wide)
-    shown = [(title, cell) for title, wanted, cell in columns if wanted]
-    rows = [[name, *(cell(figures) for _, cell in shown)] for name, figures in policies.items()]
-    return [["policy", *(title for title, _ in shown)], *rows]
+Column = tuple[str, bool, Callable[[Metrics], str]]  # the title, whether to show it, and the function that fills a cell
+Policies = dict[str, Metrics]
 
 
-def _by_objective(summary: dict[str, Any], wide: bool) -> list[Column]:
-    """Cost and the objective come first. The penalty for waiting plays no part, so a fleet's return is left out."""
-    policies, reference, objective = summary["policies"], summary["reference"], summary["objective"]
-    is_span, base = summary["scored"]["per"] == "span", bill(policies[reference])
-    names, limited, (first, lead_rank) = latencies(summary), limits_of(objective), lead(summary)
+def table_rows(summary: Summary, wide: bool = False) -> list[list[str]]:
+    """Return a header and a row for each policy. Columns that say nothing about this run are left out."""
+    if summary.get("objective") is None:  # Release 0.1.0 did not store this key.
+        return _rows("policy", _by_return(summary, wide), summary["policies"])
+    policies = _final(summary)
+    return _rows("policy", _by_objective(summary, policies, wide), policies)
 
-    def any_has(key: str) -> bool:
-        return any(final_metrics(figures)[key] for figures in policies.values())
 
+def purchase_rows(summary: Summary) -> list[list[str]]:
+    """Return a header and each policy's bill by kind of purchase, or nothing if every GPU is on demand."""
+    policies = _final(summary)
+    reserves, has_spot = _any_has(policies, "reserved_gpus"), _any_has(policies, "spot_gpu_hours")
     columns: list[Column] = [
+        ("reserved GPUs", reserves, lambda p: f"{p['reserved_gpus']:,.0f}"),
+        ("used", reserves, lambda p: f"{p['reserved_use']:.0%}" if p["reserved_gpus"] else ""),
+        ("reserved", reserves, lambda p: number(p["reserved_cost"])),
+        ("spot", has_spot, lambda p: number(p["spot_cost"])),
+        ("on demand", True, lambda p: number(p["on_demand_cost"])),
+        ("in all", True, lambda p: number(p["cost"])),
+        ("preemptions", has_spot, lambda p: number(p["preemptions"])),
+        _source_column(policies),
+    ]
+    return _rows(f"bill for {duration(summary['scored']['span_s'])}", columns, policies) if reserves or has_spot else []
+
+
+def _rows(corner: str, columns: list[Column], policies: Policies) -> list[list[str]]:
+    shown = [(title, cell) for title, wanted, cell in columns if wanted]
+    rows = [[name, *(cell(metrics) for _, cell in shown)] for name, metrics in policies.items()]
+    return [[corner, *(title for title, _ in shown)], *rows]
+
+
+def _by_objective(summary: Summary, policies: Policies, wide: bool) -> list[Column]:
+    """Return the columns under an SLO. The penalty for waiting plays no part then, so a fleet's return is left out."""
+    reference, is_span = summary["reference"], summary["scored"]["per"] == "span"
+    base, names, limited = policies[reference], latencies(summary), wording.limits(summary)
+    hourly, hourly_title = wording.lead(summary)[0], wording.lead_text(summary)
+    has_windows = summary["objective"]["every_s"] not in (None, 3600 * is_span)
+    may_go_broke = not is_span or _any_has(policies, "out_of_budget_share")
+
+    def change_in_bill(metrics: Metrics) -> str:
+        return "" if metrics is base else f"{bill(metrics) / bill(base) - 1:+.1%}"
+
+    return [
         ("per 30 days", is_span, lambda p: number(p["cost_per_30_days"])),
         ("GPU cost", wide or not is_span, lambda p: number(p["cost"])),
-        (
-            f"vs {reference}",
-            len(policies) > 1 and base > 0,
-            lambda p: "" if p is final_metrics(policies[reference]) else f"{bill(p) / base - 1:+.1%}",
-        ),
+        (f"vs {reference}", len(policies) > 1 and bill(base) > 0, change_in_bill),
         ("objective", True, lambda p: "meets" if p["meets_objective"] else "misses"),
         *(
             _latency_column(name, f"p{rank}", wide or rank == 95 or name == "wait" or (name, rank) in limited)
             for name in names
             for rank in (95, 99)
         ),
-        (
-            f"worst hour's p{lead_rank}" + f" {LATENCIES[first]}" * (len(names) > 1),
-            is_span,
-            lambda p: latency(p, first, "worst_hour_{}_s"),
-        ),
+        (f"worst hour's {hourly_title}", is_span, lambda p: latency(p, hourly, "worst_hour_{}_s")),
         ("hours missed", is_span, lambda p: missed(p, "hours")),
-        ("windows missed", objective["every_s"] not in (None, 3600 * is_span), lambda p: missed(p, "windows")),
+        ("windows missed", has_windows, lambda p: missed(p, "windows")),
         ("late", wide or not is_span, lambda p: f"{p['late_share']:.1%}"),
         *(_latency_column(name, "mean", wide) for name in names),
-        ("KV cache", wide and "ttft" in names, lambda p: f"{p['kv_usage']:.0%}"),
+        *(_gauge_column(key, wide) for key in wording.gauges(summary)),
         ("GPU-hours", wide and is_span, lambda p: number(p["gpu_hours"])),
         ("in use", is_span, lambda p: f"{p['utilisation']:.0%}"),
         ("return", not is_span, lambda p: _with_interval(p["return_mean"], p["return_ci95"])),
-        ("dropped", any_has("dropped"), lambda p: number(p["dropped"])),
-        ("out of budget", not is_span or any_has("out_of_budget_share"), lambda p: f"{p['out_of_budget_share']:.0%}"),
+        ("dropped", _any_has(policies, "dropped"), lambda p: number(p["dropped"])),
+        ("out of budget", may_go_broke, lambda p: f"{p['out_of_budget_share']:.0%}"),
         ("unserved", wide or not is_span, lambda p: number(p["unfinished"])),
         ("scalings", wide, lambda p: number(p["scaling_actions"])),
-        (
-            "from",
-            any(p.get("replay") for p in policies.values()),
-            lambda p: "replay" if "replayed_share" in p else "scan",
-        ),
+        _source_column(policies),
     ]
-    return [(title, wanted, partial(_of_final_metrics, cell)) for title, wanted, cell in columns]
 
 
-def _latency_column(name: str, statistic: str, wanted: bool) -> Column:
-    return f"{statistic} {LATENCIES[name]}", wanted, lambda p: latency(p, name, f"{{}}_{statistic}_s")
-
-
-def _of_final_metrics(cell: Callable[[Metrics], str], figures: Metrics) -> str:
-    return cell(final_metrics(figures))
-
-
-def _by_return(summary: dict[str, Any], wide: bool) -> list[Column]:
+def _by_return(summary: Summary, wide: bool) -> list[Column]:
+    """Return the columns where there is no SLO, and policies are compared by their return in the fluid model."""
     policies, reference = summary["policies"], summary["reference"]
-    per_episode, names = summary["scored"]["per"] == "episode", latencies(summary)
+    is_span, names = summary["scored"]["per"] == "span", latencies(summary)
+    may_go_broke = not is_span or _any_has(policies, "out_of_budget_share")
 
-    def any_has(key: str) -> bool:
-        return any(figures[key] for figures in policies.values())
+    def change_in_return(metrics: Metrics) -> str:
+        if metrics is policies[reference]:
+            return ""
+        change = _with_interval(metrics["difference"], metrics["difference_ci95"], "+")
+        return f"tie: {change}" if reference in metrics["ties"] else change
+
+    def simulated_p95(metrics: Metrics) -> str:
+        return latency(metrics["replay"], names[0], "{}_p95_s") if metrics.get("replay") else ""
 
     return [
         ("return", True, lambda p: _with_interval(p["return_mean"], p["return_ci95"])),
-        (
-            f"vs {reference}",
-            len(policies) > 1,
-            lambda p: "" if p is policies[reference] else _difference(p, reference),
-        ),
-        ("of optimum", any_has("share_of_optimum"), lambda p: f"{p['share_of_optimum']:.1%}"),
-        ("from bound", any_has("gap_to_bound"), lambda p: f"{p['gap_to_bound']:.1%}"),
-        ("GPU cost", not per_episode, lambda p: number(p["cost"])),
-        ("per 30 days", wide and not per_episode, lambda p: number(p["cost_per_30_days"])),
-        ("GPU-hours", wide and not per_episode, lambda p: number(p["gpu_hours"])),
-        ("in use", not per_episode, lambda p: f"{p['utilisation']:.0%}"),
+        (f"vs {reference}", len(policies) > 1, change_in_return),
+        ("of optimum", _any_has(policies, "share_of_optimum"), lambda p: f"{p['share_of_optimum']:.1%}"),
+        ("from bound", _any_has(policies, "gap_to_bound"), lambda p: f"{p['gap_to_bound']:.1%}"),
+        ("GPU cost", is_span, lambda p: number(p["cost"])),
+        ("per 30 days", wide and is_span, lambda p: number(p["cost_per_30_days"])),
+        ("GPU-hours", wide and is_span, lambda p: number(p["gpu_hours"])),
+        ("in use", is_span, lambda p: f"{p['utilisation']:.0%}"),
         *(
-            _latency_column(name, statistic, wide or (statistic == "p95" and not per_episode))
+            _latency_column(name, statistic, wide or (statistic == "p95" and is_span))
             for name in names
             for statistic in ("mean", "p50", "p95", "p99")
         ),
-        ("KV cache", wide and "ttft" in names, lambda p: f"{p['kv_usage']:.0%}"),
-        (
-            "replay's p95",
-            any(p.get("replay") for p in policies.values()),
-            lambda p: latency(p["replay"], names[0], "{}_p95_s") if p.get("replay") else "",
-        ),
-        ("dropped", any_has("dropped"), lambda p: number(p["dropped"])),
-        ("out of budget", per_episode or any_has("out_of_budget_share"), lambda p: f"{p['out_of_budget_share']:.0%}"),
+        *(_gauge_column(key, wide) for key in wording.gauges(summary)),
+        ("replay's p95", _any_has(policies, "replay"), simulated_p95),
+        ("dropped", _any_has(policies, "dropped"), lambda p: number(p["dropped"])),
+        ("out of budget", may_go_broke, lambda p: f"{p['out_of_budget_share']:.0%}"),
         ("unserved", True, lambda p: number(p["unfinished"])),
         ("scalings", wide, lambda p: number(p["scaling_actions"])),
     ]
 
 
-def caption(summary: dict[str, Any]) -> str:
+def _latency_column(name: str, statistic: str, wanted: bool) -> Column:
+    return f"{statistic} {title_of(name)}", wanted, lambda p: latency(p, name, f"{{}}_{statistic}_s")
+
+
+def _gauge_column(key: str, wanted: bool) -> Column:
+    return title_of(key), wanted, lambda p: f"{p[key]:.0%}"
+
+
+def _source_column(policies: Policies) -> Column:
+    """Return the column that says whether a row comes from the event simulation or from the fluid model."""
+    wanted = any("replayed_share" in metrics for metrics in policies.values())
+    return "from", wanted, lambda p: "replay" if "replayed_share" in p else "scan"
+
+
+def _final(summary: Summary) -> Policies:
+    return {name: final_metrics(metrics) for name, metrics in summary["policies"].items()}
+
+
+def _any_has(policies: Policies, key: str) -> bool:
+    return any(metrics.get(key) for metrics in policies.values())
+
+
+def caption(summary: Summary) -> str:
     scored = summary["scored"]
-    if summary["objective"] is not None and scored["per"] == "span":
-        text = f"Over {duration(scored['span_s'])}, against {objective_text(summary['objective'])}."
+    if summary.get("objective") is not None and scored["per"] == "span":
+        text = f"Over {duration(scored['span_s'])}, against {wording.objective_text(summary['objective'])}."
         text += f" The scan averages {scored['draws']} shared draw(s) of the arrivals."
-        return text + " The replay simulates each request of the first." * any(
-            "replay" in p for p in summary["policies"].values()
-        )
+        if any("replay" in metrics for metrics in summary["policies"].values()):
+            text += " The replay simulates each request of the first."
+        return text
     if scored["per"] == "episode":
         text = f"Means over {scored['draws']:,} episodes that all policies shared"
     else:
@@ -137,26 +160,15 @@ def caption(summary: dict[str, Any]) -> str:
     return text
 
 
-def as_text(summary: dict[str, Any]) -> str:
+def as_text(summary: Summary) -> str:
     bill_by_kind = f"\n\n{aligned(rows)}" if (rows := purchase_rows(summary)) else ""
     return f"{aligned(table_rows(summary))}\n{caption(summary)}{bill_by_kind}"
 
 
 def aligned(rows: list[list[str]]) -> str:
+    """Lay rows out as text, with the first column aligned left and the others right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "  ".join(
-            [row[0].ljust(widths[0]), *(cell.rjust(width) for cell, width in zip(row[1:], widths[1:], strict=True))]
-        )
-        for row in rows
-    ]
-    return "\n".join(lines)
-
-
-def _difference(figures: Metrics, reference: str) -> str:
-    return "tie: " * (reference in figures["ties"]) + _with_interval(
-        figures["difference"], figures["difference_ci95"], "+"
-    )
+    return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
 
 
 def _with_interval(mean: float, half_width: float | None, sign: str = "") -> str:

@@ -1,4 +1,4 @@
-"""The timeline as a table: a row for each policy and scored step of the first draw."""
+"""The timeline as a table, which has a row for each policy and each scored step of the first draw."""
 
 import csv
 import io
@@ -15,9 +15,8 @@ def timeline_columns(timelines: dict[str, dict[str, np.ndarray]]) -> dict[str, l
     for policy, lines in timelines.items():
         columns["policy"] += [policy] * len(lines["time_s"])
         for name, values in lines.items():
-            columns[name] += (
-                values if name in ("requested", "ready") else values.astype(float).round(DECIMALS)
-            ).tolist()
+            rounded = values if name in ("requested", "ready") else values.astype(float).round(DECIMALS)
+            columns[name] += rounded.tolist()
     return columns
 
 

@@ -1,0 +1,43 @@
+"""A report's columns follow what the summary holds."""
+
+import json
+
+import pytest
+
+import gpusim
+from gpusim.report.charts import frontier
+from gpusim.report.table import as_text, table_rows
+from gpusim.report.verdict import with_verdict
+from tests.released.cases import RELEASES
+
+SUMMARIES = [path for release in RELEASES for path in sorted(release.glob("*/summary.json"))]
+
+
+def test_a_new_service_gets_columns_for_its_own_latency_and_gauge():
+    summary = json.loads((RELEASES[-1] / "inference" / "summary.json").read_text())
+    for metrics in summary["policies"].values():
+        metrics |= {f"first_frame_{each}_s": 2.5 for each in ("mean", "p50", "p95", "p99")}
+        metrics |= {"worst_hour_first_frame_s": 4.0, "disk_usage": 0.37}
+    cells = dict(zip(*table_rows(summary, wide=True), strict=True))
+    assert (cells["p95 first frame"], cells["disk usage"]) == ("2.50 s", "37%")
+    assert "p95 wait" not in cells and "KV cache" not in cells
+    assert "p95 first frame is 2.50 s" in " ".join(with_verdict(summary)["verdict"])
+    assert frontier(summary)["layout"]["xaxis"]["title"]["text"] == "p95 first frame (ms)"
+
+
+@pytest.mark.parametrize("path", SUMMARIES, ids=lambda path: path.parent.name)
+def test_a_stored_summary_is_shown_with_the_columns_of_its_service(path):
+    summary = json.loads(path.read_text())
+    shown = {"p95 wait", "p95 TTFT", "p95 TPOT", "KV cache"} & set(table_rows(summary, wide=True)[0])
+    assert shown == ({"p95 TTFT", "p95 TPOT", "KV cache"} if "llm" in path.parent.name else {"p95 wait"})
+    assert all(name in as_text(summary) for name in summary["policies"])
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+def test_the_stored_runs_of_a_release_are_aggregated(release):
+    groups = gpusim.aggregate(release)["groups"]
+    assert len(groups) == len(list(release.glob("*/summary.json")))
+    for group in groups:
+        stored = json.loads((release / group["runs"][0] / "summary.json").read_text())["policies"]
+        found = {name: metrics["return"]["iqm"] for name, metrics in group["policies"].items()}
+        assert found == {name: metrics["return_mean"] for name, metrics in stored.items()}
