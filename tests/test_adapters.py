@@ -23,15 +23,15 @@ SHORT = ["env.max_steps=7", "workload.days=0.2"]
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("name", ["easy", "medium", "hard", "surge", "tide", "inference", "batch"])
 def test_each_librarys_checker_passes(name, device):
-    env = gymnasium.make(f"gpusim/{name.title()}-v0", overrides=SHORT, device=device).unwrapped
+    env = gymnasium.make(f"gpusim/{name.title()}-v{int(name == 'inference')}", overrides=SHORT, device=device).unwrapped
     check_env(env)
     env_checker.check_env(env)
     check_env_specs(TorchRLEnv(gpusim.make_env(name, 3, device, overrides=SHORT)))
 
 
-@pytest.mark.parametrize(("name", "is_terminal"), [("Hard", True), ("Inference", False)])
+@pytest.mark.parametrize(("name", "is_terminal"), [("Hard-v0", True), ("Inference-v1", False)])
 def test_the_vector_env_acts_as_gymnasiums_own_vectoriser_does(name, is_terminal):
-    make = {"id": f"gpusim/{name}-v0", "num_envs": 1, "overrides": SHORT}
+    make = {"id": f"gpusim/{name}", "num_envs": 1, "overrides": SHORT}
     native = gymnasium.make_vec(**make)
     wrapped = gymnasium.make_vec(
         **make, vectorization_mode="sync", vector_kwargs={"autoreset_mode": native.metadata["autoreset_mode"]}
@@ -44,6 +44,14 @@ def test_the_vector_env_acts_as_gymnasiums_own_vectoriser_does(name, is_terminal
     assert (ours[1], ours[2]) == (is_terminal, not is_terminal)
     assert obs in native.observation_space and info.keys() == their_info.keys() and info["time_step"] == 0
     np.testing.assert_array_equal(info["final_obs"][0], their_info["final_obs"][0])
+
+
+def test_each_preset_is_registered_at_its_own_version_alone():
+    ids = {name.removeprefix("gpusim/") for name in gymnasium.registry if name.startswith("gpusim/")}
+    assert ids == {"Easy-v0", "Medium-v0", "Hard-v0", "Surge-v0", "Tide-v0", "Batch-v0", "Llm-v0", "Inference-v1"}
+    assert gymnasium.make("gpusim/Inference", overrides=SHORT).spec.id == "gpusim/Inference-v1"
+    with pytest.raises(gymnasium.error.DeprecatedEnv, match="Inference-v1"):
+        gymnasium.make("gpusim/Inference-v0")
 
 
 def test_rewards_follow_from_the_measurements():

@@ -1,3 +1,3 @@
-"""Faces for other libraries. They show the features, take the codec's actions in [-1, 1], and pay the env's reward."""
+"""Adapters for other RL libraries. They show the features, take actions in [-1, 1], and pay the env's own reward."""
 
-FEATURE_LIMIT = 100.0  # no feature can reach it: those of fleets are logarithms of float32 values
+FEATURE_LIMIT = 100.0  # No feature can reach this limit, since those of fleets are logarithms of float32 values.

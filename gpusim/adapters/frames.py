@@ -1,16 +1,17 @@
-"""A cluster's recent steps as a picture."""
+"""Draw a cluster's recent steps as a picture."""
 
 import numpy as np
 
 HEIGHT, STEPS, STEP_WIDTH = 240, 100, 4
-FLEET_HEIGHT = 168  # the rest shows the queue
+FLEET_HEIGHT = 168  # The rest of the height shows the queue.
 LOAD, REQUESTED, READY, QUEUE = (203, 213, 225), (217, 119, 6), (37, 99, 235), (220, 38, 38)
 
 
 def draw(history: np.ndarray) -> np.ndarray:
-    """history [steps, 4]: load, requested and ready GPUs, and the queue -> uint8 [HEIGHT, STEPS * STEP_WIDTH, 3].
+    """Draw `history` [steps, 4] as a uint8 picture [HEIGHT, STEPS * STEP_WIDTH, 3].
 
-    The load is a grey area, requested and ready GPUs are an orange and a blue line, and the queue is red, below.
+    The columns are the load, the requested GPUs, the ready GPUs and the queue. The first three become a grey area, an
+    orange line and a blue line. The queue is red, and lies below them.
     """
     frame = np.full((HEIGHT, STEPS * STEP_WIDTH, 3), 255, np.uint8)
     columns = history.repeat(STEP_WIDTH, 0).T

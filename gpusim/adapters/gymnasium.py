@@ -1,4 +1,4 @@
-"""Gymnasium's `Env` and `VectorEnv`. Importing this module registers `gpusim/Easy-v0` and the other ids."""
+"""Gymnasium's `Env` and `VectorEnv`. Importing this module registers an id, such as `gpusim/Easy-v0`, per preset."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ RENDERING = {"render_modes": ["rgb_array"], "render_fps": 10}
 
 
 class GymVectorEnv(VectorEnv):
-    """One batched `ClusterEnv`. `info` holds the measurements, and under `SameStep` also the `final_` entries."""
+    """A vector env over one `ClusterEnv`. `info` holds the measurements, and under `SameStep` the `final_` entries."""
 
     metadata: dict[str, Any] = {"autoreset_mode": AutoresetMode.SAME_STEP, **RENDERING}  # noqa: RUF012
 
@@ -49,7 +49,7 @@ class GymVectorEnv(VectorEnv):
         self.metadata = self.metadata | {"autoreset_mode": AutoresetMode(autoreset_mode)}
         self.num_envs, self._env = num_envs, make_env(name, num_envs, device, overrides=overrides, workload=workload)
         self._codec, self._obs = Codec.of(self._env.model), self._env.get_observations()
-        self._ended = np.zeros(num_envs, bool)  # under NextStep: clusters whose next step is a reset
+        self._ended = np.zeros(num_envs, bool)  # Under NextStep, the next step of these clusters is a reset.
         self.render_mode, self._history = render_mode, deque[np.ndarray](maxlen=frames.STEPS)
         self.single_observation_space = Box(-FEATURE_LIMIT, FEATURE_LIMIT, self._obs["policy"].shape[1:])
         self.single_action_space = Box(-1.0, 1.0, (1,))
@@ -57,14 +57,14 @@ class GymVectorEnv(VectorEnv):
         self.action_space = batch_space(self.single_action_space, num_envs)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, Arrays]:
-        """`options["reset_mask"]`, bool [num_envs], resets only some clusters."""
+        """Reset all clusters, or only those in `options["reset_mask"]`, which is bool [num_envs]."""
         super().reset(seed=seed)
         mask = np.asarray((options or {}).get("reset_mask", np.ones(self.num_envs, bool)))
         if mask.shape != (self.num_envs,) or mask.dtype != bool:
             raise GpusimError(f"reset_mask is {mask.dtype} {mask.shape}; pass {self.num_envs} booleans")
         obs = self._env.reset(seed=int(self.np_random.integers(2**62)), where=self._tensor(mask))
         self._ended = self._ended & ~mask
-        return self._show(self._obs.where(self._tensor(self._ended), obs) if self._ended.any() else obs)
+        return self._observe(self._obs.where(self._tensor(self._ended), obs) if self._ended.any() else obs)
 
     def step(self, actions: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
         actions = np.array(actions, np.float32)
@@ -75,7 +75,7 @@ class GymVectorEnv(VectorEnv):
         finals: dict[str, Any] = {}
         if self.metadata["autoreset_mode"] == AutoresetMode.NEXT_STEP:
             obs = extras["final_obs"]
-            if self._ended.any():  # the step that these clusters took is thrown away
+            if self._ended.any():  # The step that these clusters took is thrown away.
                 ended = self._tensor(self._ended)
                 obs = self._env.reset(where=ended).where(ended, obs)
                 reward[self._ended] = done[self._ended] = truncated[self._ended] = 0
@@ -83,17 +83,17 @@ class GymVectorEnv(VectorEnv):
         elif done.any():
             final_features, final_info = self._split(extras["final_obs"])
             finals = {"final_obs": final_features, "_final_obs": done, "final_info": final_info, "_final_info": done}
-        features, measurements = self._show(obs)
+        features, measurements = self._observe(obs)
         return features, reward, done & ~truncated, truncated, measurements | finals
 
     def render(self) -> tuple[np.ndarray, ...] | None:
-        """A picture for each cluster, of the last 100 steps of its episode."""
+        """Return a picture for each cluster, which shows the last 100 steps of its episode."""
         if self.render_mode is None or not self._history:
             return None
         history, ages = np.stack(self._history, 1), _array(self._obs["time_step"])
         return tuple(frames.draw(steps[-1 - age :]) for steps, age in zip(history, ages, strict=True))
 
-    def _show(self, obs: Any) -> tuple[np.ndarray, Arrays]:
+    def _observe(self, obs: Any) -> tuple[np.ndarray, Arrays]:
         self._obs = obs
         if self.render_mode is not None:
             lines = (self._env.model.params.service.load(obs), obs["active_gpus"], ready_gpus(obs), obs["queue_size"])
@@ -110,17 +110,15 @@ class GymVectorEnv(VectorEnv):
 
 
 class GymEnv(gymnasium.Env):
-    """One cluster. `info` holds its measurements."""
+    """A Gymnasium env of one cluster. `info` holds the measurements."""
 
     metadata = RENDERING
 
     def __init__(self, name: str = "medium", **settings: Any) -> None:
         self._batch = GymVectorEnv(1, name, **settings, autoreset_mode=AutoresetMode.SAME_STEP)
         self.render_mode = self._batch.render_mode
-        self.observation_space, self.action_space = (
-            self._batch.single_observation_space,
-            self._batch.single_action_space,
-        )
+        self.observation_space = self._batch.single_observation_space
+        self.action_space = self._batch.single_action_space
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, Arrays]:
         super().reset(seed=seed)
@@ -139,7 +137,7 @@ class GymEnv(gymnasium.Env):
 
 
 def _array(values: torch.Tensor) -> np.ndarray:
-    """A copy, so that a wrapper may change it."""
+    """Return a NumPy copy, which a wrapper may change freely."""
     return values.cpu().numpy().copy()
 
 
@@ -147,9 +145,9 @@ def _first(info: Arrays) -> Arrays:
     return {name: values[0] for name, values in info.items() if not name.startswith("_")}
 
 
-for _name in PRESET_VERSIONS:
+for _name, _version in PRESET_VERSIONS.items():
     gymnasium.register(
-        f"gpusim/{_name.title()}-v0",
+        f"gpusim/{_name.title()}-v{_version - 1}",  # Presets count their versions from 1, and Gymnasium from 0.
         f"{__name__}:GymEnv",
         vector_entry_point=f"{__name__}:GymVectorEnv",
         kwargs={"name": _name},

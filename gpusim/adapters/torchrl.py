@@ -19,12 +19,12 @@ __all__ = ["TorchRLEnv"]
 
 
 class TorchRLEnv(EnvBase):
-    """`observation` is the features. The measurements keep their own names."""
+    """A TorchRL env over a `ClusterEnv`. `observation` holds the features, and the measurements keep their names."""
 
     def __init__(self, env: ClusterEnv) -> None:
         count, device = env.num_envs, env.device
         super().__init__(device=device, batch_size=torch.Size([count]))
-        if not env.is_seeded:  # as in Gymnasium, so that workers that are made alike differ
+        if not env.is_seeded:  # As in Gymnasium, workers that are made alike must not share a stream.
             env.reset(seed=secrets.randbits(62))
         self._clusters, self._codec, self._obs = env, Codec.of(env.model), env.get_observations()
         specs = {name: Unbounded(each.shape, device, each.dtype) for name, each in self._obs.exclude("policy").items()}
@@ -50,5 +50,5 @@ class TorchRLEnv(EnvBase):
         self._obs = self._clusters.reset(seed)
 
     def _packed(self, obs: TensorDict) -> TensorDict:
-        """Copies: TorchRL writes into what it is given, and some of these tensors are the clusters' state."""
+        """Return a copy of `obs` under TorchRL's keys. TorchRL writes into it, and `obs` shares the env's state."""
         return obs.clone().rename_key_("policy", "observation").contiguous()
