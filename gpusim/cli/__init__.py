@@ -1,6 +1,5 @@
 """The `gpusim` command. It parses and prints; `gpusim.commands` does the work."""
 
-import importlib
 import sys
 from collections.abc import Sequence
 
@@ -57,7 +56,9 @@ def _run(command: str, rest: list[str]) -> int:
         return 0
     if command not in COMMANDS:
         raise GpusimError(f"there is no command '{command}'; choose from {', '.join(COMMANDS)}")
-    return importlib.import_module("gpusim.cli.launch").launch(command, rest)
+    from gpusim.cli.launch import launch  # Hydra is slow to import, and --help does not need it.
+
+    return launch(command, rest)
 
 
 def _help(command: str) -> str:

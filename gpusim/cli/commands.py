@@ -1,4 +1,4 @@
-"""Each command runs its experiment and prints the result. Imports are late, so that bad settings fail at once."""
+"""One function for each command, which runs it and prints the result. Imports are late, so bad settings fail fast."""
 
 import dataclasses
 import os
@@ -23,12 +23,12 @@ if TYPE_CHECKING:
 
 
 def run(command: str, settings: RunSettings, plugin_arguments: Sequence[str] = ()) -> int:
-    """Returns the exit status. A resume must repeat `plugin_arguments`, since no run folder names code to run."""
+    """Run a command and return its exit status. A resume must repeat `plugin_arguments`, as no run names its code."""
     if settings.device == "meta":
         raise GpusimError("device=meta holds no values, and serves tests only; use device=auto, cpu or cuda")
     if command in ("train", "compare", "tune", "check"):
         with Claim(continued(settings) if command == "train" else settings, command):
-            pass  # a folder that is taken is refused before torch is imported
+            pass  # This refuses a folder that is taken, before torch is imported.
     if command == "train":
         train(settings, plugin_arguments)
         return 0
@@ -61,7 +61,7 @@ def check(settings: RunSettings) -> None:
     from gpusim.commands.check import check
 
     result = check(settings, always_save=True)
-    print(f"Report: {Path(result.folder or '', 'report.html')}", result, sep="\n")  # the keys for tune come last
+    print(f"Report: {Path(result.folder or '', 'report.html')}", result, sep="\n")  # The keys for tune come last.
 
 
 def calibrate(settings: RunSettings) -> None:
@@ -76,7 +76,7 @@ def aggregate(settings: RunSettings) -> None:
     from gpusim.commands.aggregate import aggregate, write_aggregate
     from gpusim.report.seeds import seeds_text
 
-    results, out = aggregate(settings.runs, config.validate), Path(settings.out or settings.runs).expanduser()
+    results, out = aggregate(settings.runs), Path(settings.out or settings.runs).expanduser()
     write_aggregate(results, out)
     print(seeds_text(results), f"Plot: {out / 'aggregate.html'}", sep="\n")
 
@@ -93,7 +93,7 @@ def export(settings: RunSettings) -> None:
     run = Path(settings.run).expanduser()
     path = new_file(settings.out or run / "policy.onnx")
     trained_with = config.validate(stored_settings(settings.run, settings) | {"device": "cpu"})
-    if isinstance(trained_with.agent, OwnAgentSettings):  # the class comes from the command, never from the run
+    if isinstance(trained_with.agent, OwnAgentSettings):  # The class comes from the command, never from the run.
         trained_with = dataclasses.replace(trained_with, agent=settings.agent)
     is_in_run = path.parent.resolve() == run.resolve()
     with locked(run, "export to another folder with out=") if is_in_run else nullcontext():
@@ -121,7 +121,7 @@ def doctor(settings: RunSettings) -> int:
 
 
 def _program() -> str:
-    """How to start gpusim again as it was started now."""
+    """Return the command line that starts gpusim the way that it was started this time."""
     python = shlex.quote(sys.executable)
     if (processes := os.environ.get("LOCAL_WORLD_SIZE", "1")) != "1":
         return f"{python} -m torch.distributed.run --nproc-per-node={processes} -m gpusim"
@@ -131,10 +131,7 @@ def _program() -> str:
 
 def _show(result: "Result | None") -> None:
     if result is not None and result.folder is not None:
-        file = result.summary.get("recommended", {}).get("file")
-        print(
-            result,
-            *([f"File: {result.folder / file}"] if file else []),
-            f"Report: {result.folder / 'report.html'}",
-            sep="\n",
-        )
+        print(result)
+        if file := result.summary.get("recommended", {}).get("file"):
+            print(f"File: {result.folder / file}")
+        print(f"Report: {result.folder / 'report.html'}")

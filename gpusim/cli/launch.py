@@ -1,4 +1,4 @@
-"""From a command line to one run, or to a Hydra sweep of runs."""
+"""Turn a command line into one run, or into a Hydra sweep of runs."""
 
 import argparse
 from typing import NoReturn
@@ -19,7 +19,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def launch(command: str, arguments: list[str]) -> int:
-    """Returns the exit status."""
+    """Parse the command's arguments, run it, and return the exit status."""
     parser = _Parser(add_help=False)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--cfg", "-c", choices=["job"])
@@ -46,7 +46,7 @@ def launch(command: str, arguments: list[str]) -> int:
 
 
 def _plugin_arguments(overrides: list[str], config_dir: str | None, settings: RunSettings) -> list[str]:
-    """The arguments that bring in the user's own classes and functions."""
+    """Return the arguments that bring in the user's own classes and functions."""
     groups = ("plugins", "agent._target_", "buffer._target_", *(["workload"] if settings.workload.plugin else []))
     named = [each for each in overrides if each.lstrip("+").startswith(groups)]
     return named if config_dir is None else [*named, "--config-dir", config_dir]

@@ -19,11 +19,11 @@ from gpusim.settings.run import RunSettings
 from gpusim.storage import folders
 from gpusim.storage.folder_lock import LOCK, locked
 
-MARKER = "multirun.yaml"  # which Hydra writes into a sweep's folder
+MARKER = "multirun.yaml"  # Hydra writes this file into a sweep's folder.
 
 
 def sweep(command: str, overrides: list[str], config_dir: str | None) -> None:
-    """Each job writes to a numbered folder under `out`. Every job's settings are checked before the first starts."""
+    """Check the settings of every job, and then run each job in a numbered folder under `out`."""
     overrides = config.prepare(overrides, sweep=True)
     jobs = config.expand_sweep(overrides, config_dir)
     if any(job.resume for job in jobs) or len({job.out for job in jobs}) > 1:
@@ -36,7 +36,7 @@ def sweep(command: str, overrides: list[str], config_dir: str | None) -> None:
             overrides = [*overrides, *config.prepare([f"out={out}"])]
     else:
         _check_folder(out, command, jobs)
-    from gpusim.sim.services import check_env  # torch is slow to import
+    from gpusim.sim.services import check_env  # This imports torch, which is slow.
 
     for job in jobs:
         check_env(job.env)
@@ -45,7 +45,7 @@ def sweep(command: str, overrides: list[str], config_dir: str | None) -> None:
         return
     out.mkdir(parents=True, exist_ok=True)
     with locked(out):
-        _check_folder(out, command, jobs)  # another sweep may have come and gone since
+        _check_folder(out, command, jobs)  # Another sweep may have written there since the first check.
         _launch(command, overrides, config_dir)
 
 
@@ -68,7 +68,7 @@ def _launch(command: str, overrides: list[str], config_dir: str | None) -> None:
 
 
 def _continues(out: Path, command: str, jobs: list[RunSettings]) -> bool:
-    """Whether `out` holds this same sweep, or the first jobs of it."""
+    """Return whether `out` holds this same sweep, or its first jobs."""
     started = [path.parent for path in out.glob(f"*/{folders.CONFIG}")]
     return (out / MARKER).is_file() and all(
         folder.name.isdigit()
@@ -84,8 +84,8 @@ def _has_stopped(out: Path, command: str, jobs: list[RunSettings]) -> bool:
 
 
 def _run_job(command: str, config_dir: str | None, job: DictConfig) -> None:
-    """A launcher may requeue a job by itself, so each looks at its own folder."""
-    if config_dir is not None:  # a launcher may have started a new interpreter
+    """Run one job unless it is finished. Each job checks its own folder, since a launcher may requeue it."""
+    if config_dir is not None:  # A launcher may have started a new interpreter.
         make_importable(config_dir)
     out = Path(HydraConfig.get().runtime.output_dir)
     settings = dataclasses.replace(config.validate(job), out=str(out))
@@ -94,8 +94,8 @@ def _run_job(command: str, config_dir: str | None, job: DictConfig) -> None:
         return
     try:
         commands.run(command, settings, [] if config_dir is None else ["--config-dir", config_dir])
-    except (GpusimError, OSError) as error:  # Hydra would wrap it in a traceback
+    except (GpusimError, OSError) as error:  # Hydra would print a traceback for it.
         sys.exit(print_error(error))
     if command == "train" and not folders.is_finished(out):
         print("To continue the whole sweep, run its command again.", file=sys.stderr)
-        sys.exit(0)  # a signal stopped this job, and was meant for the whole sweep
+        sys.exit(0)  # The signal that stopped this job was meant for the whole sweep.

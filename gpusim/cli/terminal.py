@@ -1,4 +1,4 @@
-"""What the command writes to the terminal, besides its results."""
+"""The command's errors, warnings and output streams."""
 
 import logging
 import os
@@ -15,7 +15,7 @@ from gpusim.common.errors import GpusimError, log
 
 
 def print_error(error: GpusimError | OSError) -> int:
-    """Returns the exit status."""
+    """Print the error on one line, and return the exit status."""
     fix = "; check the path, its permissions and the free disk space" if isinstance(error, OSError) else ""
     print("error:", *f"{error}{fix}".splitlines(), file=sys.stderr)
     return 2
@@ -23,17 +23,17 @@ def print_error(error: GpusimError | OSError) -> int:
 
 @contextmanager
 def terminal() -> Iterator[None]:
-    """Warnings get a line each, and the work goes on when nobody reads the output any more."""
+    """Print each warning on a line of its own, and let the work go on when nobody reads the output any more."""
     usual_hook = threading.excepthook
 
     def hook(failure: threading.ExceptHookArgs) -> None:
-        # TensorBoard writes in a thread, and raises its error again in ours.
+        # TensorBoard writes in a thread, and raises its error again in the main thread.
         if not isinstance(failure.exc_value, OSError):
             usual_hook(failure)
 
     log.handlers, log.propagate, threading.excepthook = [_Warnings()], False, hook
     out: Any = _Output(sys.stdout, BrokenPipeError)
-    err: Any = _Output(sys.stderr, OSError)  # a log on a full disk must not hide the exit status
+    err: Any = _Output(sys.stderr, OSError)  # A log on a full disk must not hide the exit status.
     try:
         with redirect_stdout(out), redirect_stderr(err):
             yield
@@ -43,7 +43,7 @@ def terminal() -> Iterator[None]:
 
 class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        tqdm.write(f"warning: {record.getMessage()}", sys.stderr)  # on a line of its own, even under a progress bar
+        tqdm.write(f"warning: {record.getMessage()}", sys.stderr)  # tqdm keeps the line clear of a progress bar.
 
 
 class _Output:

@@ -1,56 +1,53 @@
-"""The runs of a sweep, grouped by the settings that differ, and summed up over their seeds."""
+"""Group the runs of a sweep by the settings that differ, and sum each group up over its seeds."""
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpusim.commands.config import validate
 from gpusim.common.errors import GpusimError, log
 from gpusim.common.files import check_version, write_text
 from gpusim.evaluation.seeds import estimate
 from gpusim.report import summary as summary_format
 from gpusim.report.page import aggregate_page
-from gpusim.settings.run import RunSettings
 from gpusim.storage import folders
 from gpusim.storage.curve import CURVE, read_curve
 
 VERSION = 1
 CURVE_POINTS = 21
 FEW_SEEDS = 5
-# These change nothing that is being compared.
+# These keys change nothing that is being compared.
 IGNORED = ("seed", "out", "resume", "device", "compile", "policies", "train.log_lines", "train.checkpoint_s")
 TASK_KEYS = ("env.", "workload.")
-AGENTS_OWN = ("env.num_envs", "env.sampler")
-FIRST = ("env.preset", "agent.name")  # labels name these before whatever follows from them
+AGENTS_OWN = ("env.num_envs", "env.sampler")  # These keys belong to the agent, and not to the task.
+FIRST = ("env.preset", "agent.name")  # Labels use these keys rather than keys that follow from them.
 
 
 class Run(NamedTuple):
     folder: Path
     seed: int
-    settings: dict[str, Any]  # by dotted key
+    settings: dict[str, Any]  # the run's settings, by dotted key
     summary: dict[str, Any]
-
-    def score(self, policy: str) -> float:
-        return self.summary["policies"][policy]["return_mean"]
 
     @property
     def best_possible(self) -> float | None:
-        """The exact optimum, or for a hidden regime its upper bound."""
+        """Return the exact optimum, or for a hidden regime its upper bound, if that is positive."""
         summary = self.summary
         best = summary["optimum"] or (summary["bound"] if summary["scored"]["per"] == "episode" else None)
         return best if best and best > 0 else None
 
 
-def aggregate(folder: str | Path, validate: Callable[[dict[str, Any]], RunSettings]) -> dict[str, Any]:
-    """-> what `aggregate.json` holds. `validate` fills in the keys that a run of an earlier release lacks."""
+def aggregate(folder: str | Path) -> dict[str, Any]:
+    """Return what `aggregate.json` holds for the runs under `folder`."""
     root, warnings = Path(folder).expanduser(), list[str]()
-    runs = list(_finished_runs(root, validate, warnings))
+    runs = list(_finished_runs(root, warnings))
     if not runs:
         raise GpusimError(f"there is no finished run in {root}; give runs= the out= folder of a sweep")
-    keys, by_settings = _telling_keys(runs), defaultdict(list)
+    keys, by_settings = _distinguishing_keys(runs), defaultdict(list)
     for run in runs:
         by_settings[tuple(json.dumps(run.settings.get(key)) for key in keys)].append(run)
     groups = [
@@ -65,13 +62,13 @@ def aggregate(folder: str | Path, validate: Callable[[dict[str, Any]], RunSettin
 
 
 def write_aggregate(results: dict[str, Any], out: Path) -> None:
-    """Both files follow from the runs, and so may be replaced."""
+    """Write the page and the JSON file. Both follow from the runs, so earlier ones may be replaced."""
     out.mkdir(parents=True, exist_ok=True)
     write_text(out / "aggregate.html", aggregate_page(results))
     write_text(out / "aggregate.json", json.dumps(results, indent=2, allow_nan=False) + "\n")
 
 
-def _finished_runs(root: Path, validate: Callable[[dict[str, Any]], RunSettings], warnings: list[str]) -> Iterator[Run]:
+def _finished_runs(root: Path, warnings: list[str]) -> Iterator[Run]:
     for path in sorted(root.rglob(folders.CONFIG), key=lambda path: (len(str(path)), path)):
         if ".hydra" in path.parts:
             continue
@@ -85,7 +82,7 @@ def _finished_runs(root: Path, validate: Callable[[dict[str, Any]], RunSettings]
             raise GpusimError(f"{file} is damaged; copy it again, or move its run out of {root}") from None
         stored = folders.read_config(path.parent)
         stored.pop("python_workload", None)
-        settings = dict(_flattened(folders.plain_settings(validate(stored))))
+        settings = dict(_flattened(folders.plain_settings(validate(stored))))  # Validation adds the newer keys.
         compared = {key: value for key, value in settings.items() if key not in IGNORED}
         task = summary.get("task") or {}
         yield Run(path.parent, settings["seed"], compared | {"env.version": task.get("version", 1)}, summary)
@@ -99,8 +96,8 @@ def _flattened(node: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield prefix + key, value
 
 
-def _telling_keys(runs: list[Run]) -> list[str]:
-    """Enough keys to tell all settings apart, without those that follow from others, as a preset's rate does."""
+def _distinguishing_keys(runs: list[Run]) -> list[str]:
+    """Return enough keys to tell all settings apart, without keys that follow from others, as a preset's rate does."""
     chosen: list[str] = []
 
     def count_groups(keys: list[str]) -> int:
@@ -124,9 +121,9 @@ def _group(settings: dict[str, Any], runs: list[Run], root: Path) -> dict[str, A
     best, agent, policies = runs[0].best_possible, runs[0].summary.get("agent"), {}
     for name in runs[0].summary["policies"]:
         if all(name in run.summary["policies"] for run in runs):
-            returns = [run.score(name) for run in runs]
-            shares = None if best is None else _figures([each / best for each in returns])
-            policies[name] = {"return": _figures(returns), "share_of_optimum": shares}
+            returns = [run.summary["policies"][name]["return_mean"] for run in runs]
+            shares = None if best is None else _statistics([each / best for each in returns])
+            policies[name] = {"return": _statistics(returns), "share_of_optimum": shares}
     return {
         "settings": settings,
         "seeds": [run.seed for run in runs],
@@ -137,12 +134,12 @@ def _group(settings: dict[str, Any], runs: list[Run], root: Path) -> dict[str, A
     }
 
 
-def _figures(scores: list[float]) -> dict[str, Any]:
+def _statistics(scores: list[float]) -> dict[str, Any]:
     return estimate([scores])._asdict() | {"median": float(np.median(scores)), "scores": scores}
 
 
 def _curve(runs: list[Run], best: float | None) -> list[dict[str, Any]]:
-    """Validation scores at common steps, as far as the shortest run goes: shares of the optimum, or else returns."""
+    """Return the validation curve up to the end of the shortest run, in shares of the optimum or else in returns."""
     curves = [read_curve(run.folder / CURVE) for run in runs if (run.folder / CURVE).is_file()]
     if len(curves) < len(runs) or not all(curves):
         return []
@@ -153,7 +150,7 @@ def _curve(runs: list[Run], best: float | None) -> list[dict[str, Any]]:
 
 
 def _across_tasks(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """For each agent that ran on every task: its shares of their optima, taken together."""
+    """Pool the shares of the optimum over all tasks, for each agent that ran on every task."""
 
     def part(group: dict[str, Any], of_task: bool) -> str:
         settings = group["settings"].items()

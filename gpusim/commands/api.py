@@ -131,7 +131,7 @@ def aggregate(runs: PathLike) -> dict[str, Any]:
     """`gpusim aggregate`: the dict that `aggregate.json` holds. Nothing is written."""
     from gpusim.commands.aggregate import aggregate
 
-    return aggregate(os.fspath(runs), config.validate)
+    return aggregate(os.fspath(runs))
 
 
 def _problem(given: dict[str, Any], overrides: Sequence[str], workload: OwnWorkload) -> Problem:

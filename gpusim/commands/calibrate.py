@@ -22,7 +22,7 @@ POOR_ERROR = 0.2
 
 
 def calibrate(settings: RunSettings) -> list[str]:
-    """-> the lines to print."""
+    """Fit and write the profile and its plot, and return the lines to print."""
     if settings.benchmarks is None:
         raise GpusimError(
             "there is nothing to fit; add benchmarks=FILE, or a pattern such as 'benchmarks=sweeps/*.json'"
@@ -49,17 +49,14 @@ def calibrate(settings: RunSettings) -> list[str]:
 
 
 def fit_measurements(found: Measurements, limits: dict[str, int]) -> tuple[Fit, list[str]]:
-    """-> also what its user should know."""
+    """Return the fit, and notes on what its user should know."""
     model = min(found.models, default=None)
     if found.runs:
         notes = require_coverage(found.runs, model)
         notes += ["the single requests were not used, as there are whole runs"] * bool(found.requests)
         fit = fit_runs(found.runs, limits)
     else:
-        from gpusim.fitting.calibration.timed import (
-            MOST_REQUESTS,  # numba is slow to import
-            fit_requests,
-        )
+        from gpusim.fitting.calibration.timed import MOST_REQUESTS, fit_requests  # numba is slow to import.
 
         notes = [f"only the first {MOST_REQUESTS:,} requests were used"] * (len(found.requests) > MOST_REQUESTS)
         more = command_for(SHAPES, CLIENTS, model)
@@ -82,7 +79,7 @@ def fit_measurements(found: Measurements, limits: dict[str, int]) -> tuple[Fit, 
 
 
 def describe(fit: Fit, found: Measurements) -> dict[str, Any]:
-    """The keys of a profile's file that say where it comes from."""
+    """Return the keys of a profile's file that say where the profile comes from."""
     errors = {
         name: {
             "points": len(errors),
@@ -97,6 +94,6 @@ def describe(fit: Fit, found: Measurements) -> dict[str, Any]:
 
 
 def _rounded(profile: Profile) -> Profile:
-    times: dict[str, Any] = {key: value for key, value in dataclasses.asdict(profile).items() if key.endswith("_s")}
-    times = {key: float(f"{value:.4g}") for key, value in times.items()}
+    fields = dataclasses.asdict(profile)
+    times: dict[str, Any] = {key: float(f"{value:.4g}") for key, value in fields.items() if key.endswith("_s")}
     return dataclasses.replace(profile, **times)

@@ -1,4 +1,4 @@
-"""Checks that torch, the device and the compiler work."""
+"""Check that torch, the device and the compiler work."""
 
 import math
 import re
@@ -56,21 +56,22 @@ def run_checks(settings: RunSettings) -> Iterator[Line]:
         yield Line("SKIP", "GPU", f"none is in use, so the checks run on the CPU; {remedy}")
 
     for name, (check, remedy) in CHECKS.items():
-        why = missing_compiler(device) if check is compiler else None
-        if check in (compiler, compiled_step) and (why := why if settings.compile else "compile=false; remove it"):
+        if check in (compiler, compiled_step) and not settings.compile:
+            yield Line("SKIP", name, "compile=false; remove it")
+        elif check is compiler and (why := missing_compiler(device)):
             yield Line("SKIP", name, why)
-            continue
-        try:
-            passed, measured = check(device)
-        except Exception as error:  # a broken installation can raise anything
-            passed, measured = False, f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-        yield Line("PASS", name, measured) if passed else Line("FAIL", name, f"{measured}; {remedy}")
+        else:
+            try:
+                passed, measured = check(device)
+            except Exception as error:  # A broken installation can raise anything.
+                passed, measured = False, f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            yield Line("PASS", name, measured) if passed else Line("FAIL", name, f"{measured}; {remedy}")
 
 
 def matrix_product(device: torch.device) -> Finding:
     left, right = _normal("cpu", 2, 256, 256)
     error = float((torch.matmul(left.to(device), right.to(device)).cpu() - left.double() @ right.double()).abs().max())
-    return error < 0.1, f"off by at most {error:.1e} from the CPU's in float64"  # leaves room for TF32
+    return error < 0.1, f"off by at most {error:.1e} from the CPU's in float64"  # This allows for TF32.
 
 
 def learning(device: torch.device) -> Finding:
@@ -104,10 +105,7 @@ def cnn(device: torch.device) -> Finding:
 
 
 def arrivals(device: torch.device) -> Finding:
-    """Where a CUDA sampler is most in doubt: a call for each step, at rates of 30 to 50.
-
-    Tolerance: five standard errors.
-    """
+    """Check Poisson draws to five standard errors, where CUDA is most in doubt: a call a step, at rates of 30 to 50."""
     idle = torch.zeros(1024, device=device)
     clusters = EnvSettings(num_envs=len(idle), max_steps=50.0, job_arrival_rate=Range(30, 50))
     env = Problem.of(RunSettings(device=str(device), compile=False, env=clusters)).make_env()
@@ -123,7 +121,7 @@ def compiler(device: torch.device) -> Finding:
         return (values.sin() * 2).clamp_min(0)
 
     compiled = Runtime(device, compile=True).compile_fn(function)
-    # Several calls, so that a CUDA graph is captured and replayed.
+    # It takes several calls for a CUDA graph to be captured and launched.
     error = max(float((compiled(row) - function(row)).abs().max()) for row in _normal(device, 6, 64))
     return error < 1e-4, f"compiled code is off by at most {error:.1e} from eager"
 

@@ -1,4 +1,4 @@
-"""Whether a saved run trained on the days that it is about to be scored on."""
+"""Find out whether a saved run trained on the days that it is about to be scored on."""
 
 import dataclasses
 import math
@@ -16,7 +16,7 @@ SHAPE_KEYS = ("kind", "shape_seed", "daily_swing", "weekend_dip", "peak", "every
 
 
 def trained_seconds(run: str, checkpoint: dict[str, Any], problem: Problem) -> float:
-    """How much of the scored part lies in the run's own fit part: by their dates, or by a load that starts alike."""
+    """Return the seconds of the scored part that the run trained on, judged by dates or by a load that starts alike."""
     spec, step_s = problem.spec, problem.settings.env.step_s
     if spec.timeline is None or not checkpoint["load"]:
         return 0.0
@@ -30,7 +30,7 @@ def trained_seconds(run: str, checkpoint: dict[str, Any], problem: Problem) -> f
 
 
 def _shared_start_s(run: str, signature: str, problem: Problem) -> float:
-    """The length of the run's fit part if today's load begins with it, or else 0."""
+    """Return the length of the run's fit part if the present load begins with that part, or else 0."""
     path = Path(run).expanduser()
     folder = path if path.is_dir() else path.parent
     if not (folder / folders.CONFIG).is_file():

@@ -13,7 +13,7 @@ BYTES_PER_TRANSITION = 600
 
 
 def record(settings: RunSettings) -> tuple[Path, int]:
-    """-> the file, and the transitions in it."""
+    """Record the policy, and return the file and the number of transitions in it."""
     path, problem = new_file(settings.out or "demonstrations.npz"), Problem.of(settings)
     lineup, transitions = Lineup(problem), settings.record.steps * settings.env.num_envs
     lineup.note(problem.spec.notes)

@@ -1,4 +1,4 @@
-"""What an experiment returns, and how that becomes a run folder."""
+"""The result that a command returns, and the run folder that is written from it."""
 
 import dataclasses
 import json
@@ -27,22 +27,22 @@ R = TypeVar("R", bound="Result | None")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Contents:
-    """What a run folder is written from, besides the summary."""
+    """The data that a run folder is written from, besides the summary."""
 
     settings: RunSettings
     python_workload: bool
     assumptions: dict[str, str]
-    timelines: dict[str, dict[str, np.ndarray]]  # by policy
-    hourly: dict[str, dict[str, np.ndarray]]  # by policy
-    curves: dict[str, Curve]  # by policy
-    manifests: dict[str, str] = dataclasses.field(default_factory=dict)  # by file name
+    timelines: dict[str, dict[str, np.ndarray]]  # each policy's steps in the first draw
+    hourly: dict[str, dict[str, np.ndarray]]  # each policy's latencies, hour by hour
+    curves: dict[str, Curve]  # each learned policy's learning curve
+    manifests: dict[str, str] = dataclasses.field(default_factory=dict)  # each manifest's text, by file name
     modes: dict[str, int] = dataclasses.field(default_factory=dict)  # the permissions of copies of the user's file
-    courses: dict[str, dict[str, np.ndarray]] | None = None  # from `check`: the real fleet and its simulations
+    courses: dict[str, dict[str, np.ndarray]] | None = None  # the real fleet and its simulations, for `check`
     checkpoint: dict[str, Any] | None = None
 
 
 class Result:
-    """`summary` is the dict that `summary.json` holds. `folder` is where the result was last written, or None."""
+    """The result of a command. `summary` is what `summary.json` holds, and `folder` is where it was last written."""
 
     def __init__(self, summary: dict[str, Any], contents: Contents) -> None:
         self.summary: dict[str, Any] = json.loads(json.dumps(summary, allow_nan=False))
@@ -51,8 +51,8 @@ class Result:
 
     @property
     def timeline(self) -> "polars.DataFrame":
-        """A row for each policy and scored step of the first draw: time_s, policy, load, requested, ready, queue."""
-        import polars  # slow to import, and nothing else here needs it
+        """Return time_s, policy, load, requested, ready and queue for each policy and scored step of the first draw."""
+        import polars  # Polars is slow to import, and nothing else here needs it.
 
         return polars.DataFrame(timeline_columns(self._contents.timelines))
 
@@ -80,7 +80,7 @@ class Result:
 
 
 class TrainResult(Result):
-    """`policy` is what `load_policy` would give. `curve` has a point for step 0 and for each log line."""
+    """The result of training. `policy` is what `load_policy` would give, and `curve` is what `curve.csv` holds."""
 
     def __init__(self, summary: dict[str, Any], contents: Contents, policy: LearnedPolicy, curve: Curve) -> None:
         super().__init__(summary, contents)
@@ -97,7 +97,7 @@ def in_run_folder(settings: RunSettings, command: str, always_save: bool, work: 
 
 
 def write_result(result: Result, folder: Path) -> None:
-    """The summary goes last, so that a folder with a summary is complete."""
+    """Write the result's files. The summary goes last, so that a folder with a summary is complete."""
     contents, summary = result._contents, result.summary
     common = contents.assumptions, contents.settings.env.step_s
     if contents.courses is not None:

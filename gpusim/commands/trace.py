@@ -18,7 +18,7 @@ def trace(settings: RunSettings) -> Trace:
         for warning in read.warnings:
             log.warning(warning)
         if (out := claim.open()) is not None:
-            from gpusim.report.page import load_page  # slow to import, and most readings draw nothing
+            from gpusim.report.page import load_page  # Plotly is slow to import, and is seldom needed here.
 
             write_text(out / "report.html", load_page(read.summary, read.bins))
             write_text(out / "trace.json", as_json(read) + "\n")

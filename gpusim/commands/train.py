@@ -18,7 +18,7 @@ from gpusim.storage.checkpoints import load_checkpoint
 from gpusim.storage.folder_lock import Claim, continued
 from gpusim.workloads.workload import OwnWorkload
 
-RESULTS = ("summary.json", "report.html", "timeline.csv")  # the summary first: without it, a run is unfinished
+RESULTS = ("summary.json", "report.html", "timeline.csv")  # The summary is moved first, as it marks a finished run.
 
 
 class Stopped(KeyboardInterrupt):
@@ -30,7 +30,7 @@ class Stopped(KeyboardInterrupt):
 
 
 def train(settings: RunSettings, workload: OwnWorkload = None, always_save: bool = False) -> TrainResult | None:
-    """Under `torchrun`, only rank 0 scores and gets a result."""
+    """Train and score the agent. Under `torchrun`, only rank 0 scores and gets a result."""
     settings = settings if callable(workload) else continued(settings)
     return in_run_folder(settings, "train", always_save, lambda claim: _train(settings, workload, claim))
 
@@ -64,5 +64,5 @@ def _train(settings: RunSettings, workload: OwnWorkload, claim: Claim) -> TrainR
 
 
 def _has_results(run: str) -> bool:
-    """A run killed before its first checkpoint has only its settings, and starts again from those."""
+    """Return whether the run has more than its settings. One that was killed before a checkpoint starts again."""
     return any(path.suffix in (".pt", ".json") for path in Path(run).expanduser().iterdir())

@@ -1,4 +1,4 @@
-"""From Hydra overrides to checked settings."""
+"""Turn Hydra overrides into checked settings."""
 
 import dataclasses
 import re
@@ -39,13 +39,13 @@ _IMPLIED = {"workload.path": "workload=trace", "agent._target_": "agent=base"}
 
 
 def compose(overrides: Sequence[str] = (), config_dir: str | None = None) -> RunSettings:
-    """`config_dir` is a folder of the user's own group files, searched after the shipped ones."""
+    """Return the settings. `config_dir` holds the user's own group files, and is searched after the shipped ones."""
     with _own_hydra():
         return validate(hydra.compose("config", [*prepare(overrides), *_search_path(config_dir)]))
 
 
 def expand_sweep(overrides: list[str], config_dir: str | None = None) -> list[RunSettings]:
-    """The settings of every job in a sweep."""
+    """Return the settings of every job in a sweep."""
     with _own_hydra():
         (jobs,) = BasicSweeper.split_arguments(OverridesParser.create().parse_overrides(overrides), None)
         return [validate(hydra.compose("config", [*job, *_search_path(config_dir)])) for job in jobs]
@@ -53,9 +53,8 @@ def expand_sweep(overrides: list[str], config_dir: str | None = None) -> list[Ru
 
 def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
     with _own_hydra():
-        return {
-            each.key_or_group: each.value() for each in OverridesParser.create().parse_overrides(prepare(overrides))
-        }
+        parsed = OverridesParser.create().parse_overrides(prepare(overrides))
+        return {each.key_or_group: each.value() for each in parsed}
 
 
 def prepare(overrides: Sequence[str], sweep: bool = False) -> list[str]:
@@ -89,7 +88,7 @@ def validate(config: DictConfig | dict[str, Any]) -> RunSettings:
 
 
 def _with_plugin(node: Any, kind: type) -> Any:
-    """Beside a `_target_`, the keys that are no settings of gpusim's are the arguments of that class."""
+    """Move a `_target_`, and the keys beside it that are not gpusim's settings, under `plugin` as its arguments."""
     if not isinstance(node, dict) or "_target_" not in node:
         return node
     known = {field.name for field in dataclasses.fields(kind)} - {"plugin"}
@@ -105,7 +104,8 @@ def _register_defaults() -> None:
     store.store("base", {key: value for key, value in defaults.items() if key == "env" or key not in GROUPS})
     for group in ("workload", "buffer"):
         store.store("base", defaults[group], group=group, package=group)
-    store.store("base", dataclasses.asdict(OffPolicySettings()), group="agent", package="agent")  # for a user's class
+    # A user's own agent builds on agent=base.
+    store.store("base", dataclasses.asdict(OffPolicySettings()), group="agent", package="agent")
     for agent in AGENTS:
         store.store(f"base_{agent().name}", dataclasses.asdict(agent()), group="agent", package="agent")
     OmegaConf.register_new_resolver("sweep_folder", _sweep_folder, replace=True)
@@ -141,11 +141,12 @@ def _search_path(config_dir: str | None) -> list[str]:
 
 
 def _is_plain(key: str, value: str) -> bool:
+    """Return whether the value needs no quotes, because it is null, already quoted, or the number of a column."""
     return value == "null" or value[:1] in "'\"" or (value.isdigit() and key.endswith("_column"))
 
 
 def _quoted_items(text: str, key: str = "") -> str:
-    """Of a list with commas. An item that the user has quoted or escaped stays as it is."""
+    """Quote each item of a comma-separated list. An item that the user has quoted or escaped stays as it is."""
     items = (item.strip() for item in _ITEM.findall(text))
     return ",".join(item if _is_plain(key, item) or "\\" in item else _quoted(item) for item in items)
 

@@ -17,17 +17,17 @@ def names_earlier_run(overrides: list[str]) -> bool:
 def settings_from_earlier(
     overrides: list[str], config_dir: str | None = None, has_workload: bool = False
 ) -> RunSettings:
-    """The run's settings stand, except for the keys that `overrides` give."""
+    """Return the settings of the run that `run=` names, changed by the keys that `overrides` gives."""
     given = {key.lstrip("+"): value for key, value in config.parse_overrides(overrides).items()}
     plain = [each for each in overrides if not each.lstrip("+").startswith(("env.", "slo."))]
-    asked = config.compose(plain, config_dir)  # those two groups are only checked once they are whole
+    asked = config.compose(plain, config_dir)  # The env and the SLO can only be checked once they are merged.
     stored = plain_settings(config.validate(stored_settings(given["run"], asked, lacks_workload=not has_workload)))
-    merged = plain_settings(asked)
-    if "env" in given and merged["env"]["kind"] != stored["env"]["kind"]:
+    new = plain_settings(asked)
+    if "env" in given and new["env"]["kind"] != stored["env"]["kind"]:
         raise GpusimError(
             f"env={given['env']} is another kind of fleet than that of {given['run']}; remove one of them"
         )
-    new, merged = dict(merged), merged | {key: stored[key] for key in INHERITED}
+    merged = new | {key: stored[key] for key in INHERITED}
     if "workload" in given:
         merged["workload"] |= {key: new["workload"][key] for key in ("kind", "path", "plugin")}
     for key, value in given.items():

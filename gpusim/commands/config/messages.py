@@ -1,4 +1,4 @@
-"""Hydra's and pydantic's errors, as one line that names the fix."""
+"""Turn Hydra's and pydantic's errors into one line that names the fix."""
 
 import dataclasses
 import difflib
@@ -23,9 +23,8 @@ def explain(error: Exception) -> str:
         return f"that launcher is not installed; run: pip install 'gpusim[{match[1]}]'"
     if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
         group, _, name = error.missing_cfg_file.partition("/")
-        return (
-            f"there is no {group}={name}; choose from {', '.join(o for o in error.options if not o.startswith('base'))}"
-        )
+        options = ", ".join(option for option in error.options if not option.startswith("base"))
+        return f"there is no {group}={name}; choose from {options}"
     if match := re.match(r"Could not override '(.+?)'", first_line):
         return _unknown_key(match[1])
     if first_line.startswith("Ambiguous value"):
@@ -38,7 +37,7 @@ def explain_invalid(error: pydantic.ValidationError) -> str:
     known = set(all_keys())
     path = [str(part) for part in problem["loc"]]
     if path[:1] == ["agent"]:
-        del path[1:2]  # the tag of the union
+        del path[1:2]  # This part is the tag of the union of agents, and not a key.
     if problem["type"] == "unexpected_keyword_argument":
         return _unknown_key(".".join(path))
     message = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")

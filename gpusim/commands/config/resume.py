@@ -10,7 +10,7 @@ from gpusim.settings.run import RunSettings
 from gpusim.storage.folders import command_of, plain_settings, stored_settings
 
 _SCORING = ("split", "policies", "current", "eval.", "slo.", "rules.", "tune.")
-_FINDING_THE_TRACE = ("workload.path", "workload.time_column")  # the checkpoint then tells if it is the same
+_FINDING_THE_TRACE = ("workload.path", "workload.time_column")  # The checkpoint tells if the trace is the same.
 _FREE_ON_RESUME = ("resume", "out", "device", "compile", "train.", *_SCORING, *_FINDING_THE_TRACE)
 
 
@@ -19,7 +19,7 @@ def is_resume(overrides: list[str]) -> bool:
 
 
 def resumed_settings(overrides: list[str], config_dir: str | None = None, has_workload: bool = False) -> RunSettings:
-    """A resumed run keeps its settings. Those that shape its state may be repeated, but not changed."""
+    """Return the stored settings of a resumed run. Those that shape its state may be repeated, but not changed."""
     given = config.parse_overrides(overrides)
     named = Path(given["resume"]).expanduser()
     run = str(named.parent if named.is_file() else named)
@@ -28,17 +28,17 @@ def resumed_settings(overrides: list[str], config_dir: str | None = None, has_wo
     if (command := command_of(Path(run))) != "train":
         wrote = f"is from `gpusim {command}`" if command else "holds no training"
         raise GpusimError(f"{run} {wrote}, and only training resumes; run the command that wrote it again")
-    stored = plain_settings(config.validate(stored))  # with the keys that later releases added
+    stored = plain_settings(config.validate(stored))  # Validation adds the keys of later releases.
     _require_named(run, stored, _named_targets(given, config_dir))
     given = {key: value for key, value in given.items() if not key.startswith("plugins")}
-    if given.get("workload") == stored["workload"]["kind"] == "trace":  # which workload.path implies
+    if given.get("workload") == stored["workload"]["kind"] == "trace":  # workload.path implies this choice.
         del given["workload"]
-    if any(not key.startswith(_FREE_ON_RESUME) for key in given):
+    if fixed := [key for key in given if not key.startswith(_FREE_ON_RESUME)]:
         own_agent = [] if "agent" in given or "plugin" in stored["agent"] else [f"agent={stored['agent']['name']}"]
         asked = plain_settings(config.compose([*own_agent, *overrides], config_dir))
-        asked["env"]["preset"] = stored["env"]["preset"]  # a name changes nothing, and 0.1.0 stored none
-        for key in given:
-            if not key.startswith(_FREE_ON_RESUME) and _at(asked, key) != _at(stored, key):
+        asked["env"]["preset"] = stored["env"]["preset"]  # The name changes nothing, and 0.1.0 did not store it.
+        for key in fixed:
+            if _at(asked, key) != _at(stored, key):
                 raise GpusimError(f"{key} differs from the run in {run}, and cannot change on resume; leave it out")
     for key, value in (given | {"resume": run, "out": given.get("out", run)}).items():
         if key.startswith(_FREE_ON_RESUME):
@@ -56,13 +56,14 @@ def resumed_settings(overrides: list[str], config_dir: str | None = None, has_wo
 
 
 def _at(node: Any, key: str) -> Any:
+    """Return the value of a dotted key, which may be an argument of a plug-in, or None if there is none."""
     for part in key.split("."):
         node = node.get(part, (node.get("plugin") or {}).get(part)) if isinstance(node, dict) else None
     return node
 
 
 def _named_targets(given: dict[str, Any], config_dir: str | None) -> set[str]:
-    """The classes that the command names: in its own keys, or in a file of its config folders."""
+    """Return the classes that the command names, either in its own keys or in a file of its config folders."""
     targets = {str(value) for key, value in given.items() if key.endswith("._target_")}
     for folder in (config.CONF_DIR, Path(config_dir or config.CONF_DIR)):
         for path in (path for group in ("agent", "buffer") for path in Path(folder, group).glob("*.yaml")):
