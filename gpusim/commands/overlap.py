@@ -26,7 +26,7 @@ def trained_seconds(run: str, checkpoint: dict[str, Any], problem: Problem) -> f
         begin, end = 0.0, _shared_start_s(run, checkpoint["load"], problem)
     scored = spec.timeline.part(problem.settings.split)
     seconds = min(end, scored.stop * step_s) - max(begin, scored.start * step_s)
-    return seconds if seconds >= step_s else 0.0  # another step length rounds the split a little differently
+    return seconds if seconds >= step_s else 0.0  # Another step length rounds the split a little differently.
 
 
 def _shared_start_s(run: str, signature: str, problem: Problem) -> float:

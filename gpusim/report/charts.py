@@ -169,7 +169,8 @@ def new_layout(x_title: str, y_title: str) -> dict[str, Any]:
 
 def fleet_layout(x_title: str, queue_top: float, fleet_bottom: float) -> dict[str, Any]:
     """Return a layout with the replicas above the queue. The panels end and begin at these shares of the height."""
-    layout = new_layout(x_title, "replicas") | {"hovermode": "x unified"}
+    layout = new_layout(x_title, "replicas")
+    layout["hovermode"] = "x unified"
     layout["xaxis"]["anchor"] = "y2"
     queue = {"title": {"text": "waiting"}, "domain": [0, queue_top], "rangemode": "nonnegative"}
     layout["yaxis2"] = layout["yaxis"] | queue

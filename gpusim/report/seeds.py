@@ -42,7 +42,7 @@ def seed_charts(results: dict[str, Any]) -> dict[str, Figure]:
             "arrayminus": [mean - low for low, mean in zip(lows, means, strict=True)],
         },
     }
-    layout = new_layout(title, "") | {"height": 120 + 28 * len(shown)}
+    layout: dict[str, Any] = new_layout(title, "") | {"height": 120 + 28 * len(shown)}
     layout["yaxis"]["autorange"] = "reversed"
     charts: dict[str, Figure] = {"intervals": {"data": [points], "layout": layout}}
     if traces := [trace for index, group in enumerate(results["groups"]) for trace in _band(group, index)]:

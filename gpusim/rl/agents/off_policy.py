@@ -24,11 +24,11 @@ class Spaces(NamedTuple):
 class Batch(NamedTuple):
     """The transitions of one update, whose target is `returns + discounts * value(next_features)`."""
 
-    features: Tensor  # [B, F]
-    actions: Tensor  # [B, 1] in [-1, 1]
-    returns: Tensor  # [B, 1]
-    next_features: Tensor  # [B, F]
-    discounts: Tensor  # [B, 1]
+    features: Tensor  # [B, F] features before the action
+    actions: Tensor  # [B, 1] actions in [-1, 1]
+    returns: Tensor  # [B, 1] discounted rewards of up to n steps
+    next_features: Tensor  # [B, F] features after those steps
+    discounts: Tensor  # [B, 1] discount of the next value, which is 0 after a terminal step
     weights: Tensor | None = None  # [B, 1] importance weights; None under uniform sampling
 
     def mean(self, losses: Tensor) -> Tensor:
