@@ -5,7 +5,7 @@ BIN := .venv/bin
 
 DEVICE ?= cuda
 
-.PHONY: train test lint cuda-check gpu-check
+.PHONY: train test lint docs cuda-check gpu-check
 
 train: .venv/.runs
 	$(BIN)/python train.py $(ARGS)
@@ -18,6 +18,10 @@ lint: .venv/.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Write docs/reference/settings.md from the comments in gpusim/settings.
+docs: .venv/.runs
+	$(BIN)/python -m docs.generate_settings
 
 # It needs no GPU. `make test` runs a quick part of it.
 cuda-check: .venv/.installed

@@ -1,4 +1,4 @@
-# Defaults and their meanings are in gpusim/settings. Files here hold only what differs from them.
+# The defaults and their meanings are in gpusim/settings. The files here hold only what differs from them.
 defaults:
   - base
   - workload: poisson

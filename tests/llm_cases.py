@@ -27,7 +27,7 @@ def _profile(a_ms, prompt_us, decode_us, context_ns, quadratic_ns, overhead_ms, 
     )
 
 
-# Fitted to the public measurements that docs/calibrate.md credits. Each is limited by something else.
+# Fitted to the public measurements that docs/reference/figures.md credits. Each is limited by something else.
 PROFILES = {
     "Llama 8B": _profile(6.67, 22.1, 25.2, 41.9, 0.42, 8.0, 469_000, 1024, 8192, 1),
     "Llama 70B FP8, 2 H100": _profile(16.4, 71.6, 27.8, 68.6, 0, 7.4, 262_000, 256, 8192, 2),

@@ -12,7 +12,7 @@ import torch
 import gpusim
 from gpusim.storage.checkpoints import load_checkpoint
 
-DOCS = Path(__file__).parents[1] / "docs" / "export.md"
+DOCS = Path(__file__).parents[1] / "docs" / "how-to" / "export.md"
 QUICK = (
     "device=cpu",
     "env.num_envs=50",

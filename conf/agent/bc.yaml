@@ -1,5 +1,5 @@
 # @package _global_
-# Behaviour cloning from train.demonstrations. A step is one sampled transition.
+# Behaviour cloning learns from train.demonstrations. A step is one sampled transition.
 defaults:
   - base_bc
 

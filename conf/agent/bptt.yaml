@@ -1,5 +1,5 @@
 # @package _global_
-# Back-propagation through the fluid model.
+# This agent back-propagates the cost through the fluid model.
 defaults:
   - base_bptt
 

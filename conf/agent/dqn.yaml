@@ -1,5 +1,5 @@
 # @package _global_
-# Double, duelling DQN.
+# This DQN is double and duelling.
 defaults:
   - base_dqn
 

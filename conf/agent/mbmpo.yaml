@@ -1,5 +1,5 @@
 # @package _global_
-# Model-based meta-policy optimisation. It spends computation to save real transitions, so it takes few at a time.
+# Model-based meta-policy optimisation spends computation to save real transitions, so it collects few at a time.
 defaults:
   - base_mbmpo
 

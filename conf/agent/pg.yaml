@@ -1,5 +1,5 @@
 # @package _global_
-# Policy gradient on whole episodes, with a linear baseline.
+# Policy gradient learns from whole episodes, with a linear baseline.
 defaults:
   - base_pg
 

@@ -1,5 +1,5 @@
 # @package _global_
-# PPO through rsl_rl's own runner.
+# PPO trains through rsl_rl's own runner.
 defaults:
   - base_ppo
 

@@ -1,5 +1,5 @@
 # @package _global_
-# Soft actor-critic with a learned temperature.
+# Soft actor-critic learns its temperature.
 defaults:
   - base_sac
 

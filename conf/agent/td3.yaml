@@ -1,5 +1,5 @@
 # @package _global_
-# Twin delayed DDPG with annealed Gaussian noise.
+# Twin delayed DDPG explores with annealed Gaussian noise.
 defaults:
   - base_td3
 

@@ -1,4 +1,4 @@
 # @package _global_
-# A step costs four times as much as on inference.
+# The run is shorter, since a step of llm costs four times as much as one of inference.
 train:
   total_steps: 6_000_000

@@ -1,5 +1,5 @@
 # @package _global_
-# Rare actions need a high rate to be learned, and a low one at the end to settle.
+# Rare actions need a high learning rate to be learned, and a low one at the end to settle.
 agent:
   learning_rate: 6e-3
   final_learning_rate_share: 0.002

@@ -1,5 +1,5 @@
 # @package _global_
-# Noise costs more there, since a released GPU takes a cold start to come back.
+# Exploration noise costs more on surge and tide, since a released GPU takes a cold start to come back.
 agent:
   learning_rate: 6e-3
   initial_entropy: -0.5

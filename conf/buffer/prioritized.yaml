@@ -1,4 +1,4 @@
-# Proportional prioritised replay. beta rises to 1 over the run.
+# This buffer samples in proportion to priorities. beta rises to 1 over the run.
 defaults:
   - base
 

@@ -1,5 +1,5 @@
 # @package _global_
-# Long jobs that hold whole GPUs, first come first served.
+# Long jobs hold whole GPUs, and start in order of arrival.
 defaults:
   - override /workload: daily
 
@@ -15,6 +15,6 @@ env:
   gpu_hour_price: 2.5
   wait_hour_penalty: 2.5
 
-# A step costs time for every GPU of every candidate.
+# Fewer candidates are tried, since a step costs time for every GPU of every candidate.
 tune:
   candidates: 256

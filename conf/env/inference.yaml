@@ -1,5 +1,5 @@
 # @package _global_
-# Short requests that share the slots of a GPU.
+# Short requests share the slots of a GPU.
 defaults:
   - override /workload: daily
   - override /agent: bptt

@@ -1,5 +1,5 @@
 # @package _global_
-# A language model, on replicas that batch continuously.
+# A language model runs on replicas that batch continuously.
 defaults:
   - override /workload: daily
   - override /agent: bptt

@@ -1,5 +1,5 @@
 # @package _global_
-# A cold start, and an arrival rate that jumps between two regimes without warning.
+# GPUs have a cold start, and the arrival rate jumps between two regimes without warning.
 defaults:
   - override /agent: td3
 

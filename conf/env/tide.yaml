@@ -1,5 +1,5 @@
 # @package _global_
-# A cold start, and an arrival rate that cycles through low, rising, high and falling regimes.
+# GPUs have a cold start, and the arrival rate cycles through low, rising, high and falling regimes.
 defaults:
   - override /agent: td3
 

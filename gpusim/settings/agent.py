@@ -11,105 +11,109 @@ Encoder = Literal["mlp", "cnn"]
 
 @settings
 class BufferSettings:
-    capacity: Count = 512  # time steps, each of env.num_envs transitions
-    plugin: Plugin | None = None  # `_target_`, a subclass of ReplayBuffer, and its own arguments
+    capacity: Count = 512  #: Time steps that the buffer holds. Each has `env.num_envs` transitions.
+    #: Your own subclass of `ReplayBuffer` and its arguments. Set it with `buffer._target_`.
+    plugin: Plugin | None = None
 
 
 @settings
 class LearnerSettings:
-    hidden: tuple[Count, ...] = (64, 64)
-    reach: Positive = 1.0  # how far an action can move the fleet from its anchor
-    anchor: bool = True  # false: an action is the size of the fleet itself
-    shaping: bool = True  # false: learn from the env's own reward
-    discount: Share | None = None  # unset: by the env
-    learning_rate: Positive = 2e-3
-    final_learning_rate_share: Share = 0.02
+    hidden: tuple[Count, ...] = (64, 64)  #: Widths of the hidden layers.
+    reach: Positive = 1.0  #: Factor on how far an action can move the fleet from its anchor.
+    anchor: bool = True  #: Whether an action is an offset from the anchor. If not, it is the fleet's size.
+    shaping: bool = True  #: Whether the agent learns from the shaped reward. If not, it gets the env's own.
+    #: Discount factor. If unset, the horizon is 20 steps plus two cold starts. `bptt` and `bc` use none.
+    discount: Share | None = None
+    learning_rate: Positive = 2e-3  #: Learning rate at the start. It falls linearly over the run.
+    final_learning_rate_share: Share = 0.02  #: Final learning rate, as a share of the first.
 
 
 @settings
 class OffPolicySettings(LearnerSettings):
-    encoder: Encoder = "mlp"  # cnn: also read the recent history of the load
-    batch_size: Count = 512
-    updates_per_step: Count = 4
-    n_steps: Count = 1
-    target_rate: Share = 0.05
-    random_share: Share = 0.002  # of the run, spent on uniform actions before learning starts
-    warm_start_updates: Whole = 500  # on the demonstrations, if there are any
+    encoder: Encoder = "mlp"  #: Encoder of the features. `cnn` also reads the recent history of the load.
+    batch_size: Count = 512  #: Transitions in one update.
+    updates_per_step: Count = 4  #: Updates after each step of all clusters.
+    n_steps: Count = 1  #: Steps in an n-step return.
+    target_rate: Share = 0.05  #: Share of the way to the online networks that the targets move in an update.
+    random_share: Share = 0.002  #: Share of the run that is spent on uniform actions before learning starts.
+    warm_start_updates: Whole = 500  #: Updates on `train.demonstrations` before the run starts.
 
 
 @settings
 class DQNSettings(OffPolicySettings):
-    name: Literal["dqn"] = "dqn"
-    reach: Positive = 1.5  # more choices cost a discrete agent no precision
+    name: Literal["dqn"] = "dqn"  #: Name of the agent. `agent=` sets it.
+    reach: Positive = 1.5  # A wider range costs a discrete agent no precision, since it gets more choices.
+    #: Chance of a random action at the start of the run: in each cold start, or each step if there is none.
     initial_epsilon: Share = 0.3
-    final_epsilon: Share = 0.05
+    final_epsilon: Share = 0.05  #: Chance of a random action at the end of the run.
 
 
 @settings
 class TD3Settings(OffPolicySettings):
-    name: Literal["td3"] = "td3"
-    stddev: NonNegative = 0.4
-    final_scale: NonNegative = 0.25
-    scale_schedule: tuple[tuple[Share, NonNegative], ...] | None = None  # (share of the run, scale) points
-    target_noise: NonNegative = 0.03
-    policy_delay: Count = 2
+    name: Literal["td3"] = "td3"  #: Name of the agent. `agent=` sets it.
+    stddev: NonNegative = 0.4  #: Standard deviation of the exploration noise, before it is scaled.
+    final_scale: NonNegative = 0.25  #: Scale of the exploration noise at the end of the run.
+    #: Points `[share of the run, scale]` that replace the linear fall of the noise's scale.
+    scale_schedule: tuple[tuple[Share, NonNegative], ...] | None = None
+    target_noise: NonNegative = 0.03  #: Standard deviation of the noise that smooths the target policy.
+    policy_delay: Count = 2  #: Updates of the critics for each update of the actor.
 
 
 @settings
 class SACSettings(OffPolicySettings):
-    name: Literal["sac"] = "sac"
-    initial_temperature: Positive = 0.05
-    initial_entropy: float = 0.0
-    final_entropy: float = -1.5
+    name: Literal["sac"] = "sac"  #: Name of the agent. `agent=` sets it.
+    initial_temperature: Positive = 0.05  #: Temperature at the start. It then tracks the target entropy.
+    initial_entropy: float = 0.0  #: Target entropy at the start of the run.
+    final_entropy: float = -1.5  #: Target entropy at the end of the run.
 
 
 @settings
 class PPOSettings(LearnerSettings):
-    name: Literal["ppo"] = "ppo"
-    rollout_steps: Count = 16
-    epochs: Count = 4
-    minibatches: Count = 4
-    gae_lambda: Share = 0.8
-    clip: Positive = 0.2
-    entropy_bonus: NonNegative = 0.005
-    initial_stddev: Positive = 0.4
+    name: Literal["ppo"] = "ppo"  #: Name of the agent. `agent=` sets it.
+    rollout_steps: Count = 16  #: Steps that each cluster takes between updates.
+    epochs: Count = 4  #: Passes over each rollout.
+    minibatches: Count = 4  #: Minibatches in each pass over a rollout.
+    gae_lambda: Share = 0.8  #: Lambda of generalised advantage estimation (GAE).
+    clip: Positive = 0.2  #: Clipping range of the probability ratio in PPO's loss.
+    entropy_bonus: NonNegative = 0.005  #: Weight of the policy's entropy in the loss.
+    initial_stddev: Positive = 0.4  #: Standard deviation of the Gaussian policy at the start.
 
 
 @settings
 class PGSettings(LearnerSettings):
-    name: Literal["pg"] = "pg"
+    name: Literal["pg"] = "pg"  #: Name of the agent. `agent=` sets it.
     learning_rate: Positive = 5e-3
-    gae_lambda: Share = 0.5
-    initial_stddev: Positive = 0.2
+    gae_lambda: Share = 0.5  #: Lambda of generalised advantage estimation (GAE).
+    initial_stddev: Positive = 0.2  #: Standard deviation of the Gaussian policy at the start.
 
 
 @settings
 class BPTTSettings(LearnerSettings):
-    name: Literal["bptt"] = "bptt"
+    name: Literal["bptt"] = "bptt"  #: Name of the agent. `agent=` sets it.
     hidden: tuple[Count, ...] = (32, 32)
     learning_rate: Positive = 1e-2
-    window: Count = 4  # cold starts of decisions that one gradient step learns from
-    tail: Count = 3  # cold starts simulated beyond those, in which they pay off
-    load_spread: Positive = 4.0  # training fleets get from 1/this to this times the load
+    window: Count = 4  #: Length of the decisions that one update learns from, in cold starts.
+    tail: Count = 3  #: Time simulated after `agent.window`, in cold starts, so that its decisions can pay off.
+    load_spread: Positive = 4.0  #: Training fleets get from 1/this to this times the load. A request log is not scaled.
 
 
 @settings
 class MBMPOSettings(LearnerSettings):
-    name: Literal["mbmpo"] = "mbmpo"
+    name: Literal["mbmpo"] = "mbmpo"  #: Name of the agent. `agent=` sets it.
     hidden: tuple[Count, ...] = (32, 32)
-    learning_rate: Positive = 1e-3  # of the outer step
+    learning_rate: Positive = 1e-3  #: Learning rate of the outer step, at the start of the run.
     final_learning_rate_share: Share = 0.1
-    random_share: Share = 0.1  # of the run, in which the real env gets uniform actions
-    models: Count = 5
-    model_hidden: tuple[Count, ...] = (64, 64)
-    tasks: Count = 10
-    episodes_per_task: Count = 20
-    inner_learning_rate: NonNegative = 1e-3
-    outer_steps: Count = 8
-    repeats: Count = 10  # rounds of imagined episodes for each batch of real ones
-    clip: Positive = 0.5
-    gae_lambda: Share = 0.5
-    initial_stddev: Positive = 0.2
+    random_share: Share = 0.1  #: Share of the run in which the real env gets uniform actions.
+    models: Count = 5  #: Dynamics models in the ensemble.
+    model_hidden: tuple[Count, ...] = (64, 64)  #: Widths of each dynamics model's hidden layers.
+    tasks: Count = 10  #: Tasks in one imagined batch. It must be a multiple of `agent.models`.
+    episodes_per_task: Count = 20  #: Imagined episodes for each task.
+    inner_learning_rate: NonNegative = 1e-3  #: Size of the policy-gradient step that adapts the policy to a task.
+    outer_steps: Count = 8  #: Adam steps in one meta-update.
+    repeats: Count = 10  #: Meta-updates, each on new imagined episodes, for each batch of real episodes.
+    clip: Positive = 0.5  #: Clipping range of the probability ratio in PPO's loss.
+    gae_lambda: Share = 0.5  #: Lambda of generalised advantage estimation (GAE).
+    initial_stddev: Positive = 0.2  #: Standard deviation of the Gaussian policy at the start.
 
     def __post_init__(self) -> None:
         if self.tasks % self.models:
@@ -118,18 +122,18 @@ class MBMPOSettings(LearnerSettings):
 
 @settings
 class BCSettings(LearnerSettings):
-    name: Literal["bc"] = "bc"
+    name: Literal["bc"] = "bc"  #: Name of the agent. `agent=` sets it.
     reach: Positive = 1.5
-    batch_size: Count = 512
+    batch_size: Count = 512  #: Transitions in one update.
 
 
 @settings
 class OwnAgentSettings(OffPolicySettings):
-    """A user's class. It is given these, and the keys of `plugin` as its own arguments."""
+    """A user's class is given these settings, and the keys of `plugin` as its own arguments."""
 
-    name: str
-    plugin: Plugin
-    encoder: Literal["mlp"] = "mlp"
+    name: str  #: Name of your own agent in tables. `agent._target_` sets it to the class's name.
+    plugin: Plugin  #: Your own agent's class and its arguments. Set it with `agent._target_`.
+    encoder: Literal["mlp"] = "mlp"  #: Encoder of the features. Your own agent cannot use the history CNN.
 
 
 def _tag(agent: Any) -> Any:

@@ -19,7 +19,7 @@ from gpusim.settings.fields import (
     settings,
 )
 
-MAX_GPUS = 2**24  # counts stay exact in float32 up to here
+MAX_GPUS = 2**24  # Counts stay exact in float32 up to this number.
 MAX_COLD_START_STEPS = 10_000
 MAX_DELAY_STEPS = 1000
 MAX_REGIMES = 32
@@ -35,65 +35,74 @@ _SUPPLY_KEYS = (
 
 @settings
 class SpotTraceSettings:
-    """A table of the spot GPUs that are available over time. The keys mean what they do under `workload`."""
+    """These keys say how to read the table of the spot GPUs that are available over time."""
 
-    path: str | None = None
-    scale: Positive = 1.0
-    time_column: Column | None = None
-    time_unit: TimeUnit | None = None
-    date_order: Literal["dmy", "mdy", "ymd"] | None = None
-    time_zone: str | None = None
-    decimal: Literal["point", "comma"] | None = None
-    value_column: Column | None = None
+    path: str | None = None  #: File of the spot GPUs available over time. If unset, spot is never lost.
+    scale: Positive = 1.0  #: Factor on the counts in the spot trace.
+    time_column: Column | None = None  #: Spot trace's column of times. If unset, it is detected.
+    time_unit: TimeUnit | None = None  #: Unit of the spot trace's times. If unset, it is detected.
+    date_order: Literal["dmy", "mdy", "ymd"] | None = None  #: Order of day, month and year in the spot trace.
+    time_zone: str | None = None  #: Time zone of the spot trace's times, where they have none.
+    decimal: Literal["point", "comma"] | None = None  #: Decimal mark of the spot trace.
+    value_column: Column | None = None  #: Spot trace's column of counts. If unset, it is detected.
 
 
 @settings
 class EnvSettings:
     """A `PerCluster` value is a number, a list with one entry per cluster, or `{low, high}`, drawn at each reset."""
 
-    preset: str | None = None  # the name of the shipped file that these settings started from
-    kind: str = "classic"  # of service: classic, inference, llm or batch
-    num_envs: Count = 512
-    sampler: Literal["torch", "table"] = (
-        "torch"  # table: several times faster, for Poisson arrivals at a finite set of rates
-    )
+    preset: str | None = None  #: Name of the preset that these settings started from. `env=` sets it.
+    kind: str = "classic"  #: Kind of service: `classic`, `inference`, `llm` or `batch`. The preset sets it.
+    num_envs: Count = 512  #: Clusters that are stepped at once.
+    #: Poisson sampler. `table` is several times faster, but serves only a finite set of rates.
+    sampler: Literal["torch", "table"] = "torch"
 
-    step_s: Positive = 1.0
-    max_steps: PerCluster | None = None
-    window_s: Positive = 7200.0  # an episode's length where max_steps is unset
-    initial_budget: PerCluster | None = None
-    job_arrival_rate: PerCluster = 1.0  # a step in the classic model, a second in fleets
-    regime_rates: tuple[NonNegative, ...] | None = None  # arrivals a step in each regime, in place of job_arrival_rate
-    regime_transitions: tuple[tuple[Share, ...], ...] | None = None  # row i: the chances of the regime after i
-    regime_visible: bool = True
+    step_s: Positive = 1.0  #: Seconds in a step. The classic model uses it only to bin a trace.
+    max_steps: PerCluster | None = None  #: Steps in an episode. If unset, `env.window_s` sets the length.
+    window_s: Positive = 7200.0  #: Seconds in an episode, where `env.max_steps` is unset.
+    initial_budget: PerCluster | None = None  #: Money that a cluster starts with. If unset, it has no budget.
+    #: Mean arrivals: a step in the classic model, and a second in fleets. A trace brings its own rate.
+    job_arrival_rate: PerCluster = 1.0
+    #: Arrivals a step in each regime of the classic model. They replace `env.job_arrival_rate`.
+    regime_rates: tuple[NonNegative, ...] | None = None
+    #: Transition matrix of the regimes. Row i holds the chances of each regime after regime i.
+    regime_transitions: tuple[tuple[Share, ...], ...] | None = None
+    regime_visible: bool = True  #: Whether policies can see the regime.
 
-    cold_start_s: PerCluster = 0.0
-    metric_delay_s: NonNegative = 0.0  # the age of the measurements that a policy sees
-    slots_per_gpu: Count = 1  # of a whole replica, where that has several GPUs
-    profile: str | None = None  # of an LLM engine: a file from `gpusim calibrate`, or the name of a shipped one
-    gpus_per_replica: Count | None = None  # unset: as the profile says, or else the manifest in `current`, or 1
-    min_gpus: Whole = 0
-    max_gpus: Count | None = None
-    initial_gpus: Whole | None = None  # unset: enough for the opening load
-    queue_limit: Whole | None = None
-    drop_wait_s: Positive = 300.0  # the wait that a dropped request counts as
+    cold_start_s: PerCluster = 0.0  #: Seconds from asking for a replica until it serves.
+    metric_delay_s: NonNegative = 0.0  #: Age, in seconds, of the measurements that a fleet's policy sees.
+    slots_per_gpu: Count = 1  #: Requests that a whole replica runs at once, even if it has several GPUs.
+    #: Serving profile of `env=llm`, in place of `env.slots_per_gpu`: a file from `gpusim calibrate`, or the name of a
+    #: shipped one. If unset, it is `llama-8b`.
+    profile: str | None = None
+    #: GPUs in a replica. If unset, it is the profile's, or that of a Ray Serve LLM config in `current`, or 1.
+    gpus_per_replica: Count | None = None
+    min_gpus: Whole = 0  #: Fewest GPUs that a fleet may have.
+    max_gpus: Count | None = None  #: Most GPUs that a fleet may have.
+    initial_gpus: Whole | None = None  #: GPUs at the start. If unset, there are enough for the initial load.
+    queue_limit: Whole | None = None  #: Most requests that may wait on `inference`. The rest are dropped.
+    drop_wait_s: Positive = 300.0  #: Seconds that a dropped request counts as having waited.
 
-    job_revenue: PerCluster = 0.0
-    gpu_hour_price: PerCluster | None = None
-    wait_hour_penalty: PerCluster | None = None
-    gpu_step_price: PerCluster = 2.5  # the classic prices, used where the hourly ones are unset
-    wait_step_penalty: PerCluster = 1.0
+    job_revenue: PerCluster = 0.0  #: Revenue for each job served.
+    gpu_hour_price: PerCluster | None = None  #: Price of one GPU for an hour, on demand.
+    wait_hour_penalty: PerCluster | None = None  #: Penalty for one job that waits for an hour.
+    gpu_step_price: PerCluster = 2.5  #: Price of one GPU for a step, where `env.gpu_hour_price` is unset.
+    wait_step_penalty: PerCluster = 1.0  #: Penalty for a job that waits a step, where the hourly one is unset.
 
-    reserved_gpus: Annotated[int, Field(ge=0, le=MAX_GPUS)] | Literal["auto"] = 0  # always paid for, and used first
-    reserved_hour_price: NonNegative | None = None
-    spot_share: Share | Literal["auto"] = 0.0  # of the GPUs above the reservation
-    spot_hour_price: NonNegative | None = None
+    #: Reserved GPUs, which are always paid for and are used first. `auto` chooses each policy's best count.
+    reserved_gpus: Annotated[int, Field(ge=0, le=MAX_GPUS)] | Literal["auto"] = 0
+    reserved_hour_price: NonNegative | None = None  #: Price of one reserved GPU for an hour.
+    #: Share of the nodes above the reservation that is asked for as spot, rounded down. `auto` chooses each policy's
+    #: best of 0, 0.25, 0.5, 0.75 and 1, and agents then train with 0.5.
+    spot_share: Share | Literal["auto"] = 0.0
+    spot_hour_price: NonNegative | None = None  #: Price of one spot GPU for an hour.
     spot_trace: SpotTraceSettings = field(default_factory=SpotTraceSettings)
-    spot_notice_s: NonNegative = 0.0  # from the warning to the loss
-    spot_fallback: bool = False  # whether GPUs on demand cover missing spot
-    gpus_per_node: Annotated[int, Field(ge=1, le=4096)] | None = None  # billed whole; unset: a node is a replica
-    node_start_s: NonNegative = 0.0  # before the cold start of a replica on a new node
-    node_idle_s: NonNegative = 0.0  # for which a node stays after it was last needed
+    spot_notice_s: NonNegative = 0.0  #: Seconds from a spot warning to the loss, rounded down to whole steps.
+    spot_fallback: bool = False  #: Whether GPUs on demand cover missing spot GPUs.
+    #: GPUs in a node. Nodes are billed whole. If unset, a node is one replica.
+    gpus_per_node: Annotated[int, Field(ge=1, le=4096)] | None = None
+    node_start_s: NonNegative = 0.0  #: Seconds that a new node takes to start, before its replicas' cold start.
+    node_idle_s: NonNegative = 0.0  #: Seconds for which a node stays after it was last needed.
 
     def __post_init__(self) -> None:
         if self.min_gpus > self.gpu_limit or self.gpu_limit > MAX_GPUS:
@@ -150,12 +159,12 @@ class EnvSettings:
 
     @property
     def start_steps(self) -> int:
-        """Of a replica on a new node."""
+        """Return the steps that a replica on a new node takes to start."""
         return self.cold_start_steps + self.steps_of(self.node_start_s)
 
     @property
     def supply_keys(self) -> list[str]:
-        """Those of reservations, spot and nodes that are set."""
+        """Return the keys for reservations, spot and nodes that are set."""
         return [key for key in _SUPPLY_KEYS if getattr(self, key) not in (None, 0, SpotTraceSettings())]
 
     @property

@@ -20,14 +20,14 @@ Column = Annotated[int, Field(ge=0, strict=True)] | str
 
 @dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(dataclasses.field,))
 def settings(cls: type[T]) -> type[T]:
-    """A frozen dataclass that rejects unknown keys, wrong types, NaN and infinity."""
+    """Make a frozen dataclass that rejects unknown keys, wrong types, NaN and infinity."""
     config = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True)
     return pydantic.dataclasses.dataclass(cls, frozen=True, kw_only=True, config=config)  # type: ignore[return-value]
 
 
 @dataclasses.dataclass(frozen=True)
 class Range:
-    """A value drawn uniformly at each reset."""
+    """A value is drawn uniformly from this range at each reset."""
 
     low: float
     high: float
@@ -60,7 +60,7 @@ def _plugin(node: dict[str, Any]) -> dict[str, Any]:
     return node
 
 
-Plugin = Annotated[dict[str, Any], AfterValidator(_plugin)]  # `_target_`, and the arguments to call it with
+Plugin = Annotated[dict[str, Any], AfterValidator(_plugin)]  # It holds `_target_` and that class's arguments.
 
 
 def extremes(value: PerCluster) -> tuple[float, float]:

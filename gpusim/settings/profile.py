@@ -20,12 +20,12 @@ LONGEST_S = 60
 
 @settings
 class Profile:
-    iteration_s: Positive  # whatever the batch holds: mostly reading the weights
-    prompt_token_s: Positive
-    decode_request_s: NonNegative
-    context_token_s: NonNegative  # for each cached token of a decoding request
-    prompt_quadratic_s: NonNegative = 0.0  # times the growth of the square of a prompt's position
-    ttft_overhead_s: NonNegative = 0.0  # outside the engine, such as tokenising
+    iteration_s: Positive  #: Fixed time of an iteration, which is mostly spent on reading the weights.
+    prompt_token_s: Positive  #: Time for each prompt token.
+    decode_request_s: NonNegative  #: Time for each decoding request.
+    context_token_s: NonNegative  #: Time for each cached token of a decoding request.
+    prompt_quadratic_s: NonNegative = 0.0  #: Time for each unit of growth in the square of a prompt's position.
+    ttft_overhead_s: NonNegative = 0.0  #: Time outside the engine before the first token, such as tokenising.
     kv_cache_tokens: Count
     max_num_seqs: Count = 1024
     max_num_batched_tokens: Count = 8192
@@ -41,7 +41,7 @@ def shipped_profiles() -> list[str]:
 
 
 def read_profile(name: str) -> Profile:
-    """A file, or the name of a shipped profile. Keys that are not the profile's own describe it, and are left out."""
+    """Read a profile from a file, or a shipped one by name. Keys that only describe its origin are ignored."""
     path = SHIPPED / f"{name}.yaml" if name in shipped_profiles() else Path(name).expanduser()
     if not path.is_file() or path.stat().st_size > MAX_BYTES:
         raise GpusimError(

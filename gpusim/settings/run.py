@@ -13,39 +13,45 @@ from gpusim.settings.rules import Rules, Signal
 from gpusim.settings.workload import WorkloadSettings
 
 Limit = Annotated[int, Field(ge=1, le=2**31)]
-LATENCIES = {"ttft": "TTFT", "tpot": "TPOT", "wait": "wait"}  # that an objective can limit, with their names in reports
+LATENCIES = {"ttft": "TTFT", "tpot": "TPOT", "wait": "wait"}  # An SLO can limit these. Reports show the values.
 
 
 @settings
 class TrainSettings:
-    total_steps: Count = 1_000_000  # transitions, summed over clusters
-    max_seconds: Positive | None = None  # replaces total_steps; such a run is not reproducible
-    log_lines: Count = 20
-    checkpoint_s: NonNegative = 30.0
-    demonstrations: str | None = None
+    total_steps: Count = 1_000_000  #: Transitions in the run, summed over clusters and ranks.
+    #: Seconds to train for, in place of `train.total_steps`. Such a run is not reproducible.
+    max_seconds: Positive | None = None
+    log_lines: Count = 20  #: Validations in a run. Each writes one log line.
+    checkpoint_s: NonNegative = 30.0  #: Seconds between checkpoints.
+    demonstrations: str | None = None  #: Demonstration file to clone, or to take a warm start from.
 
 
 @settings
 class EvalSettings:
-    seed: Whole | None = None  # of the episodes that policies are chosen and scored on; unset: `seed`
-    episodes: Count = 16_384  # classic
-    draws: Annotated[int, Field(ge=1, le=100_000)] = 4  # fleets: draws of the arrivals over the scored span
-    warm_up_s: NonNegative | None = None  # fleets; unset: an hour for inference, a week for batch
-    replay: bool | Literal["auto"] = "auto"  # simulate every request too; auto: with an objective
-    routing: Literal["shared", "least_busy", "random"] = "shared"  # in the replay
-    replay_requests: Annotated[int, Field(ge=1000, le=10**10)] = 30_000_000  # of more, only some hours are replayed
+    seed: Whole | None = None  #: Seed of the episodes that choose and score policies. If unset, it is `seed`.
+    episodes: Count = 16_384  #: Episodes that the classic model is scored on.
+    draws: Annotated[int, Field(ge=1, le=100_000)] = 4  #: Draws of the arrivals that a fleet is scored on.
+    #: Seconds that a fleet runs before the scored span. If unset, it is an hour, or a week on `batch`.
+    warm_up_s: NonNegative | None = None
+    replay: bool | Literal["auto"] = "auto"  #: Whether to run the event simulation too. `auto` runs it with an SLO.
+    #: Routing in the event simulation: one `shared` queue, or `least_busy` or `random` routing to a queue for each
+    #: replica. `batch` has only the first, and `llm` only the other two.
+    routing: Literal["shared", "least_busy", "random"] = "shared"
+    #: Most requests in an event simulation. Beyond this, it simulates a sample of the hours.
+    replay_requests: Annotated[int, Field(ge=1000, le=10**10)] = 30_000_000
 
 
 @settings
 class ObjectiveSettings:
-    p95_wait_s: NonNegative | None = None
-    p99_wait_s: NonNegative | None = None
-    p95_ttft_s: Positive | None = None  # time to first token, for env=llm
-    p99_ttft_s: Positive | None = None
-    p95_tpot_s: Positive | None = None  # time per output token, as a request's own mean
-    p99_tpot_s: Positive | None = None
-    every_s: Positive | None = None  # the window in which each must hold; unset: the whole span
-    miss_share: Annotated[float, Field(ge=0, lt=1)] = 0.0  # of the windows
+    p95_wait_s: NonNegative | None = None  #: Limit on the p95 wait in the queue, in seconds.
+    p99_wait_s: NonNegative | None = None  #: Limit on the p99 wait in the queue, in seconds.
+    p95_ttft_s: Positive | None = None  #: Limit on the p95 time to first token (TTFT) of `env=llm`, in seconds.
+    p99_ttft_s: Positive | None = None  #: Limit on the p99 TTFT of `env=llm`, in seconds.
+    p95_tpot_s: Positive | None = None  #: Limit on the p95 time per output token (TPOT) of `env=llm`, in seconds.
+    p99_tpot_s: Positive | None = None  #: Limit on the p99 TPOT of `env=llm`, in seconds.
+    #: Seconds in each window in which the limits must hold. If unset, the scored span is one window.
+    every_s: Positive | None = None
+    miss_share: Annotated[float, Field(ge=0, lt=1)] = 0.0  #: Share of the windows that may miss a limit.
 
     def __post_init__(self) -> None:
         if self.every_s is not None and not limits_of(vars(self)):
@@ -55,52 +61,52 @@ class ObjectiveSettings:
 
 
 def limits_of(slo: Mapping[str, Any]) -> dict[tuple[str, int], float]:
-    """Those that are set, by latency and percentile, as in {('wait', 95): 5}. The first leads in reports."""
+    """Return the limits that are set, by latency and percentile, as in {('wait', 95): 5}. Reports show the first."""
     keys = {(latency, rank): f"p{rank}_{latency}_s" for latency in LATENCIES for rank in (95, 99)}
     return {pair: slo[key] for pair, key in keys.items() if slo.get(key) is not None}
 
 
 @settings
 class TuneSettings:
-    candidates: Annotated[int, Field(ge=4, le=200_000)] = 1024  # settings tried for each autoscaler
-    margin: Annotated[float, Field(ge=0, le=0.9)] = (
-        0.1  # the share of capacity that tuned settings must be able to lose
-    )
-    signals: tuple[Signal, ...] | Literal["all"] = ()  # KEDA is tuned on each of these too, to compare them
+    candidates: Annotated[int, Field(ge=4, le=200_000)] = 1024  #: Settings that are tried for each autoscaler.
+    #: Share of their capacity that tuned settings must be able to lose and still meet the SLO.
+    margin: Annotated[float, Field(ge=0, le=0.9)] = 0.1
+    signals: tuple[Signal, ...] | Literal["all"] = ()  #: Signals to compare. KEDA is tuned on each of them too.
 
 
 @settings
 class RecordSettings:
-    policy: str = "optimal"
-    steps: Count = 512
+    policy: str = "optimal"  #: Policy to record, by any name that `policies` takes.
+    steps: Count = 512  #: Steps to record in each cluster.
 
 
 @settings
 class CalibrateSettings:
-    """The engine's limits. Unset, they come from the files; or else the cache is fitted, and the others assumed."""
-
-    max_num_seqs: Limit | None = None
-    max_num_batched_tokens: Limit | None = None
-    kv_cache_tokens: Limit | None = None
-    gpus_per_replica: Limit | None = None
+    max_num_seqs: Limit | None = None  #: Most requests in a batch. If no file says, it is 1,024.
+    max_num_batched_tokens: Limit | None = None  #: Most tokens in an iteration. If no file says, it is 8,192.
+    kv_cache_tokens: Limit | None = None  #: Tokens that the KV cache holds. If no file says, it is fitted.
+    gpus_per_replica: Limit | None = None  #: GPUs in a replica. If no file says, it is 1.
 
 
 @settings
 class RunSettings:
-    seed: Whole = 0
-    device: str = "auto"
-    compile: bool | Literal["auto"] = "auto"
+    seed: Whole = 0  #: Seed of every random stream.
+    device: str = "auto"  #: Torch device, such as `cpu` or `cuda:1`. `auto` picks CUDA if there is one.
+    compile: bool | Literal["auto"] = "auto"  #: Whether to compile. `auto` compiles where that saves time.
+    #: Folder for the results, or the file that `export`, `record` or `calibrate` writes. If unset, results go to a new
+    #: folder under `runs/`.
     out: str | None = None
-    resume: str | None = None
-    run: str | None = None  # the run to export, or to take the fleet and the traffic from
-    runs: str | None = None  # the folder of runs to aggregate
-    split: Literal["test", "all"] = "test"
-    policies: tuple[str, ...] | None = None
-    plugins: dict[str, Plugin] = field(default_factory=dict)  # the user's own policies, by name
-    current: str | None = None  # the file of the autoscaler that runs today
-    observed: str | None = None  # the real fleet's history, for `check`
-    benchmarks: str | None = None  # the files that `calibrate` fits
-    current_signal: Signal | tuple[Signal, ...] | None = None  # what its metrics measure
+    resume: str | None = None  #: Run folder whose training is continued.
+    run: str | None = None  #: Run folder to export, or to take the fleet, the traffic and the SLO from.
+    runs: str | None = None  #: Folder of the runs that `aggregate` summarises.
+    split: Literal["test", "all"] = "test"  #: Part of the load that is scored.
+    policies: tuple[str, ...] | None = None  #: Names of the policies to score. If unset, the command chooses.
+    plugins: dict[str, Plugin] = field(default_factory=dict)  #: Your own policies, by name.
+    current: str | None = None  #: Manifest of the autoscaler that runs today.
+    observed: str | None = None  #: File with the real fleet's history, for `check`.
+    benchmarks: str | None = None  #: File, folder or pattern of the benchmarks that `calibrate` fits.
+    #: Signal that the metrics in `current` measure, or one for each metric, where their names do not say.
+    current_signal: Signal | tuple[Signal, ...] | None = None
 
     env: EnvSettings = field(default_factory=EnvSettings)
     workload: WorkloadSettings = field(default_factory=WorkloadSettings)

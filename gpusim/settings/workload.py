@@ -18,52 +18,57 @@ READING_KEYS = {
 
 @settings
 class WorkloadSettings:
+    #: Shape of the load, or `trace` for a file. `workload=` sets it.
     kind: Literal["poisson", "daily", "bursts", "steps", "spikes", "trace"] = "poisson"
-    scale: Positive = 1.0
-    test_days: NonNegative | None = None  # unset: the last 30%
+    scale: Positive = 1.0  #: Factor on the load. It repeats or skips a log's requests evenly.
+    test_days: NonNegative | None = None  #: Days at the end that form the test part. If unset, it is the last 30%.
 
-    # Synthetic shapes. Their mean rate is env.job_arrival_rate.
-    days: Positive = 7.0
-    shape_seed: int = 0
-    daily_swing: Share = 0.6
-    weekend_dip: Share = 0.3
-    peak: Positive = 3.0  # a burst's, step's or spike's rate over the base rate
-    every_s: Positive = 7200.0
-    lasts_s: Positive = 600.0
-    plugin: Plugin | None = None  # the user's own shape, in place of that of `kind`
+    days: Positive = 7.0  #: Days that a synthetic load lasts.
+    shape_seed: int = 0  #: Seed of the bursts, and of the job sizes that are drawn.
+    daily_swing: Share = 0.6  #: Amplitude of the `daily` cycle, as a share of its mean.
+    weekend_dip: Share = 0.3  #: Share by which the `daily` load falls at weekends.
+    peak: Positive = 3.0  #: Rate in a burst, a step or a spike, over the base rate.
+    every_s: Positive = 7200.0  #: Period of `steps` and `spikes`, or mean gap between `bursts`, in seconds.
+    lasts_s: Positive = 600.0  #: Mean length of a burst, or time constant of a spike, in seconds.
+    plugin: Plugin | None = None  #: Your own function of time, in place of the shape of `workload.kind`.
 
-    # Job sizes, where the trace gives none.
+    #: Mean seconds that a job runs. It replaces a trace's own durations. If neither says, the service chooses.
     duration_s: Positive | None = None
-    duration_scale: Positive = 1.0  # on every duration, a trace's own too
+    duration_scale: Positive = 1.0  #: Factor on every duration, a trace's own too, and on a profile's times.
+    #: Distribution of drawn durations. If unset, it is `fixed`, except for the built-in load of `batch`.
     durations: Literal["fixed", "exponential", "lognormal"] | None = None
-    duration_sigma: Positive = 1.0
+    duration_sigma: Positive = 1.0  #: Standard deviation of the logarithm of lognormal durations.
+    #: Job sizes in GPUs, drawn with equal chances. They replace a trace's own sizes.
     job_gpus: tuple[Count, ...] | None = None
-    tokens_in: Tokens | None = None  # the mean of a lognormal, for env=llm
+    #: Mean tokens in a prompt on `env=llm`. It replaces a log's own counts. If neither says, it is 1,000.
+    tokens_in: Tokens | None = None
+    #: Mean tokens in an output on `env=llm`. It replaces a log's own counts. If neither says, it is 200.
     tokens_out: Tokens | None = None
-    tokens_in_sigma: Sigma = 0.8  # of the logarithm; 0: all requests are alike
-    tokens_out_sigma: Sigma = 0.8
+    tokens_in_sigma: Sigma = 0.8  #: Standard deviation of the logarithm of prompt lengths. 0 makes all alike.
+    tokens_out_sigma: Sigma = 0.8  #: Standard deviation of the logarithm of output lengths. 0 makes all alike.
 
-    # Traces. Unset keys are detected.
-    path: str | None = None
-    time_column: Column | None = None
-    time_unit: TimeUnit | None = None
-    date_order: Literal["dmy", "mdy", "ymd"] | None = None
-    time_zone: str | None = None
-    decimal: Literal["point", "comma"] | None = None
-    duration_column: Column | None = None
-    duration_unit: TimeUnit | None = None
-    end_column: Column | None = None
-    gpus_column: Column | None = None
-    tokens_in_column: Column | None = None
-    tokens_out_column: Column | None = None
-    tokens_in_per_s: Positive | None = None
-    tokens_out_per_s: Positive | None = None
-    value_column: Column | None = None
+    path: str | None = None  #: Traffic file. Setting it chooses `workload=trace`.
+    time_column: Column | None = None  #: Column of arrival times.
+    time_unit: TimeUnit | None = None  #: Unit of the times, where they are numbers.
+    date_order: Literal["dmy", "mdy", "ymd"] | None = None  #: Order of day, month and year in the dates.
+    time_zone: str | None = None  #: Time zone, such as `Europe/Berlin`, of times that have none.
+    decimal: Literal["point", "comma"] | None = None  #: Decimal mark of the numbers.
+    duration_column: Column | None = None  #: Column of durations.
+    duration_unit: TimeUnit | None = None  #: Unit of the durations, where they are bare numbers.
+    end_column: Column | None = None  #: Column of end times. Durations run to it from the start or the arrival.
+    gpus_column: Column | None = None  #: Column of the GPUs that each job holds.
+    tokens_in_column: Column | None = None  #: Column of prompt tokens.
+    tokens_out_column: Column | None = None  #: Column of output tokens.
+    tokens_in_per_s: Positive | None = None  #: Prompt tokens a second, to turn token counts into durations.
+    tokens_out_per_s: Positive | None = None  #: Output tokens a second, to turn token counts into durations.
+    value_column: Column | None = None  #: Column of counts or rates.
+    #: What the rows hold: a count for each interval, a rate, a running counter, or one request each (`events`).
     values: Literal["count", "rate", "counter", "events"] | None = None
-    series: str | None = None
+    series: str | None = None  #: Series to sum: a name, a pattern with `*`, or labels such as `job=api,zone=a`.
+    #: Seconds in the intervals that rows are pooled into. Counts add up, and rates are averaged.
     bin_s: Positive | None = None
-    gaps: Literal["zero", "interpolate"] | None = None
-    zeros_are_gaps: bool = False
+    gaps: Literal["zero", "interpolate"] | None = None  #: How gaps in the load are filled.
+    zeros_are_gaps: bool = False  #: Whether zeros are outages of the monitoring, and so count as gaps.
 
     def __post_init__(self) -> None:
         if self.kind == "trace" and not self.path:

@@ -33,7 +33,7 @@ def read_benchmarks(pattern: str, decimal: str | None = None) -> Measurements:
             skipped.append(f"{path} {error}")
     if not found.runs and not found.requests:
         why = [f"{places[0]} was dropped, as {reason}" for reason, places in found.dropped.items()]
-        raise GpusimError(f"{[*why, *skipped, 'there is no run'][0]}; see docs/calibrate.md for what is read")
+        raise GpusimError(f"{[*why, *skipped, 'there is no run'][0]}; see docs/reference/profiles.md")
     if len(found.models) > 1:
         raise GpusimError(f"the files are of several models, {listed(sorted(found.models))}; give those of one")
     found.notes += [f"{each}, and was skipped" for each in skipped]

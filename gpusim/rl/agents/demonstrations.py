@@ -1,4 +1,4 @@
-"""Demonstration files: measurements and GPU deltas as plain NumPy arrays. docs/demonstrations.md has the format."""
+"""Demonstration files hold measurements and GPU deltas as NumPy arrays. See docs/reference/file-formats.md."""
 
 import zipfile
 import zlib

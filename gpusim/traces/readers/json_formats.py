@@ -90,7 +90,8 @@ def _records(lines: Lines, findings: Findings) -> Iterator[Record]:
         if isinstance(error, GpusimError):
             raise
         raise GpusimError(
-            "is JSON, but not a list of records, a Prometheus result or a CloudWatch result; see docs/traces.md"
+            "is JSON, but not a list of records, a Prometheus result or a CloudWatch result; "
+            "see docs/reference/traces.md"
         ) from None
     samples.finish()
 
