@@ -90,6 +90,10 @@ def comments(cls: type) -> dict[str, str]:
     return found
 
 
+def is_settings(hint: Any) -> bool:
+    return isinstance(hint, type) and dataclasses.is_dataclass(hint)
+
+
 def describe_type(hint: Any) -> str:
     if name := next((name for known, name in NAMED_TYPES if hint == known), None):
         return name
@@ -110,7 +114,7 @@ def describe_type(hint: Any) -> str:
         return f"list of ({describe_type(arguments[0])})"
     if origin is tuple:
         return "; ".join(map(describe_type, arguments))
-    if origin is dict or dataclasses.is_dataclass(hint):
+    if origin is dict or is_settings(hint):
         return "mapping"
     raise TypeError(f"add {hint} to NAMED_TYPES")
 
@@ -132,10 +136,10 @@ def settings_of(cls: type, prefix: str = "") -> Iterator[Setting]:
         key, hint = prefix + field.name, hints[field.name]
         if key == "agent":
             continue
-        if not dataclasses.is_dataclass(hint):
+        if not is_settings(hint):
             default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
             yield Setting(key, describe_type(hint), describe_value(default), comments(cls).get(field.name, ""))
-        for nested in filter(dataclasses.is_dataclass, (hint, *get_args(hint))):
+        for nested in filter(is_settings, (hint, *get_args(hint))):
             if get_origin(hint) is not tuple:
                 yield from settings_of(nested, f"{key}.")
             elif nested not in hints.values():  # `other_metrics` does not repeat the keys of `metric`.

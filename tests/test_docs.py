@@ -8,12 +8,13 @@ from pathlib import Path
 
 import pytest
 
+from docs import generate_settings
 from gpusim.commands.config.messages import all_keys
 from gpusim.rl.training import Training
 from tests.helpers import problem
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 QUICK = ("train.total_steps=64", "env.num_envs=32", "train.log_lines=1", "eval.episodes=16", "policies=[]")
 
 
@@ -35,7 +36,7 @@ def follow(page):
 
 def commands(page):
     lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
-    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("gpusim ")]
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.lstrip().startswith("gpusim ")]
 
 
 @pytest.fixture
@@ -47,7 +48,14 @@ def folder(cli, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", ["README.md", "docs/api.md", "docs/adapters.md", "docs/demonstrations.md", "docs/performance.md"]
+    "name",
+    [
+        "README.md",
+        "docs/reference/api.md",
+        "docs/reference/adapters.md",
+        "docs/reference/performance.md",
+        "docs/how-to/demonstrations.md",
+    ],
 )
 def test_python_examples_run(cli, name):
     if 'load_policy("runs/a")' in "".join(blocks(ROOT / name, "python")):
@@ -56,8 +64,8 @@ def test_python_examples_run(cli, name):
 
 
 def test_own_classes_give_the_same_figures_from_python_and_from_config(cli, folder):
-    page = ROOT / "docs/extending.md"
-    from_python = follow(page)["figures"][4]  # a share of 0.2
+    page = ROOT / "docs/how-to/own-policy.md"
+    from_python = follow(page)["metrics"][4]  # a share of 0.2
     (command,) = commands(page)
     listed = cli.summary(*command[:-1], "device=cpu", "plugins.headroom.share=0.2")["policies"]["headroom"]
     assert listed["return_mean"] == pytest.approx(from_python["return_mean"])
@@ -67,7 +75,7 @@ def test_own_classes_give_the_same_figures_from_python_and_from_config(cli, fold
 
 
 def test_an_own_agent_and_buffer_train_resume_and_are_scored(cli, folder, monkeypatch):
-    page = ROOT / "docs/own-agent.md"
+    page = ROOT / "docs/how-to/own-agent.md"
     follow(page)
     train, resume, compare = commands(page)
     small = ("device=cpu", "env.num_envs=64", "train.total_steps=32_000", "train.log_lines=2", "eval.episodes=256")
@@ -108,7 +116,8 @@ def test_a_run_folder_cannot_name_code_to_run(cli, folder):
 
 def test_the_walk_through_ends_in_a_cheaper_manifest(cli):
     page = Path("short.md")
-    page.write_text((ROOT / "docs/walkthrough.md").read_text().replace("4 * 1440", "360").replace("% 500", "% 100"))
+    tutorial = (ROOT / "docs/tutorials/walkthrough.md").read_text()
+    page.write_text(tutorial.replace("4 * 1440", "360").replace("% 500", "% 100"))
     follow(page)
     trace, check, tune, compare = commands(page)
     assert cli(*trace).code == 0
@@ -121,7 +130,7 @@ def test_the_walk_through_ends_in_a_cheaper_manifest(cli):
 
 def test_the_llm_walk_through_ends_in_a_diff_that_holds_in_every_hour(cli):
     page = Path("short.md")
-    page.write_text((ROOT / "docs/llm-walkthrough.md").read_text().replace("2 * 86_400", "2 * 3600"))
+    page.write_text((ROOT / "docs/tutorials/llm-walkthrough.md").read_text().replace("2 * 86_400", "2 * 3600"))
     follow(page)
     calibrate, tune, _ = commands(page)
     assert cli(*calibrate).code == 0
@@ -132,23 +141,70 @@ def test_the_llm_walk_through_ends_in_a_diff_that_holds_in_every_hour(cli):
 
 
 def test_the_commands_on_prices_and_supply_are_valid(cli):
-    page = ROOT / "docs/supply.md"
+    page = ROOT / "docs/how-to/price-supply.md"
     Path("spot.csv").write_text(blocks(page, "text")[0])
-    for _, *overrides in commands(page):
+    listed = [*commands(page), *commands(ROOT / "docs/how-to/tune-slurm.md")]
+    assert len(listed) == 4
+    for _, *overrides in listed:
         built = problem(*["env=inference"] * (not overrides[0].startswith("env=")), *overrides, "workload.days=0.1")
         assert built.spec.params.supply.prices is not None
 
 
-def test_every_setting_is_documented():
-    quoted = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", "".join(page.read_text() for page in PAGES)))))
-    assert [key for key in all_keys() if not key.startswith("rules.") and key.split(".")[-1] not in quoted] == []
+def test_the_reference_of_keys_is_up_to_date():
+    assert generate_settings.PAGE.read_text(encoding="utf-8") == generate_settings.render(), "run `make docs`"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_reference_describes_every_key():
+    settings = generate_settings.all_settings()
+    assert set(all_keys()) <= {setting.key for setting in settings}
+    assert [setting.key for setting in settings if not setting.meaning] == [], "add a `#:` comment to each field"
+
+
+def mentioned_keys(text):
+    """Return the dotted keys in a page's inline code, shell commands and Python overrides."""
+    fenced = re.findall(r"```(\w*)\n(.*?)```", text, re.DOTALL)
+    code = re.findall(r"`([^`]+)`", re.sub(r"```.*?```", "", text, flags=re.DOTALL))
+    code += [block for language, block in fenced if language in ("sh", "console")]
+    code += [key for language, block in fenced if language == "python" for key in re.findall(r'"([\w.]+)=', block)]
+    groups = "|".join({key.partition(".")[0] for key in all_keys() if "." in key})
+    found = re.findall(rf"(?<![\w./])(?:{groups})(?:\.\w+(?:\[\])?)+\(?", " ".join(code))
+    return {key for key in found if not key.endswith(("(", ".py"))}
+
+
+def test_keys_are_found_in_prose_commands_and_python():
+    text = '`agent.days`, `env.step()`\n```sh\npython train.py slo.p1=2\n```\n```python\nenv.x(["tune.a.b=1"])\n```'
+    assert mentioned_keys(text) == {"agent.days", "slo.p1", "tune.a.b"}
+
+
+def test_every_key_that_the_docs_mention_exists():
+    keys = {setting.key for setting in generate_settings.all_settings()}
+    groups = {key[: dot.start()] for key in keys for dot in re.finditer(r"\.", key)}
+    of_plugins = {"agent._target_", "buffer._target_", "buffer.alpha", "buffer.beta", "agent.epsilon"}
+    unknown = {page.name: mentioned_keys(page.read_text()) - keys - groups - of_plugins for page in PAGES}
+    assert {name: found for name, found in unknown.items() if found} == {}
+
+
+def links(page):
+    """Return the file and the anchor of each link within the repository."""
+    found = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
+    return [((page.parent / path).resolve() if path else page, anchor) for path, anchor in found]
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / path if path else page
-        assert target.exists(), path
+    for target, anchor in links(page):
+        assert target.exists()
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-").lower() for each in headings]
+            prose = re.sub(r"```.*?```", "", target.read_text(), flags=re.DOTALL)
+            headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-").lower() for each in headings], target
+
+
+def test_the_index_lists_every_page():
+    listed = {target for target, _ in links(ROOT / "docs/README.md")}
+    assert [page for page in PAGES if page.name != "README.md" and page.resolve() not in listed] == []
+
+
+def test_the_pages_that_the_source_names_exist():
+    sources = "".join(path.read_text() for path in (ROOT / "gpusim").rglob("*.py"))
+    assert [name for name in re.findall(r"docs/[\w/-]+\.md", sources) if not (ROOT / name).exists()] == []
