@@ -1,4 +1,4 @@
-"""Demonstration files, which hold measurements and GPU deltas as plain NumPy arrays in one .npz file."""
+"""Demonstration files hold measurements and GPU deltas as NumPy arrays. See docs/reference/file-formats.md."""
 
 import zipfile
 import zlib
