@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import torch
+from gpusim.commands.lineup import Lineup
 
 import gpusim
 from benchmarks.timing import Clock, machine
 from gpusim.autoscalers.catalogue import build, resolve, settings_at
 from gpusim.autoscalers.spaces import DIMENSIONS
-from gpusim.commands.lineup import Lineup
 from gpusim.evaluation import final_metrics
 from gpusim.evaluation.rollout import COUNTS, rollout
 from gpusim.tuning.search import try_one

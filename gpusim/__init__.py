@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from gpusim.rl.exploration import GaussianNoise, WarmUpSampling
     from gpusim.rl.policy import load_policy
     from gpusim.rl.prioritized import PrioritizedReplayBuffer
+    from gpusim.runtime.memory import keep_freed_memory
     from gpusim.sim.env import ClusterEnv
 
 __version__ = "0.1.0"
@@ -50,6 +51,7 @@ __all__ = [
     "calculate_gae_advantages",
     "check",
     "compare",
+    "keep_freed_memory",
     "load_demonstrations",
     "load_policy",
     "make_env",
@@ -74,6 +76,7 @@ _HOMES = {
     "rl.exploration": "GaussianNoise WarmUpSampling",
     "rl.policy": "load_policy",
     "rl.prioritized": "PrioritizedReplayBuffer",
+    "runtime.memory": "keep_freed_memory",
     "sim.env": "ClusterEnv",
 }
 

@@ -59,7 +59,7 @@ def llm_problem(profile, log, *overrides):
 
 def scanned(built, sizes):
     run = rollout(built.scored, static(torch.tensor(sizes)[:, None]), candidates=len(sizes))
-    return [score.figures for score in scores_of(built.scored, run)]
+    return [score.metrics for score in scores_of(built.scored, run)]
 
 
 def replayed(built, size):

@@ -48,7 +48,7 @@ class GymVectorEnv(VectorEnv):
             raise GpusimError(f"autoreset_mode={autoreset_mode!r} is not supported; use 'SameStep' or 'NextStep'")
         self.metadata = self.metadata | {"autoreset_mode": AutoresetMode(autoreset_mode)}
         self.num_envs, self._env = num_envs, make_env(name, num_envs, device, overrides=overrides, workload=workload)
-        self._codec, self._obs = Codec.of(self._env.model), self._env.get_observations()
+        self._codec, self._obs = Codec.of(self._env.spec), self._env.get_observations()
         self._ended = np.zeros(num_envs, bool)  # Under NextStep, the next step of these clusters is a reset.
         self.render_mode, self._history = render_mode, deque[np.ndarray](maxlen=frames.STEPS)
         self.single_observation_space = Box(-FEATURE_LIMIT, FEATURE_LIMIT, self._obs["policy"].shape[1:])
@@ -96,7 +96,12 @@ class GymVectorEnv(VectorEnv):
     def _observe(self, obs: Any) -> tuple[np.ndarray, Arrays]:
         self._obs = obs
         if self.render_mode is not None:
-            lines = (self._env.model.params.service.load(obs), obs["active_gpus"], ready_gpus(obs), obs["queue_size"])
+            lines = (
+                self._env.spec.model.service.load(self._env.params.job_work, obs),
+                obs["active_gpus"],
+                ready_gpus(obs),
+                obs["queue_size"],
+            )
             self._history.append(np.stack([_array(line) for line in lines], 1))
         return self._split(obs)
 

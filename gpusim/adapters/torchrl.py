@@ -26,7 +26,7 @@ class TorchRLEnv(EnvBase):
         super().__init__(device=device, batch_size=torch.Size([count]))
         if not env.is_seeded:  # As in Gymnasium, workers that are made alike must not share a stream.
             env.reset(seed=secrets.randbits(62))
-        self._clusters, self._codec, self._obs = env, Codec.of(env.model), env.get_observations()
+        self._clusters, self._codec, self._obs = env, Codec.of(env.spec), env.get_observations()
         specs = {name: Unbounded(each.shape, device, each.dtype) for name, each in self._obs.exclude("policy").items()}
         specs["observation"] = Bounded(-FEATURE_LIMIT, FEATURE_LIMIT, self._obs["policy"].shape, device)
         self.observation_spec = Composite(specs, shape=(count,), device=device)

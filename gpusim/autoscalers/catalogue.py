@@ -5,8 +5,6 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
-import torch
-
 from gpusim.autoscalers.batched import BatchedSettings
 from gpusim.autoscalers.descriptor import Autoscaler
 from gpusim.autoscalers.hpa import HPA
@@ -20,7 +18,7 @@ from gpusim.autoscalers.spaces import Point
 from gpusim.common.errors import GpusimError
 from gpusim.policy.rule import RulePolicy
 from gpusim.settings.rules import Rules, RuleSettings
-from gpusim.sim.params import Params
+from gpusim.sim.spec import EnvSpec
 
 R = TypeVar("R", bound=RuleSettings)
 
@@ -40,8 +38,7 @@ def autoscaler_of(rule: R) -> Autoscaler[R]:
 
 def build(
     candidates: Sequence[RuleSettings],
-    params: Params,
-    device: torch.device,
+    spec: EnvSpec,
     *,
     space: Sequence[RuleSettings] = (),
     shape: tuple[int, ...] | None = None,
@@ -51,27 +48,27 @@ def build(
     `space` holds the extremes of a search space. Batches from within it share their compiled code.
     """
     shape = shape or ((1,) if len(candidates) == 1 else (len(candidates), 1))
-    batch = BatchedSettings(candidates, space, shape, device)
-    policy = autoscaler_of(candidates[0]).build(batch, params)
-    if any(usable_share(each, params) < 1 for each in (*candidates, *space)):
-        policy.capacity = batch.tensor(lambda each: usable_share(each, params))
+    batch = BatchedSettings(candidates, space, shape, spec.device)
+    policy = autoscaler_of(candidates[0]).build(batch, spec)
+    if any(usable_share(each, spec) < 1 for each in (*candidates, *space)):
+        policy.capacity = batch.tensor(lambda each: usable_share(each, spec))
     return policy
 
 
-def settings_at(base: RuleSettings, coordinates: Iterable[float], params: Params, peak_gpus: int) -> RuleSettings:
+def settings_at(base: RuleSettings, coordinates: Iterable[float], spec: EnvSpec, peak_gpus: int) -> RuleSettings:
     """Return the resolved settings `base`, tuned as a point of the unit cube says."""
-    point = Point(iter(coordinates), params, peak_gpus, limits(base, params)[1], usable_share(base, params))
+    point = Point(iter(coordinates), spec, peak_gpus, limits(base, spec)[1], usable_share(base, spec))
     return autoscaler_of(base).space(base, point)
 
 
-def resolve(rule: R, params: Params) -> R:
+def resolve(rule: R, spec: EnvSpec) -> R:
     """Fill in the unset settings that follow the env, and check the limits."""
     autoscaler = autoscaler_of(rule)
-    rule = with_upper_limit(autoscaler.with_defaults(rule, params), params.supply.max_gpus, params)
+    rule = with_upper_limit(autoscaler.with_defaults(rule, spec), spec.model.supply.max_gpus, spec)
     if (keys := autoscaler.limits) is not None:
-        unit, lower, upper = keys.unit(params), keys.lower_key, keys.upper_key
-        rule = _with_default(rule, lower, max(keys.fewest, math.ceil(params.supply.min_gpus / unit)))
-        low, high = (each // unit for each in limits(rule, params))
+        unit, lower, upper = keys.unit(spec), keys.lower_key, keys.upper_key
+        rule = _with_default(rule, lower, max(keys.fewest, math.ceil(spec.model.supply.min_gpus / unit)))
+        low, high = (each // unit for each in limits(rule, spec))
         if not keys.fewest <= low <= high or high == 0:
             raise GpusimError(
                 f"{name_of(rule)} has {lower}={low} and {upper}={high}; keep {keys.fewest} <= {lower} <= {upper}"
@@ -79,25 +76,25 @@ def resolve(rule: R, params: Params) -> R:
     return rule
 
 
-def limits(rule: RuleSettings, params: Params) -> tuple[int, int]:
+def limits(rule: RuleSettings, spec: EnvSpec) -> tuple[int, int]:
     """Return the fewest and the most replicas that a resolved rule allows."""
     if (keys := autoscaler_of(rule).limits) is None:
-        return params.supply.min_gpus, params.supply.max_gpus
-    low, high = (getattr(rule, key) * keys.unit(params) for key in (keys.lower_key, keys.upper_key))
-    return low, params.supply.max_gpus if keys.zero_is_unlimited and high == 0 else high
+        return spec.model.supply.min_gpus, spec.model.supply.max_gpus
+    low, high = (getattr(rule, key) * keys.unit(spec) for key in (keys.lower_key, keys.upper_key))
+    return low, spec.model.supply.max_gpus if keys.zero_is_unlimited and high == 0 else high
 
 
-def with_upper_limit(rule: R, most: int, params: Params) -> R:
+def with_upper_limit(rule: R, most: int, spec: EnvSpec) -> R:
     """Limit the rule to `most` replicas, unless it has an upper limit of its own."""
     keys = autoscaler_of(rule).limits
-    return rule if keys is None else _with_default(rule, keys.upper_key, math.ceil(most / keys.unit(params)))
+    return rule if keys is None else _with_default(rule, keys.upper_key, math.ceil(most / keys.unit(spec)))
 
 
 def _with_default(rule: R, key: str, value: Any) -> R:
     return dataclasses.replace(rule, **{key: value}) if getattr(rule, key) is None else rule
 
 
-def usable_share(rule: RuleSettings, params: Params) -> float:
+def usable_share(rule: RuleSettings, spec: EnvSpec) -> float:
     """Return the share of a replica's slots that the rule's cap on concurrent requests leaves usable."""
-    slots, keys = params.service.slots, autoscaler_of(rule).slot_limit
-    return min(1.0, (getattr(rule, keys[0]) or slots) / slots) if keys and params.service.scales_capacity else 1.0
+    slots, keys = spec.model.service.slots, autoscaler_of(rule).slot_limit
+    return min(1.0, (getattr(rule, keys[0]) or slots) / slots) if keys and spec.model.service.scales_capacity else 1.0

@@ -12,13 +12,14 @@ from gpusim.autoscalers.descriptor import Autoscaler
 from gpusim.autoscalers.spaces import Point
 from gpusim.policy.rule import Rule, RulePolicy
 from gpusim.settings.rules import PredictiveSettings
-from gpusim.sim.params import Params
 from gpusim.sim.service import Observation, Service, waiting_slots
+from gpusim.sim.spec import EnvSpec
 
 IDLE_GPUS = 0.01  # A size below this counts as zero, since a smoothed load never quite reaches zero.
 
 
 class PredictiveBatch(NamedTuple):
+    job_work: Tensor  # the slot-steps that the rule takes a job to need
     min_gpus: Tensor
     level_rate: Tensor  # Each of the three rates is the share of the way to its target that one step covers.
     trend_rate: Tensor
@@ -41,14 +42,14 @@ class Predictive(Rule):
     max_gpus: int
 
     def init(self, settings: PredictiveBatch, obs: Observation) -> PredictiveMemory:
-        load = self._load(obs)
+        load = self._load(settings, obs)
         return PredictiveMemory(load, torch.zeros_like(load), obs["active_gpus"].double())
 
     def act(
         self, settings: PredictiveBatch, memory: PredictiveMemory, obs: Observation
     ) -> tuple[Tensor, PredictiveMemory]:
         waiting = waiting_slots(obs).double()
-        level = torch.lerp(memory.level, self._load(obs), settings.level_rate)
+        level = torch.lerp(memory.level, self._load(settings, obs), settings.level_rate)
         trend = torch.lerp(memory.trend, level - memory.level, settings.trend_rate)
         forecast = level + settings.lead * trend
         wanted = forecast * settings.factor + settings.spare_gpus + waiting * settings.gpus_per_waiting
@@ -57,27 +58,30 @@ class Predictive(Rule):
         gpus = torch.maximum((size - IDLE_GPUS).ceil(), torch.maximum(settings.min_gpus, (waiting > 0).double()))
         return gpus.clamp_max(self.max_gpus).int() - obs["active_gpus"], PredictiveMemory(level, trend, size)
 
-    def _load(self, obs: Observation) -> Tensor:
-        return self.service.load({**obs, "incoming_jobs": obs["incoming_jobs"].double()}).double()
+    def _load(self, settings: PredictiveBatch, obs: Observation) -> Tensor:
+        return self.service.load(settings.job_work, obs).double()
 
 
-def build(batch: BatchedSettings[PredictiveSettings], params: Params) -> RulePolicy:
-    step_s = params.step_s
+def build(batch: BatchedSettings[PredictiveSettings], spec: EnvSpec) -> RulePolicy:
+    step_s = spec.model.step_s
     settings = PredictiveBatch(
+        job_work=batch.tensor(lambda each: spec.nominal.job_work),
         min_gpus=batch.tensor(lambda each: each.min_gpus),
         level_rate=batch.tensor(lambda each: -math.expm1(-step_s / each.smoothing_s)),
         trend_rate=batch.tensor(lambda each: -math.expm1(-step_s / each.trend_s)),
         release_rate=batch.tensor(lambda each: -math.expm1(-step_s / each.release_s)),
-        lead=batch.tensor(lambda each: each.trend_share * (params.supply.cold_start + 1)),
+        lead=batch.tensor(lambda each: each.trend_share * (spec.cold_start + 1)),
         factor=batch.tensor(lambda each: 1 + each.headroom),
         spare_gpus=batch.tensor(lambda each: each.spare_gpus),
-        gpus_per_waiting=batch.tensor(lambda each: params.service.waiting_work * step_s / each.backlog_s),
+        gpus_per_waiting=batch.tensor(
+            lambda each: spec.model.service.waiting_work(spec.nominal.job_work) * step_s / each.backlog_s
+        ),
     )
-    return RulePolicy(Predictive(params.service, params.supply.max_gpus), settings)
+    return RulePolicy(Predictive(spec.model.service, spec.model.supply.max_gpus), settings)
 
 
-def _with_defaults(rule: PredictiveSettings, params: Params) -> PredictiveSettings:
-    return replace(rule, min_gpus=params.supply.min_gpus) if rule.min_gpus is None else rule
+def _with_defaults(rule: PredictiveSettings, spec: EnvSpec) -> PredictiveSettings:
+    return replace(rule, min_gpus=spec.model.supply.min_gpus) if rule.min_gpus is None else rule
 
 
 def _space(base: PredictiveSettings, point: Point) -> PredictiveSettings:

@@ -13,8 +13,8 @@ from gpusim.autoscalers.manifests.metrics import MetricReader
 from gpusim.autoscalers.manifests.target import Draft, Target
 from gpusim.policy.rule import Rule, RulePolicy
 from gpusim.settings.rules import QueueSettings, StaticSettings
-from gpusim.sim.params import Params
 from gpusim.sim.service import Observation, waiting_slots
+from gpusim.sim.spec import EnvSpec
 
 
 @dataclass(frozen=True)
@@ -33,21 +33,21 @@ class QueueRule(Rule):
         return (gpus.ceil() if gpus.is_floating_point() else gpus) + extra_gpus - obs["active_gpus"], None
 
 
-def build_static(batch: BatchedSettings[StaticSettings], params: Params) -> RulePolicy:
+def build_static(batch: BatchedSettings[StaticSettings], spec: EnvSpec) -> RulePolicy:
     return RulePolicy(Static(), batch.tensor(lambda each: each.gpus, torch.int32))
 
 
-def build_queue(batch: BatchedSettings[QueueSettings], params: Params) -> RulePolicy:
-    slots = batch.divisor(params.service.slots) if params.service.slots > 1 else None
+def build_queue(batch: BatchedSettings[QueueSettings], spec: EnvSpec) -> RulePolicy:
+    slots = batch.divisor(spec.model.service.slots) if spec.model.service.slots > 1 else None
     return RulePolicy(QueueRule(), (batch.tensor(lambda each: each.extra_gpus, torch.int32), slots))
 
 
-def _static_caveats(rule: StaticSettings, params: Params) -> list[str]:
-    least, most = params.supply.min_gpus, params.supply.max_gpus
+def _static_caveats(rule: StaticSettings, spec: EnvSpec) -> list[str]:
+    least, most = spec.model.supply.min_gpus, spec.model.supply.max_gpus
     if least <= (rule.gpus or least) <= most:
         return []
-    unit = "GPUs" if params.replica_gpus == 1 else "replicas"
-    return [f"static asks for {rule.gpus} {unit}, {env_limits_in_words(params)}"]
+    unit = "GPUs" if spec.model.supply.replica_gpus == 1 else "replicas"
+    return [f"static asks for {rule.gpus} {unit}, {env_limits_in_words(spec)}"]
 
 
 def _find_static(document: Fields, documents: list[Fields]) -> list[Match] | None:
@@ -62,7 +62,7 @@ def _read_static(document: Fields, reader: MetricReader) -> Found:
     return Found(rule, lambda tuned: changed(rule, tuned, {"gpus": replicas.path}))
 
 
-def _write_static(rule: StaticSettings, target: Target, params: Params) -> Draft:
+def _write_static(rule: StaticSettings, target: Target, spec: EnvSpec) -> Draft:
     metadata = without_none(name=target.name, namespace=target.namespace)
     return Draft(
         "A patch for your workload: kubectl patch --filename FILE --patch-file FILE",

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from gpusim.autoscalers.queries.metrics import OVERLOAD, steady_level
-from gpusim.autoscalers.token_signals import TOKEN_SIGNALS, has_tokens, steady_token_signals
+from gpusim.autoscalers.token_signals import TOKEN_SIGNALS, steady_token_signals
 from gpusim.settings.rules import Metric
-from gpusim.sim.params import Params
+from gpusim.sim.spec import EnvSpec
 
 T = TypeVar("T")
 DIMENSIONS = 10
@@ -19,20 +19,20 @@ MAX_TARGET_LOAD = 1.6  # requests for each of a replica's slots
 _SATURATING_SIGNALS = ("running", "utilisation", "kv_usage", "token_rate", "tpot_p95")  # They stop at a full replica.
 
 
-def target_at(utilisation: float, signal: str, params: Params) -> float:
+def target_at(utilisation: float, signal: str, spec: EnvSpec) -> float:
     """Return the per-replica target that keeps this share of a replica's slots in use."""
-    slots = params.service.slots
-    full = {"arrival_rate": slots / (params.service.job_work * params.step_s), "utilisation": 100}.get(signal, slots)
+    slots = spec.model.service.slots
+    full = {"arrival_rate": slots / (spec.nominal.job_work * spec.model.step_s), "utilisation": 100}.get(signal, slots)
     target = utilisation * full
     if signal in TOKEN_SIGNALS:
-        target = steady_token_signals(params.service, target, 1)[signal]
+        target = steady_token_signals(spec, target, 1)[signal]
     return _rounded_target(target)
 
 
-def default_target(signal: str, params: Params, factor: float = 1.0) -> float:
+def default_target(signal: str, spec: EnvSpec, factor: float = 1.0) -> float:
     """Return the target at which a replica serves 70% of its peak throughput. `factor` scales that load."""
-    share = params.service.share_of_slots(DEFAULT_UTILISATION)
-    return target_at(factor * (DEFAULT_UTILISATION if signal == "arrival_rate" else share), signal, params)
+    share = spec.model.service.share_of_slots(spec.nominal, DEFAULT_UTILISATION)
+    return target_at(factor * (DEFAULT_UTILISATION if signal == "arrival_rate" else share), signal, spec)
 
 
 def _rounded_target(target: float) -> float:
@@ -45,7 +45,7 @@ class Point:
     """Each method turns the next coordinate into a setting. The values are round, so that a manifest can hold them."""
 
     coordinates: Iterator[float]
-    params: Params
+    spec: EnvSpec
     peak_gpus: int  # the replicas of a fleet that never needs to scale
     upper_limit: int  # the most replicas that the base settings allow
     usable_share: float  # the share of a replica's slots that the base settings let it use
@@ -61,24 +61,24 @@ class Point:
 
     def lower_limit(self, fewest: int = 0, most: int | None = None) -> int:
         """Return a minimum of replicas. A third of the points keep the lowest, and the rest reach up to the peak."""
-        least = max(self.params.supply.min_gpus, fewest)
+        least = max(self.spec.model.supply.min_gpus, fewest)
         most = min(self.upper_limit if most is None else most, self.peak_gpus)
         return least + round(max(0.0, 1.5 * next(self.coordinates) - 0.5) * max(0, most - least))
 
     def target(self, signal: str) -> float:
-        return target_at(self.log_uniform(*self._load_range(signal), 3) * self.usable_share, signal, self.params)
+        return target_at(self.log_uniform(*self._load_range(signal), 3) * self.usable_share, signal, self.spec)
 
     def with_targets(self, metrics: Sequence[Metric]) -> tuple[Metric, ...]:
         """Set each metric's target, in its own units, from one coordinate. A metric that ignores the load stays."""
-        place, params, tuned = next(self.coordinates), self.params, []
+        place, spec, tuned = next(self.coordinates), self.spec, []
         for metric in metrics:
             low, high = self._load_range(metric.signal)
             load = float(f"{low * (high / low) ** place:.3g}")
-            target: float | None = target_at(load, metric.signal, params)
+            target: float | None = target_at(load, metric.signal, spec)
             if not metric.is_plain or (metric.aggregate == "sum") == (metric.type == "Value"):
                 replicas, waits = max(1, self.peak_gpus // 2), metric.signal == "waiting"
                 level, least, most = (
-                    steady_level(metric, each + waits, replicas, params) for each in (load, low, OVERLOAD)
+                    steady_level(metric, each + waits, replicas, spec) for each in (load, low, OVERLOAD)
                 )
                 target = _rounded_target(level) if least < most else metric.target
             tuned.append(dataclasses.replace(metric, target=target))
@@ -87,5 +87,7 @@ class Point:
     def _load_range(self, signal: str) -> tuple[float, float]:
         """Return the range of a target, in requests for each of a replica's slots."""
         if signal == "waiting":
-            return (0.001 if has_tokens(self.params.service) else 0.02), 20.0
-        return self.params.service.lightest_target, 1.0 if signal in _SATURATING_SIGNALS else MAX_TARGET_LOAD
+            return (0.001 if self.spec.model.service.slows_under_load else 0.02), 20.0
+        return self.spec.model.service.lightest_target(
+            self.spec.nominal
+        ), 1.0 if signal in _SATURATING_SIGNALS else MAX_TARGET_LOAD

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gpusim.sim.service import Observation, Service
+from gpusim.sim.spec import EnvSpec
 
 P95_SCORE = NormalDist().inv_cdf(0.95)
 # Each replica has its own level of these signals, so their mean describes a fleet.
@@ -46,13 +47,14 @@ TOKEN_SIGNALS: dict[str, Callable[[Observation], Tensor]] = {
 }
 
 
-def has_tokens(service: Service) -> bool:
-    return "kv_usage" in service.metrics
+def has_token_signals(service: Service | type[Service]) -> bool:
+    """Return whether the service measures what these signals are computed from."""
+    return "kv_usage" in service.measurements
 
 
-def steady_token_signals(service: Service, offered: float, ready: int) -> dict[str, float]:
+def steady_token_signals(spec: EnvSpec, offered: float, ready: int) -> dict[str, float]:
     """Return the token signals with `offered` requests in the system. A service without tokens has none."""
-    if not (gauges := service.steady_gauges(offered / max(ready, 1))):
+    if not (gauges := spec.model.service.steady_gauges(spec.nominal, offered / max(ready, 1))):
         return {}
     obs = {name: value * (ready if name.endswith("_per_s") else 1) for name, value in gauges.items()}
     obs["ready_gpus"] = torch.tensor(ready)

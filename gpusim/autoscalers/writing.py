@@ -13,16 +13,16 @@ from gpusim.autoscalers.catalogue import autoscaler_of, name_of
 from gpusim.autoscalers.manifests.fields import Placeholder
 from gpusim.autoscalers.manifests.target import Target
 from gpusim.settings.rules import RuleSettings
-from gpusim.sim.params import Params
+from gpusim.sim.spec import EnvSpec
 
 
-def write_manifest(rule: RuleSettings, params: Params, target: Target | None = None) -> str:
+def write_manifest(rule: RuleSettings, spec: EnvSpec, target: Target | None = None) -> str:
     """Return the text of a new file that runs `rule` on the workload `target`."""
     target, write = target or Target(), autoscaler_of(rule).write
     if write is None:
         header = ["No production system runs this rule. These are its gpusim settings."]
         return _as_yaml(header, {"rules": {name_of(rule): dataclasses.asdict(rule)}})
-    draft = write(rule, target, params)
+    draft = write(rule, target, spec)
     if isinstance(draft, str):
         return draft
     return _as_yaml([draft.instruction, *filter(None, [target.first_step]), *draft.notes], draft.document)

@@ -21,6 +21,8 @@ from gpusim.storage.folders import stored_settings
 if TYPE_CHECKING:
     from gpusim.commands.result import Result
 
+LARGE_BATCH = 2**15
+
 
 def run(command: str, settings: RunSettings, plugin_arguments: Sequence[str] = ()) -> int:
     """Run a command and return its exit status. A resume must repeat `plugin_arguments`, as no run names its code."""
@@ -29,6 +31,10 @@ def run(command: str, settings: RunSettings, plugin_arguments: Sequence[str] = (
     if command in ("train", "compare", "tune", "check"):
         with RunFolderLock(continued(settings) if command == "train" else settings, command):
             pass  # This refuses a folder that is taken, before torch is imported.
+    if settings.env.num_envs > LARGE_BATCH:
+        from gpusim.runtime.memory import keep_freed_memory
+
+        keep_freed_memory()  # The process is gpusim's own here, which it is not for a library's caller.
     if command == "train":
         train(settings, plugin_arguments)
         return 0

@@ -12,7 +12,8 @@ from gpusim.commands.config.earlier import names_earlier_run, settings_from_earl
 from gpusim.commands.config.resume import is_resume, resumed_settings
 from gpusim.commands.evaluator import Evaluator
 from gpusim.common.errors import GpusimError, log
-from gpusim.evaluation.problem import Problem, problem_of
+from gpusim.common.progress import ignore
+from gpusim.evaluation.problem import Problem
 from gpusim.policy import Policy
 from gpusim.settings.run import RunSettings
 from gpusim.settings.workload import READING_KEYS
@@ -20,7 +21,7 @@ from gpusim.sim.env import ClusterEnv
 from gpusim.traces.trace import Trace
 from gpusim.workloads.workload import OwnWorkload
 
-# Experiments and readers are imported where they are used: `make_env` needs none of their libraries.
+# Commands and readers are imported where they are used, since `make_env` needs none of their libraries.
 if TYPE_CHECKING:
     from gpusim.commands.result import Result, TrainResult
 
@@ -60,16 +61,18 @@ def make_evaluator(
 
 
 def make_policy(name: PathLike, env: ClusterEnv) -> Policy:
-    """A policy fitted to `env`: a rule, a rule with `_tuned` added, a manifest, a run folder, or another name.
+    """Return a policy for `env`: a rule, a rule with `_tuned` added, a manifest, a run folder, or another name.
 
     The others are `optimal`, `random` and `constant`. A rule takes its settings from the `rules.` overrides that
     the env was made with.
     """
-    from gpusim.commands.lineup import Lineup
+    from gpusim.commands.inputs import inputs_of
+    from gpusim.commands.policies import resolve_policy
 
     if not isinstance(env, ClusterEnv) or env.settings is None:
         raise GpusimError("make_policy needs the env that the policy will act in; pass one from gpusim.make_env")
-    return Lineup(problem_of(env.settings, env.runtime, env.model)).policy(os.fspath(name))
+    inputs = inputs_of(Problem.of_spec(env.settings, env.runtime, env.spec))
+    return resolve_policy(inputs, os.fspath(name))(ignore).policy(env.spec)
 
 
 def read_trace(path: PathLike, **keys: Any) -> Trace:

@@ -2,21 +2,20 @@
 
 import dataclasses
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from gpusim.autoscalers.catalogue import build
-from gpusim.commands.current import with_current_sizes
-from gpusim.commands.lineup import Lineup
+from gpusim.commands.inputs import read_inputs
+from gpusim.commands.policies import finish, resolve_policies
 from gpusim.commands.result import Result, in_run_folder
-from gpusim.commands.scoring import score_lineup
+from gpusim.commands.scoring import score_policies
 from gpusim.common.errors import GpusimError
 from gpusim.common.progress import progress
 from gpusim.evaluation.problem import Problem, SpanProblem
-from gpusim.fitting.fleet import FREE, Fit, Observed, fit, fits_slots
+from gpusim.fitting.fleet import FREE, Fit, Observed, fit
 from gpusim.fitting.simulation import Fleets, Simulation
-from gpusim.policy.rule import as_rule
 from gpusim.report.check import check_verdict
 from gpusim.settings.rules import RuleSettings
 from gpusim.settings.run import RunSettings
@@ -28,65 +27,63 @@ if TYPE_CHECKING:
     from gpusim.traces.readers.history import History
 
 FEWEST_STEPS, MOST_FITTED_STEPS = 20, 40_000
-WIDEST_RATIO, WIDEST_STEPS = 1.5, 8  # a plausible range that is wider does not identify a value
+WIDEST_RATIO, WIDEST_STEPS = 1.5, 8  # A plausible range that is wider does not identify a value.
 
 
 def check(settings: RunSettings, workload: OwnWorkload = None, always_save: bool = False) -> Result:
-    return in_run_folder(
-        settings, "check", always_save, lambda lock: _check(with_current_sizes(settings), workload, lock)
-    )
+    return in_run_folder(settings, "check", always_save, lambda lock: _check(settings, workload, lock))
 
 
 def _check(settings: RunSettings, workload: OwnWorkload, lock: RunFolderLock) -> Result:
-    from gpusim.traces.readers.history import read_history  # polars is slow to import
+    from gpusim.traces.readers.history import read_history  # Polars is slow to import.
 
     if settings.observed is None:
         raise GpusimError("there is no history to check against; add observed=FILE, with a time and replicas")
     if settings.current is None:
         raise GpusimError("there is no policy to simulate; add current=FILE, the YAML of the autoscaler that ran")
-    problem = Problem.of(dataclasses.replace(settings, split="all"), workload)
+    inputs = read_inputs(dataclasses.replace(settings, split="all"), workload)
+    assert inputs.current is not None
+    problem, rule = inputs.problem, inputs.current.rule
     if not isinstance(problem, SpanProblem) or problem.spec.varying:
         raise GpusimError(
             "check takes one real fleet; choose env=inference, llm or batch, with no list or range in env."
         )
     history = read_history(settings.observed, settings.workload, problem.spec.workload.trace)
-    lineup, observed = Lineup(problem), _on_steps(history, problem, None)
-    lineup.note(history.warnings)
+    observed = _on_steps(history, problem, None)
+    inputs.warn(*history.warnings)
     if problem.spec.workload.trace is None and problem.spec.workload.shape is None:
-        lineup.note(["the traffic is built in, and not that of your fleet; add workload.path=FILE"])
-    lineup.check(["current"])
+        inputs.warn("the traffic is built in, and not that of your fleet; add workload.path=FILE")
+    pending = resolve_policies(inputs, ["current"])
     lock.open(python_workload=problem.has_python_workload)
 
     with progress("fitting") as shown:
-        found = fit(
-            problem, as_rule(lineup.policy("current")), _on_steps(history, problem, MOST_FITTED_STEPS), shown.advance
-        )
+        found = fit(problem, build([rule], problem.spec), _on_steps(history, problem, MOST_FITTED_STEPS), shown.advance)
     fitted, ranges, unidentified = _conclusions(problem, found)
     real = _held(history, observed.steps, settings.env.step_s)
-    assert lineup.current is not None
-    rule = lineup.current.rule
-    given, after = (_course(each, rule, observed, found) for each in (problem, _with_keys(problem, fitted)))
+    given, after = (_trajectory(each, rule, observed, found) for each in (problem, _with_keys(problem, fitted)))
 
-    summary, contents = score_lineup(lineup, ["current"], {})
+    summary, contents = score_policies(inputs, finish(pending))
     summary["check"] = {
         "span_s": len(observed.steps) * settings.env.step_s,
         "series": list(history.series),
         "replicas_are": "ready" if found.counts_ready else "requested",
-        "observed_gpu_hours": float(real["replicas"].sum()) * problem.spec.params.gpu_hours,
+        "observed_gpu_hours": float(real["replicas"].sum()) * problem.spec.model.gpu_hours,
         **_errors(given, real),
         "fitted": fitted,
         "ranges": ranges,
         "unidentified": unidentified,
         "after_fit": _errors(after, real),
     }
-    courses = {"observed": real, "simulated, as given": given, "simulated, fitted": after}
-    return Result(summary | {"verdict": check_verdict(summary)}, dataclasses.replace(contents, courses=courses))
+    trajectories = {"observed": real, "simulated, as given": given, "simulated, fitted": after}
+    return Result(
+        summary | {"verdict": check_verdict(summary)}, dataclasses.replace(contents, trajectories=trajectories)
+    )
 
 
 def _on_steps(history: "History", problem: Problem, most: int | None) -> Observed:
-    """The time that both files cover, or its last `most` steps. A history's last row holds for its usual interval."""
+    """Return the time that both files cover, or its last `most` steps. A history's last row holds for its usual interval."""
     assert problem.spec.timeline is not None
-    step_s, length = problem.spec.params.step_s, len(problem.spec.timeline.profile)
+    step_s, length = problem.spec.model.step_s, len(problem.spec.timeline.profile)
     at = np.floor(history.times_s / step_s + 1e-3).astype(np.int64)
     end_s = history.times_s[-1] + np.median(np.diff(history.times_s))
     steps = range(max(0, at[0]), min(length, math.ceil(end_s / step_s - 1e-3)))
@@ -106,19 +103,19 @@ def _on_steps(history: "History", problem: Problem, most: int | None) -> Observe
 
 
 def _held(history: "History", steps: range, step_s: float) -> dict[str, np.ndarray]:
-    """A value for each step: that of the last row by the step's middle."""
+    """Return for each step the values of the last row before its middle."""
     rows = (np.searchsorted(history.times_s, (np.array(steps) + 0.5) * step_s) - 1).clip(0)
     return {name: values[rows] for name, values in history.series.items() if name != "latency"}
 
 
-def _course(problem: Problem, rule: RuleSettings, observed: Observed, found: Fit) -> dict[str, np.ndarray]:
-    policy, one = build([rule], problem.spec.params, problem.runtime.device), np.ones(1)
+def _trajectory(problem: Problem, rule: RuleSettings, observed: Observed, found: Fit) -> dict[str, np.ndarray]:
+    policy, one = build([rule], problem.spec), np.ones(1)
     simulation = Simulation(problem, policy, observed.steps, observed.rows, observed.series["replicas"])
-    course = simulation.run(
+    trajectory = simulation.run(
         Fleets(one, one, one * problem.settings.env.cold_start_steps), np.arange(len(observed.steps))
     )
-    replicas = course.ready if found.counts_ready else course.requested
-    return {"replicas": replicas[:, 0, FREE].astype(float), "queue": course.queue[:, 0, FREE].astype(float) ** 2}
+    replicas = trajectory.ready if found.counts_ready else trajectory.requested
+    return {"replicas": replicas[:, 0, FREE].astype(float), "queue": trajectory.queue[:, 0, FREE].astype(float) ** 2}
 
 
 def _errors(simulated: dict[str, np.ndarray], real: dict[str, np.ndarray]) -> dict[str, float]:
@@ -130,13 +127,13 @@ def _errors(simulated: dict[str, np.ndarray], real: dict[str, np.ndarray]) -> di
 
 
 def _conclusions(problem: Problem, found: Fit) -> tuple[dict[str, float], dict[str, list[float]], list[str]]:
-    """-> by key: the fitted values and their plausible ranges; and the keys that the history does not identify."""
+    """Return the fitted values and their plausible ranges by key, and the keys that the history does not identify."""
     env, workload, best = problem.settings.env, problem.settings.workload, found.best
-    line, service = problem.spec.timeline, problem.spec.params.service
+    line, service = problem.spec.timeline, problem.spec.model.service
     has_own = workload.duration_s is None and line and line.log and line.log.requests.durations is not None
-    has_own = has_own or problem.spec.scoring.tokens is not None  # there the factor is on the profile's times
+    has_own = has_own or service.duration_key != "workload.duration_s"  # The factor then scales that key's times.
     duration_key = "workload.duration_scale" if has_own else "workload.duration_s"
-    unit = workload.duration_scale if has_own else service.job_work * env.step_s / workload.duration_scale
+    unit = workload.duration_scale if has_own else problem.spec.nominal.job_work * env.step_s / workload.duration_scale
     keys = {
         "duration": (duration_key, unit),
         "slots": ("env.slots_per_gpu", 1),
@@ -144,7 +141,7 @@ def _conclusions(problem: Problem, found: Fit) -> tuple[dict[str, float], dict[s
     }
     same_slots = [best, *(point for point in found.plausible if point.slots == best.slots)]
     fitted, ranges, unidentified = {}, {}, []
-    for field in (*["duration"] * service.scales_capacity, *["slots"] * fits_slots(problem), "cold_start"):
+    for field in (*["duration"] * service.scales_capacity, *["slots"] * service.has_adjustable_slots, "cold_start"):
         key, unit = keys[field]
         values = [getattr(point, field) for point in ([best, *found.plausible] if field == "slots" else same_slots)]
         low, high, value = min(values), max(values), getattr(best, field)
@@ -162,12 +159,11 @@ def _conclusions(problem: Problem, found: Fit) -> tuple[dict[str, float], dict[s
 
 
 def _with_keys(problem: Problem, values: dict[str, float]) -> Problem:
-    settings = problem.settings
+    groups: dict[str, dict[str, float]] = {}
     for key, value in values.items():
         group, name = key.split(".")
-        changed: dict[str, Any] = {group: dataclasses.replace(getattr(settings, group), **{name: value})}
-        settings = dataclasses.replace(settings, **changed)
-    return Problem.of(settings, problem.spec.workload)
+        groups.setdefault(group, {})[name] = value
+    return problem.variant(**groups)
 
 
 def _rounded(value: float) -> float:

@@ -1,11 +1,10 @@
 """Score rules, the optimum and saved runs on the same arrivals."""
 
-from gpusim.commands.current import with_current_sizes
-from gpusim.commands.lineup import Lineup
+from gpusim.commands.inputs import read_inputs
+from gpusim.commands.policies import baselines, finish, resolve_policies
 from gpusim.commands.result import Result, in_run_folder
-from gpusim.commands.scoring import score_lineup
+from gpusim.commands.scoring import score_policies
 from gpusim.common.errors import GpusimError
-from gpusim.evaluation.problem import Problem
 from gpusim.report.verdict import with_verdict
 from gpusim.settings.run import RunSettings
 from gpusim.storage.folder_lock import RunFolderLock
@@ -13,18 +12,14 @@ from gpusim.workloads.workload import OwnWorkload
 
 
 def compare(settings: RunSettings, workload: OwnWorkload = None, always_save: bool = False) -> Result:
-    return in_run_folder(
-        settings, "compare", always_save, lambda lock: _compare(with_current_sizes(settings), workload, lock)
-    )
+    return in_run_folder(settings, "compare", always_save, lambda lock: _compare(settings, workload, lock))
 
 
 def _compare(settings: RunSettings, workload: OwnWorkload, lock: RunFolderLock) -> Result:
     if settings.policies == ():
         raise GpusimError("there is nothing to compare; list some, as in 'policies=[static,optimal]'")
-    lineup = Lineup(Problem.of(settings, workload))
-    names = settings.policies or lineup.baselines()
-    lineup.check(names)
-    lock.open(python_workload=lineup.problem.has_python_workload)
-
-    summary, contents = score_lineup(lineup, names, {})
+    inputs = read_inputs(settings, workload)
+    pending = resolve_policies(inputs, settings.policies or baselines(inputs))
+    lock.open(python_workload=inputs.problem.has_python_workload)
+    summary, contents = score_policies(inputs, finish(pending))
     return Result(with_verdict(summary), contents)

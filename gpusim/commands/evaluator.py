@@ -1,16 +1,14 @@
 """Scoring from Python."""
 
 import copy
-import dataclasses
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
-from gpusim.evaluation.rollout import FIGURES, RETURNS, rollout
+from gpusim.evaluation.rollout import METRICS, RETURNS, rollout
 from gpusim.evaluation.scenario import Scenario
 from gpusim.evaluation.scores import scores_of
-from gpusim.evaluation.slo import Target
 from gpusim.policy import Policy
 from gpusim.rl.policy import LearnedPolicy
 
@@ -22,22 +20,19 @@ class Evaluator:
     settings shaped `[candidates, 1]` tries them all at once.
     """
 
-    def __init__(self, scenario: Scenario, objective_s: float | None = None) -> None:
-        """`objective_s` is a p95 wait to judge by, in place of the scenario's own objective."""
-        if objective_s is not None:
-            scenario = dataclasses.replace(scenario, objective=(Target("wait", 0.95, objective_s),))
+    def __init__(self, scenario: Scenario) -> None:
         self._scenario = scenario
         self._fitted = WeakKeyDictionary[LearnedPolicy, LearnedPolicy]()  # The same copy reuses its compiled code.
 
     def returns(self, policy: Policy, candidates: int | None = None) -> Tensor:
-        """The return of each draw, `[draws]` or `[candidates, draws]`. This is the fast path."""
+        """Return the return of each draw, `[draws]` or `[candidates, draws]`. This is the fast path."""
         return rollout(self._scenario, self._for_this_fleet(policy), RETURNS, candidates).totals["return"].clone()
 
     def figures(self, policy: Policy, candidates: int = 1) -> list[dict[str, Any]]:
-        """For each candidate, the figures of a policy in `summary.json`: return, cost, waits and the rest."""
+        """Return each candidate's metrics as `summary.json` has them: the return, the cost, the waits and the rest."""
         rows = None if candidates == 1 else candidates
-        result = rollout(self._scenario, self._for_this_fleet(policy), FIGURES, rows)
-        return [score.figures for score in scores_of(self._scenario, result)]
+        result = rollout(self._scenario, self._for_this_fleet(policy), METRICS, rows)
+        return [score.metrics for score in scores_of(self._scenario, result)]
 
     def _for_this_fleet(self, policy: Policy) -> Policy:
         """Return a learned policy as `compare` would load it. The copy shares its weights."""

@@ -12,6 +12,7 @@ from gpusim.rl.policy import policy_from_saved
 from gpusim.settings.env import SpotTraceSettings
 from gpusim.settings.run import EvalSettings, ObjectiveSettings, RunSettings
 from gpusim.settings.workload import WorkloadSettings
+from gpusim.sim.services import kind_named
 from gpusim.storage.checkpoints import load_checkpoint
 from gpusim.workloads.shapes import DAY_S
 
@@ -19,7 +20,7 @@ STAND_IN_STEPS = 1000
 
 
 def export(run: str, trained_with: RunSettings, path: Path) -> list[str]:
-    """-> the names of the file's inputs."""
+    """Write the file, and return the names of its inputs."""
     saved = load_checkpoint(run)
     has_trace = trained_with.workload.kind == "trace"
     problem = _without_trace(trained_with, saved["policy"]["codec"]) if has_trace else Problem.of(trained_with)
@@ -27,27 +28,27 @@ def export(run: str, trained_with: RunSettings, path: Path) -> list[str]:
     policy.codec = Codec.from_saved(saved["policy"]["codec"])  # No env stands behind the file to keep the limits.
     path.parent.mkdir(parents=True, exist_ok=True)
     export_onnx(policy, problem.make_env(), path, saved["progress"]["steps"])
-    return input_names(policy, problem.spec.params)
+    return input_names(policy, problem.spec.model)
 
 
 def _without_trace(settings: RunSettings, codec: dict[str, Any]) -> Problem:
-    """The same fleet under a steady load.
+    """Return the same fleet under a steady load.
 
     All that a policy takes from a trace is how much work a request is, and how many fill a replica. The anchor in
     the checkpoint gives both back.
     """
     env = dataclasses.replace(settings.env, sampler="torch", job_arrival_rate=1 / settings.env.step_s)
-    env = dataclasses.replace(env, profile=None, spot_trace=SpotTraceSettings())
+    env = kind_named(env.kind).stand_in(
+        dataclasses.replace(env, spot_trace=SpotTraceSettings()), codec["anchor"]["slots"]
+    )
+    settings = dataclasses.replace(settings, eval=EvalSettings(), slo=ObjectiveSettings())
     load = WorkloadSettings(days=STAND_IN_STEPS * env.step_s / DAY_S)
 
     def steady(duration_steps: float) -> Problem:
         sizes: dict[str, Any] = {"duration_s": duration_steps * env.step_s, "durations": "fixed", "job_gpus": (1,)}
-        sized = load if env.kind == "classic" else dataclasses.replace(load, **sizes)
+        sized = load if kind_named(env.kind).service.is_episodic else dataclasses.replace(load, **sizes)
         return Problem.of(dataclasses.replace(settings, env=env, workload=sized))
 
-    if env.kind == "llm":  # an agent sees it as it sees these slots
-        settings = dataclasses.replace(settings, eval=EvalSettings(), slo=ObjectiveSettings())
-        env = dataclasses.replace(env, kind="inference", slots_per_gpu=codec["anchor"]["slots"])
     unit = steady(1)
-    of_one_step = getattr(unit.spec.params.view.anchor, "queue_gpus", 0)
+    of_one_step = getattr(Codec.of(unit.spec).anchor, "queue_gpus", 0)
     return steady(codec["anchor"]["queue_gpus"] / of_one_step) if of_one_step else unit

@@ -37,7 +37,7 @@ class Contents:
     curves: dict[str, Curve]  # each learned policy's learning curve
     manifests: dict[str, str] = dataclasses.field(default_factory=dict)  # each manifest's text, by file name
     modes: dict[str, int] = dataclasses.field(default_factory=dict)  # the permissions of copies of the user's file
-    courses: dict[str, dict[str, np.ndarray]] | None = None  # the real fleet and its simulations, for `check`
+    trajectories: dict[str, dict[str, np.ndarray]] | None = None  # the real fleet and its simulations, for `check`
     checkpoint: dict[str, Any] | None = None
 
 
@@ -100,8 +100,8 @@ def write_result(result: Result, folder: Path) -> None:
     """Write the result's files. The summary goes last, so that a folder with a summary is complete."""
     contents, summary = result._contents, result.summary
     common = contents.assumptions, contents.settings.env.step_s
-    if contents.courses is not None:
-        page = check_page(summary, contents.courses, *common)
+    if contents.trajectories is not None:
+        page = check_page(summary, contents.trajectories, *common)
     else:
         page = results_page(summary, contents.timelines, contents.hourly, contents.curves, *common)
     files = contents.manifests | {"timeline.csv": timeline_csv(contents.timelines), "report.html": page}

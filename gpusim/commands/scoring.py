@@ -1,4 +1,4 @@
-"""Score a lineup on the held-out arrivals. `train`, `compare` and `tune` all end this way."""
+"""Score policies on the held-out arrivals. `train`, `compare`, `tune` and `check` all end this way."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -6,11 +6,14 @@ from typing import Any
 
 from gpusim.autoscalers import catalogue
 from gpusim.autoscalers.caveats import stuck_at_limit
-from gpusim.commands.lineup import TUNED, Entry, Lineup
+from gpusim.commands.inputs import Inputs
+from gpusim.commands.policies import TUNED, Contender
 from gpusim.commands.result import Contents
 from gpusim.common.progress import Advance, part_of, progress
-from gpusim.evaluation.events import replay
-from gpusim.evaluation.problem import Problem, SpanProblem
+from gpusim.evaluation.events import simulate_events
+from gpusim.evaluation.optimum.exact import upper_bound
+from gpusim.evaluation.problem import Problem
+from gpusim.evaluation.scenario import Span
 from gpusim.evaluation.scores import Score, score_all
 from gpusim.policy import Policy
 from gpusim.policy.trivial import ConstantPolicy
@@ -18,108 +21,102 @@ from gpusim.report.assumptions import assumptions
 from gpusim.report.summary import summarise
 from gpusim.settings.env import PRESET_VERSIONS
 from gpusim.settings.rules import RuleSettings
+from gpusim.tuning.purchasing import purchase_for
 
 
-def score_lineup(
-    lineup: Lineup, names: Sequence[str], given: dict[str, Policy], replayed: Sequence[str] | None = None
+def score_policies(
+    inputs: Inputs, contenders: dict[str, Contender], simulated: Sequence[str] | None = None
 ) -> tuple[dict[str, Any], Contents]:
-    """-> the summary, short of its verdict. Differences are from the user's current policy, or else from the first.
+    """Return the summary without its verdict. Differences are from the user's current policy, or else from the first.
 
-    Where the problem asks for a replay, it is of the policies in `replayed`, or of all.
+    Where the problem has an event simulation, it runs for the policies in `simulated`, or for all.
     """
-    problem, entries = lineup.problem, dict[str, Entry](given)
-    searches = sum(name.endswith(TUNED) for name in names)
-    with progress("tuning") as shown:
-        for name in names:
-            shown.note = name.removesuffix(TUNED)
-            entries[name] = lineup.entry(name, part_of(shown.advance, 1 / max(searches, 1)))
+    problem, scores = inputs.problem, dict[str, Score]()
     with progress("scoring") as shown:
-        problems = {name: lineup.problem_for(name, given.get(name)) for name in entries}
-        scores: dict[str, Score] = {}
-        for own in dict.fromkeys(problems.values()):
-            sharing = {name: entry for name, entry in entries.items() if problems[name] is own}
-            scores |= _score(own, sharing, part_of(shown.advance, len(sharing) / len(entries)))
-        scores = {name: scores[name] for name in entries}
-    if "current" in scores and lineup.current is not None:
-        stuck = stuck_at_limit(lineup.current.rule, scores["current"].timeline["requested"], lineup.params)
-        lineup.note([f"the current policy {stuck}"] if stuck else [])
-    replays = _replay(lineup, {name: entries[name] for name in replayed or entries}, scores) if problem.replays else {}
+        purchases = {
+            name: each.tuned.purchase if each.tuned else purchase_for(problem, each.policy(problem.spec))
+            for name, each in contenders.items()
+        }
+        problems = {purchase: problem.buying(purchase) for purchase in purchases.values()}
+        for purchase, own in problems.items():
+            sharing = {name: each for name, each in contenders.items() if purchases[name] == purchase}
+            scores |= _score(own, sharing, part_of(shown.advance, len(sharing) / len(contenders)))
+        scores = {name: scores[name] for name in contenders}
+    if "current" in scores and inputs.current is not None:
+        stuck = stuck_at_limit(inputs.current.rule, scores["current"].timeline["requested"], problem.spec)
+        inputs.warn(stuck and f"the current policy {stuck}")
+    runs = {name: (problems[purchases[name]], contenders[name], scores[name]) for name in simulated or contenders}
+    events = _simulate(inputs, runs) if problem.simulates_events else {}
     with progress("hindsight bound") as shown:
-        bound = lineup.bound(shown.advance)
-
+        bound = problem.scored.bound(shown.advance)
     reference = "current" if "current" in scores else next(iter(scores))
-    summary = summarise(problem.scored, scores, lineup.optimum, bound, reference)
-    for name, entry in entries.items():
-        summary["policies"][name]["settings"] = _settings_of(entry)
-        if chosen := _chosen_purchase(problems[name]):
+    bound = upper_bound(problem.spec) if bound is None else bound
+    summary = summarise(problem.scored, scores, inputs.optimum, bound, reference)
+    for name, each in contenders.items():
+        summary["policies"][name]["settings"] = _settings_of(each.entry)
+        if chosen := _chosen_purchase(problems[purchases[name]]):
             summary["policies"][name]["purchase"] = chosen
-    for name, score in replays.items():
-        summary["policies"][name]["replay"] = score and score.figures
+    for name, score in events.items():
+        summary["policies"][name]["replay"] = score and score.metrics
     preset = problem.settings.env.preset
     summary["task"] = {"name": preset, "version": PRESET_VERSIONS.get(str(preset))}
-    summary["scored"]["split"] = problem.settings.split
-    summary["objective_p95_wait_s"] = problem.settings.slo.p95_wait_s
-    summary["objective"] = dataclasses.asdict(problem.settings.slo) if problem.objective else None
-    summary["scored"]["is_too_short"] = problem.too_short() is not None
+    summary["scored"] |= {"split": problem.settings.split, "is_too_short": problem.too_short() is not None}
+    summary["objective"] = dataclasses.asdict(problem.settings.slo) if problem.slo else None
     summary["tuning"] = {
-        name: {"tried": tuned.tried, "fit": tuned.fit, "frontier": tuned.frontier}
-        for name, tuned in lineup.tuned.items()
+        name.removesuffix(TUNED): {"tried": tuned.tried, "fit": tuned.fit, "frontier": tuned.frontier}
+        for name, each in contenders.items()
+        if (tuned := each.tuned)
     }
     contents = Contents(
         settings=problem.settings,
         python_workload=problem.has_python_workload,
         assumptions=assumptions(problem),
         timelines={name: score.timeline for name, score in scores.items()},
-        hourly={name: (replays.get(name) or score).hourly for name, score in scores.items() if score.hourly},
-        curves=lineup.curves,
+        hourly={name: (events.get(name) or score).hourly for name, score in scores.items() if score.hourly},
+        curves={name: each.curve for name, each in contenders.items() if each.curve is not None},
     )
-    return summary | {"warnings": lineup.notes}, contents
+    return summary | {"warnings": inputs.warnings}, contents
 
 
-def _score(problem: Problem, entries: dict[str, Entry], advance: Advance) -> dict[str, Score]:
-    """Settings of one rule run as one batch."""
+def _score(problem: Problem, contenders: dict[str, Contender], advance: Advance) -> dict[str, Score]:
+    """Score in the fluid model. The settings of one rule run as one batch."""
     batches: dict[object, dict[str, Any]] = {}
-    for name, entry in entries.items():
-        batches.setdefault(type(entry) if isinstance(entry, RuleSettings) else name, {})[name] = entry
+    for name, each in contenders.items():
+        batches.setdefault(type(each.entry) if isinstance(each.entry, RuleSettings) else name, {})[name] = each.entry
     policies: list[tuple[Policy, int]] = []
     for batch in batches.values():
-        first, *_ = members = list(batch.values())
+        first, *_ = entries = list(batch.values())
+        space = [extreme for name in batch for extreme in contenders[name].space]
         is_rule = isinstance(first, RuleSettings)
-        policy = catalogue.build(members, problem.spec.params, problem.runtime.device) if is_rule else first
-        policies.append((policy, len(members)))
+        policies.append((catalogue.build(entries, problem.spec, space=space) if is_rule else first, len(entries)))
     order = [name for batch in batches.values() for name in batch]
-    scores = dict(zip(order, score_all(problem.scored, policies, advance), strict=True))
-    return {name: scores[name] for name in entries}
+    return dict(zip(order, score_all(problem.scored, policies, advance), strict=True))
 
 
-def _replay(lineup: Lineup, entries: dict[str, Entry], scans: dict[str, Score]) -> dict[str, Score | None]:
-    problem, replays = lineup.problem, {}
-    with progress("replaying") as shown:
-        for name, entry in entries.items():
-            shown.note, policy = name, lineup.policy(name) if isinstance(entry, RuleSettings) else entry
-            advance = part_of(shown.advance, 1 / len(entries))
-            own = lineup.problem_for(name)
-            assert isinstance(own, SpanProblem)
-            replays[name] = replay(own.scored, policy, problem.settings.eval, scans[name], advance)
-    limit = f"eval.replay_requests={problem.settings.eval.replay_requests}"
-    if any(score and score.figures["replayed_share"] < 1 for score in replays.values()):
-        lineup.note(
-            [f"there are more requests than {limit}, so the replay covers the worst hours and a sample of the rest"]
-        )
-    if skipped := [name for name, score in replays.items() if score is None]:
-        lineup.note(
-            [f"{', '.join(skipped)}: not replayed, as the queue lasts too long for {limit}; raise that to do so"]
-        )
-    return replays
+def _simulate(inputs: Inputs, runs: dict[str, tuple[Problem, Contender, Score]]) -> dict[str, Score | None]:
+    """Score in the event simulation. Each policy comes with its own problem and its score in the fluid model."""
+    settings, scores = inputs.settings.eval, {}
+    with progress("event simulation") as shown:
+        for name, (problem, contender, fluid) in runs.items():
+            assert isinstance(problem.scored, Span)
+            shown.note, advance = name, part_of(shown.advance, 1 / len(runs))
+            scores[name] = simulate_events(problem.scored, contender.policy(problem.spec), settings, fluid, advance)
+    limit = f"eval.replay_requests={settings.replay_requests}"
+    if any(score and score.metrics["replayed_share"] < 1 for score in scores.values()):
+        covered = "the event simulation covers the worst hours and a sample of the rest"
+        inputs.warn(f"there are more requests than {limit}, so {covered}")
+    if skipped := ", ".join(name for name, score in scores.items() if score is None):
+        inputs.warn(f"{skipped}: no event simulation, as the queue lasts too long for {limit}; raise that for one")
+    return scores
 
 
 def _chosen_purchase(problem: Problem) -> dict[str, float]:
-    """By the keys under `env.` that are `auto`."""
+    """Return the values that were chosen for the keys under `env.` that are `auto`."""
     values = problem.purchase._asdict() if problem.purchase else {}
     return {key: float(value) for key, value in values.items() if getattr(problem.settings.env, key) == "auto"}
 
 
-def _settings_of(entry: Entry) -> dict[str, Any] | None:
+def _settings_of(entry: RuleSettings | Policy) -> dict[str, Any] | None:
     if isinstance(entry, ConstantPolicy):
         return {"action": round(float(entry.settings), 6)}
     return dataclasses.asdict(entry) if isinstance(entry, RuleSettings) else None

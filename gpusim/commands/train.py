@@ -4,9 +4,10 @@ import copy
 import dataclasses
 from pathlib import Path
 
-from gpusim.commands.lineup import TRIVIAL, Lineup
+from gpusim.commands.inputs import inputs_of
+from gpusim.commands.policies import TRIVIAL, Contender, baselines, finish, resolve_policies
 from gpusim.commands.result import TrainResult, in_run_folder
-from gpusim.commands.scoring import score_lineup
+from gpusim.commands.scoring import score_policies
 from gpusim.common.errors import GpusimError
 from gpusim.evaluation.problem import Problem
 from gpusim.report.verdict import with_verdict
@@ -42,20 +43,20 @@ def _train(settings: RunSettings, workload: OwnWorkload, lock: RunFolderLock) ->
         if ranks.rank > 0:
             Training(problem, None, saved, ranks).run(None)
             return None
-        lineup, agent = Lineup(problem), settings.agent.name
-        others = (*TRIVIAL, *lineup.baselines()) if settings.policies is None else settings.policies
+        inputs, agent = inputs_of(problem), settings.agent.name
+        others = (*TRIVIAL, *baselines(inputs)) if settings.policies is None else settings.policies
         if agent in others:
             raise GpusimError(f"the agent has the name of the policy {agent}; give it another agent.name")
-        lineup.check(others)
+        pending = resolve_policies(inputs, others)
         if settings.split == "all" and problem.spec.timeline is not None:
-            lineup.note([f"with split=all, {agent} is scored on the days that it trains on too, which flatters it"])
-        training = Training(problem, lineup.optimum, saved, ranks)
+            inputs.warn(f"with split=all, {agent} is scored on the days that it trains on too, which flatters it")
+        training = Training(problem, inputs.optimum, saved, ranks)
         lock.set_aside(RESULTS + ("policy.onnx",) * (training.share_done < 1))
         folder = lock.open(agent, problem.has_python_workload)
         if not training.run(folder):
             raise Stopped(folder)
 
-    summary, contents = score_lineup(lineup, others, {agent: training.learner.policy.eval()})
+    summary, contents = score_policies(inputs, {agent: Contender(training.learner.policy.eval())} | finish(pending))
     summary, curve = summary | {"agent": agent, "steps": training.progress.steps}, training.progress.curve
     contents = dataclasses.replace(contents, curves={agent: curve}, checkpoint=training.last_checkpoint)
     saved_policy, actor = copy.deepcopy((training.last_checkpoint["policy"], training.learner.policy.actor))

@@ -59,6 +59,10 @@ class Problem:
         if not isinstance(workload, Workload):
             workload = Workload.open(settings.workload, workload)
         spec = build_spec(settings.env, dataclasses.replace(workload, settings=settings.workload), runtime.device)
+        return Problem.of_spec(settings, runtime, spec)
+
+    @staticmethod
+    def of_spec(settings: RunSettings, runtime: Runtime, spec: EnvSpec) -> "Problem":
         return (SpanProblem if isinstance(spec.scoring, SpanScoring) else Problem)(settings, runtime, spec, None)
 
     def replace(self, **changes: Any) -> Self:

@@ -8,7 +8,6 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-
 from torch.utils._pytree import tree_map_only
 
 from gpusim.common.progress import Advance, ignore, part_of
@@ -218,7 +217,9 @@ class Span(Scenario):
         assert self.origins is not None
         first = int(self.origins.min()) + self.warm_up
         steps = range(first, int(self.origins.max()) + self.warm_up + self.steps)
-        by_draw = [flat_tariffs(self.model.supply, self.numbers_of_draw(n), steps, self.steps) for n in range(self.draws)]
+        by_draw = [
+            flat_tariffs(self.model.supply, self.numbers_of_draw(n), steps, self.steps) for n in range(self.draws)
+        ]
         tariffs, bounds = list(zip(*by_draw, strict=False)), []
         for tariff in tariffs:
             params, fixed = zip(*tariff, strict=True)

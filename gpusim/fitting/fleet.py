@@ -1,6 +1,5 @@
-"""The duration, slots and cold start under which the simulation follows a history best, and how sure each is."""
+"""Fit the duration, slots and cold start under which the simulation follows a history, with their ranges."""
 
-import dataclasses
 import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -13,17 +12,18 @@ from gpusim.fitting.simulation import Fleets, Simulation
 from gpusim.policy.rule import RulePolicy
 from gpusim.settings.env import MAX_COLD_START_STEPS
 
-BLOCKS = 48  # of time, whose errors are taken as independent
-TOO_CLOSE, CLEARLY_WORSE = 0.02, 0.25  # in the loss, whatever the blocks say: about 2% and 28% more squared error
-NOISE_FLOOR = 0.02  # of a squared error, so that a perfect match of one series does not outweigh the others
-LONGEST_COLD_START_S = 900.0  # or three times the given one
-FREE, GUIDED = 0, 1  # the two runs of a `Simulation`
+BLOCKS = 48  # The history is cut into this many blocks, whose errors are taken as independent.
+# These differences in the loss decide whatever the blocks say. They are about 2% and 28% more squared error.
+TOO_CLOSE, CLEARLY_WORSE = 0.02, 0.25
+NOISE_FLOOR = 0.02  # Squared errors count as at least this, so that one perfect match cannot outweigh the rest.
+LONGEST_COLD_START_S = 900.0  # The search goes up to this, or to three times the given cold start.
+FREE, GUIDED = 0, 1  # A `Simulation` makes these two runs.
 ROUNDS = 6
-AT_ONCE = 2**22  # rows x candidates
+AT_ONCE = 2**22  # One run holds at most this many rows times candidates.
 
 
 class Point(NamedTuple):
-    duration: float  # over the given one
+    duration: float  # a factor on the given duration
     slots: int
     cold_start: int  # steps
 
@@ -31,7 +31,7 @@ class Point(NamedTuple):
 class Observed(NamedTuple):
     """The history on the simulation's steps."""
 
-    steps: range  # of the timeline
+    steps: range  # the steps of the timeline that the history covers
     rows: np.ndarray  # [samples] the step of each, counted from the first
     series: dict[str, np.ndarray]  # [samples] as in `History`
     counts_ready: bool
@@ -39,19 +39,14 @@ class Observed(NamedTuple):
 
 class Fit(NamedTuple):
     best: Point
-    plausible: list[Point]  # those that fit no worse, as far as the history can tell
-    counts_ready: bool  # whether its replicas are the ready ones, or include those that start
-    searched: dict[str, tuple[float, float]]  # by field of `Point`, the extremes that were tried
-
-
-def fits_slots(problem: Problem) -> bool:
-    """An LLM's batch follows from limits that the user knows."""
-    return problem.spec.params.service.scales_capacity and not problem.spec.scoring.tokens
+    plausible: list[Point]  # These fit no worse, as far as the history can tell.
+    counts_ready: bool  # The history's replicas are the ready ones, and leave out those that start.
+    searched: dict[str, tuple[float, float]]  # the extremes that were tried for each field of `Point`
 
 
 def fit(problem: Problem, policy: RulePolicy, observed: Observed, advance: Advance) -> Fit:
-    """The slots are changed only if the history rules the given ones out."""
-    env, can_scale = problem.settings.env, problem.spec.params.service.scales_capacity
+    """Fit the fleet. The slots are changed only if the history rules the given ones out."""
+    env, can_scale = problem.settings.env, problem.spec.model.service.scales_capacity
     given = Point(1.0, env.slots_per_gpu, env.cold_start_steps)
     longest = min(MAX_COLD_START_STEPS, max(3 * given.cold_start, round(LONGEST_COLD_START_S / env.step_s), 8))
     cold_starts = _whole(np.append(np.linspace(0, longest**0.5, 14) ** 2, given.cold_start))
@@ -61,7 +56,7 @@ def fit(problem: Problem, policy: RulePolicy, observed: Observed, advance: Advan
         return around * np.geomspace(1 / spread, spread, count) if can_scale else [1.0]
 
     def descend(slots: int) -> None:
-        """Where the load jumps, the loss has narrow valleys. So each round looks far along both axes, and close by."""
+        """Look far along both axes and close by, since the loss has narrow valleys where the load jumps."""
         for _ in range(ROUNDS):
             duration, _, cold_start = best = search.best(slots)
             near = _whole(np.arange(cold_start - 8, cold_start + 9).clip(0, longest))
@@ -77,11 +72,11 @@ def fit(problem: Problem, policy: RulePolicy, observed: Observed, advance: Advan
     search.add(itertools.product(durations(1, 16, 41), [given.slots], [given.cold_start, *cold_starts[3::3]]))
     search.centre_on(search.best())
     descend(slots := given.slots)
-    for _ in range(ROUNDS * fits_slots(problem)):
+    for _ in range(ROUNDS * problem.spec.model.service.has_adjustable_slots):
         duration, own, cold_start = best = search.best()
         options = _whole(np.append(own * np.geomspace(1 / 3, 3, 15), [own - 1, own + 1, given.slots]), least=1)
         search.add(itertools.product(durations(duration, 1.1, 5), options, [cold_start]))
-        search.add((duration * each / own, each, cold_start) for each in options)  # the same capacity
+        search.add((duration * each / own, each, cold_start) for each in options)  # These keep the capacity.
         if search.best() == best or any(point.slots == given.slots for point in search.plausible()):
             break
         descend(slots := search.best().slots)
@@ -93,7 +88,7 @@ def fit(problem: Problem, policy: RulePolicy, observed: Observed, advance: Advan
 
 
 class _Search:
-    """Every point that has been simulated, with its mean squared errors [reading of replicas, series, block]."""
+    """It holds every simulated point, with its mean squared errors [reading of replicas, series, block]."""
 
     def __init__(self, problem: Problem, policy: RulePolicy, observed: Observed, longest: int) -> None:
         self.problem, self.policy, self.observed, self.longest = problem, policy, observed, longest
@@ -102,9 +97,10 @@ class _Search:
     def centre_on(self, point: Point) -> None:
         """Start again. A fleet's `slowdown` is exact only near 1, as it leaves out how work spreads over time."""
         settings, observed, duration = self.problem.settings, self.observed, point.duration
-        env = dataclasses.replace(settings.env, cold_start_s=self.longest * settings.env.step_s)
-        workload = dataclasses.replace(settings.workload, duration_scale=settings.workload.duration_scale * duration)
-        problem = Problem.of(dataclasses.replace(settings, env=env, workload=workload), self.problem.spec.workload)
+        problem = self.problem.variant(
+            env={"cold_start_s": self.longest * settings.env.step_s},
+            workload={"duration_scale": settings.workload.duration_scale * duration},
+        )
         self._simulation = Simulation(problem, self.policy, observed.steps, observed.rows, observed.series["replicas"])
         self._centre, self.points = duration, dict[Point, np.ndarray]()
         self.add([point])
@@ -120,7 +116,7 @@ class _Search:
             self.points |= zip(batch, self._errors(fleets), strict=False)
 
     def best(self, slots: int | None = None) -> Point:
-        """Of equals, the nearest to the settings."""
+        """Return the point that fits best. Of equals, it is the nearest to the settings."""
         env, reading = self.problem.settings.env, int(self.counts_ready())
 
         def key(point: Point) -> tuple[float, ...]:
@@ -134,7 +130,7 @@ class _Search:
         return self.observed.counts_ready or ready < requested - 5 * TOO_CLOSE
 
     def plausible(self) -> list[Point]:
-        """A point is ruled out if it loses to the best by two standard errors, block by block."""
+        """Return the points that do not lose to the best by two standard errors, block by block."""
         reading = int(self.counts_ready())
         best = self.points[self.best()][reading]
 
@@ -148,9 +144,9 @@ class _Search:
         return [point for point, errors in self.points.items() if is_plausible(errors[reading])]
 
     def _errors(self, fleets: Fleets) -> np.ndarray:
-        """-> [candidates, 2, series, blocks]"""
+        """Return mean squared errors [candidates, 2, series, blocks]."""
         rows, series = self.observed.rows, self.observed.series
-        course = self._simulation.run(fleets, kept := np.unique([rows, (rows - 1).clip(0)]))
+        trajectory = self._simulation.run(fleets, kept := np.unique([rows, (rows - 1).clip(0)]))
         now, before = np.searchsorted(kept, rows), np.searchsorted(kept, (rows - 1).clip(0))
         starts = np.unique(np.linspace(0, len(rows), BLOCKS, endpoint=False).astype(int))
 
@@ -162,18 +158,20 @@ class _Search:
             """A sample at a step's start shows that step's replicas, and the queue that the step before has left."""
             errors = [by_block(replicas[now, :, each], series["replicas"]) for each in (FREE, run)]
             if "queue" in series:
-                errors.append(by_block(course.queue[before, :, run], np.sqrt(series["queue"])))
+                errors.append(by_block(trajectory.queue[before, :, run], np.sqrt(series["queue"])))
             if "latency" in series:  # whatever its percentile, what lies above its usual low is waiting
                 waits = (series["latency"] - np.nanquantile(series["latency"], 0.1)).clip(0)
-                errors.append(by_block(course.wait[before, :, run], np.log1p(waits)))
+                errors.append(by_block(trajectory.wait[before, :, run], np.log1p(waits)))
             return errors
 
         # Ready replicas lag by the unknown cold start, and so cannot guide a run.
-        return np.moveaxis(np.array([of_reading(course.requested, GUIDED), of_reading(course.ready, FREE)]), 2, 0)
+        return np.moveaxis(
+            np.array([of_reading(trajectory.requested, GUIDED), of_reading(trajectory.ready, FREE)]), 2, 0
+        )
 
 
 def _loss(errors: np.ndarray) -> float:
-    """errors [series, blocks] -> the log-likelihood of normal errors of unknown variances, negated.
+    """Return the negative log-likelihood of `errors` [series, blocks], taken as normal with unknown variances.
 
     In the first, the free run, each block has its own, or one pile-up that luck decided would outweigh all the rest.
     """

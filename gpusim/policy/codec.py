@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from gpusim.settings.env import MAX_GPUS
-from gpusim.sim.tensors import clamp
 from gpusim.sim.service import Observation
 from gpusim.sim.services import kind_named
 from gpusim.sim.spec import EnvSpec
+from gpusim.sim.tensors import clamp
 from gpusim.sim.view import Anchor
 
 MAX_LEVELS = 65

@@ -15,7 +15,7 @@ ROUTINGS = {
 
 def assumptions(problem: Problem) -> dict[str, str]:
     settings, scored = problem.settings, problem.scored
-    env, workload, params = settings.env, settings.workload, problem.spec.params
+    env, workload, model = settings.env, settings.workload, problem.spec.model
     shape = f"built-in '{workload.kind}'" if problem.spec.workload.shape is None else "your own shape"
     shape = shape if workload.plugin is None else workload.plugin["_target_"]
     source = workload.path or f"{shape} at a mean rate of {_shown(env.job_arrival_rate)}"
@@ -27,8 +27,8 @@ def assumptions(problem: Problem) -> dict[str, str]:
     rows = {
         "Model": problem.spec.scoring.description,
         "Load": source + (f", scaled {workload.scale:g}x" if workload.scale != 1 else ""),
-        "Durations": f"a mean of {params.service.job_work * env.step_s:,.3g} slot-seconds",
-        "Fleet": f"{sizes} GPUs, in replicas of {params.replica_gpus} GPU(s) and {params.service.slots} slot(s)",
+        "Durations": f"a mean of {problem.spec.nominal.job_work * env.step_s:,.3g} slot-seconds",
+        "Fleet": f"{sizes} GPUs, in replicas of {model.supply.replica_gpus} GPU(s) and {model.service.slots} slot(s)",
         **problem.spec.scoring.assumptions,
         "Time": f"{env.step_s:g} s a step; {_shown(env.cold_start_s)} s cold start, "
         "rounded up to whole steps and billed",
@@ -43,7 +43,7 @@ def assumptions(problem: Problem) -> dict[str, str]:
         span = test_part if settings.split == "test" else "the whole span, fit part included"
         rows["Scored on"] = f"{span}. Dropped and unfinished work is charged at twice the GPU price."
         rows["Metrics"] = f"Controllers see measurements that are {env.metric_delay_steps * env.step_s:g} s old"
-        if problem.replays:
+        if problem.simulates_events:
             rows["Replay"] = ROUTINGS[settings.eval.routing]
         rows["Left out"] = scoring.left_out
     return rows

@@ -47,9 +47,9 @@ def results_page(
 
 
 def check_page(
-    summary: dict[str, Any], courses: dict[str, dict[str, np.ndarray]], assumptions: dict[str, str], step_s: float
+    summary: dict[str, Any], trajectories: dict[str, dict[str, np.ndarray]], assumptions: dict[str, str], step_s: float
 ) -> str:
-    figures = {"courses": courses_chart(courses, step_s)}
+    figures = {"trajectories": courses_chart(trajectories, step_s)}
     return _render("check.html", figures, summary["warnings"], verdict=summary["verdict"], assumptions=assumptions)
 
 

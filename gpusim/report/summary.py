@@ -6,7 +6,7 @@ from gpusim import __version__
 from gpusim.evaluation.scenario import Scenario
 from gpusim.evaluation.scores import Score, half_width
 
-VERSION = 1
+VERSION = 2  # Version 1 also had `objective_p95_wait_s`.
 
 
 def summarise(
@@ -15,8 +15,8 @@ def summarise(
     """Return the summary. Each `difference` from `reference` is taken draw by draw, which cancels shared luck."""
     policies = {}
     for name, score in scores.items():
-        mean, difference = score.figures["return_mean"], score.returns - scores[reference].returns
-        policies[name] = score.figures | {
+        mean, difference = score.metrics["return_mean"], score.returns - scores[reference].returns
+        policies[name] = score.metrics | {
             "share_of_optimum": mean / optimum if optimum is not None and optimum > 0 else None,
             "gap_to_bound": (bound - mean) / abs(bound) if bound else None,
             "difference": float(difference.mean()),
@@ -33,8 +33,8 @@ def summarise(
         "scored": {
             "per": scenario.per,
             "draws": scenario.draws,
-            "span_s": scenario.steps * scenario.params.step_s,
-            "warm_up_s": scenario.warm_up * scenario.params.step_s,
+            "span_s": scenario.steps * scenario.model.step_s,
+            "warm_up_s": scenario.warm_up * scenario.model.step_s,
         },
     }
 

@@ -13,7 +13,8 @@ from gpusim.common.files import atomic_write
 from gpusim.rl import history
 from gpusim.rl.policy import LearnedPolicy
 from gpusim.sim.env import ClusterEnv
-from gpusim.sim.params import Params
+from gpusim.sim.model import Model
+from gpusim.sim.params import Params, as_tensors
 from gpusim.sim.state import features
 
 VERSION = 1
@@ -22,25 +23,25 @@ HISTORY = "history"
 MEMORIES = ("load_averages", HISTORY)  # These inputs are the previous call's outputs.
 
 
-def input_names(policy: LearnedPolicy, params: Params) -> list[str]:
+def input_names(policy: LearnedPolicy, model: Model) -> list[str]:
     """Return the names of the file's inputs: first the measurements, and then the memories."""
-    return params.view.onnx_inputs(params) + [HISTORY] * (policy.history is not None)
+    return model.view.onnx_inputs + [HISTORY] * (policy.history is not None)
 
 
 class _Deployed(nn.Module):
     """The module that is exported. It has the same features, network and codec as in training."""
 
-    def __init__(self, policy: LearnedPolicy, params: Params) -> None:
+    def __init__(self, policy: LearnedPolicy, model: Model, params: Params) -> None:
         super().__init__()
-        self.policy, self.params = policy, params
+        self.policy, self.model, self.params = policy, model, params
 
     def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
-        policy, params = self.policy, self.params
-        given = dict(zip(input_names(policy, params), inputs, strict=True))
+        policy, model, params = self.policy, self.model, self.params
+        given = dict(zip(input_names(policy, model), inputs, strict=True))
         usable = {name: _is_usable(name, values) for name, values in given.items()}
         clean = {name: _where(usable[name], values, torch.zeros_like(values)) for name, values in given.items()}
-        obs, is_first = params.view.from_onnx(dict(clean))
-        seen = features(params, obs)
+        obs, is_first = model.view.from_onnx(params, dict(clean))
+        seen = features(model, params, obs)
         if HISTORY in obs:
             is_first = is_first | ~usable[HISTORY]
             obs[HISTORY] = history.remember(obs[HISTORY], policy.codec.anchor.load_and_queue(obs), is_first)
@@ -69,11 +70,11 @@ def _where(mask: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
 
 
 def export_onnx(policy: LearnedPolicy, env: ClusterEnv, path: Path, trained_steps: int) -> None:
-    params = env.model.params
-    for name in params.view.feature_params:
-        if name in env.model.varying:
+    model, params = env.spec.model, as_tensors(env.spec.nominal, torch.device("cpu"))
+    for name in model.view.feature_params:
+        if name in env.spec.varying:
             raise GpusimError(f"the run's {name} differs by cluster, and a file holds one; train with a single value")
-    names = input_names(policy, params)
+    names = input_names(policy, model)
     outputs = ["wanted_gpus", *(f"next_{name}" for name in MEMORIES if name in names)]
     shapes = {name: values.shape[1:] for name, values in env.get_observations().items()}
     shapes[HISTORY] = torch.Size([history.STEPS, history.CHANNELS])
@@ -82,7 +83,7 @@ def export_onnx(policy: LearnedPolicy, env: ClusterEnv, path: Path, trained_step
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # The exporter would list missing optional packages.
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
-            _Deployed(policy, params).eval(),
+            _Deployed(policy, model, params).eval(),
             (example,),
             input_names=names,
             output_names=outputs,
@@ -91,7 +92,7 @@ def export_onnx(policy: LearnedPolicy, env: ClusterEnv, path: Path, trained_step
         )
     assert program is not None
     program.model.metadata_props.update(
-        format_version=str(VERSION), inputs=json.dumps(names), outputs=json.dumps(outputs), step_s=f"{params.step_s:g}"
+        format_version=str(VERSION), inputs=json.dumps(names), outputs=json.dumps(outputs), step_s=f"{model.step_s:g}"
     )
     program.model.metadata_props["trained_steps"] = str(trained_steps)
     for node in program.model.graph:

@@ -80,7 +80,7 @@ def _build(task: AgentEnv, settings: RunSettings, resuming: bool) -> Learner:
             return BCLearner(task, agent, Demonstrations.load(Path(path), task.env))
         case DQNSettings():
             # A random release takes a whole cold start to undo, so epsilon is a probability per cold start.
-            steps = 1 + task.env.model.params.supply.cold_start
+            steps = 1 + task.env.spec.cold_start
             agent = replace(
                 agent, initial_epsilon=agent.initial_epsilon / steps, final_epsilon=agent.final_epsilon / steps
             )

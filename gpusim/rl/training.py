@@ -139,13 +139,13 @@ class Training:
         """Score the policy on the validation episodes, record the result, and return a note for the progress bar."""
         progress, metrics = self.progress, self._checked_metrics()
         with _evaluating(self.learner.policy):
-            figures = score(self.problem.validation, self.learner.policy).figures
-        point = {name: figures[name] for name in LOGGED_FIGURES}
+            metrics = score(self.problem.validation, self.learner.policy).metrics
+        point = {name: metrics[name] for name in LOGGED_FIGURES}
         line = f"return {point['return_mean']:,.1f}"
         if self.optimum is not None and self.optimum > 0:
             point["share_of_optimum"] = point["return_mean"] / self.optimum
             line += f" ({point['share_of_optimum']:.1%} of optimum)"
-        if self.problem.spec.params.has_budget:
+        if self.problem.spec.model.has_budget:
             line += f", {point['out_of_budget_share']:.0%} out of budget"
         metrics = metrics | {"steps_per_s": progress.steps / progress.seconds} if progress.steps else {}
         if writer is not None:

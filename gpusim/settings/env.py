@@ -70,7 +70,7 @@ class EnvSettings:
     regime_visible: bool = True  #: Whether policies can see the regime.
 
     cold_start_s: PerCluster = 0.0  #: Seconds from asking for a replica until it serves.
-    metric_delay_s: NonNegative = 0.0  #: Age, in seconds, of the measurements that a fleet's policy sees.
+    metric_delay_s: PerCluster = 0.0  #: Age, in seconds, of the measurements that a fleet's policy sees.
     slots_per_gpu: Count = 1  #: Requests that a whole replica runs at once, even if it has several GPUs.
     #: Serving profile of `env=llm`, in place of `env.slots_per_gpu`: a file from `gpusim calibrate`, or the name of a
     #: shipped one. If unset, it is `llama-8b`.

@@ -54,11 +54,13 @@ class Parts:
 class Kind(NamedTuple):
     """A kind of service, as `env.kind` names it."""
 
+    service: type[Service]
     build: Callable[[EnvSettings, Workload, torch.device], Parts]
     anchor: Callable[..., Anchor]  # It rebuilds a saved policy's anchor from its fields.
     # It refuses settings that do not fit before any long work, and fills in those that follow from others.
     resolve: Callable[[EnvSettings], EnvSettings] = lambda env: env
     keys: tuple[str, ...] = ()  # These keys of `env` are for this kind alone.
+    manifest_keys: tuple[str, ...] = ("gpus_per_node",)  # The user's manifest gives these keys their defaults.
     # It takes the slots of a replica, and gives an env that looks the same to an agent and needs no file.
     stand_in: Callable[[EnvSettings, int], EnvSettings] = lambda env, slots: env
 
@@ -151,6 +153,10 @@ class EnvSpec:
         model = replace(model, supply=supply, metric_delay=max(model.metric_delay, longest.get("metric_delay", 0)))
         return replace(self, model=model, fixed_delays=self.fixed_delays - longest.keys())
 
+    def highest(self, name: str) -> float:
+        """Return the highest value that any cluster has for this field of `Params`."""
+        return extremes((self.lists | self.ranges).get(name, getattr(self.nominal, name)))[1]
+
     @property
     def varying(self) -> set[str]:
         """Return the names of the parameters that differ by cluster."""
@@ -171,7 +177,7 @@ class EnvSpec:
     @property
     def peak_load(self) -> float:
         """Return the GPUs that the highest arrival rate of the fit part would keep busy."""
-        peak = extremes((self.lists | self.ranges).get("arrival_rate", self.nominal.arrival_rate))[1]
+        peak = self.highest("arrival_rate")
         if isinstance(self.demand, RegimeDemand):
             peak = float(self.demand.chain.rates.max())
         elif self.timeline is not None:
@@ -215,7 +221,9 @@ def _values_in_steps(parts: Parts, env: EnvSettings, workload: Workload) -> dict
         "job_work": parts.job_work,
         "job_revenue": env.job_revenue,
         "gpu_price": scaled(price, env.replica_gpus),
-        "wait_penalty": env.wait_step_penalty if env.wait_hour_penalty is None else scaled(env.wait_hour_penalty, hours),
+        "wait_penalty": env.wait_step_penalty
+        if env.wait_hour_penalty is None
+        else scaled(env.wait_hour_penalty, hours),
         "reserved_price": (env.reserved_hour_price or 0.0) * hours,
         "spot_price": (env.spot_hour_price or 0.0) * hours,
         "reserved_gpus": 0.0 if env.reserved_gpus == "auto" else float(env.reserved_gpus),

@@ -7,54 +7,52 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpusim.autoscalers.catalogue import build
 from gpusim.common.progress import Advance, ignore, part_of
-from gpusim.evaluation.problem import Problem, problem_of
+from gpusim.evaluation.metrics import overshoot
+from gpusim.evaluation.problem import Problem
 from gpusim.evaluation.rollout import COUNTS, rollout
 from gpusim.evaluation.scenario import Purchase
-from gpusim.evaluation.scores import overshoot
 from gpusim.policy import Policy
-from gpusim.tuning.choice import Tuned
+from gpusim.tuning.choice import Shortlist, Tuned, confirm
 from gpusim.tuning.search import narrowed, try_one
 
 SPOT_SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
-ROUGH_SHARE = 0.25  # of the candidates, for a search that only chooses a purchase
-Search = Callable[[Problem, Advance], Tuned]
+ROUGH_SHARE = 0.25  # A search that only chooses a purchase tries this share of the candidates.
+Search = Callable[[Problem, Advance], Shortlist]
 
 
 def tune_with_purchase(problem: Problem, search: Search, advance: Advance = ignore) -> Tuned:
-    """Settings and purchase depend on each other, so they take turns.
+    """Search and confirm a rule's settings. Under `auto` they take turns with the purchase, which they depend on.
 
     Rough searches choose the spot share, and a reservation for their winner. The whole search then runs under that
     purchase, and its own winner may change the reservation once more.
     """
-    env, settings = problem.settings.env, problem.settings
+    env, candidates = problem.settings.env, problem.settings.tune.candidates
     if "auto" not in (env.reserved_gpus, env.spot_share):
-        return search(problem, advance)
-    fewer = dataclasses.replace(settings.tune, candidates=max(4, round(settings.tune.candidates * ROUGH_SHARE)))
-    rough = dataclasses.replace(settings, tune=fewer, eval=dataclasses.replace(settings.eval, replay=False))
+        return confirm(problem, search(problem, advance))
+    rough = problem.variant(tune={"candidates": max(4, round(candidates * ROUGH_SHARE))}, eval={"replay": False})
     shares, winners = SPOT_SHARES if env.spot_share == "auto" else (env.spot_share,), []
     for share in shares:
-        purchase = Purchase(float(problem.spec.params.reserved_gpus), share)
-        own = problem_of(rough, problem.runtime, problem.spec, purchase)
+        own = rough.buying(Purchase(problem.spec.nominal.reserved_gpus, share))
         winners.append(_with_own_reservation(own, search(own, part_of(advance, 0.5 / len(shares)))))
-
-    # The rough searches have no replay, which may turn their choice down. Then less spot is tried.
+    # The rough searches have no event simulation, which may turn their choice down. Then less spot is tried.
     best, tried = min(winners, key=lambda each: each.rank), list[Tuned]()
     for winner in winners[winners.index(best) :: -1]:
         own = problem.buying(winner.purchase)
         tried.append(_with_own_reservation(own, search(own, ignore if tried else part_of(advance, 0.5))))
-        if tried[-1].holds <= best.holds:
+        if tried[-1].status <= best.status:
             break
     return min(tried, key=lambda each: each.rank)
 
 
-def best_purchase(problem: Problem, policy: Policy) -> Purchase:
-    """The cheapest for this policy, of those under which it comes nearest to any objective.
+def purchase_for(problem: Problem, policy: Policy) -> Purchase | None:
+    """Return the cheapest purchase for this policy, of those under which it comes nearest to any SLO.
 
-    If the problem has a purchase, its spot share stays.
+    If the problem has a purchase, its spot share stays. The result is None if no key is `auto`.
     """
-    env, params = problem.settings.env, problem.spec.params
+    env, params, supply = problem.settings.env, problem.spec.nominal, problem.spec.model.supply
+    if "auto" not in (env.reserved_gpus, env.spot_share):
+        return None
     reserved, share = problem.purchase or Purchase(params.reserved_gpus, params.spot_share)
 
     def column(values: Sequence[float]) -> Tensor:
@@ -63,27 +61,28 @@ def best_purchase(problem: Problem, policy: Policy) -> Purchase:
     def best_of(purchases: Purchase, count: int) -> int:
         fit, weak = (dataclasses.replace(each.fit, purchase=purchases) for each in (problem, problem.with_margin))
         totals = rollout(fit, policy, COUNTS, count).totals
-        bills = (totals["cost"] + totals["unserved_cost"] if problem.objective else -totals["return"]).sum(1)
+        bills = (totals["cost"] + totals["unserved_cost"] if problem.slo else -totals["return"]).sum(1)
         misses = torch.zeros_like(bills)
-        if problem.objective and env.spot_share:  # a smaller reservation means more spot
+        if problem.slo and env.spot_share:  # A smaller reservation means more spot.
             misses = overshoot(weak, rollout(weak, policy, COUNTS, count)).clamp_min(0).round(decimals=3)
         return int(np.lexsort([bills.cpu().numpy(), misses.cpu().numpy()])[0])
 
     if env.spot_share == "auto" and problem.purchase is None:
         share = SPOT_SHARES[best_of(Purchase(reserved, column(SPOT_SHARES)), len(SPOT_SHARES))]
     if env.reserved_gpus == "auto":
-        node = params.supply.node
-        most = -(-params.supply.max_gpus // node.replicas)
+        node = supply.node
+        most = -(-supply.max_gpus // node.replicas)
         reserved = node.gpus * narrowed(
             0, most, lambda grid: best_of(Purchase(column(grid) * node.gpus, share), len(grid))
         )
     return Purchase(reserved, share)
 
 
-def _with_own_reservation(problem: Problem, tuned: Tuned) -> Tuned:
-    purchase = best_purchase(problem, build([tuned.rule], problem.spec.params, problem.runtime.device))
+def _with_own_reservation(problem: Problem, found: Shortlist) -> Tuned:
+    tuned = confirm(problem, found)
+    purchase = purchase_for(problem, tuned.policy(problem.spec))
     if purchase == problem.purchase:
         return tuned
-    again = try_one(problem.buying(purchase), tuned.rule)
+    again = try_one(problem.buying(purchase), tuned.rule, tuned.space)
     kept = dataclasses.replace(again, tried=tuned.tried, frontier=tuned.frontier, rejected=tuned.rejected)
     return min(tuned, kept, key=lambda each: each.rank)

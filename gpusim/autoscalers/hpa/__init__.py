@@ -8,43 +8,43 @@ from gpusim.autoscalers.hpa.manifest import find_hpa, write_hpa
 from gpusim.autoscalers.hpa.rule import Hpa, build
 from gpusim.autoscalers.queries.metrics import OVERLOAD, expression_of, reads_tokens, require_valid, steady_level
 from gpusim.autoscalers.spaces import Point, default_target
-from gpusim.autoscalers.token_signals import has_tokens
+from gpusim.autoscalers.token_signals import has_token_signals
 from gpusim.common.errors import GpusimError
 from gpusim.settings.rules import Behavior, HpaSettings, KedaSettings, Metric, ScalingPolicy, ScalingRules
-from gpusim.sim.params import Params
+from gpusim.sim.spec import EnvSpec
 
 S = TypeVar("S", HpaSettings, KedaSettings)
 
 
-def with_default_targets(name: str, rule: S, params: Params) -> S:
+def with_default_targets(name: str, rule: S, spec: EnvSpec) -> S:
     """Check the metrics of the rule `name`, and give each a target if it has none."""
 
     def with_target(metric: Metric) -> Metric:
         require_valid(metric)
-        if reads_tokens(expression_of(metric)) and not has_tokens(params.service):
+        if reads_tokens(expression_of(metric)) and not has_token_signals(spec.model.service):
             raise GpusimError(f"{name} reads tokens or the KV cache; choose env=llm, or another rules.{name}.metric")
         if metric.schedule is not None:
             return dataclasses.replace(metric, target=metric.target or 1.0)
         if metric.query is not None and metric.target is None:
             raise GpusimError(f"{name} has a query and no target; add rules.{name}.metric.target, in the query's units")
-        return dataclasses.replace(metric, target=metric.target or default_target(metric.signal, params))
+        return dataclasses.replace(metric, target=metric.target or default_target(metric.signal, spec))
 
     return dataclasses.replace(
         rule, metric=with_target(rule.metric), other_metrics=tuple(map(with_target, rule.other_metrics))
     )
 
 
-def metric_caveats(name: str, rule: HpaSettings, params: Params, low: int | None) -> list[str]:
+def metric_caveats(name: str, rule: HpaSettings, spec: EnvSpec, low: int | None) -> list[str]:
     """Return the warnings about an HPA's metrics. `low` is the lower limit, which KEDA may set below its HPA's."""
     assert low is not None and rule.max_replicas is not None
     metrics, notes = rule.metrics, []
     tolerance = (rule.behavior or Behavior()).scale_up.tolerance
-    highest = [steady_level(each, OVERLOAD, max(1, low), params) for each in metrics]
+    highest = [steady_level(each, OVERLOAD, max(1, low), spec) for each in metrics]
     if low < rule.max_replicas and all(
         level <= (each.target or 0) * (1 + tolerance) for level, each in zip(highest, metrics, strict=True)
     ):
         notes.append(
-            f"{name} can never scale up: its metric stops at {highest[0]:g} with {slots_in_words(params)}, "
+            f"{name} can never scale up: its metric stops at {highest[0]:g} with {slots_in_words(spec)}, "
             f"and the target of {metrics[0].target:g} cannot be reached and passed by {tolerance:.0%}"
         )
     if any(each.signal in ("ttft_p95", "tpot_p95") for each in metrics):
@@ -90,8 +90,8 @@ HPA = Autoscaler(
     build,
     controller=Hpa,
     limits=Limits("min_replicas", "max_replicas", fewest=1),
-    with_defaults=lambda rule, params: with_default_targets("hpa", rule, params),
-    caveats=lambda rule, params: metric_caveats("hpa", rule, params, rule.min_replicas),
+    with_defaults=lambda rule, spec: with_default_targets("hpa", rule, spec),
+    caveats=lambda rule, spec: metric_caveats("hpa", rule, spec, rule.min_replicas),
     space=_space,
     find=find_hpa,
     write=write_hpa,

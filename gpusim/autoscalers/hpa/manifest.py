@@ -16,7 +16,7 @@ from gpusim.autoscalers.manifests.found import Edits, Found, Match, changed
 from gpusim.autoscalers.manifests.metrics import METRIC_NAMES, Located, MetricReader
 from gpusim.autoscalers.manifests.target import Draft, Target, deletion_step
 from gpusim.settings.rules import Behavior, HpaSettings, Metric, ScalingPolicy, ScalingRules
-from gpusim.sim.params import Params
+from gpusim.sim.spec import EnvSpec
 
 
 def find_hpa(document: Fields, documents: list[Fields]) -> list[Match] | None:
@@ -65,7 +65,7 @@ def read_hpa(document: Fields, reader: MetricReader) -> Found:
     return Found(rule, edits, first_step=deletion_step("hpa", document))
 
 
-def write_hpa(settings: HpaSettings, target: Target, params: Params) -> Draft:
+def write_hpa(settings: HpaSettings, target: Target, spec: EnvSpec) -> Draft:
     def entry(metric: Metric) -> dict[str, Any]:
         assert metric.target is not None
         kind = "Pods" if metric.type == "Pods" else "External"

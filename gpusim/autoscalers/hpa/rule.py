@@ -18,8 +18,8 @@ from gpusim.autoscalers.windows import init_window, push, read
 from gpusim.policy.rule import RulePolicy
 from gpusim.runtime.trees import tree_where
 from gpusim.settings.rules import Behavior, HpaSettings, Metric, ScalingPolicy, ScalingRules
-from gpusim.sim.params import Params
 from gpusim.sim.service import Observation
+from gpusim.sim.spec import EnvSpec
 
 DEFAULT_WINDOW_S = {"up": 0, "down": 300}
 DEFAULT_POLICIES = {
@@ -208,15 +208,15 @@ def _rate_limit(direction: DirectionBatch, changes: Tensor, current: Tensor, is_
     return choose(direction.select, selected)
 
 
-def build(batch: BatchedSettings[HpaSettings], params: Params) -> RulePolicy:
-    return with_queries(*build_controller(batch, params), params, batch.device)
+def build(batch: BatchedSettings[HpaSettings], spec: EnvSpec) -> RulePolicy:
+    return with_queries(*build_controller(batch, spec), spec, batch.device)
 
 
 def build_controller(
-    batch: BatchedSettings[HpaSettings], params: Params
+    batch: BatchedSettings[HpaSettings], spec: EnvSpec
 ) -> tuple[Hpa, HpaBatch, tuple[Expression, ...]]:
     """Return the controller, its settings, and the queries that it expects in its observation."""
-    tick_s = Hpa.tick_s(params.step_s)
+    tick_s = Hpa.tick_s(spec.model.step_s)
     (up, lowest_rows, up_rows, up_places), (down, highest_rows, down_rows, down_places) = (
         _direction(name, batch, tick_s) for name in ("up", "down")
     )
@@ -227,12 +227,14 @@ def build_controller(
         max_replicas=batch.tensor(lambda each: each.max_replicas, torch.int32),
         algorithm=batch.choice(lambda each: "plain" if each.behavior is None else "behavior"),
         starting_pods=batch.choice(lambda each: each.starting_pods),
-        metrics=tuple(_metric(metric, queries, params.step_s) for metric in batch.each_of(lambda each: each.metrics)),
+        metrics=tuple(
+            _metric(metric, queries, spec.model.step_s) for metric in batch.each_of(lambda each: each.metrics)
+        ),
         up=up,
         down=down,
     )
     rows = (highest_rows, lowest_rows, max(up_rows, down_rows))
-    return Hpa(params.step_s, params.service.slots, rows, (up_places, down_places)), settings, queries
+    return Hpa(spec.model.step_s, spec.model.service.slots, rows, (up_places, down_places)), settings, queries
 
 
 def _metric(batch: BatchedSettings[Metric], queries: tuple[Expression, ...], step_s: float) -> MetricBatch:

@@ -9,18 +9,18 @@ from gpusim.autoscalers.keda.rule import Keda, build
 from gpusim.autoscalers.queries.metrics import can_wake
 from gpusim.autoscalers.spaces import Point
 from gpusim.settings.rules import KedaSettings
-from gpusim.sim.params import Params
+from gpusim.sim.spec import EnvSpec
 
 
-def _caveats(rule: KedaSettings, params: Params) -> list[str]:
-    notes = metric_caveats("keda", rule.hpa, params, rule.min_replica_count)
+def _caveats(rule: KedaSettings, spec: EnvSpec) -> list[str]:
+    notes = metric_caveats("keda", rule.hpa, spec, rule.min_replica_count)
     may_sleep = rule.min_replica_count == 0 or rule.idle_replica_count is not None
-    if may_sleep and not any(can_wake(each, params) for each in rule.hpa.metrics):
+    if may_sleep and not any(can_wake(each, spec) for each in rule.hpa.metrics):
         notes.append(
             "keda may scale to zero, and can then never wake: its metrics come from the pods; "
             "keep a replica, or add a trigger on a router's metric"
         )
-    if params.calendar.start_s is None and any(each.schedule for each in rule.hpa.metrics):
+    if spec.calendar.start_s is None and any(each.schedule for each in rule.hpa.metrics):
         notes.append("the load has no dates, so for the cron trigger it starts on a Monday at midnight")
     return notes
 
@@ -41,7 +41,7 @@ KEDA = Autoscaler(
     build,
     controller=Keda,
     limits=Limits("min_replica_count", "max_replica_count"),
-    with_defaults=lambda rule, params: with_default_targets("keda", rule, params),
+    with_defaults=lambda rule, spec: with_default_targets("keda", rule, spec),
     caveats=_caveats,
     space=_space,
     find=find_keda,

@@ -22,7 +22,7 @@ from gpusim.autoscalers.queries import vllm
 from gpusim.autoscalers.token_signals import TOKEN_SIGNALS
 from gpusim.common.errors import GpusimError
 from gpusim.settings.rules import Behavior, KedaSettings, Metric, RuleSettings, Schedule, Signal, StaticSettings
-from gpusim.sim.params import Params
+from gpusim.sim.spec import EnvSpec
 
 PREFIX = "autoscaling.keda.sh/"
 PAUSES = ("paused-replicas", "paused", "paused-scale-in", "paused-scale-out")
@@ -147,7 +147,7 @@ def _query_of(metric: Metric) -> str:
     return metric.query or Placeholder(plain, "your own series that measures this")
 
 
-def write_keda(settings: KedaSettings, target: Target, params: Params) -> Draft:
+def write_keda(settings: KedaSettings, target: Target, spec: EnvSpec) -> Draft:
     def trigger(metric: Metric) -> dict[str, Any]:
         assert metric.target is not None
         if (schedule := metric.schedule) is not None:

@@ -13,8 +13,8 @@ from gpusim.autoscalers.hpa import rule as hpa
 from gpusim.autoscalers.queries.rule import with_queries
 from gpusim.policy.rule import RulePolicy
 from gpusim.settings.rules import KedaSettings
-from gpusim.sim.params import Params
 from gpusim.sim.service import Observation
+from gpusim.sim.spec import EnvSpec
 
 
 class KedaBatch(NamedTuple):
@@ -68,8 +68,8 @@ class Keda(Controller):
         return torch.where(due, polled, current), KedaMemory(synced, last_active)
 
 
-def build(batch: BatchedSettings[KedaSettings], params: Params) -> RulePolicy:
-    autoscaler, hpa_settings, queries = hpa.build_controller(batch.part(lambda each: each.hpa), params)
+def build(batch: BatchedSettings[KedaSettings], spec: EnvSpec) -> RulePolicy:
+    autoscaler, hpa_settings, queries = hpa.build_controller(batch.part(lambda each: each.hpa), spec)
     settings = KedaBatch(
         hpa=hpa_settings,
         min_replicas=batch.tensor(lambda each: each.min_replica_count, torch.int32),
@@ -78,5 +78,5 @@ def build(batch: BatchedSettings[KedaSettings], params: Params) -> RulePolicy:
         cooldown_s=batch.tensor(lambda each: each.cooldown_period),
         initial_cooldown_s=batch.tensor(lambda each: each.initial_cooldown_period),
     )
-    rule = Keda(params.step_s, params.service.slots, autoscaler)
-    return with_queries(rule, settings, queries, params, batch.device)
+    rule = Keda(spec.model.step_s, spec.model.service.slots, autoscaler)
+    return with_queries(rule, settings, queries, spec, batch.device)

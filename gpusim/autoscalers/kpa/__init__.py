@@ -7,11 +7,11 @@ from gpusim.autoscalers.kpa.manifest import find_kpa, write_kpa
 from gpusim.autoscalers.kpa.rule import Kpa, build, signal_of
 from gpusim.autoscalers.spaces import DEFAULT_UTILISATION, Point, default_target
 from gpusim.settings.rules import KpaSettings
-from gpusim.sim.params import Params
+from gpusim.sim.spec import EnvSpec
 
 
-def _with_defaults(rule: KpaSettings, params: Params) -> KpaSettings:
-    target = default_target(signal_of(rule), params, 1 / DEFAULT_UTILISATION)  # Knative aims at 70% of its target.
+def _with_defaults(rule: KpaSettings, spec: EnvSpec) -> KpaSettings:
+    target = default_target(signal_of(rule), spec, 1 / DEFAULT_UTILISATION)  # Knative aims at 70% of its target.
     return dataclasses.replace(rule, target=rule.target or target)
 
 

@@ -16,7 +16,7 @@ from gpusim.autoscalers.manifests.found import Edits, Found, Match
 from gpusim.autoscalers.manifests.target import Draft, Target
 from gpusim.common.errors import GpusimError
 from gpusim.settings.rules import KpaSettings
-from gpusim.sim.params import Params
+from gpusim.sim.spec import EnvSpec
 
 PREFIX = "autoscaling.knative.dev/"
 CONFIG_MAP = "config-autoscaler"
@@ -116,7 +116,7 @@ def read_annotated(
     return Found(rule, edits, first_step=FIRST_STEP, other_document=config_map, start_deadline_s=deadline_s)
 
 
-def write_kpa(settings: KpaSettings, target: Target, params: Params) -> Draft:
+def write_kpa(settings: KpaSettings, target: Target, spec: EnvSpec) -> Draft:
     """Return a Service, with a note for each cluster-wide setting that is not Knative's default."""
     annotations = {PREFIX + key: _text(settings, key) for key in _ANNOTATIONS}
     if settings.activation_scale == 1 or settings.activation_scale < (settings.min_scale or 0):  # Knative refuses it.

@@ -13,8 +13,8 @@ from gpusim.autoscalers.windows import init_window, mean_over, push, read
 from gpusim.policy.rule import RulePolicy
 from gpusim.runtime.trees import tree_where
 from gpusim.settings.rules import KpaSettings
-from gpusim.sim.params import Params
 from gpusim.sim.service import Observation, ready_gpus
+from gpusim.sim.spec import EnvSpec
 
 PROGRESS_DEADLINE_S = 600.0 + 30.0
 
@@ -130,9 +130,9 @@ def per_pod_target(settings: KpaSettings) -> float:
     return max(0.01, min(settings.target, cap or math.inf) * settings.target_utilization_percentage / 100)
 
 
-def build(batch: BatchedSettings[KpaSettings], params: Params) -> RulePolicy:
+def build(batch: BatchedSettings[KpaSettings], spec: EnvSpec) -> RulePolicy:
     def down_delay(each: KpaSettings) -> int:
-        return max(0, math.ceil(each.scale_down_delay / Kpa.tick_s(params.step_s)) - 1)
+        return max(0, math.ceil(each.scale_down_delay / Kpa.tick_s(spec.model.step_s)) - 1)
 
     def panic_window_s(each: KpaSettings) -> int:
         return max(1, math.floor(each.window * each.panic_window_percentage / 100 + 0.5))
@@ -153,8 +153,10 @@ def build(batch: BatchedSettings[KpaSettings], params: Params) -> RulePolicy:
         zero_delay_s=batch.tensor(
             lambda each: max(each.scale_to_zero_grace_period, each.scale_to_zero_pod_retention_period)
         ),
-        step_s=batch.divisor(params.step_s),
+        step_s=batch.divisor(spec.model.step_s),
         million=batch.divisor(1e6),
     )
-    signal_rows = batch.largest(lambda each: max(1, max(each.window, panic_window_s(each)) / params.step_s)) + 1
-    return RulePolicy(Kpa(params.step_s, params.service.slots, signal_rows, batch.largest(down_delay) + 1), settings)
+    signal_rows = batch.largest(lambda each: max(1, max(each.window, panic_window_s(each)) / spec.model.step_s)) + 1
+    return RulePolicy(
+        Kpa(spec.model.step_s, spec.model.service.slots, signal_rows, batch.largest(down_delay) + 1), settings
+    )

@@ -4,7 +4,7 @@ from gpusim.autoscalers.queries.expressions import READY, Expression, apply, sig
 from gpusim.autoscalers.token_signals import TOKEN_SIGNALS, steady_token_signals
 from gpusim.common.errors import GpusimError
 from gpusim.settings.rules import Metric
-from gpusim.sim.params import Params
+from gpusim.sim.spec import EnvSpec
 
 OVERLOAD = 1e4  # the requests for each slot of a hopelessly overloaded fleet
 
@@ -50,22 +50,24 @@ def steady_signals(offered: float, ready: int, slots: int, duration_s: float) ->
     return counts | rates | {"utilisation": running * 100 / slots}
 
 
-def _steady_fleet(offered: float, ready: int, params: Params) -> dict[str, float]:
-    service = params.service
-    signals = steady_signals(offered, ready, service.slots, service.job_work * params.step_s)
-    if token_signals := steady_token_signals(service, offered, ready):  # A batch that is not full runs faster.
+def _steady_fleet(offered: float, ready: int, spec: EnvSpec) -> dict[str, float]:
+    service = spec.model.service
+    signals = steady_signals(offered, ready, service.slots, spec.nominal.job_work * spec.model.step_s)
+    if token_signals := steady_token_signals(spec, offered, ready):  # A batch that is not full runs faster.
         token_signals["arrival_rate"] = max(signals["arrival_rate"], token_signals["completion_rate"])
     return signals | token_signals
 
 
-def steady_level(metric: Metric, load: float, replicas: int, params: Params) -> float:
+def steady_level(metric: Metric, load: float, replicas: int, spec: EnvSpec) -> float:
     """Return the value that a metric's target is compared with, at `load` requests for each slot."""
-    value = steady_value(expression_of(metric), _steady_fleet(load * params.service.slots * replicas, replicas, params))
+    value = steady_value(
+        expression_of(metric), _steady_fleet(load * spec.model.service.slots * replicas, replicas, spec)
+    )
     return value if metric.type == "Value" else value / replicas
 
 
-def can_wake(metric: Metric, params: Params) -> bool:
+def can_wake(metric: Metric, spec: EnvSpec) -> bool:
     """Return whether requests alone can take a metric over its activation threshold while no replica is ready."""
-    signals = _steady_fleet(OVERLOAD * params.service.slots, 0, params)
+    signals = _steady_fleet(OVERLOAD * spec.model.service.slots, 0, spec)
     expression = signal(metric.signal) if metric.is_plain else expression_of(metric)
     return steady_value(expression, signals) > metric.activation_threshold

@@ -12,8 +12,8 @@ from gpusim.autoscalers.queries.expressions import WINDOWS, Expression, compute,
 from gpusim.autoscalers.windows import init_window, push
 from gpusim.common.errors import GpusimError
 from gpusim.policy.rule import Rule, RulePolicy
-from gpusim.sim.params import Calendar, Params
 from gpusim.sim.service import Observation, ready_gpus
+from gpusim.sim.spec import Calendar, EnvSpec
 
 MAX_ROWS = 4000
 _COMBINE: dict[str, Any] = {"mean_over": torch.add, "max_over": torch.maximum, "min_over": torch.minimum}
@@ -23,6 +23,7 @@ class Settings(NamedTuple):
     inner: Any
     first_step: Tensor  # int32, the step of the timeline at which the run begins
     step_s: Tensor
+    duration_s: Tensor  # the mean request's duration
 
 
 class Memory(NamedTuple):
@@ -41,7 +42,6 @@ class WithQueries(Rule):
 
     inner: Controller
     queries: tuple[Expression, ...]
-    duration_s: float  # the mean duration of a request
     calendar: Calendar
     # This holds each schedule's replicas, by its index and by device. `init` fills it, since a traced step could not.
     tables: dict[tuple[int, str], Tensor] = field(default_factory=dict, compare=False)
@@ -67,7 +67,7 @@ class WithQueries(Rule):
 
         def given(each: Expression, args: list[Tensor]) -> Tensor:
             if each.op == "signal":
-                return self._signal(each.value, obs, settings.step_s)
+                return self._signal(each.value, obs, settings)
             if each not in old:
                 return args[0]
             new[each] = window = push(old[each], args[0], _COMBINE.get(each.op, lambda earlier, _: earlier))
@@ -83,14 +83,14 @@ class WithQueries(Rule):
         delta, inner = self.inner.act(settings.inner, memory.inner, {**obs, **values})
         return delta, Memory(inner, tuple(new.values()))
 
-    def _signal(self, name: str, obs: Observation, step_s: Tensor) -> Tensor:
+    def _signal(self, name: str, obs: Observation, settings: Settings) -> Tensor:
         if name == "completion_rate":
             if "completions_per_s" in obs:
                 return obs["completions_per_s"]
-            return obs["busy_slots"].double() * (1 / self.duration_s)
+            return obs["busy_slots"].double() / settings.duration_s
         if name in ("ready", "requested"):
             return ready_gpus(obs) if name == "ready" else obs["active_gpus"]
-        return self.inner.signal(obs, name, step_s)
+        return self.inner.signal(obs, name, settings.step_s)
 
     def _windows(self) -> list[Expression]:
         """Return the windows that reach back past the last step."""
@@ -105,10 +105,11 @@ class WithQueries(Rule):
 
 
 def with_queries(
-    inner: Controller, settings: Any, queries: tuple[Expression, ...], params: Params, device: torch.device
+    inner: Controller, settings: Any, queries: tuple[Expression, ...], spec: EnvSpec, device: torch.device
 ) -> RulePolicy:
     if not queries:
         return RulePolicy(inner, settings)
-    rule = WithQueries(inner, queries, params.service.job_work * params.step_s, params.calendar)
+    rule = WithQueries(inner, queries, spec.calendar)
     first_step = torch.zeros(1, dtype=torch.int32, device=device)
-    return RulePolicy(rule, Settings(settings, first_step, first_step.double() + params.step_s))
+    step_s = first_step.double() + spec.model.step_s
+    return RulePolicy(rule, Settings(settings, first_step, step_s, step_s * spec.nominal.job_work))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gpusim.common.errors import GpusimError
 from gpusim.settings.rules import Schedule
-from gpusim.sim.params import Calendar
+from gpusim.sim.spec import Calendar
 
 UNDATED = (2024, 1, 1)  # A load with no dates starts on this Monday, at midnight in the schedule's own zone.
 

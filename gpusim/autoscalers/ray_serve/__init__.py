@@ -7,11 +7,11 @@ from gpusim.autoscalers.ray_serve.manifest import find_ray_serve, write_ray_serv
 from gpusim.autoscalers.ray_serve.rule import RayServe, build
 from gpusim.autoscalers.spaces import Point, default_target
 from gpusim.settings.rules import RayServeSettings
-from gpusim.sim.params import Params
+from gpusim.sim.spec import EnvSpec
 
 
-def _with_defaults(rule: RayServeSettings, params: Params) -> RayServeSettings:
-    target = rule.target_ongoing_requests or default_target("concurrency", params)
+def _with_defaults(rule: RayServeSettings, spec: EnvSpec) -> RayServeSettings:
+    target = rule.target_ongoing_requests or default_target("concurrency", spec)
     return dataclasses.replace(rule, target_ongoing_requests=target)
 
 

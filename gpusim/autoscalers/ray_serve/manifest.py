@@ -10,7 +10,7 @@ from gpusim.autoscalers.manifests.metrics import MetricReader
 from gpusim.autoscalers.manifests.target import Draft, Target
 from gpusim.common.errors import GpusimError
 from gpusim.settings.rules import RayServeSettings
-from gpusim.sim.params import Params
+from gpusim.sim.spec import EnvSpec
 
 KEYS = [field.name for field in dataclasses.fields(RayServeSettings) if field.name != "max_ongoing_requests"]
 OLD_TARGET = "target_num_ongoing_requests_per_replica"
@@ -67,8 +67,8 @@ def read_ray_serve(document: Fields, deployment: Fields, reader: MetricReader) -
     return Found(rule, edits, notes=notes, first_step=FIRST_STEP, replica_gpus=math.prod(sizes) if sizes else None)
 
 
-def write_ray_serve(settings: RayServeSettings, target: Target, params: Params) -> Draft:
+def write_ray_serve(settings: RayServeSettings, target: Target, spec: EnvSpec) -> Draft:
     config = without_none(**{key: getattr(settings, key) for key in KEYS})
-    limit = settings.max_ongoing_requests or params.service.slots
+    limit = settings.max_ongoing_requests or spec.model.service.slots
     deployment = {"name": target.name, "max_ongoing_requests": limit, "autoscaling_config": config}
     return Draft("An entry of `deployments` in your Serve config.", deployment)

@@ -13,8 +13,8 @@ from gpusim.autoscalers.windows import init_window, mean_over, push, read
 from gpusim.policy.rule import RulePolicy
 from gpusim.runtime.trees import tree_where
 from gpusim.settings.rules import RayServeSettings
-from gpusim.sim.params import Params
 from gpusim.sim.service import Observation
+from gpusim.sim.spec import EnvSpec
 
 _COMBINE: dict[str, Callable[..., Tensor]] = {"mean": torch.add, "max": torch.maximum, "min": torch.minimum}
 
@@ -101,12 +101,12 @@ def tick(
     return result.clamp(settings.min_replicas, settings.max_replicas).int(), timer
 
 
-def build(batch: BatchedSettings[RayServeSettings], params: Params) -> RulePolicy:
+def build(batch: BatchedSettings[RayServeSettings], spec: EnvSpec) -> RulePolicy:
     def zero_delay_s(each: RayServeSettings) -> float:
         return each.downscale_delay_s if each.downscale_to_zero_delay_s is None else each.downscale_to_zero_delay_s
 
     def look_back(each: RayServeSettings) -> float:
-        return each.look_back_period_s / params.step_s
+        return each.look_back_period_s / spec.model.step_s
 
     settings = RayServeBatch(
         min_replicas=batch.tensor(lambda each: each.min_replicas),
@@ -120,4 +120,6 @@ def build(batch: BatchedSettings[RayServeSettings], params: Params) -> RulePolic
         look_back=batch.tensor(look_back),
         aggregation=batch.choice(lambda each: each.aggregation_function),
     )
-    return RulePolicy(RayServe(params.step_s, params.service.slots, max(1, batch.largest(look_back)) + 1), settings)
+    return RulePolicy(
+        RayServe(spec.model.step_s, spec.model.service.slots, max(1, batch.largest(look_back)) + 1), settings
+    )

@@ -9,22 +9,22 @@ from gpusim.autoscalers.slurm.parallelcluster import find_parallelcluster
 from gpusim.autoscalers.slurm.rule import build, why_no_node_wakes
 from gpusim.autoscalers.spaces import Point
 from gpusim.settings.rules import SlurmSettings
-from gpusim.sim.params import Params
+from gpusim.sim.spec import EnvSpec
 
 IDLE_MINUTES = (1, 2, 5, 10, 15, 20, 30, 45, 60, 90, 120, 240)
 
 
-def _caveats(rule: SlurmSettings, params: Params) -> list[str]:
-    node, notes = params.supply.node, list(filter(None, [why_no_node_wakes(rule, params)]))
-    if (rule.max_nodes or 0) > math.ceil(params.supply.max_gpus / node.replicas):
-        notes.append(f"slurm allows {rule.max_nodes} nodes of {node.gpus} GPU(s), {env_limits_in_words(params)}")
+def _caveats(rule: SlurmSettings, spec: EnvSpec) -> list[str]:
+    node, notes = spec.model.supply.node, list(filter(None, [why_no_node_wakes(rule, spec)]))
+    if (rule.max_nodes or 0) > math.ceil(spec.model.supply.max_gpus / node.replicas):
+        notes.append(f"slurm allows {rule.max_nodes} nodes of {node.gpus} GPU(s), {env_limits_in_words(spec)}")
     return notes
 
 
 def _space(base: SlurmSettings, point: Point) -> SlurmSettings:
     """Keep the upper limit at a third of the points. A lower one makes jobs wait for nodes that are up anyway."""
     assert base.max_nodes is not None
-    per_node, share = point.params.supply.node.replicas, point.uniform(0.2, 1.4)
+    per_node, share = point.spec.model.supply.node.replicas, point.uniform(0.2, 1.4)
     peak = min(base.max_nodes, math.ceil(point.peak_gpus / per_node))
     most = base.max_nodes if share >= 1 else max(1, round(share * peak))
     least = min(most, math.ceil(point.lower_limit(most=most * per_node) / per_node))
@@ -40,5 +40,5 @@ SLURM = Autoscaler(
     space=_space,
     find=find_parallelcluster,
     text_format=SLURM_CONF,
-    write=lambda rule, target, params: write_slurm_conf(rule, params.supply.node.gpus),
+    write=lambda rule, target, spec: write_slurm_conf(rule, spec.model.supply.node.gpus),
 )

@@ -12,8 +12,8 @@ from gpusim.autoscalers.windows import init_window, push, read
 from gpusim.common.errors import GpusimError
 from gpusim.policy.rule import Rule, RulePolicy
 from gpusim.settings.rules import SlurmSettings
-from gpusim.sim.params import Params
 from gpusim.sim.service import Observation, ready_gpus
+from gpusim.sim.spec import EnvSpec
 
 LOOP_S = 10.0  # Slurm's timers are strict, so each runs out at the first loop after its time.
 MAX_ROWS = 20_000
@@ -81,9 +81,9 @@ class Slurm(Rule):
         return (count * (1 / each) - 1e-7).ceil().clamp(0, UNLIMITED)
 
 
-def why_no_node_wakes(settings: SlurmSettings, params: Params) -> str | None:
+def why_no_node_wakes(settings: SlurmSettings, spec: EnvSpec) -> str | None:
     """Return a warning if the slowest node takes longer to boot than Slurm waits for it."""
-    boot_s = float(torch.as_tensor(params.cold_start).max()) * params.step_s + params.supply.node.start_s
+    boot_s = spec.highest("cold_start") * spec.model.step_s + spec.model.supply.node.start_s
     if boot_s <= settings.resume_timeout + 1e-6:
         return None
     return (
@@ -92,8 +92,8 @@ def why_no_node_wakes(settings: SlurmSettings, params: Params) -> str | None:
     )
 
 
-def build(batch: BatchedSettings[SlurmSettings], params: Params) -> RulePolicy:
-    step_s = params.step_s
+def build(batch: BatchedSettings[SlurmSettings], spec: EnvSpec) -> RulePolicy:
+    step_s = spec.model.step_s
 
     def earlier_steps(timer_s: float) -> int:
         return max(1, round((timer_s + min(LOOP_S, step_s)) / step_s)) - 1
@@ -104,9 +104,9 @@ def build(batch: BatchedSettings[SlurmSettings], params: Params) -> RulePolicy:
         return row
 
     def boot_steps(each: SlurmSettings) -> int:
-        if why_no_node_wakes(each, params) is None:
+        if why_no_node_wakes(each, spec) is None:
             return UNLIMITED
-        return min(earlier_steps(each.resume_timeout) + 1, params.supply.cold_start)
+        return min(earlier_steps(each.resume_timeout) + 1, spec.cold_start)
 
     settings = SlurmBatch(
         min_nodes=batch.tensor(lambda each: each.min_nodes),
@@ -120,4 +120,4 @@ def build(batch: BatchedSettings[SlurmSettings], params: Params) -> RulePolicy:
         suspend_rate=batch.tensor(lambda each: each.suspend_rate * step_s / 60 or UNLIMITED),
     )
     rows = batch.largest(idle_row) + 1, batch.largest(lambda each: earlier_steps(each.suspend_timeout)) + 1
-    return RulePolicy(Slurm(params.supply.node.replicas, params.service.slots, rows), settings)
+    return RulePolicy(Slurm(spec.model.supply.node.replicas, spec.model.service.slots, rows), settings)

@@ -82,7 +82,9 @@ def decide(rule: Rule, model: Model, constants: Constants, state: State, memory:
     params, supply, goes_on = constants.params, model.supply, state.time_step < constants.stop
     delta, memory, is_bad = loop.decide(rule, model, params, constants.settings, state, memory)
     delta = torch.where(goes_on, delta, 0)
-    fleet = supply.measure(supply.provision(params, state.supply, delta, model.service.held_gpus(state.service), state.budget))
+    fleet = supply.measure(
+        supply.provision(params, state.supply, delta, model.service.held_gpus(state.service), state.budget)
+    )
     lost, usable = torch.zeros_like(delta), torch.full_like(delta, MAX_GPUS)
     if fleet.lost is not None and fleet.usable is not None:  # No work is lost after the end, while the rest is served.
         lost, usable = fleet.lost * goes_on, torch.where(goes_on, fleet.usable, MAX_GPUS)

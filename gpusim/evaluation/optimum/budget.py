@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gpusim.evaluation.optimum import queue as queues
 from gpusim.evaluation.optimum.queue import NoExactSolution, queue_moves
-from gpusim.sim.params import BUDGET_EPSILON, Params, typical
+from gpusim.sim.params import BUDGET_EPSILON
 from gpusim.sim.service import Observation, require_observation
 from gpusim.sim.spec import EnvSpec
 
@@ -36,15 +36,15 @@ class BudgetOptimum:
 
 
 def solve(spec: EnvSpec, device: torch.device) -> BudgetOptimum:
-    params = spec.params
-    rate, steps = typical(params.arrival_rate), spec.longest_episode
+    params = spec.nominal
+    rate, steps = params.arrival_rate, spec.longest_episode
     most_arrivals = queues.most_arrivals(rate)
     most_in_episode = queues.most_arrivals(rate * steps)
 
     # A budget that covers every job, every idle GPU and all the revenue at stake is neither reached nor worth burning.
-    price, budget = typical(params.gpu_price), typical(params.initial_budget)
-    ample = (price + typical(params.job_revenue)) * most_in_episode + price * steps * (
-        most_arrivals + params.supply.min_gpus
+    price, budget = params.gpu_price, params.initial_budget
+    ample = (price + params.job_revenue) * most_in_episode + price * steps * (
+        most_arrivals + spec.model.supply.min_gpus
     )
     gpu_steps = (
         None if price == 0 or budget > ample else int(_gpu_steps(torch.tensor(budget, dtype=torch.float64), price))
@@ -54,19 +54,20 @@ def solve(spec: EnvSpec, device: torch.device) -> BudgetOptimum:
     longest_queue, previous = 2 * most_arrivals + 2, math.inf
     while True:
         _require_small(steps, 2 * longest_queue if previous == math.inf else longest_queue, most_arrivals, gpu_steps)
-        value, gpus = _induct(params, steps, longest_queue, most_arrivals, gpu_steps)
+        value, gpus = _induct(spec, steps, longest_queue, most_arrivals, gpu_steps)
         if longest_queue >= most_in_episode or abs(value - previous) <= 1e-9 * max(1.0, abs(value)):
             return BudgetOptimum(value, gpus.to(device), price or 1.0)
         longest_queue, previous = 2 * longest_queue, value
 
 
 def _induct(
-    params: Params, steps: int, longest_queue: int, most_arrivals: int, gpu_steps: int | None
+    spec: EnvSpec, steps: int, longest_queue: int, most_arrivals: int, gpu_steps: int | None
 ) -> tuple[float, Tensor]:
-    rate, revenue = typical(params.arrival_rate), typical(params.job_revenue)
-    price, penalty = typical(params.gpu_price), typical(params.wait_penalty)
+    params = spec.nominal
+    rate, revenue = params.arrival_rate, params.job_revenue
+    price, penalty = params.gpu_price, params.wait_penalty
     most_spare = max(
-        most_arrivals, gpu_steps or 0, params.supply.min_gpus
+        most_arrivals, gpu_steps or 0, spec.model.supply.min_gpus
     )  # more GPUs than this over the queue never help
 
     queue = torch.arange(longest_queue + 1)
@@ -81,13 +82,13 @@ def _induct(
     else:
         column_after = (shortfall[:, None] + torch.arange(-longest_queue, gpu_steps + 1)).clamp(0, gpu_steps)
         diagonal = torch.arange(gpu_steps + 1) - queue[:, None] + longest_queue
-    row = (queue + most_spare - params.supply.min_gpus)[:, None]  # the largest d open to each queue
+    row = (queue + most_spare - spec.model.supply.min_gpus)[:, None]  # the largest d open to each queue
 
     values = torch.zeros(diagonal.shape, dtype=torch.float64)
     gpus = torch.empty((steps, *values.shape), dtype=torch.int32)
     for time in reversed(range(steps)):
         worth = immediate[:, None] + (moves @ values).gather(1, column_after)  # [d, k]
-        best, choice = _running_max(worth, params.supply.max_gpus - params.supply.min_gpus + 1)
+        best, choice = _running_max(worth, spec.model.supply.max_gpus - spec.model.supply.min_gpus + 1)
         values = from_queue[:, None] + best[row, diagonal]
         gpus[time] = queue[:, None] - shortfall[choice[row, diagonal]]
         if gpu_steps is not None:

@@ -36,13 +36,12 @@ def upper_bound(spec: EnvSpec) -> float | None:
 
 
 def _solve_as_if_visible(spec: EnvSpec, device: torch.device) -> Optimum:
-    params = spec.params
-    is_markov = isinstance(spec.demand, RegimeDemand) or params.supply.cold_start > 0
+    is_markov = isinstance(spec.demand, RegimeDemand) or spec.cold_start > 0
     obstacles = {
         "fleets": not spec.scoring.has_exact_optimum,
         "a trace or a changing load": spec.timeline is not None,
-        "a budget together with a cold start or regimes": is_markov and params.has_budget,
-        "several slots a GPU": params.service.slots > 1,
+        "a budget together with a cold start or regimes": is_markov and spec.model.has_budget,
+        "several slots a GPU": spec.model.service.slots > 1,
         "settings that differ by cluster": bool(spec.varying),
     }
     for obstacle, present in obstacles.items():

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from gpusim.evaluation.optimum.queue import NoExactSolution, most_arrivals, queue_moves
 from gpusim.policy.rule import Rule, RulePolicy
-from gpusim.sim.params import Params, typical
 from gpusim.sim.service import Observation
 from gpusim.sim.spec import EnvSpec
 from gpusim.workloads.demand import EpisodeStart
@@ -55,17 +54,17 @@ class MarkovOptimum(RulePolicy):
 
 
 def solve(spec: EnvSpec, device: torch.device) -> MarkovOptimum:
-    params, supply, steps = spec.params, spec.params.supply, spec.longest_episode
-    steady = Chain(np.array([typical(params.arrival_rate)]), np.ones((1, 1)))
+    params, supply, steps = spec.nominal, spec.model.supply, spec.longest_episode
+    steady = Chain(np.array([params.arrival_rate]), np.ones((1, 1)))
     chain = spec.demand.chain if isinstance(spec.demand, RegimeDemand) else steady
     sizes = supply.max_gpus - supply.min_gpus + 1
     longest_queue, previous = most_arrivals(chain.rates.max()) * 3 // 2 + 2, math.inf
-    _require_small(steps, supply.cold_start, sizes, len(chain.rates), longest_queue * 3 // 2)
+    _require_small(steps, spec.cold_start, sizes, len(chain.rates), longest_queue * 3 // 2)
 
-    rows = list(itertools.combinations_with_replacement(range(sizes), supply.cold_start))
+    rows = list(itertools.combinations_with_replacement(range(sizes), spec.cold_start))
     pipelines = torch.tensor(rows, dtype=torch.int64).view(len(rows), -1)  # [pipelines, cold start]
-    digits = sizes ** torch.arange(supply.cold_start).flip(0)
-    index_of = torch.zeros(sizes**supply.cold_start, dtype=torch.int64)
+    digits = sizes ** torch.arange(spec.cold_start).flip(0)
+    index_of = torch.zeros(sizes**spec.cold_start, dtype=torch.int64)
     index_of[pipelines @ digits] = torch.arange(len(rows))
     # As in `OnDemand.provision`. Both are [actions, pipelines].
     actions = torch.arange(sizes)[:, None, None].expand(-1, len(rows), 1)
@@ -73,25 +72,25 @@ def solve(spec: EnvSpec, device: torch.device) -> MarkovOptimum:
     ready, following = shifted[..., 0], index_of[(shifted[..., 1:] * digits).sum(2)]
 
     initial = supply.measure(
-        supply.init(params, params.arrival_rate, torch.zeros(1, dtype=torch.int32), EpisodeStart())
+        supply.init(spec.params, params.arrival_rate, torch.zeros(1, dtype=torch.int32), EpisodeStart())
     ).requested
     first = index_of[((initial - supply.min_gpus) * digits).sum()]
     while True:  # queues beyond the table are extrapolated. Widen it until that no longer shows in the value
-        values, gpus = _induct(params, chain, steps, longest_queue, ready, following)
+        values, gpus = _induct(spec, chain, steps, longest_queue, ready, following)
         value = float(values[first, 0, 0])
         if longest_queue >= most_arrivals(chain.rates.max() * steps) or math.isclose(value, previous, rel_tol=1e-8):
-            table = _Table(gpus.to(device), index_of.to(device), supply.cold_start, supply.min_gpus, sizes)
+            table = _Table(gpus.to(device), index_of.to(device), spec.cold_start, supply.min_gpus, sizes)
             return MarkovOptimum(value, table)
         longest_queue, previous = longest_queue * 3 // 2, value
-        _require_small(steps, supply.cold_start, sizes, len(chain.rates), longest_queue)
+        _require_small(steps, spec.cold_start, sizes, len(chain.rates), longest_queue)
 
 
 def _induct(
-    params: Params, chain: Chain, steps: int, longest_queue: int, ready: Tensor, following: Tensor
+    spec: EnvSpec, chain: Chain, steps: int, longest_queue: int, ready: Tensor, following: Tensor
 ) -> tuple[Tensor, Tensor]:
     """-> the values [pipelines, regimes, queues] at the start, and the best actions at each time."""
-    revenue, price, penalty = map(typical, (params.job_revenue, params.gpu_price, params.wait_penalty))
-    (sizes, pipelines), least = ready.shape, params.supply.min_gpus
+    revenue, price, penalty = spec.nominal.job_revenue, spec.nominal.gpu_price, spec.nominal.wait_penalty
+    (sizes, pipelines), least = ready.shape, spec.model.supply.min_gpus
     queue = torch.arange(longest_queue + 1, dtype=torch.float64)
     shortfall = torch.arange(1 - sizes, longest_queue + 1) - least  # the queue less the ready GPUs
     moves = torch.stack([queue_moves(shortfall, rate, longest_queue) for rate in chain.rates])  # [regimes, d, q']

@@ -40,7 +40,7 @@ class BPTTLearner:
 
     def __init__(self, task: AgentEnv, settings: BPTTSettings) -> None:
         env = task.env
-        if not env.model.params.service.differentiable:
+        if not env.spec.model.service.is_differentiable:
             raise GpusimError(
                 "agent=bptt needs the gradient of env=inference or env=llm; for this env choose agent=dqn"
             )
@@ -51,24 +51,24 @@ class BPTTLearner:
         self.policy = task.policy(self.actor)
         self._frozen = copy.deepcopy(self.actor).requires_grad_(False)
         self._trained = nn.ModuleList([self.actor, self.optimiser])
-        self._source = Source(env.model, env.num_envs, task.runtime.generator(task.seed, "agent"), env.device)
+        self._source = Source(env.spec, env.num_envs, task.runtime.generator(task.seed, "agent"))
         self._drawn = self._source.restart().drawn  # A fleet keeps its draw of the ranges for the whole run.
-        if env.model.demand.is_random:  # The load of a request log cannot be scaled.
+        if env.spec.demand.is_random:  # The load of a request log cannot be scaled.
             powers = torch.linspace(-1, 1, env.num_envs, dtype=torch.float64, device=env.device)
-            rate = self._drawn.get("arrival_rate", env.model.params.arrival_rate)
+            rate = (env.spec.listed | self._drawn).get("arrival_rate", env.spec.params.arrival_rate)
             self._drawn["arrival_rate"] = rate * settings.load_spread**powers
-        self.params = env.model.params.with_values(self._drawn)
+        self.model, self.params = env.spec.model, env.spec.params._replace(**env.spec.listed | self._drawn)
         self.state, self._cursor = self._new_episodes()
-        self.steps = settings.window * max(self.params.supply.cold_start, 4)
-        self.tail = settings.tail * max(self.params.supply.cold_start, 4)
+        self.steps = settings.window * max(env.spec.cold_start, 4)
+        self.tail = settings.tail * max(env.spec.cold_start, 4)
         self.transitions = (self.steps + self.tail) * env.num_envs
         # The backward pass keeps about this many bytes of each transition.
-        kept = 600 + 8 * self.params.supply.rows + 2 * self.params.service.state_bytes
+        kept = 600 + 8 * self.model.supply.rows + 2 * self.model.service.state_bytes
         require_memory(self.transitions * kept, env.device, "agent=bptt", "lower env.num_envs, or raise env.step_s")
-        self._cost, self._cost_unit = torch.zeros((), device=env.device), cost_unit(env.model.params)
+        self._cost, self._cost_unit = torch.zeros((), device=env.device), cost_unit(env.spec.nominal)
 
     def advance(self, progress: float) -> int:
-        if self.params.has_budget:  # Only a fleet with a budget has episodes that end.
+        if self.model.has_budget:  # Only a fleet with a budget has episodes that end.
             has_ended = self.state.time_step >= self.params.max_steps
             self.state, self._cursor = tree_where(has_ended, self._new_episodes(), (self.state, self._cursor))
         steps = self.steps + self.tail
@@ -103,14 +103,14 @@ class BPTTLearner:
         return self._source.next(cursor, self._drawn)
 
     def _differentiable_step(self, state: State, _: None, inputs: tuple[Arrivals, Tensor]) -> tuple[State, Tensor]:
-        (arrivals, action_offset), obs = inputs, observe(self.params, state)
+        (arrivals, action_offset), obs = inputs, observe(self.model, self.params, state)
         wanted = self.task.codec.wanted_gpus(obs, self._frozen(obs["policy"]) + action_offset)
         delta = straight_through_round(wanted) - obs["active_gpus"]
-        return step(self.params, state, delta, arrivals)[0], obs["policy"].detach()
+        return step(self.model, self.params, state, delta, arrivals)[0], obs["policy"].detach()
 
     def _new_episodes(self) -> tuple[State, Cursor]:
         env, restart = self.task.env, self._source.restart()
-        state = initial_state(self.params, (env.num_envs,), env.device, restart.start)
+        state = initial_state(self.model, self.params, (env.num_envs,), restart.start)
         return state._replace(supply=map_tensors(Tensor.float, state.supply)), restart.cursor
 
     def metrics(self) -> dict[str, Tensor]:

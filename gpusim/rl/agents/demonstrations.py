@@ -17,9 +17,9 @@ from gpusim.rl.agents.collect import collect
 from gpusim.rl.agents.env import AgentEnv
 from gpusim.runtime.trees import map_tensors
 from gpusim.sim.env import ClusterEnv
-from gpusim.sim.params import NO_BUDGET, Params
 from gpusim.sim.service import Observation
-from gpusim.sim.state import features
+from gpusim.sim.spec import EnvSpec
+from gpusim.sim.state import NO_BUDGET, features
 from gpusim.storage.migrations import demonstrations_from_v1
 
 VERSION = 2
@@ -89,7 +89,7 @@ class Demonstrations:
             given = {key: tensor(name, example[key].shape[1:]) for key, name in names.items() if name in arrays}
             if prefix and not given:
                 return {}
-            obs = _complete(env.model.params, given)
+            obs = _complete(env.spec, given)
             if missing := [name for key, name in names.items() if key not in obs]:
                 raise GpusimError(f"{path} lacks {', '.join(missing)}; add them, or use the env it was recorded on")
             return {key: obs[key].to(like.dtype) for key, like in example.items()}
@@ -101,20 +101,20 @@ class Demonstrations:
         """Return the arguments of `add_bulk` in the env's terms: whole observations, GPU deltas and its own rewards."""
 
         def whole(obs: dict[str, Tensor]) -> dict[str, Tensor] | None:
-            return obs | {"policy": features(env.model.params, obs)} if obs else None
+            return obs | {"policy": _features(env.spec, obs)} if obs else None
 
         return self._flat(whole(self.obs), self.actions[..., None], whole(self.next_obs), self.outcomes.get("rewards"))
 
     def for_agent(self, task: AgentEnv) -> dict[str, Any]:
         """Return the arguments of `add_bulk` in the agent's terms: features, actions in [-1, 1] and shaped rewards."""
-        params, actions = task.env.model.params, task.codec.encode(self.obs, self.actions)
+        spec, actions = task.env.spec, task.codec.encode(self.obs, self.actions)
         if (beyond := float((actions.abs() > 1.001).float().mean())) > 0.01:
             log.warning(f"{beyond:.0%} of the demonstrated actions are beyond agent.reach and were clipped; raise it")
         next_obs, rewards = None, None
         if self.has_outcomes:
-            next_obs = {"policy": features(params, self.next_obs)}
+            next_obs = {"policy": _features(spec, self.next_obs)}
             rewards = task.shape_reward(self.obs, self.outcomes["rewards"], self.next_obs)
-        return self._flat({"policy": features(params, self.obs)}, actions.clamp(-1, 1), next_obs, rewards)
+        return self._flat({"policy": _features(spec, self.obs)}, actions.clamp(-1, 1), next_obs, rewards)
 
     def _flat(self, obs: Any, actions: Tensor, next_obs: Any, rewards: Tensor | None) -> dict[str, Any]:
         """Lay the clusters end to end. Each ends in a time-out, so that no return runs from one into the next."""
@@ -140,13 +140,17 @@ def _name(prefix: str, key: str) -> str:
     return prefix + _STORED_AS.get(key, key)
 
 
-def _complete(params: Params, logged: dict[str, Tensor]) -> dict[str, Tensor]:
+def _features(spec: EnvSpec, obs: Observation) -> Tensor:
+    return features(spec.model, spec.params._replace(**spec.listed), obs)
+
+
+def _complete(spec: EnvSpec, logged: dict[str, Tensor]) -> dict[str, Tensor]:
     """Add the measurements that can be derived from those in the file."""
     if not {"queue_size", "incoming_jobs"} <= set(logged):
         return logged
-    if not params.has_budget:
+    if not spec.model.has_budget:
         logged = {"current_budget": torch.full_like(logged["queue_size"], NO_BUDGET)} | logged
-    return params.view.complete(params, logged)
+    return spec.model.view.complete(spec.params, logged)
 
 
 def _read_arrays(path: Path) -> dict[str, np.ndarray]:

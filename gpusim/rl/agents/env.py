@@ -35,13 +35,13 @@ class AgentEnv(VecEnv):
     ) -> None:
         if not isinstance(env, ClusterEnv):
             raise GpusimError("AgentEnv wraps a ClusterEnv; pass one from gpusim.make_env")
-        params = env.model.params
+        spec = env.spec
         self.env, self.runtime, self.seed = env, env.runtime, env.cfg["seed"]
         self.num_envs, self.device, self.cfg = env.num_envs, env.device, env.cfg
         self.max_episode_length = env.max_episode_length
-        self.codec = Codec.of(env.model, reach, anchor)
-        self.shape_reward: Shaping = params.view.shaping(params) if shaping else _unshaped
-        horizon = 20 + 2 * params.supply.cold_start  # A decision shows its worth within a couple of cold starts.
+        self.codec = Codec.of(spec, reach, anchor)
+        self.shape_reward: Shaping = spec.model.view.shaping(spec.nominal) if shaping else _unshaped
+        horizon = 20 + 2 * spec.cold_start  # A decision shows its worth within a couple of cold starts.
         self.discount = 1 - 1 / horizon if discount is None else discount
         self._seen = env.episodes, env.get_observations()
         self.num_features, self.levels = self.measurements["policy"].shape[-1], self.codec.levels

@@ -50,7 +50,9 @@ def _market(env: EnvSettings, node: Node, steps: int, device: torch.device) -> t
     most_nodes = -(-env.replica_limits[1] // node.replicas)
     if env.spot_trace.path is None:
         always = torch.full((1,), most_nodes, dtype=torch.int32, device=device)
-        return Market(always, always, None), ["spot GPUs are never lost here, which flatters them; add env.spot_trace.path"]
+        return Market(always, always, None), [
+            "spot GPUs are never lost here, which flatters them; add env.spot_trace.path"
+        ]
     from gpusim.traces.readers.spot import read_spot_trace  # Polars is slow to import.
 
     trace, ahead = read_spot_trace(env.spot_trace), math.floor(env.spot_notice_s / env.step_s + 1e-9)

@@ -90,7 +90,9 @@ class Pools(Supply):
             return PoolsState(active, {"firm": self._resized(params, firm, wanted)}, None)
 
         old, step = state.pools["spot"], state.spot.market_step
-        nodes, unwarned_nodes = (table[step.int()].to(active.dtype) for table in (self.market.available, self.market.unwarned))
+        nodes, unwarned_nodes = (
+            table[step.int()].to(active.dtype) for table in (self.market.available, self.market.unwarned)
+        )
         available, unwarned = nodes * self.node.replicas, unwarned_nodes * self.node.replicas
         asked = kept = self._spot_of(params, wanted)
         if held is not None:  # A running job keeps its GPU, whichever pool that is in.

@@ -12,28 +12,30 @@ from gpusim.rl.agents.env import AgentEnv
 from gpusim.rl.agents.learner import seeded_weights
 from gpusim.rl.agents.mbmpo.ensemble import Ensemble
 from gpusim.settings.agent import MBMPOSettings
+from gpusim.sim.params import reward
 from gpusim.sim.service import Observation
 from gpusim.sim.state import features
 from gpusim.sim.step import episode_ends
+from gpusim.sim.supply.prices import itemised_bill
 
 KEPT_TRANSITIONS = 200_000
 
 
 class World(nn.Module):
-    """A deterministic model would average bursts away, so arrivals are replayed and only the response is learned."""
+    """A deterministic model would average bursts away, so arrivals are recorded and only the response is learned."""
 
     def __init__(self, task: AgentEnv, settings: MBMPOSettings, generator: torch.Generator) -> None:
         super().__init__()
-        spec, obs = task.env.model, task.env.get_observations()
+        spec, obs = task.env.spec, task.env.get_observations()
         if varying := spec.varying - {"arrival_rate"}:
             raise GpusimError(
                 f"agent=mbmpo needs one known reward, but {min(varying)} differs by cluster; set one value"
             )
         if spec.scoring.drop_wait:
             raise GpusimError("agent=mbmpo cannot price drops, which are not observed; remove env.queue_limit")
-        self.task, self.params, self.generator = task, spec.params, generator
+        self.task, self.model, self.params, self.generator = task, spec.model, spec.params, generator
         self.measured = [name for name in ("queue_size", "waiting_slots", "busy_slots", "ready_gpus") if name in obs]
-        self.predicted = self.measured + ["current_budget"] * self.params.has_budget
+        self.predicted = self.measured + ["current_budget"] * self.model.has_budget
         with seeded_weights(task.seed):
             self.ensemble = Ensemble(
                 len(self.measured) + 3, len(self.predicted), settings.model_hidden, settings.models
@@ -42,7 +44,7 @@ class World(nn.Module):
         self._real: dict[str, Tensor] = {}  # each [recorded episodes, ...]
 
     def learn(self, episodes: Transitions) -> Tensor:
-        """Keep real episodes, and fit the models to all that are kept. Returns their mean held-out error."""
+        """Keep real episodes, and fit the models to all that are kept. Return their mean held-out error."""
         obs, after = episodes.obs, episodes.next_obs
         changes = torch.stack([(after[name] - obs[name]).float() for name in self.predicted], -1)
         inputs = self._inputs(obs, after["active_gpus"], after["incoming_jobs"])
@@ -55,7 +57,7 @@ class World(nn.Module):
 
     @torch.no_grad()
     def imagine(self, act: Callable[[Tensor], Tensor], tasks: int, episodes: int) -> tuple[Tensor, ...]:
-        """Task k runs in model k mod size. -> features, actions, rewards and dones, [tasks, steps, episodes, ...]"""
+        """Return features, actions, rewards and dones [tasks, steps, episodes, ...]. Task k runs in model k % size."""
         recorded, steps = self._real["demand"], []
         picks = torch.randint(len(recorded), (tasks, episodes), generator=self.generator, device=recorded.device)
         obs = {name.removeprefix("first/"): rows[picks] for name, rows in self._real.items() if "/" in name}
@@ -63,9 +65,9 @@ class World(nn.Module):
         for incoming in recorded[picks].unbind(-1):
             actions = act(obs["policy"])
             after = self._respond(obs, self.task.codec.wanted_gpus(obs, actions).round(), incoming)
-            done, _ = episode_ends(self.params, after["time_step"], after["current_budget"])
-            reward = self.task.shape_reward(obs, self._reward(obs, after), after)
-            steps.append((obs["policy"], actions, reward, done & ~over))
+            done, _ = episode_ends(self.model, self.params, after["time_step"], after["current_budget"])
+            shaped = self.task.shape_reward(obs, self.observed_reward(obs, after), after)
+            steps.append((obs["policy"], actions, shaped, done & ~over))
             obs, over = after, over | done
         return tuple(torch.stack(column, 1) for column in zip(*steps, strict=True))
 
@@ -79,14 +81,18 @@ class World(nn.Module):
             # Counts stay whole and finite, even where a model runs away with itself.
             after[name] = value if name == "current_budget" else value.clamp(0, 2**24).round()
         if "load_averages" in obs:
-            averages = self.params.view.update_averages(obs["load_averages"].movedim(-1, 0), after)
+            averages = self.model.view.update_averages(self.params, obs["load_averages"].movedim(-1, 0), after)
             after["load_averages"] = averages.movedim(0, -1)
-        return after | {"policy": features(self.params, after)}
+        return after | {"policy": features(self.model, self.params, after)}
 
-    def _reward(self, obs: Observation, after: Observation) -> Tensor:
-        params, served = self.params, obs["queue_size"] + after["incoming_jobs"] - after["queue_size"]
-        paid = params.view.billed_gpus(after) * params.gpu_price + after["queue_size"] * params.wait_penalty
-        return (served * params.job_revenue - paid).float()
+    def observed_reward(self, obs: Observation, after: Observation) -> Tensor:
+        """Return the reward as far as observations show it. They hide draining GPUs, idle nodes and lost spot."""
+        params, view, replica_gpus = self.params, self.model.view, self.model.supply.replica_gpus
+        gpus = view.billed_gpus(after).double() * replica_gpus
+        spot = (gpus - params.reserved_gpus).clamp_min(0) * params.spot_share
+        served = obs["queue_size"] + after["incoming_jobs"] - after["queue_size"]
+        cost = itemised_bill(params, replica_gpus, gpus - spot, spot).cost
+        return reward(params, served, cost, view.penalised_jobs(after).double()).float()
 
     def _inputs(self, obs: Observation, gpus: Tensor, incoming: Tensor) -> Tensor:
         columns = [*(obs[name] for name in self.measured), obs["active_gpus"], gpus, incoming]

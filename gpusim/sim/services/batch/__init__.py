@@ -76,7 +76,9 @@ def build(env: EnvSettings, workload: Workload, device: torch.device) -> Parts:
         setbacks=service.setbacks if isinstance(service, RestartingJobs) else None,
     )
     demand = build_demand(timeline, device, pool=len(gpus))
-    return fleet_parts(env, service, timeline, device, view=JobsView, notes=notes, scoring=scoring, demand=demand, job_work=job_work)
+    return fleet_parts(
+        env, service, timeline, device, view=JobsView, notes=notes, scoring=scoring, demand=demand, job_work=job_work
+    )
 
 
 def _engine(model: Model, params: Params[float], routing: str, steps: int, rng: np.random.Generator) -> Engine:
@@ -99,4 +101,4 @@ class JobsView(FleetView):
         return super().complete(params, logged) if {"busy_slots", "waiting_slots"} <= set(logged) else logged
 
 
-KIND = Kind(build, LoadAnchor, check)
+KIND = Kind(Jobs, build, LoadAnchor, check)

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from gpusim.sim.params import Params, Value
-from gpusim.sim.tensors import full_like, zero_counts
 from gpusim.sim.service import Served
 from gpusim.sim.services.batch.model import Jobs, JobsState
 from gpusim.sim.supply import Fleet
+from gpusim.sim.tensors import full_like, zero_counts
 from gpusim.sim.waits import Setbacks
 from gpusim.workloads.demand import Arrivals, EpisodeStart
 

@@ -78,4 +78,4 @@ def _with_regimes(parts: Parts, env: EnvSettings, workload: Workload, device: to
     )
 
 
-KIND = Kind(build, QueueAnchor, check)
+KIND = Kind(Classic, build, QueueAnchor, check, manifest_keys=())

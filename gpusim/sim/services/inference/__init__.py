@@ -56,7 +56,17 @@ def build(env: EnvSettings, workload: Workload, device: torch.device) -> Parts:
         routings=("shared", "least_busy", "random"),
     )
     demand = build_demand(timeline, device, draw_work=shape.draw_work if shape.variation else None, offered=offered)
-    return fleet_parts(env, service, timeline, device, notes=notes, scoring=scoring, demand=demand, job_work=shape.mean, service_params=FluidParams(shape, short_waits))
+    return fleet_parts(
+        env,
+        service,
+        timeline,
+        device,
+        notes=notes,
+        scoring=scoring,
+        demand=demand,
+        job_work=shape.mean,
+        service_params=FluidParams(shape, short_waits),
+    )
 
 
 def _bounds(
@@ -104,4 +114,4 @@ def _coarse_step_notes(log: RequestLog, duration: float, step_s: float) -> list[
     ]
 
 
-KIND = Kind(build, LoadAnchor, check_fleet, keys=("queue_limit",))
+KIND = Kind(Fluid, build, LoadAnchor, check_fleet, ("queue_limit",), ("gpus_per_replica", "gpus_per_node"))

@@ -61,9 +61,7 @@ def least_costs(model: Model, params: Sequence[Params[float]], work: np.ndarray,
     return total
 
 
-def _programme(
-    model: Model, params: Params[float], steps: int, is_last: bool, unit: float
-) -> highspy.HighsLp:
+def _programme(model: Model, params: Params[float], steps: int, is_last: bool, unit: float) -> highspy.HighsLp:
     """Return a linear programme over ready GPUs, GPUs that turn ready, backlog and drops, the last two in GPU-steps.
 
     Its last `steps` rows take minus the load as their upper limits.

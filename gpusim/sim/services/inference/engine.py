@@ -12,7 +12,9 @@ import numpy as np
 
 from gpusim.sim.engines import DROPPED, LOST, Link
 from gpusim.sim.engines.common import change, close, compiled, hand_over, new_level, pop, push, sift_down, with_room
+from gpusim.sim.model import Model
 from gpusim.sim.params import Params
+from gpusim.sim.services.inference.model import Fluid
 from gpusim.sim.services.inference.restarts import (
     CARRIED,
     CUT_OFF,
@@ -23,8 +25,6 @@ from gpusim.sim.services.inference.restarts import (
     remember,
     start_again,
 )
-from gpusim.sim.model import Model
-from gpusim.sim.services.inference.model import Fluid
 from gpusim.workloads.requests import RequestBatch
 
 READY, ADMITTED, OUTSTANDING, QUEUED = range(4)  # in `_Fleet.counts`
@@ -43,15 +43,16 @@ class _Fleet(NamedTuple):
 class RequestEngine:
     latencies: tuple[str, ...] = ("wait",)
 
-    def __init__(
-        self, model: Model, params: Params[float], routing: str, steps: int, rng: np.random.Generator
-    ) -> None:
+    def __init__(self, model: Model, params: Params[float], routing: str, steps: int, rng: np.random.Generator) -> None:
         assert isinstance(model.service, Fluid)
         queue_limit, usable = model.service.queue_limit, model.service.slots * params.capacity
         slots, most = math.ceil(usable - 1e-9), model.supply.max_gpus
         self._stretch = slots / usable  # slots are whole, so what is left of a loss of capacity slows the requests
         limit = math.inf if queue_limit is None else float(queue_limit)
-        levels, restarts = (new_level(steps), new_level(steps), new_level(steps)), new_restarts(model.supply.can_lose_gpus)
+        levels, restarts = (
+            (new_level(steps), new_level(steps), new_level(steps)),
+            new_restarts(model.supply.can_lose_gpus),
+        )
         self._fleet = _Fleet(slots, limit, np.zeros(4, np.int64), *levels, restarts)
         self._routing, self._rng = routing, rng
         self._free_at = np.empty(most * slots + 1) if routing == "shared" else np.empty((most, slots + 1))

@@ -3,8 +3,8 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,10 +18,10 @@ from gpusim.settings.env import EnvSettings
 from gpusim.settings.profile import Profile, read_profile
 from gpusim.sim.delays import Lognormal, Mixture
 from gpusim.sim.engines import Engine
-from gpusim.sim.params import Params
 from gpusim.sim.model import Model
-from gpusim.sim.service import Observation
+from gpusim.sim.params import Params
 from gpusim.sim.scoring import SpanScoring, work_bounds
+from gpusim.sim.service import Observation
 from gpusim.sim.services.fleet import FleetView, LoadAnchor, check_fleet, fleet_parts
 from gpusim.sim.services.llm.costs import Replica
 from gpusim.sim.services.llm.model import Latency, Llm, LlmParams
@@ -43,7 +43,9 @@ def resolve(env: EnvSettings) -> EnvSettings:
     if env.slots_per_gpu != 1:
         raise GpusimError("the profile's max_num_seqs and cache limit an LLM's batch; remove env.slots_per_gpu")
     if not 0 < (env.max_gpus or 0) <= MOST_GPUS:
-        raise GpusimError(f"the event simulation keeps every replica's batch; set env.max_gpus to at most {MOST_GPUS:,}")
+        raise GpusimError(
+            f"the event simulation keeps every replica's batch; set env.max_gpus to at most {MOST_GPUS:,}"
+        )
     profile = read_profile(env.profile or DEFAULT_PROFILE)
     try:
         return dataclasses.replace(env, gpus_per_replica=env.gpus_per_replica or profile.gpus_per_replica)
@@ -155,4 +157,4 @@ def _stand_in(env: EnvSettings, slots: int) -> EnvSettings:
     return dataclasses.replace(env, kind="inference", profile=None, slots_per_gpu=slots)
 
 
-KIND = Kind(build, LoadAnchor, resolve, ("profile",), _stand_in)
+KIND = Kind(Llm, build, LoadAnchor, resolve, ("profile",), stand_in=_stand_in)

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from gpusim.sim.params import Value
-from gpusim.sim.tensors import clamp
 from gpusim.sim.services.llm.costs import Replica
+from gpusim.sim.tensors import clamp
 from gpusim.workloads.tokens import Outputs, TokenSums
 
 NEGLIGIBLE = 1e-6  # requests. Means are taken with this many average requests added, so that none divides by 0

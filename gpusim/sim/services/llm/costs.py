@@ -146,6 +146,8 @@ class Replica(NamedTuple):
         chunks = clamp(weighted * (1 / self.limits.batched_tokens), high=1)
         growth = 1 + in_prefill * (chunks + 2 * (1 - chunks) * unevenness)
         decodes_s = clamp(running, high=1) * decode_s / (2 - 2 * in_prefill) * growth
-        prompts_s = weighted_s / (2 - 2 * in_prefill * in_prefill) * growth  # An arrival during a prompt waits this long.
+        prompts_s = (
+            weighted_s / (2 - 2 * in_prefill * in_prefill) * growth
+        )  # An arrival during a prompt waits this long.
         variance = in_prefill * prompts_s * prompts_s * (4 / 3 * self.skew - in_prefill) + decodes_s * decodes_s / 3
         return decodes_s + in_prefill * prompts_s, variance

@@ -31,7 +31,9 @@ class _Fleet(NamedTuple):
 class LlmEngine:
     latencies: tuple[str, ...] = ("wait", "ttft", "tpot", "latency")
 
-    def __init__(self, profile: Profile, model: Model, params: Params[float], routing: str, steps: int, rng: np.random.Generator) -> None:
+    def __init__(
+        self, profile: Profile, model: Model, params: Params[float], routing: str, steps: int, rng: np.random.Generator
+    ) -> None:
         most, self._rng = model.supply.max_gpus, rng
         self._costs = Costs.of(profile, params.slowdown / model.step_s, params.capacity)
         self._replicas = Replicas.idle(most, self._costs.most_running)

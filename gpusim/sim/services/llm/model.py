@@ -15,11 +15,11 @@ from torch.utils._pytree import tree_map
 from gpusim.runtime.trees import map_tensors
 from gpusim.sim.delays import Delay
 from gpusim.sim.params import Params, Value
-from gpusim.sim.tensors import clamp, full_like
 from gpusim.sim.service import Served, Service
 from gpusim.sim.services.llm.batch import NEGLIGIBLE, Running, admit, batch_of, cached, decode, drain_s, times, total
 from gpusim.sim.services.llm.costs import Gauges, Limits, Replica, Timings
 from gpusim.sim.supply import Fleet
+from gpusim.sim.tensors import clamp, full_like
 from gpusim.workloads.demand import Arrivals, EpisodeStart
 from gpusim.workloads.tokens import Outputs, TokenSums
 
@@ -97,7 +97,10 @@ class Llm(Service):
         repeated: Value = 0.0
         if fleet.lost is not None:
             lost = torch.minimum(fleet.lost, was_ready).double()
-            (state, repeated), was_ready = _after_loss(params.service, state, lost / clamp(was_ready, low=1)), was_ready - lost
+            (state, repeated), was_ready = (
+                _after_loss(params.service, state, lost / clamp(was_ready, low=1)),
+                was_ready - lost,
+            )
         ready, count, had = fleet.ready.double(), arrivals.jobs.double(), clamp(was_ready.double(), low=1)
         replicas, released = clamp(ready, low=1), clamp(was_ready.double() - ready, low=0)
 
