@@ -15,9 +15,9 @@ import torch
 
 from benchmarks.timing import machine
 from gpusim.autoscalers.catalogue import build, resolve
-from gpusim.evaluation.events import replay
-from gpusim.evaluation.rollout import COUNTS, FIGURES, rollout
-from gpusim.evaluation.scores import figures_of
+from gpusim.evaluation.events import simulate_events
+from gpusim.evaluation.metrics import compute_metrics
+from gpusim.evaluation.rollout import COUNTS, METRICS, rollout
 from gpusim.settings.rules import HpaSettings, Metric
 from gpusim.traces.trace import Requests
 from tests.helpers import read_file
@@ -36,7 +36,7 @@ def accuracy(trace: Path, folder: Path, peer: str | None) -> None:
         log = shifted_copies(trace, copies, folder / "log.csv")
         for profile in PROFILES.values():
             built = llm_problem(profile, log)
-            load = built.spec.params.arrival_rate * built.spec.params.service.waiting_work
+            load = built.spec.nominal.arrival_rate * built.spec.nominal.job_work / built.spec.model.service.slots
             sizes = sorted({max(1, round(load / each)) for each in UTILISATIONS})
             for size, scan in zip(sizes, scanned(built, sizes), strict=True):
                 events = replayed(built, size)
@@ -61,19 +61,19 @@ def speed(trace: Path, folder: Path, peer: str | None) -> None:
     """A configuration is one setting of an HPA. The peer gets a fixed fleet of the size that those average."""
     log = shifted_copies(trace, 1, folder / "log.csv")
     built = llm_problem(PROFILES["Qwen3 32B, 2 H100"], log, *OBJECTIVE, "compile=true", "env.cold_start_s=180")
-    span, params, device = built.scored, built.spec.params, built.runtime.device
+    span, spec = built.scored, built.spec
     targets = np.geomspace(8, 40, CANDIDATES).round(3).tolist()
-    rules = [resolve(HpaSettings(metric=Metric(target=target)), params) for target in targets]
-    one = build([rules[CANDIDATES // 2]], params, device)
+    rules = [resolve(HpaSettings(metric=Metric(target=target)), spec) for target in targets]
+    one = build([rules[CANDIDATES // 2]], spec)
     rates = {
         "Scan, judging the objective": CANDIDATES
-        / _seconds(lambda: figures_of(span, rollout(span, build(rules, params, device), COUNTS, CANDIDATES))),
+        / _seconds(lambda: compute_metrics(span, rollout(span, build(rules, spec), COUNTS, CANDIDATES))),
         "Scan, with every percentile": CANDIDATES
-        / _seconds(lambda: figures_of(span, rollout(span, build(rules, params, device), FIGURES, CANDIDATES))),
-        "Replay": 1 / _seconds(lambda: replay(span, one, built.settings.eval)),
+        / _seconds(lambda: compute_metrics(span, rollout(span, build(rules, spec), METRICS, CANDIDATES))),
+        "Replay": 1 / _seconds(lambda: simulate_events(span, one, built.settings.eval)),
     }
     if peer is not None:
-        score, requests = replay(span, one, built.settings.eval), read_file(log).requests
+        score, requests = simulate_events(span, one, built.settings.eval), read_file(log).requests
         assert score is not None and requests is not None
         rates |= _aisimulate(peer, requests, round(float(score.timeline["ready"].mean())), folder)
     print(machine(torch.device("cpu")))

@@ -4,9 +4,10 @@ import dataclasses
 import statistics
 import time
 
+from gpusim.autoscalers.catalogue import build
 from gpusim.commands.config import compose
-from gpusim.commands.lineup import Lineup
-from gpusim.evaluation.events import replay
+from gpusim.commands.inputs import inputs_of
+from gpusim.evaluation.events import simulate_events
 from gpusim.evaluation.problem import Problem, SpanProblem
 
 LOAD = ["env=inference", "workload=bursts", "workload.durations=lognormal", "workload.days=1", "split=all"]
@@ -19,12 +20,15 @@ def main() -> None:
     for rate in RATES:
         problem, cells = Problem.of(compose([*LOAD, f"env.job_arrival_rate={rate}"])), []
         assert isinstance(problem, SpanProblem)
-        policy, requests = Lineup(problem).policy("hpa"), problem.scored.first_draw_counts.sum()
+        policy, requests = (
+            build([inputs_of(problem).resolved(problem.settings.rules.hpa)], problem.spec),
+            problem.scored.first_draw_counts.sum(),
+        )
         for routing in ROUTINGS:
             settings, seconds = dataclasses.replace(problem.settings.eval, routing=routing), []  # type: ignore[arg-type]
             for _ in range(1 + ROUNDS):  # the first compiles
                 started = time.perf_counter()
-                replay(problem.scored, policy, settings)
+                simulate_events(problem.scored, policy, settings)
                 seconds.append(time.perf_counter() - started)
             cells.append(f"{requests / statistics.median(seconds[1:]) / 1e6:.1f}")
         print(f"| {rate} | {' | '.join(cells)} |", flush=True)

@@ -17,10 +17,10 @@ from gpusim.autoscalers import catalogue
 from gpusim.commands.config import compose
 from gpusim.evaluation.problem import Problem
 from gpusim.evaluation.rollout import RETURNS, rollout
-from gpusim.runtime.scan import Scan
+from gpusim.runtime import Runtime
 from gpusim.settings.rules import HpaSettings
-from gpusim.sim.params import Params
 from gpusim.sim.service import Observation
+from gpusim.sim.spec import EnvSpec
 
 SETTINGS, EPISODES = 1024, 64
 STEP_S, COLD_START_S, SLOTS = 15, 180, 16
@@ -56,19 +56,19 @@ def threshold_rules(clock: Clock, skipped: dict[str, str]) -> Rates:
 
 def hpa_scans(clock: Clock, sizes: Sequence[int]) -> Iterator[tuple[int, Rates]]:
     """The scan that tuning runs, in cluster-steps: 256 HPA targets, each on as many draws as make up the size."""
-    scans: dict[object, Scan] = {}  # one compiled scan serves every size
+    runtime = Runtime(clock.device, compile=True)  # Its one compiled scan serves every size.
     for clusters in sizes:
         steps = max(32, min(1024, 2**26 // clusters))
         overrides = ["env=inference", f"device={clock.device}", "compile=true", "split=all"]
         overrides += [f"workload.days={steps * STEP_S / 86_400}", f"eval.draws={clusters // 256}"]
-        scenario = dataclasses.replace(Problem.of(compose(overrides)).scored, scans=scans)
-        policy = catalogue.build(_hpa_targets(scenario.params, 256), scenario.params, clock.device)
+        scenario = Problem.of(compose(overrides)).replace(runtime=runtime).scored
+        policy = catalogue.build(_hpa_targets(scenario.spec, 256), scenario.spec)
         scan = partial(rollout, scenario, policy, RETURNS, 256)
         yield clusters, clock._replace(warm_up_calls=1, rounds=3).rates({"gpusim": (scan, clusters * scenario.steps)})
 
 
-def _hpa_targets(params: Params, count: int) -> list[HpaSettings]:
-    base = catalogue.resolve(HpaSettings(), params)
+def _hpa_targets(spec: EnvSpec, count: int) -> list[HpaSettings]:
+    base = catalogue.resolve(HpaSettings(), spec)
     targets = np.linspace(0.3, 0.95, count) * SLOTS
     return [dataclasses.replace(base, metric=dataclasses.replace(base.metric, target=float(each))) for each in targets]
 
@@ -88,9 +88,8 @@ def hpa_settings(clock: Clock, azure_trace: Path) -> Rates:
     overrides = ["env=inference", f"device={clock.device}", "split=all", "compile=true"]
     with tempfile.TemporaryDirectory() as folder:
         problem = Problem.of(compose([*overrides, f"workload.path={write_jobs(Path(folder, 'jobs.csv'), jobs)}"]))
-    params = problem.spec.params
-    rules = _hpa_targets(params, SETTINGS)
-    score = partial(Evaluator(problem.scored).figures, catalogue.build(rules, params, clock.device), SETTINGS)
+    rules = _hpa_targets(problem.spec, SETTINGS)
+    score = partial(Evaluator(problem.scored).figures, catalogue.build(rules, problem.spec), SETTINGS)
     middle, requests = SETTINGS // 2, list(zip(*(column.tolist() for column in jobs), strict=True))
 
     def events() -> tuple[float, np.ndarray]:

@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import torch
-from gpusim.commands.lineup import Lineup
 
 import gpusim
 from benchmarks.timing import Clock, machine
@@ -47,8 +46,8 @@ def slurm(traces: Path, folder: Path) -> None:
     keys = ("workload.time_unit=s", "env.gpus_per_node=8", "env.max_gpus=1024", "slo.p95_wait_s=1800")
     summary = gpusim.tune("batch", [f"workload.path={log}", *keys, "policies=[slurm]"]).summary
     built = problem("env=batch", f"workload.path={log}", *keys, "compile=auto")
-    usual = Lineup(built).entry("slurm")
-    fits = {"slurm": try_one(built, usual).fit, "slurm_tuned": summary["recommended"]["fit"]}  # type: ignore[arg-type]
+    usual = resolve(built.settings.rules.slurm, built.spec)
+    fits = {"slurm": try_one(built, usual).fit, "slurm_tuned": summary["recommended"]["fit"]}
     for name, fit in fits.items():
         parts = (final_metrics(fit), final_metrics(summary["policies"][name]))
         print(f"| `{name}` |", *(f"{each['cost']:,.0f} | {each['wait_p95_s']:,.0f} s |" for each in parts))
@@ -68,9 +67,9 @@ def speed(traces: Path, folder: Path) -> None:
         for name, keys in features.items():
             limit = "slo.p95_ttft_s=2" if env == "llm" else "slo.p95_wait_s=5"
             built = problem(f"env={env}", f"workload.days={days}", limit, "compile=true", *keys)
-            fit, params = built.fit, built.spec.params
-            base = resolve(getattr(built.settings.rules, system), params)
-            policy = build([settings_at(base, point, params, 32) for point in points], params, built.runtime.device)
+            fit, spec = built.fit, built.spec
+            base = resolve(getattr(built.settings.rules, system), spec)
+            policy = build([settings_at(base, point, spec, 32) for point in points], spec)
             steps = count * fit.draws * (fit.warm_up + fit.steps)
             contenders[name] = partial(rollout, fit, policy, COUNTS, count), steps
         rates = Clock(torch.device("cpu"), rounds=5, warm_up_calls=1).rates(contenders)

@@ -4,11 +4,10 @@ import numpy as np
 import polars as pl
 import torch
 
-from gpusim.commands.lineup import Lineup
-from gpusim.evaluation.events import replay
+from gpusim.evaluation.events import simulate_events
 from gpusim.evaluation.scores import score
 from tests.event_simulation import simulate, waits_on_fixed_slots
-from tests.helpers import problem, static
+from tests.helpers import policy_named, problem, static
 
 # span, mean arrivals a second, mean duration, slots, cold start, how often the size changes
 CASES = {"inference": (3600, 6.0, 6.0, 8, 60, 60), "batch": (4 * 86_400, 0.004, 5400.0, 1, 600, 1800)}
@@ -53,7 +52,9 @@ def both_simulations(kind, step_s, folder, seed=0, replayed=False):
     def policy(obs):
         return schedule[obs["time_step"].clamp_max(len(sizes) - 1)] - obs["active_gpus"]
 
-    figures = (replay(built.scored, policy, built.settings.eval) if replayed else score(built.scored, policy)).figures
+    figures = (
+        simulate_events(built.scored, policy, built.settings.eval) if replayed else score(built.scored, policy)
+    ).metrics
     return figures, *simulate(kind, list(zip(*jobs, strict=True)), sizes, step_s, cold_start, slots)
 
 
@@ -71,14 +72,14 @@ def stable_queue(folder, slots, load, mean_s, sigma, requests, seed=0):
     drawn = [f"workload.{key}" for key in (*family, f"duration_s={mean_s}", f"days={times[-1] / 86_400}")]
     sources = [f"workload.path={folder / 'jobs.parquet'}"], ["workload=poisson", f"env.job_arrival_rate={rate}", *drawn]
     fleet = ("env=inference", f"env.slots_per_gpu={slots}", "env.initial_gpus=1", "split=all", "compile=auto")
-    p95s = [score(problem(*fleet, *source).scored, static(1)).figures["wait_p95_s"] for source in sources]
+    p95s = [score(problem(*fleet, *source).scored, static(1)).metrics["wait_p95_s"] for source in sources]
     return *p95s, float(np.quantile(waits_on_fixed_slots(times, durations, slots), 0.95))
 
 
 def replayed_history(path, overrides, every=4, columns=("replicas", "queue")):
     """Write what a fleet with these settings would have logged, by a replay with arrivals of its own."""
     built = problem("env=inference", *overrides, "split=all", "seed=99", "compile=true", "eval.draws=1")
-    lines = replay(built.scored, Lineup(built).policy("current"), built.settings.eval).timeline
+    lines = simulate_events(built.scored, policy_named(built, "current"), built.settings.eval).timeline
     series = {"replicas": lines["requested"], "ready": lines["ready"], "queue": np.append(0, lines["queue"][:-1])}
     pl.DataFrame({"time_s": lines["time_s"]} | {name: series[name] for name in columns})[::every].write_csv(path)
     return f"observed={path}"

@@ -7,11 +7,16 @@ import yaml
 
 from gpusim.autoscalers.simple import QueueRule, Static
 from gpusim.commands.config import compose, validate
+from gpusim.commands.inputs import inputs_of
+from gpusim.commands.policies import resolve_policy
 from gpusim.common.errors import GpusimError
+from gpusim.common.progress import ignore
 from gpusim.evaluation.problem import Problem
 from gpusim.policy.rule import RulePolicy
 from gpusim.rl.training import Training
 from gpusim.settings.workload import WorkloadSettings
+from gpusim.tuning.choice import confirm
+from gpusim.tuning.search import search
 
 
 def problem(*overrides):
@@ -60,3 +65,11 @@ def read_file(path, **keys):
     from gpusim.traces.readers import read_trace  # It needs polars, which `make gpu-check` does without.
 
     return read_trace(WorkloadSettings(kind="trace", path=str(path), **keys))
+
+
+def policy_named(built, name):
+    return resolve_policy(inputs_of(built), name)(ignore).policy(built.spec)
+
+
+def tune(built, base):
+    return confirm(built, search(built, base))

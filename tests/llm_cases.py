@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from gpusim.evaluation.events import replay
+from gpusim.evaluation.events import simulate_events
 from gpusim.evaluation.rollout import rollout
 from gpusim.evaluation.scores import scores_of
 from gpusim.settings.profile import Profile, profile_yaml
@@ -63,4 +63,4 @@ def scanned(built, sizes):
 
 
 def replayed(built, size):
-    return replay(built.scored, static(size), built.settings.eval).figures
+    return simulate_events(built.scored, static(size), built.settings.eval).metrics

@@ -73,7 +73,7 @@ def test_onnxruntime_gives_the_live_actions_on_1000_visited_states(cli, case):
         memory, sizes = dict(zip(memory, memories, strict=True)), sizes | set(wanted.tolist())
         obs = env.step(policy(obs))[0]
     assert len(sizes) > 5
-    limits = env.spec.params.supply.min_gpus, env.spec.params.supply.max_gpus
+    limits = env.spec.model.supply.min_gpus, env.spec.model.supply.max_gpus
     for name, bad in itertools.product(names, (np.nan, np.inf, -1e30, 3e38)):
         wanted, *memories = session.run(None, inputs | {name: np.full_like(inputs[name], bad)})
         assert limits[0] <= wanted.min() and wanted.max() <= limits[1]

@@ -5,10 +5,9 @@ from pathlib import Path
 import pytest
 
 from gpusim.settings.rules import StaticSettings
-from gpusim.tuning.choice import Holds, _first_passing, _first_with_passing_neighbours
-from gpusim.tuning.search import tune
+from gpusim.tuning.choice import SloStatus, _first_passing, _first_with_passing_neighbours
 from gpusim.tuning.trials import Trials
-from tests.helpers import problem
+from tests.helpers import problem, tune
 from tests.test_tuning import QUICK, write_load
 
 STEADY = ("env=inference", "workload=poisson", "workload.days=0.15", "eval.warm_up_s=300", "slo.p95_wait_s=5")
@@ -18,7 +17,7 @@ STEADY = ("env=inference", "workload=poisson", "workload.days=0.15", "eval.warm_
 def test_the_margin_is_a_share_of_the_slots(margin, gpus):
     """200 slots are busy, and a GPU has 16."""
     tuned = tune(problem(*STEADY, f"tune.margin={margin}", "eval.replay=false"), StaticSettings())
-    assert (tuned.rule.gpus, tuned.holds) == (gpus, Holds.FULLY)
+    assert (tuned.rule.gpus, tuned.status) == (gpus, SloStatus.FULLY)
 
 
 def test_calm_days_do_not_make_up_for_a_bad_one(cli):

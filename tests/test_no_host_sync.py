@@ -80,7 +80,7 @@ def test_back_propagation_through_the_fluid_stays_on_the_device(env):
 def test_autoscalers_stay_on_the_device(system):
     built = problem("env=inference", "device=meta", "env.num_envs=8", "env.step_s=5")
     env, rng = built.make_env(), random.Random(0)
-    policy = build([random_settings(system, rng) for _ in range(8)], built.spec.params, env.device, shape=(8,))
+    policy = build([random_settings(system, rng) for _ in range(8)], built.spec, shape=(8,))
     obs = env.reset()
     with NoTensorsFromTheHost(), OnlyOnDevice():
         for _ in range(2):
@@ -92,12 +92,12 @@ def scan_piece(device, system, *overrides):
     """-> a function that scans a piece of the load for a batch of candidates, and tallies what it recorded."""
     small = ("env=inference", "workload.days=0.1", "slo.p95_wait_s=20", "eval.draws=2")
     scenario, rng = problem(f"device={device}", *small, *overrides).scored, random.Random(0)
-    policy = build([random_settings(system, rng) for _ in range(8)], scenario.params, scenario.runtime.device)
-    scan, carry = _scan_for(scenario, policy, EVERYTHING), _first_carry(scenario, policy, EVERYTHING, (8, 2))
-    scan.expect(10**6, 1.0)
+    policy = build([random_settings(system, rng) for _ in range(8)], scenario.spec)
+    scan, carry = (each(scenario, policy, EVERYTHING, (8, 2)) for each in (_scan_for, _first_carry))
+    scan.budget.expect(1e6)
     arrivals = scenario.arrivals.at(slice(4 if device == "meta" else 65))
     return lambda: _Tally(scenario, EVERYTHING, carry.running).add(
-        scan(carry, (policy.settings, {}), arrivals, (8, 2))[1], arrivals
+        scan(carry, (policy.settings, scenario.params), arrivals, (8, 2))[1], arrivals
     )
 
 

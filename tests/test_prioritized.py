@@ -13,7 +13,7 @@ def numbered(first, steps):
 
 
 def with_errors_equal_to_ids(device="cpu", **keywords):
-    """Holds the transitions 1 to 20, with room for 4 more."""
+    """SloStatus the transitions 1 to 20, with room for 4 more."""
     buffer = PrioritizedReplayBuffer(4, 6, {"id": torch.zeros(4, dtype=torch.int64)}, (1,), device, **keywords)
     buffer.add_bulk(*numbered(1, 5))
     buffer.update_priorities(-buffer.sample(2000)[2])

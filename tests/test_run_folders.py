@@ -112,7 +112,7 @@ def test_an_interrupted_tune_is_retried_and_never_trained_in(cli, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("gpusim.commands.tune.score_lineup", interrupt)
+        patch.setattr("gpusim.commands.tune.score_policies", interrupt)
         assert cli(*TUNE, "out=run").code == 130
     assert "is from `gpusim tune`" in cli.error("train", "resume=run")
     assert "recommended" in cli.summary(*TUNE, "seed=1")

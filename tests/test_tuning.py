@@ -10,9 +10,8 @@ from gpusim.autoscalers.catalogue import build, resolve
 from gpusim.evaluation.scores import score
 from gpusim.settings.rules import PredictiveSettings, StaticSettings
 from gpusim.tuning import trials
-from gpusim.tuning.search import tune
 from tests.autoscalers.test_manifests import HPA
-from tests.helpers import problem
+from tests.helpers import problem, tune
 
 QUICK = (
     "device=cpu",
@@ -99,18 +98,14 @@ def test_the_grid_search_finds_what_trying_every_size_finds():
     )
     fit = built.fit
     sizes = range(30, 65)
-    returns = [
-        score(fit, build([StaticSettings(gpus=size)], fit.params, "cpu")).figures["return_mean"] for size in sizes
-    ]
+    returns = [score(fit, build([StaticSettings(gpus=size)], fit.spec)).metrics["return_mean"] for size in sizes]
     assert tune(built, StaticSettings()).rule.gpus == sizes[returns.index(max(returns))]
 
 
 def test_windows_side_by_side_total_what_the_whole_span_does():
     built = problem("env=inference", "workload.days=1", "workload.test_days=0.5", "env.step_s=60", "eval.draws=1")
     whole, windows = built.scored, built.sample("test")
-    costs = [
-        score(each, build([PredictiveSettings(min_gpus=1)], each.params, "cpu")).figures for each in (whole, windows)
-    ]
+    costs = [score(each, build([PredictiveSettings(min_gpus=1)], each.spec)).metrics for each in (whole, windows)]
     assert windows.draws == 2
     for figure in ("cost", "cost_per_30_days", "arrivals"):
         assert costs[1][figure] == pytest.approx(costs[0][figure], rel=0.01)
@@ -154,7 +149,7 @@ def test_dropping_hopeless_candidates_keeps_the_winner(objective, count, monkeyp
     """Of 257 candidates, only the second round is large enough to be screened."""
     load = ("env=inference", "workload=bursts", "workload.days=3.5", "env.step_s=60", f"tune.candidates={count}")
     built = problem(*load, f"slo.p95_wait_s={objective}", "compile=true")
-    base, run, sizes = resolve(PredictiveSettings(), built.spec.params), trials.rollout, []
+    base, run, sizes = resolve(PredictiveSettings(), built.spec), trials.rollout, []
 
     def counted(scenario, policy, wanted, candidates, advance):
         sizes.append(candidates * (scenario is built.with_margin.fit))

@@ -42,8 +42,9 @@ def stuck_at_limit(rule: RuleSettings, requested: np.ndarray, spec: EnvSpec) -> 
         return None
     for word, size in (("lower", low), ("upper", high)):
         if (share := float((requested == size).mean())) >= NEARLY_ALWAYS:
+            key = spec.model.service.duration_key
             return (
                 f"sits at its {word} limit of {size} replicas {share:.0%} of the time. If the real fleet does not, "
-                f"a metric is misread or the fleet is misdescribed; check current_signal= and {spec.model.service.duration_key}"
+                f"a metric is misread or the fleet is misdescribed; check current_signal= and {key}"
             )
     return None

@@ -55,8 +55,9 @@ class Autoscaler(Generic[S]):
 
 def env_limits_in_words(spec: EnvSpec) -> str:
     """Return the end of a warning about a rule that reaches beyond the env's limits."""
-    least, most = spec.model.supply.min_gpus, spec.model.supply.max_gpus
-    return f"but env.min_gpus and env.max_gpus hold it to {least} to {most}{' replicas' * (spec.model.supply.replica_gpus > 1)}"
+    supply = spec.model.supply
+    unit = " replicas" * (supply.replica_gpus > 1)
+    return f"but env.min_gpus and env.max_gpus hold it to {supply.min_gpus} to {supply.max_gpus}{unit}"
 
 
 def slots_in_words(spec: EnvSpec) -> str:

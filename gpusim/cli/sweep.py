@@ -36,10 +36,10 @@ def sweep(command: str, overrides: list[str], config_dir: str | None) -> None:
             overrides = [*overrides, *config.prepare([f"out={out}"])]
     else:
         _check_folder(out, command, jobs)
-    from gpusim.sim.services import check_env  # This imports torch, which is slow.
+    from gpusim.sim.services import resolve_env  # This imports torch, which is slow.
 
     for job in jobs:
-        check_env(job.env)
+        resolve_env(job.env)
     if out is None:
         _launch(command, overrides, config_dir)
         return

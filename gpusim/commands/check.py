@@ -81,7 +81,7 @@ def _check(settings: RunSettings, workload: OwnWorkload, lock: RunFolderLock) ->
 
 
 def _on_steps(history: "History", problem: Problem, most: int | None) -> Observed:
-    """Return the time that both files cover, or its last `most` steps. A history's last row holds for its usual interval."""
+    """Return the time that both files cover, or its last `most` steps. The last row holds for a usual interval."""
     assert problem.spec.timeline is not None
     step_s, length = problem.spec.model.step_s, len(problem.spec.timeline.profile)
     at = np.floor(history.times_s / step_s + 1e-3).astype(np.int64)

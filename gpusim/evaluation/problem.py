@@ -67,7 +67,7 @@ class Problem:
 
     def replace(self, **changes: Any) -> Self:
         """Return the problem with another `spec`, `purchase` or `settings`, which must leave the fleet as it is."""
-        fields = {"settings": self.settings, "runtime": self.runtime, "spec": self.spec, "purchase": self.purchase}
+        fields = {name: getattr(self, name) for name in ("settings", "runtime", "spec", "purchase")}
         return type(self)(**fields | changes)
 
     def variant(self, **groups: dict[str, Any]) -> Self:

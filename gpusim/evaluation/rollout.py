@@ -124,7 +124,7 @@ class _Tally:
     def __init__(self, scenario: Scenario, recorded: Recorded, like: Tensor) -> None:
         self.scoring, self.params, zeros = scenario.spec.scoring, scenario.params, torch.zeros_like(like).flatten()
         self.late = [
-            LateCounter(target, self.scoring.latencies[target.metric], scenario.model.step_s, scenario.steps, zeros)
+            LateCounter(target, self.scoring.latencies[target.latency], scenario.model.step_s, scenario.steps, zeros)
             for target in (scenario.slo if recorded.late_counts else ())
         ]
         self.latencies: dict[str, Waits] = {}

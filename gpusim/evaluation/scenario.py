@@ -84,7 +84,7 @@ class Scenario:
         return dataclasses.replace(self, draws=min(draws, self.draws), origins=origins)
 
     def blocks(self) -> Iterator[tuple[int, Arrivals]]:
-        """Yield each block's first step and arrivals [steps, draws], the same on every pass. Warm-up steps are negative."""
+        """Yield blocks' first steps and arrivals [steps, draws], alike on every pass. Warm-up steps are negative."""
         generator, cursor = self.runtime.generator(self.seed, "arrivals"), self._first_step()[0]
         rate = self.params.arrival_rate.expand(self.draws)
         for first, steps in self._block_bounds():

@@ -42,7 +42,8 @@ def assumptions(problem: Problem) -> dict[str, str]:
         test_part = f"{part}, after {duration(scored.warm_up * env.step_s)} of warm-up"
         span = test_part if settings.split == "test" else "the whole span, fit part included"
         rows["Scored on"] = f"{span}. Dropped and unfinished work is charged at twice the GPU price."
-        rows["Metrics"] = f"Controllers see measurements that are {env.metric_delay_steps * env.step_s:g} s old"
+        age = f"{'up to ' * ('metric_delay' in problem.spec.varying)}{env.metric_delay_steps * env.step_s:g} s"
+        rows["Metrics"] = f"Controllers see measurements that are {age} old"
         if problem.simulates_events:
             rows["Replay"] = ROUTINGS[settings.eval.routing]
         rows["Left out"] = scoring.left_out

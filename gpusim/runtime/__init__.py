@@ -4,7 +4,7 @@ import hashlib
 import math
 import re
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, Literal, TypeVar, cast
 
@@ -35,7 +35,7 @@ class Runtime:
         self.compile, self.ranks = compile, ranks
         self.compile_seconds = 0.0
         self.expected_calls: float | None = None
-        self._programs: dict[Hashable, Any] = {}
+        self._programs: dict[object, Any] = {}
 
     def generator(self, seed: int, purpose: str) -> torch.Generator:
         """Return a stream on the device, independent of the streams for other purposes and ranks."""
@@ -54,7 +54,7 @@ class Runtime:
         """Return whether launches are captured as CUDA graphs. That takes so little time that it always pays."""
         return self.device.type == "cuda" and self.compile is not False and self.ranks.size == 1
 
-    def cached(self, key: Hashable, build: Callable[[], T]) -> T:
+    def cached(self, key: object, build: Callable[[], T]) -> T:
         """Return the compiled program for this key. The least recently used one makes room for a new one."""
         program = self._programs[key] = self._programs.pop(key, None) or build()
         if len(self._programs) > KEPT_PROGRAMS:

@@ -130,7 +130,8 @@ class EnvSpec:
     @cached_property
     def params(self) -> Params:
         """Return the nominal numbers as tensors that all clusters share. `listed` and `draw_ranges` replace some."""
-        return as_tensors(self.nominal, self.device)._replace(**dict.fromkeys(self.fixed_delays))
+        fixed: dict[str, Any] = dict.fromkeys(self.fixed_delays)
+        return as_tensors(self.nominal, self.device)._replace(**fixed)
 
     @cached_property
     def listed(self) -> dict[str, Tensor]:
@@ -209,7 +210,7 @@ class EnvSpec:
 def _values_in_steps(parts: Parts, env: EnvSettings, workload: Workload) -> dict[str, PerCluster]:
     """Return the fields of `Params`. Ranges are drawn in this order."""
     rate = scaled(env.job_arrival_rate, workload.settings.scale * parts.rate_steps)
-    for given in (parts.mean_rate, parts.timeline and parts.timeline.mean_rate):
+    for given in (parts.mean_rate, None if parts.timeline is None else parts.timeline.mean_rate):
         rate = rate if given is None else given
     hours = env.step_s / HOUR_S
     price = env.gpu_step_price if env.gpu_hour_price is None else scaled(env.gpu_hour_price, hours)

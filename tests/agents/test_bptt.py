@@ -70,5 +70,5 @@ def test_a_fleet_on_a_limit_of_its_size_still_has_a_gradient(size, slope):
     learner = Training(problem(*STEADY, "env.num_envs=1", "env.min_gpus=2", "env.max_gpus=8")).learner
     asked = torch.tensor([float(size)], requires_grad=True)
     delta = asked - learner.state.supply.active_gpus
-    state, _ = step(learner.params, learner.state, delta, Arrivals(torch.zeros(1, dtype=torch.int32)))
+    state, _ = step(learner.model, learner.params, learner.state, delta, Arrivals(torch.zeros(1, dtype=torch.int32)))
     assert torch.autograd.grad(state.supply.active_gpus, asked)[0].item() == slope

@@ -6,6 +6,7 @@ import torch
 from gpusim.rl.agents.replay_learner import ReplayLearner
 from gpusim.rl.training import Training
 from gpusim.runtime import Runtime, graphs
+from gpusim.runtime.budget import CompileBudget
 from tests import recorded_graphs
 from tests.helpers import problem
 
@@ -22,7 +23,7 @@ CASES = [
 @pytest.fixture
 def training(device, monkeypatch):
     monkeypatch.setattr(Runtime, "has_graphs", property(lambda self: self.compile == "auto"))
-    monkeypatch.setattr(Runtime, "compile_pays", lambda self, _, is_kernel=False: is_kernel and device == "cuda")
+    monkeypatch.setattr(CompileBudget, "pays", lambda self, is_kernel: is_kernel and device == "cuda")
     if device == "cpu":
         monkeypatch.setattr(graphs, "capture", recorded_graphs.capture)
 

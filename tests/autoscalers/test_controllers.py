@@ -38,7 +38,7 @@ def fleet_and_policy(system, step_s, device):
     return (
         built.make_env(),
         settings,
-        build(settings, built.spec.params, built.runtime.device, shape=(CLUSTERS,)),
+        build(settings, built.spec, shape=(CLUSTERS,)),
     )
 
 
@@ -83,7 +83,7 @@ class NoDivisionByNumbers(TorchDispatchMode):
 def test_no_rule_divides_by_a_plain_number(system):
     env, _, policy = fleet_and_policy("hpa" if system == "queue" else system, 15, "cpu")
     if system == "queue":
-        policy = build([QueueSettings(extra_gpus=1)], env.spec.params, env.device)
+        policy = build([QueueSettings(extra_gpus=1)], env.spec)
     obs = env.reset()
     with NoDivisionByNumbers():
         assert policy(obs).shape == (CLUSTERS,)

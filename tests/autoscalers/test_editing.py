@@ -18,7 +18,7 @@ from gpusim.settings import rules
 from tests.autoscalers import test_manifests as pasted
 from tests.helpers import problem
 
-PARAMS = problem("env=inference", "workload.days=0.01", "env.min_gpus=0").spec.params
+SPEC = problem("env=inference", "workload.days=0.01", "env.min_gpus=0").spec
 CASES = Path(__file__).parents[1] / "data" / "manifests"
 KSERVE_KEDA = """\
 kind: InferenceService
@@ -81,9 +81,9 @@ def manifests(draw):
 def tuned_from(folder, text, point):
     (folder / "in.yaml").write_bytes(text.encode())
     manifest = read_manifest(folder / "in.yaml")
-    base = resolve(manifest.found.rule, PARAMS)
+    base = resolve(manifest.found.rule, SPEC)
     is_static = isinstance(base, rules.StaticSettings)
-    tuned = rules.StaticSettings(gpus=7) if is_static else manifest.found.writable(settings_at(base, point, PARAMS, 12))
+    tuned = rules.StaticSettings(gpus=7) if is_static else manifest.found.writable(settings_at(base, point, SPEC, 12))
     (folder / "out.yaml").write_bytes((after := manifest.with_settings(tuned)).encode())
     assert read_manifest(folder / "out.yaml").rule == tuned
     return tuned, after
@@ -139,7 +139,7 @@ def assert_within_documented_bounds(document):
 @given(st.sampled_from([text for text in TEXTS if re.search("ScaledObject|knative", text)]), points)
 def test_keda_and_knative_files_stay_within_their_bounds(tmp_path, text, point):
     tuned, after = tuned_from(tmp_path, text, point)
-    for document in (*yaml.safe_load_all(after), yaml.safe_load(write_manifest(tuned, PARAMS))):
+    for document in (*yaml.safe_load_all(after), yaml.safe_load(write_manifest(tuned, SPEC))):
         assert_within_documented_bounds(document)
 
 

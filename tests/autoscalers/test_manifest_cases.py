@@ -36,8 +36,8 @@ def tuned(cli, name, *overrides):
 
 def wanted(name, *steps, signals=()):
     """Return the replicas asked for at the last step. Each step is (replicas, waiting, running, arrivals a second)."""
-    params = problem("env=inference", *LOAD).spec.params
-    policy = build([rule_of(name, *signals)], params, torch.device("cpu"))
+    spec = problem("env=inference", *LOAD).spec
+    policy = build([rule_of(name, *signals)], spec)
     for step, (replicas, waiting, running, rate) in enumerate([*[steps[0]] * 25, *steps]):
         values = {"time_step": step, "active_gpus": replicas, "queue_size": waiting, "busy_slots": running}
         delta = policy(
@@ -131,7 +131,7 @@ def test_windows_side_by_side_each_have_their_own_time_of_day():
         "env.step_s=60",
         "env.job_arrival_rate=1",
     )
-    run = rollout(built.fit, build([rule_of("cron")], built.spec.params, torch.device("cpu")), EVERYTHING)
+    run = rollout(built.fit, build([rule_of("cron")], built.spec), EVERYTHING)
     assert built.fit.draws == 3 and run.totals["billed_gpus"].sum() / 60 == pytest.approx(12 * 20 + 11, rel=0.03)
 
 
@@ -200,6 +200,6 @@ def test_queries_schedules_and_scale_events_compile(device, monkeypatch, caplog)
     rule, runs = dataclasses.replace(rule_of("vllm_production"), other_metrics=others), []
     for mode in (False, True):
         span = problem("env=inference", *LOAD, f"device={device}", f"compile={mode}", "env.metric_delay_s=15").scored
-        runs.append(rollout(span, build([rule], span.params, span.runtime.device), EVERYTHING).timeline)
+        runs.append(rollout(span, build([rule], span.spec), EVERYTHING).timeline)
     assert "running eagerly" not in caplog.text and runs[0].requested.max() == 40
     torch.testing.assert_close(*runs)

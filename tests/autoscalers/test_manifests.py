@@ -12,7 +12,7 @@ from gpusim.settings import rules
 from tests.autoscalers.random_settings import SYSTEMS, random_settings
 from tests.helpers import problem
 
-PARAMS = problem().spec.params
+SPEC = problem().spec
 HPA = """\
 apiVersion: apps/v1
 kind: Deployment
@@ -94,7 +94,7 @@ def test_exported_yaml_reads_back_the_same(read, system):
             settings = dataclasses.replace(settings, **defaults, enable_scale_to_zero=True)
         if system == "ray_serve":
             settings = dataclasses.replace(settings, max_ongoing_requests=7)
-        assert read(write_manifest(settings, PARAMS)).rule == settings
+        assert read(write_manifest(settings, SPEC)).rule == settings
 
 
 @pytest.mark.parametrize(
@@ -258,7 +258,7 @@ def test_a_file_for_another_system_takes_the_target_and_marks_what_to_replace(re
         "kind: Deployment, name: llm}", "kind: StatefulSet, name: llm.v2}"
     )
     rule = random_settings("keda", random.Random(0))
-    text = write_manifest(rule, PARAMS, read(hostile).target)
+    text = write_manifest(rule, SPEC, read(hostile).target)
     document = yaml.safe_load(text)
     assert (document["kind"], document["metadata"]) == ("ScaledObject", {"name": "llm-v2", "namespace": "prod"})
     assert document["spec"]["scaleTargetRef"] == {"apiVersion": "apps/v1", "kind": "StatefulSet", "name": "llm.v2"}
@@ -270,6 +270,6 @@ def test_a_file_for_another_system_takes_the_target_and_marks_what_to_replace(re
 
 
 def test_no_partial_config_map_is_written():
-    text = write_manifest(rules.KpaSettings(min_scale=1, max_scale=0, target=3, max_scale_down_rate=1.5), PARAMS)
+    text = write_manifest(rules.KpaSettings(min_scale=1, max_scale=0, target=3, max_scale_down_rate=1.5), SPEC)
     assert [each["kind"] for each in yaml.safe_load_all(text)] == ["Service"]
     assert "# It was scored with max-scale-down-rate: 1.5" in text

@@ -11,7 +11,7 @@ from gpusim.autoscalers.queries.promql import compile_query
 from gpusim.settings.rules import HpaSettings, Metric
 from tests.helpers import problem
 
-PARAMS = problem("env=inference", "workload.days=0.01").spec.params
+SPEC = problem("env=inference", "workload.days=0.01").spec
 RNG = np.random.default_rng(0)
 WAITING, RUNNING, ARRIVALS = RNG.integers(0, 40, 12), RNG.integers(1, 48, 12), RNG.integers(0, 900, 12)
 READY = np.append(RNG.integers(3, 6, 11), 4)
@@ -20,7 +20,7 @@ READY = np.append(RNG.integers(3, 6, 11), 4)
 def last_value(query, given=None, ready=READY):
     """Return the query's value after 12 steps of 15 s."""
     rule = HpaSettings(min_replicas=1, max_replicas=9, metric=Metric(query=query, query_signal=given, target=1))
-    policy, seen = build([rule], PARAMS, torch.device("cpu")), []
+    policy, seen = build([rule], SPEC), []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Hpa, "act", lambda self, settings, memory, obs: (seen.append(obs["query 0"].item()), memory))
         for step, row in enumerate(zip(WAITING, RUNNING, ARRIVALS, ready, ready + 2, strict=True)):

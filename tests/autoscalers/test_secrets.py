@@ -16,7 +16,7 @@ from gpusim.autoscalers.reading import read_manifest
 from gpusim.autoscalers.writing import write_manifest
 from gpusim.common.files import mode_for_copy
 from gpusim.settings.rules import KedaSettings, StaticSettings
-from tests.autoscalers.test_editing import CASES, PARAMS, TEXTS, points
+from tests.autoscalers.test_editing import CASES, SPEC, TEXTS, points
 from tests.autoscalers.test_slurm import CONF, PARALLELCLUSTER
 
 MARKER = "FAKE-SECRET"
@@ -34,10 +34,10 @@ def with_markers(node):
 def all_that_is_said(path, point):
     """Return the diff, the notes, the settings and another system's file as one text, and then the edited file."""
     manifest = read_manifest(path)
-    base = resolve(manifest.found.rule, PARAMS)
+    base = resolve(manifest.found.rule, SPEC)
     is_static = isinstance(base, StaticSettings)
-    tuned = StaticSettings(gpus=7) if is_static else manifest.found.writable(settings_at(base, point, PARAMS, 12))
-    other = write_manifest(resolve(KedaSettings(), PARAMS), PARAMS, manifest.target)
+    tuned = StaticSettings(gpus=7) if is_static else manifest.found.writable(settings_at(base, point, SPEC, 12))
+    other = write_manifest(resolve(KedaSettings(), SPEC), SPEC, manifest.target)
     said = [manifest.diff(tuned, "a", "b"), *manifest.notes, repr(manifest.rule), repr(tuned), other]
     return "\n".join(said), manifest.with_settings(tuned)
 

@@ -52,7 +52,7 @@ def fleet(tmp_path, jobs, boot_s=0, nodes=1, **keys):
     built = problem(
         "env=batch", f"workload.path={log}", "split=all", "workload.test_days=0", "env.initial_gpus=0", *env
     )
-    policy = build([resolve(SlurmSettings(**keys), built.spec.params)], built.spec.params, built.runtime.device)
+    policy = build([resolve(SlurmSettings(**keys), built.spec)], built.spec)
     lines = score_all(built.scored, [(policy, 1)])[0].timeline
     return tuple(np.repeat(lines[name] // 8, 10) for name in ("requested", "ready"))
 

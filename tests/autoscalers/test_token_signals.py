@@ -16,7 +16,7 @@ from gpusim.autoscalers.writing import write_manifest
 from gpusim.settings.rules import HpaSettings, KedaSettings, Metric
 from tests.helpers import problem
 
-PARAMS = problem("env=llm", "workload.days=0.01").spec.params
+SPEC = problem("env=llm", "workload.days=0.01").spec
 TTFT, TPOT = stats.lognorm(0.5, scale=0.3), stats.lognorm(0.1, scale=0.02)
 GAUGES = {"kv_usage": 0.4, "prompt_tokens_per_s": 9000, "output_tokens_per_s": 700, "completions_per_s": 8}
 GAUGES |= {"ttft_s": TTFT.mean(), "ttft_deviation_s": TTFT.std(), "tpot_s": TPOT.mean(), "tpot_deviation_s": TPOT.std()}
@@ -25,7 +25,7 @@ FIRST = "vllm:time_to_first_token_seconds"
 
 def value_of(query, steps=({},)):
     rule = HpaSettings(min_replicas=1, max_replicas=9, metric=Metric(query=query, target=1))
-    policy, seen = build([rule], PARAMS, torch.device("cpu")), []
+    policy, seen = build([rule], SPEC), []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Hpa, "act", lambda self, settings, memory, obs: (seen.append(obs["query 0"].item()), memory))
         for step, changed in enumerate(steps):
@@ -66,10 +66,10 @@ def test_a_window_weighs_latencies_by_their_requests():
 def test_a_written_manifest_reads_back_as_the_same_metric(tmp_path, system, signal):
     for kind, aggregate in (("AverageValue", "sum"), ("Value", "mean"), ("Value", "sum"), ("Pods", "sum")):
         if (kind, system) != ("Pods", KedaSettings):
-            rule = resolve(system(metric=Metric(signal=signal, type=kind, aggregate=aggregate)), PARAMS)
-            (tmp_path / "a.yaml").write_text(write_manifest(rule, PARAMS))
+            rule = resolve(system(metric=Metric(signal=signal, type=kind, aggregate=aggregate)), SPEC)
+            (tmp_path / "a.yaml").write_text(write_manifest(rule, SPEC))
             read = read_manifest(str(tmp_path / "a.yaml"), has_tokens=True).rule.metric
-            levels = [[steady_level(each, load, 5, PARAMS) for load in (0.1, 0.9)] for each in (read, rule.metric)]
+            levels = [[steady_level(each, load, 5, SPEC) for load in (0.1, 0.9)] for each in (read, rule.metric)]
             np.testing.assert_allclose(*levels, rtol=1e-5)
             assert (read.signal, read.target) == (signal, rule.metric.target)
 

@@ -15,7 +15,7 @@ from gpusim.settings.rules import HpaSettings, KedaSettings, KpaSettings, RaySer
 from tests.helpers import problem
 
 DECISIONS = json.loads((Path(__file__).parents[1] / "data" / "hpa_decisions.json").read_text())
-PARAMS = problem("env.max_gpus=10000").spec.params
+SPEC = problem("env.max_gpus=10000").spec
 
 
 @pytest.fixture(autouse=True)
@@ -32,9 +32,11 @@ class Bench:
     """This class runs one controller a step at a time, on the replica counts and the metric that the test gives."""
 
     def __init__(self, settings, replicas, step_s=15):
-        params = PARAMS._replace(step_s=step_s)
+        spec = dataclasses.replace(
+            SPEC, model=dataclasses.replace(SPEC.model, step_s=step_s), device=torch.get_default_device()
+        )
         self.controller, self.replicas, self.step = (
-            build([resolve(settings, params)], params, torch.get_default_device()),
+            build([resolve(settings, spec)], spec),
             replicas,
             0,
         )

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from gpusim import GpusimError, make_env
 from gpusim.autoscalers.catalogue import build, resolve
-from gpusim.evaluation.events import replay, run
+from gpusim.evaluation.events import segment, simulate_events
 from gpusim.evaluation.scores import score_all
 from gpusim.runtime.stepper import Stepper
 from gpusim.settings.rules import HpaSettings, KpaSettings, PredictiveSettings
@@ -19,11 +19,11 @@ from tests.helpers import problem, static
 
 
 def replayed(built, policy, **keys):
-    return replay(built.scored, policy, dataclasses.replace(built.settings.eval, **keys))
+    return simulate_events(built.scored, policy, dataclasses.replace(built.settings.eval, **keys))
 
 
 def default_rule(built, rule):
-    return build([resolve(rule, built.spec.params)], built.spec.params, built.runtime.device)
+    return build([resolve(rule, built.spec)], built.spec)
 
 
 def logged(folder, times, durations, *overrides):
@@ -50,7 +50,7 @@ def test_the_loop_is_closed_on_measurements_of_the_given_age(delay_s, tmp_path):
         seen.append(load["waiting"])
         return active + 3 * (seen[-1 - delay_s // 15] > 20)
 
-    figures = replayed(built, lambda obs: 3 * (obs["queue_size"] > 20)).figures
+    figures = replayed(built, lambda obs: 3 * (obs["queue_size"] > 20)).metrics
     jobs = list(zip(times, durations, gpus, strict=True))
     gpu_hours, waits = simulate("inference", jobs, [1] * built.scored.steps, 15, 30, 2, scalar)
     assert (figures["gpu_hours"], figures["wait_mean_s"]) == pytest.approx((gpu_hours, waits.mean()), rel=1e-5)
@@ -84,7 +84,7 @@ def scalar_waits(times, durations, queues, slots, limit):
 @settings(max_examples=20)
 @given(st.integers(0, 99), st.integers(1, 3), st.integers(1, 3), st.sampled_from([None, 0, 4]), st.booleans())
 def test_a_fixed_fleet_matches_a_scalar_queue(tmp_path, monkeypatch, seed, gpus, slots, limit, is_shared):
-    monkeypatch.setattr(run, "BATCH_REQUESTS", 7)  # so that queues outlast a batch
+    monkeypatch.setattr(segment, "BATCH_REQUESTS", 7)  # so that queues outlast a batch
     rng = np.random.default_rng(seed)
     times, durations = np.append(0, rng.exponential(2, 99).cumsum()).round(4), rng.exponential(9, 100).round(4)
     fleet = (
@@ -93,7 +93,7 @@ def test_a_fixed_fleet_matches_a_scalar_queue(tmp_path, monkeypatch, seed, gpus,
         f"env.queue_limit={limit}".replace("None", "null"),
     )
     built = logged(tmp_path, times, durations, *fleet, "slo.p99_wait_s=3", "slo.every_s=60", "slo.miss_share=0.5")
-    figures = replayed(built, static(gpus), routing="shared" if is_shared else "least_busy").figures
+    figures = replayed(built, static(gpus), routing="shared" if is_shared else "least_busy").metrics
 
     waits = scalar_waits(times, durations, *((1, gpus * slots) if is_shared else (gpus, slots)), limit)
     assert figures["dropped"] == waits.count(None)
@@ -109,13 +109,13 @@ def test_a_fixed_fleet_matches_a_scalar_queue(tmp_path, monkeypatch, seed, gpus,
 def test_random_routing_gives_each_replica_an_mm1_queue():
     load = ("workload=poisson", "workload.days=0.1", "workload.durations=exponential", "workload.duration_s=0.1")
     built = problem("env=inference", *load, "env.job_arrival_rate=60", "env.slots_per_gpu=1", "env.initial_gpus=10")
-    figures = replayed(built, static(10), routing="random").figures
+    figures = replayed(built, static(10), routing="random").metrics
     assert (figures["wait_mean_s"], figures["wait_p95_s"]) == pytest.approx((0.15, 0.25 * np.log(12)), rel=0.05)
 
 
 def test_a_released_replica_works_through_its_own_queue_and_is_billed_for_it(tmp_path):
     built = logged(tmp_path, [0, 1, 2, 3, 4, 119], [40, 20, 40, 30, 1, 1], "env.slots_per_gpu=1", "env.initial_gpus=2")
-    figures = replayed(built, lambda obs: -(obs["time_step"] > 0).int(), routing="least_busy").figures
+    figures = replayed(built, lambda obs: -(obs["time_step"] > 0).int(), routing="least_busy").metrics
     assert figures["gpu_hours"] * 3600 == pytest.approx(120 + 51)  # the second ran 1 to 21, and 21 to 51
     assert figures["wait_mean_s"] == pytest.approx((38 + 18 + 76) / 6)
 
@@ -124,10 +124,10 @@ def test_a_released_replica_works_through_its_own_queue_and_is_billed_for_it(tmp
 def test_a_compiled_controller_gives_the_eager_figures(rule, device, monkeypatch):
     load = ("env=inference", "workload=bursts", "workload.every_s=600", "workload.days=0.06", "env.metric_delay_s=20")
     eager = problem(*load, "eval.warm_up_s=300", f"device={device}")
-    expected = replayed(eager, default_rule(eager, rule)).figures
+    expected = replayed(eager, default_rule(eager, rule)).metrics
     monkeypatch.setattr(Stepper, "_bind_python", None)
     built = problem(*load, "eval.warm_up_s=300", f"device={device}", "compile=true")
-    assert replayed(built, default_rule(built, rule)).figures == expected
+    assert replayed(built, default_rule(built, rule)).metrics == expected
     assert expected["scaling_actions"] > 2
 
 
@@ -137,12 +137,12 @@ def test_a_sample_of_hours_estimates_the_whole():
         *("slo.p95_wait_s=5", "eval.draws=1", "compile=true"),
     )
     policy = default_rule(built, HpaSettings())
-    whole, part = (replayed(built, policy, replay_requests=limit).figures for limit in (10**8, 2_000_000))
+    whole, part = (replayed(built, policy, replay_requests=limit).metrics for limit in (10**8, 2_000_000))
     assert whole["replayed_share"] == 1 and part["replayed_share"] < 0.4
     for name, tolerance in {"cost": 0.02, "late_share": 0.15, "wait_p99_s": 0.15, "worst_hour_wait_s": 0.2}.items():
         assert part[name] == pytest.approx(whole[name], rel=tolerance), name
     assert abs(part["hours_missed"] - whole["hours_missed"]) <= 0.25 * whole["hours_missed"]
-    scan = score_all(built.scored, [(policy, 1)])[0].figures
+    scan = score_all(built.scored, [(policy, 1)])[0].metrics
     for name in ("cost", "late_share", "hours_missed", "worst_hour_wait_s"):
         assert scan[name] == pytest.approx(whole[name], rel=0.15), name
 

@@ -16,6 +16,7 @@ from gpusim.autoscalers.spaces import DIMENSIONS
 from gpusim.evaluation.rollout import EVERYTHING, _first_carry, _scan_for
 from gpusim.rl.training import Training
 from gpusim.runtime import Runtime, graphs
+from gpusim.runtime.budget import CompileBudget
 from gpusim.runtime.kernels.kernel import map_kernel
 from gpusim.settings.env import PRESET_VERSIONS
 from gpusim.settings.rules import QueueSettings, StaticSettings
@@ -83,18 +84,18 @@ def test_the_scan_of_every_rule(use_cuda, case):
     def piece():
         load = ["eval.episodes=5"] if env == "medium" else ["workload.days=1", "eval.draws=5"]
         scenario = problem(f"env={env}", "compile=true", *load, *overrides).scored
-        params, points = scenario.params, np.random.default_rng(0).random((9, DIMENSIONS))
-        base = catalogue.resolve(getattr(problem().settings.rules, system), params)
+        spec, points = scenario.spec, np.random.default_rng(0).random((9, DIMENSIONS))
+        base = catalogue.resolve(getattr(problem().settings.rules, system), spec)
         numbered = {"static": lambda n: StaticSettings(gpus=n), "queue": lambda n: QueueSettings(extra_gpus=n)}
         rules = (
             list(map(numbered[system], range(9)))
             if system in numbered
-            else [settings_at(base, each, params, 32) for each in points]
+            else [settings_at(base, each, spec, 32) for each in points]
         )
-        policy = catalogue.build(rules, params, scenario.runtime.device).starting_at(scenario.origins)
-        scan, carry = _scan_for(scenario, policy, EVERYTHING), _first_carry(scenario, policy, EVERYTHING, (9, 5))
+        policy = catalogue.build(rules, spec).starting_at(scenario.origins)
+        scan, carry = (each(scenario, policy, EVERYTHING, (9, 5)) for each in (_scan_for, _first_carry))
         arrivals = next(scenario.blocks())[1].at(slice(60))
-        return scan(carry, (policy.settings, policy.limited(params).per_cluster()), arrivals, (9, 5))
+        return scan(carry, (policy.settings, policy.limited(scenario.params)), arrivals, (9, 5))
 
     on_cpu, driver = piece(), use_cuda()
     assert_equal(piece(), on_cpu)
@@ -105,7 +106,7 @@ def test_the_scan_of_every_rule(use_cuda, case):
 
 @cases(CASES[0], CASES[:4])
 def test_training_as_a_graph_of_kernels(use_cuda, case, monkeypatch):
-    monkeypatch.setattr(Runtime, "compile_pays", lambda self, _, is_kernel=False: is_kernel)
+    monkeypatch.setattr(CompileBudget, "pays", lambda self, is_kernel: is_kernel)
     monkeypatch.setattr(runtime, "fused", lambda function: function)  # On CUDA, torch runs the networks.
     monkeypatch.setattr(graphs, "capture", recorded_graphs.capture)
 

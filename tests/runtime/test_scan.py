@@ -5,8 +5,8 @@ import torch
 
 from gpusim.autoscalers.catalogue import build, resolve, settings_at
 from gpusim.autoscalers.spaces import DIMENSIONS
+from gpusim.evaluation.metrics import compute_metrics
 from gpusim.evaluation.rollout import COUNTS, EVERYTHING, rollout
-from gpusim.evaluation.scores import figures_of
 from gpusim.runtime import scan
 from gpusim.runtime.kernels import kernel
 from gpusim.settings.rules import HpaSettings
@@ -33,8 +33,8 @@ def test_the_compiled_scan_gives_the_eager_figures(system, overrides, device, ca
     settings = [random_settings(system, rng) for _ in range(7)]
     for mode in (False, True):
         scenario = problem(*overrides, f"device={device}", "slo.p95_wait_s=20", f"compile={mode}").scored
-        result = rollout(scenario, build(settings, scenario.params, scenario.runtime.device), EVERYTHING, 7)
-        results.append((figures_of(scenario, result), result.timeline))
+        result = rollout(scenario, build(settings, scenario.spec), EVERYTHING, 7)
+        results.append((compute_metrics(scenario, result), result.timeline))
     assert not caplog.records and len(set(results[0][0]["return_mean"])) > 2
     torch.testing.assert_close(*results, rtol=1e-12 if device == "cpu" else 1e-6, atol=0 if device == "cpu" else 1e-6)
 
@@ -43,12 +43,12 @@ def test_a_second_batch_of_candidates_compiles_nothing(device, monkeypatch):
     compilations, lower = [], kernel.lower_scan
     monkeypatch.setattr(kernel, "lower_scan", lambda *given: compilations.append(given[0]) or lower(*given))
     built, eager = (problem("env=inference", *FLEET, f"device={device}", f"compile={mode}") for mode in (True, False))
-    params, rng = built.spec.params, random.Random(0)
-    base = resolve(HpaSettings(), params)
-    space = [base, *(settings_at(base, [end] * DIMENSIONS, params, 30) for end in (0, 1))]
+    spec, rng = built.spec, random.Random(0)
+    base = resolve(HpaSettings(), spec)
+    space = [base, *(settings_at(base, [end] * DIMENSIONS, spec, 30) for end in (0, 1))]
     for size, highest in ((9, 0.3), (14, 1.0)):  # short windows first, and then more candidates with longer ones
-        batch = [settings_at(base, [rng.uniform(0, highest) for _ in range(10)], params, 30) for _ in range(size)]
-        policy = build(batch, params, built.runtime.device, space=space)
+        batch = [settings_at(base, [rng.uniform(0, highest) for _ in range(10)], spec, 30) for _ in range(size)]
+        policy = build(batch, spec, space=space)
         totals = [rollout(each.scored, policy, COUNTS, size).totals for each in (built, eager)]
         torch.testing.assert_close(*totals)
         assert sum(len(each.nodes) > 99 for each in compilations) == 1

@@ -39,13 +39,13 @@ def test_batch_matches_erlang_c():
         *(f"env.job_arrival_rate={load / duration}", "env.min_gpus=4", "env.max_gpus=4", "env.cold_start_s=0"),
         *("workload.days=4", "workload.test_days=3", "eval.draws=768"),
     )
-    assert score(built.scored, static(servers)).figures["wait_mean_s"] == pytest.approx(wait, rel=0.05)
+    assert score(built.scored, static(servers)).metrics["wait_mean_s"] == pytest.approx(wait, rel=0.05)
 
 
 def fixed_size_waits(sizes, *overrides):
     built = problem("split=all", "env.cold_start_s=0", "env.slots_per_gpu=1", f"env.max_gpus={max(sizes)}", *overrides)
     waits = rollout(built.scored, static(torch.tensor(sizes)[:, None]), candidates=len(sizes)).latencies["wait"]
-    return torch.stack([*map(waits.quantile, (0.5, 0.95, 0.99)), waits.mean()], 1).numpy() * built.spec.params.step_s
+    return torch.stack([*map(waits.quantile, (0.5, 0.95, 0.99)), waits.mean()], 1).numpy() * built.spec.model.step_s
 
 
 def test_reproduces_the_waits_of_the_azure_trace(traces):
@@ -107,7 +107,7 @@ def test_a_wide_job_holds_up_those_behind_it(tmp_path):
     built = problem(
         "env=batch", "env.step_s=1", f"workload.path={path}", "split=all", "env.initial_gpus=3", "slo.p95_wait_s=10"
     )
-    figures = score(built.scored, static(3)).figures  # they start at 0, 10, 15 and 30
+    figures = score(built.scored, static(3)).metrics  # they start at 0, 10, 15 and 30
     assert (figures["wait_mean_s"], figures["wait_p99_s"], figures["late_share"]) == ((9 + 13) / 4, 13, 0.25)
 
 
@@ -155,27 +155,29 @@ fleets = st.one_of(
 @given(fleets, st.integers(0, 99))
 def test_jobs_and_money_are_conserved(overrides, seed):
     scenario = problem(*overrides, f"seed={seed}").scored
-    params, generator = scenario.params, torch.Generator().manual_seed(seed)
-    state = initial_state(params, (2,), torch.device("cpu"), scenario.start)
+    model, params, generator = scenario.model, scenario.params, torch.Generator().manual_seed(seed)
+    state = initial_state(model, params, (2,), scenario.start)
     brought = left = billed = busy = 0
     for _, block in scenario.blocks():
         for demand in map(block.at, range(len(block.jobs))):
             state, outcome = step(
-                params, state, torch.randint(-4, 5, (2,), generator=generator, dtype=torch.int32), demand
+                model, params, state, torch.randint(-4, 5, (2,), generator=generator, dtype=torch.int32), demand
             )
-            served, fleet = outcome.served, params.supply.measure(state.supply)
-            brought = brought + (demand.jobs if demand.work is None else demand.work / params.service.job_work)
+            served, fleet = outcome.served, model.supply.measure(state.supply)
+            brought = brought + (demand.jobs if demand.work is None else demand.work / params.job_work)
             left = left + served.jobs + (0 if served.dropped is None else served.dropped)
             billed, busy = billed + outcome.bill.gpus.double(), busy + state.service.busy_slots
-            assert (state.service.busy_slots <= outcome.bill.gpus * params.service.slots + 1e-9).all()
+            assert (state.service.busy_slots <= outcome.bill.gpus * model.service.slots + 1e-9).all()
             assert (fleet.ready <= fleet.requested).all()
             assert (state.service.backlog >= 0).all()
-    in_flight = getattr(state.service, "in_flight", 0) / params.service.job_work
-    torch.testing.assert_close((left + observe(params, state)["queue_size"] + in_flight).double(), brought.double())
-    if params.has_budget:
+    in_flight = getattr(state.service, "in_flight", 0) / params.job_work
+    torch.testing.assert_close(
+        (left + observe(model, params, state)["queue_size"] + in_flight).double(), brought.double()
+    )
+    if model.has_budget:
         torch.testing.assert_close(state.budget + billed * params.gpu_price, torch.ones(2).double())
     if "env=batch" in overrides:  # no job is cut short
-        jobs, ends = params.service.jobs, (scenario.start.first_request, state.service.next_job)
+        jobs, ends = model.service.jobs, (scenario.start.first_request, state.service.next_job)
         for draw in range(2):
             units = torch.arange(*(jobs.units_before(job[draw]) for job in ends))
             assert busy[draw] + state.service.steps_left[:, draw].sum() == jobs.steps_of(units).sum()
@@ -185,13 +187,13 @@ def test_jobs_and_money_are_conserved(overrides, seed):
 @given(fleets)
 def test_no_policy_beats_the_hindsight_bound(overrides):
     scenario = problem(*overrides).scored
-    params, offered = scenario.params, scenario.offered_work
+    model, offered = scenario.model, scenario.offered_work
     bound = np.array(scenario.bounds())
     gains, floors = torch.cartesian_prod(torch.tensor([0, 0.5, 0.9, 1, 1.2]), torch.tensor([0.0, 1, 3])).T[..., None]
 
     def seer(obs):  # among them: do nothing, fixed sizes, and follow the future exactly
         now = int(obs["time_step"][0, 0])
-        ahead = offered[now : now + params.supply.cold_start + 1].amax(0) / params.service.slots
+        ahead = offered[now : now + scenario.spec.cold_start + 1].amax(0) / model.service.slots
         return (gains * ahead).ceil() + floors - obs["active_gpus"]
 
     returns = rollout(scenario, seer, RETURNS, len(gains)).totals["return"].numpy()
@@ -200,9 +202,11 @@ def test_no_policy_beats_the_hindsight_bound(overrides):
 
 def test_the_bound_is_tight_where_the_best_play_is_known():
     # 16 slots are busy for ten steps, then 32: the second GPU is billed for its two-step cold start and no more.
-    params = problem("env=inference", *UNIT_PRICES, "env.wait_hour_penalty=1e6").spec.params
+    spec = problem("env=inference", *UNIT_PRICES, "env.wait_hour_penalty=1e6").spec
     offered = np.repeat([16.0, 32.0], 10)
-    assert params.service.bounds([params], offered[None], offered[None], ignore)[0] == pytest.approx(-(10 + 20 + 2))
+    assert spec.scoring.bounds(spec.model, [spec.nominal], offered[None], offered[None], ignore)[0] == pytest.approx(
+        -(10 + 20 + 2)
+    )
 
 
 @pytest.mark.parametrize("kind", ["inference", "batch"])
@@ -219,7 +223,7 @@ def test_running_out_of_budget_is_no_saving(kind):
         "env.wait_hour_penalty=0.001",
     )
     funded, broke = (
-        score(problem(*common, f"env.initial_budget={budget}").scored, static(10)).figures for budget in ("null", 5)
+        score(problem(*common, f"env.initial_budget={budget}").scored, static(10)).metrics for budget in ("null", 5)
     )
     assert broke["cost"] < funded["cost"]
     assert broke["return_mean"] < funded["return_mean"]
@@ -237,7 +241,7 @@ def test_drops_are_counted_late_and_charged():
         "env.queue_limit=0",
         "slo.p95_wait_s=1000",
     )
-    figures = score(built.scored, static(10)).figures  # 160 slots for a load of 200
+    figures = score(built.scored, static(10)).metrics  # 160 slots for a load of 200
     assert figures["dropped"] / figures["arrivals"] == pytest.approx(0.2, abs=0.005)
     assert figures["late_share"] == pytest.approx(0.2, abs=0.005)
     assert figures["wait_p95_s"] == pytest.approx(300)

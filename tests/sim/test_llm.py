@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import gpusim
 from gpusim.autoscalers.catalogue import build, resolve
-from gpusim.evaluation.events import replay, run
+from gpusim.evaluation.events import segment, simulate_events
 from gpusim.evaluation.feasibility import why_impossible
 from gpusim.evaluation.rollout import rollout
 from gpusim.evaluation.scores import score
@@ -51,7 +51,7 @@ class Sizes:
 
 @pytest.mark.parametrize("rate", [2, 6])  # the second overloads it, and evicts
 def test_a_replay_of_one_replica_in_many_batches_is_the_single_engine(tmp_path, monkeypatch, rate):
-    monkeypatch.setattr(run, "BATCH_REQUESTS", 100)
+    monkeypatch.setattr(segment, "BATCH_REQUESTS", 100)
     log = requests(rate, 300)
     figures = replayed(llm_problem(SMALL, write_log(tmp_path / "log.csv", *log), "env.max_gpus=1"), 1)
     alone = serve(SMALL, *log)
@@ -65,7 +65,9 @@ def test_with_a_replica_for_each_request_the_latencies_are_those_of_the_formula(
     ttft_s, tpot_s = 0.010 + 3 * 0.018 + 5000 * 88.1e-6, 0.018 + 88.1e-6 + 91e-9 * 5050.5  # three chunks
     figures = replayed(built, 8)
     assert (figures["ttft_p99_s"], figures["tpot_p99_s"]) == pytest.approx((ttft_s, tpot_s), rel=1e-5)
-    randomly = replay(built.scored, static(8), dataclasses.replace(built.settings.eval, routing="random")).figures
+    randomly = simulate_events(
+        built.scored, static(8), dataclasses.replace(built.settings.eval, routing="random")
+    ).metrics
     assert randomly["ttft_p99_s"] > 1.02 * ttft_s
 
 
@@ -73,14 +75,16 @@ def test_a_released_replica_is_billed_until_its_last_token(tmp_path):
     log = write_log(tmp_path / "log.csv", np.array([0, 1.0, 100]), np.full(3, 10), np.array([2001, 2001, 2]))
     built = llm_problem(SMALL, log, "env.initial_gpus=2")
     ends_s = 0.018 + 10 * 88.1e-6 + 2000 * (0.018 + 88.1e-6 + 91e-9 * 1010.5)
-    billed_s = replay(built.scored, Sizes([2, 1, 1, 1, 1, 1, 1]), built.settings.eval).figures["gpu_hours"] * 3600
+    billed_s = (
+        simulate_events(built.scored, Sizes([2, 1, 1, 1, 1, 1, 1]), built.settings.eval).metrics["gpu_hours"] * 3600
+    )
     assert billed_s - 7 * 15 in (pytest.approx(ends_s), pytest.approx(ends_s + 1))
 
 
 @pytest.mark.parametrize("name", PROFILES)
 def test_the_scan_follows_the_replay_on_healthy_fleets(tmp_path, name):
     built = llm_problem(PROFILES[name], write_log(tmp_path / "log.csv", *requests(40)))
-    load = built.spec.params.arrival_rate * built.spec.params.service.waiting_work
+    load = built.spec.nominal.arrival_rate * built.spec.nominal.job_work / built.spec.model.service.slots
     sizes = [round(load / utilisation) + 1 for utilisation in (0.6, 0.3)]
     for size, scan in zip(sizes, scanned(built, sizes), strict=True):
         events = replayed(built, size)
@@ -125,8 +129,8 @@ def test_a_controller_sees_the_same_in_the_scan_and_the_replay(tmp_path):
     built = llm_problem(SMALL, write_log(tmp_path / "log.csv", *requests(20)), "env.metric_delay_s=15")
     scan, events = Sizes([10]), Sizes([10])
     rollout(built.scored, scan)
-    replay(built.scored, events, built.settings.eval)
-    for key in set(built.spec.params.service.metrics) - {"queue_size", "waiting_slots"}:
+    simulate_events(built.scored, events, built.settings.eval)
+    for key in set(built.spec.model.service.measurements) - {"queue_size", "waiting_slots"}:
         means = [np.mean([obs[key] for obs in policy.seen[4:58]]) for policy in (scan, events)]
         assert means[0] == pytest.approx(means[1], rel=0.3 if "deviation" in key else 0.1), key
 
@@ -134,9 +138,9 @@ def test_a_controller_sees_the_same_in_the_scan_and_the_replay(tmp_path):
 def test_requests_that_find_no_replica_wait_for_the_next(tmp_path):
     built = llm_problem(SMALL, write_log(tmp_path / "log.csv", *requests(2)), "env.min_gpus=0")
     sizes = [0] * 8 + [6] * 12
-    scan, events = score(built.scored, Sizes(sizes)), replay(built.scored, Sizes(sizes), built.settings.eval)
-    assert events.figures["ttft_p95_s"] > 100
-    assert scan.figures["ttft_p95_s"] == pytest.approx(events.figures["ttft_p95_s"], rel=0.1)
+    scan, events = score(built.scored, Sizes(sizes)), simulate_events(built.scored, Sizes(sizes), built.settings.eval)
+    assert events.metrics["ttft_p95_s"] > 100
+    assert scan.metrics["ttft_p95_s"] == pytest.approx(events.metrics["ttft_p95_s"], rel=0.1)
 
 
 @pytest.mark.parametrize(("name", "fewest"), list(zip(PROFILES, (4, 11, 8, 16), strict=True)))
@@ -157,7 +161,8 @@ def spec():
 def test_requests_and_work_are_conserved_and_no_replica_works_more_than_it_is_billed(spec, seed):
     """Also with no replica, no arrival, one token, and requests that each fill the cache."""
     rng, params = np.random.default_rng(seed), spec.params
-    state, service = initial_state(params, (1,), torch.device("cpu"), spec.start), params.service
+    state, service = initial_state(spec.model, params, (1,), spec.start), spec.model.service
+    replica = service.replica(spec.spec.nominal)
     arrived = served = offered = done = 0.0
     for index in range(40):
         count, size = (rng.choice([0, 1, 50, 300]), rng.choice([0, 1, 2, 30])) if index < 12 else (0, 10**5)
@@ -167,22 +172,22 @@ def test_requests_and_work_are_conserved_and_no_replica_works_more_than_it_is_bi
         outputs = Outputs(torch.tensor([count]).double(), total.decoded, total.context)
         work = TokenWork(total, {"long": outputs.times(output == 1000), "longest": outputs.times(output == 9000)}, ())
         delta = (size - state.supply.active_gpus).int()
-        state, outcome = step(params, state, delta, Arrivals(torch.tensor([count]).int(), work))
+        state, outcome = step(spec.model, params, state, delta, Arrivals(torch.tensor([count]).int(), work))
         assert all(each.isfinite() and each >= 0 for each in named_tensors(state.service).values())
         assert outcome.served.work <= outcome.bill.gpus * service.slots * (1 + 1e-6) + 1e-6
         arrived, served = arrived + count, served + outcome.served.jobs.item()
-        offered, done = offered + service.replica.work_s(sums).sum(), done + outcome.served.work.item()
-        assert arrived == pytest.approx(served + measure(params, state)["queue_size"].item())
-    left = sum(service.replica.decoding_work_s(*each[1:]).item() for each in state.service.running.values())
-    assert done * params.step_s / service.slots + left == pytest.approx(offered, rel=1e-3, abs=1e-2)
+        offered, done = offered + replica.work_s(sums).sum(), done + outcome.served.work.item()
+        assert arrived == pytest.approx(served + measure(spec.model, params, state)["queue_size"].item())
+    left = sum(replica.decoding_work_s(*each[1:]).item() for each in state.service.running.values())
+    assert done * spec.model.step_s / service.slots + left == pytest.approx(offered, rel=1e-3, abs=1e-2)
 
 
 def test_the_gradient_in_the_fleet_is_that_of_finite_differences(spec):
     def cost(sizes):
-        state = initial_state(spec.params, (1,), torch.device("cpu"), spec.start)
+        state = initial_state(spec.model, spec.params, (1,), spec.start)
         state = state._replace(supply=map_tensors(torch.Tensor.double, state.supply))
         for index, size in enumerate(sizes):
-            state = step(spec.params, state, size - state.supply.active_gpus, spec.arrivals.at(index))[0]
+            state = step(spec.model, spec.params, state, size - state.supply.active_gpus, spec.arrivals.at(index))[0]
         return state.total_reward * 1e3
 
     sizes = torch.tensor([9.3, 2.2, 3.4, 12.1, 7.7, 8.2], dtype=torch.float64, requires_grad=True)
@@ -201,23 +206,23 @@ def test_the_native_kernel_gives_the_eager_figures(caplog):
     figures = []
     for compiled in (False, True):
         built = problem(*SHORT, "slo.p95_ttft_s=0.1", f"compile={compiled}")
-        policy = build([resolve(HpaSettings(), built.spec.params)], built.spec.params, built.runtime.device)
-        figures.append({key: value or 0.0 for key, value in score(built.scored, policy).figures.items()})
+        policy = build([resolve(HpaSettings(), built.spec)], built.spec)
+        figures.append({key: value or 0.0 for key, value in score(built.scored, policy).metrics.items()})
     assert figures[1] == pytest.approx(figures[0], rel=1e-9) and not caplog.records
 
 
 def test_late_counts_agree_with_the_percentiles():
-    figures = score(problem(*SHORT).scored, static(2)).figures
+    figures = score(problem(*SHORT).scored, static(2)).metrics
     for name in ("ttft", "tpot"):
         limit = f"slo.p95_{name}_s={figures[f'{name}_p95_s']}"
-        assert score(problem(*SHORT, limit).scored, static(2)).figures["late_share"] == pytest.approx(0.05, abs=0.015)
+        assert score(problem(*SHORT, limit).scored, static(2)).metrics["late_share"] == pytest.approx(0.05, abs=0.015)
 
 
 def test_the_margin_is_a_slower_engine():
     built = problem(*SHORT, "slo.p95_ttft_s=2", "tune.margin=0.2")
     slower = problem(*SHORT, "slo.p95_ttft_s=2", "workload.duration_scale=1.25")
     for key in ("ttft_p95_s", "tpot_mean_s", "kv_usage"):
-        for figures in (lambda each: score(each.scored, static(3)).figures, lambda each: replayed(each, 3)):
+        for figures in (lambda each: score(each.scored, static(3)).metrics, lambda each: replayed(each, 3)):
             assert figures(built.with_margin)[key] == pytest.approx(figures(slower)[key], rel=0.01)
 
 

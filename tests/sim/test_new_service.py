@@ -7,9 +7,11 @@ import torch
 
 import gpusim
 from gpusim.sim import services
-from gpusim.sim.scoring import SpanScoring
-from gpusim.sim.service import Served, Service, zero_counts
-from gpusim.sim.services.fleet import FleetView, LoadAnchor, fleet_parts
+from gpusim.sim.scoring import SpanScoring, work_bounds
+from gpusim.sim.service import Served, Service
+from gpusim.sim.services.fleet import LoadAnchor, fleet_parts
+from gpusim.sim.spec import Kind
+from gpusim.sim.tensors import zero_counts
 from gpusim.sim.waits import JobWaits
 from gpusim.workloads.demand import build_demand
 from gpusim.workloads.timeline import build_timeline
@@ -23,9 +25,7 @@ class PairsState(NamedTuple):
 class Pairs(Service):
     """A GPU runs jobs two at a time, for a step, and never one alone."""
 
-    slots, job_work, waiting_work = 2, 1.0, 0.5
-
-    def init(self, load, gpus, start):
+    def init(self, params, load, gpus, start):
         return PairsState(zero_counts(gpus), zero_counts(gpus))
 
     def serve(self, params, state, fleet, was_ready, arrivals):
@@ -38,29 +38,27 @@ class Pairs(Service):
         queue = dict.fromkeys(("queue_size", "waiting_slots"), state.backlog)
         return queue | {"busy_slots": state.busy_slots, "ready_gpus": fleet.ready}
 
-    def load(self, obs):
-        return obs["incoming_jobs"] / 2
-
 
 def build(env, workload, device):
     timeline = build_timeline(workload, env)
     scoring = SpanScoring(
         description="Jobs run in pairs.",
-        waits=JobWaits,
+        latencies={"wait": JobWaits},
         validation_episodes=4,
         warm_up_s=0,
         parallel_windows=True,
-        offered_work=lambda runtime, arrivals, start: arrivals.jobs.double(),
-        bounds=lambda params, offered, arrivals, advance: -params[0].gpu_price * offered.sum(1) / 2,
+        offered_work=lambda runtime, params, arrivals, start: arrivals.jobs.double(),
+        bounds=work_bounds,
     )
-    view = FleetView(Pairs(), env.cold_start_steps)
-    return fleet_parts(env, view, scoring, build_demand(timeline, device), timeline, [], device)
+    return fleet_parts(
+        env, Pairs(slots=2), timeline, device, notes=[], scoring=scoring, demand=build_demand(timeline, device)
+    )
 
 
 @pytest.fixture
 def pairs(monkeypatch, tmp_path):
     """3, 0, 2, 5, 0 and 1 jobs arrive in six steps. A GPU-step costs 1, and so does a step of waiting."""
-    monkeypatch.setitem(services.KINDS, "pairs", services.Kind(build, LoadAnchor))
+    monkeypatch.setitem(services.KINDS, "pairs", Kind(Pairs, build, LoadAnchor))
     times = [step for step, jobs in enumerate([3, 0, 2, 5, 0, 1]) for _ in range(jobs)]
     (tmp_path / "jobs.csv").write_text("\n".join(["time_s", *map(str, times)]))
     prices = ["env.gpu_hour_price=3600", "env.wait_hour_penalty=3600"]

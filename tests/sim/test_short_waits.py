@@ -32,7 +32,7 @@ def test_the_tail_follows_erlang_c_where_requests_are_far_shorter_than_a_step():
         *(f"workload.duration_s={duration}", f"env.job_arrival_rate={load / duration}", f"env.slots_per_gpu={slots}"),
         f"slo.p95_wait_s={p95}",
     )
-    figures = score(built.scored, static(1)).figures
+    figures = score(built.scored, static(1)).metrics
     assert (figures["wait_p95_s"], figures["wait_p99_s"]) == pytest.approx((p95, p99), rel=0.15)
     assert 0.05 < figures["late_share"] < 0.07
 
@@ -41,7 +41,7 @@ def test_evenly_spaced_requests_do_not_wait_and_clumped_ones_do(tmp_path):
     def mean_wait(times):
         path = write_jobs(tmp_path / "jobs.csv", (times, np.full(len(times), 0.5), np.ones(len(times))))
         built = problem("env=inference", f"workload.path={path}", "split=all", "env.initial_gpus=1")
-        return score(built.scored, static(1)).figures["wait_mean_s"]
+        return score(built.scored, static(1)).metrics["wait_mean_s"]
 
     even = np.arange(14_400) / 24  # 12 of 16 slots
     assert mean_wait(even) < 1e-3 and mean_wait(even // 15 * 15) > 1
@@ -49,7 +49,7 @@ def test_evenly_spaced_requests_do_not_wait_and_clumped_ones_do(tmp_path):
 
 def test_the_reward_charges_the_waits_that_are_reported():
     overrides = ["workload=poisson", "workload.days=0.1", "env.job_arrival_rate=7", "env.wait_hour_penalty=3600"]
-    figures = score(problem("env=inference", *overrides).scored, static(1)).figures
+    figures = score(problem("env=inference", *overrides).scored, static(1)).metrics
     waited_s = -figures["return_mean"] - figures["cost"] - figures["unserved_cost"]
     assert waited_s / figures["arrivals"] == pytest.approx(figures["wait_mean_s"], rel=0.1)
     env = make_env("inference", 1, "cpu", overrides=[*overrides, "env.initial_gpus=1"])

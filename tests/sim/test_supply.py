@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import gpusim
 from gpusim.autoscalers.catalogue import build, resolve
-from gpusim.evaluation.events import replay, run
+from gpusim.evaluation.events import segment, simulate_events
 from gpusim.evaluation.scores import score, score_all
 from gpusim.settings.env import SpotTraceSettings
 from gpusim.settings.rules import HpaSettings
@@ -50,11 +50,14 @@ def followed(sizes, *overrides):
     """-> the ready replicas and the billed GPUs in each step, with no load."""
     quiet = ("env=inference", "workload.days=0.1", "env.job_arrival_rate=0", "env.min_gpus=0", "env.step_s=10")
     span = problem(*quiet, *WHOLE, "env.initial_gpus=0", "env.cold_start_s=20", *PRICES, *overrides).scored
-    state, rows = initial_state(span.params, (1,), torch.device("cpu"), span.start), []
+    state, rows = initial_state(span.model, span.params, (1,), span.start), []
     for index, size in enumerate(sizes):
-        state, outcome = step(span.params, state, size - state.supply.active_gpus, span.arrivals.at(index))
+        state, outcome = step(span.model, span.params, state, size - state.supply.active_gpus, span.arrivals.at(index))
         rows.append(
-            (measure(span.params, state)["ready_gpus"].item(), outcome.bill.gpus.item() * span.params.replica_gpus)
+            (
+                measure(span.model, span.params, state)["ready_gpus"].item(),
+                outcome.bill.gpus.item() * span.model.supply.replica_gpus,
+            )
         )
     return tuple(map(list, zip(*rows, strict=True)))
 
@@ -88,13 +91,16 @@ def test_a_lost_job_starts_again_with_all_its_gpus_and_that_work_is_billed(tmp_p
     def needed(obs):
         return torch.where(obs["time_step"] == 0, 6, obs["busy_slots"] + obs["waiting_slots"]) - obs["active_gpus"]
 
-    for result in (score_all(built.scored, [(needed, 1)])[0], replay(built.scored, needed, built.settings.eval)):
+    for result in (
+        score_all(built.scored, [(needed, 1)])[0],
+        simulate_events(built.scored, needed, built.settings.eval),
+    ):
         assert result.timeline["queue"][:7].tolist() == [0, 0, 0, 1, 1, 0, 0]
-        assert result.figures["preemptions"] == 1
-        busy_hours = result.figures["spot_gpu_hours"] * result.figures["utilisation"]
+        assert result.metrics["preemptions"] == 1
+        busy_hours = result.metrics["spot_gpu_hours"] * result.metrics["utilisation"]
         assert round(busy_hours * 3600) == 2 * 3000 + 4 * 1500
-        assert result.figures["wait_p99_s"] == pytest.approx(1500)
-        assert result.figures["spot_gpu_hours"] * 3600 >= 6 * 900 + 5 * 600 + 6 * 1500
+        assert result.metrics["wait_p99_s"] == pytest.approx(1500)
+        assert result.metrics["spot_gpu_hours"] * 3600 >= 6 * 900 + 5 * 600 + 6 * 1500
 
 
 @pytest.fixture(scope="module", params=LOADS)
@@ -107,20 +113,24 @@ def everything(request, tmp_path_factory):
 @given(st.integers(0, 2**32))
 def test_money_and_gpus_are_conserved(everything, seed):
     span, rng = everything.scored, np.random.default_rng(seed)
-    params, hours = span.params, span.params.step_s / 3600
-    state, spent = initial_state(params, (16,), torch.device("cpu"), span.start), 0
+    model, params, hours = span.model, span.params, span.model.step_s / 3600
+    state, spent = initial_state(model, params, (16,), span.start), 0
     for index in range(80):
         delta = torch.as_tensor(rng.integers(-12, 14, 16) * (rng.random(16) < 0.3)).int()
-        held, before = params.service.held_gpus(state.service), params.supply.measure(state.supply)
-        state, (_, served, bill) = step(params, state, delta, span.arrivals.at(index))
-        fleet, bought = params.supply.measure(state.supply), bill.purchases
+        held, before = model.service.held_gpus(state.service), model.supply.measure(state.supply)
+        state, (_, served, bill) = step(model, params, state, delta, span.arrivals.at(index))
+        fleet, bought = model.supply.measure(state.supply), bill.purchases
         torch.testing.assert_close(
             bill.cost, (bought.reserved * 1.5 + bought.spot * 0.8 + bought.on_demand * 2.5) * hours
         )
-        torch.testing.assert_close(bill.gpus * params.replica_gpus, bought.reserved + bought.spot + bought.on_demand)
+        torch.testing.assert_close(
+            bill.gpus * model.supply.replica_gpus, bought.reserved + bought.spot + bought.on_demand
+        )
         assert (bought.reserved == 6).all() and ((bought.on_demand == 0) | (bought.reserved_in_use == 6)).all()
-        assert (fleet.ready <= fleet.requested).all() and (fleet.usable * params.replica_gpus <= bought.in_use).all()
-        assert (bought.spot <= params.supply.prices.most_spot[index]).all()
+        assert (fleet.ready <= fleet.requested).all() and (
+            fleet.usable * model.supply.replica_gpus <= bought.in_use
+        ).all()
+        assert (bought.spot <= model.supply.market.most_gpus[index]).all()
         assert (fleet.lost <= before.usable).all()
         if held is not None:  # only a loss stops a job
             assert (fleet.usable >= held - fleet.lost).all() and (state.service.queue.busy_slots <= fleet.usable).all()
@@ -137,26 +147,26 @@ def test_no_policy_beats_the_bound(everything):
     )
     for built in (everything, free):
         policies = [(static(torch.arange(25)[:, None] * 2), 25), (hpa(built), 1)]
-        best = max(each.figures["return_mean"] for each in score_all(built.scored, policies))
+        best = max(each.metrics["return_mean"] for each in score_all(built.scored, policies))
         assert 1 < best / built.scored.bound() < (1.6 if built is free else math.inf)
 
 
 def hpa(built):
-    return build([resolve(HpaSettings(), built.spec.params)], built.spec.params, built.runtime.device)
+    return build([resolve(HpaSettings(), built.spec)], built.spec)
 
 
 def test_the_replay_and_the_native_kernel_agree_with_the_scan(everything, caplog):
     size = {"llm": 12}.get(everything.spec.kind, 30)
-    scan = score(everything.scored, static(size)).figures
+    scan = score(everything.scored, static(size)).metrics
     assert scan["preemptions"] > 5
     for routing in everything.spec.scoring.routings:
         keys = everything.settings.eval
-        events = replay(everything.scored, static(size), type(keys)(routing=routing)).figures
+        events = simulate_events(everything.scored, static(size), type(keys)(routing=routing)).metrics
         for key in ("cost", "spot_gpu_hours", "on_demand_gpu_hours", "reserved_gpu_hours", "preemptions"):
             assert events[key] == pytest.approx(scan[key], rel=0.02), key
         assert events["utilisation"] == pytest.approx(scan["utilisation"], rel=0.06)
     fast = type(everything)(everything.settings, type(everything.runtime)("cpu", True), everything.spec, None)
-    native = score(fast.scored, static(size)).figures
+    native = score(fast.scored, static(size)).metrics
     assert native["return_mean"] == pytest.approx(scan["return_mean"], rel=1e-6) and not caplog.records
 
 
@@ -167,20 +177,20 @@ def test_the_requests_of_a_lost_replica_start_again(tmp_path, routing):
     built = problem(
         "env=inference", f"workload.path={log}", *WHOLE, *PRICES, *keys, "env.cold_start_s=0", f"eval.routing={routing}"
     )
-    figures = replay(built.scored, static(2), built.settings.eval).figures
+    figures = simulate_events(built.scored, static(2), built.settings.eval).metrics
     assert figures["utilisation"] * figures["gpu_hours"] * 3600 * 16 == pytest.approx(32 * 100)
     assert figures["wait_p50_s"] == pytest.approx(90)
 
 
 @pytest.mark.parametrize("env", ["batch", "inference"])
 def test_work_that_is_always_lost_is_late_and_unserved(tmp_path, env, monkeypatch):
-    monkeypatch.setattr(run, "BATCH_REQUESTS", 3)  # A request is stopped long after its batch has ended.
+    monkeypatch.setattr(segment, "BATCH_REQUESTS", 3)  # A request is stopped long after its batch has ended.
     rows = "".join(f"{1800 * index},7200\n" for index in range(24))
     (log := tmp_path / "jobs.csv").write_text("time_s,duration_s\n" + rows)
     hourly = spot_file(tmp_path, [(300 * index, 0 if index == 5 else 64) for index in range(12)])
     keys = (hourly, "env.spot_share=1", "env.step_s=300", "env.cold_start_s=0", "slo.p95_wait_s=7200", *PRICES)
     built = problem(f"env={env}", f"workload.path={log}", *WHOLE, *keys, "env.slots_per_gpu=1")
-    events = replay(built.scored, static(32), built.settings.eval).figures
+    events = simulate_events(built.scored, static(32), built.settings.eval).metrics
     # The last restart is at 41,400 s, so the 19 jobs that came before 34,200 s have waited too long.
     assert (events["late_share"], events["meets_objective"]) == (pytest.approx(19 / 24), False)
     assert 0 <= events["utilisation"] < 0.1 and events["unserved_cost"] > 0
@@ -202,8 +212,8 @@ def test_both_models_give_every_restarted_job_the_same_wait(tmp_path, seed):
     keys = (spot, "env.spot_share=1", "env.cold_start_s=0", "env.max_gpus=32", "slo.p95_wait_s=3000", *PRICES)
     built = problem("env=batch", f"workload.path={log}", *WHOLE, *keys)
     fluid, events = (
-        score(built.scored, static(32)).figures,
-        replay(built.scored, static(32), built.settings.eval).figures,
+        score(built.scored, static(32)).metrics,
+        simulate_events(built.scored, static(32), built.settings.eval).metrics,
     )
     for key in ("late_share", "hours_missed", "wait_mean_s", "wait_p95_s", "utilisation"):
         assert fluid[key] == pytest.approx(events[key], rel=0.03), key
@@ -229,7 +239,10 @@ def test_an_event_simulation_agrees_on_the_bill_with_everything_on(tmp_path):
         return torch.where(obs["time_step"] == 0, 20, 2 + obs["incoming_jobs"] * 2 // 5) - obs["active_gpus"]
 
     assert min(cloud.hours.values()) > 5 and cloud.preempted > 10
-    for figures in (score(built.scored, rule).figures, replay(built.scored, rule, built.settings.eval).figures):
+    for figures in (
+        score(built.scored, rule).metrics,
+        simulate_events(built.scored, rule, built.settings.eval).metrics,
+    ):
         assert figures["cost"] == pytest.approx(bill, rel=0.01)
         assert figures["spot_gpu_hours"] == pytest.approx(cloud.hours["spot"], rel=0.01)
         assert figures["preemptions"] == pytest.approx(cloud.preempted, rel=0.1)

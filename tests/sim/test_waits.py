@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpusim.evaluation.slo import LateCounts, Target
+from gpusim.evaluation.slo import LateCounter, SloTarget
 from gpusim.sim.waits import FluidWaits, JobWaits, QueueHistory
 
 
@@ -17,13 +17,13 @@ def tallied(arrivals, capacities, block, kind, limit=2.0, window=None):
         backlog += jobs - done
         rows.append((jobs, done, backlog, capacity))
     waits = kind(1, 1, len(rows), torch.device("cpu"))
-    counts = LateCounts(Target("wait", 0.95, limit, window), kind, 1.0, len(rows), torch.zeros(1).double())
+    counts = LateCounter(SloTarget("wait", 0.95, limit, window), kind, 1.0, len(rows), torch.zeros(1).double())
     for part in torch.tensor(rows, dtype=torch.float64).split(block):
         history = QueueHistory(*part.T[..., None])
         waits.add(history)
         counts.add(history, None)
     waits.finish(torch.tensor([float(len(rows))]))
-    return waits, counts
+    return waits, counts.counts
 
 
 histories = st.lists(st.tuples(st.integers(1, 6), st.integers(0, 7)), min_size=1, max_size=40)

@@ -65,7 +65,7 @@ def read_hpa(document: Fields, reader: MetricReader) -> Found:
     return Found(rule, edits, first_step=deletion_step("hpa", document))
 
 
-def write_hpa(settings: HpaSettings, target: Target, spec: EnvSpec) -> Draft:
+def write_hpa(settings: HpaSettings, target: Target, env: EnvSpec) -> Draft:
     def entry(metric: Metric) -> dict[str, Any]:
         assert metric.target is not None
         kind = "Pods" if metric.type == "Pods" else "External"

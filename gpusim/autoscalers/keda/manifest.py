@@ -147,7 +147,7 @@ def _query_of(metric: Metric) -> str:
     return metric.query or Placeholder(plain, "your own series that measures this")
 
 
-def write_keda(settings: KedaSettings, target: Target, spec: EnvSpec) -> Draft:
+def write_keda(settings: KedaSettings, target: Target, env: EnvSpec) -> Draft:
     def trigger(metric: Metric) -> dict[str, Any]:
         assert metric.target is not None
         if (schedule := metric.schedule) is not None:

@@ -116,7 +116,7 @@ def read_annotated(
     return Found(rule, edits, first_step=FIRST_STEP, other_document=config_map, start_deadline_s=deadline_s)
 
 
-def write_kpa(settings: KpaSettings, target: Target, spec: EnvSpec) -> Draft:
+def write_kpa(settings: KpaSettings, target: Target, env: EnvSpec) -> Draft:
     """Return a Service, with a note for each cluster-wide setting that is not Knative's default."""
     annotations = {PREFIX + key: _text(settings, key) for key in _ANNOTATIONS}
     if settings.activation_scale == 1 or settings.activation_scale < (settings.min_scale or 0):  # Knative refuses it.

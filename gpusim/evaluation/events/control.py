@@ -39,8 +39,8 @@ class Reported(Service):
 
     real: Service
 
-    measurements = property(lambda self: self.real.measurements)  # type: ignore[assignment]
-    gauges = property(lambda self: self.real.gauges)  # type: ignore[assignment]
+    measurements = property(lambda self: self.real.measurements)
+    gauges = property(lambda self: self.real.gauges)
 
     def initial_load(self, params: Params, start: EpisodeStart) -> tuple[Value, Value]:
         return self.real.initial_load(params, start)

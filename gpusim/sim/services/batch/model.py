@@ -99,7 +99,7 @@ class Jobs(Service):
         )
 
     def admitted(self, state: JobsState, arrivals: Arrivals, free: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the waiting jobs that fit in the `free` GPUs, the GPUs that they take, and the first of their units."""
+        """Return the waiting jobs that fit in the `free` GPUs, the GPUs that they take, and their first unit."""
         jobs, head = self.jobs, state.next_job
         first_unit = jobs.units_before(head)
         started = torch.minimum(jobs.job_of(first_unit + free) - head, state.backlog + arrivals.jobs).int()
