@@ -28,7 +28,7 @@ from gpusim.storage.checkpoints import save_checkpoint
 from gpusim.storage.curve import CURVE, Curve, curve_csv
 
 EAGER_S_PER_ITERATION = 5e-3  # This estimate for an off-policy learner only decides compile=auto.
-LOGGED_FIGURES = ("return_mean", "out_of_budget_share", "unfinished")
+LOGGED_METRICS = ("return_mean", "out_of_budget_share", "unfinished")
 
 
 @dataclasses.dataclass
@@ -139,8 +139,8 @@ class Training:
         """Score the policy on the validation episodes, record the result, and return a note for the progress bar."""
         progress, metrics = self.progress, self._checked_metrics()
         with _evaluating(self.learner.policy):
-            metrics = score(self.problem.validation, self.learner.policy).metrics
-        point = {name: metrics[name] for name in LOGGED_FIGURES}
+            scored = score(self.problem.validation, self.learner.policy).metrics
+        point = {name: scored[name] for name in LOGGED_METRICS}
         line = f"return {point['return_mean']:,.1f}"
         if self.optimum is not None and self.optimum > 0:
             point["share_of_optimum"] = point["return_mean"] / self.optimum

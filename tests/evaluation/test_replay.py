@@ -151,7 +151,7 @@ def test_a_queue_that_never_clears_is_not_sampled(cli):
     load = ("env=inference", "workload=poisson", "workload.days=2", "env.step_s=60", "rules.static.gpus=1")
     summary = cli.summary("compare", *load, "slo.p95_wait_s=5", "eval.replay_requests=1000", "policies=[static]")
     assert summary["policies"]["static"]["replay"] is None
-    assert "not replayed" in summary["warnings"][-1] and summary["verdict"][0].startswith("No policy has")
+    assert "no event simulation" in summary["warnings"][-1] and summary["verdict"][0].startswith("No policy has")
 
 
 def test_a_failing_policy_is_reported(tmp_path):
@@ -165,7 +165,7 @@ def test_a_failing_policy_is_reported(tmp_path):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (("env=easy", "eval.replay=true"), "has no replay"),
+        (("env=easy", "eval.replay=true"), "has no event simulation"),
         (("env=batch", "eval.routing=random"), "share one queue"),
         (("env=easy", "env.metric_delay_s=3"), "fleets only"),
         (("env=inference", "slo.every_s=3600"), "needs a limit"),

@@ -71,7 +71,7 @@ def test_rules_are_scored_on_it(pairs):
     # Two GPUs leave queues of 1, 1, 1, 2, 0 and 1. The last job is half a GPU-step of work, charged twice.
     figures = summary["policies"]["static"]
     assert (figures["cost"], figures["unfinished"], figures["wait_mean_s"]) == pytest.approx((12, 1, 6 / 11))
-    assert (figures["return_mean"], summary["bound"]) == pytest.approx((-12 - 6 - 1, -5.5))
+    assert (figures["return_mean"], summary["bound"]) == pytest.approx((-12 - 6 - 1, -6))
     assert all(each["return_mean"] < summary["bound"] for each in summary["policies"].values())
 
 

@@ -22,7 +22,7 @@ def resolve_env(env: EnvSettings) -> EnvSettings:
     kind = kind_named(env.kind)
     for name, other in KINDS.items():
         if given := [key for key in other.keys if key not in kind.keys and getattr(env, key) is not None]:
-            raise GpusimError(f"env.{given[0]} applies to env={name} only; choose that env, or remove the key")
+            raise GpusimError(f"env.{given[0]} does not apply here; choose env={name}, or remove env.{given[0]}")
     return kind.resolve(env)
 
 

@@ -1,0 +1,60 @@
+"""Prices, rates, durations and delays are tensors, so one batch holds many fleets and one kernel serves them all."""
+
+import pytest
+import torch
+
+import gpusim
+from gpusim.evaluation.events import simulate_events
+from gpusim.evaluation.rollout import COUNTS, rollout
+from gpusim.runtime.kernels import cpu
+from tests.helpers import policy_named, problem
+
+KEYS = ("gpu_hour_price", "wait_hour_penalty", "job_arrival_rate", "cold_start_s", "metric_delay_s")
+FLEETS = [((2.5, 0.5, 40, 180, 30), 1.0), ((4.0, 0.1, 90, 45, 0), 1.7), ((1.1, 9.0, 15, 0, 60), 0.4)]
+SHORT = ("workload.days=0.3", "eval.draws=2", "slo.p95_wait_s=2")
+
+
+def keys_of(values, duration_scale):
+    return [*map("env.{}={}".format, KEYS, values), f"workload.duration_scale={duration_scale}"]
+
+
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("env", ["inference", "llm"])
+def test_one_batch_of_different_fleets_matches_separate_runs(env, compile, device):
+    common = (f"env={env}", *SHORT, "workload.days=0.1", f"device={device}", f"compile={compile}")
+    fleets = [problem(*common, *keys_of(*each)) for each in FLEETS]
+    policy = policy_named(fleets[0], "hpa")
+    apart = [rollout(each.scored, policy, COUNTS) for each in fleets]
+    first, *others = (
+        each.replace(spec=each.spec.with_room_for(cold_start=12, metric_delay=4)).scored for each in fleets
+    )
+    together = rollout(first.joined(*others), policy, COUNTS)
+    expected = {name: torch.cat([each.totals[name] for each in apart]) for name in together.totals}
+    assert len(set(expected["cost"].tolist())) > len(FLEETS) and expected["waiting"].min() > 0
+    torch.testing.assert_close(together.totals, expected, rtol=1e-9, atol=1e-9)
+    torch.testing.assert_close(together.late[0].own.late, torch.cat([each.late[0].own.late for each in apart], 1))
+
+
+def test_each_cluster_of_an_env_has_its_own_metric_delay():
+    env = gpusim.make_env("inference", 3, "cpu", overrides=["env.metric_delay_s=[0,15,45]"])
+    first = env.reset()["incoming_jobs"].tolist()
+    seen = [env.step(torch.zeros(3), torch.full((3,), jobs))[0]["incoming_jobs"].tolist() for jobs in (1, 2, 3, 4)]
+    assert seen == [[1, first[1], first[2]], [2, 1, first[2]], [3, 2, first[2]], [4, 3, 1]]
+
+
+def test_the_event_simulation_starts_replicas_as_fast_as_its_draw_does():
+    built = problem("env=inference", *SHORT, "env.num_envs=2", "env.cold_start_s=[30,300]", "eval.warm_up_s=0")
+    ready = simulate_events(built.scored, lambda obs: 50 - obs["active_gpus"], built.settings.eval).timeline["ready"]
+    assert (ready[:4] == 50).tolist() == [False, False, True, True]
+
+
+def test_a_second_tune_with_other_numbers_builds_no_kernel(cli, monkeypatch, tmp_path):
+    built, build = [], cpu._build
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(cpu, "_build", lambda text: built.append(text) or build(text))
+    keys = ("tune", *SHORT, "device=cpu", "compile=true", "tune.candidates=8", "policies=[hpa,static]")
+    first = cli.summary(*keys, *keys_of((2.5, 0.5, 40, 60, 15), 1.0), out="first")
+    count = len(built)
+    second = cli.summary(*keys, *keys_of((3.1, 0.2, 1, 60, 15), 1.3), out="second")
+    assert first["recommended"]["system"] != second["recommended"]["system"]
+    assert len(built) == count > 0
