@@ -6,6 +6,8 @@ The names in `__all__` are the public interface. They load on first use, so that
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from gpusim.common import __version__ as __version__
+
 if TYPE_CHECKING:
     from gpusim.commands.api import (
         aggregate,
@@ -33,7 +35,6 @@ if TYPE_CHECKING:
     from gpusim.runtime.memory import keep_freed_memory
     from gpusim.sim.env import ClusterEnv
 
-__version__ = "0.1.0"
 __all__ = [
     "DQN",
     "AgentEnv",

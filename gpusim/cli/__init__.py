@@ -3,8 +3,8 @@
 import sys
 from collections.abc import Sequence
 
-from gpusim import __version__
 from gpusim.cli.terminal import print_error, terminal
+from gpusim.common import __version__
 from gpusim.common.errors import GpusimError
 
 COMMANDS = {

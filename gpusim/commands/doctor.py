@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import nn
 
-from gpusim import __version__
+from gpusim.common import __version__
 from gpusim.common.errors import GpusimError
 from gpusim.evaluation.problem import Problem
 from gpusim.rl.agents.dqn import DQN

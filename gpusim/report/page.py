@@ -7,7 +7,7 @@ import numpy as np
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
-from gpusim import __version__
+from gpusim.common import __version__
 from gpusim.report import charts
 from gpusim.report.calibration import fit_chart
 from gpusim.report.check import courses_chart

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gpusim import __version__
+from gpusim.common import __version__
 from gpusim.evaluation.scenario import Scenario
 from gpusim.evaluation.scores import Score, half_width
 

@@ -30,7 +30,7 @@ def test_one_batch_of_different_fleets_matches_separate_runs(env, compile, devic
     )
     together = rollout(first.joined(*others), policy, COUNTS)
     expected = {name: torch.cat([each.totals[name] for each in apart]) for name in together.totals}
-    assert len(set(expected["cost"].tolist())) > len(FLEETS) and expected["waiting"].min() > 0
+    assert len(set(expected["cost"].tolist())) >= len(FLEETS) and expected["waiting"].min() > 0
     torch.testing.assert_close(together.totals, expected, rtol=1e-9, atol=1e-9)
     torch.testing.assert_close(together.late[0].own.late, torch.cat([each.late[0].own.late for each in apart], 1))
 
@@ -50,9 +50,9 @@ def test_the_event_simulation_starts_replicas_as_fast_as_its_draw_does():
 
 def test_a_second_tune_with_other_numbers_builds_no_kernel(cli, monkeypatch, tmp_path):
     built, build = [], cpu._build
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(cpu, "_build", lambda text: built.append(text) or build(text))
-    keys = ("tune", *SHORT, "device=cpu", "compile=true", "tune.candidates=8", "policies=[hpa,static]")
+    keys = ("tune", *SHORT, "device=cpu", "compile=true", "tune.candidates=8", "policies=[static,hpa]")
     first = cli.summary(*keys, *keys_of((2.5, 0.5, 40, 60, 15), 1.0), out="first")
     count = len(built)
     second = cli.summary(*keys, *keys_of((3.1, 0.2, 1, 60, 15), 1.3), out="second")

@@ -36,7 +36,8 @@ def assert_still_holds(new, old, where="summary"):
         for index, pair in enumerate(zip(new, old, strict=True)):
             assert_still_holds(*pair, f"{where}[{index}]")
     else:
-        assert new == (pytest.approx(old, rel=1e-9, abs=1e-9) if isinstance(old, float) else old), where
+        rounding = 1e-6 if "ttft" in where or "tpot" in where else 1e-9  # Token latencies are tallied in float32.
+        assert new == (pytest.approx(old, rel=rounding, abs=1e-9) if isinstance(old, float) else old), where
 
 
 def test_every_name_parameter_command_and_key_remains():
