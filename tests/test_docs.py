@@ -147,7 +147,7 @@ def test_the_commands_on_prices_and_supply_are_valid(cli):
     assert len(listed) == 4
     for _, *overrides in listed:
         built = problem(*["env=inference"] * (not overrides[0].startswith("env=")), *overrides, "workload.days=0.1")
-        assert built.spec.model.supply.prices is not None
+        assert built.spec.model.supply.itemises
 
 
 def test_the_reference_of_keys_is_up_to_date():

@@ -207,7 +207,7 @@ def test_multirun_gives_each_job_its_folder_and_seed(cli, launcher):
         (["policies=static"], "write a list"),
         (["seed"], "key=value"),
         (["seed=1,2"], "--multirun"),
-        (["--multirun", "env=inference,medium", "env.queue_limit=10"], "env=inference only"),
+        (["--multirun", "env=inference,medium", "env.queue_limit=10"], "choose env=inference"),
         (["--seed=1"], "key=value"),
     ],
     ids=str,

@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
-from gpusim.commands.lineup import Lineup
+from gpusim.commands.inputs import inputs_of
+from gpusim.commands.policies import resolve_policy
+from gpusim.common.progress import ignore
 from gpusim.common.files import new_file
 from gpusim.evaluation.problem import Problem
 from gpusim.rl.agents.demonstrations import Demonstrations
@@ -15,10 +17,10 @@ BYTES_PER_TRANSITION = 600
 def record(settings: RunSettings) -> tuple[Path, int]:
     """Record the policy, and return the file and the number of transitions in it."""
     path, problem = new_file(settings.out or "demonstrations.npz"), Problem.of(settings)
-    lineup, transitions = Lineup(problem), settings.record.steps * settings.env.num_envs
-    lineup.note(problem.spec.notes)
+    inputs, transitions = inputs_of(problem), settings.record.steps * settings.env.num_envs
+    inputs.warn(*problem.spec.notes)
     require_memory(transitions * BYTES_PER_TRANSITION, problem.runtime.device, "the recording", "lower record.steps")
-    policy = lineup.policy(settings.record.policy)
+    policy = resolve_policy(inputs, settings.record.policy)(ignore).policy(problem.spec)
     demonstrations = Demonstrations.record(problem.make_env(), policy, settings.record.steps)
     path.parent.mkdir(parents=True, exist_ok=True)
     demonstrations.save(path, is_new=True)

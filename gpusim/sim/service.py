@@ -80,7 +80,7 @@ class Service(ABC):
 
     def load(self, job_work: Value, obs: Observation) -> Tensor:
         """Return the GPUs that the measured load asks for, if the mean job needs `job_work` slot-steps."""
-        return obs["incoming_jobs"] * (job_work / self.slots)
+        return obs["incoming_jobs"] * (job_work * (1 / self.slots))
 
     def waiting_work(self, job_work: Any) -> Any:
         """Return the GPU-steps that each waiting slot needs, beyond what `load` counts."""

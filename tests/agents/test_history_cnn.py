@@ -7,7 +7,7 @@ import torch
 from gpusim.rl.agents.forecasting import HORIZON, hindsight
 from gpusim.rl.history import STEPS, History, view
 from gpusim.rl.training import Training
-from gpusim.sim.services.classic.model import QueueAnchor
+from gpusim.sim.services.classic.view import QueueAnchor
 from tests.helpers import problem, trained
 
 CNN = ("env=inference", "agent.encoder=cnn", "env.num_envs=32", "agent.batch_size=32", "agent.updates_per_step=1")

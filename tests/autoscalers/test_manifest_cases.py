@@ -201,5 +201,5 @@ def test_queries_schedules_and_scale_events_compile(device, monkeypatch, caplog)
     for mode in (False, True):
         span = problem("env=inference", *LOAD, f"device={device}", f"compile={mode}", "env.metric_delay_s=15").scored
         runs.append(rollout(span, build([rule], span.spec), EVERYTHING).timeline)
-    assert "running eagerly" not in caplog.text and runs[0].requested.max() == 40
+    assert "running eagerly" not in caplog.text and runs[0]["requested"].max() == 40
     torch.testing.assert_close(*runs)
