@@ -36,4 +36,5 @@ def push(later_rows: Tensor, value: Tensor, delay: Tensor | None = None) -> Tens
     line = torch.cat([later_rows, value[None]])
     if delay is None:
         return line
-    return torch.where(torch.ones_like(line).cumsum(0, dtype=line.dtype) > delay.ceil().to(line.dtype), value, line)
+    rows = torch.arange(len(line), dtype=torch.int32, device=line.device)[:, *[None] * value.dim()]
+    return torch.where(rows >= delay.ceil().int(), value, line)

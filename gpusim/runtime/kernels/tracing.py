@@ -135,7 +135,7 @@ class _Recorder(TorchDispatchMode):
                     "full", result, torch.full, (list(result.shape), FILLS.get(name, args[-1])), {"dtype": result.dtype}
                 )
             )
-        else:
+        elif name != "arange":  # A range depends on no tensor, and so counts as captured.
             operand_type = torch.result_type(*args) if name in COMPARISONS else None
             self._add(Node(name, result, func, nodes, kwargs, operand_type=operand_type))
         return result
