@@ -1,11 +1,13 @@
 import pytest
 import torch
 
-from gpusim import GpusimError
+from gpusim import AgentEnv, GpusimError, make_env
 from gpusim.rl.agents.gaussian import collect_episodes
 from gpusim.rl.agents.mbmpo.meta import Samples, outer_loss
+from gpusim.rl.agents.mbmpo.world import World
 from gpusim.rl.exploration import WarmUpSampling
 from gpusim.rl.training import Training
+from gpusim.settings.agent import MBMPOSettings
 from tests.helpers import problem
 
 INNER_RATE = 0.3  # large, so that the second-order term is far above the tolerance
@@ -68,3 +70,27 @@ def test_only_rank_0_acts_uniformly_and_only_for_8000_transitions():
 def test_a_reward_that_differs_by_cluster_is_refused():
     with pytest.raises(GpusimError, match="job_revenue differs"):
         Training(problem("agent=mbmpo", "env.job_revenue={low:1,high:5}"))
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "error"),
+    [
+        ("hard", [], 0),
+        ("batch", [], 1e-6),
+        ("inference", ["env.reserved_gpus=20", "env.reserved_hour_price=1.5"], 1e-3),
+        ("inference", ["env.spot_share=0.5", "env.spot_hour_price=1"], 1e-3),
+        ("llm", [], 5e-3),
+    ],
+)
+def test_the_models_reward_is_the_envs_under_random_actions(name, overrides, error):
+    env, generator = make_env(name, 16, "cpu", 0, overrides), torch.Generator().manual_seed(0)
+    task, obs, real, modelled = AgentEnv(env), env.reset(), 0, 0
+    world = World(task, MBMPOSettings(), generator)
+    for _ in range(40):
+        after, reward, _, extras = env.step(task.codec.decode(obs, torch.rand(16, 1, generator=generator) * 2 - 1))
+        real, modelled, obs = (
+            real + reward.sum(),
+            modelled + world.observed_reward(obs, extras["final_obs"]).sum(),
+            after,
+        )
+    assert float(modelled) == pytest.approx(float(real), rel=error)
