@@ -7,6 +7,7 @@ from gpusim.cli import commands
 from gpusim.cli.sweep import sweep
 from gpusim.commands import config
 from gpusim.commands.config.earlier import names_earlier_run, settings_from_earlier
+from gpusim.commands.config.effects import require_effect
 from gpusim.commands.config.resume import is_resume, resumed_settings
 from gpusim.common.errors import GpusimError
 from gpusim.settings.run import RunSettings
@@ -42,6 +43,7 @@ def launch(command: str, arguments: list[str]) -> int:
     if options.cfg:
         print(settings_yaml(settings), end="")
         return 0
+    require_effect(command, config.parse_overrides(options.overrides), [settings])
     return commands.run(command, settings, _plugin_arguments(options.overrides, options.config_dir, settings))
 
 

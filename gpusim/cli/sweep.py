@@ -13,6 +13,7 @@ from omegaconf import DictConfig
 from gpusim.cli import commands
 from gpusim.cli.terminal import print_error
 from gpusim.commands import config
+from gpusim.commands.config.effects import require_effect
 from gpusim.common.errors import GpusimError
 from gpusim.common.plugins import make_importable
 from gpusim.settings.run import RunSettings
@@ -26,6 +27,7 @@ def sweep(command: str, overrides: list[str], config_dir: str | None) -> None:
     """Check the settings of every job, and then run each job in a numbered folder under `out`."""
     overrides = config.prepare(overrides, sweep=True)
     jobs = config.expand_sweep(overrides, config_dir)
+    require_effect(command, {each.partition("=")[0]: each for each in overrides}, jobs)
     if any(job.resume for job in jobs) or len({job.out for job in jobs}) > 1:
         raise GpusimError("a sweep takes one out= and no resume=; each job gets a numbered folder under out")
     out = None if jobs[0].out is None else Path(jobs[0].out).expanduser()

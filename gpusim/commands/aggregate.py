@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpusim.commands.config import validate
+from gpusim.commands.config.tasks import AGENTS_OWN, changed_keys
 from gpusim.common.errors import GpusimError, log
 from gpusim.common.files import check_version, write_text
 from gpusim.evaluation.seeds import estimate
@@ -23,7 +24,6 @@ FEW_SEEDS = 5
 # These keys change nothing that is being compared.
 IGNORED = ("seed", "out", "resume", "device", "compile", "policies", "train.log_lines", "train.checkpoint_s")
 TASK_KEYS = ("env.", "workload.")
-AGENTS_OWN = ("env.num_envs", "env.sampler")  # These keys belong to the agent, and not to the task.
 FIRST = ("env.preset", "agent.name")  # Labels use these keys rather than keys that follow from them.
 
 
@@ -82,9 +82,14 @@ def _finished_runs(root: Path, warnings: list[str]) -> Iterator[Run]:
             raise GpusimError(f"{file} is damaged; copy it again, or move its run out of {root}") from None
         stored = folders.read_config(path.parent)
         stored.pop("python_workload", None)
-        settings = dict(_flattened(folders.plain_settings(validate(stored))))  # Validation adds the newer keys.
+        settings = dict(
+            _flattened(folders.plain_settings(valid := validate(stored)))
+        )  # Validation adds the newer keys.
         compared = {key: value for key, value in settings.items() if key not in IGNORED}
         task = summary.get("task") or {}
+        if changed := ", ".join(changed_keys(valid)):
+            warning = f"runs that change {changed} are not the benchmark's task {valid.env.preset}"
+            warnings += [warning] * (warning not in warnings)
         yield Run(path.parent, settings["seed"], compared | {"env.version": task.get("version", 1)}, summary)
 
 

@@ -9,6 +9,7 @@ import torch
 
 from gpusim.commands import config
 from gpusim.commands.config.earlier import names_earlier_run, settings_from_earlier
+from gpusim.commands.config.effects import require_effect
 from gpusim.commands.config.resume import is_resume, resumed_settings
 from gpusim.commands.evaluator import Evaluator
 from gpusim.common.errors import GpusimError, log
@@ -43,7 +44,7 @@ def make_env(
     arrival rate then, in any unit.
     """
     given = {"env": name, "env.num_envs": num_envs, "device": device, "seed": seed}
-    env = _problem(given, overrides, workload).make_env()
+    env = _problem("make_env", given, overrides, workload).make_env()
     env.is_seeded = seed is not None or any(override.startswith("seed=") for override in overrides)
     return env
 
@@ -57,7 +58,9 @@ def make_evaluator(
     workload: OwnWorkload = None,
 ) -> Evaluator:
     """Score policies on the held-out arrivals of the env `name`. The arguments are those of `make_env`."""
-    return Evaluator(_problem({"env": name, "device": device, "seed": seed}, overrides, workload).scored)
+    return Evaluator(
+        _problem("make_evaluator", {"env": name, "device": device, "seed": seed}, overrides, workload).scored
+    )
 
 
 def make_policy(name: PathLike, env: ClusterEnv) -> Policy:
@@ -93,7 +96,7 @@ def compare(
     """`gpusim compare` on the env `name`. Nothing is written without `out`, or until `result.save(folder)`."""
     from gpusim.commands.compare import compare
 
-    return compare(_settings({"env": name, "out": out}, overrides, workload), workload)
+    return compare(_settings("compare", {"env": name, "out": out}, overrides, workload), workload)
 
 
 def tune(
@@ -102,7 +105,7 @@ def tune(
     """`gpusim tune`, with the arguments of `compare`."""
     from gpusim.commands.tune import tune
 
-    return tune(_settings({"env": name, "out": out}, overrides, workload), workload)
+    return tune(_settings("tune", {"env": name, "out": out}, overrides, workload), workload)
 
 
 def check(
@@ -111,7 +114,7 @@ def check(
     """`gpusim check`, with the arguments of `compare`. `overrides` must give `current` and `observed`."""
     from gpusim.commands.check import check
 
-    return check(_settings({"env": name, "out": out}, overrides, workload), workload)
+    return check(_settings("check", {"env": name, "out": out}, overrides, workload), workload)
 
 
 def train(
@@ -124,7 +127,7 @@ def train(
     """
     from gpusim.commands.train import train
 
-    result = train(_settings({"env": name, "out": out}, overrides, workload, may_resume=True), workload)
+    result = train(_settings("train", {"env": name, "out": out}, overrides, workload), workload)
     if result is None:
         raise SystemExit(0)
     return result
@@ -137,21 +140,28 @@ def aggregate(runs: PathLike) -> dict[str, Any]:
     return aggregate(os.fspath(runs))
 
 
-def _problem(given: dict[str, Any], overrides: Sequence[str], workload: OwnWorkload) -> Problem:
-    problem = Problem.of(_settings(given, overrides, workload), workload)
+def _problem(caller: str, given: dict[str, Any], overrides: Sequence[str], workload: OwnWorkload) -> Problem:
+    problem = Problem.of(_settings(caller, given, overrides, workload), workload)
     for note in problem.spec.notes:
         log.warning(note)
     return problem
 
 
-def _settings(
-    given: dict[str, Any], overrides: Sequence[str], workload: OwnWorkload, may_resume: bool = False
-) -> RunSettings:
+def _settings(caller: str, given: dict[str, Any], overrides: Sequence[str], workload: OwnWorkload) -> RunSettings:
     if isinstance(overrides, str):
         raise GpusimError(f"overrides must be a list of strings; write overrides=[{overrides!r}]")
     if not (workload is None or isinstance(workload, Trace) or callable(workload)):
         raise GpusimError("workload= takes a function of time, or a file as gpusim.read_trace(path) returns it")
     overrides = [*(f"{key}={value}" for key, value in given.items() if value is not None), *overrides]
+    settings = as_run = _compose(overrides, workload, may_resume=caller == "train")
+    if callable(workload):  # A function takes the place of a shape, as a plug-in does.
+        shape = dataclasses.replace(settings.workload, kind="poisson", path=None, plugin={"_target_": "workload"})
+        as_run = dataclasses.replace(settings, workload=shape)
+    require_effect(caller, config.parse_overrides(overrides), [as_run])
+    return settings
+
+
+def _compose(overrides: list[str], workload: OwnWorkload, may_resume: bool) -> RunSettings:
     if is_resume(overrides):
         if not may_resume:
             raise GpusimError("only gpusim.train can resume; remove resume=")

@@ -6,6 +6,7 @@ from typing import Any
 
 from gpusim.autoscalers import catalogue
 from gpusim.autoscalers.caveats import stuck_at_limit
+from gpusim.commands.config.tasks import changed_keys
 from gpusim.commands.inputs import Inputs
 from gpusim.commands.policies import TUNED, Contender
 from gpusim.commands.result import Contents
@@ -60,6 +61,8 @@ def score_policies(
         summary["policies"][name]["replay"] = score and score.metrics
     preset = problem.settings.env.preset
     summary["task"] = {"name": preset, "version": PRESET_VERSIONS.get(str(preset))}
+    if changed := changed_keys(problem.settings):
+        summary["task"]["changed"] = changed
     summary["scored"] |= {"split": problem.settings.split, "is_too_short": problem.too_short() is not None}
     summary["objective"] = dataclasses.asdict(problem.settings.slo) if problem.slo else None
     summary["tuning"] = {

@@ -8,6 +8,7 @@ import numpy as np
 
 COLUMNS = ("time_s", "policy", "load", "requested", "ready", "queue")
 DECIMALS = 4
+FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def timeline_columns(timelines: dict[str, dict[str, np.ndarray]]) -> dict[str, list[Any]]:
@@ -22,6 +23,8 @@ def timeline_columns(timelines: dict[str, dict[str, np.ndarray]]) -> dict[str, l
 
 def timeline_csv(timelines: dict[str, dict[str, np.ndarray]]) -> str:
     text = io.StringIO()
+    # A spreadsheet would run a name that begins like a formula, and takes one after an apostrophe as text.
+    timelines = {"'" * name.lstrip().startswith(FORMULA_STARTS) + name: lines for name, lines in timelines.items()}
     rows = zip(*timeline_columns(timelines).values(), strict=True)
     csv.writer(text, lineterminator="\n").writerows([COLUMNS, *rows])
     return text.getvalue()

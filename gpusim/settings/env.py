@@ -23,6 +23,7 @@ MAX_GPUS = 2**24  # Counts stay exact in float32 up to this number.
 MAX_COLD_START_STEPS = 10_000
 MAX_DELAY_STEPS = 1000
 MAX_REGIMES = 32
+MAX_PRICE = 1e15  # Rewards are float32, and learners square them.
 # A preset's version rises whenever the same seed and actions would give other arrivals, observations or rewards.
 PRESET_VERSIONS = dict.fromkeys(("easy", "medium", "hard", "surge", "tide", "batch", "llm"), 1) | {"inference": 2}
 
@@ -119,6 +120,9 @@ class EnvSettings:
             raise ValueError(f"env.cold_start_s spans over {MAX_COLD_START_STEPS} steps; raise env.step_s")
         if extremes(self.metric_delay_s)[1] / self.step_s > MAX_DELAY_STEPS:
             raise ValueError(f"env.metric_delay_s spans over {MAX_DELAY_STEPS:,} steps; lower it, or raise env.step_s")
+        for key in ("job_revenue", "gpu_hour_price", "wait_hour_penalty", "gpu_step_price", "wait_step_penalty"):
+            if extremes(getattr(self, key) or 0.0)[1] > MAX_PRICE:
+                raise ValueError(f"env.{key} is over {MAX_PRICE:g}; give prices in a larger unit of money")
         self._check_regimes()
         self._check_supply()
 

@@ -11,8 +11,9 @@ T = TypeVar("T")
 
 Count = Annotated[int, Field(gt=0, lt=2**62)]
 Whole = Annotated[int, Field(ge=0, lt=2**62)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
+LARGEST = 1e30  # Products of a few such numbers stay finite.
+Positive = Annotated[float, Field(gt=0, le=LARGEST)]
+NonNegative = Annotated[float, Field(ge=0, le=LARGEST)]
 Share = Annotated[float, Field(ge=0, le=1)]
 TimeUnit = Literal["s", "ms", "us", "ns", "min", "h", "d"]
 Column = Annotated[int, Field(ge=0, strict=True)] | str

@@ -96,7 +96,7 @@ class EnvSpec:
         values = _values_in_steps(parts, env, workload)
         if extremes(values["arrival_rate"])[1] * parts.backlog_steps > 2**30:
             raise GpusimError(
-                "the queue could outgrow 32-bit counts; lower env.job_arrival_rate, env.max_steps or env.step_s"
+                "the queue could outgrow 32-bit counts; lower env.job_arrival_rate, workload.scale or the run's length"
             )
         lists = {name: value for name, value in values.items() if isinstance(value, tuple)}
         if counts := {len(value) for value in lists.values()} - {env.num_envs}:

@@ -89,8 +89,6 @@ def request_tokens(workload: Workload, timeline: Timeline, most: int) -> Tokens:
         elif log is not None and len(patched := log.requests.imputed.get(key, ())):
             notes.append(f"{len(patched):,} request(s) have no valid {key}, and took the median")
         columns.append(logged)
-    if settings.duration_s is not None:
-        notes.append("workload.duration_s is not used, since tokens decide how long a request takes")
     counts = np.stack(columns, 1).round().astype(np.int64).clip(1)
     if too_long := int((counts.sum(1) > most).sum()):
         text = f"{too_long:,} of {rows:,} requests have more than the {most:,} tokens that the profile's cache holds"

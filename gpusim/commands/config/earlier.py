@@ -32,11 +32,11 @@ def settings_from_earlier(
         merged["workload"] |= {key: new["workload"][key] for key in ("kind", "path", "plugin")}
     for key, value in given.items():
         if key.partition(".")[0] in INHERITED and key not in ("env", "workload"):
-            _put(merged, key, value)
+            put(merged, key, value)
     return config.validate(merged)
 
 
-def _put(settings: dict[str, Any], key: str, value: Any) -> None:
+def put(settings: dict[str, Any], key: str, value: Any) -> None:
     *groups, name = key.split(".")
     for group in groups:
         if not isinstance(settings.get(group), dict):

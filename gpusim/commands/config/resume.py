@@ -1,10 +1,14 @@
 """The settings of a resumed run."""
 
+import copy
+import json
 import re
 from pathlib import Path
 from typing import Any
 
 from gpusim.commands import config
+from gpusim.commands.config.earlier import put
+from gpusim.commands.config.messages import all_keys
 from gpusim.common.errors import GpusimError
 from gpusim.settings.run import RunSettings
 from gpusim.storage.folders import command_of, plain_settings, stored_settings
@@ -35,11 +39,15 @@ def resumed_settings(overrides: list[str], config_dir: str | None = None, has_wo
         del given["workload"]
     if fixed := [key for key in given if not key.startswith(_FREE_ON_RESUME)]:
         own_agent = [] if "agent" in given or "plugin" in stored["agent"] else [f"agent={stored['agent']['name']}"]
-        asked = plain_settings(config.compose([*own_agent, *overrides], config_dir))
+        # Without env=, a key of the env is read beside the run's others, which it may need.
+        of_env = {key: given[key] for key in fixed if key.startswith("env.") and "env" not in given}
+        others = [each for each in overrides if each.partition("=")[0] not in of_env]
+        asked = plain_settings(config.compose([*own_agent, *others], config_dir))
         asked["env"]["preset"] = stored["env"]["preset"]  # The name changes nothing, and 0.1.0 did not store it.
         for key in fixed:
-            if _at(asked, key) != _at(stored, key):
-                raise GpusimError(f"{key} differs from the run in {run}, and cannot change on resume; leave it out")
+            if _at(_with_key(stored, key, of_env[key]) if key in of_env else asked, key) != (then := _at(stored, key)):
+                has = "differs from" if isinstance(then, dict) else f"is {json.dumps(then)} in"
+                raise GpusimError(f"{key} {has} the run in {run}, and cannot change on resume; leave it out")
     for key, value in (given | {"resume": run, "out": given.get("out", run)}).items():
         if key.startswith(_FREE_ON_RESUME):
             *groups, name = key.split(".")
@@ -53,6 +61,17 @@ def resumed_settings(overrides: list[str], config_dir: str | None = None, has_wo
     if trace and not has_workload and not Path(trace).expanduser().exists():
         raise GpusimError(f"the run's trace is not at {trace}; add workload.path=FILE, with the place it has moved to")
     return config.validate(stored)
+
+
+def _with_key(stored: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
+    """Return the stored settings with this key as a run would store it, or as it was typed if it does not fit."""
+    put(changed := copy.deepcopy(stored), key, value)
+    try:
+        return plain_settings(config.validate(changed))
+    except GpusimError:
+        if key not in all_keys():
+            raise
+        return changed
 
 
 def _at(node: Any, key: str) -> Any:

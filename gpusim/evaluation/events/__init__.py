@@ -23,7 +23,7 @@ def simulate_events(
 ) -> Score | None:
     """Simulate each request of the first draw. Pass the policy's `fluid` score to avoid running that model again.
 
-    The result is None if there are more requests than `settings` allow, and queues last too long to sample hours.
+    The result is None if queues grow too long for the memory that `settings` allow, or last too long to sample hours.
     """
     counts, model, limit = span.first_draw_counts, span.model, settings.replay_requests
     plan: Plan | None = Plan([range(span.warm_up + span.steps)], np.ones(span.steps))
@@ -37,14 +37,17 @@ def simulate_events(
         return None
     rule, total = as_rule(policy), sum(map(len, plan.segments))
 
-    def run(steps: range) -> Segment:
+    def run(steps: range) -> Segment | None:
         gpus = int(fluid.timeline["requested"][steps.start - span.warm_up - 1]) if fluid and steps.start else None
-        return simulate_segment(span, rule, settings.routing, steps, gpus, part_of(advance, len(steps) / total))
+        return simulate_segment(span, rule, settings, steps, gpus, part_of(advance, len(steps) / total))
 
     # An impure policy may keep a memory of its own. The longest segment goes first, so that the threads end together.
     in_order = sorted(plan.segments, key=len, reverse=True)
     runs = in_parallel(run, in_order) if rule.rule.is_pure and len(in_order) > 1 else list(map(run, in_order))
-    (score,) = scores_of(span, tally(span, plan, [runs[in_order.index(steps)] for steps in plan.segments], fluid))
+    segments = [each for steps in plan.segments if (each := runs[in_order.index(steps)]) is not None]
+    if len(segments) < len(runs):
+        return None
+    (score,) = scores_of(span, tally(span, plan, segments, fluid))
     del score.metrics["return_ci95"]  # One run gives no interval.
     scored, is_whole = counts[span.warm_up :], (plan.weights == 1).all()
     score.metrics["replayed_share"] = 1.0 if is_whole else float(scored[plan.weights > 0].sum() / scored.sum())

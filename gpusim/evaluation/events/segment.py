@@ -19,11 +19,13 @@ from gpusim.policy.rule import RulePolicy
 from gpusim.runtime import Runtime, derive_seed
 from gpusim.runtime.stepper import Bound, Stepper
 from gpusim.runtime.trees import map_tensors
+from gpusim.settings.run import EvalSettings
 from gpusim.sim.engines import DROPPED, NOT_STARTED, Link
 from gpusim.sim.state import initial_state
 from gpusim.workloads.requests import RequestBatch
 
 BATCH_REQUESTS = 2**17  # These are few enough to stay in the cache.
+LONGEST_QUEUE = 5_000_000  # A waiting request takes about 150 bytes. A higher limit on requests allows more.
 _SETTING_UP = threading.Lock()  # Segments run on several threads, and share one kernel.
 
 
@@ -46,9 +48,17 @@ class Segment(NamedTuple):
 
 @torch.inference_mode()
 def simulate_segment(
-    span: Span, policy: RulePolicy, routing: str, steps: range, gpus: int | None = None, advance: Advance = ignore
-) -> Segment:
-    """Simulate `steps`, counted from the start of the warm-up. If `gpus` are given, that many are ready at first."""
+    span: Span,
+    policy: RulePolicy,
+    settings: EvalSettings,
+    steps: range,
+    gpus: int | None = None,
+    advance: Advance = ignore,
+) -> Segment | None:
+    """Simulate `steps`, counted from the start of the warm-up. If `gpus` are given, that many are ready at first.
+
+    The result is None if the queue grows too long to keep in memory.
+    """
     assert span.scoring.engine is not None
     service, numbers = span.model.service, span.numbers_of_draw(0)
     length = len(steps) + span.spec.cold_start + 1  # Starting GPUs still get ready after the end.
@@ -59,7 +69,7 @@ def simulate_segment(
     link = link._replace(argument=control.argument)
     numbers = numbers._replace(capacity=float(policy.limited(span.params_of_draw(0)).capacity))
     rng = np.random.default_rng(derive_seed(span.seed, "routing"))
-    engine = span.scoring.engine(span.model, numbers, routing, length, rng)
+    engine = span.scoring.engine(span.model, numbers, settings.routing, length, rng)
     waited = {name: list[Waited]() for name in engine.latencies}
     owed, end = 0.0, span.warm_up + span.steps - steps.start
     queue, known = None, np.empty((len(waited), 0))
@@ -80,6 +90,8 @@ def simulate_segment(
                 late, wait = requests.at(rows), values[rows]
                 due = np.minimum(late.durations, end - late.times)
                 owed += late.gpus @ (due - np.where(wait == DROPPED, 0, (end - late.times - wait).clip(0, due)))
+        if len(requests.times) - done > max(LONGEST_QUEUE, settings.replay_requests // 6):
+            return None
         queue, known = requests.at(slice(done, None)) if done < len(requests.times) else None, latencies[:, done:]
         advance(len(part) / length)
 

@@ -172,7 +172,7 @@ def fleet_parts(
         timeline=timeline,
         max_steps=env.episode_steps if fits else float(timeline.fit_steps),
         rate_steps=env.step_s,
-        backlog_steps=10,
+        backlog_steps=float(timeline.profile.sum()) if service.holds_gpus else 10,  # Only whole jobs queue as counts.
         files=files,
         notes=(*notes, *about_supply),
         **own,

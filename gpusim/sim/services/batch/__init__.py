@@ -11,7 +11,7 @@ from gpusim.sim.model import Model
 from gpusim.sim.params import Params
 from gpusim.sim.scoring import SpanScoring, work_bounds
 from gpusim.sim.service import Observation
-from gpusim.sim.services.batch.model import JobList, Jobs
+from gpusim.sim.services.batch.model import MAX_UNITS, TOO_MANY_UNITS, JobList, Jobs
 from gpusim.sim.services.batch.restarting import RestartingJobs
 from gpusim.sim.services.fleet import FleetView, LoadAnchor, check_fleet, fleet_parts
 from gpusim.sim.spec import Kind, Parts
@@ -23,7 +23,6 @@ from gpusim.workloads.timeline import build_timeline
 from gpusim.workloads.workload import Workload
 
 BUILT_IN = BuiltInSizes(duration_s=7200.0, durations="lognormal", gpus=(1, 1, 1, 1, 2, 2, 4, 8))
-MAX_UNITS = 200_000_000  # The sizes of a trace's jobs may add up to this many GPUs.
 
 
 def check(env: EnvSettings) -> EnvSettings:
@@ -45,9 +44,7 @@ def build(env: EnvSettings, workload: Workload, device: torch.device) -> Parts:
     requests = RequestSource(durations, gpus.astype(np.int64), timeline.log)
     if (log := timeline.log) is not None:
         if float(gpus @ log.copies) > MAX_UNITS:
-            raise GpusimError(
-                f"the jobs' sizes add up to over {MAX_UNITS:,} GPUs; lower workload.scale or cut the trace"
-            )
+            raise GpusimError(TOO_MANY_UNITS)
         durations, gpus, fit_jobs = durations.repeat(log.copies), gpus.repeat(log.copies), log.copies[:fit_jobs].sum()
         if (short := float((durations < 1).mean())) > 0.1:
             notes.append(

@@ -7,12 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpusim.common.errors import GpusimError
 from gpusim.runtime import Runtime
 from gpusim.sim.params import Params, Value
 from gpusim.sim.service import Observation, Served, Service
 from gpusim.sim.supply import Fleet
 from gpusim.sim.tensors import full_like, zero_counts
 from gpusim.workloads.demand import Arrivals, EpisodeStart
+
+MAX_UNITS = 200_000_000
+TOO_MANY_UNITS = (
+    f"the jobs' sizes add up to over {MAX_UNITS:,} GPUs; lower workload.scale or env.job_arrival_rate, or cut the load"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,6 +132,8 @@ class Jobs(Service):
         """Return the GPUs in use [steps] if these `counts` [steps] of jobs all started as they arrived."""
         steps = len(counts)
         units = self.jobs.units_before(first_job + torch.cat([counts.new_zeros(1), counts]).cumsum(0))
+        if units[-1] - units[0] > MAX_UNITS:
+            raise GpusimError(TOO_MANY_UNITS)
         begin = torch.repeat_interleave(units.diff())
         end = begin + self.jobs.steps_of(units[0] + torch.arange(len(begin), device=counts.device))
         change = begin.bincount(minlength=steps) - end.clamp_max(steps).bincount(minlength=steps + 1)[:steps]

@@ -1,0 +1,160 @@
+"""Refuse a key that would change nothing, since whoever typed it believes that it does.
+
+Only typed keys are checked. A preset or a stored run may hold keys that the chosen load or command leaves unused.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from functools import reduce
+from typing import Any, NamedTuple
+
+from gpusim.common.errors import GpusimError
+from gpusim.settings.agent import OffPolicySettings, OwnAgentSettings
+from gpusim.settings.run import RunSettings, limits_of
+from gpusim.settings.workload import READING_KEYS
+
+# These keys say how much work is done, and where. One list of them may serve every env and command.
+EFFORT = "seed device compile env.num_envs env.sampler eval.episodes eval.draws tune.candidates"
+
+# An env from `make_env` serves `make_policy`, and so reads what tuning reads.
+_CHOOSING = "train compare tune check record make_env"
+_SIMULATING = f"{_CHOOSING} make_evaluator adapters"
+# The first pattern that a key matches lists the commands and functions that read it.
+READERS = {
+    "env env.*": _SIMULATING,
+    "workload workload.*": f"{_SIMULATING} trace export",
+    "agent agent.reach agent.anchor": f"{_CHOOSING} adapters export",
+    "agent.shaping": "train adapters",
+    "agent.* buffer buffer.* train.* resume": "train",
+    "slo.* eval.* split": f"{_CHOOSING} make_evaluator",
+    "rules.* tune.* current current_signal plugins plugins.*": _CHOOSING,
+    "policies": "train compare tune",
+    "run": "compare tune check export make_env make_evaluator adapters",
+    "observed": "check",
+    "record.*": "record",
+    "calibrate.* benchmarks": "calibrate",
+    "runs": "aggregate",
+    "out": "train compare tune check record trace export calibrate aggregate",
+}
+
+
+class Need(NamedTuple):
+    """These `keys` have an effect only where `holds`. Otherwise the error says that they apply `only` so."""
+
+    keys: str
+    only: str
+    holds: Callable[[RunSettings], object]
+    switch: str = ""  # Whoever types this key too turns the others off on purpose, as in a loop over its values.
+
+
+def _on(*kinds: str) -> tuple[str, Callable[[RunSettings], bool]]:
+    return f"on env={' or '.join(kinds)}", lambda s: s.env.kind in kinds
+
+
+def _with_shape(*kinds: str) -> tuple[str, Callable[[RunSettings], bool]]:
+    return f"with workload={' or '.join(kinds)}", lambda s: s.workload.kind in kinds and not s.workload.plugin
+
+
+def _is_fleet(s: RunSettings) -> bool:
+    return s.env.kind != "classic"
+
+
+def _has_timeline(s: RunSettings) -> object:
+    return _is_fleet(s) or s.workload.kind != "poisson" or s.workload.plugin
+
+
+def _is_lognormal(s: RunSettings) -> bool:
+    is_built_in = s.env.kind == "batch" and s.workload.duration_s is None
+    return s.workload.durations == "lognormal" or (s.workload.durations is None and is_built_in)
+
+
+def _simulates_events(s: RunSettings) -> object:
+    return s.eval.replay is True or (s.eval.replay == "auto" and limits_of(vars(s.slo)))
+
+
+NEEDS = (
+    Need("env.window_s", "where env.max_steps is unset", lambda s: s.env.max_steps is None),
+    Need(
+        "env.job_arrival_rate",
+        "without a trace or regimes, whose load workload.scale changes",
+        lambda s: s.workload.kind != "trace" and s.env.regime_rates is None,
+    ),
+    Need("env.drop_wait_s", "with env.queue_limit", lambda s: s.env.queue_limit is not None, "env.queue_limit"),
+    Need("env.gpu_step_price", "without env.gpu_hour_price", lambda s: s.env.gpu_hour_price is None),
+    Need("env.wait_step_penalty", "without env.wait_hour_penalty", lambda s: s.env.wait_hour_penalty is None),
+    Need("env.reserved_hour_price", "with env.reserved_gpus", lambda s: s.env.reserved_gpus, "env.reserved_gpus"),
+    Need(
+        "env.spot_hour_price env.spot_notice_s env.spot_fallback env.spot_trace.*",
+        "with env.spot_share",
+        lambda s: s.env.spot_share,
+        "env.spot_share",
+    ),
+    Need(
+        "env.spot_notice_s env.spot_fallback env.spot_trace.*",
+        "with env.spot_trace.path",
+        lambda s: s.env.spot_trace.path,
+    ),
+    Need(" ".join(f"workload.{key}" for key in READING_KEYS), "with workload.path", lambda s: s.workload.path),
+    Need("workload.days", "without workload.path", lambda s: not s.workload.path),
+    Need("workload.days workload.test_days", "to a load that changes, such as workload=daily", _has_timeline),
+    Need("workload.daily_swing workload.weekend_dip", *_with_shape("daily")),
+    Need("workload.peak workload.every_s", *_with_shape("bursts", "steps", "spikes")),
+    Need("workload.lasts_s", *_with_shape("bursts", "spikes")),
+    Need(
+        "workload.shape_seed",
+        "on a fleet or with workload=bursts",
+        lambda s: _is_fleet(s) or s.workload.kind == "bursts",
+    ),
+    Need("workload.duration_scale eval.warm_up_s", "on a fleet, such as env=inference", _is_fleet),
+    Need("workload.duration_s workload.durations workload.duration_sigma workload.*_per_s", *_on("inference", "batch")),
+    Need("workload.duration_sigma", "with workload.durations=lognormal", _is_lognormal, "workload.durations"),
+    Need("workload.job_gpus", *_on("batch")),
+    Need("workload.tokens_in workload.tokens_out workload.tokens_*_sigma", *_on("llm")),
+    Need("eval.replay_requests", "with an SLO or eval.replay=true", _simulates_events, "eval.replay"),
+    Need("tune.margin", "with an SLO, such as slo.p95_wait_s=5", lambda s: not s.tune.margin or limits_of(vars(s.slo))),
+    Need("agent.reach", "with agent.anchor=true", lambda s: s.agent.anchor, "agent.anchor"),
+    Need(
+        "agent.discount agent.shaping", "to agents other than bptt and bc", lambda s: s.agent.name not in ("bptt", "bc")
+    ),
+    Need("agent.warm_start_updates", "with train.demonstrations", lambda s: s.train.demonstrations),
+    Need("agent.final_scale", "without agent.scale_schedule", lambda s: not getattr(s.agent, "scale_schedule", None)),
+    Need(
+        "buffer buffer.*", "to off-policy agents, such as agent=dqn", lambda s: isinstance(s.agent, OffPolicySettings)
+    ),
+)
+
+
+def require_effect(command: str, typed: Mapping[str, Any], jobs: Sequence[RunSettings]) -> None:
+    """Refuse a typed key that changes none of the `jobs`, of which only a sweep has several."""
+    typed = {key.lstrip("+"): value for key, value in typed.items()}
+    for key, value in typed.items():
+        if _matches(key, EFFORT) or value is None or value == _default_of(key):
+            continue
+        if all(reasons := [_why_unused(command, key, typed, job) for job in jobs]):
+            raise GpusimError(f"{key} would change nothing, since {reasons[0]}; remove it")
+
+
+def _why_unused(command: str, key: str, typed: Iterable[str], settings: RunSettings) -> str | None:
+    if key.startswith("agent") and isinstance(settings.agent, OwnAgentSettings):
+        return None  # Any command may need the user's own class, which may read any key.
+    readers = next((names.split() for keys, names in READERS.items() if _matches(key, keys)), [command])
+    if command not in readers:
+        return f"it is for {', '.join(readers)}, and not for {command}"
+    if command == "trace":  # It takes the whole description of a load, so that the keys can be copied to it.
+        return None
+    for need in NEEDS:
+        if _matches(key, need.keys) and need.switch not in typed and not need.holds(settings):
+            return f"it applies only {need.only}"
+    if key.startswith("rules.") and settings.policies is not None and key != "rules.hpa.starting_pods":
+        system, scored = key.split(".")[1], [*settings.policies, *["keda"] * bool(settings.tune.signals)]
+        if not any(name.startswith(system) for name in scored):
+            return f"{system} is not among the policies"
+    return None
+
+
+def _matches(key: str, patterns: str) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in patterns.split())
+
+
+def _default_of(key: str) -> Any:
+    return reduce(lambda node, name: getattr(node, name, None), key.split("."), RunSettings())
