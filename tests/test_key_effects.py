@@ -21,6 +21,7 @@ OTHER_VALUES = {
     "env.regime_rates": [1, 2, 3, 4, 5],
     "env.regime_transitions": [[1]],
     "env.regime_visible": False,
+    "env.window_s": 3000,
     "env.spot_fallback": True,
     "env.spot_share": 0.5,
     "env.profile": "llama-70b",
@@ -60,7 +61,7 @@ def test_a_key_changes_the_env_or_is_refused(preset, shape, tmp_path, monkeypatc
     before = contents(problem.spec)
     for key in set(KEYS) - NAMES - {f"workload.{each}" for each in READING_KEYS if shape == "trace"}:
         old = functools.reduce(getattr, key.split("."), base)
-        put(plain := plain_settings(base), key, value := OTHER_VALUES.get(key, (old or 2) + 3))
+        put(plain := plain_settings(base), key, value := OTHER_VALUES[key] if key in OTHER_VALUES else (old or 2) + 3)
         try:
             require_effect("make_env", {key: value}, [changed := validate(plain)])
             after = contents(Problem.of(changed, problem.spec.workload).spec)

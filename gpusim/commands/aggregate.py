@@ -82,9 +82,7 @@ def _finished_runs(root: Path, warnings: list[str]) -> Iterator[Run]:
             raise GpusimError(f"{file} is damaged; copy it again, or move its run out of {root}") from None
         stored = folders.read_config(path.parent)
         stored.pop("python_workload", None)
-        settings = dict(
-            _flattened(folders.plain_settings(valid := validate(stored)))
-        )  # Validation adds the newer keys.
+        settings = dict(_flattened(folders.plain_settings(valid := validate(stored))))  # Validation adds new keys.
         compared = {key: value for key, value in settings.items() if key not in IGNORED}
         task = summary.get("task") or {}
         if changed := ", ".join(changed_keys(valid)):

@@ -68,6 +68,11 @@ def _is_lognormal(s: RunSettings) -> bool:
     return s.workload.durations == "lognormal" or (s.workload.durations is None and is_built_in)
 
 
+def _draws_shapes(s: RunSettings) -> bool:
+    draws_sizes = s.env.kind not in ("classic", "inference") or s.workload.durations not in (None, "fixed")
+    return draws_sizes or s.workload.kind == "bursts"
+
+
 def _simulates_events(s: RunSettings) -> object:
     return s.eval.replay is True or (s.eval.replay == "auto" and limits_of(vars(s.slo)))
 
