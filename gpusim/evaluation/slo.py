@@ -51,7 +51,7 @@ def lead_quantile(slo: Slo, latency: str) -> float:
 
 def window_steps(window_s: float | None, step_s: float, steps: int) -> int:
     """Return the length of a window. Windows are counted from the start of a span of `steps`."""
-    return steps if window_s is None else max(1, round(window_s / step_s))
+    return steps if window_s is None else max(1, min(steps, round(window_s / step_s)))
 
 
 def excess_late(slo: Slo, counts: Sequence[Counts]) -> Tensor:

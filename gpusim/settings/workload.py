@@ -7,6 +7,7 @@ from pydantic import Field
 from gpusim.settings.fields import Column, Count, NonNegative, Plugin, Positive, Share, TimeUnit, settings
 
 Tokens = Annotated[float, Field(ge=1, le=1e8)]
+Scale = Annotated[float, Field(ge=1e-9, le=1e9)]
 Sigma = Annotated[float, Field(ge=0, le=3)]
 # The keys that change what is read from a file. The others apply to a trace that has already been read.
 READING_KEYS = {
@@ -33,11 +34,12 @@ class WorkloadSettings:
     plugin: Plugin | None = None  #: Your own function of time, in place of the shape of `workload.kind`.
 
     #: Mean seconds that a job runs. It replaces a trace's own durations. If neither says, the service chooses.
-    duration_s: Positive | None = None
-    duration_scale: Positive = 1.0  #: Factor on every duration, a trace's own too, and on a profile's times.
+    duration_s: Scale | None = None
+    duration_scale: Scale = 1.0  #: Factor on every duration, a trace's own too, and on a profile's times.
     #: Distribution of drawn durations. If unset, it is `fixed`, except for the built-in load of `batch`.
     durations: Literal["fixed", "exponential", "lognormal"] | None = None
-    duration_sigma: Positive = 1.0  #: Standard deviation of the logarithm of lognormal durations.
+    #: Standard deviation of the logarithm of lognormal durations.
+    duration_sigma: Annotated[float, Field(gt=0, le=10)] = 1.0
     #: Job sizes in GPUs, drawn with equal chances. They replace a trace's own sizes.
     job_gpus: tuple[Count, ...] | None = None
     #: Mean tokens in a prompt on `env=llm`. It replaces a log's own counts. If neither says, it is 1,000.

@@ -105,11 +105,7 @@ NEEDS = (
     Need("workload.daily_swing workload.weekend_dip", *_with_shape("daily")),
     Need("workload.peak workload.every_s", *_with_shape("bursts", "steps", "spikes")),
     Need("workload.lasts_s", *_with_shape("bursts", "spikes")),
-    Need(
-        "workload.shape_seed",
-        "on a fleet or with workload=bursts",
-        lambda s: _is_fleet(s) or s.workload.kind == "bursts",
-    ),
+    Need("workload.shape_seed", "where bursts or sizes are drawn", _draws_shapes),
     Need("workload.duration_scale eval.warm_up_s", "on a fleet, such as env=inference", _is_fleet),
     Need("workload.duration_s workload.durations workload.duration_sigma workload.*_per_s", *_on("inference", "batch")),
     Need("workload.duration_sigma", "with workload.durations=lognormal", _is_lognormal, "workload.durations"),

@@ -9,7 +9,9 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
+from gpusim.runtime.memory import require_memory
 from gpusim.sim.engines import DROPPED, LOST, Link
 from gpusim.sim.engines.common import change, close, compiled, hand_over, new_level, pop, push, sift_down, with_room
 from gpusim.sim.model import Model
@@ -47,6 +49,8 @@ class RequestEngine:
         assert isinstance(model.service, Fluid)
         queue_limit, usable = model.service.queue_limit, model.service.slots * params.capacity
         slots, most = math.ceil(usable - 1e-9), model.supply.max_gpus
+        fix = "lower env.max_gpus or env.slots_per_gpu"
+        require_memory(8 * slots * most, torch.device("cpu"), "simulating every slot", fix)
         self._stretch = slots / usable  # slots are whole, so what is left of a loss of capacity slows the requests
         limit = math.inf if queue_limit is None else float(queue_limit)
         levels, restarts = (
