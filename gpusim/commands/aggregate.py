@@ -73,7 +73,8 @@ def _finished_runs(root: Path, warnings: list[str]) -> Iterator[Run]:
         if ".hydra" in path.parts:
             continue
         if not (file := path.with_name("summary.json")).is_file():
-            warnings.append(f"{path.parent} is unfinished, and is left out; run its sweep's command again")
+            if not folders.is_finished(path.parent):  # `gpusim trace` finishes with no summary.
+                warnings.append(f"{path.parent} is unfinished, and is left out; run its sweep's command again")
             continue
         try:
             summary = json.loads(file.read_bytes())

@@ -59,16 +59,16 @@ def _remedy(key: str, check: dict[str, Any]) -> str:
     return "Add the queue or the latency to the history."
 
 
-def courses_chart(trajectories: dict[str, dict[str, np.ndarray]], step_s: float) -> Figure:
+def trajectories_chart(trajectories: dict[str, dict[str, np.ndarray]], step_s: float) -> Figure:
     """Draw the real fleet's replicas and queue, together with those of its simulations."""
     steps = len(trajectories["observed"]["replicas"])
     stride, (unit, unit_s) = math.ceil(steps / LINE_POINTS), time_unit(steps * step_s)
     colours = dict(zip(trajectories, ("#0f172a", COLOURS[1], COLOURS[0]), strict=True))
     traces = []
-    for name, course in trajectories.items():
+    for name, trajectory in trajectories.items():
         opacity, width = (1, 2) if name == "observed" else (0.75, 1)
         style = {"opacity": opacity, "line": {"color": colours[name], "width": width, "shape": "hv"}}
-        for key, values in course.items():
+        for key, values in trajectory.items():
             panel = {"legendgroup": name, "showlegend": key == "replicas", "yaxis": "y" if key == "replicas" else "y2"}
             traces.append(series(name, np.nan_to_num(values), stride, step_s / unit_s) | style | panel)
     return {"data": traces, "layout": fleet_layout(f"{unit} into the history", 0.3, 0.36) | {"height": 520}}

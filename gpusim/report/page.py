@@ -10,7 +10,7 @@ from plotly.offline import get_plotlyjs
 from gpusim.common import __version__
 from gpusim.report import charts
 from gpusim.report.calibration import fit_chart
-from gpusim.report.check import courses_chart
+from gpusim.report.check import trajectories_chart
 from gpusim.report.seeds import CAPTION, seed_charts, seed_rows
 from gpusim.report.table import caption, purchase_rows, table_rows
 from gpusim.report.wording import duration, number
@@ -49,7 +49,7 @@ def results_page(
 def check_page(
     summary: dict[str, Any], trajectories: dict[str, dict[str, np.ndarray]], assumptions: dict[str, str], step_s: float
 ) -> str:
-    figures = {"trajectories": courses_chart(trajectories, step_s)}
+    figures = {"trajectories": trajectories_chart(trajectories, step_s)}
     return _render("check.html", figures, summary["warnings"], verdict=summary["verdict"], assumptions=assumptions)
 
 

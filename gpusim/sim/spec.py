@@ -128,13 +128,16 @@ class EnvSpec:
         )
 
     @cached_property
+    @torch.inference_mode(False)  # Scoring may ask first, and training takes gradients through these tensors.
     def params(self) -> Params:
         """Return the nominal numbers as tensors that all clusters share. `listed` and `draw_ranges` replace some."""
         fixed: dict[str, Any] = dict.fromkeys(self.fixed_delays)
         return as_tensors(self.nominal, self.device)._replace(**fixed)
 
     @cached_property
+    @torch.inference_mode(False)
     def listed(self) -> dict[str, Tensor]:
+        """Return the parameters that are given as lists, each as float64 [clusters]."""
         return {name: torch.tensor(each, dtype=torch.float64, device=self.device) for name, each in self.lists.items()}
 
     def draw_ranges(self, count: int, generator: torch.Generator) -> dict[str, Tensor]:
