@@ -1,4 +1,4 @@
-"""The error of `gpusim calibrate` on public measurements. With --write, it also refits the shipped profiles."""
+"""Measure the error of `gpusim calibrate` on public data. With --write, also refit the shipped profiles."""
 
 import argparse
 import tempfile
@@ -23,7 +23,7 @@ SHIPPED_SERVER = ("meta-llama/Llama-3.1-70B", "h100_sxm", "fp8", 2)
 
 
 def on_other_shapes(folder: Path) -> dict[str, np.ndarray]:
-    """Fitted on three shapes: the errors on the nine others with up to 1,024 output tokens.
+    """Fit on three shapes, and return the errors on the nine others with up to 1,024 output tokens.
 
     A sweep's rates are eighths of its measured saturation, so all but its last and its flood are up to 7/8.
     """
@@ -45,13 +45,13 @@ def on_other_shapes(folder: Path) -> dict[str, np.ndarray]:
         ]
     )
     predicted = predict(profile, scored, burst)
-    constant = np.median(scored["tpot_s"])  # the best case for a model with fixed slots
+    constant = np.median(scored["tpot_s"])  # This is the best case for a model with fixed slots.
     errors = {name: Points(scored[name], getattr(predicted, name)).errors for name in ("tpot_s", "ttft_s")}
     return errors | {"constant tpot_s": np.abs(constant / scored["tpot_s"] - 1)}
 
 
 def servers(folder: Path) -> dict[tuple[object, ...], pl.DataFrame]:
-    """aiconfigurator's vLLM points with no data parallelism, as a plain table for each server."""
+    """Return aiconfigurator's vLLM points with no data parallelism, as a plain table for each server."""
     points = pl.read_csv(folder / "aiconfigurator-silicon" / "silicon_sample.csv.gz", infer_schema_length=None)
     points = points.filter(backend="vllm", mode="agg", attention_dp_size=1).with_columns(
         input_tokens="isl",
@@ -64,23 +64,21 @@ def servers(folder: Path) -> dict[tuple[object, ...], pl.DataFrame]:
 
 
 def calibrated(benchmarks: Path | pl.DataFrame, **limits: int) -> tuple[str, dict[str, dict[str, float]]]:
-    """-> the profile's file, and its held-out errors."""
+    """Return the text of the fitted profile, and its held-out errors."""
     with tempfile.TemporaryDirectory() as folder:
         if isinstance(benchmarks, pl.DataFrame):
             table = benchmarks.select("input_tokens", "output_tokens", "concurrency", "ttft_ms", "tpot_ms")
             table.write_csv(benchmarks := Path(folder, "runs.csv"))
         found = read_benchmarks(str(benchmarks))
     fit, _ = fit_measurements(found, found.limits | limits)
-    about = describe(fit, found)
-    return profile_yaml(fit.profile, {key: each for key, each in about.items() if each is not None}), about[
-        "held_out_error"
-    ]
+    about = {key: each for key, each in describe(fit, found).items() if each is not None}
+    return profile_yaml(fit.profile, about), about["held_out_error"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "folder", type=Path, help="with inferno-llama-8b, aiconfigurator-silicon and llmservingsim-rtx4090"
+        "folder", type=Path, help="the folder with inferno-llama-8b, aiconfigurator-silicon and llmservingsim-rtx4090"
     )
     parser.add_argument("--write", action="store_true")
     options = parser.parse_args()
@@ -97,7 +95,7 @@ def main() -> None:
     for server, table in tables.items():
         try:
             text, error = calibrated(table, gpus_per_replica=table["tp_size"][0])
-        except GpusimError:  # too few shapes or loads
+        except GpusimError:  # This server has too few shapes or loads.
             continue
         medians.append([error[name]["median"] for name in ("tpot_s", "ttft_s")])
         if server[:4] == SHIPPED_SERVER:

@@ -1,4 +1,4 @@
-"""How well `gpusim check` recovers hidden settings from histories that the replay made, on two days of a real load."""
+"""Measure how well `gpusim check` recovers hidden settings from event simulations of two days of a real load."""
 
 import argparse
 import contextlib
@@ -22,7 +22,7 @@ BINS, BIN_S = 288, 600
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("trace", type=Path, help="one of ServeGen's")
+    parser.add_argument("trace", type=Path, help="one of ServeGen's traces")
     parser.add_argument("--cases", type=int, default=6)
     options, rng = parser.parse_args(), np.random.default_rng(0)
     rates = pl.read_csv(options.trace, has_header=False, n_rows=BINS).to_series(1).to_numpy()
@@ -39,9 +39,8 @@ def main() -> None:
                 for duration_s, cold_start_s in hidden:
                     truth = [f"workload.duration_s={duration_s}", f"env.cold_start_s={cold_start_s}"]
                     history = replayed_history("fleet.csv", [*common, *truth], columns=columns)
-                    found = gpusim.check(overrides=[*common, "workload.duration_s=2", history]).summary["check"][
-                        "fitted"
-                    ]
+                    result = gpusim.check(overrides=[*common, "workload.duration_s=2", history])
+                    found = result.summary["check"]["fitted"]
                     durations.append(abs(found.get("workload.duration_s", 2) / duration_s - 1))
                     off = found.get("env.cold_start_s", np.nan) - cold_start_s
                     cold_starts.append("unidentified" if np.isnan(off) else f"{off / 15:+.0f}")

@@ -43,7 +43,7 @@ spec:
   maxReplicas: 20
   metrics: [{type: Pods, pods: {metric: {name: requests_running}, target: {type: AverageValue, averageValue: 10}}}]
 """
-# By suffix, whether a file is whole. TensorBoard's logs are appended to, and its reader stops at a cut record.
+# Each function says whether a file is whole. TensorBoard's logs need none, as its reader stops at a cut record.
 IS_WHOLE: dict[str, Callable[[Path], object]] = {
     ".pt": load_checkpoint,
     ".json": lambda path: json.loads(path.read_bytes()),
@@ -61,7 +61,7 @@ def start(home: Path, arguments: tuple[str, ...]) -> subprocess.Popen[str]:
 
 
 def finish(child: subprocess.Popen[str], may_say: str | None = None) -> bool:
-    """Whether it succeeded. It may fail only with status 2 and the message `may_say`."""
+    """Return whether the command succeeded. It may fail only with status 2 and the message `may_say`."""
     said = child.communicate()[1]
     if child.returncode and not (child.returncode == 2 and may_say and may_say in said):
         raise SystemExit(f"{child.args!r} ended with status {child.returncode}: {said[-500:]}")
@@ -69,10 +69,10 @@ def finish(child: subprocess.Popen[str], may_say: str | None = None) -> bool:
 
 
 def stored(home: Path) -> dict[Path, int]:
-    """Each file's inode, which changes when it is written again."""
+    """Return each file's inode, which changes when it is written again."""
     try:
         return {path: path.stat().st_ino for path in (home / "out").rglob("*") if path.name != ".lock"}
-    except FileNotFoundError:  # it was renamed meanwhile
+    except FileNotFoundError:  # A file was renamed meanwhile.
         return {home: 0}
 
 
@@ -92,7 +92,7 @@ def prepare(home: Path, name: str) -> None:
 
 
 def start_writing(home: Path, name: str) -> subprocess.Popen[str]:
-    """Returns once the command has touched its first file. Before that, a kill would prove nothing."""
+    """Start a command, and return once it has touched its first file. Before that, a kill would prove nothing."""
     prepare(home, name)
     before, child = stored(home), start(home, COMMANDS[name])
     while child.poll() is None and stored(home) == before:
@@ -101,7 +101,7 @@ def start_writing(home: Path, name: str) -> subprocess.Popen[str]:
 
 
 def kill_and_retry(home: Path, name: str, kills: int, rng: random.Random) -> int:
-    """-> how many of the kills left the work unfinished."""
+    """Kill and retry a command. Return how many of the kills left the work unfinished."""
     child, started = start_writing(home, name), time.time()
     finish(child)
     writing_s, whole = max(path.stat().st_mtime for path in stored(home)) - started, stored(home)
@@ -123,7 +123,7 @@ def kill_and_retry(home: Path, name: str, kills: int, rng: random.Random) -> int
 
 
 def race(home: Path, races: int, rng: random.Random) -> int:
-    """-> how often one of the two was refused. Otherwise it began after the other had ended."""
+    """Return how often one of two writers was refused. Otherwise one began after the other had ended."""
     refused = 0
     for _ in range(races):
         prepare(home, "resume")
@@ -140,7 +140,7 @@ def race(home: Path, races: int, rng: random.Random) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--races", type=int, default=20)
-    parser.add_argument("--kills", type=int, default=3, help="of each command")
+    parser.add_argument("--kills", type=int, default=3, help="the kills of each command")
     parser.add_argument("--commands", nargs="*", choices=COMMANDS, default=list(COMMANDS))
     options, rng = parser.parse_args(), random.Random(0)
     with tempfile.TemporaryDirectory() as folder:

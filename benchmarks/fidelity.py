@@ -1,4 +1,4 @@
-"""gpusim's error against the event simulations of the tests."""
+"""Measure gpusim's error against the event simulations of the tests."""
 
 import argparse
 import itertools
@@ -15,19 +15,19 @@ MEANS_S, DAYS, MOST_REQUESTS = (0.5, 2, 6.57, 20), 8, 1_500_000
 
 
 def lagging_fleets(folder: Path) -> None:
-    print("| Env | Step | From | GPU-hours | Mean wait: gpusim, events | p95 wait: gpusim, events |")
+    print("| Env | Step | From | GPU-hours | Mean wait: gpusim, SimPy | p95 wait: gpusim, SimPy |")
     print("|---" * 6 + "|")
     for kind, steps_s in STEPS_S.items():
-        for step_s, replayed in (*((each, False) for each in steps_s), (steps_s[0], True)):
-            figures, gpu_hours, waits = both_simulations(kind, step_s, folder, replayed=replayed)
-            mean = f"{figures['wait_mean_s']:,.1f} s, {waits.mean():,.1f} s"
-            p95 = f"{figures['wait_p95_s']:,.1f} s, {np.quantile(waits, 0.95):,.1f} s"
-            error = figures["gpu_hours"] / gpu_hours - 1
-            print(f"| `{kind}` | {step_s} s | {'replay' if replayed else 'scan'} | {error:+.2%} | {mean} | {p95} |")
+        for step_s, by_events in (*((each, False) for each in steps_s), (steps_s[0], True)):
+            metrics, gpu_hours, waits = both_simulations(kind, step_s, folder, replayed=by_events)
+            mean = f"{metrics['wait_mean_s']:,.1f} s, {waits.mean():,.1f} s"
+            p95 = f"{metrics['wait_p95_s']:,.1f} s, {np.quantile(waits, 0.95):,.1f} s"
+            error = metrics["gpu_hours"] / gpu_hours - 1
+            print(f"| `{kind}` | {step_s} s | {'events' if by_events else 'fluid'} | {error:+.2%} | {mean} | {p95} |")
 
 
 def stable_queues(folder: Path) -> None:
-    """Cases outside 15% and 0.2 s are listed. The seed is not the one that the model's constants were fitted with."""
+    """List the cases outside 15% and 0.2 s. The seed is not the one that the model's constants were fitted with."""
     for mean_s in MEANS_S:
         cases, errors = list(itertools.product(SLOTS, LOADS, SIGMAS)), []
         for slots, load, sigma in cases:

@@ -1,4 +1,4 @@
-"""Every agent, with shipped defaults, beside the tuned rules on one fleet. Finished runs are kept and not repeated."""
+"""Score every agent, with its defaults, beside the tuned rules on one fleet. Finished runs are not repeated."""
 
 import argparse
 import json
@@ -53,7 +53,7 @@ def main() -> None:
         run_gpusim("compare", *options.overrides, f"policies={names}", f"out={summary_path.parent}")
 
     summary = json.loads(summary_path.read_text())
-    totals = {name: -figures["return_mean"] for name, figures in summary["policies"].items()}
+    totals = {name: -metrics["return_mean"] for name, metrics in summary["policies"].items()}
     rows = {f"`{rule}`": [rule] for rule in RULES} | {f"`{agent}`": each for agent, each in runs.items()}
     print("| Policy | Total | Against tuned HPA | Lowest and highest seed | 95% interval | Training, s |")
     print("|---|---|---|---|---|---|")

@@ -20,7 +20,7 @@ from typing import Any
 
 ROOT = Path(__file__).parents[1]
 BUDGET_S = 570.0
-BENCHMARK_S = {"step benchmark": 160.0, "scan benchmark": 100.0, "training benchmark": 120.0}
+BENCHMARK_S = {"step benchmark": 160.0, "scoring benchmark": 100.0, "training benchmark": 120.0}
 SIZES = (4096, 65_536, 2**20, 2**22)
 COMPARED_SIZE = 2**20  # The step is timed through torch.compile too, which takes half a minute for each size.
 # These files have CUDA tests that need only pytest and hypothesis. A rehearsal on the CPU takes the first few.
@@ -30,19 +30,19 @@ TESTS += ["test_no_host_sync.py", "workloads/test_poisson_table.py", "evaluation
 TESTS += ["agents/test_learners.py", "agents/test_bptt.py", "agents/test_baseline.py", "agents/test_history_cnn.py"]
 TESTS += ["sim/test_regimes.py", "test_prioritized.py", "test_rsl_rl.py", "autoscalers/test_manifest_cases.py"]
 REHEARSED_TESTS = 5
-Parts = dict[str, list[str]]  # by name: the arguments to Python
+Parts = dict[str, list[str]]  # Each part has a name and its arguments to Python.
 
 
 def timed_parts(device: str) -> Parts:
     measure = ["-m", "benchmarks.gpu_check", f"--device={device}", "--measure"]
-    return {f"{name} benchmark": [*measure, name] for name in ("step", "scan", "training")}
+    return {f"{name} benchmark": [*measure, name] for name in ("step", "scoring", "training")}
 
 
 def untimed_parts(device: str, out: Path) -> Parts:
     gpusim, here, kind = ["-m", "gpusim"], f"device={device}", device.partition(":")[0]
     train = ["env=hard", "train.total_steps=100_000", "train.log_lines=1", "eval.episodes=2048"]
     tune = ["workload.days=3", "policies=[hpa]", "tune.candidates=512", "slo.p95_wait_s=5", "compile=true"]
-    tune += ["eval.replay=false"]  # which runs on the CPU
+    tune += ["eval.replay=false"]  # The event simulation would run on the CPU.
     parts = {
         "train": [*gpusim, "train", here, *train, f"out={out / 'train'}"],
         "tune": [*gpusim, "tune", here, *tune, f"out={out / 'tune'}"],
@@ -66,14 +66,14 @@ def run_part(arguments: list[str], limit_s: float) -> dict[str, Any]:
     started, pipe = time.monotonic(), subprocess.PIPE
     command = [sys.executable, "-u", *arguments]
     env = os.environ | ({} if "--measure" in arguments else {"OMP_NUM_THREADS": "1"})
-    env["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # or JAX takes three quarters of the GPU's memory
+    env["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Otherwise JAX takes three quarters of the GPU's memory.
     with subprocess.Popen(
         command, cwd=ROOT, env=env, stdout=pipe, stderr=subprocess.STDOUT, start_new_session=True
     ) as child:
         try:
             output, status = child.communicate(timeout=limit_s)[0], "passed" if child.returncode == 0 else "failed"
         except subprocess.TimeoutExpired:
-            os.killpg(child.pid, signal.SIGKILL)  # with any compiler that it started
+            os.killpg(child.pid, signal.SIGKILL)  # This also kills any compiler that the part started.
             output, status = child.communicate()[0], "timed out"
     lines = output.decode(errors="replace").replace(str(ROOT), ".").splitlines()
     results = [json.loads(line) for line in lines if line.startswith('{"')]
@@ -99,10 +99,10 @@ def measure(part: str, device_name: str) -> None:
             rates = stepping.steps(clock, size, skipped, only=names)
             moved = rates["gpusim, table"]["median"] * traffic["bytes_per_cluster_step"]
             report(clusters=size, cluster_steps_per_s=rates, share_of_bandwidth=moved / traffic["copy_bytes_per_s"])
-    elif part == "scan":
-        for size, rates in scoring.hpa_scans(clock, SIZES):
+    elif part == "scoring":
+        for size, rates in scoring.hpa_rollouts(clock, SIZES):
             report(clusters=size, cluster_steps_per_s=rates)
-    else:  # each size is compiled anew, and an iteration of the largest would take a CPU seconds
+    else:  # Each size is compiled anew, and an iteration of the largest would take seconds on a CPU.
         sizes = ((512, 512), (4096, 4096), (2**20, 32_768)) if clock.device.type == "cuda" else ((4096, 512),)
         for size, batch in sizes:
             modes = {"gpusim": "auto", "gpusim, eager": "false"} | (

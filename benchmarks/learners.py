@@ -1,4 +1,4 @@
-"""Each agent's share of the optimum on each preset, with shipped defaults. Finished runs are kept and not repeated."""
+"""Measure each agent's share of the optimum on each preset, with its defaults. Finished runs are not repeated."""
 
 import argparse
 import itertools
@@ -41,12 +41,12 @@ def share_of_optimum(options: argparse.Namespace, agent: str, preset: str, seed:
 
 def baseline_shares(preset: str) -> dict[str, float]:
     summary = gpusim.compare(preset, [f"policies=[{','.join(BASELINES)}]"]).summary
-    shares = {f"`{name}`": figures["share_of_optimum"] for name, figures in summary["policies"].items()}
+    shares = {f"`{name}`": metrics["share_of_optimum"] for name, metrics in summary["policies"].items()}
     return shares | {"The best linear rule": best_linear_return(preset) / summary["optimum"]}
 
 
 def best_linear_return(preset: str) -> float:
-    """Of 1,001 rules `a x queue + b x rate + c`, chosen on other episodes than it is scored on."""
+    """Return the best return of 1,001 rules `a x queue + b x rate + c`. The rule is chosen on other episodes."""
     grid = torch.cartesian_prod(torch.linspace(0, 1, 11), torch.linspace(0.25, 1.75, 7), torch.arange(-2.0, 11))
 
     def returns(rules: Tensor, seed: int, episodes: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""`env=llm` on an hour of a request log: the scan's error against the replay, and the speed of both."""
+"""Measure the fluid model's error against the event simulation, and both speeds, on an hour of LLM requests."""
 
 import argparse
 import json
@@ -23,9 +23,10 @@ from gpusim.traces.trace import Requests
 from tests.helpers import read_file
 from tests.llm_cases import PROFILES, llm_problem, replayed, scanned, shifted_copies
 
-OBJECTIVE = ("slo.p95_ttft_s=2", "slo.p95_tpot_s=0.05")
+SLO = ("slo.p95_ttft_s=2", "slo.p95_tpot_s=0.05")
 COPIES, UTILISATIONS = (1, 3, 8), (1.05, 0.9, 0.8, 0.7, 0.6, 0.45, 0.3, 0.15)
-REGIMES = {"Healthy": (0, 2), "Near saturation": (2, 20), "Overloaded": (20, math.inf)}  # by the replay's p95 TTFT
+# Each regime is a range of the event simulation's p95 TTFT.
+REGIMES = {"Healthy": (0, 2), "Near saturation": (2, 20), "Overloaded": (20, math.inf)}
 COMPARED = ("ttft_p95_s", "ttft_p99_s", "tpot_mean_s", "tpot_p95_s", "kv_usage")
 CANDIDATES, ROUNDS = 4096, 5
 
@@ -38,9 +39,9 @@ def accuracy(trace: Path, folder: Path, peer: str | None) -> None:
             built = llm_problem(profile, log)
             load = built.spec.nominal.arrival_rate * built.spec.nominal.job_work / built.spec.model.service.slots
             sizes = sorted({max(1, round(load / each)) for each in UTILISATIONS})
-            for size, scan in zip(sizes, scanned(built, sizes), strict=True):
+            for size, fluid in zip(sizes, scanned(built, sizes), strict=True):
                 events = replayed(built, size)
-                rows.append([events["ttft_p95_s"], *(abs(scan[key] / events[key] - 1) for key in COMPARED)])
+                rows.append([events["ttft_p95_s"], *(abs(fluid[key] / events[key] - 1) for key in COMPARED)])
     table = np.array(rows)
     for name, (low, high) in REGIMES.items():
         errors = table[(low < table[:, 0]) & (table[:, 0] <= high), 1:]
@@ -51,26 +52,26 @@ def accuracy(trace: Path, folder: Path, peer: str | None) -> None:
 def fewest(trace: Path, folder: Path, peer: str | None) -> None:
     log, sizes = shifted_copies(trace, 8, folder / "log.csv"), list(range(1, 65))
     for name, profile in PROFILES.items():
-        built = llm_problem(profile, log, *OBJECTIVE)
-        in_scan = sizes[[each["meets_objective"] for each in scanned(built, sizes)].index(True)]
-        in_replay = next(size for size in sizes if replayed(built, size)["meets_objective"])
-        print(f"| {name} | {in_scan} | {in_replay} |")
+        built = llm_problem(profile, log, *SLO)
+        in_fluid = sizes[[each["meets_objective"] for each in scanned(built, sizes)].index(True)]
+        in_events = next(size for size in sizes if replayed(built, size)["meets_objective"])
+        print(f"| {name} | {in_fluid} | {in_events} |")
 
 
 def speed(trace: Path, folder: Path, peer: str | None) -> None:
-    """A configuration is one setting of an HPA. The peer gets a fixed fleet of the size that those average."""
+    """Time the settings of an HPA that are scored in a second. The peer gets a fixed fleet of their mean size."""
     log = shifted_copies(trace, 1, folder / "log.csv")
-    built = llm_problem(PROFILES["Qwen3 32B, 2 H100"], log, *OBJECTIVE, "compile=true", "env.cold_start_s=180")
+    built = llm_problem(PROFILES["Qwen3 32B, 2 H100"], log, *SLO, "compile=true", "env.cold_start_s=180")
     span, spec = built.scored, built.spec
     targets = np.geomspace(8, 40, CANDIDATES).round(3).tolist()
     rules = [resolve(HpaSettings(metric=Metric(target=target)), spec) for target in targets]
     one = build([rules[CANDIDATES // 2]], spec)
     rates = {
-        "Scan, judging the objective": CANDIDATES
+        "Fluid model, judging the SLO": CANDIDATES
         / _seconds(lambda: compute_metrics(span, rollout(span, build(rules, spec), COUNTS, CANDIDATES))),
-        "Scan, with every percentile": CANDIDATES
+        "Fluid model, with every percentile": CANDIDATES
         / _seconds(lambda: compute_metrics(span, rollout(span, build(rules, spec), METRICS, CANDIDATES))),
-        "Replay": 1 / _seconds(lambda: simulate_events(span, one, built.settings.eval)),
+        "Event simulation": 1 / _seconds(lambda: simulate_events(span, one, built.settings.eval)),
     }
     if peer is not None:
         score, requests = simulate_events(span, one, built.settings.eval), read_file(log).requests
@@ -82,7 +83,7 @@ def speed(trace: Path, folder: Path, peer: str | None) -> None:
 
 
 def _seconds(call: Callable[[], object]) -> float:
-    """The median, after a first call that compiles."""
+    """Return the median time of a call, after a first call that compiles."""
     call()
     times = []
     for _ in range(ROUNDS):
@@ -93,7 +94,7 @@ def _seconds(call: Callable[[], object]) -> float:
 
 
 def _aisimulate(command: str, requests: Requests, replicas: int, folder: Path) -> dict[str, float]:
-    """Its whole command, and its simulation alone by its own clock. No two prompts share a block."""
+    """Return the rates of AISimulate's whole command, and of its simulation alone. No two prompts share a block."""
     assert requests.tokens_in is not None and requests.tokens_out is not None
     blocks = np.append(0, np.ceil(requests.tokens_in / 512).cumsum()).astype(int).tolist()
     columns = zip(requests.times, requests.tokens_in, requests.tokens_out, blocks, blocks[1:], strict=False)
@@ -132,7 +133,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("trace", type=Path, help="a request log with tokens, such as Azure's conversation trace")
-    parser.add_argument("--aisimulate", help="its command, from an environment of its own")
+    parser.add_argument("--aisimulate", help="AISimulate's command, from an environment of its own")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         parts[arguments.part](arguments.trace, Path(folder), arguments.aisimulate)

@@ -1,4 +1,4 @@
-"""Peak memory of scoring many clusters, over 14 days and over ten times that."""
+"""Measure the peak memory of scoring many clusters, over 14 days and over ten times that."""
 
 import argparse
 import os
@@ -10,7 +10,7 @@ CLUSTERS = 256
 
 
 def run_python(*arguments: str) -> tuple[str, float, float]:
-    """-> the output, seconds, and peak resident GB of a fresh process."""
+    """Return the output, the seconds and the peak resident GB of a fresh process."""
     started = time.perf_counter()
     with subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE, text=True) as child:
         assert child.stdout is not None
@@ -26,7 +26,7 @@ def run_gpusim(*arguments: str) -> tuple[str, float, float]:
 
 
 def score_fixed_sizes(days: int) -> None:
-    """Every total and the wait percentiles, for sizes from hopelessly small to ample."""
+    """Tally every total and the wait percentiles, for fleet sizes from hopelessly small to ample."""
     import torch
 
     from gpusim.autoscalers.simple import Static

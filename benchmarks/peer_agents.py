@@ -16,10 +16,10 @@ from torch import Tensor
 from gpusim.policy import Policy
 from gpusim.rl.agents.env import AgentEnv
 
-Tick = Callable[[Policy], bool]  # called after every vector step or iteration; False stops the run
-TOTAL_STEPS = 1_500_000  # the length of gpusim's own schedules
+Tick = Callable[[Policy], bool]  # It is called after every vector step or iteration, and False stops the run.
+TOTAL_STEPS = 1_500_000  # gpusim's own schedules have this length.
 
-# The first of each mirrors gpusim's shipped settings. `race --tune` times them all.
+# Each agent's first settings mirror gpusim's defaults. `race --tune` times them all.
 SETTINGS: dict[str, list[dict[str, Any]]] = {
     "sb3 dqn": [
         {"learning_rate": 2e-3, "batch_size": 512, "gradient_steps": 4},
@@ -52,7 +52,7 @@ class LevelsEnv(VecEnv):
         self.task = task
         features = gymnasium.spaces.Box(-np.inf, np.inf, (task.num_features,))
         super().__init__(task.env.num_envs, features, gymnasium.spaces.Discrete(task.codec.levels))
-        self.infos: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]  # classic episodes end in a terminal
+        self.infos: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]  # No classic episode times out.
 
     def action_of(self, levels: Tensor) -> Tensor:
         return levels[..., None] * (2 / (self.task.codec.levels - 1)) - 1

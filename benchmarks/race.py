@@ -1,4 +1,4 @@
-"""Seconds to 95% of the optimum on `medium`, beside Stable-Baselines3 and rsl_rl. All run eagerly."""
+"""Measure the seconds to 95% of the optimum on `medium`, beside Stable-Baselines3 and rsl_rl. All run eagerly."""
 
 import argparse
 import math
@@ -20,18 +20,18 @@ from gpusim.rl.agents.env import AgentEnv
 from gpusim.rl.training import Training
 
 OURS = ("dqn", "td3", "sac", "ppo")
-CHOSEN = {"sb3 dqn": 0, "sb3 ppo": 1, "rsl_rl sac": 2}  # the fastest of SETTINGS under --tune
+CHOSEN = {"sb3 dqn": 0, "sb3 ppo": 1, "rsl_rl sac": 2}  # These of SETTINGS are the fastest under --tune.
 GOAL = 0.95
 FIRST_CHECK_S, CHECK_GROWTH = 0.02, 1.2
-Curve = list[tuple[float, float]]  # (seconds, share of the optimum)
+Curve = list[tuple[float, float]]  # Each point is the seconds and the share of the optimum.
 
 
 class Referee:
-    """Scores the policy at growing intervals, with the clock stopped. The clock starts at the first step."""
+    """A referee scores the policy at growing intervals, with the clock stopped. The clock starts at the first step."""
 
     def __init__(self, problem: Problem, goal: float, limit_s: float) -> None:
         self.scenario, self.goal, self.limit_s = problem.validation.first(1024), goal, limit_s
-        self.optimum = self._mean_return(solve(problem.spec, problem.runtime.device))  # on the same arrivals
+        self.optimum = self._mean_return(solve(problem.spec, problem.runtime.device))
         self.curve: Curve = []
         self._started: float | None = None
 
@@ -49,7 +49,7 @@ class Referee:
 
 
 def seconds_to(share: float, curve: Curve) -> float:
-    """The first of three checks in a row at or above `share`, so that one lucky check does not count."""
+    """Return the time of the first of three checks in a row at `share` or more, so that luck does not count."""
     held = (
         curve[index][0] for index in range(len(curve) - 2) if all(each >= share for _, each in curve[index : index + 3])
     )
@@ -107,7 +107,7 @@ def main() -> None:
                 times = [seconds_to(GOAL, race(name, seed, GOAL, options.seconds, choice)) for seed in (100, 101, 102)]
                 print(name, values, summary(times), flush=True)
         return
-    curves, goal = {}, math.inf if options.plot else GOAL  # only a plot needs runs to go on past the goal
+    curves, goal = {}, math.inf if options.plot else GOAL  # Only a plot needs runs to go on past the goal.
     print("| Agent | Seconds to 95% |\n|---|---|")
     for name in options.agents:
         curves[name] = [race(name, seed, goal, options.seconds) for seed in range(options.seeds)]

@@ -1,4 +1,4 @@
-"""Time and peak memory of `gpusim trace` on a large request log."""
+"""Measure the time and peak memory of `gpusim trace` on a large request log."""
 
 import argparse
 import json
@@ -10,7 +10,7 @@ from benchmarks.memory import run_gpusim
 
 
 def write_log(path: Path, rows: int, is_shuffled: bool = False) -> None:
-    import numpy as np  # here, in a child: a process's peak memory counts its parent's at the time it started
+    import numpy as np  # Only the child imports these, since a process's peak memory includes its parent's.
     import polars as pl
 
     rng = np.random.default_rng(0)

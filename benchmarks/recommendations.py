@@ -1,4 +1,4 @@
-"""Whether the HPA that `tune` recommends holds on held-out days of ServeGen's services, in a replay of each request."""
+"""Test the HPA that `tune` recommends on held-out days of ServeGen's services, in the event simulation."""
 
 import argparse
 import statistics
@@ -14,28 +14,28 @@ EVERY_REQUEST = ["eval.replay_requests=10_000_000_000", "eval.draws=1"]
 
 
 def judge(trace: Path, overrides: list[str]) -> list[dict[str, Any]]:
-    """-> the replay's figures for: the recommendation, the same on 15 slots of 16, and the choice with no margin."""
+    """Return the metrics of the recommendation, of the same on 15 slots of 16, and of the choice with no margin."""
     with tempfile.TemporaryDirectory() as folder:
         for name, margin in (("margin", []), ("bare", ["tune.margin=0"])):
             gpusim.tune(overrides=[f"workload.path={trace}", *FLEET, *overrides, *margin], out=Path(folder, name))
 
-        def replayed(name: str, *changes: str) -> dict[str, Any]:
+        def simulated(name: str, *changes: str) -> dict[str, Any]:
             keys = [f"run={folder}/{name}", f"policies=[{folder}/{name}/hpa.yaml]", *EVERY_REQUEST, *changes]
-            (figures,) = gpusim.compare("inference", keys).summary["policies"].values()
-            return dict(figures["replay"])
+            (metrics,) = gpusim.compare("inference", keys).summary["policies"].values()
+            return dict(metrics["replay"])
 
-        return [replayed("margin"), replayed("margin", "env.slots_per_gpu=15"), replayed("bare")]
+        return [simulated("margin"), simulated("margin", "env.slots_per_gpu=15"), simulated("bare")]
 
 
-def cell(figures: dict[str, Any]) -> str:
-    verdict = "meets" if figures["meets_objective"] else "**misses**"
-    return f"{verdict}: {figures['wait_p95_s']:.1f} s, {figures['hours_missed']:.0f} h"
+def cell(metrics: dict[str, Any]) -> str:
+    verdict = "meets" if metrics["meets_objective"] else "**misses**"
+    return f"{verdict}: {metrics['wait_p95_s']:.1f} s, {metrics['hours_missed']:.0f} h"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="that holds the traces, in any of its subfolders")
-    parser.add_argument("overrides", nargs="*", help="such as slo.every_s=3600")
+    parser.add_argument("folder", type=Path, help="the folder that holds the traces, in any of its subfolders")
+    parser.add_argument("overrides", nargs="*", help="more keys, such as slo.every_s=3600")
     options, rows = parser.parse_args(), []
     print("| Service | Recommended | With 15 slots | No margin | Cost of the margin |\n|---|---|---|---|---|")
     for trace in sorted(options.folder.rglob("*-trace.csv")):

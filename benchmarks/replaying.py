@@ -1,4 +1,4 @@
-"""Sampling a replay buffer, and learning from it, beside other libraries."""
+"""Time the sampling of a replay buffer, and learning from it, beside other libraries."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,7 +16,7 @@ from gpusim.evaluation.problem import Problem
 from gpusim.rl.training import Training
 
 ENVS, STEPS, FEATURES, BATCH = 1024, 1024, 7, 4096
-UPDATES = 4  # a call, as in a training step
+UPDATES = 4  # One call makes this many updates, as a training step does.
 
 
 def sampling(clock: Clock, skipped: dict[str, str]) -> Rates:
@@ -31,13 +31,13 @@ def sampling(clock: Clock, skipped: dict[str, str]) -> Rates:
 
 
 def updating(clock: Clock, agent: str, skipped: dict[str, str]) -> Rates:
-    """Sampling and the update, with two layers of 64 and batches of 512."""
+    """Time sampling and the update, with two layers of 64 and batches of 512."""
     contenders: dict[str, tuple[Callable[[], Any], float]] = {}
     for name, mode in (("gpusim", "true"), ("gpusim, eager", "false")):
         training = Training(Problem.of(compose([f"agent={agent}", f"device={clock.device}", f"compile={mode}"])))
         learner: Any = training.learner
         for _ in range(100):
-            learner.advance(0.0)  # collects, and does not learn yet
+            learner.advance(0.0)  # This collects, and does not learn yet.
         contenders[name] = (partial(learner.agent.learn_from, learner.buffer, 0.95, UPDATES, 1), UPDATES)
     try:
         contenders["Stable-Baselines3"] = (_sb3_update(agent, learner.task.codec.levels, clock.device), UPDATES)

@@ -1,4 +1,4 @@
-"""Return against real transitions. Every agent gets 16 clusters and the same number of transitions."""
+"""Plot the return against real transitions. Every agent gets 16 clusters and the same number of transitions."""
 
 import argparse
 from pathlib import Path
@@ -18,7 +18,7 @@ CLUSTERS, POINTS = 16, 15
 
 
 def curve(env: str, agent: str, seed: int, transitions: np.ndarray) -> list[float]:
-    """The share of what the optimal policy earns on the same held-out arrivals, after each count of transitions."""
+    """Return the share of the optimal policy's return on the same arrivals, after each count of transitions."""
     run = [f"env={env}", f"agent={agent}", f"seed={seed}", f"train.total_steps={transitions[-1]}"]
     problem = Problem.of(compose([*run, f"env.num_envs={CLUSTERS}", "eval.episodes=4096", "compile=false"]))
 

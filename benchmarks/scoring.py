@@ -1,4 +1,4 @@
-"""Scoring many settings of a rule at once, on shared arrivals."""
+"""Time the scoring of many settings of a rule at once, on shared arrivals."""
 
 import dataclasses
 import tempfile
@@ -41,7 +41,7 @@ class Thresholds:
 
 
 def threshold_rules(clock: Clock, skipped: dict[str, str]) -> Rates:
-    """In cluster-steps. The budget is lifted, so that every episode runs to its end and every counted step is live."""
+    """Return cluster-steps a second. The budget is lifted, so that every counted step is one of a live episode."""
     overrides = ["compile=true", f"eval.episodes={EPISODES}", "env.initial_budget=1e9"]
     score = partial(
         make_evaluator("hard", clock.device, overrides=overrides).returns, Thresholds(clock.device), SETTINGS
@@ -54,17 +54,17 @@ def threshold_rules(clock: Clock, skipped: dict[str, str]) -> Rates:
     return clock.rates(contenders)
 
 
-def hpa_scans(clock: Clock, sizes: Sequence[int]) -> Iterator[tuple[int, Rates]]:
-    """The scan that tuning runs, in cluster-steps: 256 HPA targets, each on as many draws as make up the size."""
-    runtime = Runtime(clock.device, compile=True)  # Its one compiled scan serves every size.
+def hpa_rollouts(clock: Clock, sizes: Sequence[int]) -> Iterator[tuple[int, Rates]]:
+    """Yield the fluid model's cluster-steps a second for 256 HPA targets, on as many draws as make up each size."""
+    runtime = Runtime(clock.device, compile=True)  # Its one kernel serves every size.
     for clusters in sizes:
         steps = max(32, min(1024, 2**26 // clusters))
         overrides = ["env=inference", f"device={clock.device}", "compile=true", "split=all"]
         overrides += [f"workload.days={steps * STEP_S / 86_400}", f"eval.draws={clusters // 256}"]
         scenario = Problem.of(compose(overrides)).replace(runtime=runtime).scored
         policy = catalogue.build(_hpa_targets(scenario.spec, 256), scenario.spec)
-        scan = partial(rollout, scenario, policy, RETURNS, 256)
-        yield clusters, clock._replace(warm_up_calls=1, rounds=3).rates({"gpusim": (scan, clusters * scenario.steps)})
+        run = partial(rollout, scenario, policy, RETURNS, 256)
+        yield clusters, clock._replace(warm_up_calls=1, rounds=3).rates({"gpusim": (run, clusters * scenario.steps)})
 
 
 def _hpa_targets(spec: EnvSpec, count: int) -> list[HpaSettings]:
@@ -74,7 +74,7 @@ def _hpa_targets(spec: EnvSpec, count: int) -> list[HpaSettings]:
 
 
 def hpa_settings(clock: Clock, azure_trace: Path) -> Rates:
-    """In settings, each scored with its cost and wait percentiles on the hour of Azure's conversation trace."""
+    """Return the settings a second that get their cost and wait percentiles on an hour of Azure's conversations."""
     import polars
 
     from tests.autoscalers.scalar import ScalarHpa
@@ -93,8 +93,8 @@ def hpa_settings(clock: Clock, azure_trace: Path) -> Rates:
     middle, requests = SETTINGS // 2, list(zip(*(column.tolist() for column in jobs), strict=True))
 
     def events() -> tuple[float, np.ndarray]:
-        opening = int(np.ceil(durations[times < 16 * STEP_S].sum() / (16 * STEP_S) / SLOTS / 0.8))
-        sizes = [opening] * problem.scored.steps
+        initial = int(np.ceil(durations[times < 16 * STEP_S].sum() / (16 * STEP_S) / SLOTS / 0.8))
+        sizes = [initial] * problem.scored.steps
         return simulate("inference", requests, sizes, STEP_S, COLD_START_S, SLOTS, ScalarHpa(rules[middle], STEP_S))
 
     np.testing.assert_allclose(score()[middle]["gpu_hours"], events()[0], rtol=0.1)

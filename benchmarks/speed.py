@@ -1,4 +1,4 @@
-"""Every speed figure, beside its peers in the same run. Writes speed.json and speed.png."""
+"""Measure every speed beside its peers in the same run, and write speed.json and speed.png."""
 
 import argparse
 import json
@@ -38,7 +38,7 @@ def measure(clock: Clock, parts: list[str], azure_trace: Path | None) -> dict[st
         results["traffic"] = stepping.traffic(clock)
     if "scoring" in parts:
         record("Cluster-steps a second, 1,024 rules x 64 episodes", scoring.threshold_rules(clock, skipped))
-        for clusters, rates in scoring.hpa_scans(clock, [SMALL, LARGE]):
+        for clusters, rates in scoring.hpa_rollouts(clock, [SMALL, LARGE]):
             record(f"Cluster-steps a second, HPA in {clusters:,} clusters", rates)
         if azure_trace is None:
             skipped["HPA beside SimPy"] = "give --azure-trace"

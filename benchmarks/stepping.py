@@ -1,4 +1,4 @@
-"""`env.step` beside its peers: speed, start-up, memory, and how they scale."""
+"""Measure the speed, start-up and memory of `env.step` beside its peers, and how they scale."""
 
 import importlib
 import json
@@ -32,7 +32,7 @@ OURS = {
 }
 INDUCTOR = "gpusim, table, through torch.compile"
 BARE = "bare Poisson.sample"
-CHECKED_CLUSTERS = 65_536  # at most, when a peer is checked against gpusim
+CHECKED_CLUSTERS = 65_536  # A peer is checked against gpusim on at most this many clusters.
 
 
 def stepper(name: str, clusters: int, device: torch.device) -> Callable[[], Any]:
@@ -61,7 +61,7 @@ def steps(clock: Clock, clusters: int, skipped: dict[str, str], only: Container[
 
 
 def fleet_steps(clock: Clock, clusters: int) -> Rates:
-    """With the default sampler and the built-in loads."""
+    """Return the fleets' steps a second, with the default sampler and the built-in loads."""
     contenders, idle = {}, torch.zeros(clusters, device=clock.device)
     for env in ("inference", "batch"):
         for label, mode in (("compiled", "true"), ("eager", "false")):
@@ -71,7 +71,7 @@ def fleet_steps(clock: Clock, clusters: int) -> Rates:
 
 
 def start_up(name: str, clusters: int, device: torch.device) -> dict[str, float | None]:
-    """In a fresh process, with nothing in the compiler's cache. Neither figure counts the imports."""
+    """Return the time and memory to a first step in a fresh process with an empty cache, without the imports."""
     with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=empty):
         return json.loads(run_python("-m", __name__, name, str(clusters), str(device))[0])
 
@@ -83,12 +83,12 @@ def scaling(clock: Clock, sizes: list[int]) -> dict[int, dict[str, float]]:
 
 
 def traffic(clock: Clock) -> dict[str, float]:
-    """The bytes that a step must read and write for one cluster, and the bytes a second that a large copy moves."""
+    """Return the bytes that a step must read and write for one cluster, and the bytes a second of a large copy."""
     env = make_env("hard", 1024, clock.device, overrides=["compile=false", "env.sampler=table"])
     obs, reward, done, extras = env.step(torch.zeros(1024))
     outputs = tree_leaves([dict(obs), reward, done, extras | {"final_obs": dict(extras["final_obs"])}])
     needed = sum(obs[name].nbytes for name in ("time_step", "active_gpus", "queue_size", "current_budget"))
-    needed += reward.nbytes + 2 * extras["total_reward"].nbytes  # the action; the running total, read and written
+    needed += reward.nbytes + 2 * extras["total_reward"].nbytes  # A step reads the action, and rewrites the total.
     source, target = torch.ones(2, 2**26, device=clock.device)
     copy = clock.rates({"copy": (partial(target.copy_, source), 2 * source.nbytes)})["copy"]["median"]
     written = sum({each.data_ptr(): each.untyped_storage().nbytes() for each in outputs}.values())
@@ -101,7 +101,7 @@ def _check_once(peer: str, clusters: int, device: torch.device) -> None:
 
 
 def _peak_bytes(clusters: int, device: torch.device) -> int:
-    """Of the tensors of a new env, while a caller holds one step's results and takes the next."""
+    """Return the peak bytes of a new env's tensors, while a caller holds one step's results and takes the next."""
 
     def run() -> None:
         step = stepper("gpusim, table", clusters, device)
@@ -128,6 +128,6 @@ if __name__ == "__main__":
     seconds = time.perf_counter() - began
     for _ in range(20):
         step()
-    status = Path("/proc/self/status")  # getrusage would report the parent's peak
+    status = Path("/proc/self/status")  # getrusage would report the parent's peak.
     peak = int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024 if status.exists() else None
     print(json.dumps({"first_step_s": seconds, "peak_mb": peak and (peak - resident) / 1e6}))

@@ -1,4 +1,4 @@
-"""What reservations and Slurm's settings are worth on public traces, and what the supply costs the scan in speed."""
+"""Measure what reservations and Slurm's settings save on public traces, and how the supply slows the fluid model."""
 
 import argparse
 import random
@@ -24,7 +24,8 @@ SERVEGEN = ("workload.time_unit=s", "workload.value_column=1", "workload.values=
 RESERVED = ("env.reserved_gpus=8", "env.reserved_hour_price=1.5")
 SPOT = ("env.spot_share=0.5", "env.spot_hour_price=0.8", "env.spot_fallback=true", "env.spot_notice_s=120")
 NODES = ("env.gpus_per_node=8", "env.node_start_s=120", "env.node_idle_s=600")
-SCANS = {"inference": ("hpa", 1024, 7), "llm": ("hpa", 256, 7), "batch": ("slurm", 256, 14)}  # rule, candidates, days
+# Each env has a rule, a number of candidates and a number of days.
+CASES = {"inference": ("hpa", 1024, 7), "llm": ("hpa", 256, 7), "batch": ("slurm", 256, 14)}
 
 
 def reservations(traces: Path, folder: Path) -> None:
@@ -55,13 +56,13 @@ def slurm(traces: Path, folder: Path) -> None:
 
 
 def speed(traces: Path, folder: Path) -> None:
-    """The scan of a search's first round, with its counts of late requests."""
+    """Time the fluid model on a search's first round, with its counts of late requests."""
     rng, rows = random.Random(0), np.c_[np.arange(500) * 600, np.random.default_rng(0).integers(0, 64, 500)]
     np.savetxt(folder / "spot.csv", rows, "%d", ",", header="time_s,gpus", comments="")
     spot = (*SPOT, f"env.spot_trace.path={folder / 'spot.csv'}")
     features = {"none": (), "reserved": RESERVED, "nodes": NODES, "spot": spot, "all": (*RESERVED, *NODES, *spot)}
     print(machine(torch.device("cpu")), "\n| Env | None |", *(f"{name} |" for name in list(features)[1:]))
-    for env, (system, count, days) in SCANS.items():
+    for env, (system, count, days) in CASES.items():
         points = [[rng.random() for _ in range(DIMENSIONS)] for _ in range(count)]
         contenders: dict[str, tuple[Callable[[], object], float]] = {}
         for name, keys in features.items():

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-Contenders = Mapping[str, tuple[Callable[[], Any], float]]  # a call, and the work that it does
+Contenders = Mapping[str, tuple[Callable[[], Any], float]]  # Each has a call, and the work that the call does.
 Rates = dict[str, dict[str, float]]
 
 
@@ -17,10 +17,10 @@ class Clock(NamedTuple):
     device: torch.device
     seconds: float = 0.1
     rounds: int = 45
-    warm_up_calls: int = 5  # to compile, and to capture CUDA graphs
+    warm_up_calls: int = 5  # These calls compile, and capture CUDA graphs.
 
     def rates(self, contenders: Contenders) -> Rates:
-        """Work a second. The contenders take turns, so that a slow spell of the machine falls on all of them."""
+        """Return each contender's work a second. They take turns, so that a slow spell falls on all of them."""
         samples: dict[str, list[float]] = {name: [] for name in contenders}
         for call, _ in contenders.values():
             for _ in range(self.warm_up_calls):
@@ -28,7 +28,7 @@ class Clock(NamedTuple):
         with torch.compiler.set_stance("fail_on_recompile"):
             for _ in range(self.rounds):
                 for name, (call, work) in contenders.items():
-                    time.sleep(0.02)  # lets the last contender's threads stop spinning
+                    time.sleep(0.02)  # This lets the last contender's threads stop spinning.
                     count, result, started = 0, None, time.perf_counter()
                     while count == 0 or time.perf_counter() - started < self.seconds:
                         count, result = count + 1, call()

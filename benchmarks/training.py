@@ -1,4 +1,4 @@
-"""Whole DQN training (collect, store, sample and update), beside one jitted JAX program of the same sizes."""
+"""Time whole DQN training (collect, store, sample and update), beside a jitted JAX program of the same sizes."""
 
 from functools import partial
 from typing import Any
@@ -10,9 +10,9 @@ from gpusim.evaluation.problem import Problem
 from gpusim.rl.training import Training
 from gpusim.runtime.threads import threads_for
 
-ITERATIONS = 16  # in one call
+ITERATIONS = 16  # One call runs this many iterations.
 CAPACITY, UPDATES, HIDDEN = 512, 4, (64, 64)
-Modes = dict[str, str]  # The value of `compile=` for each contender.
+Modes = dict[str, str]  # Each contender has its value of `compile=`.
 MODES = {"gpusim": "true", "gpusim, eager": "false"}
 
 
@@ -36,6 +36,6 @@ def transitions(clock: Clock, clusters: int, batch: int, skipped: dict[str, str]
 
 
 def _iterate(training: Training) -> None:
-    with threads_for(training.layer_elements):  # as in a real run
+    with threads_for(training.layer_elements):  # A real run chooses its threads in this way.
         for _ in range(ITERATIONS):
             training.learner.advance(0.5)

@@ -68,10 +68,10 @@ def test_the_verdict_prices_the_margin_and_the_table_leads_with_cost(cli):
         "tune", *QUICK, write_load([100] * 44), "slo.p99_wait_s=5", "slo.every_s=3600", "policies=[static]", "out=a"
     )
     header, *lines = result.out.splitlines()
-    assert header.split()[:5] == ["policy", "per", "30", "days", "objective"] and "return" not in header
+    assert header.split()[:5] == ["policy", "per", "30", "days", "SLO"] and "return" not in header
     verdict = " ".join(lines)
     assert "Run static with the settings in static.yaml" in verdict and "a p99 wait within 5 s in every hour" in verdict
-    assert "0 of 2 hours are over the limit" in verdict and "in a replay of every request" in verdict
+    assert "0 of 2 hours are over the limit" in verdict and "in an event simulation of every request" in verdict
     assert f"it costs {14 / 13 - 1:.1%} more than the cheapest setting with no margin" in verdict
 
 

@@ -20,7 +20,7 @@ class Peer(Protocol):
     def step(self) -> Any: ...
 
     def last(self) -> dict[str, Any]:
-        """The last step's `FIELDS` before any reset, and its reward, done, jobs_processed and total_reward."""
+        """Return the last step's `FIELDS` before any reset, and its reward, done, jobs_processed and total_reward."""
 
 
 def _lazy(module: str, name: str, *settings: Any) -> Callable[[int, torch.device], Peer]:

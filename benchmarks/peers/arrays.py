@@ -16,7 +16,7 @@ def first_state(clusters: int) -> dict[str, np.ndarray]:
 
 
 def step(xp: Any, state: dict[str, Any], action: Any, incoming: Any) -> tuple[dict[str, Any], ...]:
-    """-> the next state, its features, and the rest of what `ClusterEnv.step` returns."""
+    """Return the next state, its features, and the rest of what `ClusterEnv.step` returns."""
     gpus = xp.maximum(state["active_gpus"] + xp.rint(action).astype("int32"), 0)
     served = xp.minimum(gpus, state["queue_size"] + incoming)
     queue, cost = state["queue_size"] + incoming - served, 2.5 * gpus.astype("float32")
@@ -30,7 +30,7 @@ def step(xp: Any, state: dict[str, Any], action: Any, incoming: Any) -> tuple[di
 
 
 def features(xp: Any, state: dict[str, Any]) -> Any:
-    """-> [features, ...]"""
+    """Return the features, with their own axis first."""
     queue, incoming, time = (state[name].astype("float32") for name in ("queue_size", "incoming_jobs", "time_step"))
     scale, left, affordable = 0.5 / RATE**0.5, MAX_STEPS - time, xp.maximum(state["current_budget"] * 0.4, 0)
     spare = affordable - queue - RATE
@@ -48,7 +48,7 @@ def features(xp: Any, state: dict[str, Any]) -> Any:
 
 
 def alias_table() -> np.ndarray:
-    """uint32 [columns]: a threshold above the alias. One 32-bit draw picks a column and decides between the two."""
+    """Return uint32 [columns], each a threshold above an alias. One draw picks a column, and then it or its alias."""
     columns = 2**COLUMN_BITS
     weights, entries = stats.poisson.pmf(np.arange(columns), RATE) * columns, np.arange(columns, dtype=np.uint32)
     open_columns = set(range(columns))

@@ -1,4 +1,4 @@
-"""peer.c, a PufferLib-style loop on one thread. It writes in place, and has six simpler features of its own."""
+"""The C peer is a PufferLib-style loop on one thread. It writes in place, and has six simpler features of its own."""
 
 import ctypes
 import shutil

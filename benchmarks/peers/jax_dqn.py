@@ -53,7 +53,7 @@ class JaxDQN:
         self._run = jax.jit(partial(jax.lax.scan, self._iteration), static_argnames="length", donate_argnums=0)
 
     def train(self, iterations: int) -> Any:
-        """-> the mean reward of each iteration."""
+        """Train, and return the mean reward of each iteration."""
         self.carry, rewards = self._run(self.carry, length=iterations)
         return rewards
 

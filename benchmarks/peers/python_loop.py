@@ -20,7 +20,7 @@ class PythonLoop:
         self.actions = actions.astype(int).tolist()
 
     def poisson(self) -> int:
-        """By inversion: one uniform draw."""
+        """Draw a count by inversion, from one uniform draw."""
         count, chance, left = 0, math.exp(-RATE), self.random()
         while left > chance > 0:
             left, count = left - chance, count + 1

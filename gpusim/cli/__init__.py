@@ -14,7 +14,7 @@ COMMANDS = {
         "env=medium 'policies=[static,optimal,runs/a]'",
     ),
     "tune": (
-        "Find the cheapest autoscaler settings that meet an objective.",
+        "Find the cheapest autoscaler settings that meet an SLO.",
         "env=inference workload.path=load.csv slo.p95_wait_s=5 out=runs/c",
     ),
     "check": (

@@ -90,7 +90,7 @@ def read_trace(path: PathLike, **keys: Any) -> Trace:
 def compare(
     name: str = "medium", overrides: Sequence[str] = (), *, workload: OwnWorkload = None, out: PathLike | None = None
 ) -> "Result":
-    """`gpusim compare` on the env `name`. Nothing is written without `out`, or until `result.save(folder)`."""
+    """Run `gpusim compare` on the env `name`. Nothing is written without `out`, or until `result.save(folder)`."""
     from gpusim.commands.compare import compare
 
     return compare(_settings({"env": name, "out": out}, overrides, workload), workload)
@@ -99,7 +99,7 @@ def compare(
 def tune(
     name: str = "inference", overrides: Sequence[str] = (), *, workload: OwnWorkload = None, out: PathLike | None = None
 ) -> "Result":
-    """`gpusim tune`, with the arguments of `compare`."""
+    """Run `gpusim tune`, with the arguments of `compare`."""
     from gpusim.commands.tune import tune
 
     return tune(_settings({"env": name, "out": out}, overrides, workload), workload)
@@ -108,7 +108,7 @@ def tune(
 def check(
     name: str = "inference", overrides: Sequence[str] = (), *, workload: OwnWorkload = None, out: PathLike | None = None
 ) -> "Result":
-    """`gpusim check`, with the arguments of `compare`. `overrides` must give `current` and `observed`."""
+    """Run `gpusim check`, with the arguments of `compare`. `overrides` must give `current` and `observed`."""
     from gpusim.commands.check import check
 
     return check(_settings({"env": name, "out": out}, overrides, workload), workload)
@@ -117,7 +117,7 @@ def check(
 def train(
     name: str | None = None, overrides: Sequence[str] = (), *, workload: OwnWorkload = None, out: PathLike | None = None
 ) -> "TrainResult":
-    """`gpusim train`, with the arguments of `compare`. Checkpoints and logs during the run need `out`.
+    """Run `gpusim train`, with the arguments of `compare`. Checkpoints and logs during the run need `out`.
 
     With no `name` the env is `medium`, or that of the run in `resume=`. Under `torchrun` only rank 0 has a result,
     and the other ranks exit when training ends.
@@ -131,7 +131,7 @@ def train(
 
 
 def aggregate(runs: PathLike) -> dict[str, Any]:
-    """`gpusim aggregate`: the dict that `aggregate.json` holds. Nothing is written."""
+    """Return the dict that `gpusim aggregate` writes to `aggregate.json`. Nothing is written."""
     from gpusim.commands.aggregate import aggregate
 
     return aggregate(os.fspath(runs))
@@ -167,7 +167,7 @@ def _settings(
 
 
 def _with_trace(overrides: list[str], trace: Trace) -> RunSettings:
-    """The settings keep the keys that the trace was read with, so that a run folder can read it again."""
+    """Return settings that keep the keys that the trace was read with, so that a run folder can read it again."""
     changed = {
         key.removeprefix("workload.") for key in config.parse_overrides(overrides) if key.startswith("workload.")
     }

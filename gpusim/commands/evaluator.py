@@ -14,7 +14,7 @@ from gpusim.rl.policy import LearnedPolicy
 
 
 class Evaluator:
-    """Scores policies on fixed arrivals, the ones that `gpusim compare` uses. Build one with `gpusim.make_evaluator`.
+    """An evaluator scores policies on the arrivals that `gpusim compare` uses. Build one with `gpusim.make_evaluator`.
 
     With `candidates`, a policy is shown a batch `[candidates, draws]` whose rows share their arrivals, so a rule with
     settings shaped `[candidates, 1]` tries them all at once.

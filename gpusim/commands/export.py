@@ -10,7 +10,7 @@ from gpusim.rl.export import export_onnx, input_names
 from gpusim.rl.learners import own_network
 from gpusim.rl.policy import policy_from_saved
 from gpusim.settings.env import SpotTraceSettings
-from gpusim.settings.run import EvalSettings, ObjectiveSettings, RunSettings
+from gpusim.settings.run import EvalSettings, RunSettings, SloSettings
 from gpusim.settings.workload import WorkloadSettings
 from gpusim.sim.services import kind_named
 from gpusim.storage.checkpoints import load_checkpoint
@@ -41,7 +41,7 @@ def _without_trace(settings: RunSettings, codec: dict[str, Any]) -> Problem:
     env = kind_named(env.kind).stand_in(
         dataclasses.replace(env, spot_trace=SpotTraceSettings()), codec["anchor"]["slots"]
     )
-    settings = dataclasses.replace(settings, eval=EvalSettings(), slo=ObjectiveSettings())
+    settings = dataclasses.replace(settings, eval=EvalSettings(), slo=SloSettings())
     load = WorkloadSettings(days=STAND_IN_STEPS * env.step_s / DAY_S)
 
     def steady(duration_steps: float) -> Problem:

@@ -110,12 +110,10 @@ def resolve_policy(inputs: Inputs, name: str) -> Pending:
             return lambda advance: Contender(best_number(problem.fit, rule))
         return lambda advance: Contender(rule)
     if name in TRIVIAL:  # They choose among the same actions as the agent of these settings.
-        codec, seed = (
-            Codec.of(problem.spec, agent.reach, agent.anchor),
-            derive_seed(inputs.settings.eval_seed, "random"),
-        )
+        codec = Codec.of(problem.spec, agent.reach, agent.anchor)
         if name == "constant":
             return lambda advance: Contender(best_constant(problem.fit, codec))
+        seed = derive_seed(inputs.settings.eval_seed, "random")
         return lambda advance: Contender(RandomPolicy(codec, seed, problem.runtime.device))
     loaded = _load(inputs, name)
     return lambda advance: loaded

@@ -119,7 +119,7 @@ def _pieces(scenario: Scenario, clusters: int, is_warm_up: bool) -> Iterator[Arr
 
 
 class _Tally:
-    """It takes the scan's outputs a piece at a time, so that memory does not grow with steps x clusters."""
+    """A tally takes the steps' records a piece at a time, so that memory does not grow with steps x clusters."""
 
     def __init__(self, scenario: Scenario, recorded: Recorded, like: Tensor) -> None:
         self.scoring, self.params, zeros = scenario.spec.scoring, scenario.params, torch.zeros_like(like).flatten()

@@ -67,7 +67,8 @@ class Scenario:
         own = {name: value[index % len(value)] for name, value in spec.listed.items()}
         own |= spec.draw_ranges(self.draws, self.runtime.generator(self.seed, "ranges"))
         if self.purchase:
-            own |= {name: index.double() * 0 + value for name, value in self.purchase._asdict().items()}
+            zeros = torch.zeros_like(index, dtype=torch.float64)
+            own |= {name: zeros + value for name, value in self.purchase._asdict().items()}
         return spec.params._replace(**own)
 
     @cached_property
@@ -138,7 +139,7 @@ class Scenario:
 
 
 class Span(Scenario):
-    """A span has `draws` runs over one stretch of a fleet's load. Metrics are totals over it."""
+    """A span has `draws` runs over one period of a fleet's load. Metrics are totals over it."""
 
     per = "span"
     unroll = 1
@@ -165,7 +166,7 @@ class Span(Scenario):
         yield 0, self.arrivals.at(slice(self.warm_up, None))
 
     def piece_steps(self, clusters: int) -> int:
-        """Each piece costs hundreds of launches to tally, so a few clusters get long ones."""
+        """Return long pieces for a few clusters, since each piece costs hundreds of launches to tally."""
         steps = max(min(BLOCK_STEPS, max(32, 2 * BLOCK_ELEMENTS // clusters)), FEWEST_PIECE_ELEMENTS // clusters)
         if self.scoring.setbacks is None:
             return steps
@@ -193,14 +194,14 @@ class Span(Scenario):
         return total * (MONTH_S / (self.steps * windows * self.model.step_s))
 
     def stayed_up(self, out_of_budget_share: Tensor) -> Tensor:
-        """A fleet that runs out of money has stopped serving, whatever its waits so far."""
+        """Return whether the budget lasted. A fleet with no money has stopped serving, whatever its waits so far."""
         return out_of_budget_share <= 0
 
     def peak_slots(self) -> float:
         return float(self.offered_work.max())
 
     def unserved_cost(self, work_done: Tensor) -> Tensor:
-        """Work that was due but dropped or put off is charged, so that not doing it is no saving."""
+        """Return the charge for work that was due but dropped or put off, so that not doing it is no saving."""
         due = self.offered_work.sum(0)
         owed = torch.where(due - work_done > 1e-9 * due, due - work_done, 0.0)
         return self.charge_for(self.params, owed)

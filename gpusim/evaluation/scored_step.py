@@ -1,4 +1,4 @@
-"""One step of a rule in the fluid model, with the running totals: the body of the scan that scores and tunes."""
+"""One step of a rule in the fluid model, with the running totals. Scoring and tuning run it with `Scan`."""
 
 from typing import Any, NamedTuple
 
@@ -53,7 +53,7 @@ def names_of_totals(model: Model) -> list[str]:
 def scored_step(
     rule: Rule, model: Model, recorded: Recorded, carry: Carry, constants: tuple[Any, Params], arrivals: Arrivals
 ) -> tuple[Carry, Record]:
-    """`constants` are the rule's settings and the fleet's numbers."""
+    """Decide, step and add to the totals. `constants` are the rule's settings and the fleet's numbers."""
     (settings, params), running, can_end = constants, carry.running, model.service.is_episodic
     delta, memory, is_bad = decide(rule, model, params, settings, carry.state, carry.memory)
     state, (reward, served, bill) = step(model, params, carry.state, delta, arrivals)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gpusim.runtime.trees import map_tensors
-from gpusim.settings.run import ObjectiveSettings, limits_of
+from gpusim.settings.run import SloSettings, limits_of
 from gpusim.sim.params import HOUR_S
 from gpusim.sim.waits import QueueHistory, Setbacks, Waits
 
@@ -39,7 +39,7 @@ class LateCounts(NamedTuple):
     hourly: Counts
 
 
-def slo_of(settings: ObjectiveSettings) -> Slo:
+def slo_of(settings: SloSettings) -> Slo:
     limits, windows = limits_of(vars(settings)).items(), (settings.every_s, settings.miss_share)
     return tuple(SloTarget(latency, rank / 100, limit, *windows) for (latency, rank), limit in limits)
 
@@ -61,13 +61,13 @@ def excess_late(slo: Slo, counts: Sequence[Counts]) -> Tensor:
 
 
 class LateCounter:
-    """It counts the fluid model's arrivals, and those that missed a target's limit.
+    """A counter of the fluid model's arrivals, and those that missed a target's limit.
 
     A dropped job is late. One that still waits at the end is late only if it has already waited too long.
     """
 
     def __init__(self, target: SloTarget, waits: type[Waits], step_s: float, steps: int, zeros: Tensor) -> None:
-        """`zeros` is float64 [clusters]."""
+        """Start the counts of a run of `steps` from `zeros`, which is float64 [clusters]."""
         self.latency, self._waits, self._limit = target.latency, waits, target.limit_s / step_s
         lengths = [window_steps(window_s, step_s, steps) for window_s in (target.window_s, HOUR_S)]
         self._counts = {length: Counts(*zeros.repeat(2, -(-steps // length), 1)) for length in lengths}

@@ -88,7 +88,7 @@ def fit(problem: Problem, policy: RulePolicy, observed: Observed, advance: Advan
 
 
 class _Search:
-    """It holds every simulated point, with its mean squared errors [reading of replicas, series, block]."""
+    """A search holds every simulated point, with its mean squared errors [reading of replicas, series, block]."""
 
     def __init__(self, problem: Problem, policy: RulePolicy, observed: Observed, longest: int) -> None:
         self.problem, self.policy, self.observed, self.longest = problem, policy, observed, longest
@@ -155,11 +155,11 @@ class _Search:
             return np.add.reduceat(squares, starts, dtype=float).T * (len(starts) / len(rows))
 
         def of_reading(replicas: np.ndarray, run: int) -> list[np.ndarray]:
-            """A sample at a step's start shows that step's replicas, and the queue that the step before has left."""
+            """Return each series' errors. A sample shows a step's replicas, and the queue of the step before."""
             errors = [by_block(replicas[now, :, each], series["replicas"]) for each in (FREE, run)]
             if "queue" in series:
                 errors.append(by_block(trajectory.queue[before, :, run], np.sqrt(series["queue"])))
-            if "latency" in series:  # whatever its percentile, what lies above its usual low is waiting
+            if "latency" in series:  # At any percentile, the latency above its usual low is waiting.
                 waits = (series["latency"] - np.nanquantile(series["latency"], 0.1)).clip(0)
                 errors.append(by_block(trajectory.wait[before, :, run], np.log1p(waits)))
             return errors

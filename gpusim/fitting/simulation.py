@@ -34,7 +34,7 @@ class Fleets(NamedTuple):
 
 
 class Trajectory(NamedTuple):
-    """Each field is [steps, candidates, 2], for the free run and the guided one, as a mean over the draws."""
+    """The fleets over time, as means over the draws. Each field is [steps, candidates, 2], free and then guided."""
 
     requested: Any  # the replicas that the policy asks for, before any guidance
     ready: Any
@@ -53,10 +53,8 @@ class Simulation:
         supply = dataclasses.replace(spec.model.supply, initial_gpus=round(replicas[0]))
         spec = dataclasses.replace(spec, model=dataclasses.replace(spec.model, supply=supply))
         draws = 2 * (max(FEWEST_DRAWS, problem.settings.eval.draws) if spec.demand.is_random else 1)
-        origins, seed = (
-            torch.full((draws,), steps.start, device=runtime.device),
-            derive_seed(problem.settings.eval_seed, "check"),
-        )
+        origins = torch.full((draws,), steps.start, device=runtime.device)
+        seed = derive_seed(problem.settings.eval_seed, "check")
         self.span = Span(spec, runtime, (), seed, draws, len(steps), origins, range(steps.stop))
         each_step = np.arange(len(steps))
         around = np.searchsorted(rows, each_step, "right") - 1, np.searchsorted(rows, each_step)

@@ -40,7 +40,7 @@ class RulePolicy:
     """A rule as `policy(obs)`. It holds the settings and the memory, and clears that at each episode's start."""
 
     def __init__(self, rule: Rule, settings: Any, capacity: Tensor | None = None) -> None:
-        """`capacity`, shaped like the settings, is the share of a GPU's slots that they let it use, if not all."""
+        """Bind the settings. `capacity`, shaped like them, is the share of a GPU's slots that they allow."""
         self.capacity = capacity
         self.rule, self.settings, self.reads_features = rule, settings, rule.reads_features
         self._memory: Any = None

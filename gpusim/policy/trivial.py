@@ -29,7 +29,7 @@ class ConstantPolicy(RulePolicy):
 
 @dataclass(frozen=True)
 class _Random(Rule):
-    """Its settings are the two words of a key, and its memory each cluster's number."""
+    """A rule whose settings are the two words of a random key, and whose memory is each cluster's number."""
 
     codec: Codec
     reads_features: bool

@@ -45,7 +45,7 @@ def assumptions(problem: Problem) -> dict[str, str]:
         age = f"{'up to ' * ('metric_delay' in problem.spec.varying)}{env.metric_delay_steps * env.step_s:g} s"
         rows["Metrics"] = f"Controllers see measurements that are {age} old"
         if problem.simulates_events:
-            rows["Replay"] = ROUTINGS[settings.eval.routing]
+            rows["Event simulation"] = ROUTINGS[settings.eval.routing]
         rows["Left out"] = scoring.left_out
     return rows
 

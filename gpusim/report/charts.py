@@ -28,7 +28,7 @@ def frontier(summary: Summary) -> Figure:
     per_episode, (latency, _) = summary["scored"]["per"] == "episode", lead(summary)
     (unit, scale), label = _unit(latency), f"p95 {title_of(latency)}"
     limit_s, key = limits(summary).get((latency, 95)), f"{latency}_p95_s"
-    objective = None if limit_s is None else limit_s * scale
+    limit = None if limit_s is None else limit_s * scale
     cost_key = "cost" if per_episode else "cost_per_30_days"
     families = list(dict.fromkeys(name.removesuffix("_tuned") for name in summary["policies"]))
     colour = {family: COLOURS[index % len(COLOURS)] for index, family in enumerate(families)}
@@ -51,26 +51,26 @@ def frontier(summary: Summary) -> Figure:
         marker = {"color": colour[family], "size": 17 if is_chosen else 11, "symbol": symbol, "line": outline}
         add([(metrics[cost_key], metrics[key])], name, family, mode="markers", marker=marker)
 
-    longest = max(1.0, objective or 0, *(metrics[key] * scale for metrics in policies.values()))
+    longest = max(1.0, limit or 0, *(metrics[key] * scale for metrics in policies.values()))
     right = math.log1p(longest * 6)
     shown = [cost for trace in traces for x, cost in zip(trace["x"], trace["y"], strict=True) if x <= right]
     margin = 0.08 * (max(shown) - min(shown)) + 0.01 * max(shown) or 1
     layout = new_layout(f"{label} ({unit})", "GPU cost an episode" if per_episode else "GPU cost per 30 days")
     layout["xaxis"] |= WAIT_AXIS | {"range": [-0.03 * right, right]}
     layout["yaxis"] |= {"range": [min(shown) - margin, max(shown) + margin]}
-    if objective is not None:
-        mark = {"text": "objective", "textposition": "end", "textangle": 0, "xanchor": "left", "yanchor": "top"}
-        layout["shapes"] = [_limit_line("x", "y", objective, mark)]
+    if limit is not None:
+        mark = {"text": "SLO", "textposition": "end", "textangle": 0, "xanchor": "left", "yanchor": "top"}
+        layout["shapes"] = [_limit_line("x", "y", limit, mark)]
     return {"data": traces, "layout": layout}
 
 
 def hours(hourly: dict[str, np.ndarray], summary: Summary) -> Figure:
     """Draw a marker for each hour's latency, except for hours that a sampled event simulation left out."""
-    (latency, rank), objective = lead(summary), summary["objective"]
+    (latency, rank), slo = lead(summary), summary["objective"]
     (unit, scale), title = _unit(latency), f"p{rank} {title_of(latency)}"
     waits = hourly[f"{latency}_s"] * scale
-    misses = hourly["excess_late"] > 0 if objective else np.zeros(len(waits), bool)
-    groups = {"within the limit" if objective else "hour": (~misses, COLOURS[0]), "over it": (misses, COLOURS[7])}
+    misses = hourly["excess_late"] > 0 if slo else np.zeros(len(waits), bool)
+    groups = {"within the limit" if slo else "hour": (~misses, COLOURS[0]), "over it": (misses, COLOURS[7])}
     traces = [
         {
             "x": (rows + 0.5).tolist(),
@@ -90,7 +90,7 @@ def hours(hourly: dict[str, np.ndarray], summary: Summary) -> Figure:
     top = math.log1p(1.5 * max(1.0, limit, np.nanmax(waits)))
     layout["xaxis"]["range"] = [0, len(waits)]
     layout["yaxis"] |= WAIT_AXIS | {"range": [-0.05 * top, top]}
-    if objective:
+    if slo:
         mark = {"text": f"{limit:g} {unit}", "textposition": "end", "yanchor": "bottom"}
         layout["shapes"] = [_limit_line("y", "x", limit, mark)]
     return {"data": traces, "layout": layout}

@@ -15,7 +15,7 @@ def table_rows(summary: Summary, wide: bool = False) -> list[list[str]]:
     if summary.get("objective") is None:  # Release 0.1.0 did not store this key.
         return _rows("policy", _by_return(summary, wide), summary["policies"])
     policies = _final(summary)
-    return _rows("policy", _by_objective(summary, policies, wide), policies)
+    return _rows("policy", _by_slo(summary, policies, wide), policies)
 
 
 def purchase_rows(summary: Summary) -> list[list[str]]:
@@ -41,7 +41,7 @@ def _rows(corner: str, columns: list[Column], policies: Policies) -> list[list[s
     return [[corner, *(title for title, _ in shown)], *rows]
 
 
-def _by_objective(summary: Summary, policies: Policies, wide: bool) -> list[Column]:
+def _by_slo(summary: Summary, policies: Policies, wide: bool) -> list[Column]:
     """Return the columns under an SLO. The penalty for waiting plays no part then, so a fleet's return is left out."""
     reference, is_span = summary["reference"], summary["scored"]["per"] == "span"
     base, names, limited = policies[reference], latencies(summary), wording.limits(summary)
@@ -56,7 +56,7 @@ def _by_objective(summary: Summary, policies: Policies, wide: bool) -> list[Colu
         ("per 30 days", is_span, lambda p: number(p["cost_per_30_days"])),
         ("GPU cost", wide or not is_span, lambda p: number(p["cost"])),
         (f"vs {reference}", len(policies) > 1 and bill(base) > 0, change_in_bill),
-        ("objective", True, lambda p: "meets" if p["meets_objective"] else "misses"),
+        ("SLO", True, lambda p: "meets" if p["meets_objective"] else "misses"),
         *(
             _latency_column(name, f"p{rank}", wide or rank == 95 or name == "wait" or (name, rank) in limited)
             for name in names
@@ -109,7 +109,7 @@ def _by_return(summary: Summary, wide: bool) -> list[Column]:
             for statistic in ("mean", "p50", "p95", "p99")
         ),
         *(_gauge_column(key, wide) for key in wording.gauges(summary)),
-        ("replay's p95", _any_has(policies, "replay"), simulated_p95),
+        ("p95 in events", _any_has(policies, "replay"), simulated_p95),
         ("dropped", _any_has(policies, "dropped"), lambda p: number(p["dropped"])),
         ("out of budget", may_go_broke, lambda p: f"{p['out_of_budget_share']:.0%}"),
         ("unserved", True, lambda p: number(p["unfinished"])),
@@ -128,7 +128,7 @@ def _gauge_column(key: str, wanted: bool) -> Column:
 def _source_column(policies: Policies) -> Column:
     """Return the column that says whether a row comes from the event simulation or from the fluid model."""
     wanted = any("replayed_share" in metrics for metrics in policies.values())
-    return "from", wanted, lambda p: "replay" if "replayed_share" in p else "scan"
+    return "from", wanted, lambda p: "events" if "replayed_share" in p else "fluid"
 
 
 def _final(summary: Summary) -> Policies:
@@ -142,10 +142,10 @@ def _any_has(policies: Policies, key: str) -> bool:
 def caption(summary: Summary) -> str:
     scored = summary["scored"]
     if summary.get("objective") is not None and scored["per"] == "span":
-        text = f"Over {duration(scored['span_s'])}, against {wording.objective_text(summary['objective'])}."
-        text += f" The scan averages {scored['draws']} shared draw(s) of the arrivals."
+        text = f"Over {duration(scored['span_s'])}, against {wording.slo_text(summary['objective'])}."
+        text += f" The fluid model averages {scored['draws']} shared draw(s) of the arrivals."
         if any("replay" in metrics for metrics in summary["policies"].values()):
-            text += " The replay simulates each request of the first."
+            text += " The event simulation follows each request of the first."
         return text
     if scored["per"] == "episode":
         text = f"Means over {scored['draws']:,} episodes that all policies shared"

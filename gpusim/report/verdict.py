@@ -2,7 +2,7 @@
 
 from gpusim.evaluation import Metrics, final_metrics
 from gpusim.report import wording
-from gpusim.report.wording import Summary, bill, duration, latencies, latency, missed, number, objective_text, title_of
+from gpusim.report.wording import Summary, bill, duration, latencies, latency, missed, number, slo_text, title_of
 
 
 def with_verdict(summary: Summary) -> Summary:
@@ -10,24 +10,23 @@ def with_verdict(summary: Summary) -> Summary:
 
 
 def _of_tuning(summary: Summary) -> list[str]:
-    choice, objective = summary["recommended"], summary["objective"]
+    choice, slo = summary["recommended"], summary["objective"]
     metrics, is_current = summary["policies"][choice["policy"]], choice["policy"] == "current"
     what = "your current policy" if is_current else f"{choice['system']} with the settings in {choice['file']}"
     outcome = f"on {_days(summary)} it {_cost(metrics)}{_against_reference(summary, choice['policy'])}"
-    goal = objective and objective_text(objective)
+    goal = slo and slo_text(slo)
     if goal and not _meets(choice["fit"]):
         sentences = [
-            f"No setting met the objective, {goal}, on the fit days. The nearest is {what}: {outcome}.",
-            "Raise env.max_gpus or the autoscaler's upper limit, or relax the objective.",
+            f"No setting met the SLO, {goal}, on the fit days. The nearest is {what}: {outcome}.",
+            "Raise env.max_gpus or the autoscaler's upper limit, or relax the SLO.",
         ]
     elif goal and not _meets(metrics):
         sentences = [
-            f"Deploy nothing yet: {what} met the objective, {goal}, on the fit days, "
-            f"but misses it on {_days(summary)}.",
+            f"Deploy nothing yet: {what} met the SLO, {goal}, on the fit days, but misses it on {_days(summary)}.",
             f"{outcome.capitalize()}. Tune again with a larger tune.margin, or on days that include such traffic.",
         ]
     else:
-        outcome += f", and meets the objective, {goal}" if goal else ""
+        outcome += f", and meets the SLO, {goal}" if goal else ""
         action = f"Keep {what}, which no tuned setting beat on the fit days" if is_current else f"Run {what}"
         if summary["scored"]["is_too_short"]:
             span = duration(summary["scored"]["span_s"])
@@ -40,13 +39,14 @@ def _of_tuning(summary: Summary) -> list[str]:
 
 def _under_stress(summary: Summary, case: str, metrics: Metrics) -> str:
     found = final_metrics(metrics)
-    meets = {None: "", True: "meets the objective and ", False: "misses the objective and "}[found["meets_objective"]]
+    meets = {None: "", True: "meets the SLO and ", False: "misses the SLO and "}[found["meets_objective"]]
     waits = f"p95 {number(found['wait_p95_s'])} s, p99 {number(found['wait_p99_s'])} s"
     if (names := latencies(summary)) != ["wait"]:
         waits = ", ".join(f"p95 {title_of(name)} {latency(found, name, '{}_p95_s')}" for name in names)
     hours = f", {missed(found, 'hours')} hours over the limit" if "hours" in found else ""
     is_fluid_only = "replay" in summary["policies"][summary["recommended"]["policy"]] and "replayed_share" not in found
-    return f"With {case}, it {meets}{_cost(metrics)}{' in the scan' * is_fluid_only} ({waits}{hours})."
+    source = " in the fluid model" if is_fluid_only else ""
+    return f"With {case}, it {meets}{_cost(metrics)}{source} ({waits}{hours})."
 
 
 def _switch(summary: Summary) -> list[str]:
@@ -61,7 +61,7 @@ def _switch(summary: Summary) -> list[str]:
     else:
         change = bill(theirs) / max(bill(ours), 1e-300) - 1
         gain = f"cost {change:.1%} more" if change > 0 else f"save another {-change:.1%}"
-        gain += ", and meet the objective" if _meets(theirs) else ", but miss the objective"
+        gain += ", and meet the SLO" if _meets(theirs) else ", but miss the SLO"
     return [f"Switching to {switch['system']}, with {switch['file']}, would {gain} on {_days(summary)}."]
 
 
@@ -73,9 +73,9 @@ def _signals(summary: Summary) -> list[str]:
     for name, entry in compared.items():
         metrics, misses = summary["policies"][entry["policy"]], ""
         if _meets(entry["fit"]) is False:
-            misses = ", and no setting met the objective"
+            misses = ", and no setting met the SLO"
         elif _meets(metrics) is False:
-            misses = ", but misses the objective"
+            misses = ", but misses the SLO"
         elif not entry["holds_with_margin"]:
             misses = ", with no margin"
         parts.append(f"{name} {_cost(metrics)}{misses}")
@@ -89,21 +89,21 @@ def _margin(choice: Metrics) -> list[str]:
     if margin and _meets(choice["fit"]):
         less = f"{100 * margin['share']:g}% less capacity"
         if not margin["holds"]:
-            return [f"It has no margin: with {less}, no setting met the objective on the fit days."]
+            return [f"It has no margin: with {less}, no setting met the SLO on the fit days."]
         days = " as a whole, though not on the worse half of them," * (not margin["holds_on_worse_days"])
-        sentences = [f"On the fit days{days} it also meets the objective with {less}."]
+        sentences = [f"On the fit days{days} it also meets the SLO with {less}."]
         if margin["extra_cost"] is not None:
             price = f"{margin['extra_cost']:.1%} more than" if margin["extra_cost"] >= 5e-4 else "no more than"
             sentences[0] += f" There it costs {price} the cheapest setting with no margin."
     if (rejected := choice["rejected_by_replay"]) and _meets(choice["fit"]):
-        sentences.append(f"The replay turned down {rejected} other setting(s) that the scan had passed.")
+        sentences.append(f"The event simulation rejected {rejected} other setting(s) that the fluid model had passed.")
     return sentences
 
 
 def _of_comparison(summary: Summary) -> list[str]:
-    policies, objective, agent = summary["policies"], summary["objective"], summary.get("agent")
+    policies, slo, agent = summary["policies"], summary["objective"], summary.get("agent")
     rivals = [name for name in policies if name != "optimal"] or ["optimal"]
-    if objective is None:
+    if slo is None:
         best = max(rivals, key=lambda name: policies[name]["return_mean"])
         verb = "ties for" if set(policies[best]["ties"]) & set(rivals) else "has"
         first = f"{best} {verb} the best return{' short of the optimum' * ('optimal' in set(policies) - {best})}: "
@@ -112,45 +112,45 @@ def _of_comparison(summary: Summary) -> list[str]:
             first += f", {share:.1%} of the optimum"
     elif passing := [name for name in rivals if _meets(policies[name])]:
         best = min(passing, key=lambda name: bill(policies[name]))
-        first = f"{best} is the cheapest with {objective_text(objective)}: it {_cost(policies[best])}"
+        first = f"{best} is the cheapest with {slo_text(slo)}: it {_cost(policies[best])}"
     else:
         keys = ("windows_missed", "{}_p{}_s".format(*wording.lead(summary)))
         best = min(rivals, key=lambda name: [final_metrics(policies[name]).get(key, 0) for key in keys])
-        first = f"No policy has {objective_text(objective)}; the nearest, {best}, {_cost(policies[best])}"
+        first = f"No policy has {slo_text(slo)}; the nearest, {best}, {_cost(policies[best])}"
     sentences = [f"{first}{_against_reference(summary, best) if summary['reference'] == 'current' else ''}."]
-    if objective is not None or summary["scored"]["per"] == "span":
+    if slo is not None or summary["scored"]["per"] == "span":
         sentences += _waits(summary, policies[best]) + _purchases(policies[best])
-    ties = [name for name in policies[best]["ties"] if name in rivals] if objective is None else []
+    ties = [name for name in policies[best]["ties"] if name in rivals] if slo is None else []
     if agent is not None and best != agent:
         sentences.append(f"The learned policy, {agent}, {'ties with' if agent in ties else 'loses to'} {best}.")
     if others := [name for name in ties if name != agent]:
         sentences.append(f"{best} ties with {', '.join(others)}: the difference is inside its 95% interval.")
     for system, tuning in summary["tuning"].items():
         if _meets(tuning["fit"]) and not _meets(policies[f"{system}_tuned"]):
-            sentences.append(f"{system}_tuned met the objective on the fit days, but misses it on {_days(summary)}.")
+            sentences.append(f"{system}_tuned met the SLO on the fit days, but misses it on {_days(summary)}.")
     return sentences
 
 
 def _waits(summary: Summary, metrics: Metrics) -> list[str]:
-    found, objective = final_metrics(metrics), summary["objective"]
+    found, slo = final_metrics(metrics), summary["objective"]
     text = "Its " + "; its ".join(
         f"p95 {title_of(name)} is {latency(found, name, '{}_p95_s')} and its p99 is {latency(found, name, '{}_p99_s')}"
         for name in latencies(summary)
     )
     if "replayed_share" in found:
         sample = f"the worst hours and a sample of the rest, {found['replayed_share']:.0%} of the requests"
-        text += f", in a replay of {'every request' if found['replayed_share'] == 1 else sample}"
+        text += f", in an event simulation of {'every request' if found['replayed_share'] == 1 else sample}"
     if "worst_hour_wait_s" not in found:
         return [f"{text}."]
     worst = latency(found, wording.lead(summary)[0], "worst_hour_{}_s")
     text += f". The worst hour's {wording.lead_text(summary)} is {worst}"
-    if objective is None:
+    if slo is None:
         return [f"{text}."]
     text += f", and {missed(found, 'hours')} hours are over the limit"
-    if objective["every_s"] not in (None, 3600):
-        text += f", as are {missed(found, 'windows')} of the objective's windows"
-    if objective["every_s"] is None and found["hours_missed"] and found["meets_objective"]:
-        text += ". The objective covers the whole span; to hold it in every hour, add slo.every_s=3600"
+    if slo["every_s"] not in (None, 3600):
+        text += f", as are {missed(found, 'windows')} of the SLO's windows"
+    if slo["every_s"] is None and found["hours_missed"] and found["meets_objective"]:
+        text += ". The SLO covers the whole span; to hold it in every hour, add slo.every_s=3600"
     return [f"{text}."]
 
 
@@ -198,7 +198,7 @@ def _against_reference(summary: Summary, name: str) -> str:
         return ""
     if summary["objective"] is not None:
         change = bill(ours) / bill(theirs) - 1
-        label += "" if _meets(theirs) else " (which misses the objective)"
+        label += "" if _meets(theirs) else " (which misses the SLO)"
         return f", {abs(change):.1%} {'more' if change > 0 else 'less'} than {label}"
     if reference in ours["ties"]:
         return f", which ties with {label} in return"

@@ -67,13 +67,13 @@ def lead_text(summary: Summary) -> str:
     return f"p{rank} {title_of(name)}" if len(latencies(summary)) > 1 else f"p{rank}"
 
 
-def objective_text(objective: dict[str, Any]) -> str:
-    targets = limits_of(objective).items()
+def slo_text(slo: dict[str, Any]) -> str:
+    targets = limits_of(slo).items()
     text = " and ".join(f"a p{rank} {title_of(name)} within {limit:g} s" for (name, rank), limit in targets)
-    if (every_s := objective["every_s"]) is None:
+    if (every_s := slo["every_s"]) is None:
         return text
     window = {60: "minute", 3600: "hour", 86_400: "day"}.get(every_s, f"{every_s:g} s window")
-    share = 100 * (1 - objective["miss_share"])
+    share = 100 * (1 - slo["miss_share"])
     return f"{text} in every {window}" if share == 100 else f"{text} in {share:g}% of {window}s"
 
 

@@ -42,7 +42,7 @@ class EvalSettings:
 
 
 @settings
-class ObjectiveSettings:
+class SloSettings:
     p95_wait_s: NonNegative | None = None  #: Limit on the p95 wait in the queue, in seconds.
     p99_wait_s: NonNegative | None = None  #: Limit on the p99 wait in the queue, in seconds.
     p95_ttft_s: Positive | None = None  #: Limit on the p95 time to first token (TTFT) of `env=llm`, in seconds.
@@ -114,7 +114,7 @@ class RunSettings:
     agent: AgentSettings = field(default_factory=DQNSettings)
     train: TrainSettings = field(default_factory=TrainSettings)
     eval: EvalSettings = field(default_factory=EvalSettings)
-    slo: ObjectiveSettings = field(default_factory=ObjectiveSettings)
+    slo: SloSettings = field(default_factory=SloSettings)
     rules: Rules = field(default_factory=Rules)
     tune: TuneSettings = field(default_factory=TuneSettings)
     record: RecordSettings = field(default_factory=RecordSettings)

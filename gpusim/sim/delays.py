@@ -11,41 +11,44 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-EXPONENTIAL_STRATA = (1.0, 0.4, 0.1, 0.02, 0.0)  # of the tail. Each gives the histogram one point
+EXPONENTIAL_STRATA = (1.0, 0.4, 0.1, 0.02, 0.0)  # These shares bound the strata, each a point of a histogram.
 NORMAL_STRATA = (1.0, 0.75, 0.5, 0.3, 0.15, 0.06, 0.015, 0.0)
 TINY = 1e-12
 
 
 class Delay(NamedTuple):
-    """With this `chance`, exponential with this `mean`; and otherwise none."""
+    """With this `chance` a request has an exponential delay of this `mean`, and otherwise it has none."""
 
     chance: Tensor
     mean: Tensor
 
     def tail(self, time: Tensor) -> Tensor:
-        """The share that takes longer than `time`, which is at least 0."""
+        """Return the share of requests that take longer than `time`, which is at least 0."""
         return self.chance * (-time / self.mean).float().clamp(-30, 0).exp()
 
     def points(self, place: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """-> times, and their shares of the requests. `place`, from 0 to 1, says where in each stratum."""
+        """Yield times with their shares of the requests. `place`, from 0 to 1, says where each is in its stratum."""
         for high, low in itertools.pairwise(EXPONENTIAL_STRATA):
             yield -(low + (high - low) * place).float().log() * self.mean, self.chance * (high - low)
         yield torch.zeros_like(self.mean), 1 - self.chance
 
 
 class Lognormal(NamedTuple):
-    share: Tensor  # of the requests
+    """This `share` of the requests takes a lognormal time, with this `mean` and `variance`."""
+
+    share: Tensor
     mean: Tensor
     variance: Tensor
 
     def log_moments(self) -> tuple[Tensor, Tensor]:
+        """Return the mean and the standard deviation of the time's logarithm."""
         mean = self.mean.float().clamp_min(TINY)
         variance = (self.variance.float() / mean / mean).log1p().clamp_min(TINY)
         return mean.log() - variance / 2, variance.sqrt()
 
 
 class Mixture(NamedTuple):
-    """Their shares add up to 1."""
+    """A mixture of lognormals whose shares add up to 1. Its methods are those of `Delay`."""
 
     parts: tuple[Lognormal, ...]
 

@@ -28,7 +28,7 @@ STATE_VERSION = 2
 
 
 class Episodes(NamedTuple):
-    """All that a reset replaces."""
+    """The running episodes, which are all that a reset replaces."""
 
     state: State
     cursor: Cursor

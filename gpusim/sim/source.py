@@ -23,7 +23,7 @@ class Restart(NamedTuple):
 
 
 class Draws(NamedTuple):
-    """All that torch's generator gives for one step."""
+    """The draws of torch's generator for one step."""
 
     cursor: Cursor  # It has moved past the step.
     arrivals: Arrivals | None  # None leaves them to the table sampler, inside the step.

@@ -58,7 +58,7 @@ class Kind(NamedTuple):
     build: Callable[[EnvSettings, Workload, torch.device], Parts]
     anchor: Callable[..., Anchor]  # It rebuilds a saved policy's anchor from its fields.
     # It refuses settings that do not fit before any long work, and fills in those that follow from others.
-    resolve: Callable[[EnvSettings], EnvSettings] = lambda env: env
+    resolve: Callable[[EnvSettings], EnvSettings]
     keys: tuple[str, ...] = ()  # These keys of `env` are for this kind alone.
     manifest_keys: tuple[str, ...] = ("gpus_per_node",)  # The user's manifest gives these keys their defaults.
     # It takes the slots of a replica, and gives an env that looks the same to an agent and needs no file.
@@ -217,6 +217,7 @@ def _values_in_steps(parts: Parts, env: EnvSettings, workload: Workload) -> dict
         rate = rate if given is None else given
     hours = env.step_s / HOUR_S
     price = env.gpu_step_price if env.gpu_hour_price is None else scaled(env.gpu_hour_price, hours)
+    penalty = env.wait_step_penalty if env.wait_hour_penalty is None else scaled(env.wait_hour_penalty, hours)
     per_second = (1 - 1e-12) / env.step_s  # The factor lets 0.3 / 0.1 round up to 3.
     return {
         "max_steps": parts.max_steps,
@@ -225,9 +226,7 @@ def _values_in_steps(parts: Parts, env: EnvSettings, workload: Workload) -> dict
         "job_work": parts.job_work,
         "job_revenue": env.job_revenue,
         "gpu_price": scaled(price, env.replica_gpus),
-        "wait_penalty": env.wait_step_penalty
-        if env.wait_hour_penalty is None
-        else scaled(env.wait_hour_penalty, hours),
+        "wait_penalty": penalty,
         "reserved_price": (env.reserved_hour_price or 0.0) * hours,
         "spot_price": (env.spot_hour_price or 0.0) * hours,
         "reserved_gpus": 0.0 if env.reserved_gpus == "auto" else float(env.reserved_gpus),

@@ -1,4 +1,4 @@
-"""Waits, from the queue's history a block at a time, in memory that does not grow with the length of a run.
+"""Tally waits from the queue's history a block at a time, in memory that does not grow with the length of a run.
 
 Service is first come first served, so the jobs of one step, a *cohort*, start once the work ahead of them is done.
 Cohorts that outlast a block are carried to the next. Beyond `CARRIED` steps of waiting, neighbours are merged, which
@@ -17,16 +17,16 @@ from gpusim.runtime.trees import map_tensors
 from gpusim.sim.delays import Delay, Mixture
 
 CARRIED = 128
-BINS_PER_E = 64  # histogram bins are 1.6% wide
+BINS_PER_E = 64  # The bins of a histogram are 1.6% wide.
 WINDOW_BINS_PER_E = 16
-WORK_EPSILON = 1e-6  # a smaller backlog is rounding error
+WORK_EPSILON = 1e-6  # A smaller backlog is rounding error.
 GOLDEN_RATIO = 0.6180339887
 
 
 class QueueHistory(NamedTuple):
-    """Each float64 [steps, clusters], and 0 after an episode's end. All but the first are those of `Served`."""
+    """The queue over time, as in `Served`. Each tensor is float64 [steps, clusters], and 0 after an episode's end."""
 
-    jobs: Tensor  # that arrived and were admitted
+    jobs: Tensor  # jobs that arrived and were admitted
     done: Tensor
     backlog: Tensor
     capacity: Tensor
@@ -37,22 +37,22 @@ class Setbacks(NamedTuple):
     """Jobs that had started, and whose waits have grown because they lost their work. Each is int64 [jobs]."""
 
     cluster: Tensor
-    arrival: Tensor  # The step in which the job arrived.
-    before: Tensor  # The wait that has been tallied.
-    after: Tensor
+    arrival: Tensor  # the step in which the job arrived
+    before: Tensor  # the wait that has been tallied
+    after: Tensor  # the wait that replaces it
 
 
 class _Cohorts(NamedTuple):
-    """Each float64 [clusters, cohorts]."""
+    """The jobs that arrived in each step. Each tensor is float64 [clusters, cohorts]."""
 
     level: Tensor  # work to be done, from the block's start, before the cohort's last job starts
-    time: Tensor  # the end of the step in which it arrived
+    time: Tensor  # the end of the step in which the cohort arrived
     jobs: Tensor
     delay: Delay | Mixture | None
 
 
 class Histogram:
-    """Rows of waits, in bins of equal relative width. A bin stands for the mean of its waits."""
+    """A histogram of waits for each row, in bins of equal relative width. A bin stands for the mean of its waits."""
 
     def __init__(self, rows: int, shortest: float, longest: float, bins_per_e: int, device: torch.device) -> None:
         self._shortest, self._bins_per_e = shortest, bins_per_e
@@ -78,13 +78,13 @@ class Histogram:
 class Waits(ABC):
     """A histogram of waits for each group of `draws` consecutive clusters."""
 
-    arrival_step: ClassVar[int]  # how much of the step in which a job arrives counts as waiting
-    shortest: ClassVar[float] = 1e-3  # anything shorter is no wait
+    arrival_step: ClassVar[int]  # This much of the step in which a job arrives counts as waiting.
+    shortest: ClassVar[float] = 1e-3  # A shorter wait counts as none.
 
     def __init__(
         self, groups: int, draws: int, longest: float, device: torch.device, windows: tuple[int, int] | None = None
     ) -> None:
-        """`windows` is a number of windows and their length. Each then gets a histogram too, by time of arrival."""
+        """`windows` is a number of windows and their length. Each window gets a histogram of its arrivals."""
         self.groups, self._windows = groups, windows
         self._whole = Histogram(groups, self.shortest, longest, BINS_PER_E, device)
         rows = groups * (windows[0] if windows else 0)
@@ -96,16 +96,16 @@ class Waits(ABC):
     @staticmethod
     @abstractmethod
     def lookahead(limit: float) -> int:
-        """The steps after its arrival that show whether a job waited longer than `limit`."""
+        """Return how many steps after a job's arrival show whether it waited longer than `limit`."""
 
     @classmethod
     @abstractmethod
     def count_late(cls, history: QueueHistory, limit: float) -> Tensor:
-        """-> [steps - lookahead, clusters] the jobs of each cohort that waited longer. No histogram is involved."""
+        """Return each cohort's jobs that waited over `limit`, [steps - lookahead, clusters], with no histogram."""
 
     @abstractmethod
     def _start(self, cohorts: _Cohorts, done: Tensor, history: QueueHistory) -> tuple[Tensor, Tensor]:
-        """Record the waits that end in this block -> each cohort's level, and its jobs that still wait.
+        """Record the waits that end in this block. Return each cohort's level, and its jobs that still wait.
 
         `history` is [clusters, steps] here, and `done` is its running total.
         """
@@ -121,7 +121,7 @@ class Waits(ABC):
         self._waiting = self._merged(_Cohorts(level - done[:, -1:], cohorts.time, still_waiting, cohorts.delay))
 
     def add_dropped(self, jobs: Tensor, wait: float) -> None:
-        """jobs [steps, clusters], of the block that is added next."""
+        """Record the `jobs` [steps, clusters] that were dropped in the block that is added next."""
         self._record(torch.full_like(jobs.T, wait), jobs.T, self._times(jobs.T))
 
     def add_setbacks(self, setbacks: Setbacks) -> None:
@@ -130,7 +130,7 @@ class Waits(ABC):
             self._record(wait.double(), torch.full_like(wait, jobs, dtype=torch.float64), time, group)
 
     def finish(self, end: Tensor) -> None:
-        """Jobs still waiting at `end` [clusters] count with the wait they have had, this last step included."""
+        """Record the jobs that still wait at `end` [clusters] with their wait so far, the last step included."""
         if (left := self._waiting) is not None:
             self._record(end[:, None] - left.time + self.arrival_step, left.jobs, left.time)
 
@@ -141,13 +141,14 @@ class Waits(ABC):
         return self._whole.quantile(share)
 
     def quantile_by_window(self, share: float) -> Tensor | None:
-        """-> [groups, windows]"""
+        """Return the quantiles [groups, windows], or None if no windows are tallied."""
         return None if self._windows is None else self._by_window.quantile(share).view(self.groups, -1)
 
     def _times(self, block: Tensor) -> Tensor:
         return torch.arange(1, block.shape[1] + 1, device=block.device).double().add(self._now).expand_as(block)
 
     def _merged(self, cohorts: _Cohorts) -> _Cohorts:
+        """Merge neighbours among the cohorts that still wait, so that at most CARRIED remain."""
         waiting, width = cohorts.jobs > 0, min(CARRIED, cohorts.jobs.shape[1])
         oldest = torch.where(waiting, cohorts.time, self._now).amin(1, keepdim=True)
         stride = ((self._now - oldest + 1) / width).clamp_min(1)
@@ -162,7 +163,7 @@ class Waits(ABC):
         return _Cohorts(level, time, jobs, delay)
 
     def _record(self, wait: Tensor, jobs: Tensor, time: Tensor, group: Tensor | None = None) -> None:
-        """Each is [clusters, cohorts], or else has the shape of `group`."""
+        """Add waits to the histograms. Each tensor is [clusters, cohorts], or else has the shape of `group`."""
         wait, group = threshold(wait, self.shortest, 0.0), self._group if group is None else group
         self._whole.add(group, wait, jobs)
         if self._windows is not None:
@@ -211,7 +212,7 @@ class FluidWaits(Waits):
 
 
 class FirstTokens(FluidWaits):
-    """The time to first token: the delay includes the request's own prompt."""
+    """The time to first token, whose delay includes the request's own prompt."""
 
     shortest = 1e-6
 
@@ -235,7 +236,7 @@ class LaterTokens(FirstTokens):
 
 
 class JobWaits(Waits):
-    """Whole jobs, which arrive and start at the beginning of a step."""
+    """The waits of whole jobs, which arrive and start at the beginning of a step."""
 
     arrival_step = 1
 
@@ -247,12 +248,12 @@ class JobWaits(Waits):
     def count_late(cls, history: QueueHistory, limit: float) -> Tensor:
         whole = JobWaits.lookahead(limit)
         ahead = _backlog_left_after(history, whole).clamp_min(0)
-        still_queued = history.backlog[whole:]  # 0 once the episode has ended, when no wait grows any longer
+        still_queued = history.backlog[whole:]  # It is 0 once the episode has ended, when no wait grows.
         return torch.minimum(history.jobs[: len(ahead)], torch.minimum(ahead, still_queued))
 
     def _start(self, cohorts: _Cohorts, done: Tensor, history: QueueHistory) -> tuple[Tensor, Tensor]:
         """Cut the line of jobs wherever a cohort or a step's service ends. All jobs of one piece wait equally long."""
-        level = cohorts.level.cummax(1).values  # the backlog reads 0 after an episode's end
+        level = cohorts.level.cummax(1).values  # The backlog reads 0 after an episode's end.
         cuts = torch.cat([level, done], 1).sort(1).values
         cohort = torch.searchsorted(level, cuts).clamp_max(level.shape[1] - 1)
         step = torch.searchsorted(done, cuts)
@@ -264,7 +265,7 @@ class JobWaits(Waits):
 
 
 def _backlog_left_after(history: QueueHistory, steps: int) -> Tensor:
-    """-> [len(history) - steps, clusters] each step's backlog, less what the next `steps` steps did."""
+    """Return each step's backlog less the work of the next `steps` steps, as [len(history) - steps, clusters]."""
     if steps == 0:
         return history.backlog
     done = history.done.cumsum(0)

@@ -40,7 +40,7 @@ class Result(NamedTuple):
 
 class Trials:
     def __init__(self, fit: Scenario, space: Sequence[RuleSettings] = (), by_day: bool = False) -> None:
-        """With `by_day`, the SLO must also hold over the worse half of the days."""
+        """Prepare to try settings on `fit`. With `by_day`, the SLO must also hold over the worse half of the days."""
         self.fit, self.space, self.by_day = fit, space, by_day and isinstance(fit, Span)
         self.rules: list[RuleSettings] = []
         self.results: dict[int, Result] = {}  # The key is an index in `rules`. A dropped candidate has no result.
@@ -87,7 +87,7 @@ class Trials:
         return sorted({*self.order()[:ELITES], *np.array(list(known))[front].tolist()})
 
     def complete(self, indices: list[int]) -> None:
-        """Run those that were dropped on every window after all."""
+        """Run any of these candidates that the screening dropped on every window after all."""
         self.results |= self._results(self.fit, [index for index in indices if index not in self.results], ignore)
 
     def results_of(self, rules: list[RuleSettings], scenario: Scenario, advance: Advance = ignore) -> list[Result]:

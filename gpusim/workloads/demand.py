@@ -103,7 +103,7 @@ class PoissonDemand:
 
 
 @dataclass(frozen=True, eq=False)
-class ReplayedDemand:
+class LoggedDemand:
     """This demand repeats the arrivals of a request log exactly."""
 
     profile: Tensor  # float64 [steps] the recent arrival rate over the mean rate
@@ -138,7 +138,7 @@ def build_demand(
         return PoissonDemand(profile, draw_work, pool)
     counts = torch.as_tensor(timeline.log.counts, device=device).long()
     arrivals = Arrivals(counts.int(), work, None if offered is None else torch.as_tensor(offered, device=device))
-    return ReplayedDemand(profile, arrivals, counts.cumsum(0) - counts)
+    return LoggedDemand(profile, arrivals, counts.cumsum(0) - counts)
 
 
 def next_positions(cursor: Cursor, steps: int, part: range) -> tuple[Cursor, Tensor]:

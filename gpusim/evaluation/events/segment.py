@@ -50,14 +50,14 @@ def simulate_segment(
 ) -> Segment:
     """Simulate `steps`, counted from the start of the warm-up. If `gpus` are given, that many are ready at first."""
     assert span.scoring.engine is not None
-    service, numbers = span.model.service, span.numbers_of_draw(0)
+    service = span.model.service
     length = len(steps) + span.spec.cold_start + 1  # Starting GPUs still get ready after the end.
     report, replied = np.zeros(len(service.measurements) + 1), (*REPLIED, *service.gauges)
     link = Link(report, np.zeros(len(replied)), np.zeros((length, len(replied))), np.zeros(length), 0)
     with _SETTING_UP:
         control = _controller(span, policy, steps, gpus, link)
     link = link._replace(argument=control.argument)
-    numbers = numbers._replace(capacity=float(policy.limited(span.params_of_draw(0)).capacity))
+    numbers = span.numbers_of_draw(0)._replace(capacity=float(policy.limited(span.params_of_draw(0)).capacity))
     rng = np.random.default_rng(derive_seed(span.seed, "routing"))
     engine = span.scoring.engine(span.model, numbers, routing, length, rng)
     waited = {name: list[Waited]() for name in engine.latencies}

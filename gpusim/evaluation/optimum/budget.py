@@ -16,13 +16,13 @@ from gpusim.sim.params import BUDGET_EPSILON
 from gpusim.sim.service import Observation, require_observation
 from gpusim.sim.spec import EnvSpec
 
-MAX_CELLS = 300_000_000  # worked through over all time steps
+MAX_CELLS = 300_000_000  # The induction works through at most this many cells, over all time steps.
 
 
 @dataclass(frozen=True)
 class BudgetOptimum:
     value: float
-    gpus: Tensor  # int32 [time, queue, GPU-steps left]; one column where the budget cannot run out
+    gpus: Tensor  # int32 [time, queue, GPU-steps left] the best fleet, with one column if the budget cannot run out
     gpu_price: float
     reads_features = False
 
@@ -43,9 +43,8 @@ def solve(spec: EnvSpec, device: torch.device) -> BudgetOptimum:
 
     # A budget that covers every job, every idle GPU and all the revenue at stake is neither reached nor worth burning.
     price, budget = params.gpu_price, params.initial_budget
-    ample = (price + params.job_revenue) * most_in_episode + price * steps * (
-        most_arrivals + spec.model.supply.min_gpus
-    )
+    most_idle = steps * (most_arrivals + spec.model.supply.min_gpus)
+    ample = (price + params.job_revenue) * most_in_episode + price * most_idle
     gpu_steps = (
         None if price == 0 or budget > ample else int(_gpu_steps(torch.tensor(budget, dtype=torch.float64), price))
     )
@@ -63,12 +62,12 @@ def solve(spec: EnvSpec, device: torch.device) -> BudgetOptimum:
 def _induct(
     spec: EnvSpec, steps: int, longest_queue: int, most_arrivals: int, gpu_steps: int | None
 ) -> tuple[float, Tensor]:
-    params = spec.nominal
+    """Return the optimal value at the start, and the best fleet sizes [time, queue, GPU-steps left]."""
+    params, supply = spec.nominal, spec.model.supply
     rate, revenue = params.arrival_rate, params.job_revenue
     price, penalty = params.gpu_price, params.wait_penalty
-    most_spare = max(
-        most_arrivals, gpu_steps or 0, spec.model.supply.min_gpus
-    )  # more GPUs than this over the queue never help
+    # It never helps to have more GPUs than this beyond the queue.
+    most_spare = max(most_arrivals, gpu_steps or 0, supply.min_gpus)
 
     queue = torch.arange(longest_queue + 1)
     shortfall = torch.arange(-most_spare, longest_queue + 1)  # d = q - g
@@ -82,13 +81,13 @@ def _induct(
     else:
         column_after = (shortfall[:, None] + torch.arange(-longest_queue, gpu_steps + 1)).clamp(0, gpu_steps)
         diagonal = torch.arange(gpu_steps + 1) - queue[:, None] + longest_queue
-    row = (queue + most_spare - spec.model.supply.min_gpus)[:, None]  # the largest d open to each queue
+    row = (queue + most_spare - supply.min_gpus)[:, None]  # the largest d open to each queue
 
     values = torch.zeros(diagonal.shape, dtype=torch.float64)
     gpus = torch.empty((steps, *values.shape), dtype=torch.int32)
     for time in reversed(range(steps)):
         worth = immediate[:, None] + (moves @ values).gather(1, column_after)  # [d, k]
-        best, choice = _running_max(worth, spec.model.supply.max_gpus - spec.model.supply.min_gpus + 1)
+        best, choice = _running_max(worth, supply.max_gpus - supply.min_gpus + 1)
         values = from_queue[:, None] + best[row, diagonal]
         gpus[time] = queue[:, None] - shortfall[choice[row, diagonal]]
         if gpu_steps is not None:
@@ -97,12 +96,12 @@ def _induct(
 
 
 def _running_max(table: Tensor, window: int) -> tuple[Tensor, Tensor]:
-    """The maximum, and its row, over each row and the `window - 1` before it."""
+    """Return the maximum, and its row, over each row and the `window - 1` before it."""
     if window >= len(table):
         best, rows = table.T.contiguous().cummax(1)
         return best.T, rows.T
     best, rows, covered = table.clone(), torch.arange(len(table))[:, None].expand_as(table).clone(), 1
-    while covered < window:  # each pass doubles the rows covered
+    while covered < window:  # Each pass doubles the rows that are covered.
         shift = min(covered, window - covered)
         rows[shift:] = torch.where(best[:-shift] > best[shift:], rows[:-shift], rows[shift:])
         best[shift:] = torch.maximum(best[:-shift], best[shift:])
@@ -111,7 +110,7 @@ def _running_max(table: Tensor, window: int) -> tuple[Tensor, Tensor]:
 
 
 def _gpu_steps(budget: Tensor, price: float) -> Tensor:
-    """The GPU-steps that end an episode: the last of them may overspend."""
+    """Return the GPU-steps that spend the budget and end an episode. The last of them may overspend."""
     return (budget / price - BUDGET_EPSILON).ceil()
 
 

@@ -28,7 +28,7 @@ def solve(spec: EnvSpec, device: torch.device) -> Optimum:
 
 
 def upper_bound(spec: EnvSpec) -> float | None:
-    """For a hidden regime: the optimum of a policy that could see it."""
+    """Return the optimum of a policy that could see a hidden regime, or None if there is no such bound."""
     try:
         return _solve_as_if_visible(spec, torch.device("cpu")).value if _is_hidden(spec) else None
     except NoExactSolution:

@@ -18,15 +18,15 @@ from gpusim.sim.spec import EnvSpec
 from gpusim.workloads.demand import EpisodeStart
 from gpusim.workloads.regimes import Chain, RegimeDemand
 
-MAX_CELLS = 3_000_000_000  # pairs of a state and an action, over all time steps
+MAX_CELLS = 3_000_000_000  # The induction tries at most this many states times actions, over all time steps.
 MAX_PIPELINE_CODES = 2**22
 
 
 @dataclass(frozen=True, eq=False)
 class _Table(Rule):
-    """An observation does not show the whole of a long pipeline, so this follows it from the requests."""
+    """A table of the best actions. An observation hides most of a long pipeline, so the rule's memory follows it."""
 
-    gpus: Tensor  # int16 [time, pipeline, regime, queue] above the smallest fleet
+    gpus: Tensor  # int16 [time, pipeline, regime, queue] the best fleet's GPUs above the smallest
     index_of: Tensor  # int64 [codes] a pipeline's row, by its digits in base `sizes`
     cold_start: int
     min_gpus: int
@@ -66,7 +66,7 @@ def solve(spec: EnvSpec, device: torch.device) -> MarkovOptimum:
     digits = sizes ** torch.arange(spec.cold_start).flip(0)
     index_of = torch.zeros(sizes**spec.cold_start, dtype=torch.int64)
     index_of[pipelines @ digits] = torch.arange(len(rows))
-    # As in `OnDemand.provision`. Both are [actions, pipelines].
+    # A pipeline moves as in `OnDemand.provision`. `ready` and `following` are [actions, pipelines].
     actions = torch.arange(sizes)[:, None, None].expand(-1, len(rows), 1)
     shifted = torch.cat([torch.minimum(pipelines, actions), actions], 2)
     ready, following = shifted[..., 0], index_of[(shifted[..., 1:] * digits).sum(2)]
@@ -75,7 +75,7 @@ def solve(spec: EnvSpec, device: torch.device) -> MarkovOptimum:
         supply.init(spec.params, params.arrival_rate, torch.zeros(1, dtype=torch.int32), EpisodeStart())
     ).requested
     first = index_of[((initial - supply.min_gpus) * digits).sum()]
-    while True:  # queues beyond the table are extrapolated. Widen it until that no longer shows in the value
+    while True:  # Queues beyond the table are extrapolated. Widen it until that no longer shows in the value.
         values, gpus = _induct(spec, chain, steps, longest_queue, ready, following)
         value = float(values[first, 0, 0])
         if longest_queue >= most_arrivals(chain.rates.max() * steps) or math.isclose(value, previous, rel_tol=1e-8):
@@ -88,7 +88,7 @@ def solve(spec: EnvSpec, device: torch.device) -> MarkovOptimum:
 def _induct(
     spec: EnvSpec, chain: Chain, steps: int, longest_queue: int, ready: Tensor, following: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """-> the values [pipelines, regimes, queues] at the start, and the best actions at each time."""
+    """Return the values [pipelines, regimes, queues] at the start, and the best actions at each time."""
     revenue, price, penalty = spec.nominal.job_revenue, spec.nominal.gpu_price, spec.nominal.wait_penalty
     (sizes, pipelines), least = ready.shape, spec.model.supply.min_gpus
     queue = torch.arange(longest_queue + 1, dtype=torch.float64)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from gpusim.common.errors import GpusimError
 
-TAIL = 1e-14  # arrival counts less likely than this are left out
+TAIL = 1e-14  # Counts of arrivals that are less likely than this are left out.
 
 
 class NoExactSolution(GpusimError):
@@ -18,9 +18,9 @@ def most_arrivals(mean: float) -> int:
 
 
 def queue_moves(shortfall: Tensor, rate: float, longest_queue: int) -> Tensor:
-    """For each queue less the GPUs that serve it, the chances of the next queue: [shortfalls, longest_queue + 1].
+    """Return the chances [shortfalls, longest_queue + 1] of the next queue, for each queue less its GPUs.
 
-    Mass beyond the table goes on its last two rows, which extends the values as a straight line.
+    Mass beyond the table goes on its two longest queues, which extends the values as a straight line.
     """
     chances = torch.as_tensor(stats.poisson.pmf(range(most_arrivals(rate) + 1), rate))
     chances = chances / chances.sum()

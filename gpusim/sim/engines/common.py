@@ -8,7 +8,7 @@ from numba import config, njit
 from gpusim.runtime.code_cache import library_folder
 from gpusim.sim.engines import Link
 
-ONE, TWO = np.uint64(1), np.uint64(2)  # unsigned indices spare numba the check for negative ones
+ONE, TWO = np.uint64(1), np.uint64(2)  # Unsigned indices spare numba the check for negative ones.
 
 
 def compiled(function: Any) -> Any:
@@ -36,7 +36,7 @@ def sift_down(heap: np.ndarray, size: int, index: int, value: float) -> None:
 
 @compiled
 def push(keys: np.ndarray, values: np.ndarray, size: int, key: float, value: int) -> None:
-    """Onto a min-heap of pairs that holds `size` so far."""
+    """Push a pair onto a min-heap that holds `size` pairs so far."""
     at = size
     while at and keys[(at - 1) >> 1] > key:
         parent = (at - 1) >> 1
@@ -46,7 +46,7 @@ def push(keys: np.ndarray, values: np.ndarray, size: int, key: float, value: int
 
 @compiled
 def pop(keys: np.ndarray, values: np.ndarray, size: int) -> int:
-    """-> the value with the least key, of the `size` in the heap."""
+    """Remove the pair with the least key from a heap of `size` pairs, and return its value."""
     least, at, end = values[0], np.uint64(0), np.uint64(size - 1)
     key, value, keys[end] = keys[end], values[end], np.inf
     if end:
@@ -61,17 +61,21 @@ def pop(keys: np.ndarray, values: np.ndarray, size: int) -> int:
 
 
 def with_room(heap: np.ndarray, size: int, more: int) -> np.ndarray:
+    """Return a copy of a heap of `size` entries, with room for `more`."""
     return np.concatenate([heap[:size], np.empty(more + 1, heap.dtype)])
 
 
 def new_level(steps: int) -> np.ndarray:
-    """A count that changes over time. For each step: its net change, and what the mean lacks of the closing count."""
+    """Return a *level*, which is a count that changes over time.
+
+    Each step's row holds the count's net change, and how far its mean over the step lies below its closing value.
+    """
     return np.zeros((steps + 1, 2))
 
 
 @compiled
 def change(level: np.ndarray, time: float, amount: float) -> None:
-    """At a time in the current step, or in a later one."""
+    """Add `amount` to a level, at a time in the current step or in a later one."""
     step = np.uint64(min(time, len(level) - 1))
     level[step, 0] += amount
     level[step, 1] += amount * (time - step)
@@ -79,14 +83,14 @@ def change(level: np.ndarray, time: float, amount: float) -> None:
 
 @compiled
 def close(level: np.ndarray, step: int) -> tuple[float, float]:
-    """-> the count at the end of `step`, and its mean over it. Steps are closed in order."""
+    """Return a level's count at the end of `step`, and its mean over the step. Steps must be closed in order."""
     level[step + 1, 0] += level[step, 0]
     return level[step, 0], max(0.0, level[step, 0] - level[step, 1])
 
 
 @compiled
 def hand_over(link: Link, control: Any, step: int, report: tuple[float, ...], busy: float) -> bool:
-    """-> whether the controller has failed."""
+    """Report a step to the controller and record its reply. Return whether the controller has failed."""
     for index, value in enumerate(report):
         link.report[index] = value
     link.busy[step] = busy

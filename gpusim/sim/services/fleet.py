@@ -37,7 +37,7 @@ def check_fleet(env: EnvSettings) -> EnvSettings:
 
 @dataclass(frozen=True)
 class LoadAnchor:
-    """The recent load, half a unit of headroom, and GPUs to clear the queue."""
+    """The anchor is the recent load, half a unit of headroom, and GPUs to clear the queue."""
 
     slots: int
     queue_gpus: float  # Each waiting slot adds this many GPUs.

@@ -46,7 +46,7 @@ class Market:
 
 @dataclass(frozen=True, kw_only=True)
 class Supply(ABC):
-    """Its state is a tree of tensors of its own, with the cluster axes `B` last. A "GPU" of the state is a replica."""
+    """A supply's state is a tree of tensors, with the cluster axes `B` last. A "GPU" of the state is a replica."""
 
     min_gpus: int
     max_gpus: int

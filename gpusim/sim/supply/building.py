@@ -14,7 +14,8 @@ from gpusim.sim.supply.pools import Pools
 
 def fleet_supply(env: EnvSettings, steps: int, holds_work: bool, device: torch.device) -> tuple[Supply, list[str]]:
     """Return the supply for a timeline of `steps`, and what a reader of the results should know of it."""
-    gpus = -(-env.replica_gpus // (env.gpus_per_node or env.replica_gpus)) * (env.gpus_per_node or env.replica_gpus)
+    machine = env.gpus_per_node or env.replica_gpus
+    gpus = math.ceil(env.replica_gpus / machine) * machine
     node, notes, market = Node(gpus, gpus // env.replica_gpus, env.node_start_s), [], None
     if unused := node.gpus - node.replicas * env.replica_gpus:
         notes.append(f"replicas of {env.replica_gpus} GPUs leave {unused} of every {node.gpus} unused, and billed")

@@ -33,7 +33,7 @@ class Pool(NamedTuple):
 
 
 class Spot(NamedTuple):
-    """Each field is [*B]."""
+    """What the spot market did in the last step. Each field is [*B]."""
 
     market_step: Tensor  # the place of the next step on the timeline
     fallback: Tensor  # firm replicas that stand in for spot
@@ -51,8 +51,8 @@ class PoolsState(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Pools(Supply):
-    node_start: int  # steps
-    node_idle: int  # steps
+    node_start: int  # A node takes this many steps to start.
+    node_idle: int  # An idle node stays for this many steps.
     has_fallback: bool
     holds_work: bool  # `provision` is told of the GPUs that still run work, and keeps them in the pools.
 
@@ -158,7 +158,7 @@ class Pools(Supply):
         return Pool(replicas.clone(), delay_line(ready, self.replica_start), delay_line(nodes, self.node_start), needed)
 
     def _resized(self, params: Params, pool: Pool, replicas: Tensor, most_nodes: Tensor | None = None) -> Pool:
-        """A replica starts once its node is ready. A node stays for the idle time after it was last needed."""
+        """Resize a pool. A replica starts once its node is ready, and a node stays for the idle time after its use."""
         nodes, needed = self._nodes_for(replicas).to(pool.nodes_within.dtype), None
         if pool.needed is not None:
             earlier = (
@@ -175,7 +175,7 @@ class Pools(Supply):
         return Pool(replicas, ready_within, nodes_within, needed)
 
     def _spot_of(self, params: Params, replicas: Tensor) -> Tensor:
-        """Nodes above the reservation take turns to be spot, so that no change of size moves a replica."""
+        """Return the spot replicas. Nodes above the reservation take turns to be spot, so no resizing moves one."""
         each, nodes = self.node.replicas, self._nodes_for(replicas)
         reserved = (full_like(nodes, params.reserved_gpus) * (1 / self.node.gpus) - 1e-9).ceil()
 

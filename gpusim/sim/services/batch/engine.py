@@ -1,4 +1,4 @@
-"""Jobs that hold whole GPUs, and start in strict order once all of them are free.
+"""The engine of long jobs, which hold whole GPUs and start in strict order once all of them are free.
 
 When GPUs are lost, the newest jobs give way. They start again from their beginning, ahead of the queue. A job's
 wait lasts until its last start.
@@ -12,18 +12,18 @@ from gpusim.sim.engines import NOT_STARTED, READY, REQUESTED, USABLE, Link
 from gpusim.sim.engines.common import compiled, hand_over, pop, push
 from gpusim.workloads.requests import RequestBatch
 
-RUNNING, STOPPED, FREE_PLACES, STARTED = range(4)  # in `_Jobs.counts`
+RUNNING, STOPPED, FREE_PLACES, STARTED = range(4)  # These index `_Jobs.counts`.
 
 
 class _Jobs(NamedTuple):
     """Each job that has started and not ended has a place in the last three arrays. There are no more than GPUs."""
 
     counts: np.ndarray
-    ends: np.ndarray  # a heap, with the places of those that run
-    running: np.ndarray
-    stopped: np.ndarray  # a stack of places, with the oldest job on top
-    free: np.ndarray  # a stack of places
-    rows: np.ndarray  # in the batch of requests, and so in order of first start
+    ends: np.ndarray  # a heap of the times at which the running jobs end
+    running: np.ndarray  # the place of each job in that heap
+    stopped: np.ndarray  # a stack of the stopped jobs' places, with the oldest job on top
+    free: np.ndarray  # a stack of unused places
+    rows: np.ndarray  # each job's row in the batch of requests, which gives the order of first starts
     gpus: np.ndarray
     durations: np.ndarray
 
@@ -109,11 +109,11 @@ def _start(jobs: _Jobs, place: int, now: float) -> int:
 
 @compiled
 def _stop_newest(jobs: _Jobs) -> int:
-    """Return the place of the job that was stopped."""
+    """Stop the newest running job, and return its place."""
     counts, at = jobs.counts, 0
     for index in range(counts[RUNNING]):
         at = index if jobs.rows[jobs.running[index]] > jobs.rows[jobs.running[at]] else at
-    push(jobs.ends, jobs.running, at, -np.inf, jobs.running[at])  # to the top of the heap
+    push(jobs.ends, jobs.running, at, -np.inf, jobs.running[at])  # This moves the job to the top of the heap.
     jobs.stopped[counts[STOPPED]] = place = pop(jobs.ends, jobs.running, counts[RUNNING])
     counts[RUNNING], counts[STOPPED] = counts[RUNNING] - 1, counts[STOPPED] + 1
     return int(place)

@@ -20,16 +20,16 @@ class RestartingState(NamedTuple):
     queue: JobsState  # Its `steps_left` has one more row, for units that end.
     unit: Tensor  # int32 [max_gpus + 1, *B] each row's index in the job list
     started: Tensor  # int32 [*B] rows in use
-    running: Tensor  # int32 [*B]
-    stopped_jobs: Tensor  # int32 [*B]
+    running: Tensor  # int32 [*B] rows that run
+    stopped_jobs: Tensor  # int32 [*B] jobs that wait to start again
 
 
 class Stopped(NamedTuple):
     """The jobs that a step leaves stopped. A job's wait lasts until its last start."""
 
-    unit: Tensor  # int32 [max_gpus + 1, *B] Each row's index in the job list.
-    delay: Tensor  # int32 [max_gpus + 1, *B] The steps added to a job's wait, in its last row only.
-    next_job: Tensor  # int64 [*B]
+    unit: Tensor  # int32 [max_gpus + 1, *B] each row's index in the job list
+    delay: Tensor  # int32 [max_gpus + 1, *B] the steps added to a job's wait, in its last row only
+    next_job: Tensor  # int64 [*B] the head of the queue after the step
 
 
 class RestartingJobs(Jobs):

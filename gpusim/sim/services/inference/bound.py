@@ -34,7 +34,7 @@ def least_costs(model: Model, params: Sequence[Params[float]], work: np.ndarray,
     pieces = np.array_split(work, -(-work.shape[1] // PIECE_STEPS), axis=1)
 
     def solve(batch: list[np.ndarray]) -> np.ndarray:
-        """Where only the load changes, the solver starts from its last solution, which saves two thirds of the work."""
+        """Solve these pieces. If only the load changes, starting from the last solution saves two thirds."""
         solver, built_for, costs = highspy.Highs(), None, np.zeros(len(params))
         for name, value in OPTIONS.items():
             solver.setOptionValue(name, value)

@@ -1,4 +1,4 @@
-"""Requests that each hold one slot, first come first served: in one queue for the fleet, or in one for each replica.
+"""The engine of short requests. Each holds one slot, and waits in order in the fleet's queue or in a replica's own.
 
 A slot is only the time at which it is next free, so a request's start is known as soon as it has a queue. Scaling down
 releases the least busy replica, which is billed until its last request ends. The requests of a lost replica start
@@ -27,16 +27,16 @@ from gpusim.sim.services.inference.restarts import (
 )
 from gpusim.workloads.requests import RequestBatch
 
-READY, ADMITTED, OUTSTANDING, QUEUED = range(4)  # in `_Fleet.counts`
+READY, ADMITTED, OUTSTANDING, QUEUED = range(4)  # These index `_Fleet.counts`.
 
 
 class _Fleet(NamedTuple):
     slots: int
     queue_limit: float
-    counts: np.ndarray  # int64: ready replicas; requests admitted, on ready replicas, and in those replicas' queues
-    started: np.ndarray  # levels, as of `new_level`
-    finished: np.ndarray
-    draining: np.ndarray
+    counts: np.ndarray  # int64 ready replicas, and the requests admitted, held by those replicas, and queued on them
+    started: np.ndarray  # a level (see `new_level`) of the requests that have started
+    finished: np.ndarray  # a level of the requests that have ended
+    draining: np.ndarray  # a level of the released replicas that still run requests
     restarts: Restarts
 
 
@@ -47,22 +47,19 @@ class RequestEngine:
         assert isinstance(model.service, Fluid)
         queue_limit, usable = model.service.queue_limit, model.service.slots * params.capacity
         slots, most = math.ceil(usable - 1e-9), model.supply.max_gpus
-        self._stretch = slots / usable  # slots are whole, so what is left of a loss of capacity slows the requests
+        self._slowdown = slots / usable  # Slots are whole, so the rest of a loss of capacity slows the requests.
         limit = math.inf if queue_limit is None else float(queue_limit)
-        levels, restarts = (
-            (new_level(steps), new_level(steps), new_level(steps)),
-            new_restarts(model.supply.can_lose_gpus),
-        )
-        self._fleet = _Fleet(slots, limit, np.zeros(4, np.int64), *levels, restarts)
+        levels = new_level(steps), new_level(steps), new_level(steps)
+        self._fleet = _Fleet(slots, limit, np.zeros(4, np.int64), *levels, new_restarts(model.supply.can_lose_gpus))
         self._routing, self._rng = routing, rng
         self._free_at = np.empty(most * slots + 1) if routing == "shared" else np.empty((most, slots + 1))
         self._held = np.zeros(most, np.int64)  # requests on each replica, running or queued
-        self._ends, self._owners = np.empty(0), np.empty(0, np.int64)  # a heap of those requests
+        self._ends, self._owners = np.empty(0), np.empty(0, np.int64)  # a heap of the held requests
 
     def run(self, requests: RequestBatch, latencies: np.ndarray, steps: range, link: Link, control: Any) -> int:
         restarts = self._fleet.restarts.for_batch(requests.times, latencies[0])
         self._fleet, carried = self._fleet._replace(restarts=restarts), int(restarts.counts[CARRIED])
-        durations = requests.durations if self._stretch == 1 else requests.durations * self._stretch
+        durations = requests.durations if self._slowdown == 1 else requests.durations * self._slowdown
         times, durations, waits = (each[carried:] for each in (requests.times, durations, latencies[0]))
         work = (times, durations, waits, steps.start, steps.stop, link, control, self._rng)
         if self._routing == "shared":
@@ -86,7 +83,7 @@ def _report(fleet: _Fleet, link: Link, control: Any, step: int, arrived: int) ->
 
 @compiled
 def _carried_over(times: np.ndarray, waits: np.ndarray, first: int) -> tuple[int, int]:
-    """-> the requests that arrived before step `first`, and those of them that were not dropped."""
+    """Return how many requests arrived before step `first`, and how many of those were not dropped."""
     arrived, admitted = 0, 0
     while arrived < len(times) and times[arrived] < first:
         arrived, admitted = arrived + 1, admitted + int(waits[arrived] != DROPPED)
@@ -143,7 +140,7 @@ def _run_shared(
 
 @compiled
 def _start_again(fleet: _Fleet, free_at: np.ndarray, slots: int, now: float) -> float:
-    """The next request that was cut off takes the first of these slots to come free -> when it ends."""
+    """Give the next request that was cut off the first of these slots to come free. Return when it ends."""
     start = max(now, free_at[0])
     end = start_again(fleet.restarts, start)
     sift_down(free_at, slots, 0, end)
@@ -156,7 +153,7 @@ def _start_again(fleet: _Fleet, free_at: np.ndarray, slots: int, now: float) -> 
 def _resize_shared(
     fleet: _Fleet, free_at: np.ndarray, ready: int, lost: int, now: float, rng: np.random.Generator
 ) -> None:
-    """Running requests are spread evenly over the replicas, so the least busy one holds a random few of them."""
+    """Resize a fleet with one queue. Running requests are spread evenly, so a released replica holds a random few."""
     running = 0
     for index in range(fleet.counts[READY] * fleet.slots):
         if free_at[index] > now:
@@ -182,10 +179,10 @@ def _resize_shared(
 
 
 class _Replicas(NamedTuple):
-    free_at: np.ndarray  # [replicas, slots + 1] a heap for each. The ready ones come first
-    held: np.ndarray
-    ends: np.ndarray
-    owners: np.ndarray  # -1: a replica that has been released
+    free_at: np.ndarray  # [replicas, slots + 1] a heap of each replica's slots, with the ready replicas first
+    held: np.ndarray  # [replicas] requests that run or are queued on each
+    ends: np.ndarray  # a heap of the times at which those requests end
+    owners: np.ndarray  # the replica of each request in that heap, or -1 if it has been released
     is_random: bool
 
 
@@ -202,7 +199,7 @@ def _run_routed(
     control: Any,
     rng: np.random.Generator,
 ) -> int:
-    """A request waits at the router only while no replica is ready."""
+    """Run steps with a queue on each replica. A request waits at the router only while no replica is ready."""
     (free_at, held, ends, owners, is_random), counts, slots = replicas, fleet.counts, fleet.slots
     head, started, finished, restarts = 0, fleet.started, fleet.finished, fleet.restarts
     tail, unrouted = _carried_over(times, waits, first)
@@ -254,7 +251,7 @@ def _hold(fleet: _Fleet, replicas: _Replicas, chosen: int, end: float) -> None:
 
 @compiled
 def _lose_routed(fleet: _Fleet, replicas: _Replicas, lost: int, now: float) -> None:
-    """The last ones are lost. The heap is built again from the requests of the others."""
+    """Take away the last `lost` ready replicas, and build the heap again from the requests of the others."""
     counts, ends, owners, size = fleet.counts, replicas.ends, replicas.owners, 0
     kept = max(0, counts[READY] - lost)
     forget_ended(fleet.restarts, now)
@@ -271,7 +268,7 @@ def _lose_routed(fleet: _Fleet, replicas: _Replicas, lost: int, now: float) -> N
 
 @compiled
 def _least_busy(held: np.ndarray, ready: int) -> int:
-    least = held[0] << 32  # the count, and below it the index, so that the loop has no branch
+    least = held[0] << 32  # The index lies in the bits below the count, so that the loop has no branch.
     for index in range(ready):
         least = min(least, held[index] << 32 | index)
     return int(least & 0xFFFFFFFF)
@@ -289,7 +286,7 @@ def _retire(counts: np.ndarray, slots: int, held: np.ndarray, ends: np.ndarray, 
 
 @compiled
 def _resize_routed(fleet: _Fleet, replicas: _Replicas, ready: int, now: float) -> None:
-    """A released replica works through its own queue. The last ready one takes its place in the arrays."""
+    """Add or release replicas. A released one works through its queue, and the last ready one takes its place."""
     (free_at, held, _, owners, _), counts, slots = replicas, fleet.counts, fleet.slots
     for index in range(counts[READY], ready):
         free_at[index, :slots], free_at[index, slots], held[index] = now, np.inf, 0

@@ -103,11 +103,8 @@ class Fluid(Service):
         self, params: Params, state: FluidState, fleet: Fleet, was_ready: Tensor, arrivals: Arrivals
     ) -> tuple[FluidState, Served]:
         """Grow the backlog by the offered work, and shrink it by the slots of ready and draining GPUs."""
-        (shape, short_waits), mean, slots = (
-            params.service,
-            params.job_work * params.slowdown,
-            self.slots * params.capacity,
-        )
+        shape, short_waits = params.service
+        mean, slots = params.job_work * params.slowdown, self.slots * params.capacity
         in_flight, offered = shape.spread(state.in_flight, arrivals)
         offered = offered * params.slowdown
         redone = None

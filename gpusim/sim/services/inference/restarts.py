@@ -1,4 +1,4 @@
-"""What it takes to start the requests of a lost replica again, since a slot knows only when it is next free."""
+"""A log of running requests, so that those of a lost replica can start again. A slot knows only when it is free."""
 
 from typing import NamedTuple
 
@@ -14,13 +14,13 @@ START, END, DURATION, ROW = range(4)  # These are the columns of `Restarts.log`.
 class Restarts(NamedTuple):
     """A request that has not ended may still be cut off, so it is carried into the next batch of requests."""
 
-    is_needed: bool  # Whether a replica can be lost.
+    is_needed: bool  # It is true where a replica can be lost.
     counts: np.ndarray
-    log: np.ndarray  # [room, 4] The requests that have been given a slot.
-    cut_off: np.ndarray  # [room, 4] The requests that must start again.
-    lost_work: np.ndarray  # [1] The slot-steps that were lost since the last report.
-    times: np.ndarray  # The arrival times of the batch.
-    waits: np.ndarray  # The waits of the batch.
+    log: np.ndarray  # [room, 4] requests that have been given a slot
+    cut_off: np.ndarray  # [room, 4] requests that must start again
+    lost_work: np.ndarray  # [1] slot-steps that were lost since the last report
+    times: np.ndarray  # the arrival times of the batch
+    waits: np.ndarray  # the waits of the batch
 
     def for_batch(self, times: np.ndarray, waits: np.ndarray) -> "Restarts":
         if not self.is_needed:

@@ -29,9 +29,10 @@ class ShortWaits(NamedTuple):
 
     @classmethod
     def of(cls, durations: np.ndarray, dispersion: float = 1.0, drawn_variance: float | None = None) -> "ShortWaits":
-        """`dispersion` is the variance of the arrivals over their mean: 1 for Poisson.
+        """Return the statistics of requests with these durations.
 
-        `drawn_variance` is that of a step's work over its mean, where work is drawn and not taken from a log.
+        `dispersion` is the variance of the arrivals over their mean, which is 1 for Poisson. `drawn_variance` is the
+        same ratio for a step's work, where work is drawn and not taken from a log.
         """
         mean, square = durations.mean(), (durations**2).mean()
         # The share of the occupancy's variance that shows in the means of whole steps, and so in the fluid itself.

@@ -1,4 +1,4 @@
-"""Language models (`llm`): replicas that batch continuously, and objectives on the time to each token."""
+"""Language models (`llm`): replicas that batch continuously, and SLOs on the time to each token."""
 
 import dataclasses
 import math
@@ -143,7 +143,7 @@ def _offered_work(
 
 
 def _bounds(lag: int, model: Model, params: Sequence[Params[float]], offered: np.ndarray, *rest: Any) -> np.ndarray:
-    """Bound as if replicas started at once and were always full. Work from before the span may be done by then."""
+    """Return bounds as if replicas started at once and were always full. Work from before the span is left out."""
     return work_bounds(model, params, offered[:, lag:], *rest)
 
 

@@ -16,7 +16,7 @@ MOST_IN_PREFILL = 0.98  # Beyond this share of a step a queue builds up, and the
 class Gauges(NamedTuple):
     """What the engines' own metrics would show of the last step. These are keys of the observation."""
 
-    kv_usage: Tensor  # from 0 to 1, the mean over ready replicas
+    kv_usage: Tensor  # the share of the cache in use, as a mean over ready replicas
     prompt_tokens_per_s: Tensor
     output_tokens_per_s: Tensor
     completions_per_s: Tensor
@@ -146,8 +146,7 @@ class Replica(NamedTuple):
         chunks = clamp(weighted * (1 / self.limits.batched_tokens), high=1)
         growth = 1 + in_prefill * (chunks + 2 * (1 - chunks) * unevenness)
         decodes_s = clamp(running, high=1) * decode_s / (2 - 2 * in_prefill) * growth
-        prompts_s = (
-            weighted_s / (2 - 2 * in_prefill * in_prefill) * growth
-        )  # An arrival during a prompt waits this long.
+        # An arrival during a prompt waits this long.
+        prompts_s = weighted_s / (2 - 2 * in_prefill * in_prefill) * growth
         variance = in_prefill * prompts_s * prompts_s * (4 / 3 * self.skew - in_prefill) + decodes_s * decodes_s / 3
         return decodes_s + in_prefill * prompts_s, variance

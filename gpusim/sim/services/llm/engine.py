@@ -17,13 +17,13 @@ from gpusim.sim.params import Params
 from gpusim.sim.services.llm.scheduler import LATENCY, NONE, TPOT, Costs, Replicas, Requests, advance, enqueue, lose
 from gpusim.workloads.requests import RequestBatch
 
-READY, ARRIVED, ROUTED, FIRST_CUT_OFF, CUT_OFF = range(5)  # in `_Fleet.counts`
+READY, ARRIVED, ROUTED, FIRST_CUT_OFF, CUT_OFF = range(5)  # These index `_Fleet.counts`.
 
 
 class _Fleet(NamedTuple):
-    counts: np.ndarray  # int64: replicas; requests since the start; and the list of those that must start again
-    order: np.ndarray  # int64 [replicas] their indices, the ready ones first
-    draining: np.ndarray  # a level, as of `new_level`
+    counts: np.ndarray  # int64 ready replicas, requests so far, and the head and length of the list to start again
+    order: np.ndarray  # int64 [replicas] the replicas' indices, with the ready ones first
+    draining: np.ndarray  # a level (see `new_level`) of the released replicas that still run requests
     step_s: float
     is_random: bool
 
@@ -39,14 +39,14 @@ class LlmEngine:
         self._replicas = Replicas.idle(most, self._costs.most_running)
         counts, is_random = np.array([0, 0, 0, NONE, 0]), routing == "random"
         self._fleet = _Fleet(counts, np.arange(most), new_level(steps), model.step_s, is_random)
-        self._offset, self._progress = 0, np.zeros((2, 0), np.int64)  # of the requests that lead the next batch
+        self._offset, self._progress = 0, np.zeros((2, 0), np.int64)  # the requests carried to the next batch
 
     def run(self, requests: RequestBatch, latencies: np.ndarray, steps: range, link: Link, control: Any) -> int:
         progress = np.pad(self._progress, ((0, 0), (0, len(requests.times) - self._progress.shape[1])))
         generated, behind = progress
         own = Requests(self._offset, requests.times, requests.tokens, requests.durations, generated, behind, latencies)
         _run(self._costs, self._replicas, self._fleet, own, steps.start, steps.stop, link, control, self._rng)
-        if steps.stop == len(link.busy):  # a request that never ran is late by its TTFT alone
+        if steps.stop == len(link.busy):  # A request that never ran is late by its TTFT alone.
             latencies[TPOT] = latencies[TPOT].clip(0)
         done = int(np.append(latencies[LATENCY] == NOT_STARTED, True).argmax())
         self._offset, self._progress = self._offset + done, progress[:, done:]
@@ -110,7 +110,7 @@ def _route(
 
 @compiled
 def _least_busy(costs: Costs, replicas: Replicas, fleet: _Fleet, requests: Requests, ready: int, now: float) -> int:
-    """-> the place of the one with the fewest outstanding requests. Ties go round, so that no replica is favoured."""
+    """Return the place of the replica with the fewest outstanding requests. Ties take turns, so none is favoured."""
     least, chosen, place = 1 << 62, 0, fleet.counts[ROUTED] % ready
     for _ in range(ready):
         index = fleet.order[place]
@@ -124,7 +124,7 @@ def _least_busy(costs: Costs, replicas: Replicas, fleet: _Fleet, requests: Reque
 
 @compiled
 def _release(costs: Costs, replicas: Replicas, fleet: _Fleet, requests: Requests, ready: int, now: float) -> float:
-    """Nothing more reaches the released replica, so it is run to its end at once -> the work that it had left."""
+    """Release the least busy replica, and return its work. Nothing more reaches it, so it runs to its end at once."""
     place, order = _least_busy(costs, replicas, fleet, requests, ready, now), fleet.order
     index, order[place] = order[place], order[ready - 1]
     order[ready - 1] = index

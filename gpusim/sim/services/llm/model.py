@@ -23,19 +23,19 @@ from gpusim.sim.tensors import clamp, full_like
 from gpusim.workloads.demand import Arrivals, EpisodeStart
 from gpusim.workloads.tokens import Outputs, TokenSums
 
-UNSEEN = 0.01  # fewer waiting requests than this read as none
-EVENEST = 0.3  # the variance of a batch over its mean, among many replicas; fitted to the replay
+UNSEEN = 0.01  # Fewer waiting requests than this read as none.
+EVENEST = 0.3  # Among many replicas, a batch's variance is this share of its mean. It is fitted to event simulations.
 
 
 class LlmState(NamedTuple):
-    """Each float64 [*B], summed over the fleet."""
+    """The requests of a fleet of LLM engines. Each tensor is float64 [*B], and counts are sums over the replicas."""
 
     queued: Tensor  # requests that wait for a place in a batch
     queued_tokens: TokenSums
     queued_long: dict[str, Outputs]
     running: Running
     token_speed: Tensor  # tokens a second for one request, averaged over a request's life
-    waiting_slots: Tensor  # as the engines would report them
+    waiting_slots: Tensor  # waiting requests, as the engines would report them
     busy_slots: Tensor
     gauges: Gauges
 
@@ -44,9 +44,9 @@ class Latency(NamedTuple):
     """What the distributions of TTFT and TPOT are built from. Each is float32 [*B]."""
 
     before_prompt_s: Tensor  # the part of TTFT that depends neither on a request's own prompt, nor on the backlog
-    variance: Tensor  # of that
+    variance: Tensor  # the variance of `before_prompt_s`
     decode_s: Tensor  # an iteration with no prompt
-    finished: Tensor  # requests
+    finished: Tensor  # requests that ended in the step
     tpot_s: Tensor
     tpot_variance: Tensor
 
@@ -70,7 +70,9 @@ class Llm(Service):
     measurements = (*Service.measurements, *Gauges._fields)
     gauges = ("kv_usage",)
     is_differentiable = scales_capacity = slows_under_load = True
-    slots_key, duration_key, state_bytes = None, "env.profile", 1536
+    slots_key = None
+    duration_key = "env.profile"
+    state_bytes = 1536
 
     def replica(self, params: Params[Any]) -> Replica:
         return Replica(self.limits, *params.service[:3])
@@ -97,10 +99,8 @@ class Llm(Service):
         repeated: Value = 0.0
         if fleet.lost is not None:
             lost = torch.minimum(fleet.lost, was_ready).double()
-            (state, repeated), was_ready = (
-                _after_loss(params.service, state, lost / clamp(was_ready, low=1)),
-                was_ready - lost,
-            )
+            state, repeated = _after_loss(params.service, state, lost / clamp(was_ready, low=1))
+            was_ready = was_ready - lost
         ready, count, had = fleet.ready.double(), arrivals.jobs.double(), clamp(was_ready.double(), low=1)
         replicas, released = clamp(ready, low=1), clamp(was_ready.double() - ready, low=0)
 
@@ -134,7 +134,7 @@ class Llm(Service):
         lives = 2 * step_s * torch.maximum(decoding.speed, state.token_speed) / batch.tokens_left
         speed = state.token_speed + (decoding.speed - state.token_speed) * clamp(lives, high=1)
 
-        # Waits beyond the backlog: for a place, when chance fills the batches; and for other requests' prompts.
+        # Beyond the backlog, a request waits for a place when chance fills the batches, and for others' prompts.
         throughput, short = admission.throughput * replicas, decoding.left["short"].requests * replicas
         for_place = _beyond_places(short + queued - admission.places * ready, short / 2, throughput)
         for_place_s = for_place.chance * for_place.mean
@@ -214,12 +214,12 @@ def _after_loss(usual: LlmParams, state: LlmState, share: Tensor) -> tuple[LlmSt
 
 
 def _queued(long: dict[str, Outputs]) -> dict[str, Outputs]:
-    """A saved state names each tensor once."""
+    """Prefix the names of the queued classes, since a saved state names each tensor once."""
     return {f"queued_{name}": own for name, own in long.items()}
 
 
 def _beyond_places(excess: Tensor, variance: Tensor, throughput: Tensor) -> Delay:
-    """The requests in the fleet, less its places, are normal. This is the wait that chance adds to that of the mean."""
+    """Return the wait that chance adds, if the requests in the fleet less its places are normally distributed."""
     deviation = (variance + NEGLIGIBLE).sqrt()
     distance = clamp(excess.abs() / deviation, high=8)
     # The mean of a normal beyond a point, within 0.3%, gives its tail too.

@@ -16,15 +16,15 @@ from gpusim.settings.profile import Profile
 from gpusim.sim.engines import NOT_STARTED
 from gpusim.sim.engines.common import compiled, pop, push
 
-NONE = -1  # in place of a request's number
-# What a replica has done since it was last asked. The times are sums over requests.
+NONE = -1  # This stands in place of a request's number.
+# These fields say what a replica has done since its last report. The times are sums over requests.
 TOTALS = ("work", "prompt_tokens", "output_tokens", "first_tokens", "finished")
 TIMES = ("ttft", "ttft_squared", "tpot", "tpot_squared")
 REPLICA = np.dtype(
     [(name, np.float64) for name in ("busy_until", "iteration", "decode_time", *TOTALS, *TIMES)]
     + [(name, np.int64) for name in ("held", "waiting", "decoding", "context", "first", "last", "partial", "computed")]
 )
-WAIT, TTFT, TPOT, LATENCY = range(4)  # the rows of `Requests.latencies`
+WAIT, TTFT, TPOT, LATENCY = range(4)  # These are the rows of `Requests.latencies`.
 
 
 class Costs(NamedTuple):
@@ -42,7 +42,7 @@ class Costs(NamedTuple):
 
     @classmethod
     def of(cls, profile: Profile, per_second: float = 1.0, capacity: float = 1.0) -> "Costs":
-        """`capacity` is the share of `max_num_seqs` that may run."""
+        """Convert a profile. `capacity` is the share of `max_num_seqs` that may run."""
         times = (profile.iteration_s, profile.decode_request_s, profile.context_token_s, profile.prompt_token_s)
         scaled: Any = [each * per_second for each in (*times, profile.prompt_quadratic_s, profile.ttft_overhead_s)]
         limits = (max(1, round(profile.max_num_seqs * capacity)), profile.max_num_batched_tokens)
@@ -50,26 +50,28 @@ class Costs(NamedTuple):
 
 
 class Requests(NamedTuple):
-    """Each [requests], in order of arrival. A request's number is its row plus `offset`."""
+    """A batch of requests, with a row for each in order of arrival. A request's number is its row plus `offset`."""
 
     offset: int
     times: np.ndarray
-    tokens: np.ndarray  # int64 [requests, 2] of the prompt and of the output
-    work: np.ndarray  # only summed
-    generated: np.ndarray  # int64 before it was last evicted
+    tokens: np.ndarray  # int64 [requests, 2] the tokens of the prompt and of the output
+    work: np.ndarray  # each request's slot-steps, which serve only the totals
+    generated: np.ndarray  # int64 tokens that a request had generated when it was last evicted
     behind: np.ndarray  # int64 the next request in its replica's queue
     latencies: np.ndarray  # [4, requests]
 
 
 class Replicas(NamedTuple):
-    """The fields of `state` that count requests are `held` in all, `waiting` after the last admission, and `decoding`.
+    """The state of every replica.
 
-    `first` and `last` are the ends of the queue. `partial` has `computed` part of its prompt.
+    In `state`, `held` counts all of a replica's requests, `waiting` those left after the last admission, and
+    `decoding` those that decode. `first` and `last` are the ends of its queue. The request `partial` is in prefill,
+    and `computed` tokens of its prompt are done.
     """
 
     state: np.ndarray  # REPLICA [replicas]
     ends: np.ndarray  # [replicas, most running + 1] a heap of the iterations in which decoding requests end
-    decoding: np.ndarray  # int64 their numbers
+    decoding: np.ndarray  # int64 the number of each request in that heap
 
     @classmethod
     def idle(cls, count: int, most_running: int) -> "Replicas":
@@ -79,14 +81,14 @@ class Replicas(NamedTuple):
 
 
 class Latencies(NamedTuple):
-    """Each [requests]."""
+    """The latencies of requests on one replica. Each is [requests]."""
 
     ttft_s: np.ndarray
-    tpot_s: np.ndarray  # 0 for a request of one token
+    tpot_s: np.ndarray  # It is 0 for a request of one token.
 
 
 def serve(profile: Profile, times: np.ndarray, prompt: np.ndarray, output: np.ndarray) -> Latencies:
-    """On one replica. `times` are in seconds, and must not fall. A request has at least one token of each kind."""
+    """Serve requests on one replica. `times` are seconds in rising order. Token counts are raised to at least 1."""
     tokens, count, costs = np.stack([prompt, output], 1).astype(np.int64).clip(1), len(times), Costs.of(profile)
     if (longest := int(tokens.sum(1).max())) > profile.kv_cache_tokens:
         raise GpusimError(f"a request of {longest:,} tokens does not fit in the cache; raise kv_cache_tokens")
@@ -106,7 +108,7 @@ def _serve(costs: Costs, replicas: Replicas, requests: Requests) -> None:
 
 @compiled
 def enqueue(replicas: Replicas, index: int, requests: Requests, number: int, now: float) -> None:
-    """The replica must have been advanced to `now`."""
+    """Add a request to the queue of a replica that has been advanced to `now`."""
     own = replicas.state[index]
     requests.behind[number - requests.offset] = NONE
     if own.first == NONE:
@@ -114,13 +116,13 @@ def enqueue(replicas: Replicas, index: int, requests: Requests, number: int, now
     else:
         requests.behind[own.last - requests.offset] = number
     own.last, own.held = number, own.held + 1
-    if own.busy_until == np.inf:  # it wakes, and takes all that arrive at this very moment
+    if own.busy_until == np.inf:  # An idle replica wakes, and takes all that arrive at this very moment.
         own.busy_until = now
 
 
 @compiled
 def advance(costs: Costs, replicas: Replicas, index: int, requests: Requests, until: float) -> float:
-    """Start every iteration that starts before `until` -> when the last of them starts, or the replica falls idle."""
+    """Start every iteration that is due before `until`. Return when the last starts, or the replica falls idle."""
     own, ends, now = replicas.state[index], replicas.ends[index], -np.inf
     while own.busy_until < until:
         now = own.busy_until
@@ -171,7 +173,7 @@ def _prefill(costs: Costs, replicas: Replicas, index: int, requests: Requests, n
             if not requests.generated[row]:
                 requests.behind[row], completed = completed, row
 
-    while completed != NONE:  # their first tokens come when the whole iteration ends
+    while completed != NONE:  # The completed prompts get their first tokens when the whole iteration ends.
         latencies[TTFT, completed] = ttft = own.busy_until - requests.times[completed] + costs.overhead
         own.first_tokens, own.ttft, own.ttft_squared = own.first_tokens + 1, own.ttft + ttft, own.ttft_squared + ttft**2
         own.prompt_tokens += requests.tokens[completed, 0]
@@ -180,7 +182,7 @@ def _prefill(costs: Costs, replicas: Replicas, index: int, requests: Requests, n
 
 @compiled
 def _finish(costs: Costs, own: Any, requests: Requests, row: int, now: float) -> None:
-    """A request of one token counts with the time that a second would have taken."""
+    """Record a request's end. The TPOT of a request of one token is the time that a second token would have taken."""
     prompt, output, latencies = requests.tokens[row, 0], requests.tokens[row, 1], requests.latencies
     latencies[LATENCY, row] = latency = now - requests.times[row] + costs.overhead
     latencies[TPOT, row] = tpot = (latency - latencies[TTFT, row]) / (output - 1) if output > 1 else own.decode_time
@@ -191,7 +193,7 @@ def _finish(costs: Costs, own: Any, requests: Requests, row: int, now: float) ->
 
 @compiled
 def _evict_newest(replicas: Replicas, index: int, requests: Requests) -> None:
-    """It goes to the head of the queue."""
+    """Move the replica's newest running request to the head of its queue."""
     own, ends, decoding = replicas.state[index], replicas.ends[index], replicas.decoding[index]
     number, own.partial = own.partial, NONE
     if number == NONE:
@@ -200,7 +202,7 @@ def _evict_newest(replicas: Replicas, index: int, requests: Requests) -> None:
             at = place if decoding[place] > decoding[at] else at
         number, row = decoding[at], decoding[at] - requests.offset
         requests.generated[row] = requests.tokens[row, 1] - int(ends[at] - own.iteration)
-        push(ends, decoding, at, -np.inf, number)  # to the top of the heap
+        push(ends, decoding, at, -np.inf, number)  # This moves the request to the top of the heap.
         pop(ends, decoding, own.decoding)
         own.decoding, own.context = own.decoding - 1, own.context - _length(requests, number)
     own.last = number if own.first == NONE else own.last
@@ -209,7 +211,10 @@ def _evict_newest(replicas: Replicas, index: int, requests: Requests) -> None:
 
 @compiled
 def lose(replicas: Replicas, index: int, requests: Requests, first: int) -> int:
-    """Its requests go before `first` in a list that `behind` links, to start from nothing -> the list's new first."""
+    """Take a replica away. Its requests will start again from nothing.
+
+    They go before `first` in a list that `behind` links. Return the new head of that list.
+    """
     own = replicas.state[index]
     while own.decoding or own.partial != NONE:
         _evict_newest(replicas, index, requests)
@@ -224,6 +229,6 @@ def lose(replicas: Replicas, index: int, requests: Requests, first: int) -> int:
 
 @compiled
 def _length(requests: Requests, number: int) -> int:
-    """The cache that a request needs when it is admitted."""
+    """Return the tokens of cache that a request needs when it is admitted."""
     row = number - requests.offset
     return 0 if number == NONE else int(requests.tokens[row, 0] + requests.generated[row])

@@ -1,4 +1,4 @@
-"""Requests a second that the replay simulates, in closed loop with HPA, drawing them and its figures included."""
+"""Measure the event simulation's requests a second under HPA, with the time to draw them and to tally them."""
 
 import dataclasses
 import statistics
@@ -20,13 +20,11 @@ def main() -> None:
     for rate in RATES:
         problem, cells = Problem.of(compose([*LOAD, f"env.job_arrival_rate={rate}"])), []
         assert isinstance(problem, SpanProblem)
-        policy, requests = (
-            build([inputs_of(problem).resolved(problem.settings.rules.hpa)], problem.spec),
-            problem.scored.first_draw_counts.sum(),
-        )
+        policy = build([inputs_of(problem).resolved(problem.settings.rules.hpa)], problem.spec)
+        requests = problem.scored.first_draw_counts.sum()
         for routing in ROUTINGS:
             settings, seconds = dataclasses.replace(problem.settings.eval, routing=routing), []  # type: ignore[arg-type]
-            for _ in range(1 + ROUNDS):  # the first compiles
+            for _ in range(1 + ROUNDS):  # The first round compiles.
                 started = time.perf_counter()
                 simulate_events(problem.scored, policy, settings)
                 seconds.append(time.perf_counter() - started)
