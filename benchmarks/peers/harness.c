@@ -1,4 +1,4 @@
-/* Lets Python drive peer.c a step at a time, and read what it wrote. */
+/* This harness lets Python drive peer.c a step at a time, and read what it wrote. */
 #define main run_alone
 #include "peer.c"
 

@@ -84,7 +84,7 @@ class Waits(ABC):
     def __init__(
         self, groups: int, draws: int, longest: float, device: torch.device, windows: tuple[int, int] | None = None
     ) -> None:
-        """`windows` is a number of windows and their length. Each window gets a histogram of its arrivals."""
+        """Start empty. `windows` is a number of windows and their length, each with a histogram of its arrivals."""
         self.groups, self._windows = groups, windows
         self._whole = Histogram(groups, self.shortest, longest, BINS_PER_E, device)
         rows = groups * (windows[0] if windows else 0)
