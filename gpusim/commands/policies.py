@@ -99,7 +99,7 @@ def finish(pending: dict[str, Pending]) -> dict[str, Contender]:
 def resolve_policy(inputs: Inputs, name: str) -> Pending:
     """Check and load the policy of this name now, and leave any search for later."""
     problem, agent = inputs.problem, inputs.settings.agent
-    if name in BUILT_IN and Path(name, CHECKPOINT).is_file():
+    if name in BUILT_IN and name in (inputs.settings.policies or ()) and Path(name, CHECKPOINT).is_file():
         raise GpusimError(f"{name} is both a run folder and a policy of gpusim's; write ./{name}, or rename the folder")
     if name in BUILT_IN and name.endswith(TUNED):
         tuner = tuner_of(inputs, name.removesuffix(TUNED))
@@ -110,12 +110,10 @@ def resolve_policy(inputs: Inputs, name: str) -> Pending:
             return lambda advance: Contender(best_number(problem.fit, rule))
         return lambda advance: Contender(rule)
     if name in TRIVIAL:  # They choose among the same actions as the agent of these settings.
-        codec, seed = (
-            Codec.of(problem.spec, agent.reach, agent.anchor),
-            derive_seed(inputs.settings.eval_seed, "random"),
-        )
+        codec = Codec.of(problem.spec, agent.reach, agent.anchor)
         if name == "constant":
             return lambda advance: Contender(best_constant(problem.fit, codec))
+        seed = derive_seed(inputs.settings.eval_seed, "random")
         return lambda advance: Contender(RandomPolicy(codec, seed, problem.runtime.device))
     loaded = _load(inputs, name)
     return lambda advance: loaded
