@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from gpusim.adapters import FEATURE_LIMIT, frames
+from gpusim.adapters.terms import codec_of, reward_of
 from gpusim.commands.api import make_env
 from gpusim.common.errors import GpusimError, needs_extra
-from gpusim.policy.codec import Codec
 from gpusim.settings.env import PRESET_VERSIONS
 from gpusim.sim.service import ready_gpus
 from gpusim.workloads.shapes import Shape
@@ -48,7 +48,7 @@ class GymVectorEnv(VectorEnv):
             raise GpusimError(f"autoreset_mode={autoreset_mode!r} is not supported; use 'SameStep' or 'NextStep'")
         self.metadata = self.metadata | {"autoreset_mode": AutoresetMode(autoreset_mode)}
         self.num_envs, self._env = num_envs, make_env(name, num_envs, device, overrides=overrides, workload=workload)
-        self._codec, self._obs = Codec.of(self._env.spec), self._env.get_observations()
+        self._codec, self._obs = codec_of(self._env), self._env.get_observations()
         self._ended = np.zeros(num_envs, bool)  # Under NextStep, the next step of these clusters is a reset.
         self.render_mode, self._history = render_mode, deque[np.ndarray](maxlen=frames.STEPS)
         self.single_observation_space = Box(-FEATURE_LIMIT, FEATURE_LIMIT, self._obs["policy"].shape[1:])
@@ -71,6 +71,7 @@ class GymVectorEnv(VectorEnv):
         if actions.size != self.num_envs or not np.isfinite(actions).all():
             raise GpusimError(f"got actions of shape {actions.shape}; pass {self.num_envs} finite number(s) in [-1, 1]")
         obs, *outcome, extras = self._env.step(self._codec.decode(self._obs, self._tensor(actions.reshape(-1, 1))))
+        outcome[0] = reward_of(self._env, self._obs, outcome[0], extras["final_obs"])
         reward, done, truncated = (_array(each) for each in (*outcome, extras["time_outs"]))
         finals: dict[str, Any] = {}
         if self.metadata["autoreset_mode"] == AutoresetMode.NEXT_STEP:

@@ -7,8 +7,8 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from gpusim.adapters import FEATURE_LIMIT
+from gpusim.adapters.terms import codec_of, reward_of
 from gpusim.common.errors import needs_extra
-from gpusim.policy.codec import Codec
 from gpusim.sim.env import ClusterEnv
 
 with needs_extra("torchrl"):
@@ -26,7 +26,7 @@ class TorchRLEnv(EnvBase):
         super().__init__(device=device, batch_size=torch.Size([count]))
         if not env.is_seeded:  # As in Gymnasium, workers that are made alike must not share a stream.
             env.reset(seed=secrets.randbits(62))
-        self._clusters, self._codec, self._obs = env, Codec.of(env.spec), env.get_observations()
+        self._clusters, self._codec, self._obs = env, codec_of(env), env.get_observations()
         specs = {name: Unbounded(each.shape, device, each.dtype) for name, each in self._obs.exclude("policy").items()}
         specs["observation"] = Bounded(-FEATURE_LIMIT, FEATURE_LIMIT, self._obs["policy"].shape, device)
         self.observation_spec = Composite(specs, shape=(count,), device=device)
@@ -41,7 +41,9 @@ class TorchRLEnv(EnvBase):
         return self._packed(self._obs)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDict:
-        self._obs, reward, done, extras = self._clusters.step(self._codec.decode(self._obs, tensordict["action"]))
+        before = self._obs
+        self._obs, reward, done, extras = self._clusters.step(self._codec.decode(before, tensordict["action"]))
+        reward = reward_of(self._clusters, before, reward, extras["final_obs"])
         truncated = extras["time_outs"]
         outcome = {"reward": reward, "done": done, "terminated": done & ~truncated, "truncated": truncated}
         return self._packed(extras["final_obs"]).update({name: each[:, None] for name, each in outcome.items()})

@@ -90,11 +90,8 @@ class ReplayBuffer(RolloutStorage):
 
     def add_transition(self, transition: RolloutStorage.Transition) -> None:
         """Write one time step for all envs. `transition` may also carry `next_observations` and `time_outs`."""
-        row, newest = self._row_of(transition), (self.step - 1) % self.capacity
         complete = transition.rewards is not None and getattr(transition, "next_observations", None) is not None
-        self._write(row, 1, complete)
-        if self._newest_may_continue and complete and self.capacity > 1:
-            self._continues[newest].fill_(True)
+        self._write(self._row_of(transition), 1, complete, is_next_step=self._newest_may_continue)
         self._newest_may_continue = complete
 
     add_transitions = add_transition
@@ -130,6 +127,7 @@ class ReplayBuffer(RolloutStorage):
         """Append `N` consecutive time steps, shaped `(N, num_envs, ...)`, or `N` consecutive transitions, `(N, ...)`.
 
         Transitions are cut into one segment for each env. If they do not fill the last one, they repeat from the start.
+        An n-step return runs on from the write before if this one starts from that write's last `next_obs`.
         """
         given = self._named(obs, actions, next_obs, rewards, dones, time_outs)
         if self.num_envs > 1 and self._is_flat(given):
@@ -142,15 +140,19 @@ class ReplayBuffer(RolloutStorage):
             self._write(checked, steps, complete=next_obs is not None and rewards is not None)
             self._newest_may_continue = False
 
-    def sample(self, batch_size: int) -> tuple[TensorDict, Tensor, Tensor, TensorDict, Tensor]:
-        """Sample (obs, actions, rewards [B, 1], next_obs, dones [B, 1] bool) uniformly, with replacement."""
+    def sample(self, batch_size: int, *, with_time_outs: bool = False) -> tuple[Any, ...]:
+        """Sample (obs, actions, rewards [B, 1], next_obs, dones [B, 1] bool) uniformly, with replacement.
+
+        The env sets `dones` at a time-out too. `with_time_outs` appends `time_outs` [B, 1] bool, to tell them apart.
+        """
         self._require_rows(batch_size)
         index = self._draw(batch_size, only_complete=False)
         actions, rewards, dones = (self._gather(name, index) for name in ("actions", "rewards", "dones"))
-        return self._gather_obs("obs", index), actions, rewards, self._gather_obs("next_obs", index), dones
+        fields = self._gather_obs("obs", index), actions, rewards, self._gather_obs("next_obs", index), dones
+        return (*fields, self._gather("time_outs", index)) if with_time_outs else fields
 
     def sample_td(self, batch_size: int, discount: float, n_steps: int = 1) -> TDBatch:
-        """Sample n-step transitions. They stop at an episode's end, at the cursor and at the edge of a bulk write."""
+        """Sample n-step transitions. They stop at an episode's end, at the cursor and at a gap between two writes."""
         if n_steps < 1:
             raise GpusimError(f"n_steps must be at least 1, not {n_steps}")
         self._require_rows(batch_size)
@@ -255,7 +257,10 @@ class ReplayBuffer(RolloutStorage):
             raise GpusimError(f"{name} has shape {list(value.shape[1:])} a step; pass {steps} step(s) of {expected}")
         return value.reshape(steps, *field.shape[1:]).to(field.device)
 
-    def _write(self, values: dict[str, Tensor], steps: int, complete: bool) -> None:
+    def _write(self, values: dict[str, Tensor], steps: int, complete: bool, is_next_step: bool = False) -> None:
+        """Write at the cursor. `is_next_step` says that these rows are known to follow the newest one."""
+        newest = (self.step - 1) % self.capacity
+        may_join = complete and self._size > 0 and steps < self.capacity and newest not in self._incomplete_rows
         before_wrap = min(steps, self.capacity - self.step)
         for start, offset, count in ((self.step, 0, before_wrap), (0, before_wrap, steps - before_wrap)):
             if count == 0:
@@ -272,7 +277,17 @@ class ReplayBuffer(RolloutStorage):
             self._after_write(slice(start, start + count))
         self.count_steps(steps)
         self._continues[self.step - 1].fill_(False)
+        if may_join:
+            self._continues[newest].fill_(is_next_step or self._leads_to_next_row(newest))
         self._copy_cursor()
+
+    def _leads_to_next_row(self, row: int) -> Tensor:
+        """Return whether every env either ended its episode in `row`, or starts the next row where it left off."""
+        is_same = torch.ones_like(self.dones[row])
+        for key in self._keys:
+            left, found = self._fields[f"next_obs.{key}"][row], self._fields[f"obs.{key}"][(row + 1) % self.capacity]
+            is_same &= (left == found).reshape(self.num_envs, -1).all(1, keepdim=True)
+        return (is_same | self.dones[row] | self.time_outs[row]).all()
 
     def _copy_cursor(self) -> None:
         if self._size_is_on_device:

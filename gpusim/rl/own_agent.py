@@ -28,6 +28,11 @@ class OwnLearner:
             raise GpusimError(
                 f"{target} is no gpusim.OffPolicyAgent, and as a gpusim.Learner lacks {missing[0]}; add it"
             )
+        if learner.policy.has_memory:  # Scoring shares the actor, and so would overwrite the memories of training.
+            raise GpusimError(
+                f"the actor of {target} keeps state between calls, which training does not support; "
+                "make its actions depend on its features alone"
+            )
         self.policy = learner.policy
 
     def advance(self, progress: float) -> int:

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from gpusim.common.errors import GpusimError
 from gpusim.policy.codec import Codec
+from gpusim.rl.actor_memory import has_memory, takes_resets
 from gpusim.rl.cnn import network
 from gpusim.rl.history import History, with_view
 from gpusim.runtime import resolve_device
@@ -63,11 +64,22 @@ class LearnedPolicy(nn.Module):
     """`policy(obs)` gives the GPUs that each cluster should add. With a history CNN, show it every step in order."""
 
     def __init__(self, actor: nn.Module, codec: Codec, num_features: int) -> None:
-        """Wrap `actor`, which is an `Actor` or any module of the user's own from features to actions."""
+        """Wrap `actor`, which is an `Actor` or any module of the user's own from features to actions.
+
+        A module with a memory needs `reset(starts)`, which gets a bool [rows] before every call. It is true for the
+        clusters whose episode starts.
+        """
         super().__init__()
         self.actor, self.codec, self.num_features = actor, codec, num_features
         self.architecture = actor.architecture if isinstance(actor, Actor) else None
         self.history = History() if self.architecture and self.architecture.encoder == "cnn" else None
+        self.has_memory = self.architecture is None and has_memory(actor, num_features)
+        self._resets_actor = takes_resets(actor)
+        if self.has_memory and not self._resets_actor:
+            raise GpusimError(
+                f"{type(actor).__name__} keeps state between calls, which would leak into later episodes; give it a "
+                "method reset(starts) that clears the rows where the mask is true"
+            )
 
     @torch.no_grad()
     def forward(self, obs: Observation) -> Tensor:
@@ -79,6 +91,8 @@ class LearnedPolicy(nn.Module):
             self.to(features.device)
         if self.history is not None:
             features = with_view(self.history.follow(obs, self.codec.anchor), features)
+        if self._resets_actor:
+            self.actor.reset(obs["time_step"].reshape(-1) == 0)  # type: ignore[operator]
         return self.codec.decode(obs, self.actions(features))
 
     def actions(self, inputs: Tensor) -> Tensor:
@@ -86,7 +100,16 @@ class LearnedPolicy(nn.Module):
         if self.architecture is not None:
             return self.actor(inputs)
         rows = inputs.reshape(-1, inputs.shape[-1])
-        if (actions := self.actor(rows)).shape[1:] not in ((), (1,)):
+        # In training mode, a layer such as BatchNorm would learn from the episodes that it is scored on.
+        learning = [module for module in self.actor.modules() if module.training]
+        try:
+            for module in learning:
+                module.training = False
+            actions = self.actor(rows)
+        finally:
+            for module in learning:
+                module.training = True
+        if actions.shape[1:] not in ((), (1,)):
             raise GpusimError(
                 f"the actor gives {list(actions.shape[1:])} outputs a cluster; give one action in [-1, 1]"
             )

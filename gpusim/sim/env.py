@@ -64,6 +64,7 @@ class ClusterEnv(VecEnv):
         self.spec, self.num_envs, self.runtime, self.device = spec, num_envs, runtime, runtime.device
         self.settings = settings  # `make_policy` reads the settings that the env was made from.
         self.is_seeded = True  # It is false if the seed is only the default, which parallel workers would share.
+        self.typed_keys: set[str] = set()  # The adapters follow the `agent.` keys among these overrides.
         self._batch_size = torch.Size([num_envs])
         self.max_episode_length = spec.longest_episode
         self.cfg = {"num_envs": num_envs, "seed": seed}
@@ -204,12 +205,17 @@ class ClusterEnv(VecEnv):
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the compiled code, which cannot be pickled and is built again."""
         arguments = (self.spec, self.num_envs, self.runtime, self.cfg["seed"], self.settings)
-        return {"arguments": arguments, "state": self.state_dict(), "is_seeded": self.is_seeded}
+        return {
+            "arguments": arguments,
+            "state": self.state_dict(),
+            "is_seeded": self.is_seeded,
+            "keys": self.typed_keys,
+        }
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         ClusterEnv.__init__(self, *saved["arguments"])
         self.load_state_dict(saved["state"])
-        self.is_seeded = saved["is_seeded"]
+        self.is_seeded, self.typed_keys = saved["is_seeded"], saved.get("keys", set())
 
     def _transition(
         self, carry: _Carry, actions: Tensor, draws: Draws, constants: _Constants
