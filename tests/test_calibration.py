@@ -27,6 +27,7 @@ TRUTH = Profile(
     ttft_overhead_s=0.02,
     kv_cache_tokens=2_000_000,
 )
+LIMITS = ("calibrate.gpus_per_replica=2", "calibrate.max_num_seqs=1024", "calibrate.max_num_batched_tokens=8192")
 HEADER = "input_tokens,output_tokens,request_rate,concurrency,ttft_ms,tpot_ms\n"
 
 
@@ -103,11 +104,8 @@ def table_of(shapes, loads=(0.05, 0.3, 0.6)):
 
 def test_a_profile_fitted_to_the_engine_predicts_other_shapes(cli):
     Path("runs.csv").write_text(table_of([(256, 256), (1024, 1024), (4096, 256)]) + "256,256,9,,-3e9,14\n")
-    result = cli("calibrate", "benchmarks=runs.csv", "calibrate.gpus_per_replica=2", "out=a/profile.yaml")
-    assert (
-        "1 dropped, as its TTFT" in result.err and "row 11" in result.err and "no run filled the KV cache" in result.err
-    )
-    assert "assumed calibrate.max_num_seqs=1024 calibrate.max_num_batched_tokens=8192;" in result.err
+    result = cli("calibrate", "benchmarks=runs.csv", *LIMITS, "calibrate.kv_cache_tokens=2000000", "out=a/profile.yaml")
+    assert "1 dropped, as its TTFT" in result.err and "row 11" in result.err
 
     profile = read_profile("a/profile.yaml")
     assert (profile.iteration_s, profile.gpus_per_replica) == (pytest.approx(TRUTH.iteration_s, rel=0.03), 2)
@@ -130,7 +128,7 @@ def test_timed_requests_give_back_their_engine(cli):
     Path("log.csv").write_text(
         "arrival_s,input_tokens,output_tokens,ttft_ms,tpot_ms\n" + "\n".join(",".join(map(str, row)) for row in rows)
     )
-    assert cli("calibrate", "benchmarks=log.csv", "calibrate.kv_cache_tokens=6000").code == 0
+    assert cli("calibrate", "benchmarks=log.csv", *LIMITS, "calibrate.kv_cache_tokens=6000").code == 0
     assert read_profile("profile.yaml").iteration_s == pytest.approx(truth.iteration_s, rel=0.05)
     assert yaml.safe_load(Path("profile.yaml").read_text())["held_out_error"]["tpot_s"]["median"] < 0.05
 
@@ -212,7 +210,7 @@ def test_each_tool_gives_the_same_run(tmp_path, contents, rate, clients):
         (["input_tokens,ttft_ms\n1,2\n"], "no column output_tokens, tpot_ms, request_rate or concurrency"),
         ([vllm(4, None) | {"completed": 0}], "was dropped"),
         ([aiperf({"concurrency": 8}) | {"was_cancelled": True}], "was dropped"),
-        ([{"benchmarks": [{}]}], "lacks keys"),
+        ([{"benchmarks": [{}]}], "holds no result"),
         ([vllm(4, None) | {"model_id": name} for name in "ab"], "several models"),
         ([vllm(4, None) | {"max_num_seqs": limit} for limit in (8, 16)], "one server"),
     ],

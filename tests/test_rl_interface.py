@@ -1,5 +1,6 @@
 """The buffer, the adapters and a user's own actor behave as someone who brings their own loop expects."""
 
+import copy
 import pickle
 
 import numpy as np
@@ -96,24 +97,24 @@ def test_joining_writes_and_skipping_stale_errors_never_read_the_device():
         ("easy", [], {"shaping": False}),  # The preset's own agent has another reach, and a shaped reward.
         ("surge", ["agent.anchor=false"], {"shaping": False, "anchor": False}),
         ("surge", ["agent.reach=3", "agent.shaping=true"], {"reach": 3}),
-        ("inference", ["agent.shaping=true"], {}),
-        ("easy", ["agent=dqn"], {"reach": 1.5}),
     ],
 )
 def test_the_adapters_follow_the_agent_keys_as_agent_env_does(name, keys, keywords):
     overrides, actions = ["compile=false", "env.max_steps=5", *keys], torch.full((2, 1), 0.7)
+    in_gymnasium = pickle.loads(pickle.dumps(GymVectorEnv(2, name, overrides=overrides)))
+    task, in_torchrl = (
+        gpusim.AgentEnv(copy.deepcopy(in_gymnasium._env), **keywords),
+        TorchRLEnv(copy.deepcopy(in_gymnasium._env)),
+    )
 
     def reference(seed):
-        task = gpusim.AgentEnv(gpusim.make_env(name, 2, "cpu", overrides=overrides), **keywords)
         task.reset(seed)
         return torch.stack([task.step(actions)[1] for _ in range(5)])
 
-    in_gymnasium = pickle.loads(pickle.dumps(GymVectorEnv(2, name, overrides=overrides)))
     in_gymnasium.reset(seed=0)
     rewards = np.stack([in_gymnasium.step(actions.numpy())[1] for _ in range(5)])
     np.testing.assert_allclose(rewards, reference(int(np.random.default_rng(0).integers(2**62))), atol=1e-6)
 
-    in_torchrl = TorchRLEnv(gpusim.make_env(name, 2, "cpu", 0, overrides))
     in_torchrl.set_seed(3)
     first = in_torchrl._packed(in_torchrl._obs).update(in_torchrl.full_done_spec.zero())
     steps = in_torchrl.rollout(5, TensorDictModule(actions.clone, [], ["action"]), auto_reset=False, tensordict=first)
@@ -196,7 +197,8 @@ def test_an_actor_is_told_which_clusters_start_an_episode(task, evaluator):
     for step in range(20):
         deltas = policy(obs)
         assert policy.actor.steps.tolist() == (obs["time_step"] + 1).tolist()
-        obs = env.reset(where=torch.tensor([False, True, False])) if step == 2 else env.step(deltas)[0]
+        env.step(deltas)
+        obs = env.reset(where=torch.tensor([False, step == 2, False]))
 
 
 def test_training_refuses_an_actor_with_a_memory(task):

@@ -45,7 +45,7 @@ def make_env(
     given = {"env": name, "env.num_envs": num_envs, "device": device, "seed": seed}
     env = _problem(given, overrides, workload).make_env()
     env.is_seeded = seed is not None or any(override.startswith("seed=") for override in overrides)
-    env.typed_keys = {key.lstrip("+") for key in config.parse_overrides(overrides)}
+    env.typed_keys = {override.partition("=")[0].lstrip("+") for override in overrides}
     return env
 
 

@@ -14,10 +14,9 @@ from gpusim.fitting.calibration.measurements import Measurements
 from gpusim.fitting.calibration.reading import read_benchmarks
 from gpusim.report.calibration import calibration_verdict
 from gpusim.report.page import calibration_page
-from gpusim.settings.profile import Profile, profile_yaml
+from gpusim.settings.profile import LIMITS, Profile, how_to_complete, profile_yaml, require_possible
 from gpusim.settings.run import RunSettings
 
-ASSUMED = ("max_num_seqs", "max_num_batched_tokens", "gpus_per_replica")
 POOR_ERROR = 0.2
 
 
@@ -34,13 +33,17 @@ def calibrate(settings: RunSettings) -> list[str]:
     for note in found.notes:
         log.warning(note)
     given = {key: value for key, value in dataclasses.asdict(settings.calibrate).items() if value is not None}
-    fit, notes = fit_measurements(found, found.limits | given)
+    require_possible(given, "calibrate.")
+    require_possible(limits := found.limits | given, "the benchmarks' ")
+    fit, notes = fit_measurements(found, limits)
+    if unknown := _unknown_limits(fit, limits):
+        notes.append(f"{path} cannot be used yet, since it {how_to_complete(unknown)}")
     for note in notes:
         log.warning(note)
 
     about = describe(fit, found)
     verdict, page = calibration_verdict(about), Path(f"{path.with_suffix('')}.fit.html")
-    text = profile_yaml(fit.profile, about)
+    text = profile_yaml(fit.profile, about | dict.fromkeys(unknown))
     path.parent.mkdir(parents=True, exist_ok=True)
     write_text(page, calibration_page(verdict, text, dict(fit.held_out), [*found.notes, *notes]))
     with atomic_write(path, is_new=True) as file:
@@ -62,14 +65,7 @@ def fit_measurements(found: Measurements, limits: dict[str, int]) -> tuple[Fit, 
         more = command_for(SHAPES, CLIENTS, model)
         notes.append(f"one run shows little of other loads and request shapes; for those, fit these runs: {more}")
         fit = fit_requests(found.requests, limits)
-    if assumed := [f"calibrate.{key}={getattr(fit.profile, key)}" for key in ASSUMED if key not in limits]:
-        notes.append(f"assumed {' '.join(assumed)}; give your server's own, if they differ")
-    if not fit.fills_cache:
-        notes.append(
-            "no run filled the KV cache, so kv_cache_tokens is only the most that was seen in use; add "
-            f"calibrate.kv_cache_tokens= from the server's log, or this run: {command_for(SHAPES[-1:], (1024,), model)}"
-        )
-    elif "kv_cache_tokens" not in limits:
+    if "kv_cache_tokens" not in (*limits, *_unknown_limits(fit, limits)):
         notes.append("kv_cache_tokens was fitted; calibrate.kv_cache_tokens= sets it to that in the server's log")
     if len(errors := fit.held_out["tpot_s"].errors) and np.median(errors) > POOR_ERROR:
         notes.append(
@@ -91,6 +87,15 @@ def describe(fit: Fit, found: Measurements) -> dict[str, Any]:
     }
     counted = {"runs": len(found.runs)} if found.runs else {"requests": len(found.requests)}
     return {"model": min(found.models, default=None), **counted, "held_out": fit.method, "held_out_error": errors}
+
+
+def _unknown_limits(fit: Fit, limits: dict[str, int]) -> list[str]:
+    """Return the limits that the profile must leave open, since a guess would size or bill the fleet wrongly.
+
+    Runs that fill the cache show its size, but only if a full batch can be ruled out as the cause.
+    """
+    is_cache_shown = fit.fills_cache and "max_num_seqs" in limits
+    return [key for key in LIMITS if key not in limits and not (key == "kv_cache_tokens" and is_cache_shown)]
 
 
 def _rounded(profile: Profile) -> Profile:

@@ -82,10 +82,10 @@ class RecordSettings:
 
 @settings
 class CalibrateSettings:
-    max_num_seqs: Limit | None = None  #: Most requests in a batch. If no file says, it is 1,024.
-    max_num_batched_tokens: Limit | None = None  #: Most tokens in an iteration. If no file says, it is 8,192.
-    kv_cache_tokens: Limit | None = None  #: Tokens that the KV cache holds. If no file says, it is fitted.
-    gpus_per_replica: Limit | None = None  #: GPUs in a replica. If no file says, it is 1.
+    max_num_seqs: Limit | None = None  #: Most requests in a batch. If no file says, it is left open.
+    max_num_batched_tokens: Limit | None = None  #: Most tokens in an iteration. If no file says, it is left open.
+    kv_cache_tokens: Limit | None = None  #: Tokens that the KV cache holds. If no file says, it is fitted or left open.
+    gpus_per_replica: Limit | None = None  #: GPUs in a replica. If no file says, it is left open.
 
 
 @settings

@@ -46,13 +46,16 @@ def require_coverage(runs: list[Run], model: str | None) -> list[str]:
 
 
 def command_for(shapes: Sequence[tuple[int, int]], clients: tuple[int, ...], model: str | None) -> str:
-    """Return a line for a POSIX shell that benchmarks one replica at these shapes and numbers of clients."""
+    """Return a line for a POSIX shell that benchmarks one replica at these shapes and numbers of clients.
+
+    Each run has a seed of its own. Otherwise it would repeat earlier prompts, which the server has in its prefix cache.
+    """
     lengths = " ".join(f"{prompt}:{output}" for prompt, output in shapes)
     return (
         f"for s in {lengths}; do for n in {' '.join(map(str, clients))}; do "
         f"vllm bench serve --model {shlex.quote(model) if model else '$MODEL'} --dataset-name random "
         "--random-input-len ${s%:*} --random-output-len ${s#*:} --ignore-eos --max-concurrency $n "
-        "--num-prompts $((8 * n)) --save-result --result-dir sweeps; done; done"
+        "--num-prompts $((8 * n)) --seed $((${s%:*} * 10000 + n)) --save-result --result-dir sweeps; done; done"
     )
 
 

@@ -4,6 +4,9 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+# A measurement outside these ranges is damaged, or in another unit than its name says.
+TOKENS, TTFT_S, TPOT_S = (1, 1e7), (1e-4, 1e5), (1e-4, 60)
+
 
 class Run(NamedTuple):
     """A run holds the means of one benchmark at a request rate or a number of clients. NaN stands for unknown."""
@@ -30,15 +33,22 @@ class Run(NamedTuple):
 
     def fault(self) -> str | None:
         """Return why the run cannot be used, or None if it can."""
-        for name, value in (("prompt length", self.input_tokens), ("TTFT", self.ttft_s), ("TPOT", self.tpot_s)):
-            if not 0 < value < 1e8:
-                return f"its {name} is missing, or not a positive number of a possible size"
-        if not 2 <= self.output_tokens < 1e8:
+        for name, value, (least, most) in (
+            ("prompt length", self.input_tokens, TOKENS),
+            ("output length", self.output_tokens, TOKENS),
+            ("TTFT", self.ttft_s, TTFT_S),
+            ("TPOT", self.tpot_s, TPOT_S),
+        ):
+            if not least <= value <= most:
+                return f"its {name} is missing, or not of a possible size in its unit"
+        if self.output_tokens < 2:
             return "it has under two output tokens, and so no TPOT"
-        if not (0 < self.request_rate < 1e8 or 1 <= self.concurrency < 1e8):
+        if not (1e-6 < self.request_rate < 1e6 or 1 <= self.concurrency < 1e6):
             return "it has neither a positive request rate nor a concurrency"
-        if self.completed_per_s <= 0 or self.duration_s <= 0 or self.ttft_s > self.duration_s:
+        if self.completed_per_s < 1e-6 or self.completed_per_s > 1e6 or self.ttft_s > self.duration_s:
             return "its throughput or its duration is impossible"
+        if not (0 <= self.input_spread <= TOKENS[1] and 0 <= self.output_spread <= TOKENS[1]):
+            return "the spread of its lengths is impossible"
         if self.failed_share > 0.05:
             return "over 5% of its requests failed"
         if self.is_cut_off and self.concurrency != 1 and self.output_tokens * self.tpot_s > self.duration_s / 4:
@@ -56,8 +66,10 @@ class Request(NamedTuple):
     tpot_s: float
 
     def fault(self) -> str | None:
-        is_possible = 1 <= self.input_tokens < 1e8 and 1 <= self.output_tokens < 1e6 and math.isfinite(self.arrival_s)
-        is_timed = 0 < self.ttft_s < 1e8 and 0 <= self.tpot_s < 1e8
+        is_possible = (
+            1 <= self.input_tokens <= TOKENS[1] and 1 <= self.output_tokens < 1e6 and abs(self.arrival_s) < 1e11
+        )
+        is_timed = TTFT_S[0] <= self.ttft_s <= TTFT_S[1] and 0 <= self.tpot_s <= TPOT_S[1]
         return None if is_possible and is_timed else "a count or a time is missing or impossible"
 
 

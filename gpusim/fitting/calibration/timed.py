@@ -8,11 +8,12 @@ from scipy.optimize import differential_evolution
 from gpusim.common.errors import GpusimError
 from gpusim.fitting.calibration.fit import PRIOR_WEIGHT, TYPICAL, USUAL_ERROR, Fit, Points
 from gpusim.fitting.calibration.measurements import Request
-from gpusim.settings.profile import Profile
+from gpusim.settings.profile import LIMITS, Profile
 from gpusim.sim.services.llm.scheduler import serve
 
 MIN_REQUESTS, MOST_REQUESTS = 30, 1000
 FITTED = ("iteration_s", "prompt_token_s", "context_token_s")  # One run cannot identify more than these.
+MOST_ITERATIONS = 5_000_000  # The search simulates the run thousands of times, so this bounds its length.
 RANGE = 30  # A coefficient may be this many times above or below its typical value.
 
 
@@ -22,6 +23,8 @@ def fit_requests(requests: list[Request], limits: dict[str, int]) -> Fit:
         raise GpusimError(f"only {len(requests)} requests are timed; give at least {MIN_REQUESTS}")
     log = np.array(sorted(requests)[:MOST_REQUESTS]).T
     (times, prompt, output, ttft, tpot), seen = log, log.shape[1] // 3
+    if (output + prompt / limits.get("max_num_batched_tokens", Profile.max_num_batched_tokens)).sum() > MOST_ITERATIONS:
+        raise GpusimError(f"the requests take over {MOST_ITERATIONS:,} iterations; give fewer, or check their tokens")
     got, decodes = serve(_fitted(log, seen, limits), times, prompt, output), (output > 1) & (tpot > 0)
     held_out = {
         "tpot_s": Points(*(each[seen:][decodes[seen:]] for each in (tpot, got.tpot_s))),
@@ -43,7 +46,7 @@ def _fitted(log: np.ndarray, seen: int, limits: dict[str, int]) -> Profile:
     decodes, lengths = (output > 1) & (tpot > 0), log[1] + log[2]
     bounds = [np.log([TYPICAL[name] / RANGE, TYPICAL[name] * RANGE]) for name in FITTED]
     if "kv_cache_tokens" not in limits:
-        bounds.append(np.log([lengths.max() + 2, lengths.sum() + 3]))
+        bounds.append(np.log([lengths.max() + 2, min(lengths.sum() + 3, LIMITS["kv_cache_tokens"].most)]))
 
     def profile_at(point: np.ndarray) -> Profile:
         iteration_s, token_s, context_s, *cache = np.exp(point).tolist()
