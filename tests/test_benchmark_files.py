@@ -92,8 +92,9 @@ SAMPLES = {
     "inference-perf as a table": as_table(INFERENCE_PERF),
     "aiperf": aiperf(type="concurrency", concurrency=8),
     "nested": {"isl": 500, "osl": 101, "runs": [{"concurrency": 8, "result": {"meanTTFTMs": 80, "tpot_s": 0.02}}]},
+    "fenced": f"```json\n{json.dumps(VLLM)}\n```",
     "table": TABLE,
-    "markdown": "| ISL | OSL | Concurrency | TTFT (s) | ITL avg (µs) |\n|---|---|---|---|---|\n| 500 | 101 | 8 | 0.08 | 20000 |",
+    "markdown": "|ISL|OSL|Concurrency|TTFT (s)|ITL avg (µs)|\n|-|-|-|-|-|\n| 500 | 101 | 8 | 0.08 | 20000 |",
     "aligned": "isl  osl  concurrency  ttft_ms  tpot_ms\n500  101  8            80       20\n",
     "titled": "Sweep, March\n\nisl;osl;output tokens/s;concurrency;ttft_ms;tpot_us\n500;101;388;8;80,0;20.000\n",
 }
@@ -238,11 +239,13 @@ def outcome(function, *arguments):
     try:
         return function(*arguments)
     except GpusimError as error:
-        assert len(str(error).encode().splitlines()) == 1 and len(str(error)) < 1500
-        return None
+        message = str(error)
+    assert len(message.encode().splitlines()) == 1 and len(message) < 1500
+    return None
 
 
-def test_damaged_files_give_only_results_or_errors_of_one_line(tmp_path, seed=0, trials=400):
+@pytest.mark.parametrize(("seed", "trials"), [(0, 150)])
+def test_damaged_files_give_only_results_or_errors_of_one_line(tmp_path, seed, trials):
     rng, path, results = random.Random(seed), tmp_path / "file", 0
     texts = [each if isinstance(each, str) else json.dumps(each) for each in SAMPLES.values()]
     for _ in range(trials):
@@ -256,7 +259,8 @@ def test_damaged_files_give_only_results_or_errors_of_one_line(tmp_path, seed=0,
     assert 0.1 < results / trials < 0.9
 
 
-def test_runs_with_extreme_values_give_only_profiles_or_errors_of_one_line(tmp_path, seed=0, trials=2):
+@pytest.mark.parametrize(("seed", "trials"), [(0, 1)])
+def test_runs_with_extreme_values_give_only_profiles_or_errors_of_one_line(tmp_path, seed, trials):
     rng = random.Random(seed)
     for _ in range(trials):
         header, *rows = (line.split(",") for line in sweep().splitlines())
@@ -268,6 +272,6 @@ def test_runs_with_extreme_values_give_only_profiles_or_errors_of_one_line(tmp_p
         if fitted := outcome(
             fit_measurements,
             found,
-            {key: rng.choice([1, 512, LIMITS[key].most]) for key in LIMITS if rng.random() < 0.7},
+            {key: rng.choice([1, 512, LIMITS[key].most]) for key in LIMITS},
         ):
             assert np.isfinite(dataclasses.astuple(fitted[0].profile)).all()

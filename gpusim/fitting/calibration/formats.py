@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,8 @@ SEPARATORS = ",;\t| "
 NO_RESULT = "holds no result that gpusim knows; export input_tokens, output_tokens, concurrency, ttft_ms and tpot_ms"
 
 Records = Iterator[tuple[str, Record]]  # Each record comes with its place in the file.
-_GAP = re.compile(r"[\s,]*")
+_GAP = re.compile(r"(?:[\s,]++|(?://|#|```).*+)*+")  # JSON documents may lie between comments or Markdown's fences.
+_JSON = re.compile(_GAP.pattern + r'(\{\s*["}]|\[\s*[{\[\]])')
 _LINE = re.compile(r"(?:^|\s)([A-Z][\w ()/-]{0,60}):\s+(not set|\S+)")
 _SPELLINGS = {
     "point": re.compile(r"[-+]?(\d*|[1-9]\d{0,2}(,\d{2,3})*,\d{3})(\.\d*)?([eE][-+]?\d+)?"),
@@ -39,7 +41,7 @@ class UnknownFormat(Exception):
 
 def records_in(path: Path, decimal: str | None) -> Records:
     text = _text(path)
-    if re.match(r'\s*(\{\s*["}]|\[\s*[{\]]|\[\s*\[)', text):
+    if _JSON.match(text):
         return _json_records(text)
     if text.count("\n") > MAX_RECORDS + HEAD_LINES:
         raise UnknownFormat(f"has over {MAX_RECORDS:,} lines; give fewer")
@@ -134,14 +136,14 @@ def _cells(lines: list[str], separator: str) -> Iterator[tuple[int, list[str]]]:
             if reader.line_num > last + 1:  # A stray quote would also make one row of many lines.
                 next(csv.reader(lines[last : reader.line_num], delimiter=separator, skipinitialspace=True, strict=True))
             last = reader.line_num
-            yield reader.line_num, [cell.strip() for cell in cells]
+            yield reader.line_num, [unicodedata.normalize("NFKC", cell).strip() for cell in cells]
     except csv.Error as error:
         raise GpusimError(f"has a row that cannot be split into cells ({error}); check its quotes") from None
 
 
 def _is_header(cells: list[str]) -> bool:
     record = Record((name, None) for name in cells)
-    return record.is_timed and len(record.roles) > 1
+    return record.is_timed and len(record.roles) > 1 and "{" not in cells[0]
 
 
 def _missing_columns(names: list[str]) -> list[str]:
