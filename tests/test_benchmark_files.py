@@ -155,6 +155,7 @@ def test_the_limits_of_a_server_are_read_from_any_section(tmp_path):
         (TABLE.replace("500", "1,024"), "other cells than its header"),
         (TABLE.replace(",8,", ",many,"), "concurrency is not a number"),
         (TABLE + "".join(f"500,101,8,{81 + n},20\n" for n in range(2000)), "past 2,000 runs"),
+        (TABLE.replace("\n", ",x" * 1000 + "\n"), "over 1,000 columns"),
         ("[" * 100_000, "too deep"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",
@@ -190,6 +191,16 @@ def test_a_profile_holds_no_guess_and_asks_for_what_it_lacks(cli):
     )
     profile = read_profile(save(Path("profile.yaml"), yaml.safe_dump(stored | lacking)))
     assert (profile.gpus_per_replica, profile.max_num_seqs) == (4, 64)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "message"), [("100,10", "raise calibrate.kv_cache_tokens"), ("1,9e5", "iterations")]
+)
+def test_timed_requests_that_cannot_be_simulated_are_refused_before_the_search(tmp_path, tokens, message):
+    rows = "".join(f"{second},{tokens},20,5\n" for second in range(30))
+    found = read_benchmarks(save(tmp_path / "log.csv", "arrival_s,input_tokens,output_tokens,ttft_ms,tpot_ms\n" + rows))
+    with pytest.raises(GpusimError, match=message):
+        fit_measurements(found, {"kv_cache_tokens": 50})
 
 
 ALIASES = "a0: &a0 {k: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(30))

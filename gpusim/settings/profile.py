@@ -105,8 +105,8 @@ def how_to_complete(unknown: list[str]) -> str:
 def _top_level(path: Path) -> dict[str, str]:
     """Return the text of each top-level value. No other value is built, so nested aliases are never expanded."""
     try:
-        with path.open("rb") as file:
-            root = yaml.compose(as_text(file).read(), yaml.BaseLoader)
+        with as_text(path.open("rb")) as file:
+            root = yaml.compose(file.read(), yaml.BaseLoader)
     except (yaml.YAMLError, ValueError, OverflowError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         raise GpusimError(

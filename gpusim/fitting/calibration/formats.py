@@ -21,6 +21,7 @@ MAX_CHARS = 2**28
 MAX_RECORDS = 1_000_000
 MAX_DEPTH = 8  # Deeper parts of a JSON document are not read.
 MAX_SETTINGS = 8  # A list of up to this many objects, such as a run's phases, may describe the run that holds it.
+MAX_COLUMNS = 1000
 HEAD_LINES = 50  # A table's header must be among this many lines.
 SEPARATORS = ",;\t| "
 NO_RESULT = "holds no result that gpusim knows; export input_tokens, output_tokens, concurrency, ttft_ms and tpot_ms"
@@ -155,8 +156,9 @@ def _table_records(lines: list[str], skipped: int, separator: str, decimal: str 
     rows, names = list[tuple[int, list[str], list[str]]](), list[str]()
     for number, cells in _cells(lines, separator):
         if not (names and any(cell[:1].isdigit() for cell in cells)) and _is_header(cells):
-            names = cells
-        elif any(cell.strip("-:=") for cell in cells) and not cells[0].startswith("#"):
+            if len(names := cells) > MAX_COLUMNS:
+                raise GpusimError(f"has over {MAX_COLUMNS:,} columns; export fewer")
+        elif any(cell.strip("-:=") for cell in cells) and not cells[0].startswith("# "):
             # Where spaces align the columns, a blank cell would move the later ones.
             if any(cells[len(names) :]) or (separator == " " and sum(map(bool, cells)) < sum(map(bool, names))):
                 fix = f"check its blank cells, and put quotes around those that hold {separator!r}"

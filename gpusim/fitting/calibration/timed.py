@@ -25,6 +25,10 @@ def fit_requests(requests: list[Request], limits: dict[str, int]) -> Fit:
     (times, prompt, output, ttft, tpot), seen = log, log.shape[1] // 3
     if (output + prompt / limits.get("max_num_batched_tokens", Profile.max_num_batched_tokens)).sum() > MOST_ITERATIONS:
         raise GpusimError(f"the requests take over {MOST_ITERATIONS:,} iterations; give fewer, or check their tokens")
+    if (longest := (prompt + output).max()) > limits.get("kv_cache_tokens", np.inf):
+        raise GpusimError(
+            f"a request of {longest:,.0f} tokens does not fit in the cache; raise calibrate.kv_cache_tokens"
+        )
     got, decodes = serve(_fitted(log, seen, limits), times, prompt, output), (output > 1) & (tpot > 0)
     held_out = {
         "tpot_s": Points(*(each[seen:][decodes[seen:]] for each in (tpot, got.tpot_s))),
