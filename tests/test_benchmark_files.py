@@ -270,7 +270,7 @@ def test_damaged_files_give_only_results_or_errors_of_one_line(tmp_path, seed, t
     assert 0.1 < results / trials < 0.9
 
 
-@pytest.mark.parametrize(("seed", "trials"), [(0, 1)])
+@pytest.mark.parametrize(("seed", "trials"), [(1, 1), (2, 1)])
 def test_runs_with_extreme_values_give_only_profiles_or_errors_of_one_line(tmp_path, seed, trials):
     rng = random.Random(seed)
     for _ in range(trials):

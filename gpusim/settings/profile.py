@@ -73,7 +73,7 @@ def read_profile(name: str) -> Profile:
     known = {field.name for field in dataclasses.fields(Profile)}
     for key in (key for key in stored if key not in known):
         if meant := difflib.get_close_matches(key[:50].lower().replace("-", "_"), known, 1, 0.85):
-            raise GpusimError(f"{path}: {key[:50]!r} is no key of a profile; write {meant[0]}")
+            raise GpusimError(f"{path}: {repr(key[:50])[1:-1]} is no key of a profile; write {meant[0]}")
     if unknown := [key for key in LIMITS if stored.get(key) in ("null", "~", "")]:
         raise GpusimError(f"{path} {how_to_complete(unknown)}")
     try:
