@@ -105,3 +105,18 @@ def test_a_trace_refuses_another_arrival_rate(tmp_path):
     (tmp_path / "load.csv").write_text("time_s,rps\n0,20\n60,20\n120,20\n")
     with pytest.raises(gpusim.GpusimError, match=r"workload\.scale"):
         gpusim.make_env("inference", overrides=[f"workload.path={tmp_path}/load.csv", "env.job_arrival_rate=[1,9]"])
+
+
+@pytest.mark.parametrize("override", ["slo.p95_wait_s=3", "rules.static.gpus=3", "agent.discount=0.5", "split=all"])
+def test_adapters_refuse_the_keys_of_scoring_and_training(override):
+    adapters = [pytest.importorskip(f"gpusim.adapters.{name}") for name in ("gymnasium", "torchrl")]
+    with pytest.raises(gpusim.GpusimError, match="not for adapters"):
+        adapters[0].GymEnv("easy", overrides=[override])
+    with pytest.raises(gpusim.GpusimError, match="not for adapters"):
+        adapters[1].TorchRLEnv(gpusim.make_env("easy", 1, overrides=[override]))
+
+
+def test_an_agent_env_follows_the_overrides_unless_a_keyword_is_given():
+    env = gpusim.make_env("inference", 1, overrides=["agent.anchor=false", "agent.discount=0.5"])
+    assert gpusim.AgentEnv(env).codec.sizes and gpusim.AgentEnv(env).discount == 0.5
+    assert gpusim.AgentEnv(env, anchor=True).codec.sizes is None

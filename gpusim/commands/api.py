@@ -46,7 +46,7 @@ def make_env(
     given = {"env": name, "env.num_envs": num_envs, "device": device, "seed": seed}
     env = _problem("make_env", given, overrides, workload).make_env()
     env.is_seeded = seed is not None or any(override.startswith("seed=") for override in overrides)
-    env.typed_keys = {override.partition("=")[0].lstrip("+") for override in overrides}
+    env.overrides = config.parse_overrides(overrides)
     return env
 
 

@@ -64,7 +64,7 @@ class ClusterEnv(VecEnv):
         self.spec, self.num_envs, self.runtime, self.device = spec, num_envs, runtime, runtime.device
         self.settings = settings  # `make_policy` reads the settings that the env was made from.
         self.is_seeded = True  # It is false if the seed is only the default, which parallel workers would share.
-        self.typed_keys: set[str] = set()  # The adapters follow the `agent.` keys among these overrides.
+        self.overrides: dict[str, Any] = {}  # The caller typed these keys, unlike those that come from a preset.
         self._batch_size = torch.Size([num_envs])
         self.max_episode_length = spec.longest_episode
         self.cfg = {"num_envs": num_envs, "seed": seed}
@@ -130,6 +130,11 @@ class ClusterEnv(VecEnv):
         }
         extras["final_obs"] = self.pack(final)
         return self.pack(obs), reward, done, extras
+
+    def agent_setting(self, key: str, default: Any) -> Any:
+        """Return the `agent.` setting if it was overridden. A preset's own agent must not change what others see."""
+        is_typed = not {"agent", f"agent.{key}"}.isdisjoint(self.overrides)
+        return getattr(self.settings.agent, key) if self.settings and is_typed else default
 
     def raise_if_bad_input(self) -> None:
         """Read and clear the flag that a step sets when it treats a bad value as 0, since it cannot wait to raise."""
@@ -209,13 +214,13 @@ class ClusterEnv(VecEnv):
             "arguments": arguments,
             "state": self.state_dict(),
             "is_seeded": self.is_seeded,
-            "keys": self.typed_keys,
+            "overrides": self.overrides,
         }
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         ClusterEnv.__init__(self, *saved["arguments"])
         self.load_state_dict(saved["state"])
-        self.is_seeded, self.typed_keys = saved["is_seeded"], saved.get("keys", set())
+        self.is_seeded, self.overrides = saved["is_seeded"], saved["overrides"]
 
     def _transition(
         self, carry: _Carry, actions: Tensor, draws: Draws, constants: _Constants

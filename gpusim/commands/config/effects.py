@@ -24,7 +24,8 @@ READERS = {
     "env env.*": _SIMULATING,
     "workload workload.*": f"{_SIMULATING} trace export",
     "agent agent.reach agent.anchor": f"{_CHOOSING} adapters export",
-    "agent.shaping": "train adapters",
+    "agent.shaping": "train make_env adapters",
+    "agent.discount": "train make_env",
     "agent.* buffer buffer.* train.* resume": "train",
     "slo.* eval.* split": f"{_CHOOSING} make_evaluator",
     "rules.* tune.* current current_signal plugins plugins.*": _CHOOSING,
@@ -127,20 +128,32 @@ NEEDS = (
 
 def require_effect(command: str, typed: Mapping[str, Any], jobs: Sequence[RunSettings]) -> None:
     """Refuse a typed key that changes none of the `jobs`, of which only a sweep has several."""
-    typed = {key.lstrip("+"): value for key, value in typed.items()}
-    for key, value in typed.items():
-        if _matches(key, EFFORT) or value is None or value == _default_of(key):
-            continue
+    if any(isinstance(job.agent, OwnAgentSettings) for job in jobs):  # Any command may need the user's own class.
+        typed = {key: value for key, value in typed.items() if not key.lstrip("+").startswith("agent")}
+    require_reader(command, typed)
+    for key in _claims(typed):
         if all(reasons := [_why_unused(command, key, typed, job) for job in jobs]):
             raise GpusimError(f"{key} would change nothing, since {reasons[0]}; remove it")
 
 
+def require_reader(command: str, typed: Mapping[str, Any]) -> None:
+    """Refuse a typed key that this command or function never reads."""
+    for key in _claims(typed):
+        readers = next((names.split() for keys, names in READERS.items() if _matches(key, keys)), [command])
+        if command not in readers:
+            cause = f"it is for {', '.join(readers)}, and not for {command}"
+            raise GpusimError(f"{key} would change nothing, since {cause}; remove it")
+
+
+def _claims(typed: Mapping[str, Any]) -> list[str]:
+    """Return the keys that are meant to change a result."""
+    keys = {key.lstrip("+"): value for key, value in typed.items()}
+    return [key for key, value in keys.items() if not _matches(key, EFFORT) and value not in (None, _default_of(key))]
+
+
 def _why_unused(command: str, key: str, typed: Iterable[str], settings: RunSettings) -> str | None:
-    if key.startswith("agent") and isinstance(settings.agent, OwnAgentSettings):
-        return None  # Any command may need the user's own class, which may read any key.
-    readers = next((names.split() for keys, names in READERS.items() if _matches(key, keys)), [command])
-    if command not in readers:
-        return f"it is for {', '.join(readers)}, and not for {command}"
+    if command == "make_env" and key in ("agent.shaping", "agent.discount"):  # They serve the caller's own agent.
+        return None
     if command == "trace":  # It takes the whole description of a load, so that the keys can be copied to it.
         return None
     for need in NEEDS:

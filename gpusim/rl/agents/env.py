@@ -19,7 +19,8 @@ from gpusim.sim.view import Shaping
 class AgentEnv(VecEnv):
     """A wrapper of `ClusterEnv` that shows the features alone, takes actions in [-1, 1], and pays the shaped reward.
 
-    The keywords are the `agent.` settings of the same names. It is an rsl_rl `VecEnv` too.
+    The keywords are the `agent.` settings of the same names, and follow the env's overrides unless given.
+    It is an rsl_rl `VecEnv` too.
     """
 
     num_actions = 1
@@ -28,14 +29,18 @@ class AgentEnv(VecEnv):
         self,
         env: ClusterEnv,
         *,
-        anchor: bool = True,
-        shaping: bool = True,
-        reach: float = 1.0,
+        anchor: bool | None = None,
+        shaping: bool | None = None,
+        reach: float | None = None,
         discount: float | None = None,
     ) -> None:
         if not isinstance(env, ClusterEnv):
             raise GpusimError("AgentEnv wraps a ClusterEnv; pass one from gpusim.make_env")
         spec = env.spec
+        anchor = env.agent_setting("anchor", True) if anchor is None else anchor
+        shaping = env.agent_setting("shaping", True) if shaping is None else shaping
+        reach = env.agent_setting("reach", 1.0) if reach is None else reach
+        discount = env.agent_setting("discount", None) if discount is None else discount
         self.env, self.runtime, self.seed = env, env.runtime, env.cfg["seed"]
         self.num_envs, self.device, self.cfg = env.num_envs, env.device, env.cfg
         self.max_episode_length = env.max_episode_length
