@@ -12,7 +12,7 @@ Sigma = Annotated[float, Field(ge=0, le=3)]
 READING_KEYS = {
     *("path", "time_column", "time_unit", "date_order", "time_zone", "decimal", "duration_column", "duration_unit"),
     *("end_column", "gpus_column", "tokens_in_column", "tokens_out_column", "tokens_in_per_s", "tokens_out_per_s"),
-    *("value_column", "values", "series", "bin_s", "gaps", "zeros_are_gaps"),
+    *("value_column", "values", "series", "bin_s", "gaps", "zeros_are_gaps", "where", "id_column"),
 }
 
 
@@ -48,6 +48,9 @@ class WorkloadSettings:
     tokens_out_sigma: Sigma = 0.8  #: Standard deviation of the logarithm of output lengths. 0 makes all alike.
 
     path: str | None = None  #: Traffic file. Setting it chooses `workload=trace`.
+    #: Rows that are load, such as `path=/v1/*,model=a|b,status<500`. A bare value may stand in any column.
+    where: Annotated[str, Field(max_length=10_000)] | None = None
+    id_column: Column | None = None  #: Column of ids. Rows with one id are one request. `none` counts every row.
     time_column: Column | None = None  #: Column of arrival times.
     time_unit: TimeUnit | None = None  #: Unit of the times, where they are numbers.
     date_order: Literal["dmy", "mdy", "ymd"] | None = None  #: Order of day, month and year in the dates.

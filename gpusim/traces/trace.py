@@ -99,6 +99,14 @@ class Trace:
     summary: dict[str, Any]  # the description that `gpusim trace` prints
     settings: WorkloadSettings  # the settings that the file was read with
     origin_s: float = 0.0  # the first row's own time, if the file has no dates
+    tokens: dict[str, Bins] = dataclasses.field(default_factory=dict)  # tokens_in and tokens_out beside the intervals
+
+    def mean_tokens(self, role: str, until_s: float) -> float | None:
+        """Return a request's mean tokens over the intervals that end by `until_s`, if the file counts them."""
+        edges = self.bins.edges[[0, max(1, np.searchsorted(self.bins.edges, until_s + 1e-6) - 1)]]
+        requests = float(self.bins.counts_between(edges)[0])
+        tokens = float(self.tokens[role].counts_between(edges)[0]) if role in self.tokens else 0.0
+        return tokens / requests if 0 < requests <= tokens <= 1e8 * requests else None
 
     @property
     def total_arrivals(self) -> float:

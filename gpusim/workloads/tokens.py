@@ -70,12 +70,14 @@ class TokenWork(NamedTuple):
     classes: tuple[PromptSums, ...]  # the prompts by class, for the tail of TTFT, which long prompts decide
 
 
-def request_tokens(workload: Workload, timeline: Timeline, most: int) -> Tokens:
+def request_tokens(workload: Workload, timeline: Timeline, step_s: float, most: int) -> Tokens:
     """Return the tokens of each request. A request with more than `most` tokens in all is cut to that length."""
     settings, log, columns, notes = workload.settings, timeline.log, [], []
     rows, fit_rows = (POOL, POOL) if log is None else (len(log.times), log.fit_rows)
     for stream, (key, built_in) in enumerate(BUILT_IN.items()):
         mean, sigma = getattr(settings, key), getattr(settings, f"{key}_sigma")
+        if mean is None and workload.trace is not None:
+            mean = workload.trace.mean_tokens(key, timeline.fit_steps * step_s)
         logged = None if log is None or mean else getattr(log.requests, key)
         if logged is None:
             seed = (abs(settings.shape_seed), 4, stream)

@@ -1,4 +1,9 @@
-"""The readers parse exported traffic files. They ask for what a file does not say, and never guess it."""
+"""The readers parse exported traffic files. They ask for what a file does not say, and never guess it.
+
+A format only turns bytes into a `Table` of named columns. Every table then takes one path: `selection` chooses the
+rows, `columns` names the roles, and `events` or `intervals` settles the units and bins. `sources.yaml` holds what is
+known about the programs that write such files.
+"""
 
 from pathlib import Path
 
@@ -10,18 +15,20 @@ from gpusim.traces.readers.findings import Findings
 from gpusim.traces.readers.formats import open_table
 from gpusim.traces.readers.intervals import read_intervals
 from gpusim.traces.readers.profile import as_bins, describe
-from gpusim.traces.trace import Requests, Trace
+from gpusim.traces.readers.selection import choose_rows
+from gpusim.traces.trace import Trace
 
 
 def read_trace(settings: WorkloadSettings) -> Trace:
     assert settings.path is not None
     path, findings = Path(settings.path).expanduser(), Findings()
-    with open_table(path, findings) as table:
-        if sacct.is_sacct(table):
-            table = sacct.jobs_table(table, settings, findings)
+    with open_table(path, findings) as whole:
+        table = choose_rows(sacct.checked(whole, settings, findings), settings, findings)
         columns = choose_columns(table, settings, findings)
-        read = read_intervals if columns.values else read_events
-        rows = read(table, columns, settings, findings)
-        bins = as_bins(rows)
-        summary = {"path": str(path), **describe(rows, bins, findings)}
-    return Trace(bins, rows if isinstance(rows, Requests) else None, summary, settings, findings.origin_s)
+        requests, tokens = None, {}
+        if columns.values:
+            bins, tokens = read_intervals(table, columns, settings, findings)
+        else:
+            bins = as_bins(requests := read_events(table, columns, settings, findings))
+        summary = {"path": str(path), **describe(requests or bins, bins, tokens, findings)}
+    return Trace(bins, requests, summary, settings, findings.origin_s, tokens)

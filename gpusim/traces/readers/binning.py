@@ -1,5 +1,6 @@
 """This module turns samples of counts, rates or counters into arrivals per interval."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -45,11 +46,12 @@ def sum_series(
     stated_width: float | None,
     settings: WorkloadSettings,
     findings: Findings,
+    adds_up: bool,
 ) -> Bins:
     """Bin each series, and return their sum.
 
     `steps` are the times between the samples of all the file's series, since even an unselected series shows the step
-    of a sparse one.
+    of a sparse one. With `adds_up`, the rows of one time are parts of its count.
     """
     rule = settings.gaps or ("interpolate" if settings.zeros_are_gaps else "zero")
     series = [
@@ -57,15 +59,16 @@ def sum_series(
         for each in series
     ]
     if all(np.isnan(each.values).all() for each in series):
-        raise GpusimError(f"'{series[0].title}' holds no usable number; check workload.value_column")
+        raise GpusimError(f"'{series[0].title}' has no values; export it again, or check workload.value_column")
     bad_rows = np.unique(np.concatenate([each.rows[np.isnan(each.values)] for each in series]))
     handling = "skipped" if kind == "counter" else f"treated as a gap (workload.gaps={rule})"
     findings.patch(bad_rows, f"had a missing, NaN, negative or unreadable value, which was {handling}")
 
     series = [each.where(np.argsort(each.times, kind="stable")) for each in series]
-    if settings.bin_s is None or kind == "counter":
+    if (settings.bin_s is None and not adds_up) or kind == "counter":
         series = _without_repeats(series, findings)
     findings.rows_used = len(distinct(np.concatenate([each.rows for each in series])))
+    series = list(map(_added_up, series)) if adds_up else series
     if kind == "counter":
         parts = [part for each in series if (part := _from_counter(each, findings))]
         if not parts:
@@ -121,6 +124,13 @@ def _samples_before(sampling: _Sampling, series: Series, end: float) -> Bins | N
     if sampling.kind == "count" and np.median(np.diff(np.unique(rows.times), append=np.inf)) < 0.75 * sampling.width:
         bins.edges[-1] = min(bins.edges[-1], end)  # The last bin has pooled only its rows up to here.
     return bins
+
+
+def _added_up(series: Series) -> Series:
+    is_first = np.append(True, np.diff(series.times) > 0)
+    firsts = np.flatnonzero(is_first)
+    sums, known = np.add.reduceat(np.nan_to_num(series.values), firsts), np.fmax.reduceat(series.values, firsts)
+    return series.where(is_first)._replace(values=np.where(np.isnan(known), np.nan, sums))
 
 
 def _without_repeats(series: list[Series], findings: Findings) -> list[Series]:
@@ -224,9 +234,16 @@ def _from_counter(series: Series, findings: Findings) -> Bins | None:
     else:
         rates = np.interp(np.arange(len(steps)), np.flatnonzero(~fell), (rises / steps)[~fell])
         usual = np.median(sliding_window_view(np.pad(rates, 3, "reflect"), 7), 1) * steps
-    is_huge = counts > 10 * np.maximum(usual, np.quantile(usual, 0.75)) + 100
-    left = fell & is_huge
-    moved = left | (is_huge & (rises >= -rises[left].max() / 2)) if left.any() else left
+    high = np.maximum(usual, np.quantile(usual, 0.75))
+    is_huge = counts > 10 * high + 100
+    # After a reset, a counter holds one interval's arrivals at most. One process's own counter can only be reset.
+    is_one_process = re.search(r"\b(instance|pod)=", series.title)
+    left = fell & (is_huge if is_one_process else counts > 2 * high + 3 * np.sqrt(high) + 10)
+    # A dip, however deep, is followed by a jump back to where the counter would have been.
+    is_dip = fell[:-1] & (rises[:-1] + rises[1:] >= usual[1:]) & (rises[1:] > 2 * high[1:]) & (not is_one_process)
+    left[:-1] |= is_dip & (np.abs(rises[:-1] + rises[1:]) <= 4 * high[1:])
+    moved = left | np.append(False, left[:-1] & is_dip)
+    moved |= is_huge & (rises >= -rises[left].max() / 2) if left.any() else False
     findings.patch(rows[fell & ~left], "fell, which was read as a reset of the counter")
     findings.patch(rows[moved], "moved as when a pod leaves or joins a sum of counters, and took the rate around it")
     findings.gaps += runs_of(steps > 1.5 * np.median(steps), series.times)

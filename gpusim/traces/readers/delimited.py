@@ -1,6 +1,7 @@
 """This module reads CSV and other delimited text."""
 
 import csv
+import re
 from collections.abc import Iterator
 
 import polars as pl
@@ -17,14 +18,18 @@ _SURPLUS = "__surplus"
 def delimited_table(lines: Lines, findings: Findings) -> Table:
     layout = layout_of(lines.head)
     names = unique_names(layout.names)
-    findings.detected |= {"format": "delimited", "separator": layout.separator, "header_row": layout.header_row}
+    findings.detected |= {
+        "format": "delimited",
+        "separator": " " if layout.spaces else layout.separator,
+        "header_row": layout.header_row,
+    }
     if layout.header_row is None and layout.first_row > lines.head[0].row:
         findings.warn(f"rows 1 to {layout.first_row - 1} were skipped as a title")
 
     def chunks(wanted: list[str]) -> Iterator[pl.DataFrame]:
         unfinished = None
         for block in lines.blocks(layout.first_row):
-            block = block.after(unfinished)
+            block = (_with_tabs(block, layout.spaces, len(names)) if layout.spaces else block).after(unfinished)
             chunk, unfinished = _parse_with_polars(block, layout, names, wanted), None
             if chunk is None:
                 chunk, unfinished = _parse_with_csv(block, layout, names, wanted)
@@ -38,6 +43,15 @@ def delimited_table(lines: Lines, findings: Findings) -> Table:
 
     sample = _frame([cells for cells in layout.sample if cells[: len(names)] != layout.names], names, names)
     return Table(sample.drop(_SURPLUS), chunks, layout.header_row is not None, layout.separator)
+
+
+def _with_tabs(block: Block, spaces: str, width: int) -> Block:
+    """Put tabs between aligned columns. An empty cell would shift those after it, so a short row is an error."""
+    block, line = Block(block.row, re.sub(spaces, "\t", block.text)), pl.col("line")
+    short = block.lines().filter(line.str.count_matches("\t").is_between(1, width - 2), line.str.contains(r"\d"))
+    if len(short):
+        raise GpusimError(f"row {short[ROW][0]} has under {width} cells; separate the columns with commas or tabs")
+    return block
 
 
 def _parse_with_polars(block: Block, layout: Layout, names: list[str], wanted: list[str]) -> pl.DataFrame | None:

@@ -9,23 +9,49 @@ from gpusim.common.errors import GpusimError
 from gpusim.settings.workload import WorkloadSettings
 from gpusim.traces.readers.columns import Columns
 from gpusim.traces.readers.findings import ROW, Findings, named_rows
-from gpusim.traces.readers.names import OTHER_WORDS, SECONDS, START, is_named, unit_in_name, words
-from gpusim.traces.readers.numbers import Durations, Numbers
-from gpusim.traces.readers.rows import TIME, Parser, Rows
+from gpusim.traces.readers.joins import hashed_ids, merge_repeats
+from gpusim.traces.readers.names import METHOD, OTHER_WORDS, PATH, REQUEST_ID, SECONDS, START, is_named, words
+from gpusim.traces.readers.numbers import Durations, Numbers, is_numeric
+from gpusim.traces.readers.rows import ID, TIME, Computed, Parser, Rows
+from gpusim.traces.readers.selection import drop_reads, request_kinds
 from gpusim.traces.readers.table import Table
 from gpusim.traces.readers.times import Lengths, Times, load_with_times
 from gpusim.traces.trace import Requests
 
-LARGEST = {"durations": 3650 * 86_400, "gpus": 2**24, "tokens_in": 1e12, "tokens_out": 1e12}
+LARGEST = dict.fromkeys(("durations", "since_arrival"), 3650 * 86_400.0) | {
+    "gpus": 2**24,
+    "tokens_in": 1e12,
+    "tokens_out": 1e12,
+}
 TOKENS = ("tokens_in", "tokens_out")
 SPACING_ROWS = 100_000  # This many rows show whether they are evenly spaced.
+LONG_REQUEST_S = 100  # If an HTTP request's bare duration is usually over this, it may be in milliseconds.
 
 
 def read_events(table: Table, columns: Columns, settings: WorkloadSettings, findings: Findings) -> Requests:
     times, sizes = Times(table, columns.time, settings, columns.clock), _size_parsers(table, columns, settings)
-    rows = load_with_times(table, times, sizes, findings)
-    if settings.values is None and not table.is_log:
+    others = _other_parsers(table, columns, settings)
+    rows = load_with_times(table, times, sizes | others, findings)
+    if settings.values is None and table.source.row_is != "event":
         _refuse_intervals(rows, columns)
+    if "kinds" in rows:
+        drop_reads(rows, rows.pop("kinds"), findings)
+    if "parts" in rows:
+        rows["gpus"] *= rows.pop("parts")
+    if "since_arrival" in rows:
+        _check_unit(table, others["since_arrival"], rows["since_arrival"], columns, settings, findings)
+        _impute(rows, "since_arrival", columns.sizes["since_arrival"], Findings())
+        rows[TIME] -= rows.pop("since_arrival")
+    if ID in rows:
+        # A counter starts again with its server, and a job's id may be that of an array or of several attempts.
+        is_own = is_named(columns.ids[0], REQUEST_ID) and not is_numeric(table.sample[columns.ids[0]])
+        is_sure = settings.id_column is not None or "id" in table.source.roles
+        merge_repeats(rows, columns.ids, np.inf if is_sure else 3600 * is_own, findings)
+    if "gpus" in table.source.roles and "gpus" in rows and settings.gpus_column is None and not rows["gpus"].any():
+        findings.warn(
+            "no job lists a GPU, so each counts as 1; export them (AllocTRES in sacct), or set workload.job_gpus"
+        )
+        del rows["gpus"], sizes["gpus"], findings.detected["gpus_column"]
     if isinstance(sizes.get("durations"), Lengths):
         rows.drop(np.isneginf(rows["durations"]), findings, "the job has an end and no start, so it never ran")
         if not len(rows[ROW]):
@@ -35,9 +61,10 @@ def read_events(table: Table, columns: Columns, settings: WorkloadSettings, find
         if not len(rows[ROW]):
             raise GpusimError(f"no job in '{columns.sizes['gpus']}' needs a GPU; check workload.gpus_column")
     if "durations" in sizes:
-        _note_durations(sizes["durations"], rows["durations"], columns, settings, findings)
+        _check_unit(table, sizes["durations"], rows["durations"], columns, settings, findings)
     if (rows[TIME][1:] < rows[TIME][:-1]).any():  # Ties keep the file's order, which decides who is served first.
         rows.keep(np.argsort(rows[TIME], kind="stable").astype(np.uint32))
+    findings.move_start(float(rows[TIME][0]))
     rows[TIME] -= rows[TIME][0]
     _warn_about_early_rows(rows, findings)
 
@@ -83,14 +110,27 @@ def _size_parsers(table: Table, columns: Columns, settings: WorkloadSettings) ->
             parsers[role] = (Numbers if by_tokens else _OptionalNumbers)(table, sizes[role], settings.decimal)
     if not by_tokens and settings.duration_s is None:
         if name := sizes.get("duration"):
-            unit = settings.duration_unit or unit_in_name(name) or "s"
-            parsers["durations"] = Durations(table, name, settings.decimal, SECONDS[unit])
+            parsers["durations"] = Durations(table, name, settings.decimal, SECONDS[columns.units[name] or "s"])
         elif columns.span:
             parsers["durations"] = Lengths(table, *columns.span, settings)
     if "gpus" in sizes and not settings.job_gpus:
         parsers["gpus"] = Numbers(table, sizes["gpus"], settings.decimal)
     if any(each.names == [columns.time] and not isinstance(each, _OptionalNumbers) for each in parsers.values()):
         raise GpusimError(f"'{columns.time}' cannot hold both the time and a job's size; check the workload's columns")
+    return parsers
+
+
+def _other_parsers(table: Table, columns: Columns, settings: WorkloadSettings) -> dict[str, Parser]:
+    """Return the parsers of what is needed only to settle the rows, their arrivals and their GPUs."""
+    parsers = dict[str, Parser]()
+    if columns.ids:
+        parsers[ID] = Computed(hashed_ids(columns.ids), np.uint64)
+    if (kinds := request_kinds(table, settings)) is not None:
+        parsers["kinds"] = Computed(kinds, np.uint8)
+    if name := columns.sizes.get("parts"):
+        parsers["parts"] = Numbers(table, name, settings.decimal)
+    if name := columns.sizes.get("since_arrival"):
+        parsers["since_arrival"] = Durations(table, name, settings.decimal, SECONDS[columns.units[name] or "s"])
     return parsers
 
 
@@ -116,8 +156,8 @@ def _refuse_intervals(rows: Rows, columns: Columns) -> None:
         )
 
 
-def _note_durations(
-    parser: Parser, seconds: np.ndarray, columns: Columns, settings: WorkloadSettings, findings: Findings
+def _check_unit(
+    table: Table, parser: Parser, seconds: np.ndarray, columns: Columns, settings: WorkloadSettings, findings: Findings
 ) -> None:
     if not isinstance(parser, Durations):
         start, end = parser.names[0], parser.names[-1]
@@ -129,16 +169,17 @@ def _note_durations(
         return
     if not parser.has_bare_number:
         return
-    unit = settings.duration_unit or unit_in_name(parser.name)
+    unit, known = columns.units[parser.name], seconds[np.isfinite(seconds)]
     findings.detected["duration_unit"] = unit or "s"
-    if unit is None and findings.detected.get("time_unit", "s") != "s":
-        raise GpusimError(
-            f"the times are not in seconds, so the unit of '{parser.name}' is unclear; "
-            "add workload.duration_unit=s (or ms, ...)"
-        )
-    known = seconds[np.isfinite(seconds)]
-    if unit is None and settings.time_unit is None and findings.detected["format"] != "sacct" and len(known):
-        median = np.median(known, overwrite_input=True)
+    if unit is not None or not len(known):
+        return
+    median, fix = np.median(known, overwrite_input=True), "add workload.duration_unit=s or workload.duration_unit=ms"
+    if findings.detected.get("time_unit", "s") != "s":
+        raise GpusimError(f"the times are not in seconds, so the unit of '{parser.name}' is unclear; {fix}")
+    is_request = table.like(f"{METHOD}|{PATH}|{REQUEST_ID}") or "tokens_out" in columns.sizes
+    if is_request and "gpus" not in columns.sizes and median > LONG_REQUEST_S:
+        raise GpusimError(f"'{parser.name}' has a median of {median:g}, which is long for a request in seconds; {fix}")
+    if settings.time_unit is None:
         findings.warn(
             f"'{parser.name}' is read as seconds, with a median of {median}; if not, add workload.duration_unit"
         )

@@ -1,5 +1,6 @@
 """This module records what a reader detected, and each row that it dropped or patched."""
 
+import datetime
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,6 +52,8 @@ class Findings:
     def skip(self, chunk: pl.DataFrame, unwanted: pl.Expr, reason: str, warn: bool = True) -> pl.DataFrame:
         """Return the chunk without the unwanted rows. They are never loaded, so they are counted as read here."""
         mask = chunk.with_columns(__unwanted=unwanted.fill_null(False))["__unwanted"]
+        if not mask.any():
+            return chunk
         self.rows_read += int(mask.sum())
         self.drop(chunk[ROW].filter(mask).to_numpy(), reason, warn)
         return chunk.filter(~mask)
@@ -58,6 +61,14 @@ class Findings:
     def patch(self, rows: np.ndarray, reason: str) -> None:
         if len(rows):
             self.patched.setdefault(reason, RowTally(reason, warn=True)).add(rows)
+
+    def move_start(self, seconds: float) -> None:
+        """Record that the first arrival lies this long after the first time that was read."""
+        if start := self.detected["start"]:
+            moved = datetime.datetime.fromisoformat(start) + datetime.timedelta(seconds=seconds)
+            self.detected["start"] = moved.isoformat()
+        else:
+            self.origin_s += seconds
 
     def warn(self, note: str) -> None:
         if (note := " ".join(note.split())) not in self.notes:

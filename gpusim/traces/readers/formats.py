@@ -15,7 +15,7 @@ from gpusim.common.text import as_text
 from gpusim.traces.readers import logs, sacct_text, swf
 from gpusim.traces.readers.delimited import delimited_table
 from gpusim.traces.readers.findings import ROW, Findings
-from gpusim.traces.readers.json_formats import json_table
+from gpusim.traces.readers.json_formats import MAX_DEPTH, json_log_table, json_table
 from gpusim.traces.readers.lines import Lines
 from gpusim.traces.readers.table import CHUNK_ROWS, SAMPLE_ROWS, Table, column
 
@@ -30,7 +30,8 @@ _REFUSED = {
 def open_table(path: Path, findings: Findings) -> Iterator[Table]:
     with _opened(path) as file:
         is_parquet = file.peek().startswith(b"PAR1") and file.seekable()
-        yield _parquet_table(file, findings) if is_parquet else _table(_unpacked(file), findings)
+        table = _parquet_table(file, findings) if is_parquet else _table(_unpacked(file), findings)
+        yield logs.unwrapped(table, findings)
 
 
 @contextmanager
@@ -101,7 +102,7 @@ def _table(stream: "io.BufferedReader[Any]", findings: Findings) -> Table:
         return _parquet_table(io.BytesIO(data), findings)
     if is_json(lines := _lines(stream, findings)):
         return json_table(lines, findings)
-    for reader in (sacct_text.sacct_table, swf.swf_table, logs.w3c_table, logs.access_table):
+    for reader in (sacct_text.sacct_table, swf.swf_table, logs.w3c_table, json_log_table, logs.log_table):
         if table := reader(lines, findings):
             return table
     return delimited_table(lines, findings)
@@ -110,8 +111,9 @@ def _table(stream: "io.BufferedReader[Any]", findings: Findings) -> Table:
 def _parquet_table(source: io.BufferedReader | io.BytesIO, findings: Findings) -> Table:
     findings.detected["format"] = "parquet"
     frame = pl.scan_parquet(source)
-    while nested := [name for name, dtype in frame.collect_schema().items() if dtype == pl.Struct]:
-        frame = frame.unnest(nested, separator=".")
+    for _ in range(MAX_DEPTH):
+        nested = [name for name, dtype in frame.collect_schema().items() if dtype == pl.Struct]
+        frame = frame.unnest(nested, separator=".") if nested else frame
 
     def chunks(names: list[str]) -> Iterator[pl.DataFrame]:
         return frame.select(map(column, names)).with_row_index(ROW, 1).collect_batches(chunk_size=CHUNK_ROWS)

@@ -15,6 +15,7 @@ BLOCK_CHARS = 2**22
 HEAD_CHARS = 2**18
 MAX_LINE_CHARS = 2**24
 MAX_CHARS = 2**35
+COLOUR = r"\x1b\[[0-9;]*[mK]"  # This pattern matches the colour codes of a terminal.
 
 
 class Block(NamedTuple):
@@ -89,6 +90,7 @@ def _blocks(stream: TextIO) -> Iterator[Block]:
             raise GpusimError(f"is over the limit of {MAX_CHARS / 2**30:g} GiB; export less, or a row per interval")
         # Files that were joined have the marks of their starts and ends inside.
         text = text.replace("\ufeff", "").replace("\x1a", "")
+        text = re.sub(COLOUR, "", text) if "\x1b" in text else text
         if text and not text.isspace():
             body = text.lstrip("\n")
             yield Block(row + len(text) - len(body), body.rstrip("\n"))

@@ -1,5 +1,6 @@
-"""This module reads the access logs of web servers and proxies."""
+"""This module splits lines of text into fields: access logs, key=value pairs, W3C logs, and a collector's messages."""
 
+import dataclasses
 import re
 from collections.abc import Iterator
 
@@ -7,61 +8,85 @@ import polars as pl
 
 from gpusim.common.errors import GpusimError
 from gpusim.traces.readers.findings import ROW, Findings
-from gpusim.traces.readers.lines import Lines
-from gpusim.traces.readers.names import time_rank
-from gpusim.traces.readers.table import Table, unique_names
+from gpusim.traces.readers.json_formats import embedded_fields
+from gpusim.traces.readers.lines import COLOUR, Lines
+from gpusim.traces.readers.names import MESSAGE, time_rank
+from gpusim.traces.readers.sources import KNOWN
+from gpusim.traces.readers.table import MAX_FIELDS, Table, column, unique_names
 
-_PATHS = (  # A match also shows that the line is a request.
-    r'(?:^|[^,;:|\t\s] +|=)"[A-Z]{3,9} (\S+) HTTP/[\d.]+"',
-    r'\| +[A-Z]{3,9} +"(/[^"]*)"',  # Gin
-    r"^\d{10}\.\d{3} +\d+ \S+ [A-Z_]+/\d{3} \d+ [A-Z]+ (\S+)",  # Squid
-)
-_ISO = r"\d{4}[-/]\d\d[-/]\d\d(?:T| | - )\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z| ?[-+]\d\d:?\d\d)?"
-_TIMES = (  # The server's own time comes before one that a log collector put in front.
-    r"\[(\d\d/[A-Za-z]{3}/\d{4}[: ]\d\d:\d\d:\d\d(?:\.\d+)?(?: [-+]\d{4})?)\]",
-    rf'^[^"]*?\[({_ISO})\]',
-    rf'(?:^[^"]*?|(?:^|\s)(?:time|ts|timestamp)="?)({_ISO})',
-    r"(?:^|\[)([12]\d{9}\.\d{3})\b",
-)
-_LATENCIES = {  # Each pattern maps to the unit of its latency.
-    r'Z\] "[^"]*" \d+ \S+ (?:\S+ \S+ "[^"]*" )?\d+ \d+ (\d+) ': "ms",  # Envoy and Istio
-    r" -?\d+/-?\d+/-?\d+/-?\d+/\+?(\d+) \d{3} ": "ms",  # HAProxy
-    r"^\d{10}\.\d{3} +(\d+) \S+ [A-Z_]+/": "ms",  # Squid
-    r"^(?:\w+ )?\S+Z \S+ \S+:\d+ \S+ -?[\d.]+ ([\d.]+) -?[\d.]+ \d{3} ": "s",  # AWS load balancers
-    r'\s(?:rt|request_time)="?(\d+\.\d+)': "s",  # nginx
-    r'" \d+ (\d+\.\d{3}) \[': "s",  # ingress-nginx
-    r'["\d] (\d+\.\d{3})(?: [-\d.]+)*\s*$': "s",  # nginx, with $request_time at the end
-    r'" (\d{4,})\s*$': "",  # Apache's %D, whose unit is that of workload.duration_unit
-    r"\s(\d[\d.m]*[µmn]?s)(?: \||\s*$)": "",  # Traefik and Gin
-}
-_PROBE = r"(?i)/(health\w*|ready\w*|live\w*|metrics|ping)/?(\?|$)"
+_QUOTED = r'"(?:[^"\\]|\\.)*"'
+_KEY = r"[A-Za-z_@][\w.@/-]*"
+_IS_REQUEST = "|".join(KNOWN["access_log"]["request"])
 
 
-def access_table(lines: Lines, findings: Findings) -> Table | None:
-    """Return the table of an access log whose lines quote the HTTP request, or None for any other file."""
-    line = pl.col("line")
-    fields = {
-        "time": pl.coalesce(line.str.extract(pattern) for pattern in _TIMES),
-        "path": pl.coalesce(line.str.extract(pattern) for pattern in _PATHS),
-        "latency": pl.coalesce(line.str.extract(pattern) + unit for pattern, unit in _LATENCIES.items()),
-    }
-    is_request = line.str.contains("|".join(_PATHS))
-    sample = lines.head_lines().filter(is_request).select(**fields)
-    headings = re.split(r"[\t,;|]", lines.head[0].text)
-    if sample.is_empty() or any(time_rank(cell) is not None for cell in headings):  # A table may quote log lines.
+def log_table(lines: Lines, findings: Findings) -> Table | None:
+    """Return the table of an access log or of key=value lines, or None for any other file."""
+    if any(time_rank(cell) is not None for cell in re.split(r"[\t,;|]", lines.head[0].text)):
+        return None  # This is a header, and a table may quote log lines.
+    table = Table(lines.head_lines().drop(ROW), lambda names: (block.lines() for block in lines.blocks()))
+    return _as_requests(table, "line", pl.col("line"), 0, findings) or _as_pairs(
+        table, "line", pl.col("line"), findings
+    )
+
+
+def unwrapped(table: Table, findings: Findings) -> Table:
+    """Split the messages into fields, where a collector such as Docker has wrapped each line of a log in a record."""
+    for name in (name for name in table.like(MESSAGE) if table.sample[name].dtype == pl.String):
+        line = column(name).str.replace_all(COLOUR, "").str.strip_chars()
+        if fields := embedded_fields(table.sample[name], line):
+            return _split(table, name, line.str.starts_with("{"), fields, "the line is no JSON record", findings)
+        if found := _as_requests(table, name, line, 0.05, findings) or _as_pairs(table, name, line, findings):
+            return found
+    return table
+
+
+def _split(
+    table: Table, name: str, is_record: pl.Expr, fields: dict[str, pl.Expr], reason: str, findings: Findings
+) -> Table:
+    """Replace a column of lines by their fields, and drop the lines that are no records."""
+    table = table.without(~is_record.fill_null(False), reason, findings, warn=True).with_columns(fields)
+    return (
+        table
+        if name in fields
+        else dataclasses.replace(
+            table, sample=table.sample.select(column(each) for each in table.names if each != name)
+        )
+    )
+
+
+def _as_requests(table: Table, name: str, line: pl.Expr, least_share: float, findings: Findings) -> Table | None:
+    sample = table.sample.select(line).to_series()
+    if len(requests := sample.filter(sample.str.contains(_IS_REQUEST))) <= least_share * len(sample):
         return None
-    if sample["time"].is_null().all():
+    units, fields = KNOWN["latencies"], {}
+    for field, patterns in (KNOWN["access_log"] | {"latency": list(units)}).items():
+        # Extracting is slow, so only the patterns that the first lines show are tried.
+        if seen := [each for each in patterns if requests.str.contains(each).any()]:
+            fields[field] = pl.coalesce(line.str.extract(each) + units.get(each, "") for each in seen)
+    if "time" not in fields and len(table.names) == 1:
         raise GpusimError("is an access log whose lines have no date; log one, or use `kubectl logs --timestamps`")
     findings.detected["format"] = "access log"
-    if (probes := sample["path"].str.contains(_PROBE).sum() / len(sample)) >= 0.02:
-        findings.warn(f"{probes:.0%} of the first requests are health checks or scrapes, which count; filter them out")
+    return _split(table, name, line.str.contains(_IS_REQUEST), fields, "the line is no HTTP request", findings)
 
-    def chunks(names: list[str]) -> Iterator[pl.DataFrame]:
-        for block in lines.blocks():
-            requests = findings.skip(block.lines(), ~is_request, "the line is no HTTP request")
-            yield requests.select(ROW, **{name: fields[name] for name in names})
 
-    return Table(sample, chunks, is_log=True, time="time")
+def _as_pairs(table: Table, name: str, line: pl.Expr, findings: Findings) -> Table | None:
+    sample = table.sample.select(line).to_series()
+    for prefix, usual_keys in KNOWN["pair_prefixes"].items():
+        start = rf"^{prefix}{_KEY}="
+        records = sample.filter(sample.str.contains(start)).str.replace(f"^{prefix}", "")
+        keys = [key for each in records for key in re.findall(rf"(?:^|\s)({_KEY})=(?:{_QUOTED})?", each)]
+        if len(records) < len(sample) / 5 or len(set(keys)) < 2:
+            continue
+        parts = line.str.extract_groups(start)
+        fields = {key: parts.struct.field(key) for key in re.findall(r"\(\?<(\w+)>", prefix)}
+        for key in list(dict.fromkeys([*keys, *usual_keys]))[:MAX_FIELDS]:
+            # A key inside another key's quoted value is only text.
+            pair = rf'^(?:(?:[^"]|{_QUOTED})*?[\s;])??{pl.escape_regex(key)}=({_QUOTED}|\S*)'
+            fields[key] = line.str.extract(pair).str.strip_chars('"').replace("", None)
+        fields.pop(ROW, None)
+        findings.detected["format"] = "key=value"
+        return _split(table, name, line.str.contains(start), fields, "the line has no key=value pairs", findings)
+    return None
 
 
 def w3c_table(lines: Lines, findings: Findings) -> Table | None:
@@ -82,4 +107,4 @@ def w3c_table(lines: Lines, findings: Findings) -> Table | None:
                     raise GpusimError(f"row {row} names other fields; split the log there")
             yield chunk.filter(~is_comment).select(ROW, *(fields[name].alias(name) for name in wanted))
 
-    return Table(lines.head_lines().filter(~is_comment).select(**fields), chunks, is_log=True)
+    return Table(lines.head_lines().filter(~is_comment).select(**fields), chunks)

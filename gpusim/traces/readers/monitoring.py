@@ -7,8 +7,6 @@ from gpusim.common.errors import GpusimError
 from gpusim.traces.readers.findings import Findings
 from gpusim.traces.readers.names import other_measure
 
-PROMETHEUS_LIKE = ("prometheus", "victoriametrics")
-FORMATS = (*PROMETHEUS_LIKE, "cloudwatch")
 _SUCCEEDED = {"Complete", "PartialData"}  # CloudWatch gives any other status to a query that failed.
 Record = dict[str, Any]
 
@@ -20,6 +18,7 @@ def format_of(value: Record) -> str | None:
     if isinstance(value.get("metric"), dict) and {"values", "value"} & set(value):
         return "victoriametrics" if "timestamps" in value else "prometheus"
     is_result = isinstance(data, dict) and ("resultType" in data or isinstance(data.get("result"), list))
+    is_result = is_result and data.get("resultType") != "streams"  # Loki's lines of a log are no samples.
     is_result = is_result and ("resultType" in data or all("metric" in str(each)[:200] for each in data["result"][:1]))
     return "prometheus" if is_result or {"status", "errorType", "error"} <= set(value) else None
 

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0, "h": 3600.0, "d": 86_400.0}
 UNIT_WORDS = {
-    **dict.fromkeys(("ns", "nanos", "nanoseconds"), "ns"),
+    **dict.fromkeys(("ns", "nano", "nanos", "nanoseconds"), "ns"),
     **dict.fromkeys(("us", "μs", "usec", "micros", "microseconds"), "us"),
     **dict.fromkeys(("ms", "msec", "millis", "milliseconds"), "ms"),
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), "s"),
@@ -15,7 +15,8 @@ UNIT_WORDS = {
 }
 _AT = r"( ?(date ?time|time ?stamp|time|ts|at|date))?"
 START = rf"((request|job) )?(start|started|begin){_AT}"
-END = rf"((request|job|bin|interval|window) )?(end|ended|stop|stopped|finish|finished|completed){_AT}|completion time"
+END = rf"((request|job|bin|interval|window) )?(end|ended|stop|stopped|finish|finished|completed|done){_AT}"
+END += "|completion time(stamp)?"
 _TIMES = (  # The likeliest names come first.
     rf"(arrival|arrived|submit|submitted|submission|received|created|creation|enqueued?){_AT}",
     r"time ?stamp|date ?time|time|ts|t|epoch|unix ?time(stamp)?|zeit|zeitstempel",
@@ -23,12 +24,26 @@ _TIMES = (  # The likeliest names come first.
     r"date|datum|day|hour|minute|seconds?",
 )
 SIZES = {
-    "duration": r"(job |request )?(duration|elapsed( time)?|run ?time|service ?time|wall ?time)",
+    "duration": r"(job |request |task |run )?(duration|elapsed( time)?|wall ?time)"
+    r"|(run|running|service|exec|execution|processing|inference|compute|predict) ?(time|duration)",
     "gpus": r"(num |n |number of |requested )?gpus?( count| num| requested)?|ngpus?",
     "tokens_in": r"(context|input|prompt|request) ?(tokens|length|len)|tokens in",
     "tokens_out": r"(generated|output|completion|response) ?(tokens|length|len)|tokens out",
 }
-OWN_ID = r"(x )?(job|request|req|task|trace|query|call) ?(id|uuid)"  # This pattern names the id of one request.
+REQUEST_ID = r"(http )?(x )?(request|req|query|call) ?(id|uuid)"
+OWN_ID = rf"{REQUEST_ID}|(job|task|trace) ?(id|uuid)"  # Several requests or jobs may share one of the last three.
+LATENCY = r"(e2e |total |request )?(latency|response time)|request time|time taken"  # It includes any wait.
+PER_PART = r"(?:num |n )?n?gpus? per (node|host|pod|task|worker|replica|instance)"
+METHOD = r"(http |request |req |cs )?(method|verb)"
+PATH = r"(http |request |req |cs )?(path|uri( stem)?|url|route|endpoint|handler|target)|request( line)?"
+AGENT = r"(http |request |cs )?user ?agent"
+MODEL = r"(served )?model( (name|id|deployment ?name))?|model ?(deployment ?)?name"
+LEVEL = r"(log )?level( ?name)?|lvl|severity"
+MESSAGE = r"log|message|msg|line|text ?payload|body|raw|value"  # A collector keeps a log's lines in such a column.
+# These words show that a length of time is not the time for which a request holds its slot.
+NOT_RUN_TIME = {"wait", "waiting", "queue", "queued", "pending", "delay", "latency", "response", "request", "upstream"}
+NOT_RUN_TIME |= {"ttft", "ttfb", "tpot", "itl", "first", "limit", "max", "timeout", "deadline", "requested", "taken"}
+NOT_RUN_TIME |= {"cpu", "per", "gap", "interval", "interarrival", "think", "audio", "video", "age", "ttl", "offset"}
 
 REQUEST_WORDS = {"requests", "reqs", "arrivals", "jobs", "queries", "hits", "calls", "invocations", "traffic"}
 REQUEST_WORDS |= {"rps", "qps", "rpm", "tps", "reqps"}
@@ -49,6 +64,10 @@ ID_WORDS = {"id", "status", "code", "gpu", "shard", "port", "le", "quantile"}  #
 OTHER_WORDS = set.union(*_MEASURES.values(), ID_WORDS, {"gpus", "node", "core", "host", "cost", "spend"})
 
 
+def key_of(name: str) -> str:
+    return "".join(words(name))
+
+
 def words(name: str) -> list[str]:
     """Split a name into words, so that 'RequestCount (req/s)' gives ['request', 'count', 'req', 's']."""
     return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", name).casefold())
@@ -58,6 +77,7 @@ def unit_in_name(name: str) -> str | None:
     return next((UNIT_WORDS[word] for word in reversed(words(name)) if word in UNIT_WORDS), None)
 
 
+@lru_cache(2**14)
 def is_named(name: str, pattern: str, is_time: bool = True) -> bool:
     """Match a name, ignoring case, punctuation, the parents of a nested field, and a time's trailing unit or zone."""
     for parts in (words(name), words(name.rpartition(".")[2])):
@@ -83,6 +103,14 @@ def names_requests(name: str, or_nothing: bool = True) -> bool:
     return bool(parts & (REQUEST_WORDS | singular)) or (
         or_nothing and parts <= {*LOAD_WORDS, *TOTALS, *UNIT_WORDS, "per"}
     )
+
+
+def counts_requests(name: str) -> bool:
+    """Return whether requests are what the name counts, as in `api_request_count`, but not `request_image_count`."""
+    fillers = {*LOAD_WORDS, *TOTALS, *UNIT_WORDS, *MULTIPLES, "per", "num", "number", "of"} - REQUEST_WORDS
+    nouns = [word for word in words(name.partition("{")[0]) if word not in fillers]
+    is_count = bool({"count", "counts", "n"} & set(words(name)))
+    return not is_count or not nouns or names_requests(nouns[-1]) or bool(REQUEST_WORDS & set(nouns))
 
 
 def other_measure(name: str) -> str | None:

@@ -28,6 +28,10 @@ def is_numeric(cells: pl.Series) -> bool:
     return _mostly_match(cells, _CELL) if cells.dtype == pl.String else cells.dtype.is_numeric()
 
 
+def is_blank(cells: pl.Series) -> bool:
+    return cells.is_null().all() or (cells.dtype == pl.String and cells.str.contains(_NO_VALUE).all())
+
+
 def is_duration(cells: pl.Series) -> bool:
     """Return whether most cells are numbers that may carry a unit of time, such as '250 ms'."""
     return cells.dtype == pl.String and _mostly_match(cells, rf"{_DIGITS}({'|'.join(_TIME_UNITS)})?$")

@@ -14,16 +14,14 @@ WINDOWS_S = (1, 10, 60, 600, 3600, 86_400)
 QUIET_LEAD_IN = 0.1  # A quiet start gives a warning if it is longer than this share of the span.
 
 
-def as_bins(trace: Requests | Bins) -> Bins:
+def as_bins(trace: Requests) -> Bins:
     """Count requests in the shortest round window that holds ten on average. The last bin takes the remainder."""
-    if isinstance(trace, Bins):
-        return trace
     window = next((each for each in WINDOWS_S if each * trace.total >= 10 * trace.span_s), WINDOWS_S[-1])
     edges = np.append(np.arange(max(1, math.floor(trace.span_s / window))) * float(window), trace.span_s or window)
     return Bins(edges, trace.counts_between(edges).astype(float))
 
 
-def describe(trace: Requests | Bins, bins: Bins, findings: Findings) -> dict[str, Any]:
+def describe(trace: Requests | Bins, bins: Bins, tokens: dict[str, Bins], findings: Findings) -> dict[str, Any]:
     if trace.span_s == 0 and trace.total > 1:
         raise GpusimError("every row of the trace has the same time; check workload.time_column")
     widths = np.diff(bins.edges)
@@ -63,6 +61,7 @@ def describe(trace: Requests | Bins, bins: Bins, findings: Findings) -> dict[str
                 "gpu_hours": float(trace.durations @ trace.gpus) / 3600,
                 "widest_job_gpus": int(trace.gpus.max()),
             }
+    description |= {f"mean_{role}": each.total / bins.total for role, each in tokens.items()}
     return description | {"warnings": findings.warnings}
 
 

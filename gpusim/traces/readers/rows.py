@@ -11,7 +11,7 @@ from gpusim.common.errors import GpusimError
 from gpusim.traces.readers.findings import ROW, Findings
 from gpusim.traces.readers.table import Table
 
-TIME, LABEL = "__time", "__label"  # These are the keys of each row's time and of its series' code.
+TIME, LABEL, ID = "__time", "__label", "__id"  # These are the keys of a row's time, series and hashed id.
 MAX_CELLS = 300_000_000  # This limits the rows times the columns that are used.
 
 
@@ -38,6 +38,19 @@ class Buffer:
     def take(self) -> np.ndarray:
         taken, self._bytes = self._bytes, bytearray()
         return np.frombuffer(taken, self._dtype)
+
+
+class Computed:
+    """This parser evaluates an expression, such as a hash of some columns."""
+
+    def __init__(self, expression: pl.Expr, dtype: type) -> None:
+        self.names, self._expression, self._values = expression.meta.root_names(), expression, Buffer(dtype)
+
+    def add(self, chunk: pl.DataFrame) -> None:
+        self._values.add(chunk.select(self._expression).to_series())
+
+    def finish(self) -> np.ndarray:
+        return self._values.take()
 
 
 class Codes:
@@ -79,11 +92,6 @@ def distinct(values: np.ndarray) -> np.ndarray:
     return ordered[np.append(True, ordered[1:] != ordered[:-1])]
 
 
-def require_room(rows: int, columns: int) -> None:
-    if rows > (most := MAX_CELLS // max(columns, 3)):
-        raise GpusimError(f"is over the limit of {most:,} rows; export less, or a row per interval")
-
-
 def load(table: Table, parsers: Mapping[str, Parser], findings: Findings) -> Rows:
     numbers, count = Buffer(np.uint32), 0
 
@@ -96,11 +104,13 @@ def load(table: Table, parsers: Mapping[str, Parser], findings: Findings) -> Row
     with ThreadPoolExecutor(1) as worker:
         parsed = worker.submit(lambda: None)
         for chunk in table.chunks(list(dict.fromkeys(name for each in parsers.values() for name in each.names))):
-            require_room(count := count + len(chunk), len(parsers))
+            if (count := count + len(chunk)) > (most := MAX_CELLS // max(len(parsers), 3)):
+                raise GpusimError(f"is over the limit of {most:,} rows; export less, or a row per interval")
             parsed.result()
             parsed = worker.submit(parse, chunk) if len(chunk) else parsed
         parsed.result()
     findings.rows_read += count
     if not count:
-        raise GpusimError("has no rows to use; export it again")
+        why = "".join(f" ({each.named_rows}: {each.reason})" for each in findings.dropped.values())
+        raise GpusimError(f"has no rows to use{why}; check the export{' and workload.where' * bool(why)}")
     return Rows({ROW: numbers.take()} | {key: parser.finish() for key, parser in parsers.items()})

@@ -8,6 +8,7 @@ import polars as pl
 from gpusim.common.errors import GpusimError
 from gpusim.traces.readers.findings import ROW, Findings
 from gpusim.traces.readers.lines import Lines
+from gpusim.traces.readers.names import key_of
 from gpusim.traces.readers.sacct import are_sacct_fields
 from gpusim.traces.readers.table import PADDING, Table, unique_names
 
@@ -85,7 +86,7 @@ def _records(
 def _by_shape(names: list[str], delimiter: str) -> tuple[Split, str]:
     """Return a splitter of delimited records, and a pattern for a record's start.
 
-    The start runs up to the first field of free text that follows a field of known shape.
+    The start runs up to the first field of free text that follows an id or a time.
     """
     between, plain = pl.escape_regex(delimiter), rf"[^{pl.escape_regex(delimiter[0])}\n]*"
     shapes = [
@@ -110,7 +111,7 @@ def _by_shape(names: list[str], delimiter: str) -> tuple[Split, str]:
         found = records["line"].str.extract_groups(whole).struct.rename_fields(in_order).struct.unnest()
         return fields.hstack(found.select(pl.all().replace("", None)))
 
-    first_shaped = next(index for index, shape in enumerate(shapes) if shape)
+    first_shaped = next(at for at, name in enumerate(names) if key_of(name) in ("jobid", "jobidraw", "submit", "start"))
     leading = next((at for at in range(first_shaped, len(cells)) if cells[at] == _FREE), len(cells) - 1)
     return split, pattern(max(leading, first_shaped + 1), []) + between
 

@@ -2,20 +2,24 @@
 
 import fnmatch
 import re
+from functools import lru_cache
 
 from gpusim.common.errors import GpusimError, as_argument
 from gpusim.settings.workload import WorkloadSettings
 from gpusim.traces.readers.findings import Findings
-from gpusim.traces.readers.monitoring import PROMETHEUS_LIKE
-from gpusim.traces.readers.names import ONE_STATUS, TOTALS, names_requests, other_measure, words
+from gpusim.traces.readers.names import MODEL, ONE_STATUS, PATH, TOTALS, is_named, names_requests, other_measure, words
+from gpusim.traces.readers.sources import KNOWN, Source
 
-_METRIC_LABELS = ("metric", "metric_name", "__name__", "measure", "measurement", "_field")
+_METRIC_LABELS = ("metric", "metric_name", "metricname", "__name__", "measure", "measurement", "_field")
 _TABLE_LABELS = ("type", "kind", "query", "name", "stat")  # In Prometheus these are ordinary labels.
+_TOKENS = {"tokens_in": "prompt|input", "tokens_out": "generation|generated|completion|output"}
 
 
-def choose_series(found: dict[str, str], settings: WorkloadSettings, findings: Findings) -> dict[str, str | None]:
+def choose_series(
+    found: dict[str, str], source: Source, settings: WorkloadSettings, findings: Findings
+) -> dict[str, str | None]:
     """Return why each series is left out, or None for a kept one. `found` maps titles to column names with units."""
-    selector, is_prometheus = settings.series, findings.detected["format"] in PROMETHEUS_LIKE
+    selector, is_prometheus = settings.series, source.row_is == "sample" and source.name != "cloudwatch"
     reasons = {
         title: None if _is_selected(title, selector, found) else "its series was not selected" for title in found
     }
@@ -27,7 +31,15 @@ def choose_series(found: dict[str, str], settings: WorkloadSettings, findings: F
         if titles:
             reasons.update(dict.fromkeys(titles, reason))
             kept[:] = [title for title in kept if not reasons[title]]
+        if titles := [title for title in titles if not _token_role(title)]:
             findings.warn(f"{_listed([_metric(title) or title for title in titles])} left out: {reason}")
+
+    def is_poll(title: str) -> bool:
+        paths = [text for key, text in _labels(title).items() if is_named(key, PATH) and text not in (selector or "")]
+        return any(re.search(KNOWN["polls"], f"? {path}") for path in paths)
+
+    if not all(map(is_poll, kept)):
+        leave_out(list(filter(is_poll, kept)), "its health checks and polls are not load")
 
     others = {title: what for title in kept if (what := _other_measure(title, found[title], is_prometheus))}
     if len(others) == len(kept) and set(others.values()) == {ONE_STATUS} and "2xx" in str(kept).casefold():
@@ -67,7 +79,49 @@ def choose_series(found: dict[str, str], settings: WorkloadSettings, findings: F
             f"holds the metrics {_listed(metrics)}, which may count the same requests; "
             "add workload.series= with one of them, or 'workload.series=*' to sum them"
         )
+    # A hosted API's usage table names a `model` too, but that is one customer's demand.
+    labels = [(key, text) for title in kept for key, text in _labels(title).items() if is_prometheus or key != "model"]
+    models = [f"{key}={text}" for key, text in labels if is_named(key, MODEL, is_time=False)]
+    if len({each.partition("=")[0] for each in models}) < len(set(models)) and not sums_all:
+        raise GpusimError(
+            f"holds several models ({_listed(models)}), and each has a fleet of its own; "
+            f"add {as_argument('workload.series', models[0])}, or 'workload.series=*' if one fleet serves them all"
+        )
     return reasons
+
+
+def token_series(reasons: dict[str, str | None]) -> dict[str, list[str]]:
+    """Return the series that count the input and the output tokens of exactly the requests that are kept."""
+    metrics, tokens = {_metric(title) for title, reason in reasons.items() if not reason}, dict[str, list[str]]()
+    requests = [(_other_labels(title), not reason) for title, reason in reasons.items() if _metric(title) in metrics]
+    for title in (title for title, reason in reasons.items() if reason and len(requests) <= 1000):
+        if role := _token_role(title):
+            own = _other_labels(title)
+            are_kept = {
+                is_kept
+                for labels, is_kept in requests
+                if all(own.get(key, text) == text for key, text in labels.items())
+            }
+            if are_kept == {True} and _metric(tokens.setdefault(role, [title])[0]) == _metric(title):
+                tokens[role].append(title)
+    return {role: titles[1:] for role, titles in tokens.items()}
+
+
+def _token_role(title: str) -> str | None:
+    name = " ".join(words(_metric(title)))
+    is_part = re.search(r"\b(cached?|avg|mean|average|max|per)\b", name)
+    return next(
+        (
+            role
+            for role, kind in _TOKENS.items()
+            if re.search(rf"\b({kind}) tokens( total| sum)?$", name) and not is_part
+        ),
+        None,
+    )
+
+
+def _other_labels(title: str) -> dict[str, str]:
+    return {key: text for key, text in _labels(title).items() if text != _metric(title)}
 
 
 def _require_confirmation(others: dict[str, str], settings: WorkloadSettings, findings: Findings) -> None:
@@ -93,6 +147,7 @@ def _other_measure(title: str, column_name: str, is_prometheus: bool) -> str | N
     return other_measure(metric) or other_measure(column_name.partition("{")[0])
 
 
+@lru_cache(2**14)
 def _labels(title: str) -> dict[str, str]:
     return {key: quoted or bare for key, quoted, bare in re.findall(r'(\w+)=(?:"([^"]*)"|([^,}]*))', title)}
 

@@ -26,22 +26,15 @@ def swf_table(lines: Lines, findings: Findings) -> Table | None:
     if len(head.filter(is_job)) <= len(head) / 2 or not (has_comments or "\t" not in lines.head[0].text):
         return None
     findings.detected["format"] = "swf"
-    findings.warn("each of a job's processors counts as one GPU; workload.job_gpus replaces them")
     start = re.search(r"(?m)^\s*;\s*UnixStartTime:\s*(\d{1,10})\b", "\n".join(each.text for each in lines.head))
 
     def jobs(chunk: pl.DataFrame) -> pl.DataFrame:
         numbers = line.str.extract_all(r"\S+").cast(pl.List(pl.Float64)).list.to_struct(fields=FIELDS)
         known = chunk.select(ROW, numbers).unnest("line").with_columns(pl.col(FIELDS).replace(-1, None))
-        return known.with_columns(
-            pl.col("submit_s") + (int(start[1]) if start else 0), gpus=pl.coalesce("processors", "requested_processors")
-        )
+        return known.with_columns(pl.col("submit_s") + (int(start[1]) if start else 0))
 
     def chunks(names: list[str]) -> Iterator[pl.DataFrame]:
         for block in lines.blocks():
-            chunk = jobs(findings.skip(block.lines().filter(~is_comment), ~is_job, "the line is not 18 numbers"))
-            is_part = pl.col("status").is_between(2, 4)
-            chunk = findings.skip(chunk, is_part, "it is a part of a job that has its own line", warn=False)
-            never_ran = pl.col("run_time_s").is_null() | ((pl.col("status") == 5) & (pl.col("run_time_s") == 0))
-            yield findings.skip(chunk, never_ran, "the job never ran").select(ROW, *names)
+            yield jobs(findings.skip(block.lines().filter(~is_comment), ~is_job, "the line is not 18 numbers"))
 
-    return Table(jobs(head.filter(is_job)).drop(ROW), chunks, is_log=True, time="submit_s")
+    return Table(jobs(head.filter(is_job)).drop(ROW), chunks)

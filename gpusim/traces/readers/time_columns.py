@@ -18,9 +18,9 @@ def time_columns(table: Table, settings: WorkloadSettings) -> tuple[str, str | N
     """Return the column of times, and the column of the time of day if the first holds only dates."""
 
     def is_time_of_day(name: str, before: str | None) -> bool:
-        if is_named(name, "hour|hr|hour of day", is_time=False) and _mostly_matches(table.sample[name], r"^[0-2]?\d$"):
+        if is_named(name, "hour|hr|hour of day", is_time=False) and table.mostly_matches(name, r"^[0-2]?\d$"):
             return any(map(holds_dates, table.sample))
-        if not _mostly_matches(table.sample[name], _TIME_OF_DAY):
+        if not table.mostly_matches(name, _TIME_OF_DAY):
             return False
         follows_a_date = before is not None and holds_dates(table.sample[before])
         return time_rank(name) is not None or (follows_a_date and not is_named(name, SIZES["duration"]))
@@ -30,26 +30,41 @@ def time_columns(table: Table, settings: WorkloadSettings) -> tuple[str, str | N
     ]
     if settings.time_column is not None:
         time = table.named(settings.time_column, "time")
-    else:
-        time = table.time or _likeliest_time(table, [name for name in table.names if name not in clocks] or table.names)
+    elif not (time := table.role("time") or ""):
+        time = _likeliest_time(table, [name for name in table.names if name not in clocks] or table.names)
+        # Nothing arrives after it has started, so such a time is when the row was written.
+        for start in _starts(table, time)[:1]:
+            waits = sampled_lengths(table, time, start, settings)
+            time = start if (waits < 0).sum() > 0.1 * np.isfinite(waits).sum() else time
     cells = table.sample[time]
-    is_date_only = holds_dates(cells) and not _mostly_matches(cells, ":")
+    is_date_only = holds_dates(cells) and not table.mostly_matches(time, ":")
     return time, clocks[0] if clocks and is_date_only else None
 
 
 def start_and_end(table: Table, time: str, settings: WorkloadSettings) -> tuple[str, str] | None:
     """Return the columns of a row's start and end, if any. An end that is found by name must lie after the start."""
-    is_absolute = is_clock(table.sample[time])
-    starts = [name for name in table.names if is_named(name, START) and is_clock(table.sample[name]) == is_absolute]
-    start = time if time in starts or not starts else starts[0]
+    starts = _starts(table, time)
+    start = table.role("start") or (time if time in starts or not starts else starts[0])
     if settings.end_column is not None:
         return start, table.named(settings.end_column, "end")
-    for end in (name for name in table.names if is_named(name, END) and name != time):
-        if is_clock(table.sample[end]) if is_absolute else start in starts:
-            lengths = _sampled_seconds(table, end, settings) - _sampled_seconds(table, start, settings)
+    if known := table.role("end"):
+        return start, known
+    for end in (name for name in table.like(END, is_time=True) if name != time):
+        if is_clock(table.sample[end]) if is_clock(table.sample[time]) else start in starts:
+            lengths = sampled_lengths(table, start, end, settings)
             if (lengths > 0).sum() > np.isfinite(lengths).sum() / 2:
                 return start, end
     return None
+
+
+def sampled_lengths(table: Table, start: str, end: str, settings: WorkloadSettings) -> np.ndarray:
+    """Return the seconds from one column of times to another in the sample, with NaN where they are not known."""
+    return _sampled_seconds(table, end, settings) - _sampled_seconds(table, start, settings)
+
+
+def _starts(table: Table, time: str) -> list[str]:
+    is_absolute = is_clock(table.sample[time])
+    return [name for name in table.like(START, is_time=True) if is_clock(table.sample[name]) == is_absolute]
 
 
 def is_clock(cells: pl.Series) -> bool:
@@ -67,7 +82,9 @@ def _likeliest_time(table: Table, names: list[str]) -> str:
     numbers = [name for name in named if is_numeric(sample[name]) or is_duration(sample[name])]
     # Numbers that neither rise nor fall, as in `request_time`, may be latencies.
     running = [name for name in numbers if _is_ordered(sample[name])]
-    for found in ([name for name in named if name in clocks][:1], dated, running[:1], clocks):
+    # A column that is named as the arrival may be blank in the first rows, where those began before the export.
+    blank = [name for name in ranks if ranks[name] == 0 and "." not in name and sample[name].is_null().all()]
+    for found in ([name for name in named if name in clocks][:1], blank[:1], dated, running[:1], clocks):
         if len(found) == 1:
             return found[0]
         if found:
@@ -85,13 +102,6 @@ def _likeliest_time(table: Table, names: list[str]) -> str:
 def _is_ordered(cells: pl.Series) -> bool:
     steps = np.diff(plain_numbers(cells))
     return len(steps) > 3 and bool(steps.any()) and min((steps < 0).mean(), (steps > 0).mean()) <= 0.1
-
-
-def _mostly_matches(cells: pl.Series, pattern: str) -> bool:
-    if cells.dtype.is_nested() or cells.dtype in (pl.Duration, pl.Binary):
-        return False
-    head = cells.drop_nulls().head(20).cast(pl.String)
-    return head.str.contains(pattern).sum() > len(head) / 2
 
 
 def _sampled_seconds(table: Table, name: str, settings: WorkloadSettings) -> np.ndarray:

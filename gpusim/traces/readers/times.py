@@ -14,8 +14,8 @@ from gpusim.traces.readers.findings import ROW, Findings
 from gpusim.traces.readers.joins import drop_overlaps
 from gpusim.traces.readers.names import SECONDS, unit_in_name
 from gpusim.traces.readers.numbers import Durations, Numbers, is_duration, is_numeric
-from gpusim.traces.readers.rows import LABEL, TIME, Parser, Rows, load
-from gpusim.traces.readers.table import CHUNK_ROWS, Table
+from gpusim.traces.readers.rows import ID, LABEL, TIME, Parser, Rows, load
+from gpusim.traces.readers.table import CHUNK_ROWS, SAMPLE_ROWS, Table, column
 
 EPOCH_RANGE = (9.4e8, 2.5e9)  # These Unix times span the years 2000 to 2049.
 DAY_S = 86_400
@@ -51,7 +51,13 @@ class Times:
         self.is_date = False  # whether the times count from 1970
         self.has_zone = np.empty(0, bool)  # [rows] whether each date has a zone
         self.blank_rows = 0
-        cells = self._cells(table.sample)
+        self._table, self._blank = table, list[pl.DataFrame]()  # Chunks wait there until a cell shows the spelling.
+        self._choose_parser(self._cells(table.sample))
+
+    def _choose_parser(self, cells: pl.Series) -> None:
+        table, name, settings = self._table, self.name, self.settings
+        cells = cells.drop_nulls().head(SAMPLE_ROWS)
+        self._is_chosen = bool(len(cells))
         are_numbers = is_numeric(cells) and not (settings.time_unit is None and holds_dates(cells))
         self._parser: Numbers | Dates
         if cells.dtype == pl.Duration or (is_duration(cells) and not is_numeric(cells)):
@@ -59,9 +65,16 @@ class Times:
         else:
             self._parser = Numbers(table, name, settings.decimal) if are_numbers else Dates(settings.date_order)
         is_rounded = cells.dtype == pl.String and cells.head(20).str.contains(r"^\d[.,]?\d{0,6}[eE]").all()
-        self._rounded = cells.drop_nulls().first() if is_rounded else None
+        self._rounded = cells.first() if is_rounded else None
 
     def add(self, chunk: pl.DataFrame) -> None:
+        if not self._is_chosen:
+            self._choose_parser(self._cells(chunk))
+        self._blank.append(chunk.select(ROW, *map(column, self.names)))
+        while self._is_chosen and self._blank:
+            self._add(self._blank.pop(0))
+
+    def _add(self, chunk: pl.DataFrame) -> None:
         cells = self._cells(chunk)
         self.blank_rows += cells.null_count()
         if isinstance(self._parser, Dates):
@@ -70,6 +83,8 @@ class Times:
             self._parser.add(chunk)
 
     def finish(self) -> np.ndarray:
+        for chunk in self._blank:
+            self._add(chunk)
         if isinstance(self._parser, Dates):
             (times, self.has_zone), self.unit, self.is_date = self._parser.finish(), "us", True
             return times
@@ -154,7 +169,8 @@ def load_with_times(
     rows.drop(np.isnan(parser.in_utc(rows[TIME], rows.get(LABEL))), findings, "the time is missing or cannot be read")
     if not len(rows[TIME]):
         raise GpusimError("no time exists in that zone; check workload.time_zone")
-    drop_overlaps(rows, findings)
+    if ID not in rows:  # Ids show better which rows repeat.
+        drop_overlaps(rows, findings)
 
     times, first = rows[TIME], float(rows[TIME].min())
     times -= first

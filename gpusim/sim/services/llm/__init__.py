@@ -58,7 +58,7 @@ def resolve(env: EnvSettings) -> EnvSettings:
 def build(env: EnvSettings, workload: Workload, device: torch.device) -> Parts:
     profile = read_profile(env.profile or DEFAULT_PROFILE).slowed(workload.settings.duration_scale)
     timeline = build_timeline(workload, env)
-    tokens = request_tokens(workload, timeline, profile.kv_cache_tokens)
+    tokens = request_tokens(workload, timeline, env.step_s, profile.kv_cache_tokens)
     requests = sums_of(tokens.counts)
     replica = Replica.of(profile, TokenSums(*(each[: tokens.fit_rows] for each in requests)))
     service, notes = Llm(replica.limits.slots, replica.limits, env.step_s), list(tokens.notes)
