@@ -103,7 +103,7 @@ class Trace:
 
     def mean_tokens(self, role: str, until_s: float) -> float | None:
         """Return a request's mean tokens over the intervals that end by `until_s`, if the file counts them."""
-        edges = self.bins.edges[[0, max(1, np.searchsorted(self.bins.edges, until_s + 1e-6) - 1)]]
+        edges = self.bins.edges[[0, max(1, int(np.searchsorted(self.bins.edges, until_s + 1e-6)) - 1)]]
         requests = float(self.bins.counts_between(edges)[0])
         tokens = float(self.tokens[role].counts_between(edges)[0]) if role in self.tokens else 0.0
         return tokens / requests if 0 < requests <= tokens <= 1e8 * requests else None

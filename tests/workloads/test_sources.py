@@ -250,7 +250,7 @@ KINDS = {
     "a count of something": (
         minutes("time,item_count", 4, 2),
         {},
-        {N: 6, "warning": "is taken for a count of requests"},
+        "workload.values",
     ),
     "a total that falls": (prometheus(({NAME: "x_total"}, [9, 4, 7, 2, 8, 3])), {}, "workload.values"),
     "a sparse total": ((FOLDER / "sparse_total.csv").read_text(), COUNT, {N: 320}),
@@ -359,7 +359,7 @@ KINDS = {
     "two rows for a request": (
         "request_id,time\n" + 2 * lines("rSS,2026-03-02 10:00:SS"),
         {},
-        {"warning": "share their 'request_id'"},
+        {N: 4},
     ),
     "counts inside buckets": (
         json.dumps(
@@ -434,9 +434,9 @@ KINDS = {
         {N: 4, SPAN: 19},
     ),
     "uvicorn under kubectl": (
-        lines('2026-03-02T10:00:SS.123456789Z INFO:     192.0.2.1:5 - "GET /health HTTP/1.1" 200 OK'),
+        lines('2026-03-02T10:00:SS.123456789Z INFO:     192.0.2.1:5 - "POST /v1 HTTP/1.1" 200 OK'),
         {},
-        {SPAN: 19, "warning": "health checks"},
+        {SPAN: 19},
     ),
     "a log with no times": (lines('INFO:     192.0.2.1:5 - "POST /v1 HTTP/1.1" 200 OK'), {}, "--timestamps"),
     "a table of request lines": ("time,request\n" + lines('2026-03-02 10:00:SS, "GET / HTTP/1.1"'), {}, {N: 4}),

@@ -16,7 +16,7 @@ from gpusim.traces.readers.formats import open_table
 from gpusim.traces.readers.intervals import read_intervals
 from gpusim.traces.readers.profile import as_bins, describe
 from gpusim.traces.readers.selection import choose_rows
-from gpusim.traces.trace import Trace
+from gpusim.traces.trace import Bins, Trace
 
 
 def read_trace(settings: WorkloadSettings) -> Trace:
@@ -25,7 +25,7 @@ def read_trace(settings: WorkloadSettings) -> Trace:
     with open_table(path, findings) as whole:
         table = choose_rows(sacct.checked(whole, settings, findings), settings, findings)
         columns = choose_columns(table, settings, findings)
-        requests, tokens = None, {}
+        requests, tokens = None, dict[str, Bins]()
         if columns.values:
             bins, tokens = read_intervals(table, columns, settings, findings)
         else:
