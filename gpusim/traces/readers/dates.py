@@ -28,19 +28,8 @@ _THREE_NUMBERS = r"(\d{1,4})[-/.] ?(\d\d?)[-/.] ?(\d{1,4})"
 _HAS_DAY = re.compile(rf"\W*([A-Z]+\W+)?({_THREE_NUMBERS}|(19|20)\d{{6}}\b|\w*\W*[A-Z]{{3,}}\W*\d)")
 _ISO_FORMATS = [f"%Y-%m-%d{gap}%H:%M:%S%.f{zone}" for gap in " T" for zone in ("", "Z", "%#z")]
 _ISO_DAYS = {False: "1970-01-01 1:00", True: "1970-01-01 1:00Z"}  # The key says whether the format has a zone.
-_ZONE_HOURS = {
-    "WET": 0,
-    "WEST": 1,
-    "BST": 1,
-    "CET": 1,
-    "CEST": 2,
-    "EET": 2,
-    "EEST": 3,
-    "JST": 9,
-    "AEST": 10,
-    "AEDT": 11,
-}
-_ZONE_HOURS |= {"EST": -5, "EDT": -4, "CST": -6, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7}
+_ZONE_HOURS = {"WET": 0, "WEST": 1, "BST": 1, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3, "JST": 9, "AEST": 10}
+_ZONE_HOURS |= {"AEDT": 11, "EST": -5, "EDT": -4, "CST": -6, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7}
 
 
 class _Day(NamedTuple):

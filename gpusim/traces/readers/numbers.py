@@ -1,5 +1,8 @@
 """This module parses numbers with either decimal mark, grouped digits, Grafana's prefixes, and units in the cells."""
 
+import re
+import unicodedata
+
 import numpy as np
 import polars as pl
 
@@ -11,10 +14,10 @@ from gpusim.traces.readers.table import Table, parse_distinct
 
 _PREFIXES = {"k": 1e3, "K": 1e3, "M": 1e6, "Mil": 1e6, "B": 1e9, "Bil": 1e9, "G": 1e9, "T": 1e12, "Tri": 1e12}
 _SMALL_PREFIXES = {"m": 1e-3, "μ": 1e-6, "u": 1e-6, "n": 1e-9}
-_DIGITS = r"^(?<digits>[-+]?[\d.,]*\d[.,]?(?:[eE][-+]?\d+)?)"
-_CELL = _DIGITS + r"(?<prefix>Mil|Bil|Tri|[kKMBGT])?(?<unit>[a-zμ]+/(?:s|sec|m|min|h)|[a-zμ]+p[sm])?$"
+_DIGITS = r"^(?P<digits>[-+]?[\d.,]*\d[.,]?(?:[eE][-+]?\d+)?)"
+_CELL = _DIGITS + r"(?P<prefix>Mil|Bil|Tri|[kKMBGT])?(?P<unit>[a-zμ]+/(?:s|sec|m|min|h)|[a-zμ]+p[sm])?$"
 _TIME_UNITS = {word: SECONDS[unit] for word, unit in UNIT_WORDS.items()} | {"m": 60.0, "week": 604_800.0}
-_SPACING = r"[\s'\u{2019}\u{202f}]"
+_SPACING = r"[\s'\u2019\u202f]"
 # Only one decimal mark can explain each of these spellings. "1,234" and "1.234" fit both marks.
 _ONLY = {
     "point": r"\.(\d{1,2}|\d{4,})(\D|$)|(^|\D)(0|\d{4,})\.\d|^-?\.\d|,\d{3}[,.]",
@@ -147,7 +150,7 @@ class Durations(Numbers):
         if (plain := self._plain(cells)) is not None:
             self.has_bare_number |= plain.is_not_null().any()
             return {"point": plain * self._bare_s}
-        parts = _parts(cells, _DIGITS + r"(?<prefix>[kK])?(?<unit>[a-zA-Zμ]+)?$")
+        parts = _parts(cells, _DIGITS + r"(?P<prefix>[kK])?(?P<unit>[a-zA-Zμ]+)?$")
         self.has_bare_number |= (parts["digits"].is_not_null() & parts["unit"].is_null()).any()
         unit = parts["unit"].fill_null("").replace("M", "?").str.to_lowercase()  # A capital M may be a million.
         scale = unit.replace_strict(_TIME_UNITS | {"": self._bare_s}, default=None)
@@ -160,10 +163,10 @@ class Durations(Numbers):
 def _compound_seconds(cells: pl.Series) -> pl.Series:
     number = r"\d+(?:[.,]\d+)?"
     with_units = (
-        rf"(?i)^P?(?:(?<d>{number})d(?:ays?)?,?)?T?(?:(?<h>{number})h(?:ours?|rs?)?,?)?"
-        rf"(?:(?<min>{number})m(?:inutes?|ins?)?,?)?(?:(?<s>{number})s(?:econds?|ecs?)?)?(?:(?<ms>{number})ms)?$"
+        rf"(?i)^P?(?:(?P<d>{number})d(?:ays?)?,?)?T?(?:(?P<h>{number})h(?:ours?|rs?)?,?)?"
+        rf"(?:(?P<min>{number})m(?:inutes?|ins?)?,?)?(?:(?P<s>{number})s(?:econds?|ecs?)?)?(?:(?P<ms>{number})ms)?$"
     )
-    on_a_clock = r"^(?:(?<d>\d+)(?:-|\.|days?,?))?(?:(?<h>\d+):)?(?<min>\d+):(?<s>\d\d(?:[.,]\d+)?)$"
+    on_a_clock = r"^(?:(?P<d>\d+)(?:-|\.|days?,?))?(?:(?P<h>\d+):)?(?P<min>\d+):(?P<s>\d\d(?:[.,]\d+)?)$"
 
     def seconds(pattern: str) -> pl.Series:
         parts = _parts(cells, pattern)
@@ -193,8 +196,11 @@ def _first(rows: pl.Series, cells: pl.Series, mask: pl.Series) -> tuple[int, str
 
 
 def _mostly_match(cells: pl.Series, pattern: str) -> bool:
-    filled = cells.filter(~cells.str.contains(_NO_VALUE)).drop_nulls()
-    return len(filled) > 0 and _unspaced(filled).str.contains(pattern).sum() >= len(filled) / 2
+    """Return whether at least half of the filled cells match, judging by 200 of them."""
+    filled = [cell for cell in cells.to_list() if cell is not None and not re.match(_NO_VALUE, cell)]
+    texts = [unicodedata.normalize("NFKC", cell[:100]) for cell in filled[:: 1 + len(filled) // 200]]
+    matches = [bool(re.search(pattern, re.sub(_SPACING, "", each).replace("\u2212", "-"))) for each in texts]
+    return bool(matches) and sum(matches) >= len(matches) / 2
 
 
 def _parts(cells: pl.Series, pattern: str) -> pl.DataFrame:

@@ -1,5 +1,6 @@
 """Every file format is read into the `Table` that this module defines."""
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -54,11 +55,8 @@ class Table:
         return next(filter(None, map(self.find, self.source.roles.get(role, []))), None)
 
     def mostly_matches(self, name: str, pattern: str) -> bool:
-        cells = self.sample[name]
-        if cells.dtype.is_nested() or cells.dtype in (pl.Duration, pl.Binary):
-            return False
-        head = cells.drop_nulls().head(20).cast(pl.String)
-        return head.str.contains(pattern).sum() > len(head) / 2
+        head = self.sample[name].drop_nulls().head(20)
+        return head.dtype != pl.Duration and sum(bool(re.search(pattern, str(each))) for each in head) > len(head) / 2
 
     def through(self, change: Callable[[pl.DataFrame], pl.DataFrame], uses: pl.Expr) -> "Table":
         """Return a table whose chunks pass through `change`, which sees the columns of `uses` too."""
