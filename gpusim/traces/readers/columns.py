@@ -61,7 +61,7 @@ def choose_columns(table: Table, settings: WorkloadSettings, findings: Findings)
             "has a row per event, so there are no series; select with workload.where, not workload.series"
         )
     if not table.source.roles:
-        sizes |= _job_parts(table, sizes, numeric, settings) | _since_arrival(table, time, sizes, settings, findings)
+        sizes |= _job_parts(table, sizes, settings) | _since_arrival(table, time, sizes, settings, findings)
         _report_unused(table, rest, bool(span), sizes, settings, findings)
     ids = _id_columns(table, settings)
     findings.detected |= {f"{role}_column": name for role, name in sizes.items()} | ({"id_columns": ids} if ids else {})
@@ -90,10 +90,13 @@ def _size_columns(table: Table, names: list[str], settings: WorkloadSettings) ->
     return sizes
 
 
-def _job_parts(table: Table, sizes: dict[str, str], numeric: list[str], settings: WorkloadSettings) -> dict[str, str]:
+def _job_parts(table: Table, sizes: dict[str, str], settings: WorkloadSettings) -> dict[str, str]:
     """Return the columns of the GPUs of each node or pod, and of how many of those a job has, if it has no total."""
-    found = [name for name in numeric if is_named(name, known.PER_PART, is_time=False)]
-    if "gpus" in sizes or settings.job_gpus or not found:
+    if "gpus" in sizes or settings.job_gpus:
+        return {}
+    if any(".com/gpu" in name or table.mostly_matches(name, r'\.com/gpu"') for name in table.names):
+        raise GpusimError("has GPUs in a layout that is not known; export each job's arrival, start, end and gpus")
+    if not (found := table.like(known.PER_PART)):
         return {}
     for name in found:
         part = words(name)[-1]
@@ -134,12 +137,10 @@ def _id_columns(table: Table, settings: WorkloadSettings) -> list[str]:
         return [] if str(settings.id_column).lower() == "none" else [table.named(settings.id_column, "id")]
     if "id" in table.source.roles:
         return list(filter(None, [table.role("id")]))
-    distinct = {name: table.sample[name].drop_nulls().n_unique() for name in table.like(rf"{known.OWN_ID}|id|uuid")}
+    distinct = {name: table.sample[name].drop_nulls().n_unique() for name in table.like(known.OWN_ID)}
+    found = [name for name, count in distinct.items() if count > 1]
     # A bare id may be a user's, unless nearly every row has its own.
-    found = [
-        name for name, count in distinct.items() if count > max(1, 0.8 * len(table.sample) * (len(words(name)) == 1))
-    ]
-    found = [name for name in found if is_named(name, known.OWN_ID) or "." not in name]
+    found += [name for name in [table.find("id")] if name and table.count_distinct([name]) > 0.8 * len(table.sample)]
     if own := [name for name in found if is_named(name, known.REQUEST_ID)]:
         return own[:1]
     return list(dict.fromkeys(found + table.like(r"(array |task |array task )(id|index)"))) if found else []

@@ -3,7 +3,6 @@
 import contextlib
 
 import numpy as np
-import polars as pl
 
 from gpusim.common.errors import GpusimError
 from gpusim.settings.workload import WorkloadSettings
@@ -11,7 +10,7 @@ from gpusim.traces.readers.columns import Columns
 from gpusim.traces.readers.findings import ROW, Findings, named_rows
 from gpusim.traces.readers.joins import hashed_ids, merge_repeats
 from gpusim.traces.readers.names import METHOD, OTHER_WORDS, PATH, REQUEST_ID, SECONDS, START, is_named, words
-from gpusim.traces.readers.numbers import Durations, Numbers, is_numeric
+from gpusim.traces.readers.numbers import Durations, Numbers, OptionalNumbers, is_numeric
 from gpusim.traces.readers.rows import ID, TIME, Computed, Parser, Rows
 from gpusim.traces.readers.selection import drop_reads, request_kinds
 from gpusim.traces.readers.table import Table
@@ -47,11 +46,11 @@ def read_events(table: Table, columns: Columns, settings: WorkloadSettings, find
         is_own = is_named(columns.ids[0], REQUEST_ID) and not is_numeric(table.sample[columns.ids[0]])
         is_sure = settings.id_column is not None or "id" in table.source.roles
         merge_repeats(rows, columns.ids, np.inf if is_sure else 3600 * is_own, findings)
-    if "gpus" in table.source.roles and "gpus" in rows and settings.gpus_column is None and not rows["gpus"].any():
-        findings.warn(
-            "no job lists a GPU, so each counts as 1; export them (AllocTRES in sacct), or set workload.job_gpus"
-        )
-        del rows["gpus"], sizes["gpus"], findings.detected["gpus_column"]
+    lacks_gpus = "gpus" not in rows or not rows["gpus"].any()
+    if "gpus" in table.source.roles and lacks_gpus and settings.gpus_column is None and not settings.job_gpus:
+        findings.warn("no job lists a GPU, so each counts as 1; export sacct's AllocTRES, or set workload.job_gpus")
+        for holder, key in ((rows, "gpus"), (sizes, "gpus"), (findings.detected, "gpus_column")):
+            holder.pop(key, None)
     if isinstance(sizes.get("durations"), Lengths):
         rows.drop(np.isneginf(rows["durations"]), findings, "the job has an end and no start, so it never ran")
         if not len(rows[ROW]):
@@ -71,7 +70,7 @@ def read_events(table: Table, columns: Columns, settings: WorkloadSettings, find
     fields, imputed = {}, {}
     for role, parser in sizes.items():
         # Counts that nothing uses yet are kept if they can be read, and are no reason to refuse the file or to warn.
-        is_optional = isinstance(parser, _OptionalNumbers)
+        is_optional = isinstance(parser, OptionalNumbers)
         with contextlib.suppress(*[GpusimError] * is_optional):
             if len(bad := _impute(rows, role, parser.names[-1], Findings() if is_optional else findings)):
                 imputed[role] = bad
@@ -83,21 +82,6 @@ def read_events(table: Table, columns: Columns, settings: WorkloadSettings, find
     return Requests(rows[TIME], **fields, imputed=imputed).timed_by_tokens(settings)
 
 
-class _OptionalNumbers(Numbers):
-    """This parser reads a column that nothing uses yet. If the column is unreadable, every value is missing."""
-
-    count = 0
-
-    def add(self, chunk: pl.DataFrame) -> None:
-        self.count += len(chunk)
-        super().add(chunk)
-
-    def finish(self) -> np.ndarray:
-        with contextlib.suppress(GpusimError):
-            return super().finish()
-        return np.full(self.count, np.nan)
-
-
 def _size_parsers(table: Table, columns: Columns, settings: WorkloadSettings) -> dict[str, Parser]:
     """Return the parsers of the requests' sizes, keyed by the field of `Requests` that each one fills."""
     sizes, by_tokens, parsers = columns.sizes, settings.tokens_in_per_s is not None, dict[str, Parser]()
@@ -106,8 +90,8 @@ def _size_parsers(table: Table, columns: Columns, settings: WorkloadSettings) ->
             "token rates are set, but no token counts were found; add workload.tokens_in_column and tokens_out_column"
         )
     for role in TOKENS:
-        if role in sizes and (by_tokens or not table.sample[sizes[role]].dtype.is_nested()):
-            parsers[role] = (Numbers if by_tokens else _OptionalNumbers)(table, sizes[role], settings.decimal)
+        if role in sizes:
+            parsers[role] = (Numbers if by_tokens else OptionalNumbers)(table, sizes[role], settings.decimal)
     if not by_tokens and settings.duration_s is None:
         if name := sizes.get("duration"):
             parsers["durations"] = Durations(table, name, settings.decimal, SECONDS[columns.units[name] or "s"])
@@ -115,7 +99,7 @@ def _size_parsers(table: Table, columns: Columns, settings: WorkloadSettings) ->
             parsers["durations"] = Lengths(table, *columns.span, settings)
     if "gpus" in sizes and not settings.job_gpus:
         parsers["gpus"] = Numbers(table, sizes["gpus"], settings.decimal)
-    if any(each.names == [columns.time] and not isinstance(each, _OptionalNumbers) for each in parsers.values()):
+    if any(each.names == [columns.time] and not isinstance(each, OptionalNumbers) for each in parsers.values()):
         raise GpusimError(f"'{columns.time}' cannot hold both the time and a job's size; check the workload's columns")
     return parsers
 

@@ -17,6 +17,7 @@ from gpusim.traces.readers.delimited import delimited_table
 from gpusim.traces.readers.findings import ROW, Findings
 from gpusim.traces.readers.json_formats import MAX_DEPTH, json_log_table, json_table
 from gpusim.traces.readers.lines import Lines
+from gpusim.traces.readers.names import time_rank
 from gpusim.traces.readers.table import CHUNK_ROWS, SAMPLE_ROWS, Table, column
 
 MAX_PACKED_PARQUET_BYTES = 2**30
@@ -102,7 +103,10 @@ def _table(stream: "io.BufferedReader[Any]", findings: Findings) -> Table:
         return _parquet_table(io.BytesIO(data), findings)
     if is_json(lines := _lines(stream, findings)):
         return json_table(lines, findings)
-    for reader in (sacct_text.sacct_table, swf.swf_table, logs.w3c_table, json_log_table, logs.log_table):
+    # A table may quote the lines of a log, but only a table has a header.
+    has_header = any(time_rank(cell) is not None for cell in re.split(r"[\t,;|]", lines.head[0].text))
+    log_readers = () if has_header else (json_log_table, logs.log_table)
+    for reader in (sacct_text.sacct_table, swf.swf_table, logs.w3c_table, *log_readers):
         if table := reader(lines, findings):
             return table
     return delimited_table(lines, findings)

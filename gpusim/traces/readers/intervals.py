@@ -12,7 +12,7 @@ from gpusim.traces.readers.binning import Series, sum_series
 from gpusim.traces.readers.columns import Columns
 from gpusim.traces.readers.findings import ROW, Findings
 from gpusim.traces.readers.names import MULTIPLES, SECONDS, counts_requests, other_measure, unit_in_name, words
-from gpusim.traces.readers.numbers import Numbers, is_numeric, rate_unit
+from gpusim.traces.readers.numbers import Numbers, OptionalNumbers, is_numeric, rate_unit
 from gpusim.traces.readers.rows import LABEL, TIME, Codes, Computed, Parser, Rows, distinct
 from gpusim.traces.readers.series import choose_series, token_series
 from gpusim.traces.readers.table import Table, column
@@ -47,13 +47,9 @@ def read_intervals(
         raise GpusimError(f"'{columns.time}' cannot hold both the time and the load; check workload.value_column")
     times, labels = Times(table, columns.time, settings, columns.clock), Labels(columns.labels)
     values = {name: Numbers(table, name, settings.decimal) for name in columns.values}
-    token_columns = {
-        role: name
-        for role, name in columns.sizes.items()
-        if role.startswith("tokens") and is_numeric(table.sample[name])
-    }
+    token_columns = {role: name for role, name in columns.sizes.items() if role.startswith("tokens")}
     others: dict[str, Parser] = {
-        name: Numbers(table, name, settings.decimal or "point") for name in token_columns.values()
+        name: OptionalNumbers(table, name, settings.decimal) for name in token_columns.values()
     }
     if columns.span:
         others[_WIDTH] = Lengths(table, *columns.span, settings)

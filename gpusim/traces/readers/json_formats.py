@@ -49,17 +49,16 @@ def json_table(lines: Lines, findings: Findings) -> Table:
 
 def json_log_table(lines: Lines, findings: Findings) -> Table | None:
     """Return the table of a log whose records are JSON, with other lines between them or text in front of them."""
-    texts = [line.text for line in lines.head]
-    count = sum(_object(re.sub(_LEAD, "", each)) is not None for each in texts)
-    if count < len(texts) / 5 or count <= sum(" HTTP/" in each and "{" not in each for each in texts):
-        return None
-    return _lines_table(lines, findings)
+    records = [record for line in lines.head if (record := _object(re.sub(_LEAD, "", line.text)))]
+    is_log = len(records) >= len(lines.head) / 5 and any(map(_has_time, records[:20]))
+    requests = sum(" HTTP/" in line.text and "{" not in line.text for line in lines.head)
+    return _lines_table(lines, findings) if is_log and len(records) > requests else None
 
 
 def embedded_fields(cells: pl.Series, line: pl.Expr) -> dict[str, pl.Expr]:
-    """Return the fields of the records that a column holds as JSON text, if it does so and they have a time."""
+    """Return the fields of the records that a column holds as JSON text, if it does so."""
     records = [record for each in cells.drop_nulls() if each.startswith("{") and (record := _object(each))]
-    if len(records) < len(cells) / 5 or not any(map(_has_time, records[:20])):
+    if len(records) < len(cells) / 5 or not records:
         return {}
     paths = {name: path for name, path in _paths(records).items() if re.fullmatch(r"[\w.@ -]+", name)}
     return {name: line.str.json_path_match("$" + "".join(f"['{key}']" for key in path)) for name, path in paths.items()}
@@ -179,7 +178,9 @@ def _holds_records(items: Any, depth: int = 0) -> bool:
 
 def _pair_names(items: Any) -> tuple[str, str] | None:
     """Return the order of `time` and `value`, if this is a list of such pairs."""
-    if isinstance(items, list) and items and isinstance(pair := items[0], list) and len(pair) == 2:
+    for pair in (
+        (each for each in items[:20] if isinstance(each, list) and len(each) == 2) if isinstance(items, list) else ()
+    ):
         for names, cell in zip((("time", "value"), ("value", "time")), map(str, pair), strict=True):
             if re.fullmatch(r"[12]\d{9}(\d{3})*(\.\d*)?", cell) or looks_like_date(cell):
                 return names

@@ -10,7 +10,7 @@ from gpusim.common.errors import GpusimError
 from gpusim.traces.readers.findings import ROW, Findings
 from gpusim.traces.readers.json_formats import embedded_fields
 from gpusim.traces.readers.lines import COLOUR, Lines
-from gpusim.traces.readers.names import MESSAGE, time_rank
+from gpusim.traces.readers.names import MESSAGE, METHOD, REQUEST_ID, SIZES
 from gpusim.traces.readers.sources import KNOWN
 from gpusim.traces.readers.table import MAX_FIELDS, Table, column, unique_names
 
@@ -21,8 +21,6 @@ _IS_REQUEST = "|".join(KNOWN["access_log"]["request"])
 
 def log_table(lines: Lines, findings: Findings) -> Table | None:
     """Return the table of an access log or of key=value lines, or None for any other file."""
-    if any(time_rank(cell) is not None for cell in re.split(r"[\t,;|]", lines.head[0].text)):
-        return None  # This is a header, and a table may quote log lines.
     table = Table(lines.head_lines().drop(ROW), lambda names: (block.lines() for block in lines.blocks()))
     return _as_requests(table, "line", pl.col("line"), 0, findings) or _as_pairs(
         table, "line", pl.col("line"), findings
@@ -31,6 +29,8 @@ def log_table(lines: Lines, findings: Findings) -> Table | None:
 
 def unwrapped(table: Table, findings: Findings) -> Table:
     """Split the messages into fields, where a collector such as Docker has wrapped each line of a log in a record."""
+    if table.like("|".join([REQUEST_ID, METHOD, *SIZES.values()]), is_time=True):
+        return table  # The records are requests themselves, and a message may be a prompt.
     for name in (name for name in table.like(MESSAGE) if table.sample[name].dtype == pl.String):
         line = column(name).str.replace_all(COLOUR, "").str.strip_chars()
         if fields := embedded_fields(table.sample[name], line):

@@ -14,9 +14,9 @@ UNIT_WORDS = {
     **dict.fromkeys(("d", "day", "days"), "d"),
 }
 _AT = r"( ?(date ?time|time ?stamp|time|ts|at|date))?"
-START = rf"((request|job) )?(start|started|begin){_AT}"
+START = rf"((request|job) )?(start|started|begin){_AT}|scheduled time"
 END = rf"((request|job|bin|interval|window) )?(end|ended|stop|stopped|finish|finished|completed|done){_AT}"
-END += "|completion time(stamp)?"
+END += "|(completion|deletion) time(stamp)?"
 _TIMES = (  # The likeliest names come first.
     rf"(arrival|arrived|submit|submitted|submission|received|created|creation|enqueued?){_AT}",
     r"time ?stamp|date ?time|time|ts|t|epoch|unix ?time(stamp)?|zeit|zeitstempel",
@@ -30,8 +30,8 @@ SIZES = {
     "tokens_in": r"(context|input|prompt|request) ?(tokens|length|len)|tokens in",
     "tokens_out": r"(generated|output|completion|response) ?(tokens|length|len)|tokens out",
 }
-REQUEST_ID = r"(http )?(x )?(request|req|query|call) ?(id|uuid)"
-OWN_ID = rf"{REQUEST_ID}|(job|task|trace) ?(id|uuid)"  # Several requests or jobs may share one of the last three.
+REQUEST_ID = r"(http |request )?(x )?(request|req|query|call) ?(id|uuid)"
+OWN_ID = rf"{REQUEST_ID}|(job|task|trace|correlation) ?(id|uuid)"  # Several rows may share the last four.
 LATENCY = r"(e2e |total |request )?(latency|response time)|request time|time taken"  # It includes any wait.
 PER_PART = r"(?:num |n )?n?gpus? per (node|host|pod|task|worker|replica|instance)"
 METHOD = r"(http |request |req |cs )?(method|verb)"

@@ -137,6 +137,23 @@ class Numbers:
         )
 
 
+class OptionalNumbers(Numbers):
+    """This parser reads a column that nothing uses yet. If the column is unreadable, every value is missing."""
+
+    count = 0
+
+    def add(self, chunk: pl.DataFrame) -> None:
+        self.count += len(chunk)
+        super().add(
+            chunk if not chunk[self.name].dtype.is_nested() else chunk.with_columns(pl.lit(None).alias(self.name))
+        )
+
+    def finish(self) -> np.ndarray:
+        with contextlib.suppress(GpusimError):
+            return super().finish()
+        return np.full(self.count, np.nan)
+
+
 class Durations(Numbers):
     """This parser gives seconds from '850 ms', '1m30s', 'PT1.5S' or 'D-HH:MM:SS'. A bare number counts `bare_s`."""
 

@@ -12,7 +12,7 @@ import polars as pl
 from gpusim.common.errors import GpusimError, as_argument
 from gpusim.settings.workload import WorkloadSettings
 from gpusim.traces.readers.findings import ROW, Findings
-from gpusim.traces.readers.names import AGENT, LEVEL, METHOD, PATH, REQUEST_ID, SIZES, is_named
+from gpusim.traces.readers.names import AGENT, LEVEL, MESSAGE, METHOD, PATH, REQUEST_ID, SIZES, is_named
 from gpusim.traces.readers.rows import Rows
 from gpusim.traces.readers.sources import KNOWN, SOURCES, Source
 from gpusim.traces.readers.table import Table, column, listed, text
@@ -35,6 +35,14 @@ def choose_rows(table: Table, settings: WorkloadSettings, findings: Findings) ->
     if marks and table.like(LEVEL):
         is_other = pl.all_horizontal(each.is_null() for each in marks)
         table = table.without(is_other, "the record is not about a request", findings, warn=True)
+    elif (
+        not marks and (table.like(LEVEL) or table.find("stream")) and (settings.where, settings.values) == (None, None)
+    ):
+        for name in (name for name in table.like(MESSAGE) if name != "value" and table.count_distinct([name]) > 1):
+            fix = as_argument("workload.where", f"{name}=*TEXT*")
+            raise GpusimError(
+                f"is a log of messages; add {fix} to select the requests, or workload.values=events if all are"
+            )
     paths = [path for key, sign, value in _terms(settings) if sign == "=" for path in value.split("|")]
     if http and not any(re.search(KNOWN["polls"], each) for path in paths for each in (f"GET {path}", f"{path} /")):
         agents = [text(name).str.contains(KNOWN["probe_agents"]) for name in table.like(AGENT)]

@@ -19,7 +19,7 @@ sources:
         - {in: *resources, sum: '(?i)gpu:[^=:,]+[=:](\d+)'}
       shares: [{in: *resources, find: '(?i)(?:^|,)(?:gres[/:])?(?:shard|mps)[^,]*[=:]0*([1-9])'}]
       gpus: ["CASE WHEN $whole_gpus ~ '[1-9]' THEN $whole_gpus WHEN $shares IS NOT NULL THEN '1' ELSE '0' END"]
-    roles: {time: [arrival], duration: [Elapsed, ElapsedRaw], gpus: [gpus], id: [run]}
+    roles: {time: [arrival], duration: [Elapsed, ElapsedRaw], gpus: [gpus, ngpus, num_gpus, gpu_count], id: [run]}
     units: {Elapsed: s, ElapsedRaw: s}
     skip:
       it is a step of a job:
@@ -113,7 +113,7 @@ sources:
     row_is: event
     skip:
       the span is not a server's:
-        - $kind !~ '^[25]$|SERVER|CONSUMER' AND max($kind ~ '^[25]$|SERVER|CONSUMER')
+        - $kind ~ '^[134]$|INTERNAL|CLIENT|PRODUCER' AND max($kind ~ '^[25]$|SERVER|CONSUMER')
 
   - &samples {name: prometheus, row_is: sample, roles: {time: [time], value: [value], series: [series]}}
   - {<<: *samples, name: victoriametrics}

@@ -35,7 +35,8 @@ def time_columns(table: Table, settings: WorkloadSettings) -> tuple[str, str | N
         # Nothing arrives after it has started, so such a time is when the row was written.
         for start in _starts(table, time)[:1]:
             waits = sampled_lengths(table, time, start, settings)
-            time = start if (waits < 0).sum() > 0.1 * np.isfinite(waits).sum() else time
+            is_own = 2 * table.count_distinct([start]) >= table.count_distinct([time])  # It is not the server's start.
+            time = start if is_own and (waits < 0).sum() > 0.1 * np.isfinite(waits).sum() else time
     cells = table.sample[time]
     is_date_only = holds_dates(cells) and not table.mostly_matches(time, ":")
     return time, clocks[0] if clocks and is_date_only else None

@@ -89,7 +89,7 @@ class Times:
             (times, self.has_zone), self.unit, self.is_date = self._parser.finish(), "us", True
             return times
         values = self._parser.finish()
-        values[np.isinf(values)] = np.nan
+        values[(values > 1e30) | (values < -1e30)] = np.nan
         epoch, named = epoch_unit(values), unit_in_name(self.name)
         # A name such as "minute" says how the rows were grouped. Against an epoch, a finer unit is a contradiction.
         if epoch and named != epoch:
