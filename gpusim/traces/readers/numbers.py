@@ -1,5 +1,6 @@
 """This module parses numbers with either decimal mark, grouped digits, Grafana's prefixes, and units in the cells."""
 
+import contextlib
 import re
 import unicodedata
 

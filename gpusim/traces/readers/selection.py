@@ -35,9 +35,7 @@ def choose_rows(table: Table, settings: WorkloadSettings, findings: Findings) ->
     if marks and table.like(LEVEL):
         is_other = pl.all_horizontal(each.is_null() for each in marks)
         table = table.without(is_other, "the record is not about a request", findings, warn=True)
-    elif (
-        not marks and (table.like(LEVEL) or table.find("stream")) and (settings.where, settings.values) == (None, None)
-    ):
+    elif not marks and (table.like(LEVEL) or table.find("log")) and (settings.where, settings.values) == (None, None):
         for name in (name for name in table.like(MESSAGE) if name != "value" and table.count_distinct([name]) > 1):
             fix = as_argument("workload.where", f"{name}=*TEXT*")
             raise GpusimError(
