@@ -195,7 +195,10 @@ def _unnested(items: list[Any], labels: dict[str, str]) -> Iterator[Record]:
     if names := _pair_names(items):
         yield from (above | dict(zip(names, pair, strict=True)) for pair in items)
     elif any(map(_has_time, head)) and not any(_pair_names(each) for item in head for each in item.values()):
-        yield from (above | each for item in items for each in _by_group(_with_maps(item)))
+        if not above and not any(isinstance(each, list) for item in head for _, each in _leaves(item)):
+            yield from items
+        else:
+            yield from (above | each for item in items for each in _by_group(_with_maps(item)))
     else:
         for item in items:
             for inner in (each for _, each in _leaves(item) if _holds_records(each)):
@@ -266,9 +269,10 @@ def _cells(record: Any, paths: Iterable[Path]) -> list[str | None]:
         value = record
         for key in path:
             value = value.get(key) if isinstance(value, dict) else None
-        if isinstance(value, list) and value and isinstance(value[0], dict):  # A source's rules may search this text.
-            value = json.dumps(value, sort_keys=True)
-        cells.append(None if value is None or value == "" or isinstance(value, list | dict) else _text(str(value)))
+        if isinstance(value, list | dict):  # A list of objects stays as text, which a source's rules may search.
+            has_objects = isinstance(value, list) and value and isinstance(value[0], dict)
+            value = json.dumps(value, sort_keys=True) if has_objects else None
+        cells.append(None if value is None or value == "" else _text(str(value)))
     return cells
 
 
