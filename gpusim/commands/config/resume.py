@@ -10,7 +10,8 @@ from gpusim.settings.run import RunSettings
 from gpusim.storage.folders import command_of, plain_settings, stored_settings
 
 _SCORING = ("split", "policies", "current", "eval.", "slo.", "rules.", "tune.")
-_FINDING_THE_TRACE = ("workload.path", "workload.time_column")  # The checkpoint tells if the trace is the same.
+# These keys may change, because the checkpoint tells if the trace is the same.
+_FINDING_THE_TRACE = ("workload.path", "workload.time_column", "workload.where", "workload.id_column")
 _FREE_ON_RESUME = ("resume", "out", "device", "compile", "train.", *_SCORING, *_FINDING_THE_TRACE)
 
 

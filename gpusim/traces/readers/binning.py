@@ -233,8 +233,8 @@ def _from_counter(series: Series, findings: Findings) -> Bins | None:
         usual = np.zeros(len(steps))
     else:
         is_steady = ~fell & ~np.append(False, fell[:-1])  # The rise after a fall may be a jump back.
-        is_steady = is_steady if is_steady.any() else ~fell
-        rates = np.interp(np.arange(len(steps)), np.flatnonzero(is_steady), (rises / steps)[is_steady])
+        steady = np.flatnonzero(is_steady if is_steady.any() else ~fell)
+        rates = (rises / steps)[steady[(np.searchsorted(steady, np.arange(len(steps)), "right") - 1).clip(0)]]
         usual = np.median(sliding_window_view(np.pad(rates, 3, "reflect"), 7), 1) * steps
     high = np.maximum(usual, np.quantile(usual, 0.75))
     is_huge = counts > 10 * high + 100
