@@ -67,11 +67,11 @@ def resolve(rule: R, spec: EnvSpec) -> R:
     rule = with_upper_limit(autoscaler.with_defaults(rule, spec), spec.model.supply.max_gpus, spec)
     if (keys := autoscaler.limits) is not None:
         unit, lower, upper = keys.unit(spec), keys.lower_key, keys.upper_key
-        rule = _with_default(rule, lower, max(keys.fewest, math.ceil(spec.model.supply.min_gpus / unit)))
+        rule = _with_default(rule, lower, math.ceil(spec.model.supply.min_gpus / unit))
         low, high = (each // unit for each in limits(rule, spec))
-        if not keys.fewest <= low <= high or high == 0:
+        if low > high or high == 0:
             raise GpusimError(
-                f"{name_of(rule)} has {lower}={low} and {upper}={high}; keep {keys.fewest} <= {lower} <= {upper}"
+                f"{name_of(rule)} has {lower}={low} and {upper}={high}; keep {lower} <= {upper}, and {upper} above 0"
             )
     return rule
 

@@ -21,7 +21,6 @@ class Limits(NamedTuple):
 
     lower_key: str
     upper_key: str
-    fewest: int = 0  # the smallest lower limit that the system accepts
     counts_nodes: bool = False  # The limits count nodes if this is set, and otherwise replicas.
     zero_is_unlimited: bool = False  # An upper limit of 0 means no limit if this is set.
 

@@ -5,13 +5,14 @@ import math
 
 from gpusim.autoscalers.hpa import manifest as kubernetes
 from gpusim.autoscalers.kpa import manifest as knative
-from gpusim.autoscalers.manifests.fields import Fields, required
+from gpusim.autoscalers.manifests.fields import Fields, Quoted, as_number, plain_number, required
 from gpusim.autoscalers.manifests.found import Edits, Found, Match, Priority, changed
 from gpusim.autoscalers.manifests.metrics import Located, MetricReader
 from gpusim.common.errors import GpusimError
-from gpusim.settings.rules import KedaSettings, KpaSettings
+from gpusim.settings.rules import Behavior, KedaSettings, KpaSettings, ScalingRules
 
 PREFIX = "serving.kserve.io/"
+DEFAULT_WINDOWS_S = {"scaleUp": 0, "scaleDown": 300}  # KServe's ConfigMap comes with these.
 
 
 def find_kserve(document: Fields, documents: list[Fields]) -> list[Match] | None:
@@ -57,29 +58,44 @@ def _read_with_keda(document: Fields, reader: MetricReader) -> Found:
             reader.left_out.append(
                 f"KServe's {entry['type'].node} metric is not simulated; use an External one from Prometheus"
             )
-        elif metric := reader.queried(required(source["query"], str), target=required(target)):
+        elif metric := reader.queried(required(source["query"], str), target=required(target, plain_number)):
             located.append((metric, target))
     first, *others = reader.require_any(located, "its predictor has no autoScaling.metrics; add one")
     least = 1 if not predictor["minReplicas"] else predictor["minReplicas"].take(int)
     most = max(1, least, predictor["maxReplicas"].take(int) or 0)
-    rule = KedaSettings(min_replica_count=least, max_replica_count=most, metric=first, other_metrics=tuple(others))
+    behavior, windows = predictor["autoScaling"]["behavior"], []
+    for direction, default in DEFAULT_WINDOWS_S.items():
+        window = behavior[direction]["stabilizationWindowSeconds"]
+        windows.append(window.take() if window else default)
+    rule = KedaSettings(
+        min_replica_count=least,
+        max_replica_count=most,
+        metric=first,
+        other_metrics=tuple(others),
+        behavior=_behavior_of(*windows),
+    )
 
     def writable(tuned: KedaSettings) -> KedaSettings:
-        """Keep the limits and round the targets. KServe passes on no more, and some releases truncate targets."""
-        first, *others = (
-            dataclasses.replace(new, target=round(new.target)) if new != old and (new.target or 0) >= 1 else old
-            for old, new in zip(rule.hpa.metrics, tuned.hpa.metrics, strict=True)
-            if new.target is not None
-        )
-        return dataclasses.replace(
-            rule, min_replica_count=tuned.min_replica_count, metric=first, other_metrics=tuple(others)
-        )
+        """Keep what KServe passes on to KEDA: the minimum, the targets and the two stabilisation windows."""
+        assert tuned.behavior is not None
+        up, down = (each.stabilization_window_seconds for each in (tuned.behavior.scale_up, tuned.behavior.scale_down))
+        kept = {key: getattr(tuned, key) for key in ("min_replica_count", "metric", "other_metrics")}
+        return dataclasses.replace(rule, behavior=_behavior_of(up, down), **kept)
 
     def edits(tuned: KedaSettings) -> Edits:
-        targets = kubernetes.target_edits(located, tuned.hpa.metrics, kubernetes.quantity_text)
-        return changed(rule, tuned, {"min_replica_count": predictor["minReplicas"].path}) | targets
+        return (
+            changed(rule, tuned, {"min_replica_count": predictor["minReplicas"].path})
+            # KServe passes a target's text on as it is, and KEDA cannot parse a quantity such as 350m.
+            | kubernetes.target_edits(located, tuned.hpa.metrics, lambda value: Quoted(as_number(value)))
+            | kubernetes.behavior_edits(behavior, rule.behavior, tuned.behavior)
+        )
 
     return Found(rule, edits, writable)
+
+
+def _behavior_of(up_s: int | None, down_s: int | None) -> Behavior:
+    up, down = (ScalingRules(stabilization_window_seconds=seconds) for seconds in (up_s, down_s))
+    return Behavior(scale_up=up, scale_down=down)
 
 
 def _refuse(document: Fields, reader: MetricReader) -> Found:

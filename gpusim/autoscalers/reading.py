@@ -14,8 +14,9 @@ from gpusim.autoscalers.manifests.fields import Fields, shown
 from gpusim.autoscalers.manifests.found import Edits, Found, Match, TextFormat
 from gpusim.autoscalers.manifests.metrics import MetricReader
 from gpusim.autoscalers.manifests.target import Target
+from gpusim.autoscalers.manifests.workload import Workload, read_workload, scaled_document
 from gpusim.common.errors import GpusimError
-from gpusim.settings.rules import Rules, RuleSettings, Signal
+from gpusim.settings.rules import Measured, Rules, RuleSettings
 
 # This maps each obsolete apiVersion to the one that replaces it.
 OBSOLETE = dict.fromkeys(("autoscaling/v1", "autoscaling/v2beta1", "autoscaling/v2beta2"), "autoscaling/v2")
@@ -25,6 +26,7 @@ OBSOLETE |= dict.fromkeys(
 )
 OBSOLETE |= {"keda.k8s.io/v1alpha1": "keda.sh/v1alpha1"}
 SERVER_FIELDS = ("resourceVersion", "managedFields", "uid", "creationTimestamp", "generation", "selfLink")
+NO_WORKLOAD = Workload()
 LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 
@@ -39,6 +41,7 @@ class Manifest:
     text: str  # the file as it was read
     removed: Edits  # the edits that remove the fields which the API server sets
     text_format: TextFormat | None = None  # This is None for YAML and JSON.
+    workload: Workload = NO_WORKLOAD
 
     @property
     def suffix(self) -> str:
@@ -64,7 +67,7 @@ class Manifest:
         return "".join(f"{line}\n" for line in (f"--- {old_name}", f"+++ {new_name}", *lines)) if lines else ""
 
 
-def read_manifest(path: str, signals: Sequence[Signal] = (), has_tokens: bool = False) -> Manifest:
+def read_manifest(path: str, signals: Sequence[Measured] = (), has_tokens: bool = False) -> Manifest:
     """Read the autoscaler in a file. `signals` says what its metrics measure, in their order."""
     try:
         return _interpret(read_text(Path(path).expanduser()), MetricReader(list(signals), has_tokens))
@@ -95,6 +98,9 @@ def _interpret(text: str, reader: MetricReader) -> Manifest:
     if reader.given:
         raise GpusimError("has fewer metrics to name than current_signal lists; shorten or remove it")
 
+    pods = scaled_document(document, documents)
+    workload = found.workload or (read_workload(pods) if pods else NO_WORKLOAD)
+    reader.check_role("the role of its pods", workload.roles)
     target, removed, ignored = Target.of(document, match.part, found.first_step), Edits(), []
     for each in documents:
         metadata = each["metadata"]
@@ -102,11 +108,12 @@ def _interpret(text: str, reader: MetricReader) -> Manifest:
         removed |= {field.path: None for field in own if field.take() is not None}
         kind = each["kind"].take(str)
         is_read = each is document or each is found.other_document
-        ignored += each.ignored() if is_read else [f"the {kind or 'other document'}"]
+        rest = "the rest of " * (each is pods and workload.gpus is not None)
+        ignored += each.ignored() if is_read else [f"{rest}the {kind or 'other document'}"]
     notes = [*reader.notes, *found.notes, *filter(None, [obsolete])]
     if ignored and found.lists_unread:
         notes.append(f"not simulated: {', '.join(dict.fromkeys(ignored))}")
-    return Manifest(found.paused or found.rule, found, target, notes, text, removed)
+    return Manifest(found.paused or found.rule, found, target, notes, text, removed, workload=workload)
 
 
 def _only_autoscaler(documents: list[Fields]) -> tuple[Fields, Match]:
@@ -126,7 +133,6 @@ def _only_autoscaler(documents: list[Fields]) -> tuple[Fields, Match]:
 
 def _find(document: Fields, documents: list[Fields]) -> list[Match]:
     """Return the autoscalers in a document. A rule that no production system runs is given as gpusim's settings."""
-    document.descendants()  # This refuses a document that is too large, whatever its kind.
     for find in (find_kserve, *(each.find for each in AUTOSCALERS)):
         if (matches := find(document, documents)) is not None:
             return matches

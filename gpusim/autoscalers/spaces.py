@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
-from gpusim.autoscalers.queries.metrics import OVERLOAD, steady_level
+from gpusim.autoscalers.queries.metrics import OVERLOAD, expression_of, signals_in, steady_level
 from gpusim.autoscalers.token_signals import TOKEN_SIGNALS, steady_token_signals
 from gpusim.settings.rules import Metric
 from gpusim.sim.spec import EnvSpec
@@ -16,6 +16,7 @@ T = TypeVar("T")
 DIMENSIONS = 10
 DEFAULT_UTILISATION = 0.7
 MAX_TARGET_LOAD = 1.6  # requests for each of a replica's slots
+BUSY_REQUESTS = 2.5
 _SATURATING_SIGNALS = ("running", "utilisation", "kv_usage", "token_rate", "tpot_p95")  # They stop at a full replica.
 
 
@@ -73,6 +74,8 @@ class Point:
         place, spec, tuned = next(self.coordinates), self.spec, []
         for metric in metrics:
             low, high = self._load_range(metric.signal)
+            if "gpu_busy" in signals_in(expression_of(metric)):  # A few requests keep a GPU busy all the time.
+                low, high = low / spec.model.service.slots, min(high, BUSY_REQUESTS / spec.model.service.slots)
             load = float(f"{low * (high / low) ** place:.3g}")
             target: float | None = target_at(load, metric.signal, spec)
             if not metric.is_plain or (metric.aggregate == "sum") == (metric.type == "Value"):

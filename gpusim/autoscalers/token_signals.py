@@ -1,34 +1,28 @@
 """These signals come from the gauges that only an LLM engine has. Each is summed over the ready replicas."""
 
 from collections.abc import Callable
-from statistics import NormalDist
 
 import torch
 from torch import Tensor
 
+from gpusim.autoscalers.histograms import VLLM_TPOT, VLLM_TTFT, Histogram, quantile
 from gpusim.sim.service import Observation, Service
 from gpusim.sim.spec import EnvSpec
 
-P95_SCORE = NormalDist().inv_cdf(0.95)
 # Each replica has its own level of these signals, so their mean describes a fleet.
-LEVELS = ("utilisation", "kv_usage", "ttft_p95", "tpot_p95")
+LEVELS = ("utilisation", "gpu_busy", "queue_time", "kv_usage", "ttft_p95", "tpot_p95")
 
 
-def lognormal_quantile(count: Tensor, total: Tensor, squares: Tensor, score: Tensor | float) -> Tensor:
-    """Return the quantile at z-score `score` of a lognormal with this count, sum and sum of squares, or 0 if empty."""
-    count, total = count.clamp_min(1e-30), total.clamp_min(0)
-    variance = (squares * count / (total * total + 1e-60) - 1).clamp(0, 1e6).float().log1p()
-    return total / count * (score * variance.sqrt() - variance / 2).exp()
+def _latency_signals(histogram: Histogram) -> dict[str, Callable[[Observation], Tensor]]:
+    name = histogram.latency
 
-
-def _latency_signals(name: str) -> dict[str, Callable[[Observation], Tensor]]:
     def square(obs: Observation) -> Tensor:
         mean, deviation = obs[f"{name}_s"], obs[f"{name}_deviation_s"]
         return mean * mean + deviation * deviation
 
     def p95(obs: Observation) -> Tensor:
         mean = obs[f"{name}_s"]
-        return lognormal_quantile(torch.ones_like(mean), mean, square(obs), P95_SCORE) * obs["ready_gpus"]
+        return quantile(histogram, 0.95, mean.sign(), mean, square(obs)) * obs["ready_gpus"]
 
     return {
         f"{name}_p95": p95,
@@ -42,8 +36,8 @@ TOKEN_SIGNALS: dict[str, Callable[[Observation], Tensor]] = {
     "token_rate": lambda obs: obs["prompt_tokens_per_s"] + obs["output_tokens_per_s"],
     "prompt_token_rate": lambda obs: obs["prompt_tokens_per_s"],
     "output_token_rate": lambda obs: obs["output_tokens_per_s"],
-    **_latency_signals("ttft"),
-    **_latency_signals("tpot"),
+    **_latency_signals(VLLM_TTFT),
+    **_latency_signals(VLLM_TPOT),
 }
 
 

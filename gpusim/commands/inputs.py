@@ -16,7 +16,7 @@ from gpusim.evaluation.optimum.queue import NoExactSolution
 from gpusim.evaluation.problem import Problem
 from gpusim.settings.rules import HpaSettings, RuleSettings, SlurmSettings
 from gpusim.settings.run import RunSettings
-from gpusim.sim.services import kind_named
+from gpusim.sim.services import kind_named, resolve_env
 from gpusim.storage.folders import changed_fleet_keys
 from gpusim.workloads.workload import OwnWorkload
 
@@ -69,7 +69,7 @@ def read_inputs(settings: RunSettings, workload: OwnWorkload) -> Inputs:
     if settings.current is None:
         return Inputs(Problem.of(settings, workload))
     manifest, env = _read(settings.current, settings), settings.env
-    for what, gpus in (("replica", manifest.found.replica_gpus), ("node", manifest.found.node_gpus)):
+    for what, gpus in (("replica", manifest.workload.gpus), ("node", manifest.found.node_gpus)):
         key = f"gpus_per_{what}"
         if key in kind_named(env.kind).manifest_keys and (gpus or 1) > 1 and getattr(env, key) is None:
             try:
@@ -97,8 +97,7 @@ def manifest_at(inputs: Inputs, path: str, manifest: Manifest | None = None) -> 
     if settings.run is None and (changed := changed_fleet_keys(folder := Path(path).parent, settings)):
         fix = f"to keep that fleet, add {as_argument('run', folder)}"
         inputs.warn(f"{path} was tuned with {', '.join(changed)}, unlike now; {fix}")
-    if (gpus := manifest.found.replica_gpus) not in (None, billed := supply.replica_gpus):
-        inputs.warn(f"{path} has {gpus} GPUs a replica, and is billed for {billed}; set env.gpus_per_replica")
+    inputs.warn(*(f"{path}: {note}" for note in manifest.workload.differences(resolve_env(settings.env))))
     stated = manifest.found.node_gpus or settings.env.gpus_per_node
     if isinstance(manifest.rule, SlurmSettings) and stated != supply.node.gpus:
         inputs.warn(f"{path} is simulated with {supply.node.gpus} GPU(s) a node; check env.gpus_per_node")

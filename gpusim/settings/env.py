@@ -75,7 +75,7 @@ class EnvSettings:
     #: Serving profile of `env=llm`, in place of `env.slots_per_gpu`: a file from `gpusim calibrate`, or the name of a
     #: shipped one. If unset, it is `llama-8b`.
     profile: str | None = None
-    #: GPUs in a replica. If unset, it is the profile's, or that of a Ray Serve LLM config in `current`, or 1.
+    #: GPUs in a replica. If unset, it is what `current` asks for, or the profile's, or 1.
     gpus_per_replica: Count | None = None
     min_gpus: Whole = 0  #: Fewest GPUs that a fleet may have.
     max_gpus: Count | None = None  #: Most GPUs that a fleet may have.

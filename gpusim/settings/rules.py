@@ -10,8 +10,11 @@ from gpusim.settings.fields import Count, NonNegative, Positive, Share, Whole, s
 Signal = Literal[
     "waiting", "running", "concurrency", "arrival_rate", "utilisation", "kv_usage", "token_rate", "ttft_p95", "tpot_p95"
 ]
+# A query may also read the percentage of the time in which a GPU runs any request, or the mean wait in seconds.
+Measured = Literal[Signal, "gpu_busy", "queue_time"]
 Window = Annotated[int, Field(ge=0, le=3600)]
 Replicas = Annotated[int, Field(ge=0, lt=2**31)]
+LEAST_KPA_TARGET = 0.01  # Knative refuses a lower one.
 
 
 @settings
@@ -41,9 +44,11 @@ class Metric:
     #: Target of the signal. If unset, it is the level at which a replica serves 70% of what it can.
     target: Annotated[float, Field(ge=0.001)] | None = None
     activation_threshold: NonNegative = 0.0  #: Value above which the trigger wakes an idle fleet (KEDA only).
+    #: Further signal that keeps the trigger active while it is above that value (KEDA only).
+    activation_signal: Signal | None = None
     schedule: Schedule | None = None  #: Cron trigger, in place of `signal` and `aggregate` (KEDA only).
     query: str | None = None  #: PromQL query, in place of `signal` and `aggregate` (KEDA only).
-    query_signal: Signal | None = None  #: Signal that the query's series measures, if its name does not say.
+    query_signal: Measured | None = None  #: Signal that the query's series measures, if its name does not say.
     query_is_share: bool = False  #: Whether the query's utilisation runs from 0 to 1, if its name does not say.
 
     @property
@@ -78,7 +83,8 @@ class Behavior:
 
 @settings
 class HpaSettings:
-    min_replicas: Replicas | None = None  #: Fewest replicas. If unset, it follows `env.min_gpus`.
+    #: Fewest replicas. If unset, it follows `env.min_gpus`, and is at least 1. 0 needs Kubernetes 1.37.
+    min_replicas: Replicas | None = None
     max_replicas: Replicas | None = None  #: Most replicas. If unset, it follows `env.max_gpus`.
     metric: Metric = field(default_factory=Metric)
     other_metrics: tuple[Metric, ...] = ()  #: Further metrics, each with the keys of `metric`.
@@ -104,6 +110,11 @@ class KedaSettings:
     behavior: Behavior | None = None  #: `behavior` block of the HPA that KEDA creates.
 
     @property
+    def may_sleep(self) -> bool:
+        """Return whether the fleet may scale to zero."""
+        return self.min_replica_count == 0 or self.idle_replica_count is not None
+
+    @property
     def hpa(self) -> HpaSettings:
         """Return the settings of the HPA that KEDA creates."""
         return HpaSettings(
@@ -120,7 +131,8 @@ class KpaSettings:
     min_scale: Replicas | None = None  #: Fewest replicas. If unset, it follows `env.min_gpus`.
     max_scale: Replicas | None = None  #: Most replicas. If unset, it follows `env.max_gpus`.
     metric: Literal["concurrency", "rps"] = "concurrency"  #: Signal that Knative reads.
-    target: Positive | None = None  #: Target for one replica, before the percentage. If unset, it follows the env.
+    #: Target for one replica, before the percentage. If unset, it follows the env.
+    target: Annotated[float, Field(ge=LEAST_KPA_TARGET)] | None = None
     container_concurrency: Whole = 0  #: Most requests that a replica runs at once. 0 sets no limit.
     target_utilization_percentage: Annotated[float, Field(ge=1, le=100)] = 70.0  #: Percentage of the target to aim for.
     window: Annotated[float, Field(ge=6, le=3600)] = 60.0  #: Seconds in the stable window.
@@ -172,7 +184,7 @@ class SlurmSettings:
     suspend_time: Whole | None = 600  #: Seconds that a node is idle before it is suspended. `null` means never.
     min_nodes: Replicas | None = None  #: Nodes that are kept on. If unset, it follows `env.min_gpus`.
     max_nodes: Replicas | None = None  #: Most nodes. If unset, it follows `env.max_gpus`.
-    resume_timeout: Whole = 1800  #: Seconds that a node may take to boot before it is marked down.
+    resume_timeout: Whole = 2100  #: Seconds that a node may take to boot before it is marked down.
     suspend_timeout: Annotated[int, Field(ge=0, le=7200)] = 120  #: Seconds before a suspended node can be woken.
     resume_rate: Whole = 0  #: Most nodes that are woken in a minute. 0 sets no limit.
     suspend_rate: Whole = 0  #: Most nodes that are suspended in a minute. 0 sets no limit.

@@ -9,7 +9,7 @@ from pydantic import Field
 from gpusim.settings.agent import AgentSettings, BufferSettings, DQNSettings
 from gpusim.settings.env import EnvSettings
 from gpusim.settings.fields import Count, NonNegative, Plugin, Positive, Whole, settings
-from gpusim.settings.rules import Rules, Signal
+from gpusim.settings.rules import Measured, Rules, Signal
 from gpusim.settings.workload import WorkloadSettings
 
 Limit = Annotated[int, Field(ge=1, le=2**31)]
@@ -106,7 +106,7 @@ class RunSettings:
     observed: str | None = None  #: File with the real fleet's history, for `check`.
     benchmarks: str | None = None  #: File, folder or pattern of the benchmarks that `calibrate` fits.
     #: Signal that the metrics in `current` measure, or one for each metric, where their names do not say.
-    current_signal: Signal | tuple[Signal, ...] | None = None
+    current_signal: Measured | tuple[Measured, ...] | None = None
 
     env: EnvSettings = field(default_factory=EnvSettings)
     workload: WorkloadSettings = field(default_factory=WorkloadSettings)

@@ -6,7 +6,14 @@ from typing import Literal, TypeVar
 from gpusim.autoscalers.descriptor import Autoscaler, Limits, slots_in_words
 from gpusim.autoscalers.hpa.manifest import find_hpa, write_hpa
 from gpusim.autoscalers.hpa.rule import Hpa, build
-from gpusim.autoscalers.queries.metrics import OVERLOAD, expression_of, reads_tokens, require_valid, steady_level
+from gpusim.autoscalers.queries.metrics import (
+    OVERLOAD,
+    can_wake,
+    expression_of,
+    reads_tokens,
+    require_valid,
+    steady_level,
+)
 from gpusim.autoscalers.spaces import Point, default_target
 from gpusim.autoscalers.token_signals import has_token_signals
 from gpusim.common.errors import GpusimError
@@ -34,7 +41,7 @@ def with_default_targets(name: str, rule: S, spec: EnvSpec) -> S:
     )
 
 
-def metric_caveats(name: str, rule: HpaSettings, spec: EnvSpec, low: int | None) -> list[str]:
+def metric_caveats(name: str, rule: HpaSettings, spec: EnvSpec, low: int | None, may_sleep: bool) -> list[str]:
     """Return the warnings about an HPA's metrics. `low` is the lower limit, which KEDA may set below its HPA's."""
     assert low is not None and rule.max_replicas is not None
     metrics, notes = rule.metrics, []
@@ -47,10 +54,10 @@ def metric_caveats(name: str, rule: HpaSettings, spec: EnvSpec, low: int | None)
             f"{name} can never scale up: its metric stops at {highest[0]:g} with {slots_in_words(spec)}, "
             f"and the target of {metrics[0].target:g} cannot be reached and passed by {tolerance:.0%}"
         )
-    if any(each.signal in ("ttft_p95", "tpot_p95") for each in metrics):
+    if may_sleep and not any(can_wake(each, spec) for each in metrics):
         notes.append(
-            "a latency that an autoscaler reads is simulated smoothly, and Prometheus interpolates quantiles in coarse "
-            "buckets; check such a threshold against your own graphs"
+            f"{name} may scale to zero, and can then never wake: its metrics come from the pods; "
+            "keep a replica, or add a trigger on a router's metric"
         )
     return notes
 
@@ -75,10 +82,18 @@ def tuned_behavior(base: Behavior | None, point: Point) -> Behavior:
     return Behavior(scale_up=up, scale_down=down)
 
 
+def _with_defaults(rule: HpaSettings, spec: EnvSpec) -> HpaSettings:
+    if rule.min_replicas is None:
+        rule = dataclasses.replace(rule, min_replicas=max(1, spec.model.supply.min_gpus))
+    if rule.min_replicas == 0 and all(each.type == "Pods" for each in rule.metrics):
+        raise GpusimError("hpa has min_replicas=0, which needs an External or an Object metric; raise it to 1")
+    return with_default_targets("hpa", rule, spec)
+
+
 def _space(base: HpaSettings, point: Point) -> HpaSettings:
     return dataclasses.replace(
         base,
-        min_replicas=point.lower_limit(fewest=1),
+        min_replicas=point.lower_limit(fewest=int(base.min_replicas != 0)),  # Only Kubernetes 1.37 and later take 0.
         metric=point.with_targets([base.metric])[0],
         behavior=tuned_behavior(base.behavior, point),
         other_metrics=point.with_targets(base.other_metrics),
@@ -89,9 +104,9 @@ HPA = Autoscaler(
     HpaSettings,
     build,
     controller=Hpa,
-    limits=Limits("min_replicas", "max_replicas", fewest=1),
-    with_defaults=lambda rule, spec: with_default_targets("hpa", rule, spec),
-    caveats=lambda rule, spec: metric_caveats("hpa", rule, spec, rule.min_replicas),
+    limits=Limits("min_replicas", "max_replicas"),
+    with_defaults=_with_defaults,
+    caveats=lambda rule, spec: metric_caveats("hpa", rule, spec, rule.min_replicas, rule.min_replicas == 0),
     space=_space,
     find=find_hpa,
     write=write_hpa,

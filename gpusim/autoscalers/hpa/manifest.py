@@ -10,6 +10,7 @@ from gpusim.autoscalers.manifests.fields import (
     camel_case,
     quantity,
     required,
+    whole_number,
     without_none,
 )
 from gpusim.autoscalers.manifests.found import Edits, Found, Match, changed
@@ -28,6 +29,7 @@ def find_hpa(document: Fields, documents: list[Fields]) -> list[Match] | None:
 
 def read_hpa(document: Fields, reader: MetricReader) -> Found:
     spec, located = document["spec"], Located()
+    least = spec["minReplicas"].take(whole_number)
     for entry in spec["metrics"]:
         kind = entry["type"].take(str)
         if kind not in ("External", "Object", "Pods"):
@@ -41,12 +43,13 @@ def read_hpa(document: Fields, reader: MetricReader) -> Found:
         name, target = required(source["metric"]["name"], str), source["target"]
         target_type = target["type"].take() or "AverageValue"
         value = target["value" if target_type == "Value" else "averageValue"]
-        if metric := reader.named(name, target=required(value), type="Pods" if kind == "Pods" else target_type):
+        reader.check_role("its metric", (each.node for each in source["metric"]["selector"].descendants()))
+        fields = {"target": required(value), "type": "Pods" if kind == "Pods" else target_type}
+        if metric := reader.named(name, least == 0, **fields):
             located.append((metric, value))
     first, *others = reader.require_any(
         located, "it has no metrics, and so scales on CPU, which is not simulated; add one"
     )
-    least = spec["minReplicas"].take()
     rule = HpaSettings(
         min_replicas=1 if least is None else least,
         max_replicas=int(required(spec["maxReplicas"])),
@@ -86,6 +89,7 @@ def write_hpa(settings: HpaSettings, target: Target, env: EnvSpec) -> Draft:
     return Draft(
         "Replace each PLACEHOLDER, and apply it with kubectl.",
         {"apiVersion": "autoscaling/v2", "kind": "HorizontalPodAutoscaler", "metadata": target.metadata, "spec": spec},
+        ["minReplicas: 0 needs Kubernetes 1.37, or the feature gate HPAScaleToZero."] * (settings.min_replicas == 0),
     )
 
 

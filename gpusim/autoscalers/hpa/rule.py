@@ -38,6 +38,7 @@ class MetricBatch(NamedTuple):
     aggregate: Choice
     target: Tensor  # the target in thousandths, as Kubernetes counts
     activation_threshold: Tensor
+    activation_signal: Choice  # The option is empty if there is no such signal.
     step_s: Tensor
 
 
@@ -134,7 +135,8 @@ def _recommendation(
         if kind == "AverageValue":
             return torch.where(in_band(value / (target * current)), current, (value / target).ceil())
         if kind == "Value":
-            return torch.where(in_band(value / target), current, (value / target * ready).ceil())
+            scaled = torch.where(in_band(value / target), current, (value / target * ready).ceil())
+            return torch.where(current == 0, (value / target).ceil(), scaled)
         return choose(starting_pods, by_pods)
 
     def by_pods(phase: str) -> Tensor:
@@ -246,6 +248,7 @@ def _metric(batch: BatchedSettings[Metric], queries: tuple[Expression, ...], ste
         aggregate=batch.choice(lambda each: each.aggregate if each.is_plain and each.type != "Pods" else "sum"),
         target=(batch.tensor(lambda each: each.target) * 1000).round(),
         activation_threshold=batch.tensor(lambda each: each.activation_threshold),
+        activation_signal=batch.choice(lambda each: each.activation_signal or ""),
         step_s=batch.divisor(step_s),
     )
 

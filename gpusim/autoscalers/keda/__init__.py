@@ -6,20 +6,13 @@ from gpusim.autoscalers.descriptor import Autoscaler, Limits
 from gpusim.autoscalers.hpa import metric_caveats, tuned_behavior, with_default_targets
 from gpusim.autoscalers.keda.manifest import find_keda, write_keda
 from gpusim.autoscalers.keda.rule import Keda, build
-from gpusim.autoscalers.queries.metrics import can_wake
 from gpusim.autoscalers.spaces import Point
 from gpusim.settings.rules import KedaSettings
 from gpusim.sim.spec import EnvSpec
 
 
 def _caveats(rule: KedaSettings, spec: EnvSpec) -> list[str]:
-    notes = metric_caveats("keda", rule.hpa, spec, rule.min_replica_count)
-    may_sleep = rule.min_replica_count == 0 or rule.idle_replica_count is not None
-    if may_sleep and not any(can_wake(each, spec) for each in rule.hpa.metrics):
-        notes.append(
-            "keda may scale to zero, and can then never wake: its metrics come from the pods; "
-            "keep a replica, or add a trigger on a router's metric"
-        )
+    notes = metric_caveats("keda", rule.hpa, spec, rule.min_replica_count, rule.may_sleep)
     if spec.calendar.start_s is None and any(each.schedule for each in rule.hpa.metrics):
         notes.append("the load has no dates, so for the cron trigger it starts on a Monday at midnight")
     return notes

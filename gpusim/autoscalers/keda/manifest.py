@@ -10,7 +10,7 @@ from gpusim.autoscalers.manifests.fields import (
     Quoted,
     as_number,
     camel_case,
-    quantity,
+    plain_number,
     required,
     whole_number,
     without_none,
@@ -101,11 +101,11 @@ def _read_trigger(kind: str, trigger: Fields, reader: MetricReader) -> Metric | 
     metadata, (target_key, activation_key, default) = trigger["metadata"], _TRIGGERS[kind]
     for each in (trigger["name"], trigger["authenticationRef"], metadata["serverAddress"], metadata["authModes"]):
         each.take()
-    read_target = whole_number if target_key in _WHOLE_TARGETS else quantity
+    read_target = whole_number if target_key in _WHOLE_TARGETS else plain_number
     fields: dict[str, Any] = {
         "type": trigger["metricType"].take() or "AverageValue",
         "target": default if default and not metadata[target_key] else required(metadata[target_key], read_target),
-        "activation_threshold": metadata[activation_key].take(quantity) or 0.0,
+        "activation_threshold": metadata[activation_key].take(plain_number) or 0.0,
     }
     if kind == "prometheus":
         return reader.queried(required(metadata["query"], str), **fields)
@@ -113,7 +113,7 @@ def _read_trigger(kind: str, trigger: Fields, reader: MetricReader) -> Metric | 
         from gpusim.autoscalers.queries.schedule import check
 
         times = {key: required(metadata[key], str) for key in ("start", "end", "timezone")}
-        check(schedule := Schedule(replicas=required(metadata["desiredReplicas"], int), **times))
+        check(schedule := Schedule(replicas=required(metadata["desiredReplicas"], whole_number), **times))
         return reader.noted("the cron trigger", Metric(schedule=schedule, **fields))
     measured: Signal = "waiting" if str(metadata["scaleOnInFlight"].take()).lower() == "false" else "concurrency"
     if kind == "rabbitmq":
@@ -121,15 +121,19 @@ def _read_trigger(kind: str, trigger: Fields, reader: MetricReader) -> Metric | 
             reader.left_out.append(f"RabbitMQ's mode {str(mode)[:40]} is not simulated; use QueueLength or MessageRate")
             return None
         protocol, host = metadata["protocol"].take(), str(metadata["host"].take())
-        is_http = protocol == "http" or (protocol in (None, "auto") and host.startswith("http"))
+        is_http = (
+            mode == "MessageRate" or protocol == "http" or (protocol in (None, "auto") and host.startswith("http"))
+        )
         counts_running = is_http and str(metadata["excludeUnacknowledged"].take()).lower() != "true"
-        measured = "arrival_rate" if mode == "MessageRate" else "concurrency" if counts_running else "waiting"
+        measured = "concurrency" if counts_running else "waiting"
+        if mode == "MessageRate":  # The trigger is also active while the queue holds messages.
+            measured, fields["activation_signal"] = "arrival_rate", measured
     return reader.known(f"the {kind} trigger", measured, **fields)
 
 
 def _while_paused(rule: KedaSettings, pauses: dict[str, Fields]) -> RuleSettings | None:
     if "paused-replicas" in pauses:
-        return StaticSettings(gpus=pauses["paused-replicas"].take(int))
+        return StaticSettings(gpus=pauses["paused-replicas"].take(whole_number))
     for pause, direction in (("paused-scale-in", "scale_down"), ("paused-scale-out", "scale_up")):
         if pause in pauses or "paused" in pauses:
             behavior = rule.behavior or Behavior()
@@ -162,13 +166,19 @@ def write_keda(settings: KedaSettings, target: Target, env: EnvSpec) -> Draft:
         return {"type": "prometheus", "metricType": metric.type, "metadata": metadata}
 
     behavior = kubernetes.write_behavior(settings.behavior)
+    keys = _KEYS if settings.may_sleep else _DEFAULT_LIMITS  # KEDA warns of the others where they have no effect.
     spec = without_none(
         scaleTargetRef=target.reference,
-        **{camel_case(key): getattr(settings, key) for key in _KEYS},
+        **{camel_case(key): getattr(settings, key) for key in keys},
         advanced=behavior and {"horizontalPodAutoscalerConfig": {"behavior": behavior}},
         triggers=[trigger(metric) for metric in settings.hpa.metrics],
     )
     return Draft(
         "Replace each PLACEHOLDER, add any authenticationRef that Prometheus needs, and apply it with kubectl.",
         {"apiVersion": "keda.sh/v1alpha1", "kind": "ScaledObject", "metadata": target.metadata, "spec": spec},
+        [
+            f"It was scored as active while {each.activation_signal} is too, which no Prometheus trigger can hold."
+            for each in settings.hpa.metrics
+            if each.activation_signal
+        ],
     )

@@ -54,6 +54,11 @@ class Keda(Controller):
         active = torch.zeros_like(current, dtype=torch.bool)
         for metric in settings.hpa.metrics:
             active = active | (self.autoscaler.value(metric, obs, ready) > metric.activation_threshold)
+            for name, is_chosen in metric.activation_signal.items():
+                if name:
+                    active = active | (
+                        is_chosen & (self.signal(obs, name, metric.step_s) > metric.activation_threshold)
+                    )
         due = self.is_due(now, settings.polling_interval_s)
         last_active = torch.where(due & active, now, memory.last_active)
 

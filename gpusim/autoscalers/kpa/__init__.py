@@ -6,13 +6,13 @@ from gpusim.autoscalers.descriptor import Autoscaler, Limits
 from gpusim.autoscalers.kpa.manifest import find_kpa, write_kpa
 from gpusim.autoscalers.kpa.rule import Kpa, build, signal_of
 from gpusim.autoscalers.spaces import DEFAULT_UTILISATION, Point, default_target
-from gpusim.settings.rules import KpaSettings
+from gpusim.settings.rules import LEAST_KPA_TARGET, KpaSettings
 from gpusim.sim.spec import EnvSpec
 
 
 def _with_defaults(rule: KpaSettings, spec: EnvSpec) -> KpaSettings:
     target = default_target(signal_of(rule), spec, 1 / DEFAULT_UTILISATION)  # Knative aims at 70% of its target.
-    return dataclasses.replace(rule, target=rule.target or target)
+    return dataclasses.replace(rule, target=rule.target or max(LEAST_KPA_TARGET, target))
 
 
 def _space(base: KpaSettings, point: Point) -> KpaSettings:
@@ -20,7 +20,7 @@ def _space(base: KpaSettings, point: Point) -> KpaSettings:
     return dataclasses.replace(
         base,
         min_scale=least,
-        target=point.target(signal_of(base)),
+        target=max(LEAST_KPA_TARGET, point.target(signal_of(base))),
         activation_scale=max(least, base.activation_scale) if base.activation_scale > 1 else 1,
         target_utilization_percentage=100,
         window=round(point.log_uniform(15, 600)),

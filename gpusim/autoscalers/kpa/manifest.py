@@ -1,5 +1,8 @@
 """This module reads and writes Knative's annotations, and reads its `config-autoscaler` ConfigMap."""
 
+import dataclasses
+import re
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -74,7 +77,22 @@ def read_kpa(document: Fields, documents: list[Fields]) -> Found:
     if len(places) > 1:
         raise GpusimError(f"has Knative's annotations in both {places[0].name} and {places[1].name}; keep only one")
     limits = [each["spec"]["containerConcurrency"] for each in (template, document["template"], document)]
-    return read_annotated(places, next(filter(None, limits), limits[0]), documents, {}, {})
+    found = read_annotated(places, next(filter(None, limits), limits[0]), documents, {}, {})
+    if "knative" not in str(document["apiVersion"].node):
+        return found
+    name, traffic = template["metadata"]["name"], [each["revisionName"] for each in document["spec"]["traffic"]]
+    names = [each for each in (name, *traffic) if each and each.take(str) == name.node]
+
+    def edits(tuned: KpaSettings) -> Edits:
+        """Also rename a template that has its own name, since Knative refuses any change under the old one."""
+        changes = found.edits(tuned)
+        stem = re.sub(r"-tuned-[0-9a-f]{6}$", "", str(name.node))[:50]
+        renamed = f"{stem}-tuned-{zlib.crc32(repr((name.node, changes.values())).encode()) % 16**6:06x}"
+        return changes | {each.path: renamed for each in names if changes}
+
+    is_pinned = any(each and each.node != name.node for each in traffic)
+    notes = ["its traffic goes to other revisions too, and those keep their own settings"] * is_pinned
+    return dataclasses.replace(found, edits=edits, notes=notes)
 
 
 def read_annotated(

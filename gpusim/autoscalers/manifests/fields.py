@@ -9,7 +9,6 @@ from typing import Any
 from gpusim.common.errors import GpusimError
 
 Path = tuple[str | int, ...]
-MAX_NODES, MAX_DEPTH = 50_000, 50  # These bound a document once its aliases are expanded.
 _SUFFIXES = {
     "n": "1e-9",
     "u": "1e-6",
@@ -75,11 +74,9 @@ class Fields:
         return list(self) if isinstance(self.node, list) else []
 
     def descendants(self) -> list["Fields"]:
-        """Return this field and all fields inside it. Refuse a document that is too large or too deep."""
+        """Return this field and all fields inside it."""
         pending, found = [self], list[Fields]()
         while pending:
-            if len(found) >= MAX_NODES or len(pending[-1].path) > MAX_DEPTH:
-                raise GpusimError("is too large or too deep for an autoscaler's config; keep only the autoscaler")
             found.append(pending.pop())
             pending += found[-1].children()
         return found
@@ -128,7 +125,7 @@ def without_none(**values: Any) -> dict[str, Any]:
 
 def quantity(value: Any) -> float:
     """Parse a Kubernetes quantity, such as 200m."""
-    match = re.fullmatch(rf"([-+.\deE]+?)({'|'.join(_SUFFIXES)})", str(value).strip())
+    match = re.fullmatch(rf"([-+.\deE]{1, 40}?)({'|'.join(_SUFFIXES)})", str(value).strip())
     if not match or abs(float(match[1])) > 2**63:
         raise ValueError(value)
     return float(Decimal(match[1]) * Decimal(_SUFFIXES[match[2]]))
@@ -139,6 +136,11 @@ def required(field: Fields, convert: Callable[[Any], Any] = quantity) -> Any:
     if not field:
         raise GpusimError(f"{field.name} is missing; add it")
     return field.take(convert)
+
+
+def plain_number(value: Any) -> float:
+    """Parse a number as KEDA's scalers do. They take no suffix, such as that of 350m."""
+    return quantity(float(str(value).replace("_", "?")))
 
 
 def whole_number(value: Any) -> int:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from gpusim.autoscalers.manifests.fields import Fields, Path
 from gpusim.autoscalers.manifests.metrics import MetricReader
+from gpusim.autoscalers.manifests.workload import Workload
 from gpusim.settings.rules import RuleSettings
 
 Edits = dict[Path, Any]  # This maps a path in the file to its new value. None removes the field.
@@ -25,7 +26,7 @@ class Found:
     other_document: Fields | None = None  # a second document that was read, such as Knative's ConfigMap
     lists_unread: bool = True  # A note lists the fields that were not read if this is set.
     start_deadline_s: float | None = None  # A replica that takes longer to start counts as failed.
-    replica_gpus: int | None = None  # the GPUs of a replica, if the file states them
+    workload: Workload | None = None  # the replicas, if they are not described as Kubernetes' pods
     node_gpus: int | None = None  # the GPUs of a node, if the file states them
 
 

@@ -1,21 +1,20 @@
 """This module builds expressions over the fleet's signals, computes them and puts them into words."""
 
 from collections.abc import Callable, Iterator, Mapping
-from statistics import NormalDist
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gpusim.autoscalers.token_signals import lognormal_quantile
+from gpusim.autoscalers.histograms import quantile
 
 
 class Expression(NamedTuple):
-    """`op` is a key of OPERATIONS or WINDOWS. It may also be `signal`, `number` or `schedule`, with only a `value`."""
+    """`op` is `quantile`, or a key of OPERATIONS or WINDOWS. A `signal`, `number` or `schedule` has only a `value`."""
 
     op: str
     args: tuple["Expression", ...] = ()
-    value: Any = None  # A window's value is its length in seconds.
+    value: Any = None  # A window's value is its length in seconds, and a quantile's is its histogram and share.
 
 
 def _divide(numerator: Tensor, denominator: Tensor) -> Tensor:
@@ -26,16 +25,21 @@ def _divide(numerator: Tensor, denominator: Tensor) -> Tensor:
 COMPARISONS = {">": torch.gt, ">=": torch.ge, "<": torch.lt, "<=": torch.le, "==": torch.eq, "!=": torch.ne}
 OPERATIONS: dict[str, Callable[..., Tensor]] = {
     **{"+": torch.add, "-": torch.sub, "*": torch.mul, "/": _divide, "min": torch.minimum, "max": torch.maximum},
-    **{"ceil": torch.ceil, "floor": torch.floor, "abs": torch.abs, "quantile": lognormal_quantile},
+    **{"ceil": torch.ceil, "floor": torch.floor, "abs": torch.abs},
     **COMPARISONS,
 }
 WINDOWS = {"mean_over": "mean", "max_over": "highest", "min_over": "lowest", "before": ""}  # each window's word
+# These take each pod's own window of its share of a sum, and add the pods up again.
+POD_WINDOWS = {f"pods_{op}": op for op in ("mean_over", "max_over", "min_over", "last_over")}
+WINDOWS |= {name: f"sum of each pod's {WINDOWS.get(op, 'last')}" for name, op in POD_WINDOWS.items()}
 _PRECEDENCE = {"*": 3, "/": 3, "+": 2, "-": 2} | dict.fromkeys(COMPARISONS, 1)
 _WORDS = {
     "concurrency": "(waiting + running)",
     "arrival_rate": "arrivals a second",
     "completion_rate": "completions a second",
     "utilisation": "summed percents of slots in use",
+    "gpu_busy": "summed percents of the time with a request running",
+    "replica_gpus": "GPUs a pod",
     "kv_usage": "summed shares of the KV cache",
     **{f"{kind}token_rate": f"{kind.replace('_', ' ')}tokens a second" for kind in ("", "prompt_", "output_")},
     **{f"{name}_sum": f"{name.upper()} x completions a second" for name in ("ttft", "tpot")},
@@ -53,7 +57,7 @@ def signal(name: str) -> Expression:
     return Expression("signal", value=name)
 
 
-ONE, READY = number(1), signal("ready")
+ONE, READY, REQUESTED, GPUS = number(1), signal("ready"), signal("requested"), signal("replica_gpus")
 ANY_READY = Expression(">", (READY, number(0)))
 
 
@@ -65,7 +69,7 @@ def apply(op: str, *args: Expression) -> Expression:
         return args[0]
     if op == "*" and args[0] == ONE:
         return args[1]
-    if op == "/" and args[0].op == "*" and args[0].args[1] == args[1] == READY:
+    if op == "/" and args[0].op == "*" and args[0].args[1] == args[1] and args[1] in (READY, GPUS):
         return args[0].args[0]
     return Expression(op, args)
 
@@ -85,6 +89,9 @@ def compute(expression: Expression, like: Tensor, given: Callable[[Expression, l
             args = [values[arg] for arg in each.args]
             if each.op == "number":  # It must be a tensor, since CUDA divides by a plain number inexactly.
                 values[each] = torch.full_like(like, each.value, dtype=torch.float64)
+            elif each.op == "quantile":
+                histogram, share = each.value
+                values[each] = quantile(histogram, share, *args)
             else:
                 values[each] = (OPERATIONS[each.op](*args) if each.op in OPERATIONS else given(each, args)).double()
     return values[expression]
@@ -109,9 +116,11 @@ def in_words(expression: Expression, above: int = 0) -> str:
     if op == "schedule":
         return f"{value.replicas} replicas from '{value.start}' to '{value.end}' in {value.timezone}"
     if op == "quantile":
-        name = next(each.value for each in walk(args[1]) if str(each.value).endswith("_sum"))
+        histogram, share = value
         window = next((f" over {each.value:g} s" for each in walk(args[1]) if each.op == "mean_over"), "")
-        return f"the p{100 * NormalDist().cdf(args[3].value):.4g} of {name.removesuffix('_sum').upper()}{window}"
+        return f"the p{100 * share:.4g} of {histogram.latency.upper()}{window}, interpolated in its buckets"
+    if op in POD_WINDOWS and args == (READY,):
+        return f"(pods seen in {value:g} s)"
     if op == "before":
         return f"({in_words(args[0])}, {value:g} s ago)"
     if op in WINDOWS:

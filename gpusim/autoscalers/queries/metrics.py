@@ -1,5 +1,8 @@
 """This module gives a metric's expression, and its value in a steady fleet."""
 
+import torch
+from torch import Tensor
+
 from gpusim.autoscalers.queries.expressions import READY, Expression, apply, signal, steady_value, walk
 from gpusim.autoscalers.token_signals import TOKEN_SIGNALS, steady_token_signals
 from gpusim.common.errors import GpusimError
@@ -21,8 +24,21 @@ def expression_of(metric: Metric) -> Expression:
     return apply("/", signal(metric.signal), READY) if is_mean else signal(metric.signal)
 
 
+def signals_in(expression: Expression) -> list[str]:
+    return [each.value for each in walk(expression) if each.op == "signal"]
+
+
 def reads_tokens(expression: Expression) -> bool:
-    return any(each.op == "signal" and each.value in TOKEN_SIGNALS for each in walk(expression))
+    return any(each in TOKEN_SIGNALS for each in signals_in(expression))
+
+
+def busy_percent(running: Tensor, ready: Tensor, slots: int) -> Tensor:
+    """Return the percentage of the time in which a replica runs any request, summed over the ready replicas.
+
+    A GPU reports this as its utilisation. Each slot is taken to be in use independently of the others.
+    """
+    in_use = (running / (ready.clamp_min(1) * slots)).clamp(0, 1)
+    return 100 * ready * (1 - (slots * (-in_use).log1p()).exp())
 
 
 def require_valid(metric: Metric) -> None:
@@ -42,12 +58,15 @@ def steady_signals(offered: float, ready: int, slots: int, duration_s: float) ->
     counts = {
         "running": running,
         "waiting": offered - running,
+        "queue_size": offered - running,
         "concurrency": offered,
+        "replica_gpus": 1,
         "ready": ready,
         "requested": ready,
     }
     rates = {"arrival_rate": offered / duration_s, "completion_rate": running / duration_s}
-    return counts | rates | {"utilisation": running * 100 / slots}
+    busy = float(busy_percent(*torch.tensor([running, ready], dtype=torch.float64).unbind(), slots))
+    return counts | rates | {"utilisation": running * 100 / slots, "gpu_busy": busy}
 
 
 def _steady_fleet(offered: float, ready: int, spec: EnvSpec) -> dict[str, float]:
@@ -55,7 +74,7 @@ def _steady_fleet(offered: float, ready: int, spec: EnvSpec) -> dict[str, float]
     signals = steady_signals(offered, ready, service.slots, spec.nominal.job_work * spec.model.step_s)
     if token_signals := steady_token_signals(spec, offered, ready):  # A batch that is not full runs faster.
         token_signals["arrival_rate"] = max(signals["arrival_rate"], token_signals["completion_rate"])
-    return signals | token_signals
+    return signals | token_signals | {"replica_gpus": spec.model.supply.replica_gpus}
 
 
 def steady_level(metric: Metric, load: float, replicas: int, spec: EnvSpec) -> float:

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from gpusim.autoscalers.controller import Controller
-from gpusim.autoscalers.queries.expressions import WINDOWS, Expression, compute, walk
+from gpusim.autoscalers.queries.expressions import POD_WINDOWS, WINDOWS, Expression, compute, walk
+from gpusim.autoscalers.queries.metrics import busy_percent
+from gpusim.autoscalers.queries.pod_windows import COMBINE, PodWindow, push_pods
 from gpusim.autoscalers.windows import init_window, push
 from gpusim.common.errors import GpusimError
 from gpusim.policy.rule import Rule, RulePolicy
@@ -16,7 +18,7 @@ from gpusim.sim.service import Observation, ready_gpus
 from gpusim.sim.spec import Calendar, EnvSpec
 
 MAX_ROWS = 4000
-_COMBINE: dict[str, Any] = {"mean_over": torch.add, "max_over": torch.maximum, "min_over": torch.minimum}
+_EMPTY = {"max_over": -math.inf, "min_over": math.inf}  # The other windows start as zeros.
 
 
 class Settings(NamedTuple):
@@ -24,11 +26,12 @@ class Settings(NamedTuple):
     first_step: Tensor  # int32, the step of the timeline at which the run begins
     step_s: Tensor
     duration_s: Tensor  # the mean request's duration
+    replica_gpus: Tensor
 
 
 class Memory(NamedTuple):
     inner: Any
-    windows: tuple[Tensor, ...]  # float64 [rows, *B]
+    windows: tuple[Any, ...]  # Each is a `PodWindow`, or float64 [rows, *B].
 
 
 def query_key(index: int) -> str:
@@ -51,8 +54,14 @@ class WithQueries(Rule):
 
     def init(self, settings: Settings, obs: Observation) -> Memory:
         like = torch.zeros_like(obs["active_gpus"], dtype=torch.float64)
-        empty = {"mean_over": 0.0, "max_over": -math.inf, "min_over": math.inf, "before": 0.0}
-        windows = tuple(init_window(self._rows(each), like + empty[each.op]) for each in self._windows())
+
+        def empty(each: Expression) -> Tensor:
+            return init_window(self._rows(each), like + _EMPTY.get(each.op, 0.0))
+
+        windows = tuple(
+            PodWindow(*(empty(each) for _ in PodWindow._fields)) if each.op in POD_WINDOWS else empty(each)
+            for each in self._windows()
+        )
         for index, query in enumerate(self.queries):
             if query.op == "schedule":
                 from gpusim.autoscalers.queries.schedule import replicas_by_step  # Only a schedule needs cronsim.
@@ -70,7 +79,10 @@ class WithQueries(Rule):
                 return self._signal(each.value, obs, settings)
             if each not in old:
                 return args[0]
-            new[each] = window = push(old[each], args[0], _COMBINE.get(each.op, lambda earlier, _: earlier))
+            if each.op in POD_WINDOWS:
+                new[each], total = push_pods(POD_WINDOWS[each.op], old[each], args[0], ready_gpus(obs).double())
+                return total
+            new[each] = window = push(old[each], args[0], COMBINE[each.op])
             return window[-1] / (steps + 1).clamp_max(len(window)) if each.op == "mean_over" else window[-1]
 
         now = (steps + settings.first_step).clamp_max(self.calendar.steps - 1)
@@ -88,6 +100,10 @@ class WithQueries(Rule):
             if "completions_per_s" in obs:
                 return obs["completions_per_s"]
             return obs["busy_slots"].double() / settings.duration_s
+        if name == "gpu_busy":
+            return busy_percent(obs["busy_slots"].double(), ready_gpus(obs).double(), self.inner.slots)
+        if name == "replica_gpus":
+            return settings.replica_gpus + torch.zeros_like(obs["active_gpus"])
         if name in ("ready", "requested"):
             return ready_gpus(obs) if name == "ready" else obs["active_gpus"]
         return self.inner.signal(obs, name, settings.step_s)
@@ -112,4 +128,5 @@ def with_queries(
     rule = WithQueries(inner, queries, spec.calendar)
     first_step = torch.zeros(1, dtype=torch.int32, device=device)
     step_s = first_step.double() + spec.model.step_s
-    return RulePolicy(rule, Settings(settings, first_step, step_s, step_s * spec.nominal.job_work))
+    replica_gpus = first_step.double() + spec.model.supply.replica_gpus
+    return RulePolicy(rule, Settings(settings, first_step, step_s, step_s * spec.nominal.job_work, replica_gpus))

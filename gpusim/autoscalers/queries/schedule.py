@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import re
 import zoneinfo
 
 import numpy as np
@@ -25,11 +26,21 @@ def check(schedule: Schedule) -> None:
         ) from None
     for text in (schedule.start, schedule.end):
         try:
-            if len(text.split()) != 5:
-                raise CronSimError("it needs five fields")
-            next(CronSim(text, now))
+            next(CronSim(_in_cronsim_dialect(text), now))
         except (CronSimError, StopIteration) as error:
             raise GpusimError(f"'{text}' is not a cron time ({error}); write it as in '0 8 * * 1-5'") from None
+
+
+def _in_cronsim_dialect(text: str) -> str:
+    """Translate a time from KEDA's dialect. It has `?` for `*`, no L or #, and weekdays from 0 to 6."""
+    if len(fields := text.replace("?", "*").upper().split()) != 5:
+        raise CronSimError("it needs five fields")
+    *clock, day, month, weekday = fields
+    if re.search(r"[L#]", day + weekday) or re.search(r"(?<!/)7", weekday):
+        raise CronSimError("KEDA takes no L or #, and Sunday is 0")
+    # A field with a step restricts the days, so KEDA fires on the days that either of the two fields names.
+    day, weekday = re.sub(r"\*(?=/(?!1$))", "1-31", day), re.sub(r"\*(?=/(?!1$))", "0-6", weekday)
+    return " ".join([*clock, day, month, re.sub(r"(?<![-\w])(\w+)/", r"\1-6/", weekday)])
 
 
 @functools.lru_cache(maxsize=16)
@@ -41,7 +52,7 @@ def replicas_by_step(schedule: Schedule, calendar: Calendar, step_s: float, devi
 
     def next_after(text: str) -> np.ndarray:
         events = []
-        for event in CronSim(text, datetime.datetime.fromtimestamp(start_s, zone)):
+        for event in CronSim(_in_cronsim_dialect(text), datetime.datetime.fromtimestamp(start_s, zone)):
             events.append(event.timestamp())
             if events[-1] > times[-1]:
                 break

@@ -4,17 +4,18 @@ import dataclasses
 import math
 from functools import partial
 
-from gpusim.autoscalers.manifests.fields import Fields, without_none
+from gpusim.autoscalers.manifests.fields import Fields, quantity, without_none
 from gpusim.autoscalers.manifests.found import Edits, Found, Match, changed
 from gpusim.autoscalers.manifests.metrics import MetricReader
 from gpusim.autoscalers.manifests.target import Draft, Target
+from gpusim.autoscalers.manifests.workload import ENGINE_LIMITS, Workload, positive_count
 from gpusim.common.errors import GpusimError
 from gpusim.settings.rules import RayServeSettings
 from gpusim.sim.spec import EnvSpec
 
 KEYS = [field.name for field in dataclasses.fields(RayServeSettings) if field.name != "max_ongoing_requests"]
 OLD_TARGET = "target_num_ongoing_requests_per_replica"
-DEFAULT_MAX_ONGOING = 5
+DEFAULT_MAX_ONGOING, DEFAULT_TARGET, DEFAULT_LLM_TARGET = 5, 2, 1e9
 FIRST_STEP = "First move the workload out of Ray Serve, which would go on scaling it."
 _OLDER_NAMES = {
     "upscaling_factor": ("smoothing_factor", "upscale_smoothing_factor"),
@@ -38,24 +39,22 @@ def read_ray_serve(document: Fields, deployment: Fields, reader: MetricReader) -
     config = deployment["autoscaling_config"] if deployment["autoscaling_config"] or is_preset else deployment
     if config["policy"]:
         raise GpusimError("a custom autoscaling policy is not simulated; remove `policy` to simulate Ray's default one")
-    values = {"min_replicas": 1, "max_replicas": 100 if is_preset else 1, "target_ongoing_requests": 2}
+    is_llm = deployment.path[-1] == "deployment_config"
+    target = DEFAULT_LLM_TARGET if is_llm and "num_replicas" not in deployment.node else DEFAULT_TARGET
+    values = {"min_replicas": 1, "max_replicas": 100 if is_preset else 1, "target_ongoing_requests": target}
     for key in KEYS:
         for spelling in (*_OLDER_NAMES.get(key, ()), key):
             values |= without_none(**{key: config[spelling].take()})
     # Ray Serve LLM lifts the limit, and a pasted `autoscaling_config` alone does not show it.
     limit = deployment["max_ongoing_requests"].take() or (DEFAULT_MAX_ONGOING if deployment["name"] else None)
-    limit = deployment["max_ongoing_requests"].node if deployment.path[-1] == "deployment_config" else limit
+    limit = deployment["max_ongoing_requests"].node if is_llm else limit
     rule = RayServeSettings(max_ongoing_requests=limit, **values)  # type: ignore[arg-type]
 
     notes = []
     if config[OLD_TARGET].take() is not None and not config["target_ongoing_requests"]:
-        notes.append(f"Ray 2.61 ignores {OLD_TARGET} and uses 2, and so does gpusim; rename it target_ongoing_requests")
-    # An entry of `llm_configs` holds both the deployment and the engine's parallel sizes.
-    parent = next((each for each in document.mappings() if each.path == deployment.path[:-1]), None)
-    splits = [parent["engine_kwargs"][f"{kind}_parallel_size"] for kind in ("tensor", "pipeline")] if parent else []
-    sizes = [each.take(int) for each in splits if each]
-    if min(sizes, default=1) < 1:
-        raise GpusimError("a parallel size in engine_kwargs is below 1; correct it")
+        notes.append(f"Ray 2.61 ignores {OLD_TARGET}, and so does gpusim; rename it target_ongoing_requests")
+    if target == DEFAULT_LLM_TARGET and not config["target_ongoing_requests"]:
+        notes.append("Ray Serve LLM's default target is 1e9, so it never scales up; set target_ongoing_requests")
 
     def edits(tuned: RayServeSettings) -> Edits:
         paths = {key: config[key].path for key in KEYS}
@@ -64,7 +63,19 @@ def read_ray_serve(document: Fields, deployment: Fields, reader: MetricReader) -
             found[initial.path] = tuned.min_replicas  # Ray refuses to start with fewer than the minimum.
         return found
 
-    return Found(rule, edits, notes=notes, first_step=FIRST_STEP, replica_gpus=math.prod(sizes) if sizes else None)
+    return Found(rule, edits, notes=notes, first_step=FIRST_STEP, workload=_workload(document, deployment))
+
+
+def _workload(document: Fields, deployment: Fields) -> Workload:
+    """Read a replica's GPUs. An entry of `llm_configs` holds both the deployment and the engine's settings."""
+    parent = next((each for each in document.mappings() if each.path == deployment.path[:-1]), Fields(None))
+    engine, actor_gpus = parent["engine_kwargs"], deployment["ray_actor_options"]["num_gpus"]
+    splits = [engine[f"{kind}_parallel_size"] for kind in ("tensor", "pipeline")]
+    sizes = [each.take(positive_count) for each in splits if each]
+    if not sizes and actor_gpus and actor_gpus.take(quantity) >= 1:
+        sizes = [math.ceil(actor_gpus.take(quantity))]
+    limits = {key: engine[key].take(positive_count) for key in ENGINE_LIMITS if engine[key]}
+    return Workload(math.prod(sizes) if sizes else None, limits)
 
 
 def write_ray_serve(settings: RayServeSettings, target: Target, spec: EnvSpec) -> Draft:

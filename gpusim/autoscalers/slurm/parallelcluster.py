@@ -3,7 +3,7 @@
 import dataclasses
 import re
 
-from gpusim.autoscalers.manifests.fields import Fields
+from gpusim.autoscalers.manifests.fields import Fields, whole_number
 from gpusim.autoscalers.manifests.found import Edits, Found, Match, changed
 from gpusim.autoscalers.manifests.metrics import MetricReader
 from gpusim.common.errors import GpusimError
@@ -30,16 +30,21 @@ def read_parallelcluster(scheduling: Fields, reader: MetricReader) -> Found:
     resources = [pair for pair in resources if re.match(r"[pg]\d", _type_of(pair[1]))] or resources
     if not resources:
         raise GpusimError("has no SlurmQueues with ComputeResources; give the whole config")
+    if all(str(queue["CapacityType"].take(str)).upper() == "CAPACITY_BLOCK" for queue, _ in resources):
+        raise GpusimError(
+            "its nodes are a capacity block, which is prepaid and has a fixed size, so nothing scales; "
+            "give a queue on demand, or price the block with policies=[static] and env.reserved_gpus"
+        )
     types = [_type_of(resource) for _, resource in resources]
     sizes = {next((gpus for pattern, gpus in _GPUS.items() if re.fullmatch(pattern, each)), None) for each in types}
     if len(sizes) > 1:
         raise GpusimError("has compute resources with different numbers of GPUs; keep those of one size")
     idle, only = scheduling["SlurmSettings"]["ScaledownIdletime"], resources[0][1] if len(resources) == 1 else None
-    minutes = idle.take(int) if idle else IDLE_MINUTES
+    minutes = idle.take(whole_number) if idle else IDLE_MINUTES
     rule = SlurmSettings(
         suspend_time=None if minutes < 0 else 60 * minutes,
-        min_nodes=sum(each["MinCount"].take(int) or 0 for _, each in resources),
-        max_nodes=sum(each["MaxCount"].take(int) or MAX_COUNT for _, each in resources),
+        min_nodes=sum(each["MinCount"].take(whole_number) or 0 for _, each in resources),
+        max_nodes=sum(each["MaxCount"].take(whole_number) or MAX_COUNT for _, each in resources),
     )
 
     def writable(tuned: SlurmSettings) -> SlurmSettings:
@@ -53,6 +58,8 @@ def read_parallelcluster(scheduling: Fields, reader: MetricReader) -> Found:
     notes = ["its compute resources are simulated as one, and their counts are not tuned"] * (only is None)
     if any(str(queue["CapacityType"].take()).upper() == "SPOT" for queue, _ in resources):
         notes.append("a queue buys spot, which is simulated only as env.spot_share and the keys beside it say")
+    if any(each["CapacityReservationTarget"] for pair in resources for each in pair):
+        notes.append("reserved nodes are paid for even while they are off; bill them with env.reserved_gpus")
     # Most of the file has nothing to do with scaling, so its unread fields are not listed.
     return Found(rule, edits, writable, notes=notes, lists_unread=False, node_gpus=sizes.pop())
 

@@ -157,4 +157,4 @@ def _stand_in(env: EnvSettings, slots: int) -> EnvSettings:
     return dataclasses.replace(env, kind="inference", profile=None, slots_per_gpu=slots)
 
 
-KIND = Kind(Llm, build, LoadAnchor, resolve, ("profile",), stand_in=_stand_in)
+KIND = Kind(Llm, build, LoadAnchor, resolve, ("profile",), ("gpus_per_replica", "gpus_per_node"), stand_in=_stand_in)
