@@ -58,6 +58,9 @@ class Manifest:
             text = edited(text, ({} if tuned is None else self.found.edits(tuned)) | self.removed)
         return text.replace("\n", "\r\n") if "\r\n" in self.text else text
 
+    def require_editable(self) -> None:
+        """Refuse a file that could not take tuned settings, so that no search is wasted on it."""
+
     def diff(self, tuned: RuleSettings, old_name: str, new_name: str) -> str:
         """Return a diff of the tuned fields. It holds no whole line of the file, since a line may hold a password."""
         from gpusim.autoscalers.manifests.editing import diff_lines

@@ -125,7 +125,7 @@ def without_none(**values: Any) -> dict[str, Any]:
 
 def quantity(value: Any) -> float:
     """Parse a Kubernetes quantity, such as 200m."""
-    match = re.fullmatch(rf"([-+.\deE]{1, 40}?)({'|'.join(_SUFFIXES)})", str(value).strip())
+    match = re.fullmatch(rf"([-+.\deE]+?)({'|'.join(_SUFFIXES)})", str(value).strip())
     if not match or abs(float(match[1])) > 2**63:
         raise ValueError(value)
     return float(Decimal(match[1]) * Decimal(_SUFFIXES[match[2]]))
