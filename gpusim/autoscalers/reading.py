@@ -11,6 +11,7 @@ from gpusim.autoscalers.catalogue import AUTOSCALERS, NAMES
 from gpusim.autoscalers.kserve import find_kserve
 from gpusim.autoscalers.manifests.documents import documents_of, read_text
 from gpusim.autoscalers.manifests.fields import Fields, shown
+from gpusim.autoscalers.manifests.fields import Path as FieldPath
 from gpusim.autoscalers.manifests.found import Edits, Found, Match, TextFormat
 from gpusim.autoscalers.manifests.metrics import MetricReader
 from gpusim.autoscalers.manifests.target import Target
@@ -42,6 +43,7 @@ class Manifest:
     removed: Edits  # the edits that remove the fields which the API server sets
     text_format: TextFormat | None = None  # This is None for YAML and JSON.
     workload: Workload = NO_WORKLOAD
+    place: FieldPath = ()  # the path of the autoscaler in a YAML file
 
     @property
     def suffix(self) -> str:
@@ -60,6 +62,10 @@ class Manifest:
 
     def require_editable(self) -> None:
         """Refuse a file that could not take tuned settings, so that no search is wasted on it."""
+        from gpusim.autoscalers.manifests.editing import edited
+
+        if not self.text_format:  # Removing a field that is not there takes the way that any edit takes.
+            edited(self.text.replace("\r\n", "\n"), {(*self.place, ""): None} | self.removed)
 
     def diff(self, tuned: RuleSettings, old_name: str, new_name: str) -> str:
         """Return a diff of the tuned fields. It holds no whole line of the file, since a line may hold a password."""
@@ -116,7 +122,9 @@ def _interpret(text: str, reader: MetricReader) -> Manifest:
     notes = [*reader.notes, *found.notes, *filter(None, [obsolete])]
     if ignored and found.lists_unread:
         notes.append(f"not simulated: {', '.join(dict.fromkeys(ignored))}")
-    return Manifest(found.paused or found.rule, found, target, notes, text, removed, workload=workload)
+    return Manifest(
+        found.paused or found.rule, found, target, notes, text, removed, workload=workload, place=match.part.path
+    )
 
 
 def _only_autoscaler(documents: list[Fields]) -> tuple[Fields, Match]:

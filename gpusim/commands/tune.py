@@ -83,6 +83,8 @@ def _plan(inputs: Inputs) -> Plan:
     untuned = [name for name in systems if name not in ("static", "queue")]  # Those two have no default to show.
     names = [*["current"] * bool(inputs.current), *untuned, *(name + TUNED for name in searched)]
     private = {}
+    if inputs.current is not None:
+        inputs.current.require_editable()
     if settings.current is not None:
         mode = mode_for_copy(Path(settings.current).expanduser())
         private = {_file_of(inputs, name): mode for name in ("current", inputs.current_system or "current")}

@@ -7,13 +7,14 @@ import re
 from typing import Any
 
 import yaml
-from ruamel.yaml import YAML
+from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString, LiteralScalarString, ScalarString
 
 from gpusim.autoscalers.manifests.documents import documents_of
 from gpusim.autoscalers.manifests.fields import Fields, Path, Quoted, split_documents
 from gpusim.autoscalers.manifests.found import Edits
+from gpusim.common.errors import GpusimError
 
 # Each style gives the indent of mappings, of lists, and of a list's dash.
 INDENTS = ((2, 2, 0), (2, 4, 2), (4, 4, 2), (4, 2, 0), (4, 6, 4))
@@ -23,7 +24,12 @@ def edited(text: str, edits: Edits) -> str:
     """Apply edits whose paths start with a document's number. A path that leads into a string edits the YAML in it."""
     documents = split_documents(text)
     for index, own in _by_first_key(edits).items():
-        documents[index] = _edited_document(documents[index], own)
+        try:
+            documents[index] = _edited_document(documents[index], own)
+        except (YAMLError, yaml.YAMLError, ValueError, TypeError):  # The reader and the editor differ on rare YAML.
+            raise GpusimError(
+                "the current file has YAML that cannot be edited; save it as plain YAML or JSON"
+            ) from None
     return "".join(documents)
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from functools import partial
 
-from gpusim.autoscalers.manifests.fields import Fields, quantity, without_none
+from gpusim.autoscalers.manifests.fields import Fields, quantity, whole_number, without_none
 from gpusim.autoscalers.manifests.found import Edits, Found, Match, changed
 from gpusim.autoscalers.manifests.metrics import MetricReader
 from gpusim.autoscalers.manifests.target import Draft, Target
@@ -56,10 +56,15 @@ def read_ray_serve(document: Fields, deployment: Fields, reader: MetricReader) -
     if target == DEFAULT_LLM_TARGET and not config["target_ongoing_requests"]:
         notes.append("Ray Serve LLM's default target is 1e9, so it never scales up; set target_ongoing_requests")
 
+    initial = config["initial_replicas"]
+    initial_count = dataclasses.replace(initial, used=set()).take(
+        whole_number
+    )  # It stays among the fields that are not simulated.
+
     def edits(tuned: RayServeSettings) -> Edits:
         paths = {key: config[key].path for key in KEYS}
         found = changed(rule, tuned, paths, lambda value: value if value % 1 else int(value))
-        if (initial := config["initial_replicas"]) and initial.take(int) < (tuned.min_replicas or 0):
+        if initial and initial_count < (tuned.min_replicas or 0):
             found[initial.path] = tuned.min_replicas  # Ray refuses to start with fewer than the minimum.
         return found
 
