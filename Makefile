@@ -4,8 +4,9 @@ TORCH ?= torch>=2.11
 BIN := .venv/bin
 
 DEVICE ?= cuda
+UPSTREAM ?= .upstream
 
-.PHONY: train test lint docs cuda-check gpu-check
+.PHONY: train test lint docs cuda-check gpu-check upstream-check
 
 train: .venv/.runs
 	$(BIN)/python train.py $(ARGS)
@@ -30,6 +31,16 @@ cuda-check: .venv/.installed
 # With PYTHON if it is given, or else that of .venv if there is one. It installs nothing, and needs no network.
 gpu-check:
 	$(if $(and $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check --device=$(DEVICE)
+
+# Hand written files to the real programs or their schemas. It needs Debian, micromamba and root, for network namespaces.
+upstream-check: .venv/.installed $(UPSTREAM)/.installed
+	GPUSIM_UPSTREAM=$(abspath $(UPSTREAM)) GPUSIM_SLURM=$(abspath $(UPSTREAM))/debian \
+	GPUSIM_KUBERNETES=$(abspath $(UPSTREAM))/conda/bin GPUSIM_FUZZ_ROUNDS=2000 $(BIN)/python -m pytest \
+	tests/test_kubernetes.py $(addprefix tests/autoscalers/test_,programs.py slurmctld.py fuzz_manifests.py) $(ARGS)
+
+$(UPSTREAM)/.installed: .ci/install_upstream .ci/install_slurm
+	.ci/install_upstream $(UPSTREAM)
+	touch $@
 
 .venv/.runs: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -23,7 +23,7 @@ from tests.helpers import problem
 FLEET = problem("env=inference", "workload.days=0.01", "env.min_gpus=0")
 SPEC, DATA = FLEET.spec, Path(__file__).parents[1] / "data"
 SEEDS = [*TEXTS.values(), *(path.read_text() for path in sorted([*DATA.glob("manifests/*"), *DATA.glob("slurm/*")]))]
-ROUNDS = int(os.environ.get("GPUSIM_FUZZ_ROUNDS", 150))
+ROUNDS = int(os.environ.get("GPUSIM_FUZZ_ROUNDS", 80))
 VALUES = [None, True, -1, 0, 0.5, 2**31, 10**30, 1e300, 1e-300, float("inf"), float("nan"), "", "x\ny", "1e999", "٣"]
 VALUES += [[], [None], [[1]], {}, {1: 2}, {None: None}, datetime.date(2026, 1, 1), b"\xff", "9999999h", "-5s", "0"]
 PIECES = ["&a ", "*a", "<<: ", "!!set ", "!!timestamp ", "!!bool ", "!x ", "? ", "- ", "---\n", "...\n", "\t", "\0"]
@@ -71,7 +71,7 @@ def check_damaged(folder, seed):
         manifest.require_editable()
         policy, rule = build([resolve(manifest.rule, SPEC)], SPEC), tuned(manifest, SPEC, random_point(rng))
     except GpusimError as error:
-        assert len(str(error).splitlines()) == 1 and len(str(error)) < 600, seed
+        assert len(str(error).splitlines()) == 1 and len(str(error)) < 600, seed  # noqa: PT017
         return False
     names = ("time_step", "queue_size", "busy_slots", "incoming_jobs", "ready_gpus", "active_gpus")
     assert policy({name: torch.tensor([3]).int() for name in names}).item() >= -3, seed
@@ -125,7 +125,9 @@ SHOWN += r"|.*\.(deployments\.0\.name|triggers\.\d\.type)"
 @pytest.mark.parametrize("name", TEXTS)
 def test_a_marker_in_every_text_that_is_not_used_stays_in_the_edited_file(tmp_path, name):
     """The marker is added to every text that can take it, and to every list and mapping."""
-    used = r".*\.(type|backend|mode|timezone|start|end|apiVersion|Scheduler|scaleMetric|serving\.k.*|.*dev/.*)"
+    used = (
+        r".*\.(type|metricType|backend|mode|timezone|start|end|apiVersion|Scheduler|scaleMetric|serving\.k.*|.*dev/.*)"
+    )
     documents, marker = list(yaml.safe_load_all(TEXTS[name])), "fake-secret"
     for path, holder, key in list(places(documents)):
         value, dotted = holder[key], ".".join(map(str, path))

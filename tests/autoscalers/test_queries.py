@@ -51,15 +51,15 @@ W, R, RATE = WAITING[-1], RUNNING[-1], ARRIVALS / 15
         ("sum(rate(http_requests_total[1h]))", RATE.mean()),
         ("sum(rate(vllm:request_success_total[30s]))", RUNNING[-2:].mean() / 2),
         ("max_over_time(sum(vllm:num_requests_waiting)[1m:15s])", WAITING[-4:].max()),
-        ("sum(min_over_time(vllm:num_requests_waiting[1m]))", WAITING[-4:].min()),
+        ("min_over_time(sum(vllm:num_requests_waiting)[1m:])", WAITING[-4:].min()),
         ("avg_over_time(avg(vllm:num_requests_running)[45s:])", (RUNNING / READY)[-3:].mean()),
         ("sum_over_time(sum(vllm:num_requests_waiting)[1m:30s])", 2 * WAITING[-4:].mean()),
         ("sum(vllm:num_requests_running > bool 0)", 4),
         ("sum(rate(vllm:num_incoming_requests_total[1m]) > bool 0)", 1),
         ("sum(vllm:num_requests_running) > 1000 or vector(7)", 7),
         ("clamp_min(round(sum(vllm:num_requests_running), 10), 5)", max(5, np.floor(R / 10 + 0.5) * 10)),
-        ("avg(nv_gpu_utilization)", R / 64),
-        ("avg(DCGM_FI_DEV_GPU_UTIL)", R / 64 * 100),
+        ("avg(nv_gpu_utilization)", 1 - (1 - R / 64) ** 16),
+        ("avg(DCGM_FI_DEV_GPU_UTIL)", 100 * (1 - (1 - R / 64) ** 16)),
     ],
 )
 def test_a_query_gives_what_prometheus_would(query, expected):

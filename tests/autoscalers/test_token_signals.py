@@ -23,6 +23,13 @@ GAUGES |= {"ttft_s": TTFT.mean(), "ttft_deviation_s": TTFT.std(), "tpot_s": TPOT
 FIRST = "vllm:time_to_first_token_seconds"
 
 
+def in_bucket(latency, share, *edges):
+    return np.interp(share, latency.cdf(edges), edges)
+
+
+TTFT_P95 = in_bucket(TTFT, 0.95, 0.5, 0.75)
+
+
 def value_of(query, steps=({},)):
     rule = HpaSettings(min_replicas=1, max_replicas=9, metric=Metric(query=query, target=1))
     policy, seen = build([rule], SPEC), []
@@ -45,9 +52,9 @@ def value_of(query, steps=({},)):
         (QUERIES["token_rate"], 9700),
         ("avg(rate(vllm:generation_tokens_total[2m]))", 175),
         ("sum(rate(vllm:request_success_total[2m]))", 8),
-        (QUERIES["ttft_p95"], TTFT.ppf(0.95)),
-        (QUERIES["tpot_p95"], TPOT.ppf(0.95)),
-        (f"1000 * max(histogram_quantile(0.5, rate({FIRST}_bucket[5m])))", 300),
+        (QUERIES["ttft_p95"], TTFT_P95),
+        (QUERIES["tpot_p95"], in_bucket(TPOT, 0.95, 0.01, 0.025)),
+        (f"1000 * max(histogram_quantile(0.5, rate({FIRST}_bucket[5m])))", 1000 * in_bucket(TTFT, 0.5, 0.25, 0.5)),
         (f"sum(rate({FIRST}_sum[1m])) / sum(rate({FIRST}_count[1m]))", TTFT.mean()),
     ],
 )
@@ -57,7 +64,7 @@ def test_a_query_gives_what_prometheus_would(query, expected):
 
 def test_a_window_weighs_latencies_by_their_requests():
     idle = {"completions_per_s": 0, "ttft_s": 50}
-    assert value_of(QUERIES["ttft_p95"], [{}, idle]) == pytest.approx(TTFT.ppf(0.95), rel=1e-5)
+    assert value_of(QUERIES["ttft_p95"], [{}, idle]) == pytest.approx(TTFT_P95, rel=1e-5)
     assert value_of(QUERIES["ttft_p95"], [idle]) == 0
 
 

@@ -68,7 +68,7 @@ def test_a_message_rate_stays_active_while_messages_wait(tmp_path, waiting, runn
 def test_cron_days_are_keda_s(days, expected):
     """January 2024 starts on a Monday."""
     start_s = datetime.datetime(2024, 1, 1, 12, tzinfo=datetime.UTC).timestamp()
-    schedule = rules.Schedule(start=f"0 8 {days}", end="0 18 * * *", timezone="UTC", replicas=1)
+    schedule = rules.Schedule(start=f"0 8 {days}", end=f"0 18 {days}", timezone="UTC", replicas=1)
     table = replicas_by_step(schedule, SPEC.calendar._replace(start_s=start_s, steps=8), 86_400, torch.device("cpu"))
     assert (table.nonzero()[:, 0] + 1).tolist() == expected
 

@@ -56,10 +56,16 @@ def read_ray_serve(document: Fields, deployment: Fields, reader: MetricReader) -
     if target == DEFAULT_LLM_TARGET and not config["target_ongoing_requests"]:
         notes.append("Ray Serve LLM's default target is 1e9, so it never scales up; set target_ongoing_requests")
 
-    initial = config["initial_replicas"]
-    initial_count = dataclasses.replace(initial, used=set()).take(
-        whole_number
-    )  # It stays among the fields that are not simulated.
+    # These two bound the tuned settings. They are not simulated, so they are not marked as read.
+    initial, interval = (
+        dataclasses.replace(config[key], used=set()) for key in ("initial_replicas", "metrics_interval_s")
+    )
+    initial_count, interval_s = initial.take(whole_number), interval.take(quantity) or 0
+
+    def writable(tuned: RayServeSettings) -> RayServeSettings:
+        """Keep the look-back period where the tuned one would not exceed the interval of metrics, as Ray requires."""
+        is_valid = tuned.look_back_period_s > interval_s
+        return tuned if is_valid else dataclasses.replace(tuned, look_back_period_s=rule.look_back_period_s)
 
     def edits(tuned: RayServeSettings) -> Edits:
         paths = {key: config[key].path for key in KEYS}
@@ -68,7 +74,7 @@ def read_ray_serve(document: Fields, deployment: Fields, reader: MetricReader) -
             found[initial.path] = tuned.min_replicas  # Ray refuses to start with fewer than the minimum.
         return found
 
-    return Found(rule, edits, notes=notes, first_step=FIRST_STEP, workload=_workload(document, deployment))
+    return Found(rule, edits, writable, notes=notes, first_step=FIRST_STEP, workload=_workload(document, deployment))
 
 
 def _workload(document: Fields, deployment: Fields) -> Workload:

@@ -1,0 +1,77 @@
+"""Check documents against the schemas of KEDA, Knative, KServe, Ray Serve and ParallelCluster.
+
+It runs in the Python that `.ci/install_upstream` installs, under `unshare --net`, and starts none of these programs.
+It reads a JSON list of documents, and prints a JSON list that holds each one's error, or null.
+"""
+
+import importlib.util
+import json
+import re
+import sys
+import warnings
+
+from cloudcoil.models.keda.v1alpha1 import ScaledObject
+from cloudcoil.models.knative_serving.serving.v1 import Service
+from cloudcoil.models.kubernetes.autoscaling.v2 import HorizontalPodAutoscalerBehavior
+from pcluster.schemas.cluster_schema import SchedulingSchema
+from pcluster.validators.cluster_validators import ComputeResourceSizeValidator
+from ray.serve.config import AutoscalingConfig
+from ray.serve.schema import DeploymentSchema, ServeDeploySchema
+
+# KServe's own __init__ imports a whole model server, so the package is registered without running it.
+sys.modules["kserve"] = importlib.util.module_from_spec(importlib.util.find_spec("kserve"))
+KSERVE = importlib.import_module("kserve.models")
+
+
+def strictly(model, document):
+    model.model_validate(document, extra="forbid")
+
+
+def check_kserve(kind, node):
+    """Follow the types of KServe's generated classes. Of Kubernetes' own types, only the HPA's behavior is checked."""
+    if entries := re.fullmatch(r"list\[(.*)]", kind):
+        for each in node:
+            check_kserve(entries[1], each)
+    elif kind in ("int", "str"):
+        assert type(node).__name__ == kind, node
+    elif kind.endswith("V2HorizontalPodAutoscalerBehavior"):
+        strictly(HorizontalPodAutoscalerBehavior, node)
+    elif model := getattr(KSERVE, kind, None):
+        kinds = {key: model.openapi_types[name] for name, key in model.attribute_map.items()}
+        for key, value in node.items():
+            check_kserve(kinds[key], value)
+
+
+def check_ray(node):
+    if isinstance(node, dict) and (config := node.get("autoscaling_config")):
+        assert set(config) <= set(AutoscalingConfig.model_fields), config
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", FutureWarning)
+            AutoscalingConfig(**config)
+    for each in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
+        check_ray(each)
+
+
+def check(document):
+    if "Scheduling" in document:
+        for queue in SchedulingSchema().load(document["Scheduling"]).queues:
+            for each in queue.compute_resources:
+                failures = ComputeResourceSizeValidator().execute(each.min_count, each.max_count, queue.capacity_type)
+                assert not failures, failures[0].message
+    elif "kind" not in document:
+        (ServeDeploySchema if "applications" in document else DeploymentSchema).model_validate(document)
+        check_ray(document)
+    elif document["kind"] == "InferenceService":
+        check_kserve("V1beta1InferenceService", document)
+    else:
+        strictly({"ScaledObject": ScaledObject, "Service": Service}[document["kind"]], document)
+
+
+def error_of(document):
+    try:
+        check(document)
+    except Exception as error:
+        return repr(error)
+
+
+print(json.dumps([error_of(each) for each in json.load(sys.stdin)]))
