@@ -11,7 +11,7 @@ import sys
 import warnings
 
 from cloudcoil.models.keda.v1alpha1 import ScaledObject
-from cloudcoil.models.knative_serving.serving.v1 import Service
+from cloudcoil.models.knative_serving.serving_knative_dev.v1 import Service
 from cloudcoil.models.kubernetes.autoscaling.v2 import HorizontalPodAutoscalerBehavior
 from pcluster.schemas.cluster_schema import SchedulingSchema
 from pcluster.validators.cluster_validators import ComputeResourceSizeValidator

@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class Histogram(NamedTuple):
-    latency: str  # ttft, tpot or wait
+    latency: str  # TTFT, TPOT or the wait
     edges: tuple[float, ...]  # the upper ends of the buckets, in seconds
 
 
@@ -18,11 +18,11 @@ def _histogram(latency: str, edges: str) -> Histogram:
 
 
 # These are the default buckets of vLLM 0.36 and of SGLang.
-VLLM_TTFT = _histogram("ttft", ".001 .005 .01 .02 .04 .06 .08 .1 .25 .5 .75 1 2.5 5 7.5 10 20 40 80 160 640 2560")
-VLLM_TPOT = _histogram("tpot", ".01 .025 .05 .075 .1 .15 .2 .3 .4 .5 .75 1 2.5 5 7.5 10 20 40 80")
-VLLM_WAIT = _histogram("wait", ".3 .5 .8 1 1.5 2 2.5 5 10 15 20 30 40 50 60 120 240 480 960 1920 7680")
-SGLANG_TTFT = _histogram("ttft", ".1 .2 .4 .6 .8 1 2 4 6 8 10 20 40 60 80 100 200 400")
-SGLANG_TPOT = _histogram("tpot", ".002 .004 .006 .008 .01 .015 .02 .025 .03 .035 .04 .06 .08 .1 .2 .4 .6 .8 1 2 4 6 8")
+VLLM_TTFT = _histogram("TTFT", ".001 .005 .01 .02 .04 .06 .08 .1 .25 .5 .75 1 2.5 5 7.5 10 20 40 80 160 640 2560")
+VLLM_TPOT = _histogram("TPOT", ".01 .025 .05 .075 .1 .15 .2 .3 .4 .5 .75 1 2.5 5 7.5 10 20 40 80")
+VLLM_WAIT = _histogram("the wait", ".3 .5 .8 1 1.5 2 2.5 5 10 15 20 30 40 50 60 120 240 480 960 1920 7680")
+SGLANG_TTFT = _histogram("TTFT", ".1 .2 .4 .6 .8 1 2 4 6 8 10 20 40 60 80 100 200 400")
+SGLANG_TPOT = _histogram("TPOT", ".002 .004 .006 .008 .01 .015 .02 .025 .03 .035 .04 .06 .08 .1 .2 .4 .6 .8 1 2 4 6 8")
 TINY = 1e-30
 
 

@@ -27,6 +27,7 @@ OBSOLETE |= dict.fromkeys(
 )
 OBSOLETE |= {"keda.k8s.io/v1alpha1": "keda.sh/v1alpha1"}
 SERVER_FIELDS = ("resourceVersion", "managedFields", "uid", "creationTimestamp", "generation", "selfLink")
+MESSAGE_END = 500  # the characters that are kept at each end of a long message
 NO_WORKLOAD = Workload()
 LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
@@ -81,11 +82,17 @@ def read_manifest(path: str, signals: Sequence[Measured] = (), has_tokens: bool 
     try:
         return _interpret(read_text(Path(path).expanduser()), MetricReader(list(signals), has_tokens))
     except GpusimError as error:
-        raise GpusimError(f"{path}: {error}") from None
+        raise GpusimError(f"{path}: {_one_line(str(error))}") from None
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         field, value = problem["loc"][0], shown(problem["input"])
         raise GpusimError(f"{path}: {field} is {value}, which is not valid: {problem['msg']}") from None
+
+
+def _one_line(message: str) -> str:
+    """Return a message that quotes a file as one line of printable text. A very long one loses its middle."""
+    line = "".join(each if each.isprintable() else " " for each in message)
+    return line if len(line) <= 2 * MESSAGE_END else f"{line[:MESSAGE_END]} ... {line[-MESSAGE_END:]}"
 
 
 def _interpret(text: str, reader: MetricReader) -> Manifest:
@@ -122,6 +129,7 @@ def _interpret(text: str, reader: MetricReader) -> Manifest:
     notes = [*reader.notes, *found.notes, *filter(None, [obsolete])]
     if ignored and found.lists_unread:
         notes.append(f"not simulated: {', '.join(dict.fromkeys(ignored))}")
+    notes = list(map(_one_line, notes))
     return Manifest(
         found.paused or found.rule, found, target, notes, text, removed, workload=workload, place=match.part.path
     )

@@ -14,7 +14,7 @@ LEVELS = ("utilisation", "gpu_busy", "queue_time", "kv_usage", "ttft_p95", "tpot
 
 
 def _latency_signals(histogram: Histogram) -> dict[str, Callable[[Observation], Tensor]]:
-    name = histogram.latency
+    name = histogram.latency.lower()
 
     def square(obs: Observation) -> Tensor:
         mean, deviation = obs[f"{name}_s"], obs[f"{name}_deviation_s"]

@@ -71,7 +71,7 @@ def check_damaged(folder, seed):
         manifest.require_editable()
         policy, rule = build([resolve(manifest.rule, SPEC)], SPEC), tuned(manifest, SPEC, random_point(rng))
     except GpusimError as error:
-        assert len(str(error).splitlines()) == 1 and len(str(error)) < 600, seed  # noqa: PT017
+        assert len(str(error).splitlines()) == 1 and len(str(error)) < 1200, seed  # noqa: PT017
         return False
     names = ("time_step", "queue_size", "busy_slots", "incoming_jobs", "ready_gpus", "active_gpus")
     assert policy({name: torch.tensor([3]).int() for name in names}).item() >= -3, seed

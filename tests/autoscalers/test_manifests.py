@@ -92,6 +92,10 @@ def test_exported_yaml_reads_back_the_same(read, system):
         if system == "kpa":  # A Service cannot hold the cluster-wide settings.
             defaults = {key: getattr(rules.KpaSettings(), key) for key in ("max_scale_up_rate", "max_scale_down_rate")}
             settings = dataclasses.replace(settings, **defaults, enable_scale_to_zero=True)
+        if system == "keda" and not settings.may_sleep:  # KEDA's own timers then have no effect, and are left out.
+            settings = dataclasses.replace(
+                settings, polling_interval=30, cooldown_period=300, initial_cooldown_period=0
+            )
         if system == "ray_serve":
             settings = dataclasses.replace(settings, max_ongoing_requests=7)
         assert read(write_manifest(settings, SPEC)).rule == settings

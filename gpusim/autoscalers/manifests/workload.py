@@ -12,7 +12,7 @@ from gpusim.sim.services.llm import DEFAULT_PROFILE
 ENGINE_LIMITS = ("max_num_seqs", "max_num_batched_tokens")  # vLLM and a profile have the same names for these.
 # This maps a pattern of the engine's arguments to a note. No note quotes an argument, since one may hold a key.
 _NOTES = {
-    r"--model\b|vllm serve [^-]": "check that env.profile was fitted to the model that its pods serve",
+    r"--model\b|vllm serve [^-]": "check that env.profile was fitted to the model that its pods serve (--model)",
     r"--enable.prefix.caching": "--enable-prefix-caching is not simulated, so real prompts may take less time",
     r"--speculative": "speculative decoding is not simulated",
 }

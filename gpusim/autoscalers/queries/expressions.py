@@ -118,7 +118,7 @@ def in_words(expression: Expression, above: int = 0) -> str:
     if op == "quantile":
         histogram, share = value
         window = next((f" over {each.value:g} s" for each in walk(args[1]) if each.op == "mean_over"), "")
-        return f"the p{100 * share:.4g} of {histogram.latency.upper()}{window}, interpolated in its buckets"
+        return f"the p{100 * share:.4g} of {histogram.latency}{window}, interpolated in its buckets"
     if op in POD_WINDOWS and args == (READY,):
         return f"(pods seen in {value:g} s)"
     if op == "before":

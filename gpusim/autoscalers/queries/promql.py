@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, get_args
 
 import promql_parser as ast
 
-from gpusim.autoscalers.histograms import Histogram
+from gpusim.autoscalers.histograms import VLLM_WAIT, Histogram
 from gpusim.autoscalers.queries.expressions import (
     ANY_READY,
     COMPARISONS,
@@ -295,8 +295,8 @@ def _moment(histogram: Histogram, moment: str | None) -> Expression:
     completions, waiting = signal("completion_rate"), signal("waiting")
     if moment == "count":
         return completions
-    if histogram.latency != "wait":
-        return signal(f"{histogram.latency}_{moment}")
+    if histogram != VLLM_WAIT:
+        return signal(f"{histogram.latency.lower()}_{moment}")
     if moment == "sum":
         return waiting
     # A request waits for those ahead of it to leave, at random moments. Their number beyond the backlog is exponential.

@@ -103,7 +103,7 @@ TOKEN_SERIES: dict[str, Series] = {
     **{
         key: series
         for name, histogram in _HISTOGRAMS.items()
-        for key, series in _timed(f"{histogram.latency}_sum", f"{name}_seconds", histogram).items()
+        for key, series in _timed(f"{histogram.latency.lower()}_sum", f"{name}_seconds", histogram).items()
     },
 }
 _TOKEN_PATTERNS = {

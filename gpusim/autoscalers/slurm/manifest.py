@@ -186,6 +186,8 @@ def _gpu_nodes(lines: list[Line]) -> tuple[list[_Value], int | None]:
     for line in _with_defaults(lines, "nodename"):
         entries = re.sub(r"\(.*?\)", "", line["gres"].text if "gres" in line else "").lower().split(",")
         counts = (each.rpartition(":")[2] for each in entries if each.partition(":")[0] == "gpu")
+        if ":" in line["nodename"].text:  # SuspendExcNodes would take what follows for a count.
+            raise GpusimError("has a colon in a NodeName; correct it")
         groups.setdefault(sum(int(each) if each.isdecimal() else 1 for each in counts), []).append(line["nodename"])
     if len(sizes := sorted(set(groups) - {0})) > 1:
         raise GpusimError(f"has nodes of {' and '.join(map(str, sizes))} GPUs; keep the NodeName lines of one size")
