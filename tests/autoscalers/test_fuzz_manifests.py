@@ -110,6 +110,12 @@ def test_a_file_past_a_limit_is_refused(tmp_path, text):
         read(tmp_path, text)
 
 
+def test_a_file_that_cannot_be_edited_is_refused_before_the_search(cli):
+    Path("in.yaml").write_text(TEXTS["keda_sqs"] + "\n" * 10_000)
+    error = cli.error("tune", "workload.days=0.01", "current=in.yaml", "out=run")
+    assert "over 10,000 lines" in error and not Path("run").exists()
+
+
 @pytest.mark.parametrize("value", [".inf", ".nan", "2.5", "true", "'1e3'"])
 def test_paused_replicas_must_be_a_whole_number(tmp_path, value):
     annotation = f"{{name: worker, annotations: {{autoscaling.keda.sh/paused-replicas: {value}}}}}"

@@ -18,6 +18,7 @@ from gpusim.common.errors import GpusimError
 
 # Each style gives the indent of mappings, of lists, and of a list's dash.
 INDENTS = ((2, 2, 0), (2, 4, 2), (4, 4, 2), (4, 2, 0), (4, 6, 4))
+MAX_LINES = 10_000  # Editing a longer document would take minutes.
 
 
 def edited(text: str, edits: Edits) -> str:
@@ -26,6 +27,8 @@ def edited(text: str, edits: Edits) -> str:
     for index, own in _by_first_key(edits).items():
         try:
             documents[index] = _edited_document(documents[index], own)
+        except GpusimError:
+            raise
         except (YAMLError, yaml.YAMLError, ValueError, TypeError):  # The reader and the editor differ on rare YAML.
             raise GpusimError(
                 "the current file has YAML that cannot be edited; save it as plain YAML or JSON"
@@ -72,9 +75,17 @@ def _edited_document(text: str, edits: Edits) -> str:
         return dumped + text[len(text.rstrip()) :]
     head = match[0] if (match := re.match(r"---[ \t]*(#.*)?\n", text)) else ""
     text = text[len(head) :]
-    dumps = {indents: _dumped(text, indents, {}) for indents in INDENTS}
+    if text.count("\n") > MAX_LINES:
+        raise GpusimError(f"the current file has a document of over {MAX_LINES:,} lines; keep only the autoscaler")
+    loader, dumps = YAML(), {}
+    loader.preserve_quotes = True
+    data = loader.load(text)
+    for indents in INDENTS:
+        dumps[indents] = _dumped(data, indents)
+        if dumps[indents] == text:
+            break
     indents = max(dumps, key=lambda each: len(set(dumps[each].splitlines()) & set(text.splitlines())))
-    after = _dumped(text, indents, edits)
+    after = _dumped(_applied(data, edits), indents)
     restored = _with_original_lines(text, dumps[indents], after)
     try:
         return head + (restored if yaml.safe_load(restored) == yaml.safe_load(after) else after)
@@ -82,11 +93,11 @@ def _edited_document(text: str, edits: Edits) -> str:
         return head + after
 
 
-def _dumped(text: str, indents: tuple[int, int, int], edits: Edits) -> str:
+def _dumped(data: Any, indents: tuple[int, int, int]) -> str:
     round_trip, out = YAML(), io.StringIO()
-    round_trip.preserve_quotes, round_trip.allow_duplicate_keys, round_trip.width = True, False, 2**20
+    round_trip.width = 2**20
     round_trip.indent(*indents)
-    round_trip.dump(_applied(round_trip.load(text), edits), out)
+    round_trip.dump(data, out)
     return out.getvalue()
 
 
