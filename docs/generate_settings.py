@@ -14,7 +14,7 @@ import yaml
 
 from gpusim.settings.agent import AGENTS, OwnAgentSettings
 from gpusim.settings.fields import Column, PerCluster, Plugin
-from gpusim.settings.rules import Signal
+from gpusim.settings.rules import Measured, Signal
 from gpusim.settings.run import RunSettings
 
 PAGE = Path(__file__).parent / "reference" / "settings.md"
@@ -62,6 +62,7 @@ NAMED_TYPES = [
     (PerCluster, "per-cluster number"),
     (Plugin, "`_target_` and its arguments"),
     (Signal, "[signal](autoscalers.md#signals)"),
+    (Measured, "[measured signal](manifests.md#queries)"),
     (Column | None, "column"),
     (bool, "boolean"),
     (int, "integer"),

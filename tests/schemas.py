@@ -10,9 +10,8 @@ import re
 import sys
 import warnings
 
-from cloudcoil.models.keda.v1alpha1 import ScaledObject
+from cloudcoil.models.keda.v1alpha1 import Behavior, ScaledObject
 from cloudcoil.models.knative_serving.serving_knative_dev.v1 import Service
-from cloudcoil.models.kubernetes.autoscaling.v2 import HorizontalPodAutoscalerBehavior
 from pcluster.schemas.cluster_schema import SchedulingSchema
 from pcluster.validators.cluster_validators import ComputeResourceSizeValidator
 from ray.serve.config import AutoscalingConfig
@@ -35,7 +34,7 @@ def check_kserve(kind, node):
     elif kind in ("int", "str"):
         assert type(node).__name__ == kind, node
     elif kind.endswith("V2HorizontalPodAutoscalerBehavior"):
-        strictly(HorizontalPodAutoscalerBehavior, node)
+        strictly(Behavior, node)
     elif model := getattr(KSERVE, kind, None):
         kinds = {key: model.openapi_types[name] for name, key in model.attribute_map.items()}
         for key, value in node.items():

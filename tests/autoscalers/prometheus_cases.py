@@ -21,15 +21,16 @@ DONE = "rate(vllm:request_success_total[1m])"
 TRITON = "sum(rate(nv_inference_queue_duration_us[1m])) / sum(rate(nv_inference_request_success[1m])) / 1000"
 
 # These are promtool's values at STEPS. `make upstream-check` asks it again.
+# A window of 299 s holds 20 samples in every release, while one of 5m holds 21 before Prometheus 3.
 VALUES = {
-    "sum(avg_over_time(vllm:num_requests_running[5m]))": (80, 110, 90),
-    "sum(max_over_time(vllm:num_requests_running[5m]))": (80, 120, 120),
-    "sum(min_over_time(vllm:num_requests_running[5m]))": (80, 80, 80),
-    "sum(last_over_time(vllm:num_requests_running[5m]))": (80, 80, 120),
-    "max(max_over_time(vllm:num_requests_running[5m]))": (20, 20, 20),
-    "max(avg_over_time(vllm:num_requests_running[5m]))": (20, 17.5, 12.5),
-    "avg(100 * avg_over_time(vllm:kv_cache_usage_perc[5m]))": (80, 55, 45),
-    "count(avg_over_time(vllm:kv_cache_usage_perc[5m]))": (4, 8, 8),
+    "sum(avg_over_time(vllm:num_requests_running[299s]))": (80, 110, 90),
+    "sum(max_over_time(vllm:num_requests_running[299s]))": (80, 120, 120),
+    "sum(min_over_time(vllm:num_requests_running[299s]))": (80, 80, 80),
+    "sum(last_over_time(vllm:num_requests_running[299s]))": (80, 80, 120),
+    "max(max_over_time(vllm:num_requests_running[299s]))": (20, 20, 20),
+    "max(avg_over_time(vllm:num_requests_running[299s]))": (20, 17.5, 12.5),
+    "avg(100 * avg_over_time(vllm:kv_cache_usage_perc[299s]))": (80, 55, 45),
+    "count(avg_over_time(vllm:kv_cache_usage_perc[299s]))": (4, 8, 8),
     "avg_over_time(sum(vllm:num_requests_running)[5m:15s])": (80, 80, 80),
     "avg(vllm:num_requests_running offset 2m)": (20, 20, 10),
     "sum(DCGM_FI_DEV_GPU_UTIL)": (800, 1600, 800),

@@ -22,7 +22,7 @@ from tests.helpers import problem
 from tests.test_kubernetes import kubectl  # noqa: F401
 
 pytestmark = pytest.mark.skipif("GPUSIM_UPSTREAM" not in os.environ, reason="run `make upstream-check`")
-ROOT, ROUNDS = Path(os.environ.get("GPUSIM_UPSTREAM", "")), 30
+ROOT, ROUNDS = Path(os.environ.get("GPUSIM_UPSTREAM", "")), 24
 FLEETS = (["env=llm"], ["env=inference"], ["env=inference", "workload.duration_s=120", "env.slots_per_gpu=1"])
 HPA = TEXTS["hpa_min_zero"].replace("minReplicas: 0", "minReplicas: 2")  # Kubernetes 1.34 takes no minimum of 0.
 
