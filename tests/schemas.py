@@ -10,9 +10,10 @@ import re
 import sys
 import warnings
 
-from cloudcoil.models.keda.v1alpha1 import Behavior, ScaledObject
+from cloudcoil.models.keda.v1alpha1 import ScaledObject
 from cloudcoil.models.knative_serving.serving_knative_dev.v1 import Service
-from pcluster.schemas.cluster_schema import SchedulingSchema
+from pcluster.config.common import CapacityType
+from pcluster.schemas.cluster_schema import SlurmComputeResourceSchema, SlurmSettingsSchema
 from pcluster.validators.cluster_validators import ComputeResourceSizeValidator
 from ray.serve.config import AutoscalingConfig
 from ray.serve.schema import DeploymentSchema, ServeDeploySchema
@@ -23,7 +24,7 @@ KSERVE = importlib.import_module("kserve.models")
 
 
 def strictly(model, document):
-    model.model_validate(document, extra="forbid")
+    model.model_validate_json(json.dumps(document), strict=True, extra="forbid")
 
 
 def check_kserve(kind, node):
@@ -34,7 +35,9 @@ def check_kserve(kind, node):
     elif kind in ("int", "str"):
         assert type(node).__name__ == kind, node
     elif kind.endswith("V2HorizontalPodAutoscalerBehavior"):
-        strictly(Behavior, node)
+        advanced = {"horizontalPodAutoscalerConfig": {"behavior": node}}  # KEDA's schema holds the same type.
+        spec = {"scaleTargetRef": {"name": "a"}, "triggers": [{"type": "a", "metadata": {}}], "advanced": advanced}
+        strictly(ScaledObject, {"spec": spec})
     elif model := getattr(KSERVE, kind, None):
         kinds = {key: model.openapi_types[name] for name, key in model.attribute_map.items()}
         for key, value in node.items():
@@ -51,12 +54,19 @@ def check_ray(node):
         check_ray(each)
 
 
+def check_parallelcluster(scheduling):
+    """Check the parts that gpusim edits. The schema of a whole queue needs an AWS account's settings."""
+    SlurmSettingsSchema().load(scheduling.get("SlurmSettings", {}))
+    for queue in scheduling["SlurmQueues"]:
+        capacity = CapacityType(queue.get("CapacityType", "ONDEMAND"))
+        for each in map(SlurmComputeResourceSchema().load, queue["ComputeResources"]):
+            failures = ComputeResourceSizeValidator().execute(each.min_count, each.max_count, capacity)
+            assert not failures, failures[0].message
+
+
 def check(document):
     if "Scheduling" in document:
-        for queue in SchedulingSchema().load(document["Scheduling"]).queues:
-            for each in queue.compute_resources:
-                failures = ComputeResourceSizeValidator().execute(each.min_count, each.max_count, queue.capacity_type)
-                assert not failures, failures[0].message
+        check_parallelcluster(document["Scheduling"])
     elif "kind" not in document:
         (ServeDeploySchema if "applications" in document else DeploymentSchema).model_validate(document)
         check_ray(document)
