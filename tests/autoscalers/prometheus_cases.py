@@ -38,6 +38,7 @@ VALUES = {
     "count(DCGM_FI_DEV_GPU_UTIL)": (8, 16, 8),
     "sum(avg by (pod) (DCGM_FI_DEV_GPU_UTIL))": (400, 800, 400),
     "avg(sum by (pod) (DCGM_FI_DEV_GPU_UTIL))": (200, 200, 200),
+    "avg(sum by (pod, gpu) (DCGM_FI_DEV_GPU_UTIL))": (100, 100, 100),
     f"avg(sum by (pod) ({DONE}))": (2, 1, 2),
     "count(up)": (8, 8, 4),
     "count(up == 1)": (4, 8, 4),

@@ -85,6 +85,7 @@ def test_a_long_queue_gives_a_quantile_in_the_bucket_of_its_wait():
         (f"min({DONE})", "finished_reason"),
         (f"avg by (pod) ({DONE})", "finished_reason"),
         ("count(vllm:request_success_total)", "finished_reason"),
+        (f"sum by (finished_reason) ({DONE})", "groups by"),
         ("count(up == 0)", "not ready"),
         ('sum(kube_pod_status_ready{condition="false"})', "condition"),
         ("min(avg_over_time(vllm:num_requests_running[1m]))", "sum over the pods first"),

@@ -65,7 +65,7 @@ def steady_signals(offered: float, ready: int, slots: int, duration_s: float) ->
         "requested": ready,
     }
     rates = {"arrival_rate": offered / duration_s, "completion_rate": running / duration_s}
-    busy = float(busy_percent(*torch.tensor([running, ready], dtype=torch.float64).unbind(), slots))
+    busy = float(busy_percent(torch.tensor(running, dtype=torch.float64), torch.tensor(ready), slots))
     return counts | rates | {"utilisation": running * 100 / slots, "gpu_busy": busy}
 
 

@@ -31,6 +31,7 @@ MAX_CHARACTERS, MAX_NODES, MAX_WINDOW_S = 2000, 60, 6 * 3600
 POD_LABELS = {"pod", "pod_name", "exported_pod", "kubernetes_pod_name", "instance", "model_server_pod", "replica"}
 OUTCOME_LABELS = {"code", "status", "status_code", "response_code", "finished_reason", "outcome", "le", "quantile"}
 OUTCOME_LABELS |= {"condition"}
+SPLIT_LABELS = {"gpu", "UUID", "gpu_uuid", "finished_reason"}  # These tell the series of one pod apart.
 _OVER_TIME = {f"{name}_over_time": f"{name}_over" for name in ("max", "min", "last")}
 _OVER_TIME |= {"avg_over_time": "mean_over", "sum_over_time": "mean_over"}
 _RATES = ("rate", "irate", "increase")
@@ -168,6 +169,10 @@ class _Compiler:
             return self._count(node.expr, keeps(POD_LABELS))
         # A mean or an extreme only makes sense over pods. A sum is the same however many series there are.
         inner = self.visit(node.expr, None if op == "sum" and not keeps(POD_LABELS) else "pods", in_rate)
+        if inner.per_pod != ONE and keeps(SPLIT_LABELS):
+            if not keeps(POD_LABELS):
+                raise NotModelled("groups by GPU or finished_reason across the pods; group by pod, or by nothing")
+            return inner
         if op == "sum" or (op == "max" and inner.per_pod is None):  # Nearly all requests have the same outcome.
             inner = inner._replace(per_pod=ONE)
         if keeps(POD_LABELS):
