@@ -70,7 +70,7 @@ def test_the_schemas_take_the_other_kinds_and_refuse_mistakes(documents):
         TEXTS["kserve_knative"].replace("scaleTarget: 4", "scaleTarget: 4.5"),
         TEXTS["kserve_keda"].replace("stabilizationWindowSeconds", "window"),
         TEXTS["ray_serve"].replace("min_replicas: 1", "min_replicas: 3"),
-        TEXTS["ray_serve"].replace("metrics_interval_s: 20", "metrics_interval_s: 30"),
+        TEXTS["ray_serve"].replace("initial_replicas: 2", "look_back_period_s: 15"),
         TEXTS["parallelcluster"].replace("Name: gpu", "Name: gpu\n      CapacityType: CAPACITY_BLOCK"),
     ]
     others = [each for each in documents if not is_built_in(each)]
@@ -79,7 +79,8 @@ def test_the_schemas_take_the_other_kinds_and_refuse_mistakes(documents):
     run = subprocess.run(command, input=given, capture_output=True, text=True, timeout=600)
     assert run.returncode == 0, run.stderr
     errors = json.loads(run.stdout)
-    assert set(errors[: len(others)]) == {None} and all(errors[len(others) :])
+    assert set(errors[: len(others)]) == {None}
+    assert [text for text, error in zip(mistakes, errors[len(others) :], strict=True) if error is None] == []
 
 
 def exported_series():
