@@ -14,7 +14,7 @@ import yaml
 
 from gpusim.settings.agent import AGENTS, OwnAgentSettings
 from gpusim.settings.fields import Column, PerCluster, Plugin
-from gpusim.settings.rules import Signal
+from gpusim.settings.rules import Measured, Signal
 from gpusim.settings.run import RunSettings
 
 PAGE = Path(__file__).parent / "reference" / "settings.md"
@@ -62,6 +62,7 @@ NAMED_TYPES = [
     (PerCluster, "per-cluster number"),
     (Plugin, "`_target_` and its arguments"),
     (Signal, "[signal](autoscalers.md#signals)"),
+    (Measured, "[measured signal](manifests.md#queries)"),
     (Column | None, "column"),
     (bool, "boolean"),
     (int, "integer"),
@@ -69,7 +70,7 @@ NAMED_TYPES = [
     (str, "text"),
 ]
 COMPARISONS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
-OVERFLOW_GUARD = 2**31  # Upper bounds from here on only keep an integer from overflowing, and are not shown.
+OVERFLOW_GUARD = 2**31  # Upper bounds from here on only keep a number from overflowing, and are not shown.
 
 
 class Setting(NamedTuple):

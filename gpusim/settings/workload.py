@@ -9,6 +9,7 @@ from gpusim.settings.fields import Column, Count, NonNegative, Plugin, Positive,
 Tokens = Annotated[float, Field(ge=1, le=1e8)]
 Scale = Annotated[float, Field(ge=1e-9, le=1e9)]
 Sigma = Annotated[float, Field(ge=0, le=3)]
+EVERY_ROW = "*"  # This value of `workload.where` keeps even health checks and polls.
 # The keys that change what is read from a file. The others apply to a trace that has already been read.
 READING_KEYS = {
     *("path", "time_column", "time_unit", "date_order", "time_zone", "decimal", "duration_column", "duration_unit"),

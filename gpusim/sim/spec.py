@@ -206,7 +206,8 @@ class EnvSpec:
             )
         if own != saved or digest not in (None, self.trace_digest):
             raise GpusimError(
-                "the trace has changed since the run began; give the original as workload.path=FILE, or start a new run"
+                "the trace has changed since the run began, or is read differently; give the original as "
+                "workload.path=FILE, name its columns as they were read then, or start a new run"
             )
 
 

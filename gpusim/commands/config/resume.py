@@ -11,11 +11,12 @@ from gpusim.commands.config.earlier import put
 from gpusim.commands.config.messages import all_keys
 from gpusim.common.errors import GpusimError
 from gpusim.settings.run import RunSettings
+from gpusim.settings.workload import EVERY_ROW, READING_KEYS
 from gpusim.storage.folders import command_of, plain_settings, stored_settings
 
 _SCORING = ("split", "policies", "current", "eval.", "slo.", "rules.", "tune.")
 # These keys may change, because the checkpoint tells if the trace is the same.
-_FINDING_THE_TRACE = ("workload.path", "workload.time_column", "workload.where", "workload.id_column")
+_FINDING_THE_TRACE = tuple(f"workload.{key}" for key in READING_KEYS - {"tokens_in_per_s", "tokens_out_per_s"})
 _FREE_ON_RESUME = ("resume", "out", "device", "compile", "train.", *_SCORING, *_FINDING_THE_TRACE)
 
 
@@ -33,6 +34,8 @@ def resumed_settings(overrides: list[str], config_dir: str | None = None, has_wo
     if (command := command_of(Path(run))) != "train":
         wrote = f"is from `gpusim {command}`" if command else "holds no training"
         raise GpusimError(f"{run} {wrote}, and only training resumes; run the command that wrote it again")
+    if isinstance(load := stored.get("workload"), dict) and load.get("path") and "where" not in load:
+        load |= {"where": EVERY_ROW, "id_column": "none"}  # The releases without these keys counted every row.
     stored = plain_settings(config.validate(stored))  # Validation adds the keys of later releases.
     _require_named(run, stored, _named_targets(given, config_dir))
     given = {key: value for key, value in given.items() if not key.startswith("plugins")}

@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from gpusim.common.errors import GpusimError, as_argument
-from gpusim.settings.workload import WorkloadSettings
+from gpusim.settings.workload import EVERY_ROW, WorkloadSettings
 from gpusim.traces.readers.findings import ROW, Findings
 from gpusim.traces.readers.names import AGENT, LEVEL, MESSAGE, METHOD, PATH, REQUEST_ID, SIZES, is_named
 from gpusim.traces.readers.rows import Rows
@@ -25,6 +25,8 @@ def choose_rows(table: Table, settings: WorkloadSettings, findings: Findings) ->
     known = (each for each in SOURCES.values() if any(all(map(table.find, names)) for names in each.has))
     if source := SOURCES.get(findings.detected["format"]) or next(known, None):
         table = _as_source(table, source, findings)
+    if settings.where == EVERY_ROW:
+        return table
     http = _http_fields(table)
     for term in _terms(settings):
         table = table.without(~_matches(table, http, *term).fill_null(False), "workload.where leaves it out", findings)
@@ -53,7 +55,9 @@ def request_kinds(table: Table, settings: WorkloadSettings) -> pl.Expr | None:
     """Return each HTTP request's kind, unless the user has chosen the methods or paths that are load."""
     http = _http_fields(table)
     chosen = [(key, value) for key, sign, value in _terms(settings) if sign == "="]
-    if "method" not in http or any(is_named(key, METHOD) or value.startswith("/") for key, value in chosen):
+    if settings.where == EVERY_ROW or "method" not in http:
+        return None
+    if any(is_named(key, METHOD) or value.startswith("/") for key, value in chosen):
         return None
     is_work = _request(http).str.contains(KNOWN["work"])
     return pl.when(is_work).then(_WORK).when(http["method"] == "GET").then(_GET).otherwise(_POST)
