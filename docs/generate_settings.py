@@ -104,7 +104,7 @@ def describe_type(hint: Any) -> str:
             f"{sign} {describe_value(getattr(constraint, name))}"
             for constraint in arguments[1].metadata
             for name, sign in COMPARISONS.items()
-            if getattr(constraint, name, OVERFLOW_GUARD) not in (OVERFLOW_GUARD, 2**62)
+            if getattr(constraint, name, OVERFLOW_GUARD) < OVERFLOW_GUARD
         ]
         return f"{describe_type(arguments[0])} {' and '.join(bounds)}"
     if origin is Literal:
