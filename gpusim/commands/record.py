@@ -4,8 +4,8 @@ from pathlib import Path
 
 from gpusim.commands.inputs import inputs_of
 from gpusim.commands.policies import resolve_policy
-from gpusim.common.progress import ignore
 from gpusim.common.files import new_file
+from gpusim.common.progress import ignore
 from gpusim.evaluation.problem import Problem
 from gpusim.rl.agents.demonstrations import Demonstrations
 from gpusim.runtime.memory import require_memory

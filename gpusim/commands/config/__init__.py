@@ -1,6 +1,8 @@
 """Turn Hydra overrides into checked settings."""
 
+import copy
 import dataclasses
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +16,7 @@ from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import OverrideType, Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -40,15 +42,14 @@ _IMPLIED = {"workload.path": "workload=trace", "agent._target_": "agent=base"}
 
 def compose(overrides: Sequence[str] = (), config_dir: str | None = None) -> RunSettings:
     """Return the settings. `config_dir` holds the user's own group files, and is searched after the shipped ones."""
-    with _own_hydra():
-        return validate(hydra.compose("config", [*prepare(overrides), *_search_path(config_dir)]))
+    return _settings(prepare(overrides), config_dir)
 
 
 def expand_sweep(overrides: list[str], config_dir: str | None = None) -> list[RunSettings]:
     """Return the settings of every job in a sweep."""
     with _own_hydra():
         (jobs,) = BasicSweeper.split_arguments(OverridesParser.create().parse_overrides(overrides), None)
-        return [validate(hydra.compose("config", [*job, *_search_path(config_dir)])) for job in jobs]
+    return [_settings(job, config_dir) for job in jobs]
 
 
 def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
@@ -85,6 +86,39 @@ def validate(config: DictConfig | dict[str, Any]) -> RunSettings:
         return pydantic.TypeAdapter(RunSettings).validate_python(plain)
     except pydantic.ValidationError as error:
         raise GpusimError(explain_invalid(error)) from None
+
+
+def _settings(prepared: list[str], config_dir: str | None) -> RunSettings:
+    with _own_hydra():
+        config = _with_plain_values(prepared) if config_dir is None else None
+        return validate(config or hydra.compose("config", [*prepared, *_search_path(config_dir)]))
+
+
+def _with_plain_values(prepared: list[str]) -> dict[str, Any] | None:
+    """Return the config, or None if an override does more than choose a group's file or replace one value.
+
+    Hydra takes a fifth of a second to compose, so each choice of files is composed only once.
+    """
+    parsed = OverridesParser.create().parse_overrides(prepared)
+    if any(each.type != OverrideType.CHANGE or each.is_sweep_override() or each.package for each in parsed):
+        return None
+    choices = tuple(line for line, each in zip(prepared, parsed, strict=True) if each.key_or_group in GROUPS)
+    config = copy.deepcopy(_composed(choices, tuple(path.stat().st_mtime_ns for path in CONF_DIR.rglob("*.yaml"))))
+    for each in (each for each in parsed if each.key_or_group not in GROUPS):
+        *groups, name = each.key_or_group.split(".")
+        node = functools.reduce(lambda node, group: node.get(group) if isinstance(node, dict) else None, groups, config)
+        if not isinstance(node, dict) or name not in node or isinstance(node[name], dict):
+            return None
+        if isinstance(node[name], list | tuple) and isinstance(each.value(), dict):  # Hydra refuses to merge these.
+            return None
+        node[name] = each.value()
+    return None if "${" in repr(config) else config  # Only Hydra resolves an interpolation.
+
+
+@functools.lru_cache(256)
+def _composed(choices: tuple[str, ...], file_times: tuple[int, ...]) -> Any:
+    """Compose these choices of files. `file_times` is part of the cache's key, so that an edited file is read again."""
+    return OmegaConf.to_container(hydra.compose("config", list(choices)))
 
 
 def _with_plugin(node: Any, kind: type) -> Any:
