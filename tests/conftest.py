@@ -1,3 +1,4 @@
+import gc
 import json
 import logging
 import os
@@ -10,6 +11,7 @@ from hypothesis import HealthCheck, settings
 
 from gpusim import runtime
 from gpusim.cli import main
+from gpusim.evaluation.optimum import budget
 from gpusim.runtime.kernels import kernel
 
 settings.register_profile(
@@ -20,6 +22,14 @@ settings.load_profile("quick")
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+
+# Torch and its compilers hold millions of objects, and looking through them for garbage would take a tenth of the time.
+gc.set_threshold(50_000, 20, 100)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
@@ -41,6 +51,40 @@ def cuda_scans_of_any_size(monkeypatch):
 @pytest.fixture(autouse=True)
 def fresh_warnings():
     runtime._warn_once.cache_clear()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def each_optimum_solved_once():
+    """Every run on a classic preset reports its optimum, which takes longer to solve than a short run to train."""
+    solve, solved = budget.solve, {}
+
+    def solve_once(spec, device):
+        if (key := (spec.model, spec.nominal, spec.longest_episode, device)) not in solved:
+            solved[key] = solve(spec, device)
+        return solved[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(budget, "solve", solve_once)
+        yield
+
+
+@pytest.fixture
+def unconverted_exports(monkeypatch):
+    """Leave out torch's conversion to ONNX, which takes seconds and has its own tests in test_export.py.
+
+    An export still runs its module and writes its metadata. The list gains a function of named arrays for each.
+    """
+    from onnxscript import ir  # `make gpu-check` does without it.
+
+    functions = []
+
+    def export(module, arguments, input_names, output_names, **options):
+        assert len(module(*arguments)) == len(output_names)
+        functions.append(lambda inputs: module([torch.from_numpy(inputs[name]) for name in input_names]))
+        return torch.onnx.ONNXProgram(ir.Model(ir.Graph([], [], nodes=[]), ir_version=10), None)
+
+    monkeypatch.setattr(torch.onnx, "export", export)
+    return functions
 
 
 @pytest.fixture

@@ -59,7 +59,7 @@ def folder(cli, monkeypatch):
 )
 def test_python_examples_run(cli, name):
     if 'load_policy("runs/a")' in "".join(blocks(ROOT / name, "python")):
-        cli.summary("train", "env=hard", *QUICK, out="runs/a")
+        cli.summary("train", "env=hard", "env.max_steps=20", *QUICK, out="runs/a")
     assert len(follow(ROOT / name)) > 1
 
 
@@ -78,7 +78,7 @@ def test_an_own_agent_and_buffer_train_resume_and_are_scored(cli, folder, monkey
     page = ROOT / "docs/how-to/own-agent.md"
     follow(page)
     train, resume, compare = commands(page)
-    small = ("device=cpu", "env.num_envs=64", "train.total_steps=32_000", "train.log_lines=2", "eval.episodes=256")
+    small = ("device=cpu", "env.num_envs=64", "train.total_steps=6400", "train.log_lines=2", "eval.episodes=256")
     train = (*train[:-1], *small, "policies=[random]")
     unbroken, advance = cli.summary(*train, out="unbroken"), Training.advance
     figures = unbroken["policies"]

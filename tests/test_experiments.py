@@ -14,7 +14,7 @@ from tests.autoscalers.test_manifests import HPA
 from tests.test_tuning import QUICK, write_load
 
 TRAIN = ["device=cpu", "env.num_envs=16", "agent.hidden=[8]", "eval.episodes=16", "train.total_steps=320"]
-TRAIN += ["train.log_lines=2", "policies=[]"]
+TRAIN += ["env.max_steps=10", "train.log_lines=2", "policies=[]"]
 
 
 def test_tune_returns_what_the_command_writes_and_reads_the_trace_once(cli, monkeypatch):
@@ -68,7 +68,7 @@ def test_train_returns_its_policy_and_curve_and_writes_only_when_asked(cli):
     assert json.loads(Path("saved/summary.json").read_text())["steps"] == 640
 
 
-def test_a_run_on_a_python_workload_does_not_resume_without_it(cli):
+def test_a_run_on_a_python_workload_does_not_resume_without_it(cli, unconverted_exports):
     gpusim.train("easy", [*TRAIN, "workload.days=0.01"], workload=np.sqrt, out="run")
     assert cli("export", "run=run", "out=first.onnx").code == 0
     assert "Python function" in cli("train", "resume=run").err
@@ -115,7 +115,7 @@ def test_bad_calls_name_the_fix(call, message):
 @pytest.mark.parametrize("name", ["static", "hpa", "now.yaml", "optimal", "run"])
 def test_make_policy_gives_what_compare_scores(cli, name):
     Path("now.yaml").write_text(HPA)
-    overrides = ["device=cpu", "eval.episodes=32", "rules.hpa.metric.target=0.5"]
+    overrides = ["device=cpu", "eval.episodes=32", "env.max_steps=10", "rules.hpa.metric.target=0.5"]
     if name == "run":
         cli.summary("train", "env=easy", *TRAIN)
     env = gpusim.make_env("easy", 4, overrides=overrides)

@@ -23,6 +23,7 @@ QUICK = (
     "policies=[]",
 )
 FLEET = ("workload.days=0.3", "env.max_steps=30")
+BRIEF_SCORING = ("eval.draws=1", "eval.warm_up_s=0", "workload.test_days=0.01")
 SUPPLY = ("env.reserved_gpus=8", "env.reserved_hour_price=1", "env.spot_share=0.5", "env.spot_hour_price=1")
 SUPPLY += ("env.gpus_per_node=4", "env.node_start_s=30", "env.node_idle_s=60")
 
@@ -31,6 +32,10 @@ def exported(cli, env, agent, *overrides):
     extra = ["train.demonstrations=file.npz"] * (agent == "bc")
     if extra:
         cli("record", "record.steps=2", "out=file.npz")
+    if FLEET[0] in overrides:
+        extra += BRIEF_SCORING
+    if "agent.encoder=cnn" in overrides:
+        extra.append("agent.batch_size=16")
     cli.summary("train", *QUICK, f"env={env}", f"agent={agent}", *overrides, *extra)
     saved = load_checkpoint("run")  # a barely trained policy does one thing everywhere, which would prove little
     generator = torch.Generator().manual_seed(0)

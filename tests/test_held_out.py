@@ -10,6 +10,7 @@ import gpusim
 from tests.helpers import problem
 
 SMALL = ["device=cpu", "tune.candidates=8", "eval.draws=1", "env.num_envs=8", "agent.hidden=[8]", "train.log_lines=1"]
+SMALL += ["eval.episodes=64", "eval.warm_up_s=300"]
 SPAN_S, FIT_S = 6000, 4200
 
 

@@ -24,6 +24,7 @@ TRAIN = (
     "train",
     "device=cpu",
     "env.num_envs=32",
+    "env.max_steps=10",
     "agent.hidden=[16]",
     "eval.episodes=16",
     "train.total_steps=256",
@@ -32,6 +33,7 @@ TRAIN = (
     "policies=[]",
 )
 TUNE = ("tune", "device=cpu", "workload.days=0.02", "tune.candidates=4", "eval.draws=1", "policies=[static]")
+TUNE += ("env.step_s=60", "eval.warm_up_s=120")
 TRACE = ("trace", "workload.path=load.csv")
 LOAD = "time_s,count\n0,900\n200,700\n400,500\n600,800\n"
 
@@ -125,7 +127,7 @@ def test_files_of_another_origin_are_never_replaced(cli):
     assert contents("mine") == {"config.yaml": b"my: settings\n"}
 
 
-def test_a_resume_sets_the_earlier_results_aside(cli):
+def test_a_resume_sets_the_earlier_results_aside(cli, unconverted_exports):
     cli.summary(*TRAIN)
     cli("export", "run=run")
     before = contents("run")
@@ -139,7 +141,7 @@ def test_a_resume_sets_the_earlier_results_aside(cli):
 
 
 @pytest.mark.parametrize("env", ["medium", "inference", "batch"])
-def test_a_run_outlives_the_place_of_its_trace(cli, env):
+def test_a_run_outlives_the_place_of_its_trace(cli, unconverted_exports, env):
     rows = [f"{second},{3 + second % 7}" for second in range(0, 3000, 2)]
     Path("load.csv").write_text("\n".join(["time_s,duration_s", *rows]))
     cli.summary(*TRAIN, f"env={env}", "workload.path=load.csv")

@@ -12,6 +12,7 @@ import torch
 from gpusim.storage.checkpoints import load_checkpoint
 
 SMALL = ("device=cpu", "agent=td3", "env.num_envs=16", "agent.hidden=[8]", "agent.batch_size=16", "eval.episodes=16")
+SMALL += ("env.max_steps=10",)
 
 
 def torchrun(*arguments):

@@ -25,6 +25,7 @@ QUICK = (
     "train.log_lines=2",
     "buffer.capacity=16",
 )
+BRIEF = (*QUICK, "env.max_steps=10", "agent.batch_size=16", "policies=[]")
 TRAIN = Path(__file__).parents[1] / "train.py"
 
 
@@ -59,7 +60,8 @@ def test_the_best_rules_and_paired_intervals(cli):
 
 @pytest.mark.parametrize("kind", ["inference", "batch"])
 def test_fleets_train(cli, kind):
-    summary = cli.summary("train", *QUICK, f"env={kind}", "workload.days=0.1", "env.window_s=900", "policies=[static]")
+    fleet = (f"env={kind}", "workload.days=0.1", "env.window_s=900", "eval.warm_up_s=600")
+    summary = cli.summary("train", *QUICK, *fleet, "policies=[static]")
     assert summary["optimum"] is None
     assert all(figures["return_mean"] <= summary["bound"] for figures in summary["policies"].values())
 
@@ -74,7 +76,7 @@ def test_fleets_train(cli, kind):
         ["agent=ppo"],
         ["agent=pg", "env.max_steps=8"],
         ["agent=bc"],
-        ["agent=dqn", "agent.encoder=cnn", "env.sampler=table"],
+        ["agent=dqn", "agent.encoder=cnn", "agent.batch_size=16", "env.sampler=table"],
         ["agent=mbmpo", "env.max_steps=32", "agent.repeats=1", "agent.outer_steps=1", "agent.model_hidden=[]"],
         ["env=inference", "workload.days=0.1", "env.cold_start_s=30", "agent.window=1", "agent.tail=1"],
         ["env=batch", "workload.days=0.1"],
@@ -82,7 +84,9 @@ def test_fleets_train(cli, kind):
     ids=" ".join,
 )
 def test_a_stopped_and_resumed_run_equals_an_unbroken_one(cli, monkeypatch, overrides):
-    arguments = ["train", *QUICK, *overrides, "policies=[]"]
+    arguments = ["train", *QUICK, "env.max_steps=24", "eval.episodes=32", *overrides, "policies=[]"]
+    if "workload.days=0.1" in overrides:
+        arguments.append("eval.warm_up_s=0")
     if overrides == ["agent=bc"]:
         assert cli("record", "record.steps=4", "out=file.npz").code == 0
         arguments.append("train.demonstrations=file.npz")
@@ -105,7 +109,7 @@ def test_a_stopped_and_resumed_run_equals_an_unbroken_one(cli, monkeypatch, over
 
 
 def test_a_killed_run_resumes(cli):
-    arguments = [*QUICK, "policies=[]", "train.total_steps=6400"]
+    arguments = [*BRIEF, "train.total_steps=6400"]
     with subprocess.Popen(
         [sys.executable, TRAIN, *arguments, "train.checkpoint_s=0", "out=killed"], stderr=subprocess.DEVNULL
     ) as child:
@@ -116,14 +120,14 @@ def test_a_killed_run_resumes(cli):
         child.kill()  # it saves at every iteration, so most likely in the middle of a save
     assert 0 < load_checkpoint("killed")["progress"]["steps"] < 6400
     assert "cannot change" in cli.error("train", "resume=killed", "env.num_envs=64")
-    assert cli.summary("train", "resume=killed", *arguments, out="killed") == cli.summary(
+    assert cli.summary("train", "resume=killed", *arguments, "train.checkpoint_s=60", out="killed") == cli.summary(
         "train", *arguments, out="whole"
     )
 
 
 def test_a_run_does_not_resume_on_a_changed_trace(cli):
     Path("load.csv").write_text("time_s,count\n0,900\n200,700\n")
-    cli.summary("train", *QUICK, "workload.path=load.csv", "policies=[]")
+    cli.summary("train", *BRIEF, "workload.path=load.csv", "train.total_steps=256")
     Path("load.csv").write_text("time_s,count\n0,800\n200,700\n")
     assert "trace has changed" in cli.error("train", "resume=run", "train.total_steps=4096")
 
@@ -134,7 +138,7 @@ class RunsCode:
 
 
 def test_bad_checkpoints(cli):
-    cli.summary("train", *QUICK, "policies=[]")
+    cli.summary("train", *BRIEF, "train.total_steps=256")
     path = Path("run/checkpoint.pt")
     whole, contents = path.read_bytes(), load_checkpoint(path)
     weights_at = whole.index(contents["policy"]["weights"]["network.0.weight"].numpy().tobytes())
@@ -160,14 +164,14 @@ def test_a_nan_loss_stops_the_run_and_spares_the_checkpoint(cli, monkeypatch):
         return advance(self, progress)
 
     monkeypatch.setattr(ReplayLearner, "advance", advance_on_bad_rewards)
-    result = cli("train", *QUICK, "train.checkpoint_s=0", "out=run")
+    result = cli("train", *BRIEF, "train.checkpoint_s=0", "out=run")
     assert (result.code, "NaN" in result.err.splitlines()[-1]) == (2, True)
     assert load_checkpoint("run")["progress"]["steps"] == 1056
     assert all(weight.isfinite().all() for weight in gpusim.load_policy("run").parameters())
 
 
 def test_max_seconds_replaces_total_steps(cli):
-    assert cli.summary("train", *QUICK, "policies=[]", "train.total_steps=1", "train.max_seconds=0.3")["steps"] > 32
+    assert cli.summary("train", *BRIEF, "train.total_steps=1", "train.max_seconds=0.3")["steps"] > 32
     assert load_checkpoint("run")["progress"]["seconds"] >= 0.3
 
 
@@ -175,8 +179,9 @@ def test_max_seconds_replaces_total_steps(cli):
     "launcher", [[], ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]], ids=["basic", "joblib"]
 )
 def test_multirun_gives_each_job_its_folder_and_seed(cli, launcher):
-    assert cli("train", "--multirun", *QUICK, *launcher, "policies=[]", "seed=0,1", "out=sweep").code == 0
-    alone = cli.summary("train", *QUICK, "policies=[]", "seed=1")
+    keys = (*(each for each in BRIEF if "total_steps" not in each), "train.total_steps=512")
+    assert cli("train", "--multirun", *keys, *launcher, "seed=0,1", "out=sweep").code == 0
+    alone = cli.summary("train", *keys, "seed=1")
     assert [json.loads(Path(f"sweep/{job}/summary.json").read_text()) == alone for job in (0, 1)] == [False, True]
     assert "env.num_envs=0" in cli.error("train", "--multirun", "env.num_envs=4,0")
 

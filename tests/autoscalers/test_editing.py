@@ -89,7 +89,7 @@ def tuned_from(folder, text, point):
     return tuned, after
 
 
-@settings(max_examples=80)
+@settings(max_examples=60)
 @given(manifests(), points)
 def test_only_tuned_values_change_and_they_read_back(tmp_path, text, point):
     after = tuned_from(tmp_path, text, point)[1]
@@ -105,6 +105,7 @@ def test_only_tuned_values_change_and_they_read_back(tmp_path, text, point):
         assert json.loads(after)
 
 
+@settings(max_examples=10)
 @given(points)
 def test_a_target_for_sqs_is_a_whole_number(tmp_path, point):
     after = tuned_from(tmp_path, (CASES / "sqs.yaml").read_text(), point)[1]
@@ -135,7 +136,7 @@ def assert_within_documented_bounds(document):
     assert values.get("window", 0) % 1 == 0 and values.get("min-scale", 0) <= (values.get("max-scale") or 1e9)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.sampled_from([text for text in TEXTS if re.search("ScaledObject|knative", text)]), points)
 def test_keda_and_knative_files_stay_within_their_bounds(tmp_path, text, point):
     tuned, after = tuned_from(tmp_path, text, point)

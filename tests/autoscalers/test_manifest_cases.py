@@ -29,6 +29,7 @@ def compared(name, *overrides):
 
 def tuned(cli, name, *overrides):
     search = ("tune.candidates=16", "slo.p95_wait_s=5", "eval.replay=false", "tune.margin=0")
+    search += ("workload.days=0.02", "workload.test_days=0.01", "eval.warm_up_s=300")
     result = cli("tune", *LOAD, *search, f"current={CASES / name}.yaml", *overrides, "out=run")
     assert result.code == 0, result.err
     return result
@@ -68,6 +69,7 @@ def test_a_replica_is_billed_for_all_of_its_gpus(cli):
         "workload.days=0.25",
         "workload.test_days=0.125",
         "eval.draws=1",
+        "env.step_s=60",
         "device=cpu",
     )
     current = (*load, f"current={CASES / 'ray_llm.yaml'}", "policies=[current]", "eval.replay=true")
@@ -130,6 +132,7 @@ def test_windows_side_by_side_each_have_their_own_time_of_day():
         "workload.test_days=0",
         "env.step_s=60",
         "env.job_arrival_rate=1",
+        "compile=true",
     )
     run = rollout(built.fit, build([rule_of("cron")], built.spec), EVERYTHING)
     assert built.fit.draws == 3 and run.totals["billed_gpus"].sum() / 60 == pytest.approx(12 * 20 + 11, rel=0.03)
@@ -148,6 +151,11 @@ def test_ray_takes_only_max_ongoing_requests(cli):
     assert read_manifest("ray.yaml").rule.max_ongoing_requests == 5
 
 
+@pytest.fixture(scope="module")
+def warnings_of_a_sound_file():
+    return compared("per_minute").summary["warnings"]
+
+
 @pytest.mark.parametrize(
     ("name", "overrides", "warning"),
     [
@@ -158,9 +166,9 @@ def test_ray_takes_only_max_ongoing_requests(cli):
         ("kserve_limits", [], "upper limit of 6 replicas 100% of the time"),
     ],
 )
-def test_warnings(name, overrides, warning):
+def test_warnings(warnings_of_a_sound_file, name, overrides, warning):
     assert any(warning in each for each in compared(name, *overrides).summary["warnings"])
-    assert not any(warning in each for each in compared("per_minute").summary["warnings"])
+    assert not any(warning in each for each in warnings_of_a_sound_file)
 
 
 def test_a_metric_of_the_pods_does_not_wake_the_fleet():

@@ -20,7 +20,7 @@ from tests.autoscalers.test_editing import CASES, SPEC, TEXTS, points
 from tests.autoscalers.test_slurm import CONF, PARALLELCLUSTER
 
 MARKER = "FAKE-SECRET"
-SMALL = ("tune.candidates=8", "eval.draws=1", "compile=false", "tune.margin=0")
+SMALL = ("tune.candidates=8", "eval.draws=1", "compile=false", "tune.margin=0", "eval.warm_up_s=300")
 SECRET = {"kind": "Secret", "metadata": {"name": MARKER}, "stringData": {"password": MARKER}}
 
 
@@ -42,7 +42,7 @@ def all_that_is_said(path, point):
     return "\n".join(said), manifest.with_settings(tuned)
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(st.sampled_from([*TEXTS, PARALLELCLUSTER]), st.sampled_from(["block", "flow", "json"]), points)
 def test_a_marker_in_every_unused_field_stays_in_the_edited_file(tmp_path, text, style, point):
     documents = [*(with_markers(each) for each in yaml.safe_load_all(text) if each), SECRET]

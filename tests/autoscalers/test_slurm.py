@@ -44,9 +44,9 @@ Scheduling:
 """
 
 
-def fleet(tmp_path, jobs, boot_s=0, nodes=1, **keys):
+def fleet(tmp_path, jobs, until_s, boot_s=0, nodes=1, **keys):
     """Return the nodes that are up and ready, by second. A step's decision sees the jobs that came before it."""
-    rows = "".join(f"{time},{duration},{gpus}\n" for time, duration, gpus in [(0, 10, 8), *jobs, (2990, 10, 1)])
+    rows = "".join(f"{time},{duration},{gpus}\n" for time, duration, gpus in [(0, 10, 8), *jobs, (until_s, 10, 1)])
     (log := tmp_path / "jobs.csv").write_text("time_s,duration_s,gpus\n" + rows)
     env = (f"env.cold_start_s={boot_s}", "env.step_s=10", "env.gpus_per_node=8", f"env.max_gpus={8 * nodes}")
     built = problem(
@@ -58,33 +58,33 @@ def fleet(tmp_path, jobs, boot_s=0, nodes=1, **keys):
 
 
 def test_an_idle_node_is_suspended_after_its_timer_and_cannot_be_woken_while_it_shuts_down(tmp_path):
-    up, _ = fleet(tmp_path, [(20, 980, 8), (1620, 10, 8)])  # The node is idle from 1,000 s.
+    up, _ = fleet(tmp_path, [(20, 980, 8), (1620, 10, 8)], 1800)  # The node is idle from 1,000 s.
     assert up[[1600, 1610, 1730, 1740]].tolist() == [1, 0, 0, 1]
 
 
 def test_a_node_that_boots_for_too_long_is_marked_down(tmp_path):
     woken = 10
-    up, ready = fleet(tmp_path, [], boot_s=180, **SLURM)
+    up, ready = fleet(tmp_path, [], 300, boot_s=180, **SLURM)
     assert up[[woken, woken + 60, woken + 70]].tolist() == [1, 1, 0] and not ready.any()
-    assert fleet(tmp_path, [], boot_s=180)[1].argmax() == woken + 180
+    assert fleet(tmp_path, [], 300, boot_s=180)[1].argmax() == woken + 180
 
 
 @pytest.mark.parametrize(("rate", "expected"), [(300, [50, 100, 120]), (0, [120] * 3), (3, [1, 1, 2])])
 def test_nodes_wake_at_the_resume_rate(tmp_path, rate, expected):
-    up, _ = fleet(tmp_path, [(0, 900, 8)] * 119, nodes=200, resume_rate=rate)
+    up, _ = fleet(tmp_path, [(0, 900, 8)] * 119, 100, nodes=200, resume_rate=rate)
     assert up[[10, 20, 30]].tolist() == expected
 
 
 def test_nodes_that_are_kept_on_or_never_suspended_stay(tmp_path):
     jobs = [(0, 100, 8)] * 3
     assert [
-        fleet(tmp_path, jobs, nodes=9, **keys)[0][2000] for keys in ({}, {"min_nodes": 2}, {"suspend_time": None})
+        fleet(tmp_path, jobs, 1100, nodes=9, **keys)[0][1000] for keys in ({}, {"min_nodes": 2}, {"suspend_time": None})
     ] == [0, 2, 4]
 
 
 def test_spare_nodes_stay_on_beside_the_busy_ones(tmp_path):
     jobs = [(0, 100, 8)] * 3 + [(20, 2900, 8)]
-    assert [fleet(tmp_path, jobs, nodes=9, **{key: 2})[0][2000] for key in ("min_nodes", "spare_nodes")] == [2, 3]
+    assert [fleet(tmp_path, jobs, 1100, nodes=9, **{key: 2})[0][1000] for key in ("min_nodes", "spare_nodes")] == [2, 3]
 
 
 def read(tmp_path, text, name="slurm.conf"):
@@ -192,6 +192,7 @@ def test_a_file_that_cannot_be_simulated_is_refused(tmp_path, text, message):
 
 def test_tune_recommends_slurm_for_long_jobs_and_its_file_scores_the_same(cli):
     small = ("env=batch", "workload.days=0.4", "tune.candidates=8", "eval.draws=1", "tune.margin=0")
+    small += ("eval.warm_up_s=1800",)
     assert cli.summary("tune", *small, out="new")["recommended"]["file"] == "slurm.conf"
     Path("slurm.conf").write_text(CONF)
     summary = cli.summary("tune", *small, "current=slurm.conf", "policies=[slurm]")

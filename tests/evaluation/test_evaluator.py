@@ -54,7 +54,7 @@ def test_a_policy_that_does_not_compile_is_scored_eagerly(caplog):
 
 @pytest.mark.parametrize("change", ["env.max_gpus=64", "env.slots_per_gpu=3"])
 def test_a_loaded_policy_acts_in_another_fleet_as_under_compare(tmp_path, change):
-    small = ["device=cpu", "compile=false", "eval.episodes=16"]
+    small = ["device=cpu", "compile=false", "eval.episodes=16", "env.max_steps=20"]
     brief = ["env.num_envs=16", "train.total_steps=64", "train.log_lines=1", "policies=[]", "env.max_gpus=4"]
     gpusim.train("hard", [*small, *brief], out=tmp_path)
     policy, other = gpusim.load_policy(tmp_path), [*small, change]

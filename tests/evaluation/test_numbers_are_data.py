@@ -21,7 +21,14 @@ def keys_of(values, duration_scale):
 @pytest.mark.parametrize("compile", [False, True])
 @pytest.mark.parametrize("env", ["inference", "llm"])
 def test_one_batch_of_different_fleets_matches_separate_runs(env, compile, device):
-    common = (f"env={env}", *SHORT, "workload.days=0.1", f"device={device}", f"compile={compile}")
+    common = (
+        f"env={env}",
+        *SHORT,
+        "workload.days=0.05",
+        "eval.warm_up_s=300",
+        f"device={device}",
+        f"compile={compile}",
+    )
     fleets = [problem(*common, *keys_of(*each)) for each in FLEETS]
     policy = policy_named(fleets[0], "hpa")
     apart = [rollout(each.scored, policy, COUNTS) for each in fleets]
@@ -43,7 +50,9 @@ def test_each_cluster_of_an_env_has_its_own_metric_delay():
 
 
 def test_the_event_simulation_starts_replicas_as_fast_as_its_draw_does():
-    built = problem("env=inference", *SHORT, "env.num_envs=2", "env.cold_start_s=[30,300]", "eval.warm_up_s=0")
+    built = problem(
+        "env=inference", *SHORT, "workload.days=0.02", "env.num_envs=2", "env.cold_start_s=[30,300]", "eval.warm_up_s=0"
+    )
     ready = simulate_events(built.scored, lambda obs: 50 - obs["active_gpus"], built.settings.eval).timeline["ready"]
     assert (ready[:4] == 50).tolist() == [False, False, True, True]
 

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -70,22 +71,34 @@ def test_a_stored_tune_run_gives_its_fleet_and_its_manifest_to_compare(stored):
 def test_a_stored_run_acts_the_same_and_resumes(stored, name):
     assert cases.fleet_sizes(name) == ANSWERS["runs"][name]["fleet_sizes"]
     before = json.loads(Path(name, "summary.json").read_text())
-    after = stored.summary("train", f"resume={name}", f"train.total_steps={2 * before['steps']}")
+    after = stored.summary("train", f"resume={name}", f"train.total_steps={2 * before['steps']}", "eval.warm_up_s=0")
     assert before.keys() - REMOVED_KEYS <= after.keys()
     assert cases.weight_sums("run") == pytest.approx(ANSWERS["runs"][name]["resumed_weights"], rel=1e-4)
 
 
-@pytest.mark.parametrize("name", cases.EXPORTED)
-def test_a_stored_run_exports_the_same_function(stored, name):
+def exported_again(stored, name):
+    """Export a stored run, and return random inputs and what the stored file answers to them."""
     assert stored("export", f"run={name}", "out=new.onnx").code == 0
-    old, new = map(onnxruntime.InferenceSession, (f"{name}/policy.onnx", "new.onnx"))
-    assert old.get_modelmeta().custom_metadata_map.items() <= new.get_modelmeta().custom_metadata_map.items()
+    old = onnxruntime.InferenceSession(f"{name}/policy.onnx")
+    metadata = {each.key: each.value for each in onnx.load("new.onnx").metadata_props}
+    assert old.get_modelmeta().custom_metadata_map.items() <= metadata.items()
     generator = torch.Generator().manual_seed(0)
     inputs = {
         each.name: torch.randint(1, 20, (64, *each.shape[1:]), generator=generator).float().numpy()
         for each in old.get_inputs()
     }
-    torch.testing.assert_close(new.run(None, inputs), old.run(None, inputs))
+    return inputs, old.run(None, inputs)
+
+
+@pytest.mark.parametrize("name", cases.EXPORTED)
+def test_a_stored_run_exports_the_same_function(stored, unconverted_exports, name):
+    inputs, answers = exported_again(stored, name)
+    torch.testing.assert_close([each.detach().numpy() for each in unconverted_exports[0](inputs)], answers)
+
+
+def test_a_new_file_can_take_the_place_of_a_stored_one(stored):
+    inputs, answers = exported_again(stored, "td3-cnn")  # It has the most kinds of input and output.
+    torch.testing.assert_close(onnxruntime.InferenceSession("new.onnx").run(None, inputs), answers)
 
 
 @pytest.mark.parametrize("name", ANSWERS["rewards_after_env_state"])

@@ -43,7 +43,14 @@ def test_batch_matches_erlang_c():
 
 
 def fixed_size_waits(sizes, *overrides):
-    built = problem("split=all", "env.cold_start_s=0", "env.slots_per_gpu=1", f"env.max_gpus={max(sizes)}", *overrides)
+    built = problem(
+        "split=all",
+        "env.cold_start_s=0",
+        "env.slots_per_gpu=1",
+        f"env.max_gpus={max(sizes)}",
+        "compile=auto",
+        *overrides,
+    )
     waits = rollout(built.scored, static(torch.tensor(sizes)[:, None]), candidates=len(sizes)).latencies["wait"]
     return torch.stack([*map(waits.quantile, (0.5, 0.95, 0.99)), waits.mean()], 1).numpy() * built.spec.model.step_s
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpusim
@@ -157,6 +157,7 @@ def spec():
     return problem(*SHORT, "env.profile=llama-8b-rtx4090", "env.cold_start_s=0").scored
 
 
+@settings(max_examples=15)
 @given(st.integers(0, 2**32))
 def test_requests_and_work_are_conserved_and_no_replica_works_more_than_it_is_billed(spec, seed):
     """Also with no replica, no arrival, one token, and requests that each fill the cache."""

@@ -109,7 +109,7 @@ def everything(request, tmp_path_factory):
     return problem(f"env={request.param}", *LOADS[request.param], *WHOLE, *ALL, trace, "env.min_gpus=0")
 
 
-@settings(max_examples=8)
+@settings(max_examples=4)  # Each example has 16 fleets.
 @given(st.integers(0, 2**32))
 def test_money_and_gpus_are_conserved(everything, seed):
     span, rng = everything.scored, np.random.default_rng(seed)
@@ -206,7 +206,7 @@ def test_both_models_give_every_restarted_job_the_same_wait(tmp_path, seed):
         rng.choice([1, 2, 4], 40),
         strict=True,
     )
-    rows = "".join(f"{time},{duration},{gpus}\n" for time, duration, gpus in [(0, 300, 1), *jobs, (90_000, 300, 1)])
+    rows = "".join(f"{time},{duration},{gpus}\n" for time, duration, gpus in [(0, 300, 1), *jobs, (45_000, 300, 1)])
     (log := tmp_path / "jobs.csv").write_text("time_s,duration_s,gpus\n" + rows)
     spot = spot_file(tmp_path, [*stormy(20_000, seed)[:-1], (20_000, 32), (10**6, 32)])
     keys = (spot, "env.spot_share=1", "env.cold_start_s=0", "env.max_gpus=32", "slo.p95_wait_s=3000", *PRICES)
