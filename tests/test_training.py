@@ -179,7 +179,7 @@ def test_max_seconds_replaces_total_steps(cli):
     "launcher", [[], ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]], ids=["basic", "joblib"]
 )
 def test_multirun_gives_each_job_its_folder_and_seed(cli, launcher):
-    keys = (*(each for each in BRIEF if "total_steps" not in each), "train.total_steps=512")
+    keys = (*BRIEF, "train.total_steps=512")
     assert cli("train", "--multirun", *keys, *launcher, "seed=0,1", "out=sweep").code == 0
     alone = cli.summary("train", *keys, "seed=1")
     assert [json.loads(Path(f"sweep/{job}/summary.json").read_text()) == alone for job in (0, 1)] == [False, True]
