@@ -52,10 +52,10 @@ def both_simulations(kind, step_s, folder, seed=0, replayed=False):
     def policy(obs):
         return schedule[obs["time_step"].clamp_max(len(sizes) - 1)] - obs["active_gpus"]
 
-    figures = (
+    metrics = (
         simulate_events(built.scored, policy, built.settings.eval) if replayed else score(built.scored, policy)
     ).metrics
-    return figures, *simulate(kind, list(zip(*jobs, strict=True)), sizes, step_s, cold_start, slots)
+    return metrics, *simulate(kind, list(zip(*jobs, strict=True)), sizes, step_s, cold_start, slots)
 
 
 def stable_queue(folder, slots, load, mean_s, sigma, requests, seed=0):
@@ -77,7 +77,7 @@ def stable_queue(folder, slots, load, mean_s, sigma, requests, seed=0):
 
 
 def replayed_history(path, overrides, every=4, columns=("replicas", "queue")):
-    """Write what a fleet with these settings would have logged, by a replay with arrivals of its own."""
+    """Write what a fleet with these settings would have logged, by an event simulation with arrivals of its own."""
     built = problem("env=inference", *overrides, "split=all", "seed=99", "compile=true", "eval.draws=1")
     lines = simulate_events(built.scored, policy_named(built, "current"), built.settings.eval).timeline
     series = {"replicas": lines["requested"], "ready": lines["ready"], "queue": np.append(0, lines["queue"][:-1])}

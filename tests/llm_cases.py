@@ -1,4 +1,4 @@
-"""Fixed LLM fleets on a request log, in the scan and in the replay. The tests and the benchmarks share these."""
+"""Fixed LLM fleets on a request log, in the fluid model and the event simulation. The benchmarks use them too."""
 
 import numpy as np
 import torch

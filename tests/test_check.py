@@ -19,7 +19,7 @@ spec:
 """
 
 
-def test_hidden_settings_are_recovered_from_a_replayed_history(cli):
+def test_hidden_settings_are_recovered_from_a_simulated_history(cli):
     rates = np.random.default_rng(0).choice([15, 25, 60], 36)
     Path("load.csv").write_text("time_s,rps\n" + "".join(f"{900 * row},{rate}\n" for row, rate in enumerate(rates)))
     Path("hpa.yaml").write_text(HPA)

@@ -63,7 +63,7 @@ def test_python_examples_run(cli, name):
     assert len(follow(ROOT / name)) > 1
 
 
-def test_own_classes_give_the_same_figures_from_python_and_from_config(cli, folder):
+def test_own_classes_give_the_same_metrics_from_python_and_from_config(cli, folder):
     page = ROOT / "docs/how-to/own-policy.md"
     from_python = follow(page)["metrics"][4]  # a share of 0.2
     (command,) = commands(page)
@@ -81,8 +81,8 @@ def test_an_own_agent_and_buffer_train_resume_and_are_scored(cli, folder, monkey
     small = ("device=cpu", "env.num_envs=64", "train.total_steps=6400", "train.log_lines=2", "eval.episodes=256")
     train = (*train[:-1], *small, "policies=[random]")
     unbroken, advance = cli.summary(*train, out="unbroken"), Training.advance
-    figures = unbroken["policies"]
-    assert figures["QLearning"]["return_mean"] > figures["random"]["return_mean"] + 100
+    metrics = unbroken["policies"]
+    assert metrics["QLearning"]["return_mean"] > metrics["random"]["return_mean"] + 100
 
     def stop_half_way(self):
         advance(self)
@@ -96,8 +96,8 @@ def test_an_own_agent_and_buffer_train_resume_and_are_scored(cli, folder, monkey
     assert cli(*resume).code == 0
     assert json.loads(Path("runs/mine/summary.json").read_text()) == unbroken
     compared = cli.summary(*compare, *small)["policies"]["runs/mine"]
-    assert compared["return_mean"] == figures["QLearning"]["return_mean"]
-    assert cli.summary(*train, "buffer.candidates=1", out="uniform")["policies"] != figures
+    assert compared["return_mean"] == metrics["QLearning"]["return_mean"]
+    assert cli.summary(*train, "buffer.candidates=1", out="uniform")["policies"] != metrics
 
 
 def test_a_run_folder_cannot_name_code_to_run(cli, folder):

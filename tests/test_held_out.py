@@ -56,7 +56,7 @@ def test_another_test_part_changes_no_setting_weight_or_recommendation(cli, case
         asked = ["policies=[hpa,predictive,static]", "rules.hpa.metric.signal=arrival_rate", "slo.p95_wait_s=30"]
         asked += ["eval.replay=false"] * (case not in ("requests", "jobs"))  # once for each engine
         summary = gpusim.tune(env, [*overrides, *asked, "current=now.yaml"]).summary
-        settings = {name: figures["settings"] for name, figures in summary["policies"].items()}
+        settings = {name: metrics["settings"] for name, metrics in summary["policies"].items()}
         choices.append((settings, summary["tuning"], summary["recommended"]["policy"], summary["recommended"]["yaml"]))
         scores.append(summary["policies"]["current"]["arrivals"])
         weights.append(gpusim.train(env, [*overrides, "train.total_steps=400", "policies=[]"]).policy.state_dict())

@@ -22,8 +22,8 @@ def test_presets_and_their_simulated_means(preset, value, device):
     built = problem(*f"env={preset}".split(), f"device={device}", "eval.episodes=8192")
     optimum = solve(built.spec, built.runtime.device)
     assert optimum.value == pytest.approx(value, abs=5e-4)
-    figures = score(built.scored, optimum).metrics
-    assert abs(figures["return_mean"] - value) < 1.7 * figures["return_ci95"]
+    metrics = score(built.scored, optimum).metrics
+    assert abs(metrics["return_mean"] - value) < 1.7 * metrics["return_ci95"]
 
 
 def test_a_limit_on_gpus_binds_only_when_it_is_low():

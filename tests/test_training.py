@@ -29,7 +29,7 @@ BRIEF = (*QUICK, "env.max_steps=10", "agent.batch_size=16", "policies=[]")
 TRAIN = Path(__file__).parents[1] / "train.py"
 
 
-def test_a_run_leaves_its_files_and_the_seed_sets_its_figures(cli):
+def test_a_run_leaves_its_files_and_the_seed_sets_its_metrics(cli):
     first, again, other = (
         cli.summary("train", *QUICK, f"seed={seed}", out=out) for seed, out in ((0, "a"), (0, "b"), (1, "c"))
     )
@@ -63,7 +63,7 @@ def test_fleets_train(cli, kind):
     fleet = (f"env={kind}", "workload.days=0.1", "env.window_s=900", "eval.warm_up_s=600")
     summary = cli.summary("train", *QUICK, *fleet, "policies=[static]")
     assert summary["optimum"] is None
-    assert all(figures["return_mean"] <= summary["bound"] for figures in summary["policies"].values())
+    assert all(metrics["return_mean"] <= summary["bound"] for metrics in summary["policies"].values())
 
 
 @pytest.mark.parametrize(

@@ -52,9 +52,9 @@ def test_tune_writes_manifests_that_give_the_same_result(cli):
     files = [f"run/{system}.yaml" for system in tuned["tuning"]]
     again = cli.summary("compare", "env=inference", *QUICK, load, f"policies=[{','.join(files)}]", out="again")
     for system, file in zip(tuned["tuning"], files, strict=True):
-        for figure in ("return_mean", "wait_p95_s", "scaling_actions"):
-            assert again["policies"][file][figure] == pytest.approx(
-                tuned["policies"][f"{system}_tuned"][figure], rel=1e-12
+        for metric in ("return_mean", "wait_p95_s", "scaling_actions"):
+            assert again["policies"][file][metric] == pytest.approx(
+                tuned["policies"][f"{system}_tuned"][metric], rel=1e-12
             )
 
 
@@ -107,8 +107,8 @@ def test_windows_side_by_side_total_what_the_whole_span_does():
     whole, windows = built.scored, built.sample("test")
     costs = [score(each, build([PredictiveSettings(min_gpus=1)], each.spec)).metrics for each in (whole, windows)]
     assert windows.draws == 2
-    for figure in ("cost", "cost_per_30_days", "arrivals"):
-        assert costs[1][figure] == pytest.approx(costs[0][figure], rel=0.01)
+    for metric in ("cost", "cost_per_30_days", "arrivals"):
+        assert costs[1][metric] == pytest.approx(costs[0][metric], rel=0.01)
 
 
 def test_a_step_coarser_than_the_loop_is_reported(cli):

@@ -77,8 +77,8 @@ def test_a_replica_is_billed_for_all_of_its_gpus(cli):
         cli.summary(*current, *keys, out=f"{len(keys)}")["policies"]["current"]
         for keys in ([], ["env.gpus_per_replica=1"])
     )
-    for figures in (four, four["replay"]):  # The fleet runs 15 replicas for 3 hours.
-        assert (figures["gpu_hours"], figures["cost"]) == pytest.approx((180, 180 * 2.5))
+    for metrics in (four, four["replay"]):  # The fleet runs 15 replicas for 3 hours.
+        assert (metrics["gpu_hours"], metrics["cost"]) == pytest.approx((180, 180 * 2.5))
     assert (one["gpu_hours"], one["wait_p99_s"]) == pytest.approx((45, four["wait_p99_s"]))
 
     # The limits count GPUs, and a rule counts replicas.
@@ -120,8 +120,8 @@ def test_a_cron_trigger_follows_the_clock_of_the_traffic(cli, first_row, hours_o
     result = gpusim.compare("inference", [*overrides, f"current={CASES / 'cron.yaml'}", "policies=[current]"])
     hours = result.timeline.filter(result.timeline["requested"] >= 20)["time_s"] / 3600
     assert (hours.min(), hours.max()) == pytest.approx(hours_on, abs=0.1) and len(hours) >= 12 * 60 - 1
-    figures = result.summary["policies"]["current"]
-    assert figures["replay"]["gpu_hours"] == pytest.approx(figures["gpu_hours"], rel=0.01)
+    metrics = result.summary["policies"]["current"]
+    assert metrics["replay"]["gpu_hours"] == pytest.approx(metrics["gpu_hours"], rel=0.01)
 
 
 def test_windows_side_by_side_each_have_their_own_time_of_day():
@@ -141,10 +141,10 @@ def test_windows_side_by_side_each_have_their_own_time_of_day():
 def test_ray_takes_only_max_ongoing_requests(cli):
     """The cap leaves 80 slots for a load of 200 requests."""
     summary = compared("ray_cap", "eval.replay=true", "policies=[current,hpa]").summary
-    figures = summary["policies"]["current"]
+    metrics = summary["policies"]["current"]
     assert (
-        figures["utilisation"] == pytest.approx(0.25) == figures["replay"]["utilisation"]
-        and figures["wait_p50_s"] > 600
+        metrics["utilisation"] == pytest.approx(0.25) == metrics["replay"]["utilisation"]
+        and metrics["wait_p50_s"] > 600
     )
     assert summary["policies"]["hpa"]["wait_p95_s"] < 1
     Path("ray.yaml").write_text((CASES / "ray_cap.yaml").read_text().replace("max_ongoing_requests: 4\n", ""))

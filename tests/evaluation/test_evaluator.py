@@ -13,8 +13,8 @@ def test_candidates_share_their_arrivals_and_match_compare(cli):
     listed = cli.summary(
         "compare", "env=hard", "device=cpu", "rules.queue.extra_gpus=12", "policies=[queue]", *overrides
     )
-    figures = evaluator.figures(rules, 2)[1]
-    assert figures == pytest.approx({name: listed["policies"]["queue"][name] for name in figures})
+    metrics = evaluator.figures(rules, 2)[1]
+    assert metrics == pytest.approx({name: listed["policies"]["queue"][name] for name in metrics})
 
 
 def test_fused_steps_give_the_eager_returns_and_compile_once(device, monkeypatch):

@@ -18,7 +18,7 @@ from tests.fleet_cases import both_simulations, random_jobs, write_jobs
 from tests.helpers import problem, static
 
 
-def replayed(built, policy, **keys):
+def by_events(built, policy, **keys):
     return simulate_events(built.scored, policy, dataclasses.replace(built.settings.eval, **keys))
 
 
@@ -32,10 +32,10 @@ def logged(folder, times, durations, *overrides):
 
 
 @pytest.mark.parametrize(("kind", "step_s"), [("inference", 15), ("batch", 300)])
-def test_it_matches_the_event_simulation_under_a_changing_fleet(kind, step_s, tmp_path):
-    figures, gpu_hours, waits = both_simulations(kind, step_s, tmp_path, replayed=True)
-    assert figures["gpu_hours"] == pytest.approx(gpu_hours, rel=0.005)
-    found = [figures[f"wait_{name}_s"] for name in ("mean", "p95", "p99")]
+def test_it_matches_an_independent_simulation_under_a_changing_fleet(kind, step_s, tmp_path):
+    metrics, gpu_hours, waits = both_simulations(kind, step_s, tmp_path, replayed=True)
+    assert metrics["gpu_hours"] == pytest.approx(gpu_hours, rel=0.005)
+    found = [metrics[f"wait_{name}_s"] for name in ("mean", "p95", "p99")]
     assert found == pytest.approx([waits.mean(), *np.quantile(waits, [0.95, 0.99])], rel=0.02)
 
 
@@ -50,10 +50,10 @@ def test_the_loop_is_closed_on_measurements_of_the_given_age(delay_s, tmp_path):
         seen.append(load["waiting"])
         return active + 3 * (seen[-1 - delay_s // 15] > 20)
 
-    figures = replayed(built, lambda obs: 3 * (obs["queue_size"] > 20)).metrics
+    metrics = by_events(built, lambda obs: 3 * (obs["queue_size"] > 20)).metrics
     jobs = list(zip(times, durations, gpus, strict=True))
     gpu_hours, waits = simulate("inference", jobs, [1] * built.scored.steps, 15, 30, 2, scalar)
-    assert (figures["gpu_hours"], figures["wait_mean_s"]) == pytest.approx((gpu_hours, waits.mean()), rel=1e-5)
+    assert (metrics["gpu_hours"], metrics["wait_mean_s"]) == pytest.approx((gpu_hours, waits.mean()), rel=1e-5)
 
 
 @pytest.mark.parametrize("kind", ["inference", "batch"])
@@ -93,41 +93,41 @@ def test_a_fixed_fleet_matches_a_scalar_queue(tmp_path, monkeypatch, seed, gpus,
         f"env.queue_limit={limit}".replace("None", "null"),
     )
     built = logged(tmp_path, times, durations, *fleet, "slo.p99_wait_s=3", "slo.every_s=60", "slo.miss_share=0.5")
-    figures = replayed(built, static(gpus), routing="shared" if is_shared else "least_busy").metrics
+    metrics = by_events(built, static(gpus), routing="shared" if is_shared else "least_busy").metrics
 
     waits = scalar_waits(times, durations, *((1, gpus * slots) if is_shared else (gpus, slots)), limit)
-    assert figures["dropped"] == waits.count(None)
+    assert metrics["dropped"] == waits.count(None)
     waits = np.array([300 if wait is None else wait for wait in waits])  # also those that start after the last step
-    assert figures["wait_mean_s"] == pytest.approx(waits.mean(), rel=1e-5, abs=1e-6)
-    assert figures["wait_p95_s"] == pytest.approx(np.quantile(waits, 0.95, method="inverted_cdf"), rel=1e-5, abs=1e-6)
-    assert figures["late_share"] == (waits > 3).mean()
+    assert metrics["wait_mean_s"] == pytest.approx(waits.mean(), rel=1e-5, abs=1e-6)
+    assert metrics["wait_p95_s"] == pytest.approx(np.quantile(waits, 0.95, method="inverted_cdf"), rel=1e-5, abs=1e-6)
+    assert metrics["late_share"] == (waits > 3).mean()
     missed = [(waits[times // 60 == window] > 3).mean() > 0.01 for window in np.unique(times // 60)]
-    assert (figures["windows_missed"], figures["windows"]) == (sum(missed), len(missed))
-    assert figures["meets_objective"] == (np.mean(missed) <= 0.5)
+    assert (metrics["windows_missed"], metrics["windows"]) == (sum(missed), len(missed))
+    assert metrics["meets_objective"] == (np.mean(missed) <= 0.5)
 
 
 def test_random_routing_gives_each_replica_an_mm1_queue():
     load = ("workload=poisson", "workload.days=0.1", "workload.durations=exponential", "workload.duration_s=0.1")
     built = problem("env=inference", *load, "env.job_arrival_rate=60", "env.slots_per_gpu=1", "env.initial_gpus=10")
-    figures = replayed(built, static(10), routing="random").metrics
-    assert (figures["wait_mean_s"], figures["wait_p95_s"]) == pytest.approx((0.15, 0.25 * np.log(12)), rel=0.05)
+    metrics = by_events(built, static(10), routing="random").metrics
+    assert (metrics["wait_mean_s"], metrics["wait_p95_s"]) == pytest.approx((0.15, 0.25 * np.log(12)), rel=0.05)
 
 
 def test_a_released_replica_works_through_its_own_queue_and_is_billed_for_it(tmp_path):
     built = logged(tmp_path, [0, 1, 2, 3, 4, 119], [40, 20, 40, 30, 1, 1], "env.slots_per_gpu=1", "env.initial_gpus=2")
-    figures = replayed(built, lambda obs: -(obs["time_step"] > 0).int(), routing="least_busy").metrics
-    assert figures["gpu_hours"] * 3600 == pytest.approx(120 + 51)  # the second ran 1 to 21, and 21 to 51
-    assert figures["wait_mean_s"] == pytest.approx((38 + 18 + 76) / 6)
+    metrics = by_events(built, lambda obs: -(obs["time_step"] > 0).int(), routing="least_busy").metrics
+    assert metrics["gpu_hours"] * 3600 == pytest.approx(120 + 51)  # the second ran 1 to 21, and 21 to 51
+    assert metrics["wait_mean_s"] == pytest.approx((38 + 18 + 76) / 6)
 
 
 @pytest.mark.parametrize("rule", [HpaSettings(), PredictiveSettings(), KpaSettings()], ids=["hpa", "predictive", "kpa"])
-def test_a_compiled_controller_gives_the_eager_figures(rule, device, monkeypatch):
+def test_a_compiled_controller_gives_the_eager_metrics(rule, device, monkeypatch):
     load = ("env=inference", "workload=bursts", "workload.every_s=600", "workload.days=0.06", "env.metric_delay_s=20")
     eager = problem(*load, "eval.warm_up_s=300", f"device={device}")
-    expected = replayed(eager, default_rule(eager, rule)).metrics
+    expected = by_events(eager, default_rule(eager, rule)).metrics
     monkeypatch.setattr(Stepper, "_bind_python", None)
     built = problem(*load, "eval.warm_up_s=300", f"device={device}", "compile=true")
-    assert replayed(built, default_rule(built, rule)).metrics == expected
+    assert by_events(built, default_rule(built, rule)).metrics == expected
     assert expected["scaling_actions"] > 2
 
 
@@ -137,14 +137,14 @@ def test_a_sample_of_hours_estimates_the_whole():
         *("slo.p95_wait_s=5", "eval.draws=1", "compile=true"),
     )
     policy = default_rule(built, HpaSettings())
-    whole, part = (replayed(built, policy, replay_requests=limit).metrics for limit in (10**8, 2_000_000))
+    whole, part = (by_events(built, policy, replay_requests=limit).metrics for limit in (10**8, 2_000_000))
     assert whole["replayed_share"] == 1 and part["replayed_share"] < 0.4
     for name, tolerance in {"cost": 0.02, "late_share": 0.15, "wait_p99_s": 0.15, "worst_hour_wait_s": 0.2}.items():
         assert part[name] == pytest.approx(whole[name], rel=tolerance), name
     assert abs(part["hours_missed"] - whole["hours_missed"]) <= 0.25 * whole["hours_missed"]
-    scan = score_all(built.scored, [(policy, 1)])[0].metrics
+    fluid = score_all(built.scored, [(policy, 1)])[0].metrics
     for name in ("cost", "late_share", "hours_missed", "worst_hour_wait_s"):
-        assert scan[name] == pytest.approx(whole[name], rel=0.15), name
+        assert fluid[name] == pytest.approx(whole[name], rel=0.15), name
 
 
 def test_a_queue_that_never_clears_is_not_sampled(cli):
@@ -157,9 +157,9 @@ def test_a_queue_that_never_clears_is_not_sampled(cli):
 def test_a_failing_policy_is_reported(tmp_path):
     built = logged(tmp_path, [0, 100], [1, 1])
     with pytest.raises(GpusimError, match="NaN"):
-        replayed(built, lambda obs: torch.where(obs["time_step"] > 2, torch.nan, 0.0))
+        by_events(built, lambda obs: torch.where(obs["time_step"] > 2, torch.nan, 0.0))
     with pytest.raises(ZeroDivisionError):
-        replayed(built, lambda obs: obs["active_gpus"] * (0 / (int(obs["time_step"]) - 3)))
+        by_events(built, lambda obs: obs["active_gpus"] * (0 / (int(obs["time_step"]) - 3)))
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ FLEET = ("workload=bursts", "workload.days=0.1", "workload.every_s=600", "eval.d
     ],
     ids=lambda value: value if isinstance(value, str) else value[0],
 )
-def test_the_compiled_scan_gives_the_eager_figures(system, overrides, device, caplog, monkeypatch):
+def test_the_compiled_scan_gives_the_eager_metrics(system, overrides, device, caplog, monkeypatch):
     monkeypatch.delattr(scan, "compiled")  # so that only a kernel can pass
     rng, results = random.Random(0), []
     settings = [random_settings(system, rng) for _ in range(7)]

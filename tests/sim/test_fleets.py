@@ -20,11 +20,11 @@ from tests.helpers import problem, static
 def test_agrees_with_the_event_simulation_and_with_half_the_step(kind, steps_s, tmp_path):
     costs = []
     for step_s in steps_s:
-        figures, gpu_hours, waits = both_simulations(kind, step_s, tmp_path)
+        metrics, gpu_hours, waits = both_simulations(kind, step_s, tmp_path)
         assert np.quantile(waits, 0.95) > 2 * step_s  # or the tolerance would let anything through
-        assert figures["gpu_hours"] == pytest.approx(gpu_hours, rel=0.01)
-        assert figures["wait_p95_s"] == pytest.approx(np.quantile(waits, 0.95), rel=0.1, abs=step_s)
-        costs.append(figures["cost"])
+        assert metrics["gpu_hours"] == pytest.approx(gpu_hours, rel=0.01)
+        assert metrics["wait_p95_s"] == pytest.approx(np.quantile(waits, 0.95), rel=0.1, abs=step_s)
+        costs.append(metrics["cost"])
     assert costs[0] == pytest.approx(costs[1], rel=0.02)
 
 
@@ -114,8 +114,8 @@ def test_a_wide_job_holds_up_those_behind_it(tmp_path):
     built = problem(
         "env=batch", "env.step_s=1", f"workload.path={path}", "split=all", "env.initial_gpus=3", "slo.p95_wait_s=10"
     )
-    figures = score(built.scored, static(3)).metrics  # they start at 0, 10, 15 and 30
-    assert (figures["wait_mean_s"], figures["wait_p99_s"], figures["late_share"]) == ((9 + 13) / 4, 13, 0.25)
+    metrics = score(built.scored, static(3)).metrics  # they start at 0, 10, 15 and 30
+    assert (metrics["wait_mean_s"], metrics["wait_p99_s"], metrics["late_share"]) == ((9 + 13) / 4, 13, 0.25)
 
 
 fleets = st.one_of(
@@ -248,14 +248,14 @@ def test_drops_are_counted_late_and_charged():
         "env.queue_limit=0",
         "slo.p95_wait_s=1000",
     )
-    figures = score(built.scored, static(10)).metrics  # 160 slots for a load of 200
-    assert figures["dropped"] / figures["arrivals"] == pytest.approx(0.2, abs=0.005)
-    assert figures["late_share"] == pytest.approx(0.2, abs=0.005)
-    assert figures["wait_p95_s"] == pytest.approx(300)
-    assert figures["return_mean"] == pytest.approx(
-        -figures["cost"] - figures["unserved_cost"] - figures["dropped"] * 0.5 / 12
+    metrics = score(built.scored, static(10)).metrics  # 160 slots for a load of 200
+    assert metrics["dropped"] / metrics["arrivals"] == pytest.approx(0.2, abs=0.005)
+    assert metrics["late_share"] == pytest.approx(0.2, abs=0.005)
+    assert metrics["wait_p95_s"] == pytest.approx(300)
+    assert metrics["return_mean"] == pytest.approx(
+        -metrics["cost"] - metrics["unserved_cost"] - metrics["dropped"] * 0.5 / 12
     )
-    assert figures["unserved_cost"] > figures["cost"] * 0.24
+    assert metrics["unserved_cost"] > metrics["cost"] * 0.24
 
 
 def test_a_window_ends_in_a_time_out():

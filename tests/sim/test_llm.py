@@ -1,4 +1,4 @@
-"""The LLM service: its step against closed forms and the replay, and the replay against single engines."""
+"""The LLM service: its fluid model against formulas and events, and its events against single engines."""
 
 import dataclasses
 from pathlib import Path
@@ -50,21 +50,21 @@ class Sizes:
 
 
 @pytest.mark.parametrize("rate", [2, 6])  # the second overloads it, and evicts
-def test_a_replay_of_one_replica_in_many_batches_is_the_single_engine(tmp_path, monkeypatch, rate):
+def test_an_event_simulation_of_one_replica_in_many_batches_is_the_single_engine(tmp_path, monkeypatch, rate):
     monkeypatch.setattr(segment, "BATCH_REQUESTS", 100)
     log = requests(rate, 300)
-    figures = replayed(llm_problem(SMALL, write_log(tmp_path / "log.csv", *log), "env.max_gpus=1"), 1)
+    metrics = replayed(llm_problem(SMALL, write_log(tmp_path / "log.csv", *log), "env.max_gpus=1"), 1)
     alone = serve(SMALL, *log)
-    assert figures["ttft_mean_s"] == pytest.approx(alone.ttft_s.mean(), rel=1e-5)
-    assert figures["tpot_p95_s"] == pytest.approx(np.quantile(alone.tpot_s, 0.95, method="inverted_cdf"), rel=1e-5)
+    assert metrics["ttft_mean_s"] == pytest.approx(alone.ttft_s.mean(), rel=1e-5)
+    assert metrics["tpot_p95_s"] == pytest.approx(np.quantile(alone.tpot_s, 0.95, method="inverted_cdf"), rel=1e-5)
 
 
 def test_with_a_replica_for_each_request_the_latencies_are_those_of_the_formula(tmp_path):
     log = write_log(tmp_path / "log.csv", np.arange(200) * 0.5, np.full(200, 5000), np.full(200, 101))
     built = llm_problem(SMALL, log, "env.initial_gpus=8")
     ttft_s, tpot_s = 0.010 + 3 * 0.018 + 5000 * 88.1e-6, 0.018 + 88.1e-6 + 91e-9 * 5050.5  # three chunks
-    figures = replayed(built, 8)
-    assert (figures["ttft_p99_s"], figures["tpot_p99_s"]) == pytest.approx((ttft_s, tpot_s), rel=1e-5)
+    metrics = replayed(built, 8)
+    assert (metrics["ttft_p99_s"], metrics["tpot_p99_s"]) == pytest.approx((ttft_s, tpot_s), rel=1e-5)
     randomly = simulate_events(
         built.scored, static(8), dataclasses.replace(built.settings.eval, routing="random")
     ).metrics
@@ -82,15 +82,15 @@ def test_a_released_replica_is_billed_until_its_last_token(tmp_path):
 
 
 @pytest.mark.parametrize("name", PROFILES)
-def test_the_scan_follows_the_replay_on_healthy_fleets(tmp_path, name):
+def test_the_fluid_model_follows_the_event_simulation_on_healthy_fleets(tmp_path, name):
     built = llm_problem(PROFILES[name], write_log(tmp_path / "log.csv", *requests(40)))
     load = built.spec.nominal.arrival_rate * built.spec.nominal.job_work / built.spec.model.service.slots
     sizes = [round(load / utilisation) + 1 for utilisation in (0.6, 0.3)]
-    for size, scan in zip(sizes, scanned(built, sizes), strict=True):
+    for size, fluid in zip(sizes, scanned(built, sizes), strict=True):
         events = replayed(built, size)
         for key, error in {"ttft_p95_s": 0.15, "ttft_mean_s": 0.15, "tpot_mean_s": 0.03, "kv_usage": 0.07}.items():
-            assert scan[key] == pytest.approx(events[key], rel=error), key
-        assert scan["return_mean"] == pytest.approx(events["return_mean"], rel=0.02)
+            assert fluid[key] == pytest.approx(events[key], rel=error), key
+        assert fluid["return_mean"] == pytest.approx(events["return_mean"], rel=0.02)
 
 
 @pytest.mark.parametrize("tail", ["one", "lognormal"])
@@ -125,22 +125,22 @@ def test_a_run_does_not_resume_with_a_changed_profile(cli):
     assert "max_num_seq is no key" in cli.error("compare", "run=run")
 
 
-def test_a_controller_sees_the_same_in_the_scan_and_the_replay(tmp_path):
+def test_a_controller_sees_the_same_in_both_models(tmp_path):
     built = llm_problem(SMALL, write_log(tmp_path / "log.csv", *requests(20)), "env.metric_delay_s=15")
-    scan, events = Sizes([10]), Sizes([10])
-    rollout(built.scored, scan)
+    fluid, events = Sizes([10]), Sizes([10])
+    rollout(built.scored, fluid)
     simulate_events(built.scored, events, built.settings.eval)
     for key in set(built.spec.model.service.measurements) - {"queue_size", "waiting_slots"}:
-        means = [np.mean([obs[key] for obs in policy.seen[4:58]]) for policy in (scan, events)]
+        means = [np.mean([obs[key] for obs in policy.seen[4:58]]) for policy in (fluid, events)]
         assert means[0] == pytest.approx(means[1], rel=0.3 if "deviation" in key else 0.1), key
 
 
 def test_requests_that_find_no_replica_wait_for_the_next(tmp_path):
     built = llm_problem(SMALL, write_log(tmp_path / "log.csv", *requests(2)), "env.min_gpus=0")
     sizes = [0] * 8 + [6] * 12
-    scan, events = score(built.scored, Sizes(sizes)), simulate_events(built.scored, Sizes(sizes), built.settings.eval)
+    fluid, events = score(built.scored, Sizes(sizes)), simulate_events(built.scored, Sizes(sizes), built.settings.eval)
     assert events.metrics["ttft_p95_s"] > 100
-    assert scan.metrics["ttft_p95_s"] == pytest.approx(events.metrics["ttft_p95_s"], rel=0.1)
+    assert fluid.metrics["ttft_p95_s"] == pytest.approx(events.metrics["ttft_p95_s"], rel=0.1)
 
 
 @pytest.mark.parametrize(("name", "fewest"), list(zip(PROFILES, (4, 11, 8, 16), strict=True)))
@@ -148,8 +148,8 @@ def test_the_fewest_replicas_for_eight_copies_of_a_public_trace(traces, tmp_path
     log = shifted_copies(traces / "azure-llm-2023/AzureLLMInferenceTrace_conv.csv", 8, tmp_path / "log.csv")
     built = llm_problem(PROFILES[name], log, "slo.p95_ttft_s=2", "slo.p95_tpot_s=0.05")
     sizes = [fewest - 2, fewest + 1]
-    for figures in ([replayed(built, size) for size in sizes], scanned(built, sizes)):
-        assert [each["meets_objective"] for each in figures] == [False, True]
+    for metrics in ([replayed(built, size) for size in sizes], scanned(built, sizes)):
+        assert [each["meets_objective"] for each in metrics] == [False, True]
 
 
 @pytest.fixture(scope="module")
@@ -203,19 +203,19 @@ def test_no_policy_beats_the_bound():
     assert flapping.max() < built.scored.bound() and 1 < returns.max() / built.scored.bound() < 1.2
 
 
-def test_the_native_kernel_gives_the_eager_figures(caplog):
-    figures = []
+def test_the_native_kernel_gives_the_eager_metrics(caplog):
+    metrics = []
     for compiled in (False, True):
         built = problem(*SHORT, "slo.p95_ttft_s=0.1", f"compile={compiled}")
         policy = build([resolve(HpaSettings(), built.spec)], built.spec)
-        figures.append({key: value or 0.0 for key, value in score(built.scored, policy).metrics.items()})
-    assert figures[1] == pytest.approx(figures[0], rel=1e-9) and not caplog.records
+        metrics.append({key: value or 0.0 for key, value in score(built.scored, policy).metrics.items()})
+    assert metrics[1] == pytest.approx(metrics[0], rel=1e-9) and not caplog.records
 
 
 def test_late_counts_agree_with_the_percentiles():
-    figures = score(problem(*SHORT).scored, static(2)).metrics
+    metrics = score(problem(*SHORT).scored, static(2)).metrics
     for name in ("ttft", "tpot"):
-        limit = f"slo.p95_{name}_s={figures[f'{name}_p95_s']}"
+        limit = f"slo.p95_{name}_s={metrics[f'{name}_p95_s']}"
         assert score(problem(*SHORT, limit).scored, static(2)).metrics["late_share"] == pytest.approx(0.05, abs=0.015)
 
 
@@ -223,8 +223,8 @@ def test_the_margin_is_a_slower_engine():
     built = problem(*SHORT, "slo.p95_ttft_s=2", "tune.margin=0.2")
     slower = problem(*SHORT, "slo.p95_ttft_s=2", "workload.duration_scale=1.25")
     for key in ("ttft_p95_s", "tpot_mean_s", "kv_usage"):
-        for figures in (lambda each: score(each.scored, static(3)).metrics, lambda each: replayed(each, 3)):
-            assert figures(built.with_margin)[key] == pytest.approx(figures(slower)[key], rel=0.01)
+        for metrics in (lambda each: score(each.scored, static(3)).metrics, lambda each: replayed(each, 3)):
+            assert metrics(built.with_margin)[key] == pytest.approx(metrics(slower)[key], rel=0.01)
 
 
 def test_replicas_are_billed_by_the_gpus_of_the_profile():

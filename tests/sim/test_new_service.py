@@ -69,9 +69,9 @@ def pairs(monkeypatch, tmp_path):
 def test_rules_are_scored_on_it(pairs):
     summary = gpusim.compare("inference", [*pairs, "policies=[static,hpa,predictive]", "rules.static.gpus=2"]).summary
     # Two GPUs leave queues of 1, 1, 1, 2, 0 and 1. The last job is half a GPU-step of work, charged twice.
-    figures = summary["policies"]["static"]
-    assert (figures["cost"], figures["unfinished"], figures["wait_mean_s"]) == pytest.approx((12, 1, 6 / 11))
-    assert (figures["return_mean"], summary["bound"]) == pytest.approx((-12 - 6 - 1, -6))
+    metrics = summary["policies"]["static"]
+    assert (metrics["cost"], metrics["unfinished"], metrics["wait_mean_s"]) == pytest.approx((12, 1, 6 / 11))
+    assert (metrics["return_mean"], summary["bound"]) == pytest.approx((-12 - 6 - 1, -6))
     assert all(each["return_mean"] < summary["bound"] for each in summary["policies"].values())
 
 

@@ -32,9 +32,9 @@ def test_the_tail_follows_erlang_c_where_requests_are_far_shorter_than_a_step():
         *(f"workload.duration_s={duration}", f"env.job_arrival_rate={load / duration}", f"env.slots_per_gpu={slots}"),
         f"slo.p95_wait_s={p95}",
     )
-    figures = score(built.scored, static(1)).metrics
-    assert (figures["wait_p95_s"], figures["wait_p99_s"]) == pytest.approx((p95, p99), rel=0.15)
-    assert 0.05 < figures["late_share"] < 0.07
+    metrics = score(built.scored, static(1)).metrics
+    assert (metrics["wait_p95_s"], metrics["wait_p99_s"]) == pytest.approx((p95, p99), rel=0.15)
+    assert 0.05 < metrics["late_share"] < 0.07
 
 
 def test_evenly_spaced_requests_do_not_wait_and_clumped_ones_do(tmp_path):
@@ -49,9 +49,9 @@ def test_evenly_spaced_requests_do_not_wait_and_clumped_ones_do(tmp_path):
 
 def test_the_reward_charges_the_waits_that_are_reported():
     overrides = ["workload=poisson", "workload.days=0.1", "env.job_arrival_rate=7", "env.wait_hour_penalty=3600"]
-    figures = score(problem("env=inference", *overrides).scored, static(1)).metrics
-    waited_s = -figures["return_mean"] - figures["cost"] - figures["unserved_cost"]
-    assert waited_s / figures["arrivals"] == pytest.approx(figures["wait_mean_s"], rel=0.1)
+    metrics = score(problem("env=inference", *overrides).scored, static(1)).metrics
+    waited_s = -metrics["return_mean"] - metrics["cost"] - metrics["unserved_cost"]
+    assert waited_s / metrics["arrivals"] == pytest.approx(metrics["wait_mean_s"], rel=0.1)
     env = make_env("inference", 1, "cpu", overrides=[*overrides, "env.initial_gpus=1"])
     busy, idle = (env.step(torch.zeros(1), arrivals=torch.tensor([count]))[0] for count in (100, 0))
     for _ in range(5):

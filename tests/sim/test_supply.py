@@ -155,19 +155,19 @@ def hpa(built):
     return build([resolve(HpaSettings(), built.spec)], built.spec)
 
 
-def test_the_replay_and_the_native_kernel_agree_with_the_scan(everything, caplog):
+def test_the_event_simulation_and_the_native_kernel_agree_with_the_fluid_model(everything, caplog):
     size = {"llm": 12}.get(everything.spec.kind, 30)
-    scan = score(everything.scored, static(size)).metrics
-    assert scan["preemptions"] > 5
+    fluid = score(everything.scored, static(size)).metrics
+    assert fluid["preemptions"] > 5
     for routing in everything.spec.scoring.routings:
         keys = everything.settings.eval
         events = simulate_events(everything.scored, static(size), type(keys)(routing=routing)).metrics
         for key in ("cost", "spot_gpu_hours", "on_demand_gpu_hours", "reserved_gpu_hours", "preemptions"):
-            assert events[key] == pytest.approx(scan[key], rel=0.02), key
-        assert events["utilisation"] == pytest.approx(scan["utilisation"], rel=0.06)
+            assert events[key] == pytest.approx(fluid[key], rel=0.02), key
+        assert events["utilisation"] == pytest.approx(fluid["utilisation"], rel=0.06)
     fast = type(everything)(everything.settings, type(everything.runtime)("cpu", True), everything.spec, None)
     native = score(fast.scored, static(size)).metrics
-    assert native["return_mean"] == pytest.approx(scan["return_mean"], rel=1e-6) and not caplog.records
+    assert native["return_mean"] == pytest.approx(fluid["return_mean"], rel=1e-6) and not caplog.records
 
 
 @pytest.mark.parametrize("routing", ["shared", "least_busy"])
@@ -177,9 +177,9 @@ def test_the_requests_of_a_lost_replica_start_again(tmp_path, routing):
     built = problem(
         "env=inference", f"workload.path={log}", *WHOLE, *PRICES, *keys, "env.cold_start_s=0", f"eval.routing={routing}"
     )
-    figures = simulate_events(built.scored, static(2), built.settings.eval).metrics
-    assert figures["utilisation"] * figures["gpu_hours"] * 3600 * 16 == pytest.approx(32 * 100)
-    assert figures["wait_p50_s"] == pytest.approx(90)
+    metrics = simulate_events(built.scored, static(2), built.settings.eval).metrics
+    assert metrics["utilisation"] * metrics["gpu_hours"] * 3600 * 16 == pytest.approx(32 * 100)
+    assert metrics["wait_p50_s"] == pytest.approx(90)
 
 
 @pytest.mark.parametrize("env", ["batch", "inference"])
@@ -239,23 +239,23 @@ def test_an_event_simulation_agrees_on_the_bill_with_everything_on(tmp_path):
         return torch.where(obs["time_step"] == 0, 20, 2 + obs["incoming_jobs"] * 2 // 5) - obs["active_gpus"]
 
     assert min(cloud.hours.values()) > 5 and cloud.preempted > 10
-    for figures in (
+    for metrics in (
         score(built.scored, rule).metrics,
         simulate_events(built.scored, rule, built.settings.eval).metrics,
     ):
-        assert figures["cost"] == pytest.approx(bill, rel=0.01)
-        assert figures["spot_gpu_hours"] == pytest.approx(cloud.hours["spot"], rel=0.01)
-        assert figures["preemptions"] == pytest.approx(cloud.preempted, rel=0.1)
+        assert metrics["cost"] == pytest.approx(bill, rel=0.01)
+        assert metrics["spot_gpu_hours"] == pytest.approx(cloud.hours["spot"], rel=0.01)
+        assert metrics["preemptions"] == pytest.approx(cloud.preempted, rel=0.1)
 
 
 def test_the_best_reservation_is_the_quantile_of_the_discount():
     keys = ["workload.days=1", "env.reserved_gpus=auto", PRICES[0], *WHOLE, "eval.warm_up_s=0", "policies=[hpa]"]
     result = gpusim.compare("inference", keys)
-    figures, sizes = result.summary["policies"]["hpa"], result.timeline["requested"].to_numpy()
-    reserved = figures["reserved_gpus"]
-    assert abs(reserved - np.quantile(sizes, 0.4)) <= 1 and figures["purchase"] == {"reserved_gpus": reserved}
-    assert figures["reserved_use"] == pytest.approx(np.minimum(sizes, reserved).mean() / reserved, abs=0.01)
-    smaller = sizes * (1 - figures["reserved_safe_fall"])
+    metrics, sizes = result.summary["policies"]["hpa"], result.timeline["requested"].to_numpy()
+    reserved = metrics["reserved_gpus"]
+    assert abs(reserved - np.quantile(sizes, 0.4)) <= 1 and metrics["purchase"] == {"reserved_gpus": reserved}
+    assert metrics["reserved_use"] == pytest.approx(np.minimum(sizes, reserved).mean() / reserved, abs=0.01)
+    smaller = sizes * (1 - metrics["reserved_safe_fall"])
     assert np.minimum(smaller, reserved).mean() * 2.5 == pytest.approx(reserved * 1.5, rel=0.02)
     assert "The load can fall by" in " ".join(result.summary["verdict"]) and "on demand" in repr(result)
 

@@ -19,7 +19,7 @@ FOLDER = Path(__file__).parents[1] / "data" / "traffic"
 COUNT, RATE, COUNTER = ({"values": kind} for kind in ("count", "rate", "counter"))
 N, SPAN, HOURS, MEAN = "total_arrivals", "span_s", "gpu_hours", "mean_duration_s"
 
-# By file: its keys, and either its figures and part of a warning, or part of the error.
+# By file: its keys, and either its summary and part of a warning, or part of the error.
 FILES = {
     "access.log": ({}, {N: 4, SPAN: 19}),
     "at_dates.csv": (COUNT, {N: 1212}),
@@ -62,8 +62,8 @@ def check(reading, expected):
         with pytest.raises(GpusimError, match=expected):
             reading()
         return
-    summary, figures = reading().summary, {key: value for key, value in expected.items() if key != "warning"}
-    assert {key: summary[key] for key in figures} == pytest.approx(figures)
+    summary, metrics = reading().summary, {key: value for key, value in expected.items() if key != "warning"}
+    assert {key: summary[key] for key in metrics} == pytest.approx(metrics)
     assert expected.get("warning", "") in " ".join(summary["warnings"])
     assert summary["rows_read"] == summary["rows_used"] + sum(each["rows"] for each in summary["rows_dropped"])
 
