@@ -25,7 +25,7 @@ QUICK = (
     "train.log_lines=2",
     "buffer.capacity=16",
 )
-BRIEF = (*QUICK, "env.max_steps=10", "agent.batch_size=16", "policies=[]")
+BRIEF = (*QUICK, "env.max_steps=10", "agent.batch_size=24", "policies=[]")
 TRAIN = Path(__file__).parents[1] / "train.py"
 
 
