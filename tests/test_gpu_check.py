@@ -19,7 +19,9 @@ def test_it_carries_on_past_a_failure_and_keeps_partial_results(tmp_path, monkey
 
 
 def test_it_imports_no_heavy_extra():
-    modules = "benchmarks.scoring, benchmarks.training, gpusim.experiments.tune, gpusim.experiments.train, gpusim.api"
+    modules = (
+        "benchmarks.scoring, benchmarks.training, gpusim.commands.tune, gpusim.commands.train, gpusim.commands.api"
+    )
     heavy = {"polars", "onnxscript", "simpy", "matplotlib", "stable_baselines3", "torchrl", "jax", "gymnasium"}
     code = f"import sys; sys.modules.update(dict.fromkeys({heavy})); import {modules}; import pytest; "
     code += f"sys.exit(pytest.main(['--collect-only', *{[f'tests/{name}' for name in gpu_check.TESTS]}]))"
