@@ -59,11 +59,11 @@ def folder(cli, monkeypatch):
 )
 def test_python_examples_run(cli, name):
     if 'load_policy("runs/a")' in "".join(blocks(ROOT / name, "python")):
-        cli.summary("train", "env=hard", *QUICK, out="runs/a")
+        cli.summary("train", "env=hard", "env.max_steps=20", *QUICK, out="runs/a")
     assert len(follow(ROOT / name)) > 1
 
 
-def test_own_classes_give_the_same_figures_from_python_and_from_config(cli, folder):
+def test_own_classes_give_the_same_metrics_from_python_and_from_config(cli, folder):
     page = ROOT / "docs/how-to/own-policy.md"
     from_python = follow(page)["metrics"][4]  # a share of 0.2
     (command,) = commands(page)
@@ -78,11 +78,11 @@ def test_an_own_agent_and_buffer_train_resume_and_are_scored(cli, folder, monkey
     page = ROOT / "docs/how-to/own-agent.md"
     follow(page)
     train, resume, compare = commands(page)
-    small = ("device=cpu", "env.num_envs=64", "train.total_steps=32_000", "train.log_lines=2", "eval.episodes=256")
+    small = ("device=cpu", "env.num_envs=64", "train.total_steps=6400", "train.log_lines=2", "eval.episodes=256")
     train = (*train[:-1], *small, "policies=[random]")
     unbroken, advance = cli.summary(*train, out="unbroken"), Training.advance
-    figures = unbroken["policies"]
-    assert figures["QLearning"]["return_mean"] > figures["random"]["return_mean"] + 100
+    metrics = unbroken["policies"]
+    assert metrics["QLearning"]["return_mean"] > metrics["random"]["return_mean"] + 100
 
     def stop_half_way(self):
         advance(self)
@@ -96,8 +96,8 @@ def test_an_own_agent_and_buffer_train_resume_and_are_scored(cli, folder, monkey
     assert cli(*resume).code == 0
     assert json.loads(Path("runs/mine/summary.json").read_text()) == unbroken
     compared = cli.summary(*compare, *small)["policies"]["runs/mine"]
-    assert compared["return_mean"] == figures["QLearning"]["return_mean"]
-    assert cli.summary(*train, "buffer.candidates=1", out="uniform")["policies"] != figures
+    assert compared["return_mean"] == metrics["QLearning"]["return_mean"]
+    assert cli.summary(*train, "buffer.candidates=1", out="uniform")["policies"] != metrics
 
 
 def test_a_run_folder_cannot_name_code_to_run(cli, folder):

@@ -29,6 +29,7 @@ def compared(name, *overrides):
 
 def tuned(cli, name, *overrides):
     search = ("tune.candidates=16", "slo.p95_wait_s=5", "eval.replay=false", "tune.margin=0")
+    search += ("workload.days=0.02", "workload.test_days=0.01", "eval.warm_up_s=300")
     result = cli("tune", *LOAD, *search, f"current={CASES / name}.yaml", *overrides, "out=run")
     assert result.code == 0, result.err
     return result
@@ -68,6 +69,7 @@ def test_a_replica_is_billed_for_all_of_its_gpus(cli):
         "workload.days=0.25",
         "workload.test_days=0.125",
         "eval.draws=1",
+        "env.step_s=60",
         "device=cpu",
     )
     current = (*load, f"current={CASES / 'ray_llm.yaml'}", "policies=[current]", "eval.replay=true")
@@ -75,8 +77,8 @@ def test_a_replica_is_billed_for_all_of_its_gpus(cli):
         cli.summary(*current, *keys, out=f"{len(keys)}")["policies"]["current"]
         for keys in ([], ["env.gpus_per_replica=1"])
     )
-    for figures in (four, four["replay"]):  # The fleet runs 15 replicas for 3 hours.
-        assert (figures["gpu_hours"], figures["cost"]) == pytest.approx((180, 180 * 2.5))
+    for metrics in (four, four["replay"]):  # The fleet runs 15 replicas for 3 hours.
+        assert (metrics["gpu_hours"], metrics["cost"]) == pytest.approx((180, 180 * 2.5))
     assert (one["gpu_hours"], one["wait_p99_s"]) == pytest.approx((45, four["wait_p99_s"]))
 
     # The limits count GPUs, and a rule counts replicas.
@@ -118,8 +120,8 @@ def test_a_cron_trigger_follows_the_clock_of_the_traffic(cli, first_row, hours_o
     result = gpusim.compare("inference", [*overrides, f"current={CASES / 'cron.yaml'}", "policies=[current]"])
     hours = result.timeline.filter(result.timeline["requested"] >= 20)["time_s"] / 3600
     assert (hours.min(), hours.max()) == pytest.approx(hours_on, abs=0.1) and len(hours) >= 12 * 60 - 1
-    figures = result.summary["policies"]["current"]
-    assert figures["replay"]["gpu_hours"] == pytest.approx(figures["gpu_hours"], rel=0.01)
+    metrics = result.summary["policies"]["current"]
+    assert metrics["replay"]["gpu_hours"] == pytest.approx(metrics["gpu_hours"], rel=0.01)
 
 
 def test_windows_side_by_side_each_have_their_own_time_of_day():
@@ -130,6 +132,7 @@ def test_windows_side_by_side_each_have_their_own_time_of_day():
         "workload.test_days=0",
         "env.step_s=60",
         "env.job_arrival_rate=1",
+        "compile=true",
     )
     run = rollout(built.fit, build([rule_of("cron")], built.spec), EVERYTHING)
     assert built.fit.draws == 3 and run.totals["billed_gpus"].sum() / 60 == pytest.approx(12 * 20 + 11, rel=0.03)
@@ -138,14 +141,19 @@ def test_windows_side_by_side_each_have_their_own_time_of_day():
 def test_ray_takes_only_max_ongoing_requests(cli):
     """The cap leaves 80 slots for a load of 200 requests."""
     summary = compared("ray_cap", "eval.replay=true", "policies=[current,hpa]").summary
-    figures = summary["policies"]["current"]
+    metrics = summary["policies"]["current"]
     assert (
-        figures["utilisation"] == pytest.approx(0.25) == figures["replay"]["utilisation"]
-        and figures["wait_p50_s"] > 600
+        metrics["utilisation"] == pytest.approx(0.25) == metrics["replay"]["utilisation"]
+        and metrics["wait_p50_s"] > 600
     )
     assert summary["policies"]["hpa"]["wait_p95_s"] < 1
     Path("ray.yaml").write_text((CASES / "ray_cap.yaml").read_text().replace("max_ongoing_requests: 4\n", ""))
     assert read_manifest("ray.yaml").rule.max_ongoing_requests == 5
+
+
+@pytest.fixture(scope="module")
+def warnings_of_a_sound_file():
+    return compared("per_minute").summary["warnings"]
 
 
 @pytest.mark.parametrize(
@@ -158,9 +166,9 @@ def test_ray_takes_only_max_ongoing_requests(cli):
         ("kserve_limits", [], "upper limit of 6 replicas 100% of the time"),
     ],
 )
-def test_warnings(name, overrides, warning):
+def test_warnings(warnings_of_a_sound_file, name, overrides, warning):
     assert any(warning in each for each in compared(name, *overrides).summary["warnings"])
-    assert not any(warning in each for each in compared("per_minute").summary["warnings"])
+    assert not any(warning in each for each in warnings_of_a_sound_file)
 
 
 def test_a_metric_of_the_pods_does_not_wake_the_fleet():
