@@ -46,3 +46,12 @@ def policy_named(built, name):
 
 def tune(built, base):
     return confirm(built, search(built, base))
+
+
+def without(overrides, *prefixes):
+    """Leave out the keys that a command would refuse, since they change nothing there."""
+    return [each for each in overrides if not each.startswith(prefixes)]
+
+
+def for_scoring(overrides):
+    return without(overrides, "agent.", "buffer.", "train.")

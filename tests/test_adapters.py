@@ -17,21 +17,25 @@ import gpusim
 import gpusim.adapters.gymnasium
 from gpusim.adapters.torchrl import TorchRLEnv
 
-SHORT = ["env.max_steps=7", "workload.days=0.2"]
+
+def short(name):
+    return ["env.max_steps=7", *["workload.days=0.2"] * name.lower().startswith(("inference", "batch", "llm"))]
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("name", ["easy", "medium", "hard", "surge", "tide", "inference", "batch"])
 def test_each_librarys_checker_passes(name, device):
-    env = gymnasium.make(f"gpusim/{name.title()}-v{int(name == 'inference')}", overrides=SHORT, device=device).unwrapped
+    env = gymnasium.make(
+        f"gpusim/{name.title()}-v{int(name == 'inference')}", overrides=short(name), device=device
+    ).unwrapped
     check_env(env)
     env_checker.check_env(env)
-    check_env_specs(TorchRLEnv(gpusim.make_env(name, 3, device, overrides=SHORT)))
+    check_env_specs(TorchRLEnv(gpusim.make_env(name, 3, device, overrides=short(name))))
 
 
 @pytest.mark.parametrize(("name", "is_terminal"), [("Hard-v0", True), ("Inference-v1", False)])
 def test_the_vector_env_acts_as_gymnasiums_own_vectoriser_does(name, is_terminal):
-    make = {"id": f"gpusim/{name}", "num_envs": 1, "overrides": SHORT}
+    make = {"id": f"gpusim/{name}", "num_envs": 1, "overrides": short(name)}
     native = gymnasium.make_vec(**make)
     wrapped = gymnasium.make_vec(
         **make, vectorization_mode="sync", vector_kwargs={"autoreset_mode": native.metadata["autoreset_mode"]}
@@ -49,7 +53,7 @@ def test_the_vector_env_acts_as_gymnasiums_own_vectoriser_does(name, is_terminal
 def test_each_preset_is_registered_at_its_own_version_alone():
     ids = {name.removeprefix("gpusim/") for name in gymnasium.registry if name.startswith("gpusim/")}
     assert ids == {"Easy-v0", "Medium-v0", "Hard-v0", "Surge-v0", "Tide-v0", "Batch-v0", "Llm-v0", "Inference-v1"}
-    assert gymnasium.make("gpusim/Inference", overrides=SHORT).spec.id == "gpusim/Inference-v1"
+    assert gymnasium.make("gpusim/Inference", overrides=short("inference")).spec.id == "gpusim/Inference-v1"
     with pytest.raises(gymnasium.error.DeprecatedEnv, match="Inference-v1"):
         gymnasium.make("gpusim/Inference-v0")
 
@@ -75,7 +79,7 @@ def test_stable_baselines3_trains_on_it():
 
 @pytest.mark.parametrize(("limit", "length", "flag"), [(9, 7, "terminated"), (4, 4, "truncated")])
 def test_a_torchrl_collector_sees_whole_episodes(device, limit, length, flag):
-    env = TransformedEnv(TorchRLEnv(gpusim.make_env("hard", 5, device, overrides=SHORT)), StepCounter(limit))
+    env = TransformedEnv(TorchRLEnv(gpusim.make_env("hard", 5, device, overrides=short("hard"))), StepCounter(limit))
     (batch,) = Collector(env, None, frames_per_batch=100, total_frames=100)
     clock = (torch.arange(20, device=device) % length).expand(5, -1)
     assert batch["observation"].device.type == device
@@ -132,7 +136,7 @@ def test_torchrl_workers_differ_unless_they_are_given_one_seed(seed, are_equal):
 
 @pytest.mark.parametrize("name", ["easy", "tide", "inference", "batch"])
 def test_a_pickled_env_continues(name):
-    env = gpusim.make_env(name, 2, "cpu", overrides=SHORT)
+    env = gpusim.make_env(name, 2, "cpu", overrides=short(name))
     env.step(torch.ones(2))
     copy = pickle.loads(pickle.dumps(env))
     for _ in range(10):

@@ -115,7 +115,12 @@ def test_bad_calls_name_the_fix(call, message):
 @pytest.mark.parametrize("name", ["static", "hpa", "now.yaml", "optimal", "run"])
 def test_make_policy_gives_what_compare_scores(cli, name):
     Path("now.yaml").write_text(HPA)
-    overrides = ["device=cpu", "eval.episodes=32", "env.max_steps=10", "rules.hpa.metric.target=0.5"]
+    overrides = [
+        "device=cpu",
+        "eval.episodes=32",
+        "env.max_steps=10",
+        *["rules.hpa.metric.target=0.5"] * (name == "hpa"),
+    ]
     if name == "run":
         cli.summary("train", "env=easy", *TRAIN)
     env = gpusim.make_env("easy", 4, overrides=overrides)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import gpusim
-from tests.helpers import problem
+from tests.helpers import for_scoring, problem, without
 
 SMALL = ["device=cpu", "tune.candidates=8", "eval.draws=1", "env.num_envs=8", "agent.hidden=[8]", "train.log_lines=1"]
 SMALL += ["eval.episodes=64", "eval.warm_up_s=300"]
@@ -51,11 +51,12 @@ def test_another_test_part_changes_no_setting_weight_or_recommendation(cli, case
     env, contents, own = CASES[case]
     Path("now.yaml").write_text("kind: Deployment\nspec: {replicas: 14}")
     overrides, choices, weights, scores = [*SMALL, *own, "workload.path=load.csv"], [], [], []
+    overrides = without(overrides, "eval.warm_up_s") if env == "easy" else overrides
     for test_seed in (1, 3):
         Path("load.csv").write_text(contents(test_seed))
         asked = ["policies=[hpa,predictive,static]", "rules.hpa.metric.signal=arrival_rate", "slo.p95_wait_s=30"]
         asked += ["eval.replay=false"] * (case not in ("requests", "jobs"))  # once for each engine
-        summary = gpusim.tune(env, [*overrides, *asked, "current=now.yaml"]).summary
+        summary = gpusim.tune(env, [*for_scoring(overrides), *asked, "current=now.yaml"]).summary
         settings = {name: metrics["settings"] for name, metrics in summary["policies"].items()}
         choices.append((settings, summary["tuning"], summary["recommended"]["policy"], summary["recommended"]["yaml"]))
         scores.append(summary["policies"]["current"]["arrivals"])

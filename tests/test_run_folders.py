@@ -19,6 +19,7 @@ from gpusim.common.errors import GpusimError
 from gpusim.rl.training import Training
 from gpusim.storage.checkpoints import load_checkpoint
 from gpusim.storage.folder_lock import lock_run_folder
+from tests.helpers import without
 
 TRAIN = (
     "train",
@@ -144,7 +145,7 @@ def test_a_resume_sets_the_earlier_results_aside(cli, unconverted_exports):
 def test_a_run_outlives_the_place_of_its_trace(cli, unconverted_exports, env):
     rows = [f"{second},{3 + second % 7}" for second in range(0, 3000, 2)]
     Path("load.csv").write_text("\n".join(["time_s,duration_s", *rows]))
-    cli.summary(*TRAIN, f"env={env}", "workload.path=load.csv")
+    cli.summary(*without(TRAIN, "buffer."), f"env={env}", "workload.path=load.csv")
     Path("load.csv").rename("moved.csv")
     assert cli("export", "run=run").code == 0
     assert "add workload.path=" in cli.error("train", "resume=run")

@@ -16,6 +16,7 @@ from scipy import stats
 import gpusim
 from gpusim.evaluation.seeds import estimate
 from gpusim.rl.training import Training
+from tests.helpers import for_scoring
 
 QUICK = ("device=cpu", "env.num_envs=16", "agent.hidden=[8]", "agent.batch_size=16", "buffer.capacity=8")
 QUICK += ("eval.episodes=32", "env.max_steps=5", "train.total_steps=128", "train.log_lines=2")
@@ -88,7 +89,7 @@ def test_a_stopped_sweep_continues_when_its_command_is_run_again(cli, monkeypatc
             cli(*command)
     (folder,) = (path.parent for path in Path().rglob("multirun.yaml"))
     written = (folder / "0/summary.json").stat().st_mtime_ns
-    assert "unfinished, at 50%" in cli("compare", *QUICK, f"policies=[{folder}/1]", "out=early").err
+    assert "unfinished, at 50%" in cli("compare", *for_scoring(QUICK), f"policies=[{folder}/1]", "out=early").err
     assert cli(*command).code == 0
     assert (folder / "0/summary.json").stat().st_mtime_ns == written
     for seed in (1, 2):

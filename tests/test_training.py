@@ -15,6 +15,7 @@ import gpusim
 from gpusim.rl.agents.replay_learner import ReplayLearner
 from gpusim.rl.training import Training
 from gpusim.storage.checkpoints import load_checkpoint
+from tests.helpers import for_scoring
 
 QUICK = (
     "device=cpu",
@@ -23,7 +24,6 @@ QUICK = (
     "eval.episodes=256",
     "train.total_steps=2048",
     "train.log_lines=2",
-    "buffer.capacity=16",
 )
 BRIEF = (*QUICK, "env.max_steps=10", "agent.batch_size=24", "policies=[]")
 TRAIN = Path(__file__).parents[1] / "train.py"
@@ -43,7 +43,7 @@ def test_a_run_leaves_its_files_and_the_seed_sets_its_metrics(cli):
     page = Path("a/report.html").read_text()
     assert page.index('<div id="curves">') == page.index('<div id="')  # the report leads with the learning curve
 
-    compared = cli.summary("compare", *QUICK, "policies=[static,a]")
+    compared = cli.summary("compare", *for_scoring(QUICK), "policies=[static,a]")
     assert compared["policies"]["a"]["return_mean"] == first["policies"]["dqn"]["return_mean"]
     assert "only training resumes" in cli.error("train", "resume=run")  # which would overwrite the comparison
     env = gpusim.make_env("medium", 5, "cpu")
@@ -85,6 +85,8 @@ def test_fleets_train(cli, kind):
 )
 def test_a_stopped_and_resumed_run_equals_an_unbroken_one(cli, monkeypatch, overrides):
     arguments = ["train", *QUICK, "env.max_steps=24", "eval.episodes=32", *overrides, "policies=[]"]
+    if not {"agent=ppo", "agent=pg", "agent=bc", "agent=mbmpo", "env=inference"} & set(overrides):
+        arguments.append("buffer.capacity=16")  # The buffer wraps around.
     if "workload.days=0.1" in overrides:
         arguments.append("eval.warm_up_s=0")
     if overrides == ["agent=bc"]:

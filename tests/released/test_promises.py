@@ -11,6 +11,7 @@ import yaml
 
 import gpusim.cli
 from gpusim.commands.config.messages import all_keys
+from tests.helpers import without
 from tests.released import cases
 
 ANSWERS = json.loads((cases.RELEASES[-1] / "answers.json").read_text())
@@ -71,7 +72,8 @@ def test_a_stored_tune_run_gives_its_fleet_and_its_manifest_to_compare(stored):
 def test_a_stored_run_acts_the_same_and_resumes(stored, name):
     assert cases.fleet_sizes(name) == ANSWERS["runs"][name]["fleet_sizes"]
     before = json.loads(Path(name, "summary.json").read_text())
-    after = stored.summary("train", f"resume={name}", f"train.total_steps={2 * before['steps']}", "eval.warm_up_s=0")
+    brief = ["eval.warm_up_s=0"] * (before["scored"]["per"] == "span")
+    after = stored.summary("train", f"resume={name}", f"train.total_steps={2 * before['steps']}", *brief)
     assert before.keys() - REMOVED_KEYS <= after.keys()
     assert cases.weight_sums("run") == pytest.approx(ANSWERS["runs"][name]["resumed_weights"], rel=1e-4)
 
@@ -107,5 +109,5 @@ def test_a_stored_env_state_continues(stored, name):
 
 
 def test_a_stored_demonstration_file_trains_the_same_policy(stored):
-    stored.summary(*cases.train_arguments("bc"))
+    stored.summary(*without(cases.train_arguments("bc"), "buffer."))
     assert cases.weight_sums("run") == pytest.approx(cases.weight_sums("bc"), rel=1e-4)

@@ -273,7 +273,7 @@ def test_tune_buys_as_much_spot_as_the_objective_allows(tmp_path, rows, share):
 
 def test_agents_see_their_own_supply_and_not_the_market(tmp_path):
     def seen(rows):
-        keys = ["env.spot_share=0.5", "env.spot_notice_s=30", *PRICES, spot_file(tmp_path, rows), "compile=false"]
+        keys = ["env.spot_share=0.5", "env.spot_notice_s=30", PRICES[1], spot_file(tmp_path, rows), "compile=false"]
         env = gpusim.make_env("inference", 4, "cpu", 0, [*keys, "workload.days=0.1"])
         return [env.step(torch.zeros(4))[0] for _ in range(8)]
 
@@ -306,11 +306,11 @@ def test_a_spot_trace_holds_each_value_until_the_next_and_repeats(tmp_path, text
         (["env.spot_share=0.5"], "add env.spot_hour_price"),
         (["env=easy", "env.gpus_per_node=8"], "is for fleets"),
         (["env.gpus_per_node=512"], "raise env.max_gpus"),
-        (["env.spot_share=1", *PRICES, "env.spot_trace.path=none.csv"], "check env.spot_trace.path"),
-        (["env.spot_share=1", *PRICES, "env.spot_trace.path=bare.csv"], "add env.spot_trace.time_unit"),
-        (["env.spot_share=1", *PRICES, "env.spot_trace.path=negative.csv"], "row 3"),
-        (["env.spot_share=1", *PRICES, "env.spot_trace.path=prices.csv"], "not of prices"),
-        (["env.spot_share=1", *PRICES, "env.spot_trace.path=zones.csv"], "a series for each 'zone'"),
+        (["env.spot_share=1", PRICES[1], "env.spot_trace.path=none.csv"], "check env.spot_trace.path"),
+        (["env.spot_share=1", PRICES[1], "env.spot_trace.path=bare.csv"], "add env.spot_trace.time_unit"),
+        (["env.spot_share=1", PRICES[1], "env.spot_trace.path=negative.csv"], "row 3"),
+        (["env.spot_share=1", PRICES[1], "env.spot_trace.path=prices.csv"], "not of prices"),
+        (["env.spot_share=1", PRICES[1], "env.spot_trace.path=zones.csv"], "a series for each 'zone'"),
     ],
 )
 def test_bad_supply_is_refused(cli, overrides, message):

@@ -16,9 +16,9 @@ from gpusim.settings.workload import READING_KEYS
 # These keys say how much work is done, and where. One list of them may serve every env and command.
 EFFORT = "seed device compile env.num_envs env.sampler eval.episodes eval.draws tune.candidates"
 
-# An env from `make_env` serves `make_policy`, and so reads what tuning reads.
-_CHOOSING = "train compare tune check record make_env"
-_SIMULATING = f"{_CHOOSING} make_evaluator adapters"
+# An env from `make_env` serves `make_policy`, and so reads what tuning reads. `make_evaluator` takes the same keys.
+_CHOOSING = "train compare tune check record make_env make_evaluator"
+_SIMULATING = f"{_CHOOSING} adapters"
 # The first pattern that a key matches lists the commands and functions that read it.
 READERS = {
     "env env.*": _SIMULATING,
@@ -27,7 +27,7 @@ READERS = {
     "agent.shaping": "train make_env adapters",
     "agent.discount": "train make_env",
     "agent.* buffer buffer.* train.* resume": "train",
-    "slo.* eval.* split": f"{_CHOOSING} make_evaluator",
+    "slo.* eval.* split": _CHOOSING,
     "rules.* tune.* current current_signal plugins plugins.*": _CHOOSING,
     "policies": "train compare tune",
     "run": "compare tune check export make_env make_evaluator adapters",
@@ -171,4 +171,5 @@ def _matches(key: str, patterns: str) -> bool:
 
 
 def _default_of(key: str) -> Any:
-    return reduce(lambda node, name: getattr(node, name, None), key.split("."), RunSettings())
+    defaults: Any = RunSettings()
+    return reduce(lambda node, name: getattr(node, name, None), key.split("."), defaults)
