@@ -11,7 +11,7 @@ import pytest
 from docs import generate_settings
 from gpusim.commands.config.messages import all_keys
 from gpusim.rl.training import Training
-from tests.helpers import problem
+from tests.helpers import for_scoring, problem
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -95,7 +95,7 @@ def test_an_own_agent_and_buffer_train_resume_and_are_scored(cli, folder, monkey
     assert "never names code" in cli.error("train", "resume=runs/mine")
     assert cli(*resume).code == 0
     assert json.loads(Path("runs/mine/summary.json").read_text()) == unbroken
-    compared = cli.summary(*compare, *small)["policies"]["runs/mine"]
+    compared = cli.summary(*compare, *for_scoring(small))["policies"]["runs/mine"]
     assert compared["return_mean"] == metrics["QLearning"]["return_mean"]
     assert cli.summary(*train, "buffer.candidates=1", out="uniform")["policies"] != metrics
 

@@ -130,6 +130,6 @@ def test_a_run_scored_on_days_that_it_trained_on_gets_a_warning(cli, write, case
     gpusim.train("inference", trained, out="run")
     for first_day, days, test_days, overlap in cases:
         Path("scored.csv").write_text(write(first_day, days))
-        scored = [*fleet, "workload.path=scored.csv", f"workload.test_days={test_days}", "policies=[run]"]
+        scored = [*for_scoring(fleet), "workload.path=scored.csv", f"workload.test_days={test_days}", "policies=[run]"]
         warnings = [each for each in gpusim.compare("inference", scored).summary["warnings"] if "trained on" in each]
         assert [each.partition(" of the days")[0] for each in warnings] == [f"run trained on {overlap}"] * bool(overlap)

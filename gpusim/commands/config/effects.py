@@ -82,7 +82,7 @@ NEEDS = (
     Need("env.window_s", "where env.max_steps is unset", lambda s: s.env.max_steps is None),
     Need(
         "env.job_arrival_rate",
-        "without a trace or regimes, whose load workload.scale changes",
+        "without a trace or regimes, which bring their own rate (workload.scale changes that)",
         lambda s: s.workload.kind != "trace" and s.env.regime_rates is None,
     ),
     Need("env.drop_wait_s", "with env.queue_limit", lambda s: s.env.queue_limit is not None, "env.queue_limit"),
