@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 import gpusim
-from tests.fleet_cases import replayed_history
+from tests.fleet_cases import simulated_history
 
 HPA = """apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
@@ -38,7 +38,7 @@ def main() -> None:
                 common, durations, cold_starts = [f"workload.path={traffic}", "current=hpa.yaml"], [], []
                 for duration_s, cold_start_s in hidden:
                     truth = [f"workload.duration_s={duration_s}", f"env.cold_start_s={cold_start_s}"]
-                    history = replayed_history("fleet.csv", [*common, *truth], columns=columns)
+                    history = simulated_history("fleet.csv", [*common, *truth], columns=columns)
                     result = gpusim.check(overrides=[*common, "workload.duration_s=2", history])
                     found = result.summary["check"]["fitted"]
                     durations.append(abs(found.get("workload.duration_s", 2) / duration_s - 1))

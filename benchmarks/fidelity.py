@@ -19,7 +19,7 @@ def lagging_fleets(folder: Path) -> None:
     print("|---" * 6 + "|")
     for kind, steps_s in STEPS_S.items():
         for step_s, by_events in (*((each, False) for each in steps_s), (steps_s[0], True)):
-            metrics, gpu_hours, waits = both_simulations(kind, step_s, folder, replayed=by_events)
+            metrics, gpu_hours, waits = both_simulations(kind, step_s, folder, by_events=by_events)
             mean = f"{metrics['wait_mean_s']:,.1f} s, {waits.mean():,.1f} s"
             p95 = f"{metrics['wait_p95_s']:,.1f} s, {np.quantile(waits, 0.95):,.1f} s"
             error = metrics["gpu_hours"] / gpu_hours - 1

@@ -21,7 +21,7 @@ from gpusim.evaluation.rollout import COUNTS, METRICS, rollout
 from gpusim.settings.rules import HpaSettings, Metric
 from gpusim.traces.trace import Requests
 from tests.helpers import read_file
-from tests.llm_cases import PROFILES, llm_problem, replayed, scanned, shifted_copies
+from tests.llm_cases import PROFILES, event_metrics, fluid_metrics, llm_problem, shifted_copies
 
 SLO = ("slo.p95_ttft_s=2", "slo.p95_tpot_s=0.05")
 COPIES, UTILISATIONS = (1, 3, 8), (1.05, 0.9, 0.8, 0.7, 0.6, 0.45, 0.3, 0.15)
@@ -39,8 +39,8 @@ def accuracy(trace: Path, folder: Path, peer: str | None) -> None:
             built = llm_problem(profile, log)
             load = built.spec.nominal.arrival_rate * built.spec.nominal.job_work / built.spec.model.service.slots
             sizes = sorted({max(1, round(load / each)) for each in UTILISATIONS})
-            for size, fluid in zip(sizes, scanned(built, sizes), strict=True):
-                events = replayed(built, size)
+            for size, fluid in zip(sizes, fluid_metrics(built, sizes), strict=True):
+                events = event_metrics(built, size)
                 rows.append([events["ttft_p95_s"], *(abs(fluid[key] / events[key] - 1) for key in COMPARED)])
     table = np.array(rows)
     for name, (low, high) in REGIMES.items():
@@ -53,8 +53,8 @@ def fewest(trace: Path, folder: Path, peer: str | None) -> None:
     log, sizes = shifted_copies(trace, 8, folder / "log.csv"), list(range(1, 65))
     for name, profile in PROFILES.items():
         built = llm_problem(profile, log, *SLO)
-        in_fluid = sizes[[each["meets_objective"] for each in scanned(built, sizes)].index(True)]
-        in_events = next(size for size in sizes if replayed(built, size)["meets_objective"])
+        in_fluid = sizes[[each["meets_objective"] for each in fluid_metrics(built, sizes)].index(True)]
+        in_events = next(size for size in sizes if event_metrics(built, size)["meets_objective"])
         print(f"| {name} | {in_fluid} | {in_events} |")
 
 

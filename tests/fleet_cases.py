@@ -28,7 +28,7 @@ def write_jobs(path, jobs):
     return path
 
 
-def both_simulations(kind, step_s, folder, seed=0, replayed=False):
+def both_simulations(kind, step_s, folder, seed=0, by_events=False):
     """The fleet follows the load late, and with noise, so that queues form and busy GPUs are released."""
     span, rate, duration, slots, cold_start, hold = CASES[kind]
     jobs = random_jobs(kind, seed)
@@ -53,7 +53,7 @@ def both_simulations(kind, step_s, folder, seed=0, replayed=False):
         return schedule[obs["time_step"].clamp_max(len(sizes) - 1)] - obs["active_gpus"]
 
     metrics = (
-        simulate_events(built.scored, policy, built.settings.eval) if replayed else score(built.scored, policy)
+        simulate_events(built.scored, policy, built.settings.eval) if by_events else score(built.scored, policy)
     ).metrics
     return metrics, *simulate(kind, list(zip(*jobs, strict=True)), sizes, step_s, cold_start, slots)
 
@@ -76,7 +76,7 @@ def stable_queue(folder, slots, load, mean_s, sigma, requests, seed=0):
     return *p95s, float(np.quantile(waits_on_fixed_slots(times, durations, slots), 0.95))
 
 
-def replayed_history(path, overrides, every=4, columns=("replicas", "queue")):
+def simulated_history(path, overrides, every=4, columns=("replicas", "queue")):
     """Write what a fleet with these settings would have logged, by an event simulation with arrivals of its own."""
     built = problem("env=inference", *overrides, "split=all", "seed=99", "compile=true", "eval.draws=1")
     lines = simulate_events(built.scored, policy_named(built, "current"), built.settings.eval).timeline

@@ -57,10 +57,10 @@ def llm_problem(profile, log, *overrides):
     return problem("env=llm", f"env.profile={path}", f"workload.path={log}", *whole, *overrides)
 
 
-def scanned(built, sizes):
+def fluid_metrics(built, sizes):
     run = rollout(built.scored, static(torch.tensor(sizes)[:, None]), candidates=len(sizes))
     return [score.metrics for score in scores_of(built.scored, run)]
 
 
-def replayed(built, size):
+def event_metrics(built, size):
     return simulate_events(built.scored, static(size), built.settings.eval).metrics

@@ -8,7 +8,7 @@ import pytest
 import gpusim
 from gpusim.commands.config import compose
 from gpusim.traces.readers.history import read_history
-from tests.fleet_cases import replayed_history
+from tests.fleet_cases import simulated_history
 
 HPA = """apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
@@ -24,7 +24,7 @@ def test_hidden_settings_are_recovered_from_a_simulated_history(cli):
     Path("load.csv").write_text("time_s,rps\n" + "".join(f"{900 * row},{rate}\n" for row, rate in enumerate(rates)))
     Path("hpa.yaml").write_text(HPA)
     common = ("workload.path=load.csv", "current=hpa.yaml")
-    history = replayed_history("fleet.csv", [*common, "workload.duration_s=3.2", "env.cold_start_s=90"], every=2)
+    history = simulated_history("fleet.csv", [*common, "workload.duration_s=3.2", "env.cold_start_s=90"], every=2)
     result = cli("check", *common, history, "workload.duration_s=2", "out=checked")
     check = json.loads(Path("checked/summary.json").read_text())["check"]
     assert check["fitted"] == {
@@ -42,7 +42,7 @@ def test_an_engine_that_is_slower_than_its_profile_is_found_out(cli):
     Path("load.csv").write_text("time_s,rps\n" + "".join(f"{600 * row},{rate}\n" for row, rate in enumerate(rates)))
     Path("hpa.yaml").write_text(HPA)
     common = ("workload.path=load.csv", "current=hpa.yaml", "env.step_s=30", "env.cold_start_s=60")
-    history = replayed_history("fleet.csv", [*common, "env=llm", "workload.duration_scale=1.3"], every=2)
+    history = simulated_history("fleet.csv", [*common, "env=llm", "workload.duration_scale=1.3"], every=2)
     check = cli.summary("check", "env=llm", *common, history)["check"]
     assert check["fitted"]["workload.duration_scale"] == pytest.approx(1.3, rel=0.07)
     assert "env.slots_per_gpu" not in check["ranges"]

@@ -33,7 +33,7 @@ def logged(folder, times, durations, *overrides):
 
 @pytest.mark.parametrize(("kind", "step_s"), [("inference", 15), ("batch", 300)])
 def test_it_matches_an_independent_simulation_under_a_changing_fleet(kind, step_s, tmp_path):
-    metrics, gpu_hours, waits = both_simulations(kind, step_s, tmp_path, replayed=True)
+    metrics, gpu_hours, waits = both_simulations(kind, step_s, tmp_path, by_events=True)
     assert metrics["gpu_hours"] == pytest.approx(gpu_hours, rel=0.005)
     found = [metrics[f"wait_{name}_s"] for name in ("mean", "p95", "p99")]
     assert found == pytest.approx([waits.mean(), *np.quantile(waits, [0.95, 0.99])], rel=0.02)

@@ -24,7 +24,7 @@ from gpusim.sim.step import step
 from gpusim.workloads.demand import Arrivals
 from gpusim.workloads.tokens import Outputs, TokenSums, TokenWork, sums_of
 from tests.helpers import problem, static
-from tests.llm_cases import PROFILES, llm_problem, replayed, scanned, shifted_copies, write_log
+from tests.llm_cases import PROFILES, event_metrics, fluid_metrics, llm_problem, shifted_copies, write_log
 
 SMALL = PROFILES["Llama 8B, RTX 4090"]
 SHORT = ("env=llm", "workload.days=0.03", "env.job_arrival_rate=30", "eval.draws=1", "env.min_gpus=0")
@@ -53,7 +53,7 @@ class Sizes:
 def test_an_event_simulation_of_one_replica_in_many_batches_is_the_single_engine(tmp_path, monkeypatch, rate):
     monkeypatch.setattr(segment, "BATCH_REQUESTS", 100)
     log = requests(rate, 300)
-    metrics = replayed(llm_problem(SMALL, write_log(tmp_path / "log.csv", *log), "env.max_gpus=1"), 1)
+    metrics = event_metrics(llm_problem(SMALL, write_log(tmp_path / "log.csv", *log), "env.max_gpus=1"), 1)
     alone = serve(SMALL, *log)
     assert metrics["ttft_mean_s"] == pytest.approx(alone.ttft_s.mean(), rel=1e-5)
     assert metrics["tpot_p95_s"] == pytest.approx(np.quantile(alone.tpot_s, 0.95, method="inverted_cdf"), rel=1e-5)
@@ -63,7 +63,7 @@ def test_with_a_replica_for_each_request_the_latencies_are_those_of_the_formula(
     log = write_log(tmp_path / "log.csv", np.arange(200) * 0.5, np.full(200, 5000), np.full(200, 101))
     built = llm_problem(SMALL, log, "env.initial_gpus=8")
     ttft_s, tpot_s = 0.010 + 3 * 0.018 + 5000 * 88.1e-6, 0.018 + 88.1e-6 + 91e-9 * 5050.5  # three chunks
-    metrics = replayed(built, 8)
+    metrics = event_metrics(built, 8)
     assert (metrics["ttft_p99_s"], metrics["tpot_p99_s"]) == pytest.approx((ttft_s, tpot_s), rel=1e-5)
     randomly = simulate_events(
         built.scored, static(8), dataclasses.replace(built.settings.eval, routing="random")
@@ -86,8 +86,8 @@ def test_the_fluid_model_follows_the_event_simulation_on_healthy_fleets(tmp_path
     built = llm_problem(PROFILES[name], write_log(tmp_path / "log.csv", *requests(40)))
     load = built.spec.nominal.arrival_rate * built.spec.nominal.job_work / built.spec.model.service.slots
     sizes = [round(load / utilisation) + 1 for utilisation in (0.6, 0.3)]
-    for size, fluid in zip(sizes, scanned(built, sizes), strict=True):
-        events = replayed(built, size)
+    for size, fluid in zip(sizes, fluid_metrics(built, sizes), strict=True):
+        events = event_metrics(built, size)
         for key, error in {"ttft_p95_s": 0.15, "ttft_mean_s": 0.15, "tpot_mean_s": 0.03, "kv_usage": 0.07}.items():
             assert fluid[key] == pytest.approx(events[key], rel=error), key
         assert fluid["return_mean"] == pytest.approx(events["return_mean"], rel=0.02)
@@ -100,12 +100,16 @@ def test_a_few_long_outputs_do_not_slow_the_others(tmp_path, tail):
     stated = ("workload.tokens_out=1500", "workload.tokens_out_sigma=1.5") * (tail == "lognormal")
     built = llm_problem(PROFILES["Llama 8B"], write_log(tmp_path / "log.csv", times, prompts, outputs), *stated)
     size = 4 if stated else 1
-    assert scanned(built, [size])[0]["ttft_p95_s"] == pytest.approx(replayed(built, size)["ttft_p95_s"], rel=0.3)
+    assert fluid_metrics(built, [size])[0]["ttft_p95_s"] == pytest.approx(
+        event_metrics(built, size)["ttft_p95_s"], rel=0.3
+    )
 
 
 def test_the_copies_of_a_scaled_log_do_not_arrive_together(tmp_path):
     built = llm_problem(SMALL, write_log(tmp_path / "log.csv", *requests(2, 300)), "workload.scale=20")
-    assert scanned(built, [20])[0]["ttft_p95_s"] == pytest.approx(replayed(built, 20)["ttft_p95_s"], rel=0.15)
+    assert fluid_metrics(built, [20])[0]["ttft_p95_s"] == pytest.approx(
+        event_metrics(built, 20)["ttft_p95_s"], rel=0.15
+    )
 
 
 def test_a_run_does_not_resume_with_a_changed_profile(cli):
@@ -148,7 +152,7 @@ def test_the_fewest_replicas_for_eight_copies_of_a_public_trace(traces, tmp_path
     log = shifted_copies(traces / "azure-llm-2023/AzureLLMInferenceTrace_conv.csv", 8, tmp_path / "log.csv")
     built = llm_problem(PROFILES[name], log, "slo.p95_ttft_s=2", "slo.p95_tpot_s=0.05")
     sizes = [fewest - 2, fewest + 1]
-    for metrics in ([replayed(built, size) for size in sizes], scanned(built, sizes)):
+    for metrics in ([event_metrics(built, size) for size in sizes], fluid_metrics(built, sizes)):
         assert [each["meets_objective"] for each in metrics] == [False, True]
 
 
@@ -223,7 +227,7 @@ def test_the_margin_is_a_slower_engine():
     built = problem(*SHORT, "slo.p95_ttft_s=2", "tune.margin=0.2")
     slower = problem(*SHORT, "slo.p95_ttft_s=2", "workload.duration_scale=1.25")
     for key in ("ttft_p95_s", "tpot_mean_s", "kv_usage"):
-        for metrics in (lambda each: score(each.scored, static(3)).metrics, lambda each: replayed(each, 3)):
+        for metrics in (lambda each: score(each.scored, static(3)).metrics, lambda each: event_metrics(each, 3)):
             assert metrics(built.with_margin)[key] == pytest.approx(metrics(slower)[key], rel=0.01)
 
 
