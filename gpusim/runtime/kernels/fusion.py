@@ -5,6 +5,7 @@ operations on single samples becomes a kernel, which keeps a tile's activations 
 which is the sums over the batch and the changes to the weights.
 """
 
+import operator
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -38,6 +39,7 @@ class _Plan:
 
     def __init__(self, traced: Trace) -> None:
         self._traced, self._rebuild = traced, rebuilder(traced.result)
+        self._results = _getter(traced.results)
         self._held = {node: node.example for node in traced.nodes if node.name == "captured"}
         if any(traced.clusters in each.shape for each in self._held.values()):
             raise Unsupported("a weight has an axis as long as the batch")
@@ -55,20 +57,22 @@ class _Plan:
             if stage % 2:
                 self._steps.append(_Stage(traced, own, needed))
             else:
-                self._steps += [partial(_run_in_torch, node) for node in own]
+                self._steps += [_in_torch(node) for node in own]
 
     @torch.no_grad()
     def __call__(self, arguments: list[Tensor]) -> Any:
         values = self._held | dict(zip(self._traced.arguments, arguments, strict=True))
         for step in self._steps:
             step(values)
-        return self._rebuild(_value(node, values) for node in self._traced.results)
+        return self._rebuild(iter(self._results(values)))
 
 
 class _Stage:
     def __init__(self, whole: Trace, own: list[Node], needed: set[Node]) -> None:
         self._batch, self._outputs = whole.clusters, [node for node in own if node in needed]
         self._inputs = [node for node in _sources(own) if node not in own]
+        shapes = {node: node.example.shape[:-1] for node in self._inputs}  # A batch that is last need not move.
+        self._batch_axes = [(node, s.index(self._batch) if self._batch in s else None) for node, s in shapes.items()]
         views = [node for node in whole.nodes if node.name in VIEWS and _viewed(node) in (*own, *self._inputs)]
         nodes = [node for node in whole.nodes if node in own or (node in views and _is_used_by(node, own))]
         traced = Trace(self._batch, self._inputs, nodes, self._outputs, tuple(node.example for node in self._outputs))
@@ -81,20 +85,27 @@ class _Stage:
         require_agreement(traced, tuple(values[node] for node in self._outputs), may_differ=0.05)
 
     def __call__(self, values: Values) -> None:
-        batch, inputs = self._batch, [values[node] for node in self._inputs]
-        inputs = [each.movedim(each.shape.index(batch), -1) if batch in each.shape else each for each in inputs]
-        results = self._kernel.launch(inputs, [new() for new in self._allocators], batch, 1, 1)
+        inputs = [values[node] if axis is None else values[node].movedim(axis, -1) for node, axis in self._batch_axes]
+        results = self._kernel.launch(inputs, [new() for new in self._allocators], self._batch, 1, 1)
         values.update(zip(self._outputs, results, strict=True))
 
 
-def _run_in_torch(node: Node, values: Values) -> None:
-    values[node] = node.operation(*_value(node.args, values), **node.kwargs)
+def _in_torch(node: Node) -> Callable[[Values], None]:
+    operation, arguments = partial(node.operation, **node.kwargs), _getter(node.args)
+    return lambda values: values.__setitem__(node, operation(*arguments(values)))
 
 
-def _value(arg: Any, values: Values) -> Any:
+def _getter(arg: Any) -> Callable[[Values], Any]:
+    """Return a function that gives this argument's value. Walking the arguments in each call would add a tenth."""
+    if isinstance(arg, Node) and arg.name in VIEWS:
+        source, rest = _getter(arg.args[0]), arg.args[1:]
+        return lambda values: arg.operation(source(values), *rest)
     if isinstance(arg, Node):
-        return values[arg] if arg in values else arg.operation(*_value(arg.args, values))
-    return [_value(each, values) for each in arg] if isinstance(arg, list | tuple) else arg
+        return operator.itemgetter(arg)
+    if not isinstance(arg, list | tuple):
+        return lambda values: arg
+    getters = list(map(_getter, arg))
+    return lambda values: [get(values) for get in getters]
 
 
 def _viewed(node: Node) -> Node:
