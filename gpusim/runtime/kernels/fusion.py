@@ -96,7 +96,7 @@ def _in_torch(node: Node) -> Callable[[Values], None]:
 
 
 def _getter(arg: Any) -> Callable[[Values], Any]:
-    """Return a function that gives this argument's value. Walking the arguments in each call would add a tenth."""
+    """Return a function that gives this argument's value. The arguments are walked once, and not in each call."""
     if isinstance(arg, Node) and arg.name in VIEWS:
         source, rest = _getter(arg.args[0]), arg.args[1:]
         return lambda values: arg.operation(source(values), *rest)
