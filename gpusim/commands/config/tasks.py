@@ -1,7 +1,5 @@
 """A preset is a benchmark's task only for as long as its fleet and its load are unchanged."""
 
-from functools import cache
-
 from gpusim.commands.config import compose
 from gpusim.settings.env import PRESET_VERSIONS
 from gpusim.settings.run import RunSettings
@@ -13,13 +11,8 @@ def changed_keys(settings: RunSettings) -> list[str]:
     """Return the keys in which the task differs from the shipped preset that it started from."""
     if settings.env.preset not in PRESET_VERSIONS:
         return []
-    shipped = _task_keys(_preset(settings.env.preset))
+    shipped = _task_keys(compose([f"env={settings.env.preset}"]))
     return [key for key, value in _task_keys(settings).items() if value != shipped[key] and key not in AGENTS_OWN]
-
-
-@cache
-def _preset(name: str) -> RunSettings:
-    return compose([f"env={name}"])
 
 
 def _task_keys(settings: RunSettings) -> dict[str, object]:
