@@ -12,6 +12,14 @@ from gpusim.settings.workload import WorkloadSettings
 from gpusim.tuning.choice import confirm
 from gpusim.tuning.search import search
 
+IDEAL = (
+    "eval.routing=shared",
+    "workload.arrival_cv=1",
+    "env.metric_delay_s=0",
+    "env.grace_s=1e9",
+    "env.cold_start_sigma=0",
+)
+
 
 def problem(*overrides):
     """Eager and on the CPU, unless the overrides say otherwise."""

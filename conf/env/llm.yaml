@@ -17,5 +17,4 @@ env:
   wait_hour_penalty: 0.02
 
 eval:
-  routing: least_busy
   replay_requests: 5000000

@@ -180,9 +180,8 @@ def _margin(inputs: Inputs, choice: Choice, advance: Advance) -> dict[str, Any]:
     """Return how far the margin holds, and its cost on the fit part against the same search with no margin."""
     problem, chosen, extra_cost = inputs.problem, choice.chosen, None
     if holds := chosen.status <= SloStatus.WITH_MARGIN:
-        needs_events = problem.simulates_events and not problem.routes_as_fluid
         system = name_of(chosen.rule) if choice.policy == "current" else choice.policy.removesuffix(TUNED)
-        cheapest = tuner_of(inputs, system)(problem.variant(tune={"margin": 0}, eval={"replay": needs_events}), advance)
+        cheapest = tuner_of(inputs, system)(problem.variant(tune={"margin": 0}, eval={"replay": False}), advance)
         if cheapest.status == SloStatus.FULLY and cheapest.fit["cost"]:
             extra_cost = chosen.fit["cost"] / cheapest.fit["cost"] - 1
     on_worse_days = chosen.status == SloStatus.FULLY

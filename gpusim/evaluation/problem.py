@@ -14,7 +14,7 @@ from gpusim.settings.run import RunSettings
 from gpusim.sim.env import ClusterEnv
 from gpusim.sim.params import HOUR_S
 from gpusim.sim.scoring import SpanScoring
-from gpusim.sim.services import build_spec, resolve_env
+from gpusim.sim.services import build_spec, resolve_env, resolve_routing
 from gpusim.sim.spec import EnvSpec
 from gpusim.workloads.workload import OwnWorkload, Workload
 
@@ -38,12 +38,6 @@ class Problem:
         self.simulates_events = has_engine and (bool(self.slo) if wanted == "auto" else wanted)
         if wanted is True and not has_engine:
             raise GpusimError("this env follows every job already, and has no event simulation; remove eval.replay")
-        routings = scoring.routings if isinstance(scoring, SpanScoring) else ("shared",)
-        self.routes_as_fluid = settings.eval.routing == routings[0]
-        if len(routings) == 1 and not self.routes_as_fluid:
-            raise GpusimError("the jobs of this env share one queue; remove eval.routing, or choose env=inference")
-        if settings.eval.routing not in routings:
-            raise GpusimError(f"each replica here has its own queue; set eval.routing to {' or '.join(routings)}")
         if any(target.latency not in scoring.latencies for target in self.slo):
             raise GpusimError("this env has no tokens to time; choose env=llm, or limit slo.p95_wait_s instead")
         if settings.slo.every_s is not None and settings.slo.every_s < spec.model.step_s:
@@ -55,10 +49,11 @@ class Problem:
     def of(settings: RunSettings, workload: Workload | OwnWorkload = None) -> "Problem":
         """Build a problem. A `workload` that is already open, or the caller's own, replaces the one in the settings."""
         runtime = Runtime(settings.device, settings.compile)
-        resolve_env(settings.env)  # This refuses bad settings before a long trace is read.
+        # This refuses bad settings before a long trace is read.
+        env, routing = resolve_env(settings.env), resolve_routing(settings.env.kind, settings.eval.routing)
         if not isinstance(workload, Workload):
             workload = Workload.open(settings.workload, workload)
-        spec = build_spec(settings.env, dataclasses.replace(workload, settings=settings.workload), runtime.device)
+        spec = build_spec(env, dataclasses.replace(workload, settings=settings.workload), routing, runtime.device)
         return Problem.of_spec(settings, runtime, spec)
 
     @staticmethod
@@ -74,8 +69,9 @@ class Problem:
         """Return the problem with these keys of these groups of settings changed, sharing its compiled code."""
         changed = {name: dataclasses.replace(getattr(self.settings, name), **keys) for name, keys in groups.items()}
         settings, spec = dataclasses.replace(self.settings, **changed), self.spec
-        if changed.keys() & {"env", "workload"}:
-            spec = build_spec(settings.env, dataclasses.replace(spec.workload, settings=settings.workload), spec.device)
+        if changed.keys() & {"env", "workload"} or settings.eval.routing != self.settings.eval.routing:
+            workload = dataclasses.replace(spec.workload, settings=settings.workload)
+            spec = build_spec(settings.env, workload, settings.eval.routing, spec.device)
             if "cold_start" not in self.spec.fixed_delays:
                 spec = spec.with_room_for(cold_start=self.spec.model.supply.replica_start)
         return self.replace(settings=settings, spec=spec)
@@ -173,7 +169,7 @@ class SpanProblem(Problem):
     def scored(self) -> Span:
         settings, part = self.settings, self._part(self.settings.split)
         warm_up = min(self._warm_up_steps, part.start)
-        draws = settings.eval.draws if self.spec.demand.is_random or self.spec.varying else 1
+        draws = settings.eval.draws if self.spec.is_random else 1
         origins = torch.full((draws,), part.start - warm_up, device=self.runtime.device)
         seed = derive_seed(settings.eval_seed, "scored")
         return self._span(seed, len(part), origins, part.stop, warm_up, False)

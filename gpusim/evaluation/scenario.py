@@ -129,7 +129,7 @@ class Scenario:
         return None
 
     def _first_step(self) -> tuple[Cursor, EpisodeStart]:
-        return self.spec.demand.init(self.draws, self.origins, self.runtime.generator(self.seed, "opening"))
+        return self.spec.start(self.draws, self.origins, self.runtime.generator(self.seed, "opening"))
 
     def _block_bounds(self) -> Iterator[tuple[int, int]]:
         length = min(BLOCK_STEPS, max(1, BLOCK_ELEMENTS // self.draws))
@@ -187,7 +187,7 @@ class Span(Scenario):
 
     @property
     def is_exact(self) -> bool:
-        return not self.spec.demand.is_random
+        return not self.spec.is_random
 
     def per_30_days(self, total: Tensor) -> Tensor:
         windows = self.draws if self.parallel_windows else 1

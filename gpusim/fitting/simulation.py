@@ -52,7 +52,7 @@ class Simulation:
         spec, runtime, self.policy = problem.spec, problem.runtime, policy
         supply = dataclasses.replace(spec.model.supply, initial_gpus=round(replicas[0]))
         spec = dataclasses.replace(spec, model=dataclasses.replace(spec.model, supply=supply))
-        draws = 2 * (max(FEWEST_DRAWS, problem.settings.eval.draws) if spec.demand.is_random else 1)
+        draws = 2 * (max(FEWEST_DRAWS, problem.settings.eval.draws) if spec.is_random else 1)
         origins = torch.full((draws,), steps.start, device=runtime.device)
         seed = derive_seed(problem.settings.eval_seed, "check")
         self.span = Span(spec, runtime, (), seed, draws, len(steps), origins, range(steps.stop))

@@ -1,21 +1,26 @@
 """The assumptions that a result rests on, in words."""
 
+import numpy as np
+
 from gpusim.evaluation.problem import Problem
 from gpusim.report.wording import duration
 from gpusim.settings.env import EnvSettings
 from gpusim.settings.fields import PerCluster, extremes
 from gpusim.sim.scoring import SpanScoring
+from gpusim.sim.spec import EnvSpec
 
 ROUTINGS = {
     "shared": "The fleet shares one queue.",
     "least_busy": "Each replica has its own queue, and a request goes to the least busy one.",
     "random": "Each replica has its own queue, and a request goes to a random one.",
+    "round_robin": "Each replica has its own queue, and they take requests in turn.",
+    "two_choices": "Each replica has its own queue, and a request goes to the less busy of two random ones.",
 }
 
 
 def assumptions(problem: Problem) -> dict[str, str]:
     settings, scored = problem.settings, problem.scored
-    env, workload, model = settings.env, settings.workload, problem.spec.model
+    env, workload, model = problem.spec.env, settings.workload, problem.spec.model
     shape = f"built-in '{workload.kind}'" if problem.spec.workload.shape is None else "your own shape"
     shape = shape if workload.plugin is None else workload.plugin["_target_"]
     source = workload.path or f"{shape} at a mean rate of {_shown(env.job_arrival_rate)}"
@@ -30,8 +35,8 @@ def assumptions(problem: Problem) -> dict[str, str]:
         "Durations": f"a mean of {problem.spec.nominal.job_work * env.step_s:,.3g} slot-seconds",
         "Fleet": f"{sizes} GPUs, in replicas of {model.supply.replica_gpus} GPU(s) and {model.service.slots} slot(s)",
         **problem.spec.scoring.assumptions,
-        "Time": f"{env.step_s:g} s a step; {_shown(env.cold_start_s)} s cold start, "
-        "rounded up to whole steps and billed",
+        "Time": f"{env.step_s:g} s a step; {_shown(env.cold_start_s)} s cold start, in whole steps and billed"
+        + (f"; starts vary in length by about {env.cold_start_sigma:.0%}" if model.supply.start_sigma else ""),
         "Prices": f"{price}; {penalty}; {_shown(env.job_revenue)} revenue a job",
         **_of_supply(env),
         "Budget": "none" if env.initial_budget is None else _shown(env.initial_budget),
@@ -43,10 +48,25 @@ def assumptions(problem: Problem) -> dict[str, str]:
         span = test_part if settings.split == "test" else "the whole span, fit part included"
         rows["Scored on"] = f"{span}. Dropped and unfinished work is charged at twice the GPU price."
         age = f"{'up to ' * ('metric_delay' in problem.spec.varying)}{env.metric_delay_steps * env.step_s:g} s"
-        rows["Metrics"] = f"Controllers see measurements that are {age} old"
-        if problem.simulates_events:
-            rows["Event simulation"] = ROUTINGS[settings.eval.routing]
+        gauges = ", and gauges are samples of one moment" * model.service.samples_gauges
+        rows["Metrics"] = f"Controllers see measurements that are {age} old{gauges}"
+        rows |= {"Routing": ROUTINGS[problem.spec.routing], **_of_requests(problem.spec)}
         rows["Left out"] = scoring.left_out
+    return rows
+
+
+def _of_requests(spec: EnvSpec) -> dict[str, str]:
+    env, line, rows = spec.env, spec.timeline, {}
+    if line is not None and line.log is None:
+        cv = 1.0 if line.dispersion is None else np.average(line.dispersion, weights=line.profile) ** 0.5
+        rows["Bursts"] = f"The gaps between arrivals have a coefficient of variation of {cv:.2g}, where 1 is Poisson."
+    if spec.scoring.drop_wait:
+        losses = [f"A released replica is killed after {env.grace_s:g} s."]
+        if env.timeout_s:
+            losses.append(f"A client cancels after {env.timeout_s:g} s, and tries again {env.retries} time(s).")
+        if env.replica_mtbf_s:
+            losses.append(f"A replica fails once in {duration(env.replica_mtbf_s)}.")
+        rows["Dropped requests"] = f"{' '.join(losses)} A dropped request counts as a wait of {env.drop_wait_s:g} s."
     return rows
 
 

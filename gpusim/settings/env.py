@@ -23,9 +23,11 @@ MAX_GPUS = 2**24  # Counts stay exact in float32 up to this number.
 MAX_COLD_START_STEPS = 10_000
 MAX_DELAY_STEPS = 1000
 MAX_REGIMES = 32
+FOREVER_S = 1e9  # A grace period of this length never ends.
 MAX_PRICE = 1e15  # Rewards are float32, and learners square them.
 # A preset's version rises whenever the same seed and actions would give other arrivals, observations or rewards.
-PRESET_VERSIONS = dict.fromkeys(("easy", "medium", "hard", "surge", "tide", "batch", "llm"), 1) | {"inference": 2}
+PRESET_VERSIONS = dict.fromkeys(("easy", "medium", "hard", "surge", "tide"), 1) | {"inference": 3, "llm": 2, "batch": 2}
+Routing = Literal["shared", "least_busy", "random", "round_robin", "two_choices"]
 
 
 _SUPPLY_KEYS = (
@@ -70,8 +72,22 @@ class EnvSettings:
     regime_transitions: tuple[tuple[Share, ...], ...] | None = None
     regime_visible: bool = True  #: Whether policies can see the regime.
 
-    cold_start_s: PerCluster = 0.0  #: Seconds from asking for a replica until it serves.
-    metric_delay_s: PerCluster = 0.0  #: Age, in seconds, of the measurements that a fleet's policy sees.
+    cold_start_s: PerCluster = 0.0  #: Mean seconds from asking for a replica until it serves.
+    #: Standard deviation of the logarithm of a start's length. If unset, it is 0.2. The classic model has none.
+    cold_start_sigma: Annotated[float, Field(ge=0, le=1)] | None = None
+    #: Age, in seconds, of the measurements that a fleet's policy sees. If unset, it is that of the platform in
+    #: `current`, or else the 30 s of Prometheus, rounded down to whole steps. On `batch` it is then 0.
+    metric_delay_s: PerCluster | None = None
+    #: Whether a gauge, such as the running requests, is a `sample` of one moment or the `mean` over a step. If unset,
+    #: it is a sample wherever there is a metric delay.
+    gauges: Literal["sample", "mean"] | None = None
+    #: Seconds until a released replica is killed, and its unfinished requests are dropped. If unset, it is what
+    #: `current` says, or 30. Batch jobs are never killed.
+    grace_s: NonNegative | None = None
+    timeout_s: Positive | None = None  #: Seconds after which a client cancels a request that has not finished.
+    retries: Annotated[int, Field(ge=0, le=10)] = 0  #: Times that a client tries again after a timeout.
+    #: Mean seconds between failures of one replica. A failure drops its requests, and it then starts again.
+    replica_mtbf_s: Positive | None = None
     slots_per_gpu: Count = 1  #: Requests that a whole replica runs at once, even if it has several GPUs.
     #: Serving profile of `env=llm`, in place of `env.slots_per_gpu`: a file from `gpusim calibrate`, or the name of a
     #: shipped one. If unset, it is `llama-8b`.
@@ -118,11 +134,13 @@ class EnvSettings:
             raise ValueError("env.initial_budget must be above 0; set it to null for no budget")
         if self.longest_cold_start_s / self.step_s > MAX_COLD_START_STEPS:
             raise ValueError(f"env.cold_start_s spans over {MAX_COLD_START_STEPS} steps; raise env.step_s")
-        if extremes(self.metric_delay_s)[1] / self.step_s > MAX_DELAY_STEPS:
+        if extremes(self.metric_delay_s or 0.0)[1] / self.step_s > MAX_DELAY_STEPS:
             raise ValueError(f"env.metric_delay_s spans over {MAX_DELAY_STEPS:,} steps; lower it, or raise env.step_s")
         for key in ("job_revenue", "gpu_hour_price", "wait_hour_penalty", "gpu_step_price", "wait_step_penalty"):
             if extremes(getattr(self, key) or 0.0)[1] > MAX_PRICE:
                 raise ValueError(f"env.{key} is over {MAX_PRICE:g}; give prices in a larger unit of money")
+        if self.retries and self.timeout_s is None:
+            raise ValueError("a client tries again only after a timeout; add env.timeout_s, or remove env.retries")
         self._check_regimes()
         self._check_supply()
 
@@ -173,7 +191,7 @@ class EnvSettings:
 
     @property
     def metric_delay_steps(self) -> int:
-        return self.steps_of(extremes(self.metric_delay_s)[1])
+        return self.steps_of(extremes(self.metric_delay_s or 0.0)[1])
 
     def steps_of(self, seconds: float) -> int:
         return math.ceil(seconds / self.step_s - 1e-9)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from gpusim.settings.agent import AgentSettings, BufferSettings, DQNSettings
-from gpusim.settings.env import EnvSettings
+from gpusim.settings.env import EnvSettings, Routing
 from gpusim.settings.fields import Count, NonNegative, Plugin, Positive, Whole, settings
 from gpusim.settings.rules import Measured, Rules, Signal
 from gpusim.settings.workload import WorkloadSettings
@@ -34,9 +34,10 @@ class EvalSettings:
     #: Seconds that a fleet runs before the scored span. If unset, it is an hour, or a week on `batch`.
     warm_up_s: NonNegative | None = None
     replay: bool | Literal["auto"] = "auto"  #: Whether to run the event simulation too. `auto` runs it with an SLO.
-    #: Routing in the event simulation: one `shared` queue, or `least_busy` or `random` routing to a queue for each
-    #: replica. `batch` has only the first, and `llm` only the other two.
-    routing: Literal["shared", "least_busy", "random"] = "shared"
+    #: How requests reach replicas, in both simulations and in the env: through one `shared` queue, or by `random`,
+    #: `round_robin`, `two_choices` or `least_busy` routing to a queue on each. `auto` is what the platform in `current`
+    #: does, and otherwise a Kubernetes Service's `random`. The classic model and `batch` have only `shared`.
+    routing: Routing | Literal["auto"] = "auto"
     #: Most requests in an event simulation. Beyond this, it simulates a sample of the hours.
     replay_requests: Annotated[int, Field(ge=1000, le=10**10)] = 30_000_000
 

@@ -14,7 +14,7 @@ EVERY_ROW = "*"  # This value of `workload.where` keeps even health checks and p
 READING_KEYS = {
     *("path", "time_column", "time_unit", "date_order", "time_zone", "decimal", "duration_column", "duration_unit"),
     *("end_column", "gpus_column", "tokens_in_column", "tokens_out_column", "tokens_in_per_s", "tokens_out_per_s"),
-    *("value_column", "values", "series", "bin_s", "gaps", "zeros_are_gaps", "where", "id_column"),
+    *("value_column", "values", "series", "bin_s", "gaps", "zeros_are_gaps", "where", "id_column", "arrival_cv_column"),
 }
 
 
@@ -25,6 +25,9 @@ class WorkloadSettings:
     scale: Positive = 1.0  #: Factor on the load. It repeats or skips a log's requests evenly.
     test_days: NonNegative | None = None  #: Days at the end that form the test part. If unset, it is the last 30%.
 
+    #: Coefficient of variation of the gaps between a fleet's arrivals, where these are drawn from rates. 1 is Poisson.
+    #: If unset, it is the trace's column of them, or else 1.9 for a file of rates and 1 for a built-in shape.
+    arrival_cv: Annotated[float, Field(ge=0, le=100)] | None = None
     days: Positive = 7.0  #: Days that a synthetic load lasts.
     shape_seed: int = 0  #: Seed of the bursts, and of the job sizes that are drawn.
     daily_swing: Share = 0.6  #: Amplitude of the `daily` cycle, as a share of its mean.
@@ -68,6 +71,8 @@ class WorkloadSettings:
     tokens_in_per_s: Positive | None = None  #: Prompt tokens a second, to turn token counts into durations.
     tokens_out_per_s: Positive | None = None  #: Output tokens a second, to turn token counts into durations.
     value_column: Column | None = None  #: Column of counts or rates.
+    #: Column of each interval's `workload.arrival_cv`. If unset, it is a column named `arrival_cv`.
+    arrival_cv_column: Column | None = None
     #: What the rows hold: a count for each interval, a rate, a running counter, or one request each (`events`).
     values: Literal["count", "rate", "counter", "events"] | None = None
     series: str | None = None  #: Series to sum: a name, a pattern with `*`, or labels such as `job=api,zone=a`.

@@ -20,6 +20,10 @@ class Model:
     metric_delay: int  # The measurements that a policy sees are at most this many steps old.
 
     @property
+    def has_shocks(self) -> bool:
+        return self.supply.start_sigma > 0 or self.supply.can_fail or self.service.samples_gauges
+
+    @property
     def gpu_hours(self) -> float:
         """Return the GPU-hours that one replica uses in one step."""
         return self.supply.replica_gpus * self.step_s / HOUR_S

@@ -58,8 +58,7 @@ class SpanScoring(Scoring):
     # The event simulation needs the next two. A service without them is scored in the fluid model alone.
     requests: RequestSource | None = None
     engine: EngineFactory | None = None
-    routings: tuple[str, ...] = ("shared",)  # The engine has these routings, and the fluid model assumes the first.
-    left_out: str = "Failures, and any slowdown of a GPU as its slots fill."
+    left_out: str = "Any slowdown of a GPU as its slots fill."
 
 
 def smallest_fleet(model: Model) -> int:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
@@ -26,7 +26,7 @@ class Served(NamedTuple):
     backlog: Tensor  # work that is left at the end of the step
     capacity: Tensor  # work that could have been done
     draining: Tensor | None = None  # released GPUs that still ran work
-    dropped: Tensor | None = None  # jobs that a full queue refused
+    dropped: Tensor | None = None  # jobs that were refused, killed with their replica, or cancelled for good
     delay: Delay | None = None  # the wait within the step, beyond that of the backlog
     work: Tensor | None = None  # slot-steps of offered work that were done, or None if they equal the busy slots
     latency: Any = None  # tensors for `Scoring.histories` or `SpanScoring.setbacks`
@@ -42,6 +42,8 @@ class Service(ABC):
     """
 
     slots: int  # One GPU runs this many jobs at once.
+    # A gauge shows one moment, and not the mean over a step. `serve` then gets `Arrivals.noise`.
+    samples_gauges: bool = field(default=False, kw_only=True)
 
     # These reach a controller through its monitoring, and so come late. It knows its own replicas at once.
     measurements: ClassVar[tuple[str, ...]] = ("incoming_jobs", "queue_size", "waiting_slots", "busy_slots")

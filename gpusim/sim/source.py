@@ -39,7 +39,7 @@ class Source:
         self._rate = spec.listed.get("arrival_rate", spec.params.arrival_rate).expand(clusters)
         self._block = torch.empty((0, clusters), dtype=torch.int32, device=self.device)  # Arrivals are drawn ahead.
         self._used = 0  # This many rows of the block have been handed out.
-        self._fixed = None if self._part or spec.ranges else Restart(*spec.demand.init(clusters, None, generator), {})
+        self._fixed = None if self._part or spec.ranges else Restart(*spec.start(clusters, None, generator), {})
 
     def next(self, cursor: Cursor, drawn: dict[str, Tensor]) -> tuple[Cursor, Arrivals]:
         """Return one step's arrivals. They are drawn in blocks, unless a reset can change their rate."""
@@ -67,7 +67,7 @@ class Source:
         if self._part:
             starts = max(1, len(self._part) - spec.longest_episode + 1)
             origins = torch.randint(starts, (self.clusters,), generator=self.generator, device=self.device)
-        cursor, start = spec.demand.init(self.clusters, origins, self.generator)
+        cursor, start = spec.start(self.clusters, origins, self.generator)
         return Restart(cursor, start, spec.draw_ranges(self.clusters, self.generator))
 
     def new_stream(self) -> Stream | None:

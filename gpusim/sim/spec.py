@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from gpusim.common.errors import GpusimError
-from gpusim.settings.env import EnvSettings
+from gpusim.settings.env import EnvSettings, Routing
 from gpusim.settings.fields import PerCluster, Range, extremes, scaled
 from gpusim.sim.model import Model
 from gpusim.sim.params import HOUR_S, Params, as_tensors
@@ -21,7 +21,7 @@ from gpusim.sim.scoring import Scoring
 from gpusim.sim.service import Service
 from gpusim.sim.supply import INITIAL_UTILISATION, Supply
 from gpusim.sim.view import AgentView, Anchor
-from gpusim.workloads.demand import Demand
+from gpusim.workloads.demand import Cursor, Demand, EpisodeStart
 from gpusim.workloads.poisson_table import PoissonTable
 from gpusim.workloads.regimes import RegimeDemand
 from gpusim.workloads.timeline import Timeline
@@ -55,12 +55,13 @@ class Kind(NamedTuple):
     """A kind of service, as `env.kind` names it."""
 
     service: type[Service]
-    build: Callable[[EnvSettings, Workload, torch.device], Parts]
+    build: Callable[[EnvSettings, Workload, Routing, torch.device], Parts]
     anchor: Callable[..., Anchor]  # It rebuilds a saved policy's anchor from its fields.
     # It refuses settings that do not fit before any long work, and fills in those that follow from others.
     resolve: Callable[[EnvSettings], EnvSettings]
     keys: tuple[str, ...] = ()  # These keys of `env` are for this kind alone.
     manifest_keys: tuple[str, ...] = ("gpus_per_node",)  # The user's manifest gives these keys their defaults.
+    routings: tuple[Routing, ...] = ("shared",)  # The first is the default.
     # It takes the slots of a replica, and gives an env that looks the same to an agent and needs no file.
     stand_in: Callable[[EnvSettings, int], EnvSettings] = lambda env, slots: env
 
@@ -75,13 +76,15 @@ class Calendar(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class EnvSpec:
     kind: str
+    env: EnvSettings  # Here the keys that were unset have their values.
+    routing: Routing
     device: torch.device
     model: Model
     nominal: Params[float]  # A list counts here as its mean, and a range as its middle.
     lists: dict[str, tuple[float, ...]]  # These parameters have an entry for each cluster.
     ranges: dict[str, Range]  # These parameters are drawn at each reset.
     fixed_delays: frozenset[str]  # These delays are the model's longest in every cluster, and None in `params`.
-    cold_start: int  # A replica on a new node takes at most this many steps to start.
+    cold_start: int  # A replica on a new node takes this many steps to start, on average in the slowest cluster.
     longest_episode: int
     workload: Workload
     timeline: Timeline | None
@@ -92,7 +95,9 @@ class EnvSpec:
     files: str
 
     @classmethod
-    def of(cls, parts: Parts, env: EnvSettings, workload: Workload, device: torch.device) -> "EnvSpec":
+    def of(
+        cls, parts: Parts, env: EnvSettings, workload: Workload, routing: Routing, device: torch.device
+    ) -> "EnvSpec":
         values = _values_in_steps(parts, env, workload)
         if extremes(values["arrival_rate"])[1] * parts.backlog_steps > 2**30:
             raise GpusimError(
@@ -110,6 +115,8 @@ class EnvSpec:
         has_budget = env.initial_budget is not None
         return cls(
             kind=env.kind,
+            env=env,
+            routing=routing,
             device=device,
             model=Model(parts.service, parts.supply, parts.view, env.step_s, has_budget, env.metric_delay_steps),
             nominal=nominal,
@@ -139,6 +146,19 @@ class EnvSpec:
     def listed(self) -> dict[str, Tensor]:
         """Return the parameters that are given as lists, each as float64 [clusters]."""
         return {name: torch.tensor(each, dtype=torch.float64, device=self.device) for name, each in self.lists.items()}
+
+    @property
+    def is_random(self) -> bool:
+        """Return whether two runs of one policy from one place on the timeline can differ."""
+        return self.demand.is_random or self.model.has_shocks or bool(self.varying)
+
+    def start(self, clusters: int, origins: Tensor | None, generator: torch.Generator) -> tuple[Cursor, EpisodeStart]:
+        """Draw the start of an episode in each cluster, as `Demand.init` does, and the seed of its shocks."""
+        cursor, start = self.demand.init(clusters, origins, generator)
+        if not self.model.has_shocks:
+            return cursor, start
+        seed = torch.randint(2**30, (clusters,), generator=generator, device=self.device, dtype=torch.int32)
+        return cursor, start._replace(seed=seed)
 
     def draw_ranges(self, count: int, generator: torch.Generator) -> dict[str, Tensor]:
         drawn = {}
@@ -233,9 +253,12 @@ def _values_in_steps(parts: Parts, env: EnvSettings, workload: Workload) -> dict
         "reserved_gpus": 0.0 if env.reserved_gpus == "auto" else float(env.reserved_gpus),
         "spot_share": FIRST_SPOT_SHARE if env.spot_share == "auto" else env.spot_share,
         "cold_start": scaled(env.cold_start_s, per_second),
-        "metric_delay": scaled(env.metric_delay_s, per_second),
+        "metric_delay": scaled(env.metric_delay_s or 0.0, per_second),
         "capacity": 1.0,
         "slowdown": 1.0,
+        "grace": math.inf if env.grace_s is None else env.grace_s / env.step_s,
+        "timeout": (env.timeout_s or math.inf) / env.step_s,
+        "failure_chance": -math.expm1(-env.step_s / (env.replica_mtbf_s or math.inf)),
     }
 
 
@@ -261,7 +284,8 @@ def _rate_table(parts: Parts, rate: PerCluster, device: torch.device) -> Poisson
     line = parts.timeline
     if isinstance(rate, Range) or not parts.demand.is_plain_poisson or (line and isinstance(rate, tuple)):
         raise GpusimError(
-            "env.sampler=table needs Poisson arrivals of equal size, at a finite set of rates; use env.sampler=torch"
+            "env.sampler=table needs Poisson arrivals of equal size, with no bursts, at a finite set of rates; "
+            "use env.sampler=torch"
         )
     if isinstance(parts.demand, RegimeDemand):
         return PoissonTable.of(torch.as_tensor(parts.demand.chain.rates), device)

@@ -23,6 +23,7 @@ class State(NamedTuple):
     total_reward: Tensor  # float64 [*B] reward of this episode so far
     supply: Any  # the supply's own state
     service: Any  # the service's own state
+    seed: Tensor | None  # int32 [*B] the seed of the episode's shocks, or None if the fleet has none
     past: dict[str, Tensor] | None  # a delay line for each measurement, or None where they are not delayed
     load_averages: Tensor | None  # float32 [K, *B] the memory behind the features, or None where none is kept
 
@@ -34,7 +35,8 @@ def initial_state(model: Model, params: Params, batch: tuple[int, ...], start: E
     service = model.service.init(params, load, model.supply.measure(supply).ready, start)
     budget, total_reward = full_like(time_step, params.initial_budget), full_like(time_step, 0.0)
     incoming = full_like(time_step, incoming, torch.int32)
-    state = State(time_step, incoming, budget, total_reward, supply, service, None, None)
+    seed = None if start.seed is None else time_step + start.seed
+    state = State(time_step, incoming, budget, total_reward, supply, service, seed, None, None)
     obs, past = measure(model, params, state), None
     if model.metric_delay:
         past = {f"past_{name}": delay_line(obs[name], model.metric_delay) for name in model.service.measurements}

@@ -1,6 +1,6 @@
 """One step of the dynamics, as a pure function."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,6 +8,7 @@ from torch import Tensor
 from gpusim.sim.model import Model
 from gpusim.sim.params import Params, is_broke, reward
 from gpusim.sim.service import Served
+from gpusim.sim.shocks import gauge_noise, mixed
 from gpusim.sim.state import State, remember
 from gpusim.sim.supply.prices import Bill
 from gpusim.sim.tensors import is_finite
@@ -24,7 +25,9 @@ def step(model: Model, params: Params, state: State, delta: Tensor, arrivals: Ar
     """Scale, serve and bill. `delta` is whole GPUs [*B], and `arrivals` broadcast against it."""
     supply, service = model.supply, model.service
     was_ready = supply.measure(state.supply).ready
-    provisioned = supply.provision(params, state.supply, delta, service.held_gpus(state.service), state.budget)
+    provisioned, shock = provision(model, params, state, delta)
+    if shock is not None and service.samples_gauges:
+        arrivals = arrivals._replace(noise=gauge_noise(shock))
     queue, served = service.serve(params, state.service, supply.measure(provisioned), was_ready, arrivals)
     bill = supply.bill(params, provisioned, served.draining)
     earned = reward(params, served.jobs, bill.cost, served.waiting)
@@ -35,10 +38,18 @@ def step(model: Model, params: Params, state: State, delta: Tensor, arrivals: Ar
         total_reward=state.total_reward + earned,
         supply=provisioned,
         service=queue,
+        seed=state.seed,
         past=state.past,
         load_averages=state.load_averages,
     )
     return remember(model, params, after), Outcome(earned, served, bill)
+
+
+def provision(model: Model, params: Params, state: State, delta: Tensor) -> tuple[Any, Tensor | None]:
+    """Return the supply's state in the next step, and that step's shock."""
+    shock = None if state.seed is None else mixed(state.seed + state.time_step)
+    held = model.service.held_gpus(state.service)
+    return model.supply.provision(params, state.supply, delta, held, state.budget, shock), shock
 
 
 def episode_ends(model: Model, params: Params, time_step: Tensor, budget: Tensor) -> tuple[Tensor, Tensor]:

@@ -17,6 +17,11 @@ def full_like(clusters: Tensor, value: float | Tensor, dtype: torch.dtype = torc
     return torch.full_like(clusters, value, dtype=dtype)
 
 
+def as_count(exact: Tensor, whole: Tensor, like: Tensor) -> Tensor:
+    """Return `whole` in the type of `like`, with the gradient of `exact`."""
+    return (exact + (whole - exact).detach() if exact.requires_grad else whole).to(like.dtype)
+
+
 def zero_counts(clusters: Tensor) -> Tensor:
     return torch.zeros_like(clusters, dtype=torch.int32)
 

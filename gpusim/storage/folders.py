@@ -14,12 +14,17 @@ from gpusim.settings.profile import shipped_profiles
 from gpusim.settings.run import RunSettings
 
 CONFIG = "config.yaml"
-CONFIG_VERSION = 1
+CONFIG_VERSION = 2
 FLEET_KEYS = {
     "env": (
         "step_s",
         "cold_start_s",
+        "cold_start_sigma",
         "metric_delay_s",
+        "grace_s",
+        "timeout_s",
+        "retries",
+        "replica_mtbf_s",
         "slots_per_gpu",
         "min_gpus",
         "max_gpus",
@@ -32,7 +37,8 @@ FLEET_KEYS = {
         "reserved_gpus",
         "spot_share",
     ),
-    "workload": ("duration_s", "duration_scale", "durations", "tokens_in", "tokens_out"),
+    "workload": ("duration_s", "duration_scale", "durations", "tokens_in", "tokens_out", "arrival_cv"),
+    "eval": ("routing",),
 }
 
 
@@ -111,10 +117,14 @@ def _read_config_file(run: str | Path) -> dict[str, Any]:
         stored = None
     if not isinstance(stored, dict) or "format_version" not in stored:
         raise GpusimError(f"{path} is damaged or is not a gpusim run's config; copy it again from its run folder")
-    if (version := stored.pop("format_version")) != CONFIG_VERSION:
+    if (version := stored.pop("format_version")) not in (1, CONFIG_VERSION):
         raise GpusimError(
-            f"{path} has format version {version}, and this gpusim reads {CONFIG_VERSION}; upgrade gpusim"
+            f"{path} has format version {version}, and this gpusim reads up to {CONFIG_VERSION}; upgrade gpusim"
         )
+    if version == 1:
+        from gpusim.storage.migrations import config_from_v1  # That module loads torch.
+
+        return config_from_v1(stored)
     return stored
 
 

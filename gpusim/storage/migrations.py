@@ -6,6 +6,26 @@ import numpy as np
 from torch import Tensor
 
 from gpusim.common.errors import GpusimError
+from gpusim.settings.env import FOREVER_S
+
+
+def config_from_v1(stored: dict[str, Any]) -> dict[str, Any]:
+    """Name the fleet that version 1 simulated, which was an ideal one."""
+    env, workload, evaluation = (stored.get(group) for group in ("env", "workload", "eval"))
+    if not all(isinstance(group, dict) for group in (env, workload, evaluation)):
+        return stored  # Validation names what is wrong.
+    env, workload, evaluation = (dict(stored[group]) for group in ("env", "workload", "eval"))
+    if env.get("kind", "classic") == "classic":
+        env.pop("metric_delay_s", None)
+        evaluation.pop("routing", None)
+    else:
+        env = {"metric_delay_s": 0.0, "cold_start_sigma": 0.0} | env
+        env |= {"grace_s": FOREVER_S, "gauges": "mean"} if env["kind"] != "batch" else {}
+        workload["arrival_cv"] = 1.0
+        # Only the event simulation had routing, so agents trained without it.
+        if "routing" not in evaluation or stored.get("command", "train") == "train":
+            evaluation["routing"] = "least_busy" if env["kind"] == "llm" else "shared"
+    return stored | {"env": env, "workload": workload, "eval": evaluation}
 
 
 def checkpoint_from_v1(saved: dict[str, Any]) -> dict[str, Any]:

@@ -100,6 +100,7 @@ class Trace:
     settings: WorkloadSettings  # the settings that the file was read with
     origin_s: float = 0.0  # the first row's own time, if the file has no dates
     tokens: dict[str, Bins] = dataclasses.field(default_factory=dict)  # tokens_in and tokens_out beside the intervals
+    arrival_cvs: np.ndarray | None = None  # [bins] the CV of the gaps between arrivals, or NaN where it is not given
 
     def mean_tokens(self, role: str, until_s: float) -> float | None:
         """Return a request's mean tokens over the intervals that end by `until_s`, if the file counts them."""

@@ -2,7 +2,6 @@
 
 from gpusim.common.errors import GpusimError
 from gpusim.evaluation import Metrics
-from gpusim.evaluation.events import simulate_events
 from gpusim.evaluation.problem import Problem, SpanProblem
 from gpusim.evaluation.scores import score
 from gpusim.settings.env import MAX_COLD_START_STEPS
@@ -43,7 +42,4 @@ def stressed_metrics(case: Problem, choice: Tuned) -> Metrics:
     # Windows side by side would each forget a backlog that outlasts their warm-up, and leave out some hours.
     if metrics is None or metrics["wait_p99_s"] > windows.warm_up * windows.model.step_s / 10:
         metrics = score(case.scored, policy).metrics
-    if isinstance(case, SpanProblem) and case.simulates_events and not case.routes_as_fluid:
-        events = simulate_events(case.scored, policy, case.settings.eval)
-        metrics["replay"] = events and events.metrics
     return metrics

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gpusim.runtime.trees import map_tensors
+from gpusim.workloads.bursts import draw_counts
 from gpusim.workloads.poisson import SeededPoisson
 from gpusim.workloads.timeline import Timeline
 
@@ -22,6 +23,8 @@ class Arrivals(NamedTuple):
     work: Any = None  # float64 sums over these jobs, such as of slot-steps or tokens; None if each brings the mean
     offered: Tensor | None = None  # float64 slot-steps that fall in this very step, where a log gives them exactly
     next_regime: Tensor | None = None  # int32 the regime of the next step, where regimes are visible
+    dispersion: Tensor | None = None  # float64 the squared CV of the gaps, where bursty arrivals are drawn
+    noise: Tensor | None = None  # float64 a standard normal number, which `step` adds where gauges are samples
 
     def at(self, index: Any) -> "Arrivals":
         return map_tensors(lambda field: field[index], self)
@@ -33,6 +36,7 @@ class EpisodeStart(NamedTuple):
     level: Tensor | None = None  # float64 [clusters] the arrival rate over the mean rate; None for the mean rate
     first_request: Tensor | None = None  # int64 [clusters] the next request to arrive, as an index in the list of all
     position: Tensor | None = None  # int64 [clusters] the episode's first step on the timeline
+    seed: Tensor | None = None  # int32 [clusters] the seed of the fleet's shocks; None if it has none
 
 
 class Cursor(NamedTuple):
@@ -75,17 +79,18 @@ class SteadyDemand:
 
 
 @dataclass(frozen=True, eq=False)
-class PoissonDemand:
-    """This demand has Poisson arrivals at a rate that follows a timeline."""
+class DrawnDemand:
+    """This demand draws Poisson or bursty arrivals, at a rate that follows a timeline."""
 
     profile: Tensor  # float64 [steps] the arrival rate over the mean rate
+    dispersion: Tensor | None  # float64 [steps] as in `Timeline`
     draw_work: DrawWork | None
     pool: int | None  # the size of the pool of requests, in which each episode starts at a random place
     is_random = True
 
     @property
     def is_plain_poisson(self) -> bool:
-        return self.draw_work is None
+        return self.draw_work is None and self.dispersion is None
 
     def init(self, clusters: int, origins: Tensor | None, generator: torch.Generator) -> tuple[Cursor, EpisodeStart]:
         assert origins is not None
@@ -98,8 +103,13 @@ class PoissonDemand:
         self, cursor: Cursor, rate: Tensor, steps: int, part: range, generator: torch.Generator
     ) -> tuple[Cursor, Arrivals]:
         cursor, positions = next_positions(cursor, steps, part)
-        jobs = SeededPoisson(rate * self.profile[positions], generator).sample().int()
-        return cursor, Arrivals(jobs, None if self.draw_work is None else self.draw_work(jobs, generator))
+        mean, dispersion = rate * self.profile[positions], None
+        if self.dispersion is None:
+            jobs = SeededPoisson(mean, generator).sample().int()
+        else:
+            jobs = draw_counts(mean, dispersion := self.dispersion[positions], generator)
+        work = None if self.draw_work is None else self.draw_work(jobs, generator)
+        return cursor, Arrivals(jobs, work, dispersion=dispersion)
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,12 +140,13 @@ def build_demand(
     work: Any = None,
     offered: np.ndarray | None = None,
 ) -> Demand:
-    """Build a timeline's demand. `draw_work` and `pool` apply to Poisson draws, and `work` and `offered` to a log."""
+    """Build a timeline's demand. `draw_work` and `pool` apply to drawn arrivals, and `work` and `offered` to a log."""
     if timeline is None:
         return SteadyDemand()
     profile = torch.as_tensor(timeline.profile, device=device)
     if timeline.log is None:
-        return PoissonDemand(profile, draw_work, pool)
+        dispersion = None if timeline.dispersion is None else torch.as_tensor(timeline.dispersion, device=device)
+        return DrawnDemand(profile, dispersion, draw_work, pool)
     counts = torch.as_tensor(timeline.log.counts, device=device).long()
     arrivals = Arrivals(counts.int(), work, None if offered is None else torch.as_tensor(offered, device=device))
     return LoggedDemand(profile, arrivals, counts.cumsum(0) - counts)

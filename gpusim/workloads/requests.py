@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpusim.workloads.timeline import RequestLog
+from gpusim.workloads.bursts import draw_places
+from gpusim.workloads.timeline import Timeline
 
 
 class RequestBatch(NamedTuple):
@@ -31,7 +32,7 @@ class RequestSource:
 
     durations: np.ndarray
     gpus: np.ndarray
-    log: RequestLog | None
+    timeline: Timeline
     tokens: np.ndarray | None = None
 
     def behind(self, counts: np.ndarray, origin: int, first: int | None, rng: np.random.Generator) -> RequestBatch:
@@ -39,18 +40,20 @@ class RequestSource:
 
         `first` is the first request's index among all requests. If it is None, sizes are drawn from the pool.
         """
-        total = int(counts.sum())
-        if self.log is not None:
+        total, log, dispersion = int(counts.sum()), self.timeline.log, self.timeline.dispersion
+        if log is not None:
             assert first is not None
             rows = np.searchsorted(self._arrived, np.arange(first, first + total), side="right")
-            times = self.log.times[rows] - origin
+            times = log.times[rows] - origin
             if self.tokens is not None and (is_copy := np.diff(rows, prepend=-1) == 0).any():
                 # Copies that came together would be computed as one huge prompt, so they spread over their step.
                 times = np.where(is_copy, np.floor(times) + rng.random(total) * (1 - 1e-8), times)
                 order = np.argsort(times, kind="stable")
                 times, rows = times[order], rows[order]
             return self._batch(times, rows)
-        times = rng.random(total)
+        times = (
+            rng.random(total) if dispersion is None else draw_places(counts, dispersion[origin:][: len(counts)], rng)
+        )
         times *= 1 - 1e-8  # This keeps a sum from rounding up into the next step.
         times += np.repeat(np.arange(len(counts), dtype=float), counts)
         times.sort()
@@ -71,5 +74,5 @@ class RequestSource:
 
     @cached_property
     def _arrived(self) -> np.ndarray:
-        assert self.log is not None
-        return self.log.copies.cumsum()
+        assert self.timeline.log is not None
+        return self.timeline.log.copies.cumsum()

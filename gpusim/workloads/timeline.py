@@ -38,6 +38,8 @@ class Timeline:
     mean_rate: float | None = None  # a trace's mean arrivals a step in its fit part; None for env.job_arrival_rate
     log: RequestLog | None = None
     read_rate: float | None = None  # `mean_rate` as read from the whole file, whose later rows may affect it
+    # [steps] the squared CV of the gaps between drawn arrivals, or None if they are Poisson or come from a log
+    dispersion: np.ndarray | None = None
 
     def part(self, name: str) -> range:
         steps = len(self.profile)

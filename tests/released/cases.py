@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 import gpusim
+from tests.helpers import IDEAL, without
 
 RELEASES = [Path(__file__).parents[1] / "data" / f"release-{name}" for name in ("0.1.0", "007ae58")]
 SMALL = ("device=cpu", "env.num_envs=4", "agent.hidden=[8]", "buffer.capacity=8", "train.log_lines=1")
@@ -96,9 +97,19 @@ def train_arguments(name):
     return ["train", f"env={env}", *agent_overrides, *SMALL, *env_overrides]
 
 
+def as_released(arguments):
+    """The keys that the changelog gives for the ideal fleet, which the releases simulated."""
+    if not {"env=inference", "env=llm", "env=batch", "tune"} & set(arguments):
+        return []
+    keys = [*IDEAL, *["eval.routing=least_busy"] * ("env=llm" in arguments), "env.gauges=mean"]
+    return without(
+        keys, *["env.gauges"] * ("env=batch" in arguments), *(each.split("=")[0] + "=" for each in arguments)
+    )
+
+
 def make_env(name):
     env, overrides, _ = RUNS[name]
-    return gpusim.make_env(env, 4, "cpu", 1, ["compile=false", *overrides])
+    return gpusim.make_env(env, 4, "cpu", 1, ["compile=false", *as_released([f"env={env}", *overrides]), *overrides])
 
 
 def fleet_sizes(name, steps=25):

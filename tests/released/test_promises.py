@@ -59,7 +59,9 @@ def test_classic_episodes_are_the_same_bit_for_bit(case):
 
 @pytest.mark.parametrize("name", ANSWERS["summaries"])
 def test_commands_give_the_same_metrics(stored, name):
-    assert_still_holds(stored.summary(*cases.COMMANDS[name], *cases.COMMON), ANSWERS["summaries"][name])
+    summary = stored.summary(*cases.COMMANDS[name], *cases.as_released(cases.COMMANDS[name]), *cases.COMMON)
+    del summary["task"]["version"], ANSWERS["summaries"][name]["task"]["version"]
+    assert_still_holds(summary, ANSWERS["summaries"][name])
 
 
 def test_a_stored_tune_run_gives_its_fleet_and_its_manifest_to_compare(stored):

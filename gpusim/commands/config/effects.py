@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 
 from gpusim.common.errors import GpusimError
 from gpusim.settings.agent import OffPolicySettings, OwnAgentSettings
+from gpusim.settings.env import FOREVER_S
 from gpusim.settings.run import RunSettings, limits_of
 from gpusim.settings.workload import READING_KEYS
 
+SERVING = ("inference", "llm")
 # These keys say how much work is done, and where. One list of them may serve every env and command.
 EFFORT = "seed device compile env.num_envs env.sampler eval.episodes eval.draws tune.candidates"
 
@@ -27,6 +29,7 @@ READERS = {
     "agent.shaping": "train make_env adapters",
     "agent.discount": "train make_env",
     "agent.* buffer buffer.* train.* resume": "train",
+    "eval.routing": _SIMULATING,
     "slo.* eval.* split": _CHOOSING,
     "rules.* tune.* current current_signal plugins plugins.*": _CHOOSING,
     "policies": "train compare tune",
@@ -85,7 +88,15 @@ NEEDS = (
         "without a trace or regimes, which bring their own rate (workload.scale changes that)",
         lambda s: s.workload.kind != "trace" and s.env.regime_rates is None,
     ),
-    Need("env.drop_wait_s", "with env.queue_limit", lambda s: s.env.queue_limit is not None, "env.queue_limit"),
+    Need("env.drop_wait_s env.gauges", *_on(*SERVING)),
+    Need(
+        "env.grace_s", "on env=inference or llm", lambda s: s.env.kind in SERVING or (s.env.grace_s or 0) >= FOREVER_S
+    ),
+    Need("env.cold_start_sigma", "with env.cold_start_s", lambda s: s.env.cold_start_s or not s.env.cold_start_sigma),
+    Need(
+        "workload.arrival_cv", "on a fleet, such as env=inference", lambda s: _is_fleet(s) or s.workload.arrival_cv == 1
+    ),
+    Need("workload.arrival_cv_column", "without workload.arrival_cv", lambda s: s.workload.arrival_cv is None),
     Need("env.gpu_step_price", "without env.gpu_hour_price", lambda s: s.env.gpu_hour_price is None),
     Need("env.wait_step_penalty", "without env.wait_hour_penalty", lambda s: s.env.wait_hour_penalty is None),
     Need("env.reserved_hour_price", "with env.reserved_gpus", lambda s: s.env.reserved_gpus, "env.reserved_gpus"),

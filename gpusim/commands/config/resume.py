@@ -10,13 +10,16 @@ from gpusim.commands import config
 from gpusim.commands.config.earlier import put
 from gpusim.commands.config.messages import all_keys
 from gpusim.common.errors import GpusimError
-from gpusim.settings.run import RunSettings
+from gpusim.settings.run import EvalSettings, RunSettings
 from gpusim.settings.workload import EVERY_ROW, READING_KEYS
 from gpusim.storage.folders import command_of, plain_settings, stored_settings
 
-_SCORING = ("split", "policies", "current", "eval.", "slo.", "rules.", "tune.")
+_OF_EVAL = tuple(f"eval.{key}" for key in vars(EvalSettings()) if key != "routing")  # Agents train with the routing.
+_SCORING = ("split", "policies", "current", *_OF_EVAL, "slo.", "rules.", "tune.")
 # These keys may change, because the checkpoint tells if the trace is the same.
-_FINDING_THE_TRACE = tuple(f"workload.{key}" for key in READING_KEYS - {"tokens_in_per_s", "tokens_out_per_s"})
+_FINDING_THE_TRACE = tuple(
+    f"workload.{key}" for key in READING_KEYS - {"tokens_in_per_s", "tokens_out_per_s", "arrival_cv_column"}
+)
 _FREE_ON_RESUME = ("resume", "out", "device", "compile", "train.", *_SCORING, *_FINDING_THE_TRACE)
 
 

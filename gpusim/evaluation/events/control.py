@@ -13,14 +13,14 @@ from gpusim.sim.model import Model
 from gpusim.sim.params import Params, Value
 from gpusim.sim.service import Observation, Served, Service
 from gpusim.sim.state import State
-from gpusim.sim.step import step
+from gpusim.sim.step import provision, step
 from gpusim.sim.supply import Fleet
 from gpusim.sim.supply.prices import Purchases
 from gpusim.workloads.demand import EpisodeStart
 
-# `Link.reply` has this order. The first five are for the next step, and the others describe the one that has ended.
+# `Link.reply` has this order. The first six are for the next step, and the others describe the one that has ended.
 REPLIED = (
-    *("next_ready", "next_requested", "next_lost", "next_usable", "bad_action"),
+    *("next_ready", "next_requested", "next_lost", "next_usable", "next_failed", "bad_action"),
     *("ready", "requested", "billed_gpus", "cost", *Purchases._fields, "budget", "queue"),
 )
 
@@ -82,14 +82,13 @@ def decide(rule: Rule, model: Model, constants: Constants, state: State, memory:
     params, supply, goes_on = constants.params, model.supply, state.time_step < constants.stop
     delta, memory, is_bad = loop.decide(rule, model, params, constants.settings, state, memory)
     delta = torch.where(goes_on, delta, 0)
-    fleet = supply.measure(
-        supply.provision(params, state.supply, delta, model.service.held_gpus(state.service), state.budget)
-    )
+    fleet = supply.measure(provision(model, params, state, delta)[0])
     lost, usable = torch.zeros_like(delta), torch.full_like(delta, MAX_GPUS)
     if fleet.lost is not None and fleet.usable is not None:  # No work is lost after the end, while the rest is served.
         lost, usable = fleet.lost * goes_on, torch.where(goes_on, fleet.usable, MAX_GPUS)
+    failed = torch.zeros_like(delta) if fleet.failed is None else fleet.failed * goes_on
     is_bad = torch.zeros_like(delta) if is_bad is None else is_bad
-    return Decided(state, memory, delta), [fleet.ready, fleet.requested, lost, usable, is_bad]
+    return Decided(state, memory, delta), [fleet.ready, fleet.requested, lost, usable, failed, is_bad]
 
 
 def control_step(

@@ -61,7 +61,8 @@ def simulate_segment(
     """
     assert span.scoring.engine is not None
     service = span.model.service
-    length = len(steps) + span.spec.cold_start + 1  # Starting GPUs still get ready after the end.
+    slowest = span.spec.cold_start + span.model.supply.longest_start - span.model.supply.replica_start
+    length = len(steps) + slowest + 1  # Starting GPUs still get ready after the end.
     report, replied = np.zeros(len(service.measurements) + 1), (*REPLIED, *service.gauges)
     link = Link(report, np.zeros(len(replied)), np.zeros((length, len(replied))), np.zeros(length), 0)
     with _SETTING_UP:
@@ -69,7 +70,7 @@ def simulate_segment(
     link = link._replace(argument=control.argument)
     numbers = span.numbers_of_draw(0)._replace(capacity=float(policy.limited(span.params_of_draw(0)).capacity))
     rng = np.random.default_rng(derive_seed(span.seed, "routing"))
-    engine = span.scoring.engine(span.model, numbers, settings.routing, length, rng)
+    engine = span.scoring.engine(span.model, numbers, span.spec.routing, length, rng)
     waited = {name: list[Waited]() for name in engine.latencies}
     owed, end = 0.0, span.warm_up + span.steps - steps.start
     queue, known = None, np.empty((len(waited), 0))
@@ -123,6 +124,8 @@ def _controller(span: Span, policy: RulePolicy, steps: range, gpus: int | None, 
     model = replace(span.model, service=Reported(span.model.service.slots, span.model.service))
     first = model if gpus is None else replace(model, supply=replace(model.supply, initial_gpus=gpus))
     start = span.spec.demand.init(1, origin, span.runtime.generator(span.seed, "opening"))[1]
+    if span.start.seed is not None:  # The segment has the shocks that the first draw has in these steps.
+        start = start._replace(seed=span.start.seed[:1] + steps.start)
     limits = torch.tensor([[span.warm_up - steps.start], [len(steps)]], dtype=torch.int32)
     state, constants = map_tensors(
         lambda each: each.to(runtime.device),

@@ -13,7 +13,7 @@ from gpusim.sim.model import Model
 from gpusim.sim.params import Params
 from gpusim.workloads.requests import RequestBatch
 
-READY, REQUESTED, LOST, USABLE = range(4)  # `Link.reply` begins with these counts of the next step's `Fleet`.
+READY, REQUESTED, LOST, USABLE, FAILED = range(5)  # `Link.reply` begins with these counts of the next step's `Fleet`.
 DROPPED, NOT_STARTED = -1.0, -2.0  # These stand in place of a wait.
 
 

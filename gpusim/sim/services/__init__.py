@@ -1,9 +1,11 @@
 """The kinds of service, and the one place that chooses among them."""
 
+from typing import Literal
+
 import torch
 
 from gpusim.common.errors import GpusimError
-from gpusim.settings.env import EnvSettings
+from gpusim.settings.env import EnvSettings, Routing
 from gpusim.sim.services import batch, classic, inference, llm
 from gpusim.sim.spec import EnvSpec, Kind
 from gpusim.workloads.workload import Workload
@@ -26,6 +28,15 @@ def resolve_env(env: EnvSettings) -> EnvSettings:
     return kind.resolve(env)
 
 
-def build_spec(env: EnvSettings, workload: Workload, device: torch.device) -> EnvSpec:
-    env = resolve_env(env)
-    return EnvSpec.of(kind_named(env.kind).build(env, workload, device), env, workload, device)
+def resolve_routing(kind: str, routing: Routing | Literal["auto"]) -> Routing:
+    routings = kind_named(kind).routings
+    if routing != "auto" and routing not in routings:
+        raise GpusimError("the jobs of this env share one queue; remove eval.routing, or choose env=inference")
+    return routings[0] if routing == "auto" else routing
+
+
+def build_spec(
+    env: EnvSettings, workload: Workload, routing: Routing | Literal["auto"], device: torch.device
+) -> EnvSpec:
+    env, routing = resolve_env(env), resolve_routing(env.kind, routing)
+    return EnvSpec.of(kind_named(env.kind).build(env, workload, routing, device), env, workload, routing, device)

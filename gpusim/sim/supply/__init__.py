@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from gpusim.sim.params import Params, Value, is_broke
+from gpusim.sim.shocks import failure_luck, start_luck
 from gpusim.sim.supply.prices import Bill
+from gpusim.sim.supply.starts import advance_starts, advance_varied_starts, start_range
 from gpusim.sim.tensors import clamp, full_like
 from gpusim.workloads.demand import EpisodeStart
 
@@ -25,6 +27,8 @@ class Fleet(NamedTuple):
     # The next two are None where no GPU can be lost.
     lost: Tensor | None = None  # ready GPUs that were taken away at the start of this step, with the work on them
     usable: Tensor | None = None  # ready GPUs, and released ones on which work may go on
+    # These ready GPUs failed at the start of this step, and start again. It is None where none can fail.
+    failed: Tensor | None = None
 
 
 class Node(NamedTuple):
@@ -51,7 +55,9 @@ class Supply(ABC):
     min_gpus: int
     max_gpus: int
     initial_gpus: int | None  # None stands for enough GPUs for the initial load.
-    replica_start: int  # The state has room for a replica's start of this many steps.
+    replica_start: int  # The state has room for starts whose mean is this many steps.
+    start_sigma: float = 0.0  # The logarithm of a start's length has this standard deviation.
+    can_fail: bool = False
     replica_gpus: int = 1  # The real GPUs of a replica multiply the bill only.
     node: Node = Node()  # noqa: RUF009
     stops_when_broke: bool = False  # A spent budget releases every GPU.
@@ -64,7 +70,15 @@ class Supply(ABC):
         """Return a ready fleet for the initial `load`, in GPUs. `clusters` gives the batch shape and the device."""
 
     @abstractmethod
-    def provision(self, params: Params, state: Any, delta: Tensor, held: Tensor | None, budget: Tensor) -> Any:
+    def provision(
+        self,
+        params: Params,
+        state: Any,
+        delta: Tensor,
+        held: Tensor | None,
+        budget: Tensor,
+        shock: Tensor | None = None,
+    ) -> Any:
         """Change the requested GPUs by `delta`, and move starting ones a step closer. `held` GPUs still run work."""
 
     @abstractmethod
@@ -88,7 +102,12 @@ class Supply(ABC):
     @property
     def rows(self) -> int:
         """Return roughly how many numbers the state has for each cluster."""
-        return self.replica_start
+        return self.longest_start
+
+    @property
+    def longest_start(self) -> int:
+        """Return the most steps that a replica can take to start on a ready node."""
+        return start_range(self.replica_start, self.start_sigma)[1]
 
     @property
     def itemises(self) -> bool:
@@ -109,6 +128,25 @@ class Supply(ABC):
             return full_like(clusters, min(max(self.initial_gpus, self.min_gpus), self.max_gpus), torch.int32)
         wanted = (full_like(clusters, load) / INITIAL_UTILISATION).ceil().clamp_min(1)
         return wanted.clamp(self.min_gpus, self.max_gpus).int()
+
+    def _failed(self, params: Params, ready: Tensor, shock: Tensor | None) -> Tensor:
+        assert shock is not None
+        return (ready.detach() * params.failure_chance + failure_luck(shock)).floor().to(ready.dtype)
+
+    def _advanced(
+        self, params: Params, ready_within: Tensor, wanted: Tensor, failed: Tensor | None, shock: Tensor | None
+    ) -> Tensor:
+        """Return the line of starting replicas a step later. Those that have `failed` start again."""
+        if failed is not None:
+            ready_within = ready_within - failed.to(ready_within.dtype)
+        if shock is None or not (self.start_sigma and self.replica_start):
+            return advance_starts(ready_within, wanted, params.cold_start)
+        mean = (
+            torch.full_like(params.failure_chance, self.replica_start)
+            if params.cold_start is None
+            else params.cold_start
+        )
+        return advance_varied_starts(ready_within, wanted, mean, self.start_sigma, start_luck(shock))
 
     def _requested(self, params: Params, wanted: Tensor, budget: Tensor) -> Tensor:
         active = clamp(wanted, self.min_gpus, self.max_gpus)

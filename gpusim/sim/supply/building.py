@@ -29,6 +29,8 @@ def fleet_supply(env: EnvSettings, steps: int, holds_work: bool, device: torch.d
         "max_gpus": env.replica_limits[1],
         "initial_gpus": None if env.initial_gpus is None else env.replicas_for(env.initial_gpus),
         "replica_start": env.cold_start_steps,
+        "start_sigma": env.cold_start_sigma if env.cold_start_steps else 0.0,
+        "can_fail": env.replica_mtbf_s is not None,
         "replica_gpus": env.replica_gpus,
         "node": node,
         "stops_when_broke": env.initial_budget is not None,

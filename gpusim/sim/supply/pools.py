@@ -12,9 +12,9 @@ from torch import Tensor
 
 from gpusim.sim.params import Params, Value
 from gpusim.sim.supply import Fleet, Supply
-from gpusim.sim.supply.on_demand import advance_starts
 from gpusim.sim.supply.prices import Bill, itemised_bill
-from gpusim.sim.tensors import clamp, delay_line, full_like
+from gpusim.sim.supply.starts import advance_starts
+from gpusim.sim.tensors import as_count, clamp, delay_line, full_like
 from gpusim.workloads.demand import EpisodeStart
 
 
@@ -23,6 +23,7 @@ class Pool(NamedTuple):
     ready_within: Tensor  # [rows, *B] replicas that are ready within 0, 1, ... steps
     nodes_within: Tensor  # [rows, *B] nodes that are ready within 0, 1, ... steps; the last row is billed
     needed: Tensor | None  # [rows, *B] the most nodes needed in the last 1, 2, ... steps, or None with no idle time
+    failed: Tensor | None  # [*B] as in `Fleet`
 
     @property
     def ready(self) -> Tensor:
@@ -58,7 +59,7 @@ class Pools(Supply):
 
     @property
     def rows(self) -> int:
-        return (self.node_start + self.replica_start + self.node_idle + 8) * (1 if self.market is None else 2)
+        return (self.node_start + self.longest_start + self.node_idle + 8) * (1 if self.market is None else 2)
 
     @property
     def itemises(self) -> bool:
@@ -82,12 +83,18 @@ class Pools(Supply):
         return PoolsState(active, pools, Spot(step, fallback, *(torch.zeros_like(active) for _ in range(4))))
 
     def provision(
-        self, params: Params, state: PoolsState, delta: Tensor, held: Tensor | None, budget: Tensor
+        self,
+        params: Params,
+        state: PoolsState,
+        delta: Tensor,
+        held: Tensor | None,
+        budget: Tensor,
+        shock: Tensor | None = None,
     ) -> PoolsState:
         active, firm = self._requested(params, state.active_gpus + delta, budget), state.pools["firm"]
         wanted = active if held is None else torch.maximum(active, held)
         if self.market is None or state.spot is None:
-            return PoolsState(active, {"firm": self._resized(params, firm, wanted)}, None)
+            return PoolsState(active, {"firm": self._resized(params, firm, wanted, shock)}, None)
 
         old, step = state.pools["spot"], state.spot.market_step
         nodes, unwarned_nodes = (
@@ -100,7 +107,7 @@ class Pools(Supply):
         before = torch.minimum(old.replicas, kept)
         # Warned replicas serve until they are lost, and no new one starts on a node that is about to go.
         granted = torch.minimum(kept, torch.maximum(torch.minimum(before, available), unwarned))
-        spot = self._resized(params, old, granted, nodes)
+        spot = self._resized(params, old, granted, None if shock is None else ~shock, nodes)
 
         fallback = state.spot.fallback
         if self.has_fallback:  # Fallback starts at the warning, and stays until spot replicas are ready again.
@@ -117,13 +124,15 @@ class Pools(Supply):
             preempted=clamp(before - available, low=0),
             lost=clamp(torch.minimum(old.ready, kept) - available, low=0),
         )
-        return PoolsState(active, {"firm": self._resized(params, firm, firm_wanted), "spot": spot}, events)
+        return PoolsState(active, {"firm": self._resized(params, firm, firm_wanted, shock), "spot": spot}, events)
 
     def measure(self, state: PoolsState) -> Fleet:
         active, next_row = state.active_gpus, min(1, self.replica_start)
         usable, coming = (_total([pool.ready_in(row) for pool in state.pools.values()]) for row in (0, next_row))
-        fleet = Fleet(active, torch.minimum(usable, active), torch.minimum(coming, active))
-        return fleet if state.spot is None else Fleet(*fleet[:3], state.spot.lost, usable)
+        failed = [pool.failed for pool in state.pools.values() if pool.failed is not None]
+        spot = (None, None) if state.spot is None else (state.spot.lost, usable)
+        ready, next_ready = torch.minimum(usable, active), torch.minimum(coming, active)
+        return Fleet(active, ready, next_ready, *spot, _total(failed) if failed else None)
 
     def observe(self, params: Params, state: PoolsState) -> dict[str, Tensor]:
         replicas = _total([pool.replicas for pool in state.pools.values()])
@@ -155,9 +164,12 @@ class Pools(Supply):
         dtype = torch.int16 if self.max_gpus < 2**15 else torch.int32  # Narrow rows take half the time.
         nodes, ready = self._nodes_for(replicas).to(dtype), replicas.to(dtype)
         needed = delay_line(nodes, self.node_idle) if self.node_idle else None
-        return Pool(replicas.clone(), delay_line(ready, self.replica_start), delay_line(nodes, self.node_start), needed)
+        lines = delay_line(ready, self.longest_start), delay_line(nodes, self.node_start)
+        return Pool(replicas.clone(), *lines, needed, torch.zeros_like(replicas) if self.can_fail else None)
 
-    def _resized(self, params: Params, pool: Pool, replicas: Tensor, most_nodes: Tensor | None = None) -> Pool:
+    def _resized(
+        self, params: Params, pool: Pool, replicas: Tensor, shock: Tensor | None, most_nodes: Tensor | None = None
+    ) -> Pool:
         """Resize a pool. A replica starts once its node is ready, and a node stays for the idle time after its use."""
         nodes, needed = self._nodes_for(replicas).to(pool.nodes_within.dtype), None
         if pool.needed is not None:
@@ -171,8 +183,9 @@ class Pools(Supply):
             if self.node_start
             else replicas
         )
-        ready_within = advance_starts(pool.ready_within, placed.to(nodes.dtype), params.cold_start)
-        return Pool(replicas, ready_within, nodes_within, needed)
+        failed = self._failed(params, torch.minimum(pool.ready, placed), shock) if self.can_fail else None
+        ready_within = self._advanced(params, pool.ready_within, placed.to(nodes.dtype), failed, shock)
+        return Pool(replicas, ready_within, nodes_within, needed, failed)
 
     def _spot_of(self, params: Params, replicas: Tensor) -> Tensor:
         """Return the spot replicas. Nodes above the reservation take turns to be spot, so no resizing moves one."""
@@ -181,7 +194,7 @@ class Pools(Supply):
 
         def spot_among(count: Tensor) -> Tensor:
             exact = clamp(count - reserved, low=0) * params.spot_share
-            return _as_count(exact, (exact + 1e-9).floor(), replicas)
+            return as_count(exact, (exact + 1e-9).floor(), replicas)
 
         if each == 1:
             return spot_among(nodes)
@@ -192,12 +205,7 @@ class Pools(Supply):
         if self.node.replicas == 1:
             return replicas
         exact = replicas.double() * (1 / self.node.replicas)
-        return _as_count(exact, (exact - 1e-7).ceil(), replicas)
-
-
-def _as_count(exact: Tensor, whole: Tensor, like: Tensor) -> Tensor:
-    """Return `whole`, with the gradient of `exact`."""
-    return (exact + (whole - exact).detach() if exact.requires_grad else whole).to(like.dtype)
+        return as_count(exact, (exact - 1e-7).ceil(), replicas)
 
 
 def _total(counts: list[Tensor]) -> Tensor:

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from gpusim.common.errors import GpusimError
-from gpusim.settings.env import EnvSettings
+from gpusim.settings.env import EnvSettings, Routing
 from gpusim.sim.engines import Engine
 from gpusim.sim.model import Model
 from gpusim.sim.params import Params
@@ -13,9 +13,10 @@ from gpusim.sim.scoring import SpanScoring, work_bounds
 from gpusim.sim.service import Observation
 from gpusim.sim.services.batch.model import MAX_UNITS, TOO_MANY_UNITS, JobList, Jobs
 from gpusim.sim.services.batch.restarting import RestartingJobs
-from gpusim.sim.services.fleet import FleetView, LoadAnchor, check_fleet, fleet_parts
+from gpusim.sim.services.fleet import FleetView, LoadAnchor, fleet_parts, resolve_fleet
 from gpusim.sim.spec import Kind, Parts
 from gpusim.sim.waits import JobWaits
+from gpusim.workloads.bursts import with_bursts
 from gpusim.workloads.demand import build_demand
 from gpusim.workloads.requests import RequestSource
 from gpusim.workloads.sizes import BuiltInSizes, request_sizes
@@ -26,7 +27,7 @@ BUILT_IN = BuiltInSizes(duration_s=7200.0, durations="lognormal", gpus=(1, 1, 1,
 
 
 def check(env: EnvSettings) -> EnvSettings:
-    check_fleet(env)
+    env = resolve_fleet(env)
     if env.replica_gpus != 1:
         raise GpusimError(
             "env.gpus_per_replica applies to env=inference and env=llm; for whole machines, set env.gpus_per_node"
@@ -36,12 +37,12 @@ def check(env: EnvSettings) -> EnvSettings:
     return env
 
 
-def build(env: EnvSettings, workload: Workload, device: torch.device) -> Parts:
+def build(env: EnvSettings, workload: Workload, routing: Routing, device: torch.device) -> Parts:
     assert env.max_gpus is not None
-    timeline = build_timeline(workload, env)
+    timeline, notes = with_bursts(build_timeline(workload, env), workload, env.step_s)
     durations_s, gpus, fit_jobs, assumed = request_sizes(workload, timeline, BUILT_IN)
-    durations, notes = durations_s / env.step_s, list(assumed)
-    requests = RequestSource(durations, gpus.astype(np.int64), timeline.log)
+    durations, notes = durations_s / env.step_s, [*notes, *assumed]
+    requests = RequestSource(durations, gpus.astype(np.int64), timeline)
     if (log := timeline.log) is not None:
         if float(gpus @ log.copies) > MAX_UNITS:
             raise GpusimError(TOO_MANY_UNITS)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from gpusim.common.errors import GpusimError
-from gpusim.settings.env import EnvSettings
+from gpusim.settings.env import EnvSettings, Routing
 from gpusim.settings.fields import extremes
 from gpusim.sim.scoring import Scoring
 from gpusim.sim.services.classic.model import Classic, Regimes
@@ -33,12 +33,13 @@ def check(env: EnvSettings) -> EnvSettings:
         raise GpusimError(f"env.{keys[0]} is for fleets; choose env=inference, llm or batch")
     if env.replica_gpus != 1:
         raise GpusimError("env.gpus_per_replica applies to env=inference only; remove it")
-    if env.metric_delay_s:
-        raise GpusimError("env.metric_delay_s applies to fleets only; remove it, or choose env=inference")
+    for key in ("metric_delay_s", "cold_start_sigma"):
+        if getattr(env, key):
+            raise GpusimError(f"env.{key} applies to fleets only; remove it, or choose env=inference")
     return env
 
 
-def build(env: EnvSettings, workload: Workload, device: torch.device) -> Parts:
+def build(env: EnvSettings, workload: Workload, routing: Routing, device: torch.device) -> Parts:
     if env.regime_rates is not None and not (workload.is_steady and isinstance(env.job_arrival_rate, float)):
         raise GpusimError(
             "env.regime_rates sets the load here; remove the workload and any list or range of env.job_arrival_rate, "

@@ -7,16 +7,17 @@ import torch
 
 from gpusim.common.errors import GpusimError
 from gpusim.common.progress import Advance
-from gpusim.settings.env import EnvSettings
+from gpusim.settings.env import EnvSettings, Routing
 from gpusim.sim.engines import Engine
 from gpusim.sim.model import Model
 from gpusim.sim.params import Params
 from gpusim.sim.scoring import SpanScoring
-from gpusim.sim.services.fleet import LoadAnchor, check_fleet, fleet_parts
+from gpusim.sim.services.fleet import ROUTINGS, SERVING_KEYS, LoadAnchor, fleet_parts, resolve_serving
 from gpusim.sim.services.inference.model import Fluid, FluidParams, RequestShape, offered_work
 from gpusim.sim.services.inference.short_waits import ShortWaits, dispersion_within_steps
 from gpusim.sim.spec import Kind, Parts
 from gpusim.sim.waits import FluidWaits
+from gpusim.workloads.bursts import with_bursts
 from gpusim.workloads.demand import build_demand
 from gpusim.workloads.requests import RequestSource
 from gpusim.workloads.sizes import BuiltInSizes, request_sizes
@@ -27,10 +28,10 @@ BUILT_IN = BuiltInSizes(duration_s=2.0)
 COARSE_STEP_RATIO = 1.15
 
 
-def build(env: EnvSettings, workload: Workload, device: torch.device) -> Parts:
-    timeline = build_timeline(workload, env)
+def build(env: EnvSettings, workload: Workload, routing: Routing, device: torch.device) -> Parts:
+    timeline, notes = with_bursts(build_timeline(workload, env), workload, env.step_s)
     sizes = request_sizes(workload, timeline, BUILT_IN)
-    durations, notes, offered, dispersion = sizes.durations_s / env.step_s, list(sizes.notes), None, 1.0
+    durations, notes, offered, dispersion = sizes.durations_s / env.step_s, [*notes, *sizes.notes], None, 1.0
     if durations[: sizes.fit_rows].max() <= 0:
         raise GpusimError("every request in the fit part lasts 0 s; check workload.duration_column, or set duration_s")
     shape = RequestShape.of(durations[: sizes.fit_rows], env.slots_per_gpu)
@@ -51,9 +52,8 @@ def build(env: EnvSettings, workload: Workload, device: torch.device) -> Parts:
         parallel_windows=True,
         offered_work=offered_work,
         bounds=_bounds,
-        requests=RequestSource(durations, np.ones(len(durations), np.int64), timeline.log),
+        requests=RequestSource(durations, np.ones(len(durations), np.int64), timeline),
         engine=_engine,
-        routings=("shared", "least_busy", "random"),
     )
     demand = build_demand(timeline, device, draw_work=shape.draw_work if shape.variation else None, offered=offered)
     return fleet_parts(
@@ -114,4 +114,12 @@ def _coarse_step_notes(log: RequestLog, duration: float, step_s: float) -> list[
     ]
 
 
-KIND = Kind(Fluid, build, LoadAnchor, check_fleet, ("queue_limit",), ("gpus_per_replica", "gpus_per_node"))
+KIND = Kind(
+    Fluid,
+    build,
+    LoadAnchor,
+    resolve_serving,
+    ("queue_limit", *SERVING_KEYS),
+    ("gpus_per_replica", "gpus_per_node"),
+    ROUTINGS,
+)

@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from gpusim.common.errors import GpusimError
 from gpusim.runtime import Runtime
 from gpusim.runtime.trees import map_tensors
-from gpusim.settings.env import EnvSettings
+from gpusim.settings.env import EnvSettings, Routing
 from gpusim.settings.profile import Profile, read_profile
 from gpusim.sim.delays import Lognormal, Mixture
 from gpusim.sim.engines import Engine
@@ -22,11 +22,12 @@ from gpusim.sim.model import Model
 from gpusim.sim.params import Params
 from gpusim.sim.scoring import SpanScoring, work_bounds
 from gpusim.sim.service import Observation
-from gpusim.sim.services.fleet import FleetView, LoadAnchor, check_fleet, fleet_parts
+from gpusim.sim.services.fleet import ROUTINGS, SERVING_KEYS, FleetView, LoadAnchor, fleet_parts, resolve_serving
 from gpusim.sim.services.llm.costs import Replica
 from gpusim.sim.services.llm.model import Latency, Llm, LlmParams
 from gpusim.sim.spec import Kind, Parts
 from gpusim.sim.waits import FirstTokens, FluidWaits, LaterTokens, QueueHistory
+from gpusim.workloads.bursts import with_bursts
 from gpusim.workloads.demand import Arrivals, EpisodeStart, build_demand
 from gpusim.workloads.requests import RequestSource
 from gpusim.workloads.timeline import build_timeline
@@ -39,7 +40,7 @@ MOST_GPUS = 100_000
 
 def resolve(env: EnvSettings) -> EnvSettings:
     """Check the settings, and take the GPUs of a replica from the profile unless the settings give them."""
-    check_fleet(env)
+    env = resolve_serving(env)
     if env.slots_per_gpu != 1:
         raise GpusimError("the profile's max_num_seqs and cache limit an LLM's batch; remove env.slots_per_gpu")
     if not 0 < (env.max_gpus or 0) <= MOST_GPUS:
@@ -55,13 +56,13 @@ def resolve(env: EnvSettings) -> EnvSettings:
         ) from None
 
 
-def build(env: EnvSettings, workload: Workload, device: torch.device) -> Parts:
+def build(env: EnvSettings, workload: Workload, routing: Routing, device: torch.device) -> Parts:
     profile = read_profile(env.profile or DEFAULT_PROFILE).slowed(workload.settings.duration_scale)
-    timeline = build_timeline(workload, env)
+    timeline, notes = with_bursts(build_timeline(workload, env), workload, env.step_s)
     tokens = request_tokens(workload, timeline, env.step_s, profile.kv_cache_tokens)
     requests = sums_of(tokens.counts)
     replica = Replica.of(profile, TokenSums(*(each[: tokens.fit_rows] for each in requests)))
-    service, notes = Llm(replica.limits.slots, replica.limits, env.step_s), list(tokens.notes)
+    service, notes = Llm(replica.limits.slots, replica.limits, env.step_s), [*notes, *tokens.notes]
     job_work = service.slots * (replica.work_s(replica.mean) / env.step_s)
     lag = math.ceil(job_work)  # A request's work is due after as many steps as it takes on a full replica.
     if env.profile is None and workload.trace is not None:
@@ -85,9 +86,8 @@ def build(env: EnvSettings, workload: Workload, device: torch.device) -> Parts:
         parallel_windows=True,
         offered_work=partial(_offered_work, service, lag),
         bounds=partial(_bounds, lag),
-        requests=RequestSource(durations, np.ones(len(durations), np.int64), timeline.log, tokens.counts),
+        requests=RequestSource(durations, np.ones(len(durations), np.int64), timeline, tokens.counts),
         engine=partial(_engine, profile),
-        routings=("least_busy", "random"),
     )
     if timeline.log is None:
         demand = build_demand(timeline, device, draw_work=TokenPool.of(tokens, device).draw)
@@ -157,4 +157,13 @@ def _stand_in(env: EnvSettings, slots: int) -> EnvSettings:
     return dataclasses.replace(env, kind="inference", profile=None, slots_per_gpu=slots)
 
 
-KIND = Kind(Llm, build, LoadAnchor, resolve, ("profile",), ("gpus_per_replica", "gpus_per_node"), stand_in=_stand_in)
+KIND = Kind(
+    Llm,
+    build,
+    LoadAnchor,
+    resolve,
+    ("profile", *SERVING_KEYS),
+    ("gpus_per_replica", "gpus_per_node"),
+    ROUTINGS,
+    _stand_in,
+)
