@@ -130,9 +130,9 @@ class Pools(Supply):
         active, next_row = state.active_gpus, min(1, self.replica_start)
         usable, coming = (_total([pool.ready_in(row) for pool in state.pools.values()]) for row in (0, next_row))
         failed = [pool.failed for pool in state.pools.values() if pool.failed is not None]
-        spot = (None, None) if state.spot is None else (state.spot.lost, usable)
-        ready, next_ready = torch.minimum(usable, active), torch.minimum(coming, active)
-        return Fleet(active, ready, next_ready, *spot, _total(failed) if failed else None)
+        fleet = Fleet(active, torch.minimum(usable, active), torch.minimum(coming, active))
+        fleet = fleet._replace(failed=_total(failed)) if failed else fleet
+        return fleet if state.spot is None else fleet._replace(lost=state.spot.lost, usable=usable)
 
     def observe(self, params: Params, state: PoolsState) -> dict[str, Tensor]:
         replicas = _total([pool.replicas for pool in state.pools.values()])
