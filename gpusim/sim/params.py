@@ -36,8 +36,8 @@ class Params(NamedTuple, Generic[N]):
     # The next two say how the fleet departs from its settings, unknown to any policy. Margins and `check` vary them.
     capacity: N  # This share of a GPU's slots serves.
     slowdown: N  # Every request takes this many times as long.
-    grace: N  # A released replica is killed after this long. It may be infinite, and so may `timeout`.
-    timeout: N  # A client cancels a request this long after sending it.
+    grace: N  # A released replica is killed after this long.
+    timeout: N  # A client cancels a request this long after sending it. It may be infinite.
     failure_chance: N  # A ready replica fails in a step with this chance.
     service: Any  # Each kind of service has its own tree of numbers, or None.
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from gpusim.common.errors import GpusimError
-from gpusim.settings.env import EnvSettings, Routing
+from gpusim.settings.env import FOREVER_S, EnvSettings, Routing
 from gpusim.settings.fields import PerCluster, Range, extremes, scaled
 from gpusim.sim.model import Model
 from gpusim.sim.params import HOUR_S, Params, as_tensors
@@ -256,7 +256,7 @@ def _values_in_steps(parts: Parts, env: EnvSettings, workload: Workload) -> dict
         "metric_delay": scaled(env.metric_delay_s or 0.0, per_second),
         "capacity": 1.0,
         "slowdown": 1.0,
-        "grace": math.inf if env.grace_s is None else env.grace_s / env.step_s,
+        "grace": min(FOREVER_S if env.grace_s is None else env.grace_s, FOREVER_S) / env.step_s,
         "timeout": (env.timeout_s or math.inf) / env.step_s,
         "failure_chance": -math.expm1(-env.step_s / (env.replica_mtbf_s or math.inf)),
     }
