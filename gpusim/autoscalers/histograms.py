@@ -17,12 +17,13 @@ def _histogram(latency: str, edges: str) -> Histogram:
     return Histogram(latency, tuple(map(float, edges.split())))
 
 
-# These are the default buckets of vLLM 0.36 and of SGLang.
+# These are the default buckets of vLLM 0.36, of SGLang and of TGI.
 VLLM_TTFT = _histogram("TTFT", ".001 .005 .01 .02 .04 .06 .08 .1 .25 .5 .75 1 2.5 5 7.5 10 20 40 80 160 640 2560")
 VLLM_TPOT = _histogram("TPOT", ".01 .025 .05 .075 .1 .15 .2 .3 .4 .5 .75 1 2.5 5 7.5 10 20 40 80")
 VLLM_WAIT = _histogram("the wait", ".3 .5 .8 1 1.5 2 2.5 5 10 15 20 30 40 50 60 120 240 480 960 1920 7680")
 SGLANG_TTFT = _histogram("TTFT", ".1 .2 .4 .6 .8 1 2 4 6 8 10 20 40 60 80 100 200 400")
 SGLANG_TPOT = _histogram("TPOT", ".002 .004 .006 .008 .01 .015 .02 .025 .03 .035 .04 .06 .08 .1 .2 .4 .6 .8 1 2 4 6 8")
+TGI_WAIT = Histogram(VLLM_WAIT.latency, tuple(1e-4 * 1.5**power for power in range(1, 36)))
 TINY = 1e-30
 
 

@@ -20,6 +20,7 @@ def find_kserve(document: Fields, documents: list[Fields]) -> list[Match] | None
         return None
     annotations = document["metadata"]["annotations"]
     scaler, mode = (annotations[PREFIX + key].take() for key in ("autoscalerClass", "deploymentMode"))
+    mode = mode or document["status"]["deploymentMode"].node  # A cluster's default mode shows only there.
     if scaler == "keda":
         return [Match(document, _read_with_keda)]
     if scaler in ("hpa", "external", "none") or mode in ("RawDeployment", "Standard", "ModelMesh"):

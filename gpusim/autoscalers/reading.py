@@ -14,10 +14,12 @@ from gpusim.autoscalers.manifests.fields import Fields, shown
 from gpusim.autoscalers.manifests.fields import Path as FieldPath
 from gpusim.autoscalers.manifests.found import Edits, Found, Match, TextFormat
 from gpusim.autoscalers.manifests.metrics import MetricReader
+from gpusim.autoscalers.manifests.platforms import platform_shown
 from gpusim.autoscalers.manifests.target import Target
 from gpusim.autoscalers.manifests.workload import Workload, read_workload, scaled_document
 from gpusim.common.errors import GpusimError
-from gpusim.settings.rules import Measured, Rules, RuleSettings
+from gpusim.settings.platform import SERVICE, Platform
+from gpusim.settings.rules import KpaSettings, Measured, Rules, RuleSettings
 
 # This maps each obsolete apiVersion to the one that replaces it.
 OBSOLETE = dict.fromkeys(("autoscaling/v1", "autoscaling/v2beta1", "autoscaling/v2beta2"), "autoscaling/v2")
@@ -27,6 +29,13 @@ OBSOLETE |= dict.fromkeys(
 )
 OBSOLETE |= {"keda.k8s.io/v1alpha1": "keda.sh/v1alpha1"}
 SERVER_FIELDS = ("resourceVersion", "managedFields", "uid", "creationTimestamp", "generation", "selfLink")
+IDENTITY = ("name", "labels", "ownerReferences", "finalizers")
+# An operator puts one of these labels on all that it makes for an object of this kind.
+OWNER_LABELS = {
+    "serving.knative.dev/service": "Service",
+    "serving.kserve.io/inferenceservice": "InferenceService",
+    "scaledobject.keda.sh/name": "ScaledObject",
+}
 MESSAGE_END = 500  # the characters that are kept at each end of a long message
 NO_WORKLOAD = Workload()
 LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
@@ -44,6 +53,7 @@ class Manifest:
     removed: Edits  # the edits that remove the fields which the API server sets
     text_format: TextFormat | None = None  # This is None for YAML and JSON.
     workload: Workload = NO_WORKLOAD
+    platform: Platform = SERVICE
     place: FieldPath = ()  # the path of the autoscaler in a YAML file
 
     @property
@@ -103,7 +113,7 @@ def _interpret(text: str, reader: MetricReader) -> Manifest:
     documents = documents_of(text.replace("\r\n", "\n"))
     document, match = _only_autoscaler(documents)
     for each in documents:
-        for identity in (each["apiVersion"], each["metadata"]["name"], each["metadata"]["labels"]):
+        for identity in (each["apiVersion"], *(each["metadata"][key] for key in IDENTITY)):
             identity.take()
     version = str(document["apiVersion"].node)
     obsolete = f"apiVersion {version} is obsolete; convert it to {OBSOLETE[version]}" if version in OBSOLETE else None
@@ -115,7 +125,10 @@ def _interpret(text: str, reader: MetricReader) -> Manifest:
         raise GpusimError("has fewer metrics to name than current_signal lists; shorten or remove it")
 
     pods = scaled_document(document, documents)
-    workload = found.workload or (read_workload(pods) if pods else NO_WORKLOAD)
+    workload = found.workload or (read_workload(pods, isinstance(found.rule, KpaSettings)) if pods else NO_WORKLOAD)
+    platform = found.platform or platform_shown(reader.sources, documents)
+    if workload.grace_s is not None:
+        platform = dataclasses.replace(platform, grace_s=workload.grace_s)
     reader.check_role("the role of its pods", workload.roles)
     target, removed, ignored = Target.of(document, match.part, found.first_step), Edits(), []
     for each in documents:
@@ -131,7 +144,7 @@ def _interpret(text: str, reader: MetricReader) -> Manifest:
         notes.append(f"not simulated: {', '.join(dict.fromkeys(ignored))}")
     notes = list(map(_one_line, notes))
     return Manifest(
-        found.paused or found.rule, found, target, notes, text, removed, workload=workload, place=match.part.path
+        found.paused or found.rule, found, target, notes, text, removed, None, workload, platform, match.part.path
     )
 
 
@@ -145,9 +158,19 @@ def _only_autoscaler(documents: list[Fields]) -> tuple[Fields, Match]:
         )
     highest = max(match.priority for _, match in matches)
     matches = [(document, match) for document, match in matches if match.priority == highest]
+    names = [(str(document["kind"].node), str(document["metadata"]["name"].node)) for document, _ in matches]
+    written = [pair for pair, name in zip(matches, names, strict=True) if not (_owners(pair[0]) - {name}) & set(names)]
+    matches = written or matches
     if len(matches) > 1:
         raise GpusimError(f"holds {len(matches)} autoscalers; keep only one")
     return matches[0]
+
+
+def _owners(document: Fields) -> set[tuple[str, str]]:
+    """Return the kinds and names of the objects from which an operator made this one."""
+    metadata = document["metadata"]
+    owners = {(str(each["kind"].node), str(each["name"].node)) for each in metadata["ownerReferences"]}
+    return owners | {(kind, str(name.node)) for key, kind in OWNER_LABELS.items() if (name := metadata["labels"][key])}
 
 
 def _find(document: Fields, documents: list[Fields]) -> list[Match]:

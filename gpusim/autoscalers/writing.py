@@ -12,6 +12,8 @@ from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 from gpusim.autoscalers.catalogue import autoscaler_of, name_of
 from gpusim.autoscalers.manifests.fields import Placeholder
 from gpusim.autoscalers.manifests.target import Target
+from gpusim.settings.env import FOREVER_S
+from gpusim.settings.platform import SERVING
 from gpusim.settings.rules import RuleSettings
 from gpusim.sim.spec import EnvSpec
 
@@ -25,7 +27,11 @@ def write_manifest(rule: RuleSettings, spec: EnvSpec, target: Target | None = No
     draft = write(rule, target, spec)
     if isinstance(draft, str):
         return draft
-    return _as_yaml([draft.instruction, *filter(None, [target.first_step]), *draft.notes], draft.document)
+    header = [draft.instruction, *filter(None, [target.first_step]), *draft.notes]
+    if spec.env.kind in SERVING:
+        grace = "without end" if (spec.env.grace_s or 0) >= FOREVER_S else f"of {spec.env.grace_s:g} s"
+        header.append(f"It was scored with {spec.routing} routing, and a grace period {grace} ({draft.grace_key}).")
+    return _as_yaml(header, draft.document)
 
 
 def _as_yaml(header: list[str], document: dict[str, Any]) -> str:

@@ -12,6 +12,7 @@ from gpusim.commands.config.earlier import names_earlier_run, settings_from_earl
 from gpusim.commands.config.effects import require_effect
 from gpusim.commands.config.resume import is_resume, resumed_settings
 from gpusim.commands.evaluator import Evaluator
+from gpusim.commands.platform import fill_settings
 from gpusim.common.errors import GpusimError, log
 from gpusim.common.progress import ignore
 from gpusim.evaluation.problem import Problem
@@ -142,8 +143,9 @@ def aggregate(runs: PathLike) -> dict[str, Any]:
 
 
 def _problem(caller: str, given: dict[str, Any], overrides: Sequence[str], workload: OwnWorkload) -> Problem:
-    problem = Problem.of(_settings(caller, given, overrides, workload), workload)
-    for note in problem.spec.notes:
+    filled = fill_settings(_settings(caller, given, overrides, workload))
+    problem = Problem.of(filled.settings, workload)
+    for note in filter(None, (filled.note, *problem.spec.notes)):
         log.warning(note)
     return problem
 

@@ -54,7 +54,9 @@ def _check(settings: RunSettings, workload: OwnWorkload, lock: RunFolderLock) ->
     if problem.spec.workload.trace is None and problem.spec.workload.shape is None:
         inputs.warn("the traffic is built in, and not that of your fleet; add workload.path=FILE")
     pending = resolve_policies(inputs, ["current"])
-    lock.open(python_workload=problem.has_python_workload)
+    lock.open(
+        python_workload=problem.has_python_workload, filled=dataclasses.replace(inputs.settings, split=settings.split)
+    )
 
     with progress("fitting") as shown:
         found = fit(problem, build([rule], problem.spec), _on_steps(history, problem, MOST_FITTED_STEPS), shown.advance)

@@ -4,19 +4,17 @@ import dataclasses
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from gpusim.autoscalers import catalogue
 from gpusim.autoscalers.caveats import caveats
-from gpusim.autoscalers.reading import Manifest, read_manifest
-from gpusim.autoscalers.token_signals import has_token_signals
-from gpusim.common.errors import GpusimError, as_argument, log
+from gpusim.autoscalers.reading import Manifest
+from gpusim.commands.platform import fill_settings, read_for
+from gpusim.common.errors import as_argument, log
 from gpusim.evaluation.optimum.exact import Optimum, solve
 from gpusim.evaluation.optimum.queue import NoExactSolution
 from gpusim.evaluation.problem import Problem
 from gpusim.settings.rules import HpaSettings, RuleSettings, SlurmSettings
 from gpusim.settings.run import RunSettings
-from gpusim.sim.services import kind_named, resolve_env
 from gpusim.storage.folders import changed_fleet_keys
 from gpusim.workloads.workload import OwnWorkload
 
@@ -65,39 +63,27 @@ class Inputs:
 
 
 def read_inputs(settings: RunSettings, workload: OwnWorkload) -> Inputs:
-    """Read the user's manifest and the load. The manifest gives the GPUs of a replica and of a node their defaults."""
-    if settings.current is None:
-        return Inputs(Problem.of(settings, workload))
-    manifest, env = _read(settings.current, settings), settings.env
-    for what, gpus in (("replica", manifest.workload.gpus), ("node", manifest.found.node_gpus)):
-        key = f"gpus_per_{what}"
-        if key in kind_named(env.kind).manifest_keys and (gpus or 1) > 1 and getattr(env, key) is None:
-            try:
-                changed: dict[str, Any] = {key: gpus}
-                env = dataclasses.replace(env, **changed)
-            except ValueError:
-                raise GpusimError(
-                    f"{settings.current} has {gpus} GPUs a {what}, which do not fit; raise env.max_gpus"
-                ) from None
-            log.warning(f"{settings.current} has {gpus} GPUs a {what}, and each is billed; env.{key} overrides that")
-    return inputs_of(Problem.of(dataclasses.replace(settings, env=env), workload), manifest)
+    """Read the user's manifest and the load, and build the fleet that they describe."""
+    filled = fill_settings(settings)
+    return inputs_of(Problem.of(filled.settings, workload), filled.current, filled.note)
 
 
-def inputs_of(problem: Problem, manifest: Manifest | None = None) -> Inputs:
+def inputs_of(problem: Problem, manifest: Manifest | None = None, note: str | None = None) -> Inputs:
     """Return the inputs of a fleet that is already built. The user's manifest is read, unless it is given."""
     inputs, path = Inputs(problem), problem.settings.current
+    inputs.warn(note)
     return inputs if path is None else dataclasses.replace(inputs, current=manifest_at(inputs, path, manifest))
 
 
 def manifest_at(inputs: Inputs, path: str, manifest: Manifest | None = None) -> Manifest:
     """Return the file's autoscaler with its rule resolved, and warn where the file describes another fleet."""
     settings, supply = inputs.settings, inputs.problem.spec.model.supply
-    manifest = manifest or _read(path, settings)
+    manifest = manifest or read_for(settings, path)
     inputs.warn(*(f"{path}: {note}" for note in manifest.notes))
     if settings.run is None and (changed := changed_fleet_keys(folder := Path(path).parent, settings)):
         fix = f"to keep that fleet, add {as_argument('run', folder)}"
         inputs.warn(f"{path} was tuned with {', '.join(changed)}, unlike now; {fix}")
-    inputs.warn(*(f"{path}: {note}" for note in manifest.workload.differences(resolve_env(settings.env))))
+    inputs.warn(*(f"{path}: {note}" for note in manifest.workload.differences(inputs.problem.spec.env)))
     stated = manifest.found.node_gpus or settings.env.gpus_per_node
     if isinstance(manifest.rule, SlurmSettings) and stated != supply.node.gpus:
         inputs.warn(f"{path} is simulated with {supply.node.gpus} GPU(s) a node; check env.gpus_per_node")
@@ -108,11 +94,3 @@ def manifest_at(inputs: Inputs, path: str, manifest: Manifest | None = None) -> 
             f"{deadline_s:g} s, so a real revision would fail to start; raise that annotation"
         )
     return dataclasses.replace(manifest, rule=inputs.from_manifest(manifest.rule))
-
-
-def _read(path: str, settings: RunSettings) -> Manifest:
-    # A tuned copy of the current file has the same metrics, and stands beside its diff.
-    is_own = path == settings.current or Path(path).with_suffix(".diff").is_file()
-    signals = (settings.current_signal or ()) if is_own else ()
-    has_tokens = has_token_signals(kind_named(settings.env.kind).service)
-    return read_manifest(path, [signals] if isinstance(signals, str) else signals, has_tokens)

@@ -5,6 +5,7 @@ import dataclasses
 from pathlib import Path
 
 from gpusim.commands.inputs import inputs_of
+from gpusim.commands.platform import fill_settings
 from gpusim.commands.policies import TRIVIAL, Contender, baselines, finish, resolve_policies
 from gpusim.commands.result import TrainResult, in_run_folder
 from gpusim.commands.scoring import score_policies
@@ -39,11 +40,12 @@ def train(settings: RunSettings, workload: OwnWorkload = None, always_save: bool
 def _train(settings: RunSettings, workload: OwnWorkload, lock: RunFolderLock) -> TrainResult | None:
     saved = load_checkpoint(settings.resume) if settings.resume and _has_results(settings.resume) else None
     with joined(settings.device) as ranks:
-        problem = Problem.of(settings, workload)
+        filled = fill_settings(settings)
+        problem = Problem.of(filled.settings, workload)
         if ranks.rank > 0:
             Training(problem, None, saved, ranks).run(None)
             return None
-        inputs, agent = inputs_of(problem), settings.agent.name
+        inputs, agent = inputs_of(problem, filled.current, filled.note), settings.agent.name
         others = (*TRIVIAL, *baselines(inputs)) if settings.policies is None else settings.policies
         if agent in others:
             raise GpusimError(f"the agent has the name of the policy {agent}; give it another agent.name")
@@ -52,7 +54,7 @@ def _train(settings: RunSettings, workload: OwnWorkload, lock: RunFolderLock) ->
             inputs.warn(f"with split=all, {agent} is scored on the days that it trains on too, which flatters it")
         training = Training(problem, inputs.optimum, saved, ranks)
         lock.set_aside(RESULTS + ("policy.onnx",) * (training.share_done < 1))
-        folder = lock.open(agent, problem.has_python_workload)
+        folder = lock.open(agent, problem.has_python_workload, filled.settings)
         if not training.run(folder):
             raise Stopped(folder)
 

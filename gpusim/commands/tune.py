@@ -54,7 +54,7 @@ def tune(settings: RunSettings, workload: OwnWorkload = None, always_save: bool 
 def _tune(settings: RunSettings, workload: OwnWorkload, lock: RunFolderLock) -> Result:
     inputs = _read(settings, workload)
     plan = _plan(inputs)
-    lock.open(python_workload=inputs.problem.has_python_workload)
+    lock.open(python_workload=inputs.problem.has_python_workload, filled=inputs.settings)
     contenders = finish(plan.pending)  # This searches each system, and confirms its best in the event simulation.
     choice = _choose(inputs, plan, contenders)
     return _report(inputs, plan, contenders, choice, _write(inputs, choice))

@@ -79,7 +79,7 @@ class EnvSettings:
     #: `current`, or else the 30 s of Prometheus, rounded down to whole steps. On `batch` it is then 0.
     metric_delay_s: PerCluster | None = None
     #: Whether a gauge, such as the running requests, is a `sample` of one moment or the `mean` over a step. If unset,
-    #: it is a sample wherever there is a metric delay.
+    #: it is what the platform in `current` reports, or else a sample wherever there is a metric delay.
     gauges: Literal["sample", "mean"] | None = None
     #: Seconds until a released replica is killed, and its unfinished requests are dropped. If unset, it is what
     #: `current` says, or 30. Batch jobs are never killed.
@@ -92,6 +92,10 @@ class EnvSettings:
     #: Serving profile of `env=llm`, in place of `env.slots_per_gpu`: a file from `gpusim calibrate`, or the name of a
     #: shipped one. If unset, it is `llama-8b`.
     profile: str | None = None
+    #: vLLM's `--max-num-seqs` on `llm`. If unset, it is what `current` says, or the profile's.
+    max_num_seqs: Count | None = None
+    #: vLLM's `--max-num-batched-tokens` on `llm`. If unset, it is what `current` says, or the profile's.
+    max_num_batched_tokens: Count | None = None
     #: GPUs in a replica. If unset, it is what `current` asks for, or the profile's, or 1.
     gpus_per_replica: Count | None = None
     min_gpus: Whole = 0  #: Fewest GPUs that a fleet may have.

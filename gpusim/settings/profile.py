@@ -35,6 +35,7 @@ LIMITS = {
         2**24, "in vLLM by default 2048 on an A100 or under 70 GiB, 16384 from 160 GiB, and otherwise 8192"
     ),
 }
+ENGINE_LIMITS = ("max_num_seqs", "max_num_batched_tokens")  # The keys of `env` with these names replace the profile's.
 
 
 @settings

@@ -55,8 +55,13 @@ class RunFolderLock(ExitStack):
             raise
         return self
 
-    def open(self, label: str | None = None, python_workload: bool = False) -> Path | None:
-        """Make the folder, and write the settings in it. `python_workload` says that the load is a Python function."""
+    def open(
+        self, label: str | None = None, python_workload: bool = False, filled: RunSettings | None = None
+    ) -> Path | None:
+        """Make the folder, and write the settings in it, or `filled`, in which their unset keys have values.
+
+        `python_workload` says that the load is a Python function.
+        """
         if self.folder is None and self.always_save:
             self.folder = _new_folder(label or self.command)
         if self.folder is None:
@@ -66,7 +71,7 @@ class RunFolderLock(ExitStack):
         self._check_is_free()  # Another command may have come and gone since this one entered.
         for abandoned in self.folder.glob(PARTIAL):
             abandoned.unlink()
-        folders.write_config(self.folder, self.settings, self.command, python_workload)
+        folders.write_config(self.folder, self.settings, self.command, python_workload, filled)
         return self.folder
 
     def set_aside(self, names: tuple[str, ...]) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,16 @@ import yaml
 
 from gpusim.common.errors import GpusimError
 from gpusim.common.files import CHECKPOINT, write_text
-from gpusim.settings.profile import shipped_profiles
+from gpusim.settings.profile import ENGINE_LIMITS, shipped_profiles
 from gpusim.settings.run import RunSettings
 
 CONFIG = "config.yaml"
 CONFIG_VERSION = 2
+# The user's manifest, or else a default platform, fills in these keys where they have these values.
+UNSET = {"eval.routing": "auto"} | {
+    f"env.{key}": None
+    for key in ("metric_delay_s", "gauges", "grace_s", "gpus_per_replica", "gpus_per_node", *ENGINE_LIMITS)
+}
 FLEET_KEYS = {
     "env": (
         "step_s",
@@ -31,6 +37,7 @@ FLEET_KEYS = {
         "gpu_hour_price",
         "gpus_per_replica",
         "profile",
+        *ENGINE_LIMITS,
         "gpus_per_node",
         "node_start_s",
         "node_idle_s",
@@ -42,10 +49,46 @@ FLEET_KEYS = {
 }
 
 
-def write_config(folder: Path, settings: RunSettings, command: str, python_workload: bool) -> None:
-    """Write the run's config. `python_workload` says that the load is a function, which settings cannot name."""
+def write_config(
+    folder: Path, settings: RunSettings, command: str, python_workload: bool, filled: RunSettings | None = None
+) -> None:
+    """Write the run's config, with the values of `filled` for the keys that `settings` leaves unset.
+
+    `python_workload` says that the load is a function, which settings cannot name.
+    """
     head = f"format_version: {CONFIG_VERSION}\ncommand: {command}\n" + "python_workload: true\n" * python_workload
-    write_text(folder / CONFIG, head + settings_yaml(settings))
+    keys = {*filled_keys(settings, filled or settings), *(left_unset(settings.resume) if settings.resume else ())}
+    head += f"left_unset: [{', '.join(sorted(keys))}]\n" * bool(keys)
+    write_text(folder / CONFIG, head + settings_yaml(filled or settings))
+
+
+def filled_keys(typed: RunSettings, filled: RunSettings) -> dict[str, Any]:
+    """Return the values of the keys that are unset in `typed`, and not in `filled`."""
+    values = {key: attrgetter(key)(filled) for key in UNSET}
+    return {key: value for key, value in values.items() if attrgetter(key)(typed) == UNSET[key] != value}
+
+
+def left_unset(run: str | Path) -> list[str]:
+    """Return the keys whose stored values the run's command did not give."""
+    stored = _read_config_file(run).get("left_unset")
+    return [key for key in UNSET if isinstance(stored, list) and key in stored]
+
+
+def with_stored_fleet(settings: RunSettings, run: str | Path) -> RunSettings:
+    """Return the settings with the values that the run filled in."""
+    stored = read_config(run)
+    values = {key: stored[group][name] for key in left_unset(run) for group, name in [key.split(".")]}
+    return _with_values(
+        settings, {key: value for key, value in values.items() if attrgetter(key)(settings) == UNSET[key]}
+    )
+
+
+def _with_values(settings: RunSettings, values: dict[str, Any]) -> RunSettings:
+    groups: dict[str, Any] = {}
+    for group in ("env", "eval"):
+        own = {key.partition(".")[2]: value for key, value in values.items() if key.startswith(f"{group}.")}
+        groups[group] = dataclasses.replace(getattr(settings, group), **own)
+    return dataclasses.replace(settings, **groups)
 
 
 def is_finished(folder: Path) -> bool:
@@ -72,14 +115,15 @@ def command_of(folder: Path) -> str | None:
 
 
 def holds_run(folder: Path, settings: RunSettings, command: str) -> bool:
-    """Return whether this command wrote `folder` with these settings."""
+    """Return whether this command wrote `folder` with these settings, whatever it filled in for the unset keys."""
 
     def comparable(settings: RunSettings) -> object:
         return plain_settings(dataclasses.replace(settings, out=None, resume=None))
 
     try:
         stored = pydantic.TypeAdapter(RunSettings).validate_python(read_config(folder))
-    except (GpusimError, pydantic.ValidationError):
+        settings = with_stored_fleet(settings, folder)
+    except (GpusimError, ValueError):
         return False
     return comparable(stored) == comparable(settings) and command_of(folder) in (None, command)
 
@@ -104,7 +148,7 @@ def plain_settings(settings: RunSettings) -> dict[str, Any]:
 
 
 def read_config(run: str | Path) -> dict[str, Any]:
-    return {key: value for key, value in _read_config_file(run).items() if key != "command"}
+    return {key: value for key, value in _read_config_file(run).items() if key not in ("command", "left_unset")}
 
 
 def _read_config_file(run: str | Path) -> dict[str, Any]:

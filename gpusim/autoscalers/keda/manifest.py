@@ -17,6 +17,7 @@ from gpusim.autoscalers.manifests.fields import (
 )
 from gpusim.autoscalers.manifests.found import Edits, Found, Match, changed
 from gpusim.autoscalers.manifests.metrics import METRIC_NAMES, Located, MetricReader
+from gpusim.autoscalers.manifests.platforms import BROKER, BROKER_TRIGGERS
 from gpusim.autoscalers.manifests.target import Draft, Target, deletion_step
 from gpusim.autoscalers.queries import vllm
 from gpusim.autoscalers.token_signals import TOKEN_SIGNALS
@@ -53,10 +54,12 @@ def find_keda(document: Fields, documents: list[Fields]) -> list[Match] | None:
 
 def read_keda(document: Fields, reader: MetricReader) -> Found:
     spec, located = document["spec"], Located()
-    if spec["advanced"]["scalingModifiers"]:
+    if spec["advanced"]["scalingModifiers"]["formula"].node:  # A live object has the mapping even if it is empty.
         raise GpusimError("scalingModifiers are not simulated; give the formula's result as one prometheus trigger")
-    for trigger in spec["triggers"]:
-        if (kind := required(trigger["type"], str)) not in _TRIGGERS:
+    kinds = [required(trigger["type"], str) for trigger in spec["triggers"]]
+    reader.sources += kinds
+    for trigger, kind in zip(spec["triggers"], kinds, strict=True):
+        if kind not in _TRIGGERS:
             trigger.take()
             reader.left_out.append(
                 f"the trigger of type {kind[:40]} is not simulated; use one of {', '.join(_TRIGGERS)}"
@@ -64,6 +67,7 @@ def read_keda(document: Fields, reader: MetricReader) -> Found:
         elif metric := _read_trigger(kind, trigger, reader):
             located.append((metric, trigger["metadata"][_TRIGGERS[kind][0]]))
     first, *others = reader.require_any(located, "it has no triggers; add one")
+    spec["advanced"]["horizontalPodAutoscalerConfig"]["name"].take()
     behavior = spec["advanced"]["horizontalPodAutoscalerConfig"]["behavior"]
     given = without_none(**{key: spec[camel_case(key)].take() for key in _KEYS})
     rule = KedaSettings(
@@ -94,7 +98,8 @@ def read_keda(document: Fields, reader: MetricReader) -> Found:
 
     notes = [f"it is simulated as paused by {PREFIX}{name}; a tuned file removes that annotation" for name in pauses]
     paused = _while_paused(rule, pauses)
-    return Found(rule, edits, writable, paused, notes, first_step=deletion_step("scaledobject", document))
+    platform = BROKER if BROKER_TRIGGERS & set(kinds) and "prometheus" not in kinds else None
+    return Found(rule, edits, writable, paused, notes, deletion_step("scaledobject", document), platform=platform)
 
 
 def _read_trigger(kind: str, trigger: Fields, reader: MetricReader) -> Metric | None:

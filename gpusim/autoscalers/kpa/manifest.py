@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
+from gpusim.autoscalers.manifests import platforms
 from gpusim.autoscalers.manifests.fields import (
     Fields,
     Placeholder,
@@ -22,7 +23,7 @@ from gpusim.settings.rules import KpaSettings
 from gpusim.sim.spec import EnvSpec
 
 PREFIX = "autoscaling.knative.dev/"
-CONFIG_MAP = "config-autoscaler"
+CONFIG_MAP, BURST = "config-autoscaler", "target-burst-capacity"
 DEADLINE, DEFAULT_DEADLINE_S = "serving.knative.dev/progress-deadline", 600.0
 FIRST_STEP = "First move the workload out of Knative, which would go on scaling it."
 _ANNOTATIONS: dict[str, Callable[[Any], Any]] = {
@@ -131,7 +132,12 @@ def read_annotated(
 
     deadlines = [each[DEADLINE].take(duration) for each in places[::-1]]
     deadline_s = next(filter(None, deadlines), DEFAULT_DEADLINE_S)
-    return Found(rule, edits, first_step=FIRST_STEP, other_document=config_map, start_deadline_s=deadline_s)
+    bursts = [each[PREFIX + spelling] for each in places[::-1] for spelling in (BURST, camel_case(BURST))]
+    burst = next(filter(None, bursts), data[BURST]).take(float)
+    platform = platforms.knative(concurrency, has_activator=burst != 0)
+    return Found(
+        rule, edits, first_step=FIRST_STEP, other_document=config_map, start_deadline_s=deadline_s, platform=platform
+    )
 
 
 def write_kpa(settings: KpaSettings, target: Target, env: EnvSpec) -> Draft:
@@ -153,7 +159,7 @@ def write_kpa(settings: KpaSettings, target: Target, env: EnvSpec) -> Draft:
         if (text := _text(settings, key)) != _text(KpaSettings(), key)
     ]
     instruction = "Copy the annotations and containerConcurrency into your Service, or replace each PLACEHOLDER."
-    return Draft(instruction, service, notes)
+    return Draft(instruction, service, notes, "timeoutSeconds")
 
 
 def _text(settings: KpaSettings, key: str) -> str:

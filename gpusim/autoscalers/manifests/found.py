@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from gpusim.autoscalers.manifests.fields import Fields, Path
 from gpusim.autoscalers.manifests.metrics import MetricReader
 from gpusim.autoscalers.manifests.workload import Workload
+from gpusim.settings.platform import Platform
 from gpusim.settings.rules import RuleSettings
 
 Edits = dict[Path, Any]  # This maps a path in the file to its new value. None removes the field.
@@ -27,6 +28,7 @@ class Found:
     lists_unread: bool = True  # A note lists the fields that were not read if this is set.
     start_deadline_s: float | None = None  # A replica that takes longer to start counts as failed.
     workload: Workload | None = None  # the replicas, if they are not described as Kubernetes' pods
+    platform: Platform | None = None  # With None, the metrics and the other documents show the platform.
     node_gpus: int | None = None  # the GPUs of a node, if the file states them
 
 

@@ -49,6 +49,7 @@ class MetricReader:
     given: list[Measured]
     has_tokens: bool = False  # This says whether the env simulates tokens.
     notes: list[str] = dataclasses.field(default_factory=list)
+    sources: list[str] = dataclasses.field(default_factory=list)  # the queries, metrics and triggers that were seen
     left_out: list[str] = dataclasses.field(default_factory=list)  # Each names a metric, and why it is left out.
 
     def known(self, label: str, measured: Signal, **fields: Any) -> Metric:
@@ -58,6 +59,7 @@ class MetricReader:
 
     def named(self, name: str, can_sleep: bool, **fields: Any) -> Metric | None:
         """Return the metric that an adapter serves as `name`. An HPA sums its series, and sees a counter's rate."""
+        self.sources.append(name)
         given, selector = self._next_given(), f"{{__name__={json.dumps(name, ensure_ascii=False)}}}"
         series = identify(name, False, given)
         selector = f"irate({selector}[1m])" if series and series.is_counter else selector
@@ -68,6 +70,7 @@ class MetricReader:
         return self._queried(f"the metric '{name[:80]}'", query, given, fields, can_sleep)
 
     def queried(self, query: str, **fields: Any) -> Metric | None:
+        self.sources.append(query)
         self.check_role("its query", re.findall(r"""[=~]\s*(?:"[^"]*"|'[^']*')""", query))
         return self._queried(f"the query '{_shortened(query)}'", query, self._next_given(), fields, can_sleep=True)
 

@@ -46,6 +46,7 @@ class Draft(NamedTuple):
     instruction: str
     document: dict[str, Any]
     notes: Sequence[str] = ()
+    grace_key: str = "terminationGracePeriodSeconds, and vLLM's --shutdown-timeout"  # These set the grace period.
 
 
 def deletion_step(resource: str, document: Fields) -> str:

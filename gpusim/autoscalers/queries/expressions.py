@@ -65,7 +65,11 @@ def apply(op: str, *args: Expression) -> Expression:
     """Return the expression `op(*args)`, with numbers folded and factors of 1 left out."""
     if all(each.op == "number" for each in args):
         return number(float(OPERATIONS[op](*(torch.tensor(each.value, dtype=torch.float64) for each in args))))
-    if (op in "*/" and args[1] == ONE) or (op in ("min", "max") and args[0] == args[1]):
+    if (
+        (op in "*/" and args[1] == ONE)
+        or (op in "+-" and args[1] == number(0))
+        or (op in ("min", "max") and args[0] == args[1])
+    ):
         return args[0]
     if op == "*" and args[0] == ONE:
         return args[1]

@@ -36,6 +36,7 @@ _OVER_TIME = {f"{name}_over_time": f"{name}_over" for name in ("max", "min", "la
 _OVER_TIME |= {"avg_over_time": "mean_over", "sum_over_time": "mean_over"}
 _RATES = ("rate", "irate", "increase")
 _UNCHANGED = ("scalar", "vector", "label_replace", "label_join")
+_NOT_LOAD = ("ready", "requested", "errors")
 _SUM_FIRST = "sum over the pods first, as in avg_over_time(sum(x)[5m:15s])"
 
 
@@ -88,9 +89,7 @@ class _Compiler:
             for node, inside in nodes
             if isinstance(node, ast.VectorSelector) and "count" not in inside
         }
-        names = [
-            name for name, series in measured.items() if series is None or series.signal not in ("ready", "requested")
-        ]
+        names = [name for name, series in measured.items() if series is None or series.signal not in _NOT_LOAD]
         unknown = [name for name in names if measured[name] is None]
         unknown = unknown or [name for name in names if (own := measured[name]) and own.signal in TOKEN_SIGNALS]
         unknown = unknown or (names if len(names) == 1 else [])
@@ -139,10 +138,12 @@ class _Compiler:
             )
         if (series.histogram is None) != (self.moment is None):
             raise NotModelled(
-                f"reads {name[:60]}, and histogram_quantile() goes only with the buckets of TTFT, TPOT or vLLM's "
+                f"reads {name[:60]}, and histogram_quantile() goes only with the buckets of TTFT, TPOT or the "
                 "queue time; for a mean, divide the rates of _sum and _count"
             )
         self.histograms |= {series.histogram} if series.histogram else set()
+        if series.signal == "errors":  # The simulated router never refuses a request.
+            return Vector(number(0), "one", is_counter=True)
         for matcher in node.matchers.matchers:
             names_success = bool(re.match(r"2|ok|success|true", matcher.value.lower()))
             keeps_most = str(matcher).startswith(f"{matcher.name}!") != names_success
@@ -287,7 +288,7 @@ class _Compiler:
             if inner.pods != READY:
                 raise NotModelled(f"takes {name}() of each pod's window, offset or readiness; {_SUM_FIRST}")
             op = f"pods_{op}"
-        total = _window(op, inner, seconds)
+        total = inner.total if inner.total == number(0) else _window(op, inner, seconds)
         if name in ("increase", "sum_over_time"):
             total = apply("*", total, number(seconds if name == "increase" else seconds / node.step.total_seconds()))
         present = ONE if inner.present == ONE else Expression("max_over", (inner.present,), seconds)
@@ -300,7 +301,7 @@ def _moment(histogram: Histogram, moment: str | None) -> Expression:
     completions, waiting = signal("completion_rate"), signal("waiting")
     if moment == "count":
         return completions
-    if histogram != VLLM_WAIT:
+    if histogram.latency != VLLM_WAIT.latency:
         return signal(f"{histogram.latency.lower()}_{moment}")
     if moment == "sum":
         return waiting

@@ -12,7 +12,7 @@ Scope = Literal["pods", "one"] | None
 
 
 class Series(NamedTuple):
-    signal: str  # a `Measured` or a key of TOKEN_SIGNALS; or completion_rate, ready, requested or buckets
+    signal: str  # a `Measured` or a key of TOKEN_SIGNALS; or completion_rate, errors, ready, requested or buckets
     scope: Scope = None
     is_counter: bool = False  # The signal is the counter's rate if this is set.
     is_mean: bool = False  # The single series has already been divided by the pods if this is set.
@@ -26,13 +26,13 @@ def _named(series: Series, *names: str) -> dict[str, Series]:
     return dict.fromkeys(names, series)
 
 
-def _timed(total: str, name: str, histogram: Histogram | None = None) -> dict[str, Series]:
-    """Return the series of a histogram of times, whose sum grows at the rate of the signal `total`.
+def _timed(total: str, name: str, histogram: Histogram | None = None, scope: Scope = "pods") -> dict[str, Series]:
+    """Return the series of a histogram of requests, whose sum grows at the rate of the signal `total`.
 
     By Little's law, the seconds that requests spend in a state grow at the number of requests in it.
     """
-    series = {f"{name}_sum": Series(total, "pods", True), f"{name}_count": Series("completion_rate", "pods", True)}
-    return series | ({f"{name}_bucket": Series("buckets", "pods", True, histogram=histogram)} if histogram else {})
+    series = {f"{name}_sum": Series(total, scope, True), f"{name}_count": Series("completion_rate", scope, True)}
+    return series | ({f"{name}_bucket": Series("buckets", scope, True, histogram=histogram)} if histogram else {})
 
 
 _GPU = Series("gpu_busy", "pods", split_by="gpu")
@@ -54,12 +54,16 @@ KNOWN: dict[str, Series] = {
     **_named(Series("concurrency", "pods", True, unit=1e6), "nv_inference_request_duration_us"),
     **_timed("waiting", "vllm_request_queue_time_seconds", histograms.VLLM_WAIT),
     **_timed("waiting", "sglang_queue_time_seconds"),
-    **_timed("waiting", "tgi_request_queue_duration"),
+    **_timed("waiting", "tgi_request_queue_duration", histograms.TGI_WAIT),
     **_timed("running", "vllm_request_inference_time_seconds"),
     **_timed("running", "tgi_request_inference_duration"),
     **_timed("concurrency", "vllm_e2e_request_latency_seconds"),
     **_timed("concurrency", "sglang_e2e_request_latency_seconds"),
     **_timed("concurrency", "tgi_request_duration"),
+    **_timed("waiting", "llm_d_epp_flow_control_request_queue_duration_seconds", scope="one"),
+    **_timed("concurrency", "llm_d_epp_request_duration_seconds", scope="one"),
+    **_named(Series("waiting", "pods"), "llm_d_epp_per_endpoint_queue_size"),
+    **_named(Series("errors", "one", True), *(f"{router}_request_error_total" for router in _ROUTERS)),
     **_named(Series("arrival_rate", "one", True), "vllm_num_incoming_requests_total"),  # vLLM's router exports it.
     **_named(Series("arrival_rate", "one", True), *(f"{router}_request_total" for router in _ROUTERS)),
     **_named(
@@ -100,6 +104,13 @@ TOKEN_SERIES: dict[str, Series] = {
     **_named(
         Series("output_token_rate", "pods", True), "vllm_generation_tokens_total", "sglang_generation_tokens_total"
     ),
+    **_named(Series("prompt_token_rate", "pods", True), "vllm_prefix_cache_queries_total"),  # Every token is looked up.
+    **_timed("prompt_token_rate", "vllm_request_prompt_tokens"),
+    **_timed("output_token_rate", "vllm_request_generation_tokens"),
+    **_timed("prompt_token_rate", "llm_d_epp_request_input_tokens", scope="one"),
+    **_timed("output_token_rate", "llm_d_epp_request_output_tokens", scope="one"),
+    **_timed("ttft_sum", "llm_d_epp_request_ttft_seconds", scope="one"),
+    **_timed("tpot_sum", "llm_d_epp_request_streaming_tpot_seconds", scope="one"),
     **{
         key: series
         for name, histogram in _HISTOGRAMS.items()

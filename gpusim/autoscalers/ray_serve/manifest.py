@@ -2,20 +2,24 @@
 
 import dataclasses
 import math
+import re
 from functools import partial
 
+from gpusim.autoscalers.manifests import platforms
 from gpusim.autoscalers.manifests.fields import Fields, quantity, whole_number, without_none
 from gpusim.autoscalers.manifests.found import Edits, Found, Match, changed
 from gpusim.autoscalers.manifests.metrics import MetricReader
 from gpusim.autoscalers.manifests.target import Draft, Target
-from gpusim.autoscalers.manifests.workload import ENGINE_LIMITS, Workload, positive_count
+from gpusim.autoscalers.manifests.workload import Workload, number_of_seconds, positive_count
 from gpusim.common.errors import GpusimError
+from gpusim.settings.profile import ENGINE_LIMITS
 from gpusim.settings.rules import RayServeSettings
 from gpusim.sim.spec import EnvSpec
 
 KEYS = [field.name for field in dataclasses.fields(RayServeSettings) if field.name != "max_ongoing_requests"]
 OLD_TARGET = "target_num_ongoing_requests_per_replica"
 DEFAULT_MAX_ONGOING, DEFAULT_TARGET, DEFAULT_LLM_TARGET = 5, 2, 1e9
+DEFAULT_POLICY = r"ray\.serve\.autoscaling_policy[:.](default|replica_queue_length)_autoscaling_policy"
 FIRST_STEP = "First move the workload out of Ray Serve, which would go on scaling it."
 _OLDER_NAMES = {
     "upscaling_factor": ("smoothing_factor", "upscale_smoothing_factor"),
@@ -37,7 +41,10 @@ def find_ray_serve(document: Fields, documents: list[Fields]) -> list[Match] | N
 def read_ray_serve(document: Fields, deployment: Fields, reader: MetricReader) -> Found:
     is_preset = deployment["num_replicas"].take() == "auto"
     config = deployment["autoscaling_config"] if deployment["autoscaling_config"] or is_preset else deployment
-    if config["policy"]:
+    policy = config["policy"].take()  # `serve build` and `serve config` print the default one.
+    if policy and not re.fullmatch(
+        DEFAULT_POLICY, str(policy.get("policy_function") if isinstance(policy, dict) else "")
+    ):
         raise GpusimError("a custom autoscaling policy is not simulated; remove `policy` to simulate Ray's default one")
     is_llm = deployment.path[-1] == "deployment_config"
     target = DEFAULT_LLM_TARGET if is_llm and "num_replicas" not in deployment.node else DEFAULT_TARGET
@@ -74,7 +81,8 @@ def read_ray_serve(document: Fields, deployment: Fields, reader: MetricReader) -
             found[initial.path] = tuned.min_replicas  # Ray refuses to start with fewer than the minimum.
         return found
 
-    return Found(rule, edits, writable, notes=notes, first_step=FIRST_STEP, workload=_workload(document, deployment))
+    workload = _workload(document, deployment)
+    return Found(rule, edits, writable, None, notes, FIRST_STEP, workload=workload, platform=platforms.RAY_SERVE)
 
 
 def _workload(document: Fields, deployment: Fields) -> Workload:
@@ -86,11 +94,12 @@ def _workload(document: Fields, deployment: Fields) -> Workload:
     if not sizes and actor_gpus and actor_gpus.take(quantity) >= 1:
         sizes = [math.ceil(actor_gpus.take(quantity))]
     limits = {key: engine[key].take(positive_count) for key in ENGINE_LIMITS if engine[key]}
-    return Workload(math.prod(sizes) if sizes else None, limits)
+    grace_s = deployment["graceful_shutdown_timeout_s"].take(number_of_seconds)
+    return Workload(math.prod(sizes) if sizes else None, limits, grace_s=grace_s)
 
 
 def write_ray_serve(settings: RayServeSettings, target: Target, spec: EnvSpec) -> Draft:
     config = without_none(**{key: getattr(settings, key) for key in KEYS})
     limit = settings.max_ongoing_requests or spec.model.service.slots
     deployment = {"name": target.name, "max_ongoing_requests": limit, "autoscaling_config": config}
-    return Draft("An entry of `deployments` in your Serve config.", deployment)
+    return Draft("An entry of `deployments` in your Serve config.", deployment, grace_key="graceful_shutdown_timeout_s")

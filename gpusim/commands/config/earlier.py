@@ -5,9 +5,10 @@ from typing import Any
 from gpusim.commands import config
 from gpusim.common.errors import GpusimError
 from gpusim.settings.run import RunSettings
-from gpusim.storage.folders import plain_settings, stored_settings
+from gpusim.storage.folders import UNSET, left_unset, plain_settings, stored_settings
 
 INHERITED = ("env", "workload", "slo", "eval", "rules", "tune", "seed", "current", "current_signal")
+_OF_MONITORING = ("env.metric_delay_s", "env.gauges")
 
 
 def names_earlier_run(overrides: list[str]) -> bool:
@@ -28,6 +29,12 @@ def settings_from_earlier(
             f"env={given['env']} is another kind of fleet than that of {given['run']}; remove one of them"
         )
     merged = new | {key: stored[key] for key in INHERITED}
+    # A default gives way to a manifest that is named only now, and a delay follows a step that changes.
+    refilled = (
+        UNSET if stored["current"] is None else _OF_MONITORING * bool(given.keys() & {"env.step_s", *_OF_MONITORING})
+    )
+    for key in set(left_unset(given["run"])) & set(refilled):
+        put(merged, key, UNSET[key])
     if "workload" in given:
         merged["workload"] |= {key: new["workload"][key] for key in ("kind", "path", "plugin")}
     for key, value in given.items():

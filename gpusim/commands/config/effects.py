@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 from gpusim.common.errors import GpusimError
 from gpusim.settings.agent import OffPolicySettings, OwnAgentSettings
 from gpusim.settings.env import FOREVER_S
+from gpusim.settings.platform import SERVING
 from gpusim.settings.run import RunSettings, limits_of
 from gpusim.settings.workload import READING_KEYS
 
-SERVING = ("inference", "llm")
 # These keys say how much work is done, and where. One list of them may serve every env and command.
 EFFORT = "seed device compile env.num_envs env.sampler eval.episodes eval.draws tune.candidates"
 
@@ -29,9 +29,9 @@ READERS = {
     "agent.shaping": "train make_env adapters",
     "agent.discount": "train make_env",
     "agent.* buffer buffer.* train.* resume": "train",
-    "eval.routing": _SIMULATING,
+    "eval.routing current current_signal": _SIMULATING,
     "slo.* eval.* split": _CHOOSING,
-    "rules.* tune.* current current_signal plugins plugins.*": _CHOOSING,
+    "rules.* tune.* plugins plugins.*": _CHOOSING,
     "policies": "train compare tune",
     "run": "compare tune check export make_env make_evaluator adapters",
     "observed": "check",

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from gpusim.common.errors import GpusimError
 from gpusim.settings.env import EnvSettings, Routing
 from gpusim.settings.fields import extremes
+from gpusim.settings.platform import SERVICE, with_defaults
 from gpusim.sim.params import Params, cost_unit
 from gpusim.sim.service import Observation, Service
 from gpusim.sim.spec import Parts
@@ -25,7 +26,6 @@ REACH = 1.5  # A full action moves this many units of headroom.
 LEVELS = 25
 # A fleet of servers runs behind a Kubernetes Service, and is watched through Prometheus, unless the settings say more.
 ROUTINGS: tuple[Routing, ...] = ("random", "round_robin", "two_choices", "least_busy", "shared")
-METRIC_DELAY_S, GRACE_S = 30.0, 30.0
 COLD_START_SIGMA = 0.2
 SERVING_KEYS = ("timeout_s", "replica_mtbf_s")
 
@@ -37,18 +37,11 @@ def resolve_fleet(env: EnvSettings) -> EnvSettings:
         raise GpusimError("fleets are priced by the hour; set env.gpu_hour_price and env.wait_hour_penalty")
     if (env.gpu_step_price, env.wait_step_penalty) != (EnvSettings.gpu_step_price, EnvSettings.wait_step_penalty):
         raise GpusimError("per-step prices are for the classic presets; use env.gpu_hour_price and its penalty")
-    return _with_defaults(env, cold_start_sigma=COLD_START_SIGMA)
+    return with_defaults(env, cold_start_sigma=COLD_START_SIGMA)
 
 
 def resolve_serving(env: EnvSettings) -> EnvSettings:
-    """Resolve the settings of a fleet of servers. The default delay is rounded down, since a step adds its own age."""
-    delay_s = math.floor(METRIC_DELAY_S / env.step_s + 1e-9) * env.step_s
-    env = _with_defaults(resolve_fleet(env), metric_delay_s=delay_s, grace_s=GRACE_S)
-    return _with_defaults(env, gauges="sample" if env.metric_delay_steps else "mean")
-
-
-def _with_defaults(env: EnvSettings, **defaults: Any) -> EnvSettings:
-    return replace(env, **{key: value for key, value in defaults.items() if getattr(env, key) is None})
+    return SERVICE.fill(resolve_fleet(env))
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from gpusim.common.errors import GpusimError
 from gpusim.runtime import Runtime
 from gpusim.runtime.trees import map_tensors
 from gpusim.settings.env import EnvSettings, Routing
-from gpusim.settings.profile import Profile, read_profile
+from gpusim.settings.profile import ENGINE_LIMITS, Profile, read_profile, require_possible
 from gpusim.sim.delays import Lognormal, Mixture
 from gpusim.sim.engines import Engine
 from gpusim.sim.model import Model
@@ -38,6 +38,12 @@ DEFAULT_PROFILE = "llama-8b"
 MOST_GPUS = 100_000
 
 
+def profile_of(env: EnvSettings) -> Profile:
+    limits = {key: value for key in ENGINE_LIMITS if (value := getattr(env, key)) is not None}
+    require_possible(limits, "env.")
+    return dataclasses.replace(read_profile(env.profile or DEFAULT_PROFILE), **limits)
+
+
 def resolve(env: EnvSettings) -> EnvSettings:
     """Check the settings, and take the GPUs of a replica from the profile unless the settings give them."""
     env = resolve_serving(env)
@@ -47,7 +53,7 @@ def resolve(env: EnvSettings) -> EnvSettings:
         raise GpusimError(
             f"the event simulation keeps every replica's batch; set env.max_gpus to at most {MOST_GPUS:,}"
         )
-    profile = read_profile(env.profile or DEFAULT_PROFILE)
+    profile = profile_of(env)
     try:
         return dataclasses.replace(env, gpus_per_replica=env.gpus_per_replica or profile.gpus_per_replica)
     except ValueError:
@@ -57,7 +63,7 @@ def resolve(env: EnvSettings) -> EnvSettings:
 
 
 def build(env: EnvSettings, workload: Workload, routing: Routing, device: torch.device) -> Parts:
-    profile = read_profile(env.profile or DEFAULT_PROFILE).slowed(workload.settings.duration_scale)
+    profile = profile_of(env).slowed(workload.settings.duration_scale)
     timeline, notes = with_bursts(build_timeline(workload, env), workload, env.step_s)
     tokens = request_tokens(workload, timeline, env.step_s, profile.kv_cache_tokens)
     requests = sums_of(tokens.counts)
@@ -154,7 +160,8 @@ def _engine(profile: Profile, *arguments: Any) -> Engine:
 
 
 def _stand_in(env: EnvSettings, slots: int) -> EnvSettings:
-    return dataclasses.replace(env, kind="inference", profile=None, slots_per_gpu=slots)
+    unset: dict[str, Any] = dict.fromkeys(("profile", *ENGINE_LIMITS))
+    return dataclasses.replace(env, kind="inference", slots_per_gpu=slots, **unset)
 
 
 KIND = Kind(
@@ -162,7 +169,7 @@ KIND = Kind(
     build,
     LoadAnchor,
     resolve,
-    ("profile", *SERVING_KEYS),
+    ("profile", *ENGINE_LIMITS, *SERVING_KEYS),
     ("gpus_per_replica", "gpus_per_node"),
     ROUTINGS,
     _stand_in,

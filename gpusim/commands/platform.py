@@ -1,0 +1,73 @@
+"""The user's manifest describes their fleet, and so gives its values to the keys that they left unset."""
+
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from gpusim.common.errors import GpusimError
+from gpusim.settings.env import EnvSettings
+from gpusim.settings.platform import SERVICE, SERVING, with_defaults
+from gpusim.settings.profile import require_possible
+from gpusim.settings.run import RunSettings
+from gpusim.sim.services import kind_named
+from gpusim.sim.services.llm import profile_of
+from gpusim.storage.folders import filled_keys, with_stored_fleet
+
+if TYPE_CHECKING:
+    from gpusim.autoscalers.reading import Manifest
+
+
+class Filled(NamedTuple):
+    settings: RunSettings
+    current: "Manifest | None"
+    note: str | None  # This line says what was taken from the manifest.
+
+
+def fill_settings(typed: RunSettings) -> Filled:
+    """Fill in the unset keys from `current`, or as for a Kubernetes Service. A resumed run keeps its own fleet."""
+    current = None if typed.current is None else read_for(typed, typed.current)
+    source = None if typed.resume else current
+    settings = with_stored_fleet(typed, typed.resume) if typed.resume else typed
+    env, routing, platform = settings.env, settings.eval.routing, source.platform if source else SERVICE
+    if source is not None:
+        env = _with_replica(env, source, f"{typed.current}")
+    if env.kind in SERVING:
+        env = platform.fill(env)
+        if routing == "auto":
+            is_batched = env.kind == "llm" and platform.holds_above
+            routing = platform.routing_for(profile_of(env).max_num_seqs if is_batched else env.slots_per_gpu)
+    settings = dataclasses.replace(settings, env=env, eval=dataclasses.replace(settings.eval, routing=routing))
+    if source is None or not (taken := filled_keys(typed, settings)):
+        return Filled(settings, current, None)
+    keys = " ".join(f"{key}={value if isinstance(value, str) else f'{value:g}'}" for key, value in taken.items())
+    fleet = f"replicas behind {platform.name}" if env.kind in SERVING else "its nodes"
+    return Filled(settings, current, f"{typed.current} is read as {fleet}, with {keys}; each key overrides that")
+
+
+def _with_replica(env: EnvSettings, manifest: "Manifest", path: str) -> EnvSettings:
+    """Take the GPUs of a replica and of a node, and an engine's limits."""
+    for what, gpus in (("replica", manifest.workload.gpus), ("node", manifest.found.node_gpus)):
+        if (key := f"gpus_per_{what}") in kind_named(env.kind).manifest_keys and (gpus or 1) > 1:
+            try:
+                env = with_defaults(env, **{key: gpus})
+            except ValueError:
+                raise GpusimError(f"{path} has {gpus} GPUs a {what}, which do not fit; raise env.max_gpus") from None
+    limits: dict[str, Any] = {
+        key: value
+        for key, value in manifest.workload.limits.items()
+        if key in kind_named(env.kind).keys and getattr(env, key) is None
+    }
+    require_possible(limits, f"{path}: ")
+    return dataclasses.replace(env, **limits)
+
+
+def read_for(settings: RunSettings, path: str) -> "Manifest":
+    """Read a manifest for the env of these settings."""
+    from gpusim.autoscalers.reading import read_manifest  # An env with no manifest needs none of the autoscalers.
+    from gpusim.autoscalers.token_signals import has_token_signals
+
+    # A tuned copy of the current file has the same metrics, and stands beside its diff.
+    is_own = path == settings.current or Path(path).with_suffix(".diff").is_file()
+    signals = (settings.current_signal or ()) if is_own else ()
+    has_tokens = has_token_signals(kind_named(settings.env.kind).service)
+    return read_manifest(path, [signals] if isinstance(signals, str) else signals, has_tokens)
