@@ -137,7 +137,7 @@ def _interpret(text: str, reader: MetricReader) -> Manifest:
         removed |= {field.path: None for field in own if field.take() is not None}
         kind = each["kind"].take(str)
         is_read = each is document or each is found.other_document
-        rest = "the rest of " * (each is pods and workload.gpus is not None)
+        rest = "the rest of " * (each is pods)
         ignored += each.ignored() if is_read else [f"{rest}the {kind or 'other document'}"]
     notes = [*reader.notes, *found.notes, *filter(None, [obsolete])]
     if ignored and found.lists_unread:

@@ -77,7 +77,7 @@ def left_unset(run: str | Path) -> list[str]:
 def with_stored_fleet(settings: RunSettings, run: str | Path) -> RunSettings:
     """Return the settings with the values that the run filled in."""
     stored = read_config(run)
-    values = {key: stored[group][name] for key in left_unset(run) for group, name in [key.split(".")]}
+    values = {key: stored[group].get(name) for key in left_unset(run) for group, name in [key.split(".")]}
     return _with_values(
         settings, {key: value for key, value in values.items() if attrgetter(key)(settings) == UNSET[key]}
     )

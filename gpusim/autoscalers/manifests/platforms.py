@@ -18,7 +18,7 @@ _KINDS_WITH_SIGNS = ("Deployment", "StatefulSet", "ScaledObject", "HorizontalPod
 _SIGNS = {
     r"sqs|rabbitmq|pubsub|servicebus|azure.queue|kafka|jetstream|celery|^redis(-|$)": MESSAGE_QUEUE,
     r"(llm_d_epp|inference_extension)_flow_control": Platform("llm-d's router with flow control", "shared"),
-    r"llm_d_epp_|inference_(pool|objective|model)_(request|running|average|per_pod|ready)|^inferencepool$|^llm-d\.ai/": (
+    r"llm_d_epp_|inference_(pool_|(objective|model)_(request|running))|^inferencepool$|^llm-d\.ai/": (
         Platform("llm-d's router", "least_busy")
     ),
     r"^--routing-logic[= ]+(?!roundrobin)\w": SERVICE,  # A session or a prefix picks the replica, whatever its load.
