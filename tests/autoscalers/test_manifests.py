@@ -58,6 +58,7 @@ spec:
         autoscaling.knative.dev/minScale: "1"
         autoscaling.knative.dev/scale-down-delay: 1m30s
         autoscaling.knative.dev/target-burst-capacity: "-1"
+        autoscaling.knative.dev/initial-scale: "2"
     spec: {containerConcurrency: 8}
 ---
 kind: ConfigMap
@@ -112,7 +113,7 @@ def test_exported_yaml_reads_back_the_same(read, system):
                 metric={"signal": "waiting", "type": "Pods", "target": 2.5},
                 behavior={"scale_down": {"stabilization_window_seconds": 600}},
             ),
-            "the Deployment, spec.behavior.scaleDown.polices",
+            "the rest of the Deployment, spec.behavior.scaleDown.polices",
         ),
         (
             KEDA,
@@ -142,7 +143,7 @@ def test_exported_yaml_reads_back_the_same(read, system):
                 window=120,
                 max_scale_down_rate=1.5,
             ),
-            "spec.template.metadata.annotations.autoscaling.knative.dev/target-burst-capacity",
+            "spec.template.metadata.annotations.autoscaling.knative.dev/initial-scale",
         ),
         (
             RAY,

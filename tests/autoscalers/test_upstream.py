@@ -174,8 +174,8 @@ def test_a_replica_has_the_gpus_of_the_pods_that_are_scaled(tmp_path, text, gpus
 @pytest.mark.parametrize(
     ("env", "named"),
     [
-        ("inference", ["--max-num-seqs is 32, and env.slots_per_gpu of 16", "terminationGracePeriodSeconds is 30"]),
-        ("llm", ["--max-num-seqs is 32, and the profile's", "the profile is for 1", "the model", "prefix-caching"]),
+        ("inference", ["--max-num-seqs is 32, and 16 is simulated", "env.grace_s=30"]),
+        ("llm", ["env.max_num_seqs=32", "the profile is for 1", "the model", "prefix-caching"]),
     ],
 )
 def test_the_pods_gpus_are_billed_and_their_other_settings_are_named(tmp_path, env, named):

@@ -87,7 +87,7 @@ class Fields:
 
     def ignored(self) -> list[str]:
         """Return the names of the outermost fields of which nothing was read."""
-        if self.path in self.used or self.node in (None, {}, [], ""):  # The API server adds empty fields.
+        if self.path in self.used or self.node in (None, {}):  # The API server adds empty mappings.
             return []
         if len(self.path) > self.root and not any(path[: len(self.path)] == self.path for path in self.used):
             return [self.name]
