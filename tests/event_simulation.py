@@ -1,7 +1,9 @@
 """SimPy simulations in continuous time, request by request. They share no code with gpusim."""
 
 import heapq
+import itertools
 import math
+import random
 from collections import deque
 from dataclasses import dataclass
 
@@ -141,11 +143,91 @@ def simulate(kind, jobs, sizes, step_s, cold_start_s, slots=1, autoscaler=None):
     return fleet.gpu_seconds() / 3600, np.array(fleet.waits + [env.now - job[0] for job in fleet.queue])
 
 
-def waits_on_fixed_slots(times, durations, slots):
-    """One queue, first come first served."""
-    free_at, waits = [0.0] * slots, []
-    for arrival, duration in zip(times.tolist(), durations.tolist(), strict=True):
-        start = max(arrival, free_at[0])
-        heapq.heapreplace(free_at, start + duration)
-        waits.append(start - arrival)
+@dataclass(eq=False)
+class Replica:
+    slots: simpy.Resource
+    tries: dict  # the tries that it holds, in order
+
+    def kill(self):
+        for each in list(self.tries):
+            each.interrupt("killed")
+
+
+def routed_fleet(jobs, sizes, step_s, slots, routing, grace_s=math.inf, timeout_s=math.inf, retries=0, seed=0):
+    """`sizes` are the ready replicas in each step, each with its own queue -> (waits, NaN if dropped; GPU-seconds)."""
+    env, rng, waits = simpy.Environment(), random.Random(seed), np.full(len(jobs), np.nan)
+    ready, turns, drained = [], itertools.count(), []
+
+    def choose():
+        if routing == "round_robin":
+            return ready[next(turns) % len(ready)]
+        picked = rng.sample(ready, min(len(ready), {"random": 1, "two_choices": 2, "least_busy": len(ready)}[routing]))
+        return min(picked, key=lambda replica: len(replica.tries))
+
+    def attempt(replica, row, arrived, duration):
+        try:
+            with replica.slots.request() as slot:
+                yield slot
+                wait = env.now - arrived
+                yield env.timeout(duration)
+                waits[row] = wait
+        except simpy.Interrupt:
+            pass
+        del replica.tries[env.active_process]
+
+    def client(row, arrived, duration):
+        yield env.timeout(arrived)
+        for _ in range(1 + retries):
+            own = env.process(attempt(replica := choose(), row, arrived, duration))
+            replica.tries[own] = None
+            yield own | env.timeout(min(timeout_s, 1e12))
+            if not own.is_alive:
+                return
+            own.interrupt("timed out")
+            yield own
+
+    def drain(replica):
+        released = env.now
+        yield env.all_of(list(replica.tries)) | env.timeout(min(grace_s, 1e12))
+        drained.append(env.now - released)
+        replica.kill()
+
+    def scale():
+        for size in sizes:
+            ready.extend(Replica(simpy.Resource(env, slots), {}) for _ in range(size - len(ready)))
+            while len(ready) > size:
+                env.process(drain(ready.pop()))
+            yield env.timeout(step_s)
+
+    env.process(scale())
+    for row, job in enumerate(jobs):
+        env.process(client(row, *job))
+    env.run()
+    return waits, sum(sizes) * step_s + sum(drained)
+
+
+def routed_waits(times, durations, replicas, slots, routing, seed=0):
+    """The waits on a fixed fleet. It is several times quicker than SimPy."""
+    rng, waits = random.Random(seed), []
+    if routing == "shared":
+        replicas, slots = 1, replicas * slots
+    free_at, ends = [[0.0] * slots for _ in range(replicas)], [[] for _ in range(replicas)]
+
+    def held(replica):
+        while ends[replica] and ends[replica][0] <= now:
+            heapq.heappop(ends[replica])
+        return len(ends[replica])
+
+    for turn, (now, duration) in enumerate(zip(times.tolist(), durations.tolist(), strict=True)):
+        if routing in ("two_choices", "least_busy"):
+            first = rng.randrange(replicas)
+            others = [rng.randrange(1, replicas)] if routing == "two_choices" else range(1, replicas)
+            chosen = min((first, *((first + each) % replicas for each in others)), key=held)
+        else:
+            chosen = rng.randrange(replicas) if routing == "random" else turn % replicas
+        start = max(now, free_at[chosen][0])
+        heapq.heapreplace(free_at[chosen], start + duration)
+        if routing in ("two_choices", "least_busy"):
+            heapq.heappush(ends[chosen], start + duration)
+        waits.append(start - now)
     return np.array(waits)

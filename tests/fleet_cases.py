@@ -6,7 +6,7 @@ import torch
 
 from gpusim.evaluation.events import simulate_events
 from gpusim.evaluation.scores import score
-from tests.event_simulation import simulate, waits_on_fixed_slots
+from tests.event_simulation import routed_waits, simulate
 from tests.helpers import policy_named, problem, static
 
 # span, mean arrivals a second, mean duration, slots, cold start, how often the size changes
@@ -73,7 +73,7 @@ def stable_queue(folder, slots, load, mean_s, sigma, requests, seed=0):
     sources = [f"workload.path={folder / 'jobs.parquet'}"], ["workload=poisson", f"env.job_arrival_rate={rate}", *drawn]
     fleet = ("env=inference", f"env.slots_per_gpu={slots}", "env.initial_gpus=1", "split=all", "compile=auto")
     p95s = [score(problem(*fleet, *source).scored, static(1)).metrics["wait_p95_s"] for source in sources]
-    return *p95s, float(np.quantile(waits_on_fixed_slots(times, durations, slots), 0.95))
+    return *p95s, float(np.quantile(routed_waits(times, durations, 1, slots, "shared"), 0.95))
 
 
 def simulated_history(path, overrides, every=4, columns=("replicas", "queue")):

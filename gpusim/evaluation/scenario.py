@@ -218,15 +218,15 @@ class Span(Scenario):
         assert self.origins is not None
         first = int(self.origins.min()) + self.warm_up
         steps = range(first, int(self.origins.max()) + self.warm_up + self.steps)
-        by_draw = [
-            flat_tariffs(self.model.supply, self.numbers_of_draw(n), steps, self.steps) for n in range(self.draws)
-        ]
+        # Shocks do not move the bound, so the draws of one log share theirs.
+        draws = self.draws if self.spec.demand.is_random or self.spec.varying or self.parallel_windows else 1
+        by_draw = [flat_tariffs(self.model.supply, self.numbers_of_draw(n), steps, self.steps) for n in range(draws)]
         tariffs, bounds = list(zip(*by_draw, strict=False)), []
         for tariff in tariffs:
             params, fixed = zip(*tariff, strict=True)
             share = part_of(advance, 1 / len(tariffs))
-            bounds.append(self.scoring.bounds(self.model, params, offered, jobs, share) - fixed)
-        return np.min(bounds, axis=0).tolist()
+            bounds.append(self.scoring.bounds(self.model, params, offered[:draws], jobs[:draws], share) - fixed)
+        return np.min(bounds, axis=0).tolist() * (self.draws // draws)
 
     def params_of_draw(self, draw: int) -> Params:
         return map_tensors(lambda values: values[draw] if values.dim() else values, self.params)

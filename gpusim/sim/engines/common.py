@@ -60,11 +60,6 @@ def pop(keys: np.ndarray, values: np.ndarray, size: int) -> int:
     return int(least)
 
 
-def with_room(heap: np.ndarray, size: int, more: int) -> np.ndarray:
-    """Return a copy of a heap of `size` entries, with room for `more`."""
-    return np.concatenate([heap[:size], np.empty(more + 1, heap.dtype)])
-
-
 def new_level(steps: int) -> np.ndarray:
     """Return a *level*, which is a count that changes over time.
 

@@ -7,14 +7,17 @@ import torch
 
 from gpusim.common.errors import GpusimError
 from gpusim.common.progress import Advance
-from gpusim.settings.env import EnvSettings, Routing
+from gpusim.settings.env import FOREVER_S, EnvSettings, Routing
 from gpusim.sim.engines import Engine
 from gpusim.sim.model import Model
 from gpusim.sim.params import Params
+from gpusim.sim.routing import Picks
 from gpusim.sim.scoring import SpanScoring
 from gpusim.sim.services.fleet import ROUTINGS, SERVING_KEYS, LoadAnchor, fleet_parts, resolve_serving
-from gpusim.sim.services.inference.model import Fluid, FluidParams, RequestShape, offered_work
-from gpusim.sim.services.inference.short_waits import ShortWaits, dispersion_within_steps
+from gpusim.sim.services.inference.model import Fluid, FluidParams, offered_work
+from gpusim.sim.services.inference.shape import RequestShape
+from gpusim.sim.services.inference.short_waits import Imbalance, ShortWaits, dispersion_within_steps
+from gpusim.sim.services.inference.timeouts import strata_of
 from gpusim.sim.spec import Kind, Parts
 from gpusim.sim.waits import FluidWaits
 from gpusim.workloads.bursts import with_bursts
@@ -32,22 +35,30 @@ def build(env: EnvSettings, workload: Workload, routing: Routing, device: torch.
     timeline, notes = with_bursts(build_timeline(workload, env), workload, env.step_s)
     sizes = request_sizes(workload, timeline, BUILT_IN)
     durations, notes, offered, dispersion = sizes.durations_s / env.step_s, [*notes, *sizes.notes], None, 1.0
-    if durations[: sizes.fit_rows].max() <= 0:
+    if (fit := durations[: sizes.fit_rows]).max() <= 0:
         raise GpusimError("every request in the fit part lasts 0 s; check workload.duration_column, or set duration_s")
-    shape = RequestShape.of(durations[: sizes.fit_rows], env.slots_per_gpu)
+    assert env.grace_s is not None
+    shape = RequestShape.of(fit, env.slots_per_gpu, env.grace_s / env.step_s)
     if timeline.log is not None:
         offered, dispersion = _work_by_step(timeline.log, durations), dispersion_within_steps(timeline.log)
         notes += _coarse_step_notes(timeline.log, durations.mean(), env.step_s)
 
-    short_waits = ShortWaits.of(
-        durations[: sizes.fit_rows], dispersion, shape.drawn_variance if offered is None else None
+    short_waits = ShortWaits.of(fit, dispersion, shape.drawn_variance if offered is None else None)
+    strata = () if env.timeout_s is None else strata_of(fit, env.timeout_s / env.step_s)
+    service = Fluid(
+        slots=env.slots_per_gpu,
+        queue_limit=env.queue_limit,
+        drop_wait=env.drop_wait_s / env.step_s,
+        is_routed=routing != "shared",
+        can_drop=env.queue_limit is not None or env.grace_s < FOREVER_S or bool(env.timeout_s or env.replica_mtbf_s),
+        retries=None if env.timeout_s is None else env.retries,
+        samples_gauges=env.gauges == "sample",
     )
-    service = Fluid(env.slots_per_gpu, env.queue_limit, env.drop_wait_s / env.step_s)
     scoring = SpanScoring(
         description="Requests share slots and queue in order, as a fluid with an estimate of the waits in a step.",
         latencies={"wait": FluidWaits},
         validation_episodes=64,
-        drop_wait=0.0 if env.queue_limit is None else service.drop_wait,
+        drop_wait=service.drop_wait * service.can_drop,
         warm_up_s=3600.0,
         parallel_windows=True,
         offered_work=offered_work,
@@ -65,7 +76,9 @@ def build(env: EnvSettings, workload: Workload, routing: Routing, device: torch.
         scoring=scoring,
         demand=demand,
         job_work=shape.mean,
-        service_params=FluidParams(shape, short_waits),
+        service_params=FluidParams(
+            shape, short_waits, Picks.of(routing), Imbalance.of(routing, fit, env.slots_per_gpu), strata
+        ),
     )
 
 

@@ -16,6 +16,7 @@ from gpusim.sim.model import Model
 from gpusim.sim.params import Params
 from gpusim.sim.scoring import UNSERVED_PRICE_FACTOR, smallest_fleet
 from gpusim.sim.services.inference.model import Fluid
+from gpusim.sim.supply.starts import start_range
 
 PIECE_STEPS = 30_000  # Longer spans are solved in pieces, each from a free start, which only loosens the bound.
 BATCHES = 4  # The pieces form this many batches, so that the rounding does not depend on the number of threads.
@@ -73,7 +74,7 @@ def _programme(model: Model, params: Params[float], steps: int, is_last: bool, u
 
     backlog_cost = np.full(steps, jobs * params.wait_penalty)
     backlog_cost[-1] += unserved * is_last
-    cold_start = min(math.ceil(params.cold_start), supply.replica_start)
+    cold_start = start_range(min(math.ceil(params.cold_start), supply.replica_start), supply.start_sigma)[0]
     start_cost = price * np.arange(steps).clip(max=cold_start)  # Steps before the span are not billed.
     # Draining GPUs work too, so where the fleet is near its limit they can take it past max_gpus.
     most_ready = supply.max_gpus * (1 + params.service.shape.residual / max(cold_start, 1))
@@ -85,7 +86,7 @@ def _programme(model: Model, params: Params[float], steps: int, is_last: bool, u
         (start_cost, (0, np.inf), -same, None),
         (backlog_cost, (0, np.inf), None, -change),
     ]
-    if service.queue_limit is not None:
+    if service.can_drop:
         drop_cost = unserved + jobs * params.wait_penalty * service.drop_wait
         variables.append((np.full(steps, drop_cost), (0, np.inf), None, -same))
     costs, limits, *constraints = zip(*variables, strict=True)

@@ -1,8 +1,8 @@
 """The engine of short requests. Each holds one slot, and waits in order in the fleet's queue or in a replica's own.
 
 A slot is only the time at which it is next free, so a request's start is known as soon as it has a queue. Scaling down
-releases the least busy replica, which is billed until its last request ends. The requests of a lost replica start
-again, ahead of the queue, and their waits last until the last start.
+releases the newest replica, which is billed until its last request or its grace ends. The requests of a failed replica
+are dropped. Those of a lost spot replica start again, ahead of the queue. A wait lasts until the last start.
 """
 
 import math
@@ -12,262 +12,208 @@ import numpy as np
 import torch
 
 from gpusim.runtime.memory import require_memory
-from gpusim.sim.engines import DROPPED, LOST, Link
-from gpusim.sim.engines.common import change, close, compiled, hand_over, new_level, pop, push, sift_down, with_room
+from gpusim.sim.engines import DROPPED, FAILED, LOST, Link
+from gpusim.sim.engines.common import change, close, compiled, hand_over, new_level, pop, push, sift_down
+from gpusim.sim.engines.routing import CODES, LEAST_BUSY, SHARED, TWO_CHOICES, picks
 from gpusim.sim.model import Model
 from gpusim.sim.params import Params
+from gpusim.sim.services.inference.ledger import NONE, Ledger, forget_ended, give_up, kill, next_try, refuse, serve
 from gpusim.sim.services.inference.model import Fluid
-from gpusim.sim.services.inference.restarts import (
-    CARRIED,
-    CUT_OFF,
-    Restarts,
-    cut_off,
-    forget_ended,
-    new_restarts,
-    remember,
-    start_again,
-)
 from gpusim.workloads.requests import RequestBatch
 
-READY, ADMITTED, OUTSTANDING, QUEUED = range(4)  # These index `_Fleet.counts`.
+READY, ARRIVED, TURN, OUTSTANDING, QUEUED = range(5)  # These index `_Fleet.counts`.
+LAST_TIME = 1e300  # The last step lasts this long.
 
 
 class _Fleet(NamedTuple):
+    routing: int
     slots: int
     queue_limit: float
-    counts: np.ndarray  # int64 ready replicas, and the requests admitted, held by those replicas, and queued on them
-    started: np.ndarray  # a level (see `new_level`) of the requests that have started
-    finished: np.ndarray  # a level of the requests that have ended
-    draining: np.ndarray  # a level of the released replicas that still run requests
-    restarts: Restarts
+    grace: float
+    samples_gauges: bool
+    counts: np.ndarray  # int64 ready replicas, and the requests arrived, routed, held by replicas, and queued
+    draining: np.ndarray  # a level (see `new_level`) of the released replicas that still run requests
+    free_at: np.ndarray  # [queues, slots + 1] a heap of the slots behind each queue, with the ready replicas first
+    # The rest is kept up only where a router or the queue's limit looks at it.
+    counts_requests: bool
+    held: np.ndarray  # [replicas] requests that run or are queued on each
+    ends: np.ndarray  # a heap of the times at which those requests end
+    owners: np.ndarray  # the replica of each request in that heap, or NONE if it has been released
 
 
 class RequestEngine:
     latencies: tuple[str, ...] = ("wait",)
 
     def __init__(self, model: Model, params: Params[float], routing: str, steps: int, rng: np.random.Generator) -> None:
-        assert isinstance(model.service, Fluid)
-        queue_limit, usable = model.service.queue_limit, model.service.slots * params.capacity
+        service = model.service
+        assert isinstance(service, Fluid)
+        usable, code = service.slots * params.capacity, CODES[routing]
         slots, most = math.ceil(usable - 1e-9), model.supply.max_gpus
         fix = "lower env.max_gpus or env.slots_per_gpu"
         require_memory(8 * slots * most, torch.device("cpu"), "simulating every slot", fix)
-        self._slowdown = slots / usable  # Slots are whole, so the rest of a loss of capacity slows the requests.
-        limit = math.inf if queue_limit is None else float(queue_limit)
-        levels = new_level(steps), new_level(steps), new_level(steps)
-        self._fleet = _Fleet(slots, limit, np.zeros(4, np.int64), *levels, new_restarts(model.supply.can_lose_gpus))
-        self._routing, self._rng = routing, rng
-        self._free_at = np.empty(most * slots + 1) if routing == "shared" else np.empty((most, slots + 1))
-        self._held = np.zeros(most, np.int64)  # requests on each replica, running or queued
-        self._ends, self._owners = np.empty(0), np.empty(0, np.int64)  # a heap of the held requests
+        # Slots are whole, so the rest of a loss of capacity slows the requests.
+        self._slowdown, self._rng = params.slowdown * slots / usable, rng
+        self._ledger = Ledger.empty(params.timeout, service.retries or 0, steps)
+        self._fleet = _Fleet(
+            routing=code,
+            slots=slots,
+            queue_limit=math.inf if service.queue_limit is None else float(service.queue_limit),
+            grace=params.grace,
+            samples_gauges=service.samples_gauges,
+            counts=np.zeros(5, np.int64),
+            draining=new_level(steps),
+            free_at=np.empty((1, most * slots + 1) if code == SHARED else (most, slots + 1)),
+            counts_requests=code in (LEAST_BUSY, TWO_CHOICES) or service.queue_limit is not None,
+            held=np.zeros(most, np.int64),
+            ends=np.empty(0),
+            owners=np.empty(0, np.int64),
+        )
 
     def run(self, requests: RequestBatch, latencies: np.ndarray, steps: range, link: Link, control: Any) -> int:
-        restarts = self._fleet.restarts.for_batch(requests.times, latencies[0])
-        self._fleet, carried = self._fleet._replace(restarts=restarts), int(restarts.counts[CARRIED])
-        durations = requests.durations if self._slowdown == 1 else requests.durations * self._slowdown
-        times, durations, waits = (each[carried:] for each in (requests.times, durations, latencies[0]))
-        work = (times, durations, waits, steps.start, steps.stop, link, control, self._rng)
-        if self._routing == "shared":
-            started = _run_shared(self._fleet, self._free_at, *work)
-        else:
-            size, more = int(self._fleet.counts[OUTSTANDING]), len(waits) + int(restarts.counts[CUT_OFF])
-            self._ends, self._owners = (with_room(heap, size, more) for heap in (self._ends, self._owners))
-            replicas = _Replicas(self._free_at, self._held, self._ends, self._owners, self._routing == "random")
-            started = _run_routed(self._fleet, replicas, *work)
-        return restarts.settled(carried + started, float(steps.stop))
+        fleet, ledger = self._fleet, self._ledger.for_batch(requests, self._slowdown, latencies[0])
+        room = (0, (len(requests.times) + 1) * fleet.counts_requests)
+        ends, owners = (np.pad(heap[: fleet.counts[OUTSTANDING]], room) for heap in (fleet.ends, fleet.owners))
+        self._fleet = fleet._replace(ends=ends, owners=owners)
+        _run(self._fleet, ledger, steps.start, steps.stop, link, control, self._rng)
+        self._ledger, done = ledger.settled(float(steps.stop))
+        fleet.counts[ARRIVED] -= done
+        return done
 
 
 @compiled
-def _report(fleet: _Fleet, link: Link, control: Any, step: int, arrived: int) -> bool:
-    (started, mean_started), mean_finished = close(fleet.started, step), close(fleet.finished, step)[1]
-    queue, busy = fleet.counts[ADMITTED] - started, mean_started - mean_finished
-    busy = busy if busy > 1e-6 else 0.0
-    work, fleet.restarts.lost_work[0] = busy - fleet.restarts.lost_work[0], 0.0
-    return hand_over(link, control, step, (float(arrived), queue, queue, busy, close(fleet.draining, step)[1]), work)
-
-
-@compiled
-def _carried_over(times: np.ndarray, waits: np.ndarray, first: int) -> tuple[int, int]:
-    """Return how many requests arrived before step `first`, and how many of those were not dropped."""
-    arrived, admitted = 0, 0
-    while arrived < len(times) and times[arrived] < first:
-        arrived, admitted = arrived + 1, admitted + int(waits[arrived] != DROPPED)
-    return arrived, admitted
-
-
-@compiled
-def _run_shared(
-    fleet: _Fleet,
-    free_at: np.ndarray,
-    times: np.ndarray,
-    durations: np.ndarray,
-    waits: np.ndarray,
-    first: int,
-    stop: int,
-    link: Link,
-    control: Any,
-    rng: np.random.Generator,
-) -> int:
-    head, started, finished, restarts = 0, fleet.started, fleet.finished, fleet.restarts
-    tail, queued = _carried_over(times, waits, first)
+def _run(
+    fleet: _Fleet, ledger: Ledger, first: int, stop: int, link: Link, control: Any, rng: np.random.Generator
+) -> None:
+    counts, tally = fleet.counts, ledger.tally[0]
     for step in range(first, stop):
-        if step == 0 or link.reply[LOST] or link.reply[0] != fleet.counts[READY]:
-            _resize_shared(fleet, free_at, int(link.reply[0]), int(link.reply[LOST]), float(step), rng)
-        size, before, dropped = fleet.counts[READY] * fleet.slots, tail, 0
-        end = step + 1.0 if step + 1 < len(link.busy) else 1e300
-        while True:
-            arrives = tail < len(times) and times[tail] < end
-            now = times[tail] if arrives else end
-            while restarts.counts[CUT_OFF] and free_at[0] <= now and free_at[0] < end:
-                _start_again(fleet, free_at, size, float(step))
-            while head < tail and free_at[0] <= now and free_at[0] < end:
-                if waits[head] != DROPPED:
-                    start = max(times[head], free_at[0])
-                    sift_down(free_at, size, 0, start + durations[head])
-                    change(started, start, 1.0)
-                    change(finished, start + durations[head], 1.0)
-                    waits[head], queued = start - times[head], queued - 1
-                    if restarts.is_needed:
-                        remember(restarts, start, durations[head], head)
-                head += 1
-            if not arrives:
-                break
-            if queued >= fleet.queue_limit and free_at[0] > now:
-                waits[tail], dropped = DROPPED, dropped + 1
-            else:
-                queued += 1
-            tail += 1
-        fleet.counts[ADMITTED] += tail - before - dropped
-        if _report(fleet, link, control, step, tail - before):
+        now, end, before = float(step), step + 1.0 if step + 1 < len(link.busy) else LAST_TIME, counts[ARRIVED]
+        ready, lost, failed = int(link.reply[0]), int(link.reply[LOST]), int(link.reply[FAILED])
+        is_resized = step == 0 or lost or failed or ready != counts[READY]
+        if fleet.routing == SHARED:
+            if is_resized:
+                _resize_shared(fleet, ledger, ready, lost, failed, now, rng)
+            _step_shared(fleet, ledger, now, end)
+        else:
+            if is_resized:
+                _resize_routed(fleet, ledger, ready, lost, failed, now, rng)
+            _step_routed(fleet, ledger, now, end, rng)
+
+        (started, mean_started), (finished, mean_finished) = close(ledger.started, step), close(ledger.finished, step)
+        queue, busy = tally.admitted - started, mean_started - mean_finished
+        busy = busy if busy > 1e-6 else 0.0
+        running, work = started - finished if fleet.samples_gauges else busy, busy - tally.lost_work
+        report, tally.lost_work = (
+            (float(counts[ARRIVED] - before), queue, queue, running, close(fleet.draining, step)[1]),
+            0.0,
+        )
+        if hand_over(link, control, step, report, work):
             break
-    return head
 
 
 @compiled
-def _start_again(fleet: _Fleet, free_at: np.ndarray, slots: int, now: float) -> float:
-    """Give the next request that was cut off the first of these slots to come free. Return when it ends."""
-    start = max(now, free_at[0])
-    end = start_again(fleet.restarts, start)
-    sift_down(free_at, slots, 0, end)
-    change(fleet.started, start, 1.0)
-    change(fleet.finished, end, 1.0)
-    return float(end)
+def _step_shared(fleet: _Fleet, ledger: Ledger, begin: float, end: float) -> None:
+    counts, tally, free_at, times = fleet.counts, ledger.tally[0], fleet.free_at[0], ledger.times
+    size, arrived, queued = counts[READY] * fleet.slots, counts[ARRIVED], counts[QUEUED]
+    while True:
+        arrives = arrived < len(times) and times[arrived] < end
+        now = times[arrived] if arrives else np.nextafter(end, 0.0)
+        while True:
+            row, sent = next_try(ledger, arrived)
+            start, deadline = max(sent, free_at[0], begin), max(sent + ledger.timeout, begin)
+            if min(start, deadline) > now:
+                break
+            queued -= row == tally.head
+            if start <= deadline:
+                serve(ledger, row, start, free_at, size, 0)
+            else:
+                give_up(ledger, row, deadline)
+        if not arrives:
+            break
+        if queued >= fleet.queue_limit and free_at[0] > now:
+            ledger.waits[arrived] = DROPPED
+        else:
+            queued, tally.admitted = queued + 1, tally.admitted + 1
+        arrived += 1
+    counts[ARRIVED], counts[QUEUED] = arrived, queued
 
 
 @compiled
 def _resize_shared(
-    fleet: _Fleet, free_at: np.ndarray, ready: int, lost: int, now: float, rng: np.random.Generator
+    fleet: _Fleet, ledger: Ledger, ready: int, lost: int, failed: int, now: float, rng: np.random.Generator
 ) -> None:
-    """Resize a fleet with one queue. Running requests are spread evenly, so a released replica holds a random few."""
-    running = 0
-    for index in range(fleet.counts[READY] * fleet.slots):
+    """Resize a fleet with one queue. Running requests are spread evenly, so a replica holds a random few."""
+    running, free_at, kept = 0, fleet.free_at[0], fleet.counts[READY]
+    for index in range(kept * fleet.slots):
         if free_at[index] > now:
             free_at[running], running = free_at[index], running + 1
-    kept = max(0, fleet.counts[READY] - lost)
-    if lost:
-        forget_ended(fleet.restarts, now)
-        for _ in range(round(running * (1 - kept / max(1, fleet.counts[READY])))):
+    for gone, restarts in ((lost, True), (failed, False)):
+        for _ in range(round(running * (1 - max(0, kept - gone) / max(1, kept)))):
             index, running = int(rng.random() * running), running - 1
-            fleet.counts[ADMITTED] += cut_off(fleet.restarts, free_at[index], now, fleet.started, fleet.finished)
+            _kill_by_end(ledger, free_at[index], now, now, restarts)
             free_at[index] = free_at[running]
+        kept = max(0, kept - gone)
     for replicas in range(kept, ready, -1):
         last_end = now
         for _ in range(running // replicas):
             index, running = int(rng.random() * running), running - 1
+            if free_at[index] > now + fleet.grace:
+                _kill_by_end(ledger, free_at[index], now, now + fleet.grace, False)
             last_end, free_at[index] = max(last_end, free_at[index]), free_at[running]
-        change(fleet.draining, now, 1.0)
-        change(fleet.draining, last_end, -1.0)
+        _drain(fleet, now, last_end)
     size, fleet.counts[READY] = ready * fleet.slots, ready
     free_at[running:size], free_at[size] = now, np.inf
     for index in range(size // 2 - 1, -1, -1):
         sift_down(free_at, size, index, free_at[index])
 
 
-class _Replicas(NamedTuple):
-    free_at: np.ndarray  # [replicas, slots + 1] a heap of each replica's slots, with the ready replicas first
-    held: np.ndarray  # [replicas] requests that run or are queued on each
-    ends: np.ndarray  # a heap of the times at which those requests end
-    owners: np.ndarray  # the replica of each request in that heap, or -1 if it has been released
-    is_random: bool
+@compiled
+def _kill_by_end(ledger: Ledger, end: float, now: float, time: float, restarts: bool) -> None:
+    for row in range(forget_ended(ledger, now), ledger.tally[0].head):
+        if ledger.entries[row].end == end and ledger.entries[row].replica != NONE:
+            kill(ledger, row, time, restarts)
+            return
 
 
 @compiled
-def _run_routed(
-    fleet: _Fleet,
-    replicas: _Replicas,
-    times: np.ndarray,
-    durations: np.ndarray,
-    waits: np.ndarray,
-    first: int,
-    stop: int,
-    link: Link,
-    control: Any,
-    rng: np.random.Generator,
-) -> int:
-    """Run steps with a queue on each replica. A request waits at the router only while no replica is ready."""
-    (free_at, held, ends, owners, is_random), counts, slots = replicas, fleet.counts, fleet.slots
-    head, started, finished, restarts = 0, fleet.started, fleet.finished, fleet.restarts
-    tail, unrouted = _carried_over(times, waits, first)
-    for step in range(first, stop):
-        _retire(counts, slots, held, ends, owners, float(step))
-        if link.reply[LOST]:
-            _lose_routed(fleet, replicas, int(link.reply[LOST]), float(step))
-        if link.reply[0] != counts[READY]:
-            _resize_routed(fleet, replicas, int(link.reply[0]), float(step))
-        ready, before = counts[READY], tail
-        while ready and restarts.counts[CUT_OFF]:
-            chosen = int(rng.random() * ready) if is_random else _least_busy(held, ready)
-            _hold(fleet, replicas, chosen, _start_again(fleet, free_at[chosen], slots, float(step)))
-        while tail < len(times) and times[tail] < step + 1:
-            if ready == 0 and unrouted >= fleet.queue_limit:
-                waits[tail] = DROPPED
-            else:
-                unrouted, counts[ADMITTED] = unrouted + 1, counts[ADMITTED] + 1
-            tail += 1
-        while ready and head < tail:
-            if waits[head] != DROPPED:
-                now, unrouted = max(times[head], float(step)), unrouted - 1
-                _retire(counts, slots, held, ends, owners, now)
-                chosen = int(rng.random() * ready) if is_random else _least_busy(held, ready)
-                if held[chosen] >= slots and counts[QUEUED] >= fleet.queue_limit:
-                    waits[head], counts[ADMITTED] = DROPPED, counts[ADMITTED] - 1
-                else:
-                    start = max(now, free_at[chosen, 0])
-                    sift_down(free_at[chosen], slots, 0, start + durations[head])
-                    change(started, start, 1.0)
-                    change(finished, start + durations[head], 1.0)
-                    _hold(fleet, replicas, chosen, start + durations[head])
-                    if restarts.is_needed:
-                        remember(restarts, start, durations[head], head)
-                    waits[head] = start - times[head]
-            head += 1
-        if _report(fleet, link, control, step, tail - before):
-            break
-    return head
+def _drain(fleet: _Fleet, now: float, last_end: float) -> None:
+    change(fleet.draining, now, 1.0)
+    change(fleet.draining, min(last_end, now + fleet.grace), -1.0)
 
 
 @compiled
-def _hold(fleet: _Fleet, replicas: _Replicas, chosen: int, end: float) -> None:
-    push(replicas.ends, replicas.owners, fleet.counts[OUTSTANDING], end, chosen)
-    fleet.counts[OUTSTANDING] += 1
-    fleet.counts[QUEUED] += replicas.held[chosen] >= fleet.slots
-    replicas.held[chosen] += 1
-
-
-@compiled
-def _lose_routed(fleet: _Fleet, replicas: _Replicas, lost: int, now: float) -> None:
-    """Take away the last `lost` ready replicas, and build the heap again from the requests of the others."""
-    counts, ends, owners, size = fleet.counts, replicas.ends, replicas.owners, 0
-    kept = max(0, counts[READY] - lost)
-    forget_ended(fleet.restarts, now)
-    for index in range(counts[OUTSTANDING]):
-        if owners[index] >= kept:
-            counts[ADMITTED] += cut_off(fleet.restarts, ends[index], now, fleet.started, fleet.finished)
+def _step_routed(fleet: _Fleet, ledger: Ledger, begin: float, end: float, rng: np.random.Generator) -> None:
+    """Run a step with a queue on each replica. A request waits at the router only while no replica is ready."""
+    counts, tally, held, slots = fleet.counts, ledger.tally[0], fleet.held, fleet.slots
+    ready, arrived, turn = counts[READY], counts[ARRIVED], counts[TURN]
+    while arrived < len(ledger.times) and ledger.times[arrived] < end:
+        if ready == 0 and tally.admitted - ledger.started[int(begin), 0] >= fleet.queue_limit:
+            ledger.waits[arrived] = DROPPED
         else:
-            push(ends, owners, size, ends[index], owners[index])
-            size += 1
-    for index in range(kept, counts[READY]):
-        counts[QUEUED] -= max(0, replicas.held[index] - fleet.slots)
-    counts[READY], counts[OUTSTANDING] = kept, size
+            tally.admitted += 1
+        arrived += 1
+    while True:
+        row, sent = next_try(ledger, arrived)
+        now = max(sent if ready else sent + ledger.timeout, begin)
+        if now >= end:
+            break
+        if not ready:
+            give_up(ledger, row, now)
+            continue
+        _retire(fleet, now)
+        if fleet.routing == LEAST_BUSY:
+            chosen = _least_busy(held, ready)
+        else:
+            chosen, other = picks(fleet.routing, ready, turn, rng)
+            chosen, turn = other if held[other] < held[chosen] else chosen, turn + 1
+        if held[chosen] >= slots and counts[QUEUED] >= fleet.queue_limit and row == tally.head:
+            refuse(ledger, row)
+            continue
+        leaves = serve(ledger, row, now, fleet.free_at[chosen], slots, chosen)
+        if fleet.counts_requests:
+            push(fleet.ends, fleet.owners, counts[OUTSTANDING], leaves, chosen)
+            counts[OUTSTANDING], counts[QUEUED] = counts[OUTSTANDING] + 1, counts[QUEUED] + (held[chosen] >= slots)
+            held[chosen] += 1
+    counts[ARRIVED], counts[TURN] = arrived, turn
 
 
 @compiled
@@ -279,29 +225,68 @@ def _least_busy(held: np.ndarray, ready: int) -> int:
 
 
 @compiled
-def _retire(counts: np.ndarray, slots: int, held: np.ndarray, ends: np.ndarray, owners: np.ndarray, now: float) -> None:
-    while counts[OUTSTANDING] and ends[0] <= now:
-        owner = pop(ends, owners, counts[OUTSTANDING])
+def _retire(fleet: _Fleet, now: float) -> None:
+    counts, held = fleet.counts, fleet.held
+    while counts[OUTSTANDING] and fleet.ends[0] <= now:
+        owner = pop(fleet.ends, fleet.owners, counts[OUTSTANDING])
         counts[OUTSTANDING] -= 1
-        if owner >= 0:
+        if owner != NONE:
             held[owner] -= 1
-            counts[QUEUED] -= held[owner] >= slots
+            counts[QUEUED] -= held[owner] >= fleet.slots
 
 
 @compiled
-def _resize_routed(fleet: _Fleet, replicas: _Replicas, ready: int, now: float) -> None:
-    """Add or release replicas. A released one works through its queue, and the last ready one takes its place."""
-    (free_at, held, _, owners, _), counts, slots = replicas, fleet.counts, fleet.slots
-    for index in range(counts[READY], ready):
-        free_at[index, :slots], free_at[index, slots], held[index] = now, np.inf, 0
-    for last in range(counts[READY] - 1, ready - 1, -1):
-        released, last_end = _least_busy(held, last + 1), now
-        counts[QUEUED] -= max(0, held[released] - slots)
+def _resize_routed(
+    fleet: _Fleet, ledger: Ledger, ready: int, lost: int, failed: int, now: float, rng: np.random.Generator
+) -> None:
+    counts, slots = fleet.counts, fleet.slots
+    _retire(fleet, now)
+    _remove(fleet, ledger, max(0, counts[READY] - lost), now, now, True)
+    for _ in range(min(failed, counts[READY])):
+        _swap(fleet, ledger, int(rng.random() * counts[READY]), counts[READY] - 1, now)
+        _remove(fleet, ledger, counts[READY] - 1, now, now, False)
+    for index in range(ready, counts[READY]):
+        last_end = now
         for slot in range(slots):
-            last_end, free_at[released, slot] = max(last_end, free_at[released, slot]), free_at[last, slot]
-        change(fleet.draining, now, 1.0)
-        change(fleet.draining, last_end, -1.0)
-        held[released] = held[last]
-        for index in range(counts[OUTSTANDING]):
-            owners[index] = -1 if owners[index] == released else released if owners[index] == last else owners[index]
+            last_end = max(last_end, fleet.free_at[index, slot])
+        _drain(fleet, now, last_end)
+    _remove(fleet, ledger, ready, now, now + fleet.grace, False)
+    for index in range(counts[READY], ready):
+        fleet.free_at[index, :slots], fleet.free_at[index, slots], fleet.held[index] = now, np.inf, 0
     counts[READY] = ready
+
+
+@compiled
+def _remove(fleet: _Fleet, ledger: Ledger, kept: int, now: float, time: float, restarts: bool) -> None:
+    """Take away the replicas after the first `kept`, and at `time` kill the requests that they have not finished."""
+    counts = fleet.counts
+    if kept >= counts[READY]:
+        return
+    for row in range(forget_ended(ledger, now), ledger.tally[0].head):
+        entry = ledger.entries[row]
+        if entry.replica >= kept:
+            entry.replica = NONE
+            if entry.end > time:
+                kill(ledger, row, time, restarts)
+    for index in range(counts[OUTSTANDING]):
+        if fleet.owners[index] >= kept:
+            fleet.owners[index] = NONE
+    for index in range(kept, counts[READY]):
+        counts[QUEUED] -= max(0, fleet.held[index] - fleet.slots)
+    counts[READY] = kept
+
+
+@compiled
+def _swap(fleet: _Fleet, ledger: Ledger, one: int, other: int, now: float) -> None:
+    """Let two replicas change places."""
+    free_at, held, owners = fleet.free_at, fleet.held, fleet.owners
+    for slot in range(fleet.slots):
+        free_at[one, slot], free_at[other, slot] = free_at[other, slot], free_at[one, slot]
+    held[one], held[other] = held[other], held[one]
+    for index in range(fleet.counts[OUTSTANDING]):
+        if owners[index] == one or owners[index] == other:
+            owners[index] = one + other - owners[index]
+    for row in range(forget_ended(ledger, now), ledger.tally[0].head):
+        entry = ledger.entries[row]
+        if entry.replica == one or entry.replica == other:
+            entry.replica = one + other - entry.replica

@@ -1,10 +1,8 @@
 """One step of a fleet that serves short requests, whose work queues as a fluid. Times are in steps."""
 
-import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,80 +10,59 @@ from gpusim.runtime import Runtime
 from gpusim.runtime.scan import Scan
 from gpusim.sim.delays import Delay
 from gpusim.sim.params import Params, Value
+from gpusim.sim.routing import Picks, Queues, released_share, route
 from gpusim.sim.service import Served, Service
-from gpusim.sim.services.inference.short_waits import ShortWaits
+from gpusim.sim.services.inference import timeouts
+from gpusim.sim.services.inference.shape import NEGLIGIBLE, RequestShape
+from gpusim.sim.services.inference.short_waits import CENTRING, Imbalance, ShortWaits, sampled
 from gpusim.sim.supply import Fleet
 from gpusim.sim.tensors import clamp, full_like
 from gpusim.workloads.demand import Arrivals, EpisodeStart
-
-NEGLIGIBLE = 1e-3  # Geometric tails end at this share of a request or a GPU, so that an idle fleet is exactly idle.
-
-
-class RequestShape(NamedTuple):
-    """The statistics of request durations that the fluid model needs, as numbers or as tensors."""
-
-    mean: Any
-    variation: Any  # the squared coefficient of variation
-    first_share: Any  # the share of a request's work that falls in the step it arrives in
-    later_share: Any  # the share of the remaining work that falls in each later step
-    residual: Any  # the mean time left of a request that is running at a random moment
-    drain: Any  # the mean time until the last request on a full GPU ends
-    still_draining: Any  # the share of draining GPUs that still run requests a step later
-
-    @classmethod
-    def of(cls, durations: np.ndarray, slots: int) -> "RequestShape":
-        mean = durations.mean()
-        residual = (durations**2).mean() / (2 * mean)
-        first_share = np.where(durations < 1, durations - durations**2 / 2, 0.5).mean() / mean
-        # Work is delayed by `residual` steps on average; the geometric tail keeps that mean.
-        later_share = min(1.0, (1 - first_share) / residual)
-        grid = np.linspace(0, durations.max(), 4097)
-        survival = 1 - np.searchsorted(np.sort(durations), grid[:-1], side="right") / len(durations)
-        residual_cdf = (survival.cumsum() - survival / 2) / survival.sum()
-        drain = max(residual, (1 - residual_cdf**slots).sum() * grid[1])
-        variation = 0.0 if durations.min() == durations.max() else durations.var() / mean**2
-        return cls(*map(float, (mean, variation, first_share, later_share, residual, drain, math.exp(-1 / drain))))
-
-    @property
-    def drawn_variance(self) -> float:
-        """Return the variance over the mean of the work that `spread` makes due in a step, under Poisson arrivals."""
-        first, later = self.first_share, self.later_share
-        return 2 * self.residual * (first**2 + (1 - first) ** 2 * later / (2 - later))
-
-    def draw_work(self, jobs: Tensor, generator: torch.Generator) -> Tensor:
-        """Draw the summed durations of `jobs` requests, as a lognormal with the sum's exact mean and variance."""
-        count = jobs.double()
-        log_variance = torch.log1p(self.variation / count.clamp_min(1))
-        noise = torch.randn(jobs.shape, generator=generator, device=jobs.device, dtype=torch.float64)
-        return count * self.mean * torch.exp(noise * log_variance.sqrt() - log_variance / 2)
-
-    def spread(self, in_flight: Tensor, arrivals: Arrivals) -> tuple[Tensor, Tensor]:
-        """Spread each request's work over its duration. Return the work due later, and that due in this step."""
-        if arrivals.offered is not None:
-            return in_flight, arrivals.offered
-        work = arrivals.jobs.double() * self.mean if arrivals.work is None else arrivals.work
-        later = work * (1 - self.first_share) + in_flight * (1 - self.later_share)
-        later = torch.where(later > NEGLIGIBLE * self.mean, later, 0.0)
-        return later, work + in_flight - later
 
 
 class FluidParams(NamedTuple):
     shape: RequestShape
     short_waits: ShortWaits
+    picks: Picks
+    imbalance: Imbalance
+    strata: tuple[timeouts.Stratum, ...]  # It is empty where clients never give up.
+
+
+class Sample(NamedTuple):
+    """The gauges at one moment of the last step. Each is float64 [*B]."""
+
+    sampled_busy: Tensor
+    sampled_waiting: Tensor
 
 
 class FluidState(NamedTuple):
     backlog: Tensor  # float64 [*B] slot-steps of work that is due and waits
     busy_slots: Tensor  # float64 [*B] busy slots, averaged over the last step
     in_flight: Tensor  # float64 [*B] slot-steps that arrived requests need in later steps
-    draining: Tensor  # float64 [*B] released GPUs that still run requests
+    draining: Tensor  # float64 [*B] released GPUs that would still run requests if they were never killed
     short_queue: Tensor  # float64 [*B] requests that wait besides the backlog, on average
+    # The rest is None where its feature is off.
+    queues: Queues | None
+    uneven: Tensor | None  # float64 [*B] slot-steps that wait on the mean replica because the load is uneven
+    clients: timeouts.Clients | None
+    sample: Sample | None
+
+
+class Departed(NamedTuple):
+    """What the replicas that left in a step did with their requests. Each is float64 [*B]."""
+
+    dropped: Tensor
+    work: Tensor  # the work that they did of their own queues, less the work that is lost
+    draining: Tensor  # the GPU-steps that their own queues took
 
 
 @dataclass(frozen=True)
 class Fluid(Service):
     queue_limit: int | None
     drop_wait: float  # A dropped request counts as having waited this long.
+    is_routed: bool  # Each replica has a queue of its own.
+    can_drop: bool
+    retries: int | None  # It is None where clients never give up.
 
     is_differentiable = scales_capacity = True
 
@@ -97,58 +74,120 @@ class Fluid(Service):
 
     def init(self, params: Params, load: Value, gpus: Tensor, start: EpisodeStart) -> FluidState:
         busy, zeros = gpus.double().clamp_max(load) * self.slots, full_like(gpus, 0.0)
-        return FluidState(zeros, busy, zeros.clone(), zeros.clone(), zeros.clone())
+        clients = timeouts.Clients(torch.stack([zeros] * (1 + (self.retries or 0))), zeros.clone())
+        return FluidState(
+            *(zeros, busy, zeros.clone(), zeros.clone(), zeros.clone()),
+            queues=Queues.even(gpus) if self.is_routed else None,
+            uneven=zeros.clone() if self.is_routed else None,
+            clients=None if self.retries is None else clients,
+            sample=Sample(busy.clone(), zeros.clone()) if self.samples_gauges else None,
+        )
 
     def serve(
         self, params: Params, state: FluidState, fleet: Fleet, was_ready: Tensor, arrivals: Arrivals
     ) -> tuple[FluidState, Served]:
         """Grow the backlog by the offered work, and shrink it by the slots of ready and draining GPUs."""
-        shape, short_waits = params.service
-        mean, slots = params.job_work * params.slowdown, self.slots * params.capacity
+        shape, short_waits, picks, imbalance, strata = params.service
+        mean, slots, ready = params.job_work * params.slowdown, self.slots * params.capacity, fleet.ready.double()
         in_flight, offered = shape.spread(state.in_flight, arrivals)
         offered = offered * params.slowdown
-        redone = None
-        if fleet.lost is not None:  # On average, a running request has run for as long as it has left.
-            lost = torch.minimum(fleet.lost, was_ready)
-            cut_off = state.busy_slots * lost / clamp(was_ready, low=1)
-            redone, was_ready = cut_off * (shape.residual * params.slowdown), was_ready - lost
-            state = FluidState(state.backlog + redone, state.busy_slots - cut_off, *state[2:])
-        mean_draining, draining = _drain(shape, state, fleet.ready, was_ready)
-        capacity = fleet.ready.double() * slots + mean_draining * (slots * shape.residual / shape.drain)
-        backlog = state.backlog + offered
-        busy = torch.minimum(backlog, capacity)
-        backlog, dropped, jobs = backlog - busy, None, busy / mean
-        delay = short_waits.delay(offered, busy, capacity, params.slowdown)
-        short_queue = jobs * delay.chance * delay.mean  # This is Little's law.
+        state, departed = _after_departures(params, state, fleet, was_ready.double(), slots)
+
+        # The work of running requests stays in `offered` when their replica is released or killed. So released
+        # replicas do it all, and the grace period only limits the bill and decides which requests are dropped.
+        mean_draining = state.draining * (shape.drain * (1 - shape.still_draining))
+        draining = state.draining * shape.still_draining
+        of_draining = mean_draining * (slots * shape.residual / shape.drain)
+        capacity, backlog, dropped = ready * slots + of_draining, state.backlog, departed.dropped
+        if state.clients is not None:
+            tries = timeouts.send(params, strata, state.clients, offered, backlog, capacity)
+            offered, backlog = tries.work, backlog - tries.expired
+
+        queues, uneven, ahead = state.queues, state.uneven, None
+        if queues is None:
+            busy = torch.minimum(backlog + offered, capacity)
+            backlog = backlog + offered - busy
+        else:
+            left, queues, ahead = route(picks, queues, backlog, clamp(offered - of_draining, low=0), ready, slots)
+            busy, backlog = torch.minimum(clamp(backlog + offered - left, low=0), capacity), left
+        noise = short_waits.noise_of(arrivals.dispersion)
+        delay = short_waits.delay(noise, offered, busy, capacity, params.slowdown)
+        if uneven is not None and ahead is not None:
+            spare = slots - slots * busy / clamp(capacity, low=NEGLIGIBLE)
+            delay, uneven = imbalance.delay(delay, noise, uneven, spare, slots, ready, params.slowdown)
+            ahead = clamp(ahead - CENTRING * uneven, low=0)
+        work, short_queue = busy, busy / mean * delay.chance * delay.mean  # This is Little's law.
+
         if self.queue_limit is not None:
-            dropped = clamp(backlog / mean - self.queue_limit, low=0)
-            backlog = clamp(backlog - dropped * mean, low=0)
+            refused = clamp(backlog / mean - self.queue_limit, low=0)
+            kept = 1 - refused * mean / (backlog + 1e-300)
+            backlog, dropped, ahead = backlog * kept, dropped + refused, None if ahead is None else ahead * kept
             fits = clamp((self.queue_limit - backlog / mean) / (short_queue + NEGLIGIBLE), 0, 1)
             delay, short_queue = Delay(delay.chance * fits, delay.mean), short_queue * fits
         queued = backlog / mean + short_queue
-        waiting = queued if dropped is None else queued + dropped * self.drop_wait
-        work = None if redone is None else busy - redone
-        jobs = jobs if work is None else work / mean
-        served = Served(jobs, waiting, busy, backlog, capacity, mean_draining, dropped, delay, work, queued=queued)
-        return FluidState(backlog, busy, in_flight, draining, short_queue), served
+        waiting, clients, sample = queued, state.clients, None
+        if arrivals.noise is not None:
+            variance, count = noise.occupancy / short_waits.unseen, clamp(ready, low=1) if self.is_routed else 1.0
+            sample = Sample(*sampled(variance, delay.chance, count, busy, short_queue, arrivals.noise))
+        if clients is not None:
+            clients, missed, given_up, delay = timeouts.settle(params, strata, clients, tries, delay, capacity)
+            work, dropped, waiting = work * (1 - missed), dropped + given_up, waiting + clients.retrying.sum(0)
+
+        # A request's own replica decides its wait, so the queue's history is then that of one replica.
+        one = torch.where(ready > 0, slots, 0.0)
+        history = (busy, backlog, capacity) if ahead is None else (one, ahead, one)
+        draining, work = torch.where(draining > NEGLIGIBLE, draining, 0.0), work + departed.work
+        return FluidState(backlog, busy, in_flight, draining, short_queue, queues, uneven, clients, sample), Served(
+            work / mean,
+            waiting + dropped * self.drop_wait,
+            *history,
+            draining=mean_draining * shape.billed_drain + departed.draining,
+            dropped=dropped if self.can_drop else None,
+            delay=delay,
+            work=work,
+            queued=queued,
+        )
 
     def measure(self, params: Params, state: FluidState, fleet: Fleet) -> dict[str, Tensor]:
         queue = state.backlog / (params.job_work * params.slowdown)
-        waiting = queue + state.short_queue
+        busy, short_queue = state.sample or (state.busy_slots, state.short_queue)
         return {
             "queue_size": queue,
-            "waiting_slots": waiting,
-            "busy_slots": state.busy_slots,
+            "waiting_slots": queue + short_queue,
+            "busy_slots": busy,
             "ready_gpus": fleet.ready,
         }
 
 
-def _drain(shape: RequestShape, state: FluidState, ready: Tensor, was_ready: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the mean number of GPUs that drain during this step, and their number at its end."""
-    share_in_use = clamp(state.busy_slots / clamp(was_ready, low=1), high=1)
-    draining = state.draining + clamp(was_ready - ready, low=0) * share_in_use
-    left = draining * shape.still_draining
-    return draining * (shape.drain * (1 - shape.still_draining)), torch.where(left > NEGLIGIBLE, left, 0.0)
+def _after_departures(
+    params: Params, state: FluidState, fleet: Fleet, was_ready: Tensor, slots: Tensor
+) -> tuple[FluidState, Departed]:
+    """Take out the replicas that are lost, fail or are released at the start of a step."""
+    shape, backlog, queues, mean = params.service.shape, state.backlog, state.queues, params.job_work * params.slowdown
+    on_each, so_far = state.busy_slots / clamp(was_ready, low=1), shape.residual * params.slowdown
+    dropped = work = for_queues = torch.zeros_like(backlog)
+    if fleet.lost is not None:  # On average, a running request has run for as long as it has left.
+        lost = torch.minimum(fleet.lost, was_ready)
+        redone, was_ready = lost * on_each * so_far, was_ready - lost
+        backlog, work = backlog + redone, work - redone
+        queues = queues and queues._replace(holders=torch.minimum(queues.holders, was_ready))
+    if fleet.failed is not None:
+        failed = torch.minimum(fleet.failed, was_ready)
+        share, was_ready = failed / clamp(was_ready, low=1), was_ready - failed
+        dropped, work = failed * on_each, work - failed * on_each * (2 * so_far)
+        if queues is not None:
+            dropped = dropped + (backlog / mean + state.short_queue) * share
+            backlog, queues = backlog * (1 - share), queues._replace(holders=queues.holders * (1 - share))
+    released = clamp(was_ready - fleet.ready, low=0)
+    dropped = dropped + released * on_each * shape.killed
+    work = work - released * on_each * (shape.killed_work * params.slowdown)
+    if queues is not None:
+        leaving, depth = backlog * released_share(queues, fleet.ready), backlog / clamp(queues.holders, low=1)
+        in_time = leaving * clamp((params.grace - mean) * slots / (depth + NEGLIGIBLE), 0, 1)
+        backlog, dropped, work = backlog - leaving, dropped + (leaving - in_time) / mean, work + in_time
+        for_queues = in_time / slots
+    draining = state.draining + released * clamp(on_each, high=1)
+    return state._replace(backlog=backlog, draining=draining, queues=queues), Departed(dropped, work, for_queues)
 
 
 def offered_work(runtime: Runtime, params: Params, arrivals: Arrivals, start: EpisodeStart) -> Tensor:

@@ -1,30 +1,47 @@
-"""The queueing inside a step, which a fluid averages away. Times are in steps, and work is in slot-steps.
+"""The queueing that a fluid averages away: within a step, and between replicas.
 
 Given a step's total work, its path within the step is taken as a Brownian bridge. The queue at the step's end is then
 the bridge's highest point, which falls as the step's spare capacity grows. A request meets that queue only if all
 slots are busy, with a chance that follows Erlang C in the Halfin-Whitt limit. Both are written without `exp`, so that
-they compile to native code, and have gradients.
+they compile to fast code, and have gradients. Times are in steps, and work is in slot-steps.
+
+Where each replica has a queue, chance also overloads some while others idle. That imbalance builds up and fades over
+many steps, towards the queue of Kingman's formula.
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from gpusim.settings.env import Routing
 from gpusim.sim.delays import Delay
 from gpusim.sim.tensors import clamp
 from gpusim.workloads.timeline import RequestLog
 
-# These are fitted to event simulations of Poisson arrivals on 4 to 64 slots. benchmarks/fidelity.py measures the error.
+# The constants are fitted to event simulations. benchmarks/fidelity.py measures the error on other cases.
 ERLANG_LINEAR, ERLANG_CUBIC, BRIDGE, LAG, SMOOTHING = 0.35, 0.36, 7.0, 1.15, 1.5
 PARTS = 4  # A log's arrivals are counted in this many parts of a step, to see how bursty they are.
+LARGEST_SKEW = 6.0  # The squared CV of a sampled queue is at most this, where Wilson and Hilferty's formula ends.
+CENTRING = (
+    1.3  # The mean of the imbalance, times this, is taken off a backlog, since it spreads that backlog both ways.
+)
+
+
+class Noise(NamedTuple):
+    """How the load varies within a step, for each busy slot."""
+
+    variance: Any  # the variance of the work
+    occupancy: Any  # the variance of the busy slots
 
 
 class ShortWaits(NamedTuple):
     """The statistics of the load within a step, as numbers or as tensors."""
 
-    variance: Any  # the variance of the work within a step, for each busy slot
-    width: Any  # the deviation of the occupancy within a step, over the square root of its mean
+    noise: Noise
+    unseen: Any  # the share of the occupancy's variance that the means of whole steps do not show
+    evenness: Any  # the square of the mean duration over its mean square, by which bursts raise the noise
     lag: Any  # Work falls due this long after it arrives, so a growing backlog understates the wait.
 
     @classmethod
@@ -35,23 +52,85 @@ class ShortWaits(NamedTuple):
         same ratio for a step's work, where work is drawn and not taken from a log.
         """
         mean, square = durations.mean(), (durations**2).mean()
-        # The share of the occupancy's variance that shows in the means of whole steps, and so in the fluid itself.
         seen = np.where(durations < 1, durations**2 - durations**3 / 3, durations - 1 / 3).mean() / mean
         lag = LAG * square / (2 * mean) * seen**1.5
         if drawn_variance is not None:  # A draw's geometric tail smooths the load more than real requests do.
             seen = min(0.999, seen * (drawn_variance / seen) ** SMOOTHING)
         burstiness = max(1e-6, 1 + (dispersion - 1) * mean**2 / square)
-        variance, width = square / mean * (1 - seen) * burstiness, (1 - seen) * burstiness**0.5
-        return cls(float(variance), float(width), float(lag))
+        noise = Noise(float(square / mean * (1 - seen) * burstiness), float((1 - seen) ** 2 * burstiness))
+        return cls(noise, float(1 - seen), float(mean**2 / square), float(lag))
 
-    def delay(self, offered: Tensor, busy: Tensor, capacity: Tensor, slowdown: Tensor) -> Delay:
-        spare, slots = capacity - busy, clamp(capacity, low=1)
-        beta = spare / ((slots + busy) * (self.width * self.width / 2)).sqrt()
-        root = 1 + beta * (ERLANG_LINEAR + ERLANG_CUBIC * beta * beta)
-        variance = self.variance * slowdown
+    def noise_of(self, dispersion: Tensor | None) -> Noise:
+        """Return the noise in a step, where drawn arrivals have this `dispersion`."""
+        if dispersion is None:
+            return self.noise
+        burstiness = (1 + (dispersion - 1) * self.evenness).clamp_min(1e-6)
+        return Noise(*(each * burstiness for each in self.noise))
+
+    def delay(self, noise: Noise, offered: Tensor, busy: Tensor, capacity: Tensor, slowdown: Tensor) -> Delay:
+        """Return the delay behind one queue."""
+        spare, slots, variance = capacity - busy, clamp(capacity, low=1), noise.variance * slowdown
         bridge = variance / (spare + (spare * spare + slots * (BRIDGE * variance)).sqrt())
         overload = clamp(offered - capacity, low=0) / clamp(offered, low=1)
-        return Delay(1 / (root * root), bridge + overload * (self.lag * slowdown))
+        chance = erlang_c(spare / ((slots + busy) * (noise.occupancy / 2)).sqrt())
+        return Delay(chance, bridge + overload * (self.lag * slowdown))
+
+
+class Imbalance(NamedTuple):
+    """What a router adds to the noise on one replica among many, as numbers or as tensors."""
+
+    drift: Any  # the variance of the work for each busy slot, where the router does not correct it
+    occupancy: Any  # the variance of the busy slots, for each of them
+    spread: Any  # the variance of the busy slots that does not grow with their number
+    commitment: Any  # A request that waits does so this much longer, for one replica's slots and not the fleet's.
+
+    @classmethod
+    def of(cls, routing: Routing, durations: np.ndarray, slots: int) -> "Imbalance":
+        mean, variation = float(durations.mean()), float(durations.var() / durations.mean() ** 2)
+        uneven, turnover = variation / (1 + variation), mean / slots
+        return {
+            "shared": cls(0.0, 0.0, 0.0, 0.0),
+            "least_busy": cls(0.0, 0.0, 0.0, 0.27 * turnover),
+            "two_choices": cls(0.0, 0.0, 0.4, (0.6 + 0.5 * uneven) * turnover),
+            "round_robin": cls(0.73 * variation * mean, 0.65 * uneven, 0.0, 0.0),
+            "random": cls((0.8 + 0.7 * variation) * mean, 0.8, 0.0, 0.22 * turnover),
+        }[routing]
+
+    def delay(
+        self, pooled: Delay, noise: Noise, queue: Tensor, spare: Tensor, slots: Tensor, ready: Tensor, slowdown: Tensor
+    ) -> tuple[Delay, Tensor]:
+        """Add the imbalance to the delay that one queue would have. Return that, and the new `queue`.
+
+        `queue`, `spare` and `slots` describe the mean replica. In a steady state, the queue times the idle slots is
+        Kingman's constant. A step solves that for its end, so that the queue never overshoots.
+        """
+        each = 1 / clamp(ready, low=1)
+        others, per_slot = 1 - each, noise.occupancy * each
+        per_deviation = ((slots - spare / 2) * (per_slot + self.occupancy * others) + self.spread * others).rsqrt()
+        constant, left = erlang_c(spare * per_deviation) * (self.drift * slowdown * slots / 2) * others, spare - queue
+        queue = ((left * left + 4 * constant + 1e-18).sqrt() - left) / 2
+        chance = erlang_c((left + queue) * per_deviation)
+        return Delay(chance, pooled.mean + queue / (chance * slots) + self.commitment * slowdown * others), queue
+
+
+def erlang_c(beta: Tensor) -> Tensor:
+    """Return the chance that all slots are busy, when the spare ones are `beta` deviations of the occupancy."""
+    root = 1 + beta * (ERLANG_LINEAR + ERLANG_CUBIC * beta * beta)
+    return 1 / (root * root)
+
+
+def sampled(
+    variance: Tensor, chance: Tensor, queues: Tensor | float, busy: Tensor, waiting: Tensor, normal: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the busy slots and the waiting requests at one moment, from their means and a `normal` number.
+
+    The busy slots have this `variance` for each, until they are all taken. Each of the `queues` is empty but for this
+    `chance`, so their sum is taken as gamma distributed.
+    """
+    skew = clamp((2 / chance - 1) / queues, high=LARGEST_SKEW) / 9
+    root = clamp(1 - skew + normal * skew.sqrt(), low=0)
+    deviation = (variance * busy + 1e-9).sqrt() * (1 - chance)
+    return clamp(busy + normal * torch.minimum(deviation, busy), low=0), waiting * root * root * root
 
 
 def dispersion_within_steps(log: RequestLog) -> float:
