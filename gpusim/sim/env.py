@@ -19,12 +19,12 @@ from gpusim.sim.spec import EnvSpec
 from gpusim.sim.state import State, initial_state, observe
 from gpusim.sim.step import episode_ends, step, whole_gpus
 from gpusim.sim.tensors import is_finite
-from gpusim.storage.migrations import env_from_v1
+from gpusim.storage.migrations import clusters_from_v2, env_from_v1
 from gpusim.workloads.demand import Arrivals, Cursor, next_positions
 from gpusim.workloads.poisson_table import Stream
 from gpusim.workloads.regimes import RegimeDemand
 
-STATE_VERSION = 2
+STATE_VERSION = 3
 
 
 class Episodes(NamedTuple):
@@ -198,11 +198,12 @@ class ClusterEnv(VecEnv):
         saved = saved if "version" in saved else env_from_v1(saved)
         check_version("the env's saved state", saved["version"], STATE_VERSION)
         own = named_tensors(self._carry.episodes)
-        if any(name not in saved["state"] or saved["state"][name].shape != each.shape for name, each in own.items()):
+        state = saved["state"] if saved["version"] >= 3 else clusters_from_v2(saved["state"], own)
+        if any(name not in state or state[name].shape != each.shape for name, each in own.items()):
             raise GpusimError(
                 "the saved state is of another env or number of clusters; make the env as it was made then"
             )
-        episodes = from_named_tensors(saved["state"], self._carry.episodes)
+        episodes = from_named_tensors(state, self._carry.episodes)
         stream = None if saved["stream"] is None else Stream(*saved["stream"].to(self.device))
         self._carry = _Carry(episodes, self._carry.saw_bad_input, stream)
         self._source.load_state_dict(saved["source"])

@@ -3,10 +3,15 @@
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from gpusim.common.errors import GpusimError
 from gpusim.settings.env import FOREVER_S
+
+# A real fleet adds these tensors to the state. Each starts from the saved tensor that it names, or as in a new episode.
+ADDED_IN_V3 = {"holders": "active_gpus", "sampled_busy": "busy_slots", "sampled_waiting": "short_queue"}
+ADDED_IN_V3 |= dict.fromkeys(("seed", "credit", "uneven", "score"), "")
 
 
 def config_from_v1(stored: dict[str, Any]) -> dict[str, Any]:
@@ -44,6 +49,18 @@ def env_from_v1(saved: dict[str, Any]) -> dict[str, Any]:
     """Convert the first format of `ClusterEnv.state_dict()`, which had no version number of its own."""
     state = _clusters_from_v1(saved["state"]) | saved["drawn"]
     return {"version": 2, "state": state, "stream": saved["stream"], "source": saved["source"]}
+
+
+def clusters_from_v2(saved: dict[str, Tensor], fresh: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Fit the clusters of an ideal fleet to a real one, which keeps more. `fresh` is any state of that fleet."""
+    state = dict(saved)
+    for name, like in fresh.items():
+        if name.endswith("ready_within") and name in saved and len(saved[name]) < len(like):  # Starts may be longer.
+            state[name] = torch.cat([saved[name], saved[name][-1:].expand(len(like) - len(saved[name]), -1)])
+        elif name not in saved and (name in ADDED_IN_V3 or name.startswith("past_")):
+            source = saved.get(ADDED_IN_V3.get(name) or name.removeprefix("past_"), like)
+            state[name] = source.to(like) + torch.zeros_like(like) if source.shape[-1] == like.shape[-1] else source
+    return state
 
 
 def demonstrations_from_v1(arrays: dict[str, np.ndarray], name: str) -> dict[str, np.ndarray]:

@@ -110,6 +110,17 @@ def test_a_stored_env_state_continues(stored, name):
     torch.testing.assert_close(cases.rewards_after_env_state(name), ANSWERS["rewards_after_env_state"][name])
 
 
+@pytest.mark.parametrize("name", ["sac", "bptt", "inference", "llm"])
+def test_a_stored_env_state_continues_on_the_real_fleet(stored, name):
+    kind, overrides, _ = cases.RUNS[name]
+    ideal, real = cases.make_env(name), gpusim.make_env(kind, 4, "cpu", 1, ["compile=false", *overrides])
+    for env in (ideal, real):
+        env.load_state_dict(torch.load(f"{name}/env.pt"))
+    for key in ("time_step", "active_gpus", "ready_gpus", "incoming_jobs", "busy_slots", "load_averages"):
+        assert torch.equal(real.get_observations()[key], ideal.get_observations()[key]), key
+    assert real.step(torch.ones(4))[1].isfinite().all()
+
+
 def test_a_stored_demonstration_file_trains_the_same_policy(stored):
     stored.summary(*without(cases.train_arguments("bc"), "buffer."))
     assert cases.weight_sums("run") == pytest.approx(cases.weight_sums("bc"), rel=1e-4)

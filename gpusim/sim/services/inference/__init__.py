@@ -15,6 +15,7 @@ from gpusim.sim.routing import Picks
 from gpusim.sim.scoring import SpanScoring
 from gpusim.sim.services.fleet import ROUTINGS, SERVING_KEYS, LoadAnchor, fleet_parts, resolve_serving
 from gpusim.sim.services.inference.model import Fluid, FluidParams, offered_work
+from gpusim.sim.services.inference.sampling import Sampling
 from gpusim.sim.services.inference.shape import RequestShape
 from gpusim.sim.services.inference.short_waits import Imbalance, ShortWaits, dispersion_within_steps
 from gpusim.sim.services.inference.timeouts import strata_of
@@ -77,7 +78,12 @@ def build(env: EnvSettings, workload: Workload, routing: Routing, device: torch.
         demand=demand,
         job_work=shape.mean,
         service_params=FluidParams(
-            shape, short_waits, Picks.of(routing), Imbalance.of(routing, fit, env.slots_per_gpu), strata
+            shape=shape,
+            short_waits=short_waits,
+            sampling=Sampling.of(fit, shape if offered is None else None),
+            picks=Picks.of(routing),
+            imbalance=Imbalance.of(routing, fit, env.slots_per_gpu),
+            strata=strata,
         ),
     )
 

@@ -13,8 +13,9 @@ from gpusim.sim.params import Params, Value
 from gpusim.sim.routing import Picks, Queues, released_share, route
 from gpusim.sim.service import Served, Service
 from gpusim.sim.services.inference import timeouts
+from gpusim.sim.services.inference.sampling import Sample, Sampling
 from gpusim.sim.services.inference.shape import NEGLIGIBLE, RequestShape
-from gpusim.sim.services.inference.short_waits import CENTRING, Imbalance, ShortWaits, sampled
+from gpusim.sim.services.inference.short_waits import CENTRING, Imbalance, ShortWaits
 from gpusim.sim.supply import Fleet
 from gpusim.sim.tensors import clamp, full_like
 from gpusim.workloads.demand import Arrivals, EpisodeStart
@@ -23,16 +24,10 @@ from gpusim.workloads.demand import Arrivals, EpisodeStart
 class FluidParams(NamedTuple):
     shape: RequestShape
     short_waits: ShortWaits
+    sampling: Sampling
     picks: Picks
     imbalance: Imbalance
     strata: tuple[timeouts.Stratum, ...]  # It is empty where clients never give up.
-
-
-class Sample(NamedTuple):
-    """The gauges at one moment of the last step. Each is float64 [*B]."""
-
-    sampled_busy: Tensor
-    sampled_waiting: Tensor
 
 
 class FluidState(NamedTuple):
@@ -74,20 +69,19 @@ class Fluid(Service):
 
     def init(self, params: Params, load: Value, gpus: Tensor, start: EpisodeStart) -> FluidState:
         busy, zeros = gpus.double().clamp_max(load) * self.slots, full_like(gpus, 0.0)
-        clients = timeouts.Clients(torch.stack([zeros] * (1 + (self.retries or 0))), zeros.clone())
         return FluidState(
             *(zeros, busy, zeros.clone(), zeros.clone(), zeros.clone()),
             queues=Queues.even(gpus) if self.is_routed else None,
             uneven=zeros.clone() if self.is_routed else None,
-            clients=None if self.retries is None else clients,
-            sample=Sample(busy.clone(), zeros.clone()) if self.samples_gauges else None,
+            clients=None if self.retries is None else timeouts.Clients.none_waiting(self.retries, zeros),
+            sample=Sample(busy.clone(), zeros.clone(), zeros.clone()) if self.samples_gauges else None,
         )
 
     def serve(
         self, params: Params, state: FluidState, fleet: Fleet, was_ready: Tensor, arrivals: Arrivals
     ) -> tuple[FluidState, Served]:
         """Grow the backlog by the offered work, and shrink it by the slots of ready and draining GPUs."""
-        shape, short_waits, picks, imbalance, strata = params.service
+        shape, short_waits, sampling, picks, imbalance, strata = params.service
         mean, slots, ready = params.job_work * params.slowdown, self.slots * params.capacity, fleet.ready.double()
         in_flight, offered = shape.spread(state.in_flight, arrivals)
         offered = offered * params.slowdown
@@ -125,13 +119,15 @@ class Fluid(Service):
             fits = clamp((self.queue_limit - backlog / mean) / (short_queue + NEGLIGIBLE), 0, 1)
             delay, short_queue = Delay(delay.chance * fits, delay.mean), short_queue * fits
         queued = backlog / mean + short_queue
-        waiting, clients, sample = queued, state.clients, None
-        if arrivals.noise is not None:
-            variance, count = noise.occupancy / short_waits.unseen, clamp(ready, low=1) if self.is_routed else 1.0
-            sample = Sample(*sampled(variance, delay.chance, count, busy, short_queue, arrivals.noise))
+        waiting, clients, sample = queued, state.clients, state.sample
+        if sample is not None and arrivals.noise is not None:
+            count, variance = clamp(ready, low=1) if self.is_routed else 1.0, busy * noise.burstiness
+            sample = sampling.draw(sample, arrivals.noise, busy, variance, short_queue, delay.chance, count)
         if clients is not None:
-            clients, missed, given_up, delay = timeouts.settle(params, strata, clients, tries, delay, capacity)
-            work, dropped, waiting = work * (1 - missed), dropped + given_up, waiting + clients.retrying.sum(0)
+            clients, useful, given_up, retrying, delay = timeouts.settle(
+                params, strata, clients, tries, delay, capacity
+            )
+            work, dropped, waiting = work * useful, dropped + given_up, waiting + retrying
 
         # A request's own replica decides its wait, so the queue's history is then that of one replica.
         one = torch.where(ready > 0, slots, 0.0)
@@ -150,7 +146,7 @@ class Fluid(Service):
 
     def measure(self, params: Params, state: FluidState, fleet: Fleet) -> dict[str, Tensor]:
         queue = state.backlog / (params.job_work * params.slowdown)
-        busy, short_queue = state.sample or (state.busy_slots, state.short_queue)
+        busy, short_queue, *_ = state.sample or (state.busy_slots, state.short_queue)
         return {
             "queue_size": queue,
             "waiting_slots": queue + short_queue,
@@ -179,8 +175,8 @@ def _after_departures(
             dropped = dropped + (backlog / mean + state.short_queue) * share
             backlog, queues = backlog * (1 - share), queues._replace(holders=queues.holders * (1 - share))
     released = clamp(was_ready - fleet.ready, low=0)
-    dropped = dropped + released * on_each * shape.killed
-    work = work - released * on_each * (shape.killed_work * params.slowdown)
+    running = released * on_each.minimum(slots)
+    dropped, work = dropped + running * shape.killed, work - running * (shape.killed_work * params.slowdown)
     if queues is not None:
         leaving, depth = backlog * released_share(queues, fleet.ready), backlog / clamp(queues.holders, low=1)
         in_time = leaving * clamp((params.grace - mean) * slots / (depth + NEGLIGIBLE), 0, 1)

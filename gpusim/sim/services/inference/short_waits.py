@@ -12,7 +12,6 @@ many steps, towards the queue of Kingman's formula.
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from gpusim.settings.env import Routing
@@ -23,7 +22,6 @@ from gpusim.workloads.timeline import RequestLog
 # The constants are fitted to event simulations. benchmarks/fidelity.py measures the error on other cases.
 ERLANG_LINEAR, ERLANG_CUBIC, BRIDGE, LAG, SMOOTHING = 0.35, 0.36, 7.0, 1.15, 1.5
 PARTS = 4  # A log's arrivals are counted in this many parts of a step, to see how bursty they are.
-LARGEST_SKEW = 6.0  # The squared CV of a sampled queue is at most this, where Wilson and Hilferty's formula ends.
 CENTRING = (
     1.3  # The mean of the imbalance, times this, is taken off a backlog, since it spreads that backlog both ways.
 )
@@ -34,13 +32,13 @@ class Noise(NamedTuple):
 
     variance: Any  # the variance of the work
     occupancy: Any  # the variance of the busy slots
+    burstiness: Any  # Bursts have raised those two by this factor.
 
 
 class ShortWaits(NamedTuple):
     """The statistics of the load within a step, as numbers or as tensors."""
 
     noise: Noise
-    unseen: Any  # the share of the occupancy's variance that the means of whole steps do not show
     evenness: Any  # the square of the mean duration over its mean square, by which bursts raise the noise
     lag: Any  # Work falls due this long after it arrives, so a growing backlog understates the wait.
 
@@ -52,13 +50,15 @@ class ShortWaits(NamedTuple):
         same ratio for a step's work, where work is drawn and not taken from a log.
         """
         mean, square = durations.mean(), (durations**2).mean()
-        seen = np.where(durations < 1, durations**2 - durations**3 / 3, durations - 1 / 3).mean() / mean
+        seen = seen_in_steps(durations)
         lag = LAG * square / (2 * mean) * seen**1.5
         if drawn_variance is not None:  # A draw's geometric tail smooths the load more than real requests do.
             seen = min(0.999, seen * (drawn_variance / seen) ** SMOOTHING)
         burstiness = max(1e-6, 1 + (dispersion - 1) * mean**2 / square)
-        noise = Noise(float(square / mean * (1 - seen) * burstiness), float((1 - seen) ** 2 * burstiness))
-        return cls(noise, float(1 - seen), float(mean**2 / square), float(lag))
+        noise = Noise(
+            float(square / mean * (1 - seen) * burstiness), float((1 - seen) ** 2 * burstiness), float(burstiness)
+        )
+        return cls(noise, float(mean**2 / square), float(lag))
 
     def noise_of(self, dispersion: Tensor | None) -> Noise:
         """Return the noise in a step, where drawn arrivals have this `dispersion`."""
@@ -113,24 +113,15 @@ class Imbalance(NamedTuple):
         return Delay(chance, pooled.mean + queue / (chance * slots) + self.commitment * slowdown * others), queue
 
 
+def seen_in_steps(durations: np.ndarray) -> float:
+    """Return the share of the occupancy's variance that shows in the means of whole steps, and so in the fluid."""
+    return float(np.where(durations < 1, durations**2 - durations**3 / 3, durations - 1 / 3).mean() / durations.mean())
+
+
 def erlang_c(beta: Tensor) -> Tensor:
     """Return the chance that all slots are busy, when the spare ones are `beta` deviations of the occupancy."""
     root = 1 + beta * (ERLANG_LINEAR + ERLANG_CUBIC * beta * beta)
     return 1 / (root * root)
-
-
-def sampled(
-    variance: Tensor, chance: Tensor, queues: Tensor | float, busy: Tensor, waiting: Tensor, normal: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Return the busy slots and the waiting requests at one moment, from their means and a `normal` number.
-
-    The busy slots have this `variance` for each, until they are all taken. Each of the `queues` is empty but for this
-    `chance`, so their sum is taken as gamma distributed.
-    """
-    skew = clamp((2 / chance - 1) / queues, high=LARGEST_SKEW) / 9
-    root = clamp(1 - skew + normal * skew.sqrt(), low=0)
-    deviation = (variance * busy + 1e-9).sqrt() * (1 - chance)
-    return clamp(busy + normal * torch.minimum(deviation, busy), low=0), waiting * root * root * root
 
 
 def dispersion_within_steps(log: RequestLog) -> float:

@@ -27,17 +27,31 @@ class Stratum(NamedTuple):
 
 
 class Clients(NamedTuple):
-    retrying: Tensor  # float64 [retries + 1, *B] requests that wait to be sent again, by their tries so far
+    # Each stratum has float64 [retries + 1, *B] requests that wait to be sent again, by their tries so far.
+    retrying: dict[str, Tensor]
     outage: Tensor  # float64 [*B] steps for which no replica has been ready
+
+    @classmethod
+    def none_waiting(cls, retries: int, zeros: Tensor) -> "Clients":
+        names = (f"retrying_{stratum}" for stratum in range(len(EDGES) + 2))
+        return cls({name: torch.stack([zeros] * (1 + retries)) for name in names}, zeros.clone())
 
 
 class Tries(NamedTuple):
     """The tries that are sent in one step."""
 
-    counts: Tensor  # [retries + 1, *B] by the tries before them
+    counts: list[Tensor]  # [retries + 1, *B] for each stratum, by the tries before them
     work: Tensor  # the work that they get before they end or are cancelled
     time_left: Tensor  # the time that a try has after its wait for the backlog
     expired: Tensor  # waiting work that is cancelled while no replica is ready
+
+
+class Settled(NamedTuple):
+    clients: Clients
+    useful: Tensor  # the share of the work that went to tries that succeed
+    dropped: Tensor
+    waiting: Tensor  # requests that wait to be sent again
+    delay: Delay  # It includes the timeouts of the requests that succeed on a later try.
 
 
 def strata_of(durations: np.ndarray, timeout: float) -> tuple[Stratum, ...]:
@@ -55,39 +69,42 @@ def send(
 
     The work that a try gets is the least of some lines in its time left, so the wait is the least of their solutions.
     """
-    mean, timeout = params.job_work * params.slowdown, params.timeout
-    returning = clients.retrying[1:] / timeout.clamp_min(1)
-    counts = torch.cat([(offered / mean).expand_as(backlog)[None], returning])
-    total, waits, whole, cut = counts.sum(0), [], 0.0, 1.0
-    for share, duration in (*strata, (0.0, 0.0)):
-        waits.append((backlog - capacity + total * (whole + cut * timeout)) / (capacity + total * cut + TINY))
-        whole, cut = whole + share * duration * params.slowdown, cut - share
+    jobs, timeout = offered / (params.job_work * params.slowdown), params.timeout
+    counts = [
+        torch.cat([(jobs * share).expand_as(backlog)[None], retrying[1:] / timeout.clamp_min(1)])
+        for (share, _), retrying in zip(strata, clients.retrying.values(), strict=True)
+    ]
+    sent = [(each.sum(0), duration * params.slowdown) for each, (_, duration) in zip(counts, strata, strict=True)]
+    waits, whole, cut = [], backlog - capacity, sum(count for count, _ in sent)
+    for count, duration in (*sent, (0.0, 0.0)):
+        waits.append((whole + cut * timeout) / (capacity + cut + TINY))
+        whole, cut = whole + count * duration, cut - count
     is_up = capacity > 0
     time_left = torch.where(is_up, clamp(timeout - clamp(reduce(torch.minimum, waits), low=0), low=0), timeout)
-    work = total * sum(share * torch.minimum(duration * params.slowdown, time_left) for share, duration in strata)
+    work = reduce(torch.add, (count * torch.minimum(duration, time_left) for count, duration in sent))
     expired = backlog * (~is_up & (clients.outage >= timeout)) / timeout.clamp_min(1)
     return Tries(counts, work, time_left, expired)
 
 
 def settle(
     params: Params, strata: tuple[Stratum, ...], clients: Clients, tries: Tries, delay: Delay, capacity: Tensor
-) -> tuple[Clients, Tensor, Tensor, Delay]:
-    """Return the clients' new state, the share of tries that time out, the dropped requests, and the new delay.
+) -> Settled:
+    """Decide which tries time out. A request keeps its duration, so a long one is likely to time out again."""
+    retrying, expired = {}, tries.expired / (params.job_work * params.slowdown)
+    dropped = useful = waiting = torch.zeros_like(capacity)
+    succeeded = torch.zeros_like(tries.counts[0])
+    for (share, duration), counts, (name, before) in zip(strata, tries.counts, clients.retrying.items(), strict=True):
+        slack = tries.time_left - duration * params.slowdown
+        failed = counts * torch.where(slack < 0, 1.0, delay.tail(slack) * (capacity > 0))
+        succeeded, useful = succeeded + counts - failed, useful + (counts - failed).sum(0) * duration
+        failed = torch.cat([(failed[0] + expired * share)[None], failed[1:]])
+        left = before[1:] - counts[1:] + failed[:-1]
+        retrying[name] = torch.cat([before[:1], torch.where(left > TINY, left, 0.0)])
+        dropped, waiting = dropped + failed[-1], waiting + retrying[name].sum(0)
 
-    A request that succeeds on a later try has waited for the timeouts before it, which the delay now includes.
-    """
-    slack = [tries.time_left - duration * params.slowdown for _, duration in strata]
-    misses = (torch.where(each < 0, 1.0, delay.tail(each) * (capacity > 0)) for each in slack)
-    missed = sum((share * miss for (share, _), miss in zip(strata, misses, strict=True)), torch.zeros_like(capacity))
-    first, *later = (tries.counts * missed).unbind()
-    failed = torch.stack([first + tries.expired / (params.job_work * params.slowdown), *later])
-    waiting = clients.retrying[1:] - tries.counts[1:] + failed[:-1]
-    retrying = torch.cat([torch.zeros_like(first)[None], torch.where(waiting > TINY, waiting, 0.0)])
-
-    total = tries.counts.sum(0) + TINY
-    retried = 1 - (tries.counts[0] + TINY) / total
-    earlier = sum(number * count for number, count in enumerate(tries.counts.unbind())) / total
-    chance = delay.chance + retried * (1 - delay.chance)
-    own = delay.chance * torch.minimum(delay.mean, params.timeout / 2)
-    delay = Delay(chance, (own + earlier * params.timeout) / chance)
-    return Clients(retrying, (clients.outage + 1) * (capacity <= 0)), missed, failed[-1], delay
+    total = succeeded.sum(0) + TINY
+    chance = 1 - (1 - delay.chance) * (succeeded[0] + TINY) / total + TINY
+    earlier = sum(number * count for number, count in enumerate(succeeded.unbind())) / total
+    mean = (delay.chance * torch.minimum(delay.mean, params.timeout / 2) + earlier * params.timeout) / chance
+    clients, useful = Clients(retrying, (clients.outage + 1) * (capacity <= 0)), useful * params.slowdown
+    return Settled(clients, (useful + TINY) / (tries.work + TINY), dropped, waiting, Delay(chance, mean + TINY))
