@@ -1,0 +1,56 @@
+"""What a scrape sees of the fluid: the gauges at one moment, which vary more than their means over a step."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from gpusim.sim.services.inference.shape import RequestShape
+from gpusim.sim.services.inference.short_waits import seen_in_steps
+from gpusim.sim.tensors import clamp
+
+LARGEST_VARIATION = 6.0  # Wilson and Hilferty's formula for a gamma variable holds up to this squared CV.
+
+
+class Sample(NamedTuple):
+    """The gauges at one moment of the last step. Each is float64 [*B]."""
+
+    sampled_busy: Tensor
+    sampled_waiting: Tensor
+    score: Tensor  # the standard normal number behind both
+
+
+class Sampling(NamedTuple):
+    """The part of the occupancy's variance that the fluid lacks, as numbers or as tensors."""
+
+    unseen: Any  # its share of the whole variance
+    memory: Any  # its correlation from one step to the next
+
+    @classmethod
+    def of(cls, durations: np.ndarray, drawn: RequestShape | None) -> "Sampling":
+        """Return that part. Work that is `drawn` is smoother than a log's, so it lacks some slow changes too."""
+        if drawn is None:
+            return cls(1 - seen_in_steps(durations), 0.0)
+        unseen = max(1 - drawn.drawn_variance, 1 - seen_in_steps(durations))
+        return cls(unseen, (1 - drawn.later_share) * (1 - (1 - seen_in_steps(durations)) / unseen))
+
+    def draw(
+        self,
+        last: Sample,
+        noise: Tensor,
+        busy: Tensor,
+        variance: Tensor,
+        waiting: Tensor,
+        chance: Tensor,
+        queues: Tensor | float,
+    ) -> Sample:
+        """Return a sample around the means `busy` and `waiting`.
+
+        The occupancy has this whole `variance`, until all slots are taken. Each of the `queues` is empty but for this
+        `chance`, so their sum is taken as gamma distributed.
+        """
+        score = last.score * self.memory + noise * (1 - self.memory * self.memory).sqrt()
+        deviation = (variance * self.unseen + 1e-12).sqrt() * (1 - chance)
+        ninth = clamp((2 / chance - 1) / queues, high=LARGEST_VARIATION) / 9
+        root = clamp(1 - ninth + score * ninth.sqrt(), low=0)
+        return Sample(clamp(busy + score * deviation.minimum(busy), low=0), waiting * root * root * root, score)
