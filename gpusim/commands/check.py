@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gpusim.autoscalers.catalogue import build
-from gpusim.commands.inputs import read_inputs
+from gpusim.autoscalers.catalogue import autoscaler_of, build
+from gpusim.commands.inputs import inputs_of, read_inputs
+from gpusim.commands.platform import fill_settings
 from gpusim.commands.policies import finish, resolve_policies
 from gpusim.commands.result import Result, in_run_folder
 from gpusim.commands.scoring import score_policies
@@ -17,6 +18,7 @@ from gpusim.evaluation.problem import Problem, SpanProblem
 from gpusim.fitting.fleet import FREE, Fit, Observed, fit
 from gpusim.fitting.simulation import Fleets, Simulation
 from gpusim.report.check import check_verdict
+from gpusim.settings.platform import SERVING
 from gpusim.settings.rules import RuleSettings
 from gpusim.settings.run import RunSettings
 from gpusim.sim.params import HOUR_S
@@ -27,7 +29,8 @@ if TYPE_CHECKING:
     from gpusim.traces.readers.history import History
 
 FEWEST_STEPS, MOST_FITTED_STEPS = 20, 40_000
-WIDEST_RATIO, WIDEST_STEPS = 1.5, 8  # A plausible range that is wider does not identify a value.
+FINEST_STEP_S, ENOUGH_STEPS = 5.0, 200
+WIDEST_RATIO, WIDEST_STEPS, WIDEST_DELAY_S = 1.5, 8, 60.0  # A plausible range that is wider does not identify a value.
 
 
 def check(settings: RunSettings, workload: OwnWorkload = None, always_save: bool = False) -> Result:
@@ -41,32 +44,38 @@ def _check(settings: RunSettings, workload: OwnWorkload, lock: RunFolderLock) ->
         raise GpusimError("there is no history to check against; add observed=FILE, with a time and replicas")
     if settings.current is None:
         raise GpusimError("there is no policy to simulate; add current=FILE, the YAML of the autoscaler that ran")
-    inputs = read_inputs(dataclasses.replace(settings, split="all"), workload)
-    assert inputs.current is not None
-    problem, rule = inputs.problem, inputs.current.rule
+    filled = fill_settings(settings)
+    problem = Problem.of(dataclasses.replace(filled.settings, split="all"), workload)
     if not isinstance(problem, SpanProblem) or problem.spec.varying:
         raise GpusimError(
             "check takes one real fleet; choose env=inference, llm or batch, with no list or range in env."
         )
     history = read_history(settings.observed, settings.workload, problem.spec.workload.trace)
+    assert filled.current is not None
+    if (step_s := _fitting_step_s(problem, filled.current.rule, history)) == settings.env.step_s:
+        inputs = inputs_of(problem, filled.current, filled.note)
+    else:
+        finer = dataclasses.replace(settings, split="all", env=dataclasses.replace(settings.env, step_s=step_s))
+        inputs = read_inputs(finer, problem.spec.workload)
+        inputs.warn(f"a step of {settings.env.step_s:g} s would distort the fit, so check takes steps of {step_s:g} s")
+    assert inputs.current is not None
+    problem, rule = inputs.problem, inputs.current.rule
     observed = _on_steps(history, problem, None)
     inputs.warn(*history.warnings)
     if problem.spec.workload.trace is None and problem.spec.workload.shape is None:
         inputs.warn("the traffic is built in, and not that of your fleet; add workload.path=FILE")
     pending = resolve_policies(inputs, ["current"])
-    lock.open(
-        python_workload=problem.has_python_workload, filled=dataclasses.replace(inputs.settings, split=settings.split)
-    )
+    lock.open(python_workload=problem.has_python_workload, filled=filled.settings)
 
     with progress("fitting") as shown:
         found = fit(problem, build([rule], problem.spec), _on_steps(history, problem, MOST_FITTED_STEPS), shown.advance)
     fitted, ranges, unidentified = _conclusions(problem, found)
-    real = _held(history, observed.steps, settings.env.step_s)
+    real = _held(history, observed.steps, step_s)
     given, after = (_trajectory(each, rule, observed, found) for each in (problem, _with_keys(problem, fitted)))
 
     summary, contents = score_policies(inputs, finish(pending))
     summary["check"] = {
-        "span_s": len(observed.steps) * settings.env.step_s,
+        "span_s": len(observed.steps) * step_s,
         "series": list(history.series),
         "replicas_are": "ready" if found.counts_ready else "requested",
         "observed_gpu_hours": float(real["replicas"].sum()) * problem.spec.model.gpu_hours,
@@ -80,6 +89,20 @@ def _check(settings: RunSettings, workload: OwnWorkload, lock: RunFolderLock) ->
     return Result(
         summary | {"verdict": check_verdict(summary)}, dataclasses.replace(contents, trajectories=trajectories)
     )
+
+
+def _fitting_step_s(problem: Problem, rule: RuleSettings, history: "History") -> float:
+    """Return the step, or a whole part of it that is fine enough for the autoscaler and for the history.
+
+    A decision that comes a step late holds work back, and the fit would make up for that with another duration.
+    """
+    step_s, controller = problem.spec.model.step_s, autoscaler_of(rule).controller
+    if controller is None or not problem.spec.model.service.scales_capacity:
+        return step_s
+    span_s = min(float(np.ptp(history.times_s)), problem.spec.calendar.steps * step_s)
+    wanted_s = min(controller.loop_s, span_s / ENOUGH_STEPS)
+    parts = min(math.ceil(step_s / max(wanted_s, FINEST_STEP_S)), MOST_FITTED_STEPS * step_s // max(span_s, step_s))
+    return step_s / max(1, parts)
 
 
 def _on_steps(history: "History", problem: Problem, most: int | None) -> Observed:
@@ -113,9 +136,8 @@ def _held(history: "History", steps: range, step_s: float) -> dict[str, np.ndarr
 def _trajectory(problem: Problem, rule: RuleSettings, observed: Observed, found: Fit) -> dict[str, np.ndarray]:
     policy, one = build([rule], problem.spec), np.ones(1)
     simulation = Simulation(problem, policy, observed.steps, observed.rows, observed.series["replicas"])
-    trajectory = simulation.run(
-        Fleets(one, one, one * problem.settings.env.cold_start_steps), np.arange(len(observed.steps))
-    )
+    fleet = Fleets(one, one, one * problem.spec.env.cold_start_steps, one * problem.spec.env.metric_delay_steps)
+    trajectory = simulation.run(fleet, np.arange(len(observed.steps)))
     replicas = trajectory.ready if found.counts_ready else trajectory.requested
     return {"replicas": replicas[:, 0, FREE].astype(float), "queue": trajectory.queue[:, 0, FREE].astype(float) ** 2}
 
@@ -130,7 +152,7 @@ def _errors(simulated: dict[str, np.ndarray], real: dict[str, np.ndarray]) -> di
 
 def _conclusions(problem: Problem, found: Fit) -> tuple[dict[str, float], dict[str, list[float]], list[str]]:
     """Return the fitted values and their plausible ranges by key, and the keys that the history does not identify."""
-    env, workload, best = problem.settings.env, problem.settings.workload, found.best
+    env, workload, best = problem.spec.env, problem.settings.workload, found.best
     line, service = problem.spec.timeline, problem.spec.model.service
     has_own = workload.duration_s is None and line and line.log and line.log.requests.durations is not None
     has_own = has_own or service.duration_key != "workload.duration_s"  # The factor then scales that key's times.
@@ -140,23 +162,25 @@ def _conclusions(problem: Problem, found: Fit) -> tuple[dict[str, float], dict[s
         "duration": (duration_key, unit),
         "slots": ("env.slots_per_gpu", 1),
         "cold_start": ("env.cold_start_s", env.step_s),
+        "metric_delay": ("env.metric_delay_s", env.step_s),
     }
+    fields = [*["duration"] * service.scales_capacity, *["slots"] * service.has_adjustable_slots, "cold_start"]
+    given = {"slots": env.slots_per_gpu, "metric_delay": env.metric_delay_steps}  # These stay unless ruled out.
     same_slots = [best, *(point for point in found.plausible if point.slots == best.slots)]
     fitted, ranges, unidentified = {}, {}, []
-    for field in (*["duration"] * service.scales_capacity, *["slots"] * service.has_adjustable_slots, "cold_start"):
+    for field in (*fields, *["metric_delay"] * (env.kind in SERVING)):
         key, unit = keys[field]
         values = [getattr(point, field) for point in ([best, *found.plausible] if field == "slots" else same_slots)]
         low, high, value = min(values), max(values), getattr(best, field)
-        is_narrow = high - low <= max(WIDEST_STEPS, value) if field == "cold_start" else high <= WIDEST_RATIO * low
+        widest = {"cold_start": max(WIDEST_STEPS, value), "metric_delay": WIDEST_DELAY_S / env.step_s}
+        is_narrow = high - low <= widest.get(field, (WIDEST_RATIO - 1) * low)
         ranges[key] = [_rounded(low * unit), _rounded(high * unit)]
         # A cold start of 0 also fits any fleet that happened never to run short.
-        if not is_narrow or high == found.searched[field][1] or value == 0:
+        if not is_narrow or high == found.searched[field][1] or (field, value) == ("cold_start", 0):
             unidentified.append(key)
-        elif field != "slots" or value != env.slots_per_gpu:
+        # Where a given value is ruled out, the best is offered even if many would fit.
+        if value != given[field] if field in given else key not in unidentified:
             fitted[key] = _rounded(value * unit)
-    # Where the given slots are ruled out, the best are offered even if many would fit.
-    if best.slots != env.slots_per_gpu and "env.slots_per_gpu" in unidentified:
-        fitted["env.slots_per_gpu"] = best.slots
     return fitted, ranges, unidentified
 
 

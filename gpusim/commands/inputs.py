@@ -16,7 +16,7 @@ from gpusim.evaluation.problem import Problem
 from gpusim.settings.rules import HpaSettings, RuleSettings, SlurmSettings
 from gpusim.settings.run import RunSettings
 from gpusim.storage.folders import changed_fleet_keys
-from gpusim.workloads.workload import OwnWorkload
+from gpusim.workloads.workload import OwnWorkload, Workload
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Inputs:
         return self.resolved(dataclasses.replace(rule, starting_pods=phase) if isinstance(rule, HpaSettings) else rule)
 
 
-def read_inputs(settings: RunSettings, workload: OwnWorkload) -> Inputs:
+def read_inputs(settings: RunSettings, workload: Workload | OwnWorkload) -> Inputs:
     """Read the user's manifest and the load, and build the fleet that they describe."""
     filled = fill_settings(settings)
     return inputs_of(Problem.of(filled.settings, workload), filled.current, filled.note)

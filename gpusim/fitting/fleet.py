@@ -1,7 +1,7 @@
-"""Fit the duration, slots and cold start under which the simulation follows a history, with their ranges."""
+"""Fit the duration, slots, cold start and metric delay under which the simulation follows a history, with their ranges."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,13 +10,15 @@ from gpusim.common.progress import Advance
 from gpusim.evaluation.problem import Problem
 from gpusim.fitting.simulation import Fleets, Simulation
 from gpusim.policy.rule import RulePolicy
-from gpusim.settings.env import MAX_COLD_START_STEPS
+from gpusim.settings.env import MAX_COLD_START_STEPS, MAX_DELAY_STEPS
+from gpusim.settings.platform import SERVING
 
 BLOCKS = 48  # The history is cut into this many blocks, whose errors are taken as independent.
 # These differences in the loss decide whatever the blocks say. They are about 2% and 28% more squared error.
 TOO_CLOSE, CLEARLY_WORSE = 0.02, 0.25
 NOISE_FLOOR = 0.02  # Squared errors count as at least this, so that one perfect match cannot outweigh the rest.
 LONGEST_COLD_START_S = 900.0  # The search goes up to this, or to three times the given cold start.
+LONGEST_DELAY_S = 120.0  # The search goes up to this, or to twice the given metric delay.
 FREE, GUIDED = 0, 1  # A `Simulation` makes these two runs.
 ROUNDS = 6
 AT_ONCE = 2**22  # One run holds at most this many rows times candidates.
@@ -26,6 +28,7 @@ class Point(NamedTuple):
     duration: float  # a factor on the given duration
     slots: int
     cold_start: int  # steps
+    metric_delay: int  # steps
 
 
 class Observed(NamedTuple):
@@ -45,85 +48,111 @@ class Fit(NamedTuple):
 
 
 def fit(problem: Problem, policy: RulePolicy, observed: Observed, advance: Advance) -> Fit:
-    """Fit the fleet. The slots are changed only if the history rules the given ones out."""
-    env, can_scale = problem.settings.env, problem.spec.model.service.scales_capacity
-    given = Point(1.0, env.slots_per_gpu, env.cold_start_steps)
+    """Fit the fleet. The slots and the metric delay are changed only if the history rules the given ones out."""
+    env, can_scale = problem.spec.env, problem.spec.model.service.scales_capacity
+    given = Point(1.0, env.slots_per_gpu, env.cold_start_steps, env.metric_delay_steps)
     longest = min(MAX_COLD_START_STEPS, max(3 * given.cold_start, round(LONGEST_COLD_START_S / env.step_s), 8))
     cold_starts = _whole(np.append(np.linspace(0, longest**0.5, 14) ** 2, given.cold_start))
-    search = _Search(problem, policy, observed, longest)
+    latest = min(MAX_DELAY_STEPS, max(2 * given.metric_delay, round(LONGEST_DELAY_S / env.step_s), 2))
+    delays = _whole(np.append(np.linspace(0, latest, 13) if env.kind in SERVING else [], given.metric_delay))
+    search = _Search(problem, policy, observed, given, longest, delays[-1])
 
     def durations(around: float, spread: float, count: int) -> Iterable[float]:
         return around * np.geomspace(1 / spread, spread, count) if can_scale else [1.0]
 
-    def descend(slots: int) -> None:
+    def descend(slots: int, delay: int) -> Point:
         """Look far along both axes and close by, since the loss has narrow valleys where the load jumps."""
         for _ in range(ROUNDS):
-            duration, _, cold_start = best = search.best(slots)
-            near = _whole(np.arange(cold_start - 8, cold_start + 9).clip(0, longest))
-            search.add(itertools.product(durations(duration, 1.04, 3), [slots], {*near, *cold_starts}))
-            duration, _, cold_start = search.best(slots)
-            search.add(
-                itertools.product([*durations(duration, 4, 41), *durations(duration, 1.06, 13)], [slots], [cold_start])
-            )
+            best = search.best(slots, delay)
+            near = _whole(np.arange(best.cold_start - 8, best.cold_start + 9).clip(0, longest))
+            search.add(itertools.product(durations(best.duration, 1.04, 3), [slots], {*near, *cold_starts}, [delay]))
+            duration, _, cold_start, _ = search.best(slots, delay)
+            far_and_near = [*durations(duration, 4, 41), *durations(duration, 1.06, 13)]
+            search.add(itertools.product(far_and_near, [slots], [cold_start], [delay]))
             advance(0.25)
-            if search.best(slots) == best:
-                return
+            if search.best(slots, delay) == best:
+                break
+        return search.best(slots, delay)
 
-    search.add(itertools.product(durations(1, 16, 41), [given.slots], [given.cold_start, *cold_starts[3::3]]))
+    def with_best_delay(point: Point) -> Point:
+        """Try each delay with the same cold start, and with one that leaves the sum of the two as it is."""
+        for _ in range(ROUNDS * (len(delays) > 1)):
+            duration, slots, cold_start, own = point
+            pairs = [(min(max(0, cold_start + by), longest), delay) for delay in delays for by in (0, own - delay)]
+            search.add((each, slots, *pair) for each in durations(duration, 1.04, 3) for pair in pairs)
+            if (best := search.best(slots)) == point or search.allows(slots, given.metric_delay):
+                break
+            point = descend(slots, best.metric_delay)
+        return search.best(point.slots, given.metric_delay) if search.allows(point.slots, given.metric_delay) else point
+
+    first_starts = [given.cold_start, *cold_starts[3::3]]
+    search.add(itertools.product(durations(1, 16, 41), [given.slots], first_starts, [given.metric_delay]))
     search.centre_on(search.best())
-    descend(slots := given.slots)
+    chosen = with_best_delay(descend(given.slots, given.metric_delay))
     for _ in range(ROUNDS * problem.spec.model.service.has_adjustable_slots):
-        duration, own, cold_start = best = search.best()
+        duration, own, *delayed = best = search.best()
         options = _whole(np.append(own * np.geomspace(1 / 3, 3, 15), [own - 1, own + 1, given.slots]), least=1)
-        search.add(itertools.product(durations(duration, 1.1, 5), options, [cold_start]))
-        search.add((duration * each / own, each, cold_start) for each in options)  # These keep the capacity.
+        search.add((each, slots, *delayed) for each in durations(duration, 1.1, 5) for slots in options)
+        search.add((duration * each / own, each, *delayed) for each in options)  # These keep the capacity.
         if search.best() == best or any(point.slots == given.slots for point in search.plausible()):
             break
-        descend(slots := search.best().slots)
+        chosen = with_best_delay(descend(search.best().slots, search.best().metric_delay))
     searched = {
         name: (min(values), max(values))
         for name, values in zip(Point._fields, zip(*search.points, strict=True), strict=True)
     }
-    return Fit(search.best(slots), search.plausible(), search.counts_ready(), searched)
+    return Fit(search.best(chosen.slots, chosen.metric_delay), search.plausible(), search.counts_ready(), searched)
 
 
 class _Search:
     """A search holds every simulated point, with its mean squared errors [reading of replicas, series, block]."""
 
-    def __init__(self, problem: Problem, policy: RulePolicy, observed: Observed, longest: int) -> None:
-        self.problem, self.policy, self.observed, self.longest = problem, policy, observed, longest
-        self.centre_on(Point(1.0, problem.settings.env.slots_per_gpu, problem.settings.env.cold_start_steps))
+    def __init__(
+        self, problem: Problem, policy: RulePolicy, observed: Observed, given: Point, longest: int, latest: int
+    ) -> None:
+        """Prepare for cold starts of up to `longest` steps, and metric delays of up to `latest`."""
+        self.problem, self.policy, self.observed, self.given = problem, policy, observed, given
+        env = problem.spec.env
+        self._room = {"cold_start_s": longest * env.step_s, "metric_delay_s": latest * env.step_s, "gauges": env.gauges}
+        self.centre_on(given)
 
     def centre_on(self, point: Point) -> None:
         """Start again. A fleet's `slowdown` is exact only near 1, as it leaves out how work spreads over time."""
         settings, observed, duration = self.problem.settings, self.observed, point.duration
         problem = self.problem.variant(
-            env={"cold_start_s": self.longest * settings.env.step_s},
+            env=self._room,
             workload={"duration_scale": settings.workload.duration_scale * duration},
         )
         self._simulation = Simulation(problem, self.policy, observed.steps, observed.rows, observed.series["replicas"])
         self._centre, self.points = duration, dict[Point, np.ndarray]()
         self.add([point])
 
-    def add(self, points: Iterable[tuple[float, int, int]]) -> None:
-        new = sorted({Point(round(float(d), 4), int(s), int(c)) for d, s, c in points} - self.points.keys())
+    def add(self, points: Iterable[Sequence[float]]) -> None:
+        new = sorted(
+            {Point(round(float(duration), 4), *map(int, rest)) for duration, *rest in points} - self.points.keys()
+        )
         size = max(16, AT_ONCE // len(self.observed.rows))
         for first in range(0, len(new), size):
             batch = new[first : first + size]
             # A short batch is padded, so that one kernel serves all.
-            durations, slots, cold_starts = np.resize(np.array(batch), (max(16, len(batch)), 3)).T
-            fleets = Fleets(durations / self._centre, slots / self.problem.settings.env.slots_per_gpu, cold_starts)
+            durations, slots, *delays = np.resize(np.array(batch), (max(16, len(batch)), len(Point._fields))).T
+            fleets = Fleets(durations / self._centre, slots / self.given.slots, *delays)
             self.points |= zip(batch, self._errors(fleets), strict=False)
 
-    def best(self, slots: int | None = None) -> Point:
+    def best(self, slots: int | None = None, delay: int | None = None) -> Point:
         """Return the point that fits best. Of equals, it is the nearest to the settings."""
-        env, reading = self.problem.settings.env, int(self.counts_ready())
+        given, reading = self.given, int(self.counts_ready())
 
         def key(point: Point) -> tuple[float, ...]:
-            distance = abs(point.slots - env.slots_per_gpu), abs(np.log(point.duration))
-            return round(_loss(self.points[point][reading]), 9), *distance, abs(point.cold_start - env.cold_start_steps)
+            distance = abs(point.slots - given.slots), abs(point.metric_delay - given.metric_delay)
+            loss = round(_loss(self.points[point][reading]), 9)
+            return loss, *distance, abs(np.log(point.duration)), abs(point.cold_start - given.cold_start)
 
-        return min((point for point in self.points if slots in (None, point.slots)), key=key)
+        points = (each for each in self.points if slots in (None, each.slots) and delay in (None, each.metric_delay))
+        return min(points, key=key)
+
+    def allows(self, slots: int, delay: int) -> bool:
+        return any((point.slots, point.metric_delay) == (slots, delay) for point in self.plausible())
 
     def counts_ready(self) -> bool:
         requested, ready = (min(_loss(errors[reading, :1]) for errors in self.points.values()) for reading in (0, 1))

@@ -31,6 +31,7 @@ class Fleets(NamedTuple):
     slowdown: np.ndarray
     capacity: np.ndarray
     cold_start: np.ndarray  # steps
+    metric_delay: np.ndarray  # steps
 
 
 class Trajectory(NamedTuple):
@@ -43,7 +44,7 @@ class Trajectory(NamedTuple):
 
 
 class Simulation:
-    """A simulation of many fleets, none of whose cold starts is longer than the problem's own."""
+    """A simulation of many fleets, none of whose cold starts and metric delays is longer than the problem's own."""
 
     def __init__(
         self, problem: Problem, policy: RulePolicy, steps: range, rows: np.ndarray, replicas: np.ndarray

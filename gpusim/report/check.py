@@ -14,6 +14,7 @@ NAMES = {
     "workload.duration_scale": ("the factor on the durations", ""),
     "env.slots_per_gpu": ("the number of slots", ""),
     "env.cold_start_s": ("the cold start", " s"),
+    "env.metric_delay_s": ("the metric delay", " s"),
 }
 
 
@@ -54,6 +55,8 @@ def _match(errors: dict[str, Any]) -> str:
 
 
 def _remedy(key: str, check: dict[str, Any]) -> str:
+    if key == "env.metric_delay_s":
+        return "Use a history with a row for every step, in which the load jumps."
     if key.startswith("workload") or len(check["series"]) > 1:
         return "Measure it directly, or use a history in which a queue builds up."
     return "Add the queue or the latency to the history."

@@ -48,7 +48,13 @@ def fleet(tmp_path, jobs, until_s, boot_s=0, nodes=1, **keys):
     """Return the nodes that are up and ready, by second. A step's decision sees the jobs that came before it."""
     rows = "".join(f"{time},{duration},{gpus}\n" for time, duration, gpus in [(0, 10, 8), *jobs, (until_s, 10, 1)])
     (log := tmp_path / "jobs.csv").write_text("time_s,duration_s,gpus\n" + rows)
-    env = (f"env.cold_start_s={boot_s}", "env.cold_start_sigma=0", "env.step_s=10", "env.gpus_per_node=8", f"env.max_gpus={8 * nodes}")
+    env = (
+        f"env.cold_start_s={boot_s}",
+        "env.cold_start_sigma=0",
+        "env.step_s=10",
+        "env.gpus_per_node=8",
+        f"env.max_gpus={8 * nodes}",
+    )
     built = problem(
         "env=batch", f"workload.path={log}", "split=all", "workload.test_days=0", "env.initial_gpus=0", *env
     )
