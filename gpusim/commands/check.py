@@ -2,20 +2,20 @@
 
 import dataclasses
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from gpusim.autoscalers.catalogue import autoscaler_of, build
 from gpusim.commands.inputs import inputs_of, read_inputs
-from gpusim.commands.platform import fill_settings
+from gpusim.commands.platform import fill_settings, routings_of
 from gpusim.commands.policies import finish, resolve_policies
 from gpusim.commands.result import Result, in_run_folder
 from gpusim.commands.scoring import score_policies
 from gpusim.common.errors import GpusimError
-from gpusim.common.progress import progress
+from gpusim.common.progress import part_of, progress
 from gpusim.evaluation.problem import Problem, SpanProblem
-from gpusim.fitting.fleet import FREE, Fit, Observed, fit
+from gpusim.fitting.fleet import CLEARLY_WORSE, FREE, Fit, Observed, fit
 from gpusim.fitting.simulation import Fleets, Simulation
 from gpusim.report.check import check_verdict
 from gpusim.settings.platform import SERVING
@@ -67,9 +67,16 @@ def _check(settings: RunSettings, workload: OwnWorkload, lock: RunFolderLock) ->
     pending = resolve_policies(inputs, ["current"])
     lock.open(python_workload=problem.has_python_workload, filled=filled.settings)
 
+    is_open = settings.eval.routing == "auto" and settings.env.kind in SERVING
+    routings = routings_of(inputs.current.platform, problem.spec.env) if is_open else (problem.spec.routing,)
+    recent, fits = _on_steps(history, problem, MOST_FITTED_STEPS), {}
     with progress("fitting") as shown:
-        found = fit(problem, build([rule], problem.spec), _on_steps(history, problem, MOST_FITTED_STEPS), shown.advance)
-    fitted, ranges, unidentified = _conclusions(problem, found)
+        for routing in routings:  # Under the wrong one, the fit would make up for it with another duration.
+            own = problem.variant(eval={"routing": routing})
+            fits[routing] = fit(own, build([rule], own.spec), recent, part_of(shown.advance, 1 / len(routings)))
+    routing = min(routings, key=lambda each: fits[each].loss + CLEARLY_WORSE * (each != routings[0]))
+    fitted, ranges, unidentified = _conclusions(problem, found := fits[routing])
+    fitted |= {"eval.routing": routing} if routing != routings[0] else {}
     real = _held(history, observed.steps, step_s)
     given, after = (_trajectory(each, rule, observed, found) for each in (problem, _with_keys(problem, fitted)))
 
@@ -150,7 +157,7 @@ def _errors(simulated: dict[str, np.ndarray], real: dict[str, np.ndarray]) -> di
     }
 
 
-def _conclusions(problem: Problem, found: Fit) -> tuple[dict[str, float], dict[str, list[float]], list[str]]:
+def _conclusions(problem: Problem, found: Fit) -> tuple[dict[str, Any], dict[str, list[float]], list[str]]:
     """Return the fitted values and their plausible ranges by key, and the keys that the history does not identify."""
     env, workload, best = problem.spec.env, problem.settings.workload, found.best
     line, service = problem.spec.timeline, problem.spec.model.service
@@ -184,8 +191,8 @@ def _conclusions(problem: Problem, found: Fit) -> tuple[dict[str, float], dict[s
     return fitted, ranges, unidentified
 
 
-def _with_keys(problem: Problem, values: dict[str, float]) -> Problem:
-    groups: dict[str, dict[str, float]] = {}
+def _with_keys(problem: Problem, values: dict[str, Any]) -> Problem:
+    groups: dict[str, dict[str, Any]] = {}
     for key, value in values.items():
         group, name = key.split(".")
         groups.setdefault(group, {})[name] = value

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gpusim.common.errors import GpusimError
-from gpusim.settings.env import EnvSettings
-from gpusim.settings.platform import SERVICE, SERVING, with_defaults
+from gpusim.settings.env import EnvSettings, Routing
+from gpusim.settings.platform import SERVICE, SERVING, Platform, with_defaults
 from gpusim.settings.profile import require_possible
 from gpusim.settings.run import RunSettings
 from gpusim.sim.services import kind_named
@@ -33,15 +33,18 @@ def fill_settings(typed: RunSettings) -> Filled:
         env = _with_replica(env, source, f"{typed.current}")
     if env.kind in SERVING:
         env = platform.fill(env)
-        if routing == "auto":
-            is_batched = env.kind == "llm" and platform.holds_above
-            routing = platform.routing_for(profile_of(env).max_num_seqs if is_batched else env.slots_per_gpu)
+        routing = routings_of(platform, env)[0] if routing == "auto" else routing
     settings = dataclasses.replace(settings, env=env, eval=dataclasses.replace(settings.eval, routing=routing))
     if source is None or not (taken := filled_keys(typed, settings)):
         return Filled(settings, current, None)
     keys = " ".join(f"{key}={value if isinstance(value, str) else f'{value:g}'}" for key, value in taken.items())
     fleet = f"replicas behind {platform.name}" if env.kind in SERVING else "its nodes"
     return Filled(settings, current, f"{typed.current} is read as {fleet}, with {keys}; each key overrides that")
+
+
+def routings_of(platform: Platform, env: EnvSettings) -> tuple[Routing, ...]:
+    is_batched = env.kind == "llm" and platform.holds_above
+    return platform.routings(profile_of(env).max_num_seqs if is_batched else env.slots_per_gpu)
 
 
 def _with_replica(env: EnvSettings, manifest: "Manifest", path: str) -> EnvSettings:

@@ -1,4 +1,4 @@
-"""Fit the duration, slots, cold start and metric delay under which the simulation follows a history, with their ranges."""
+"""Fit the duration, slots, cold start and metric delay under which the simulation follows a history."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -45,6 +45,7 @@ class Fit(NamedTuple):
     plausible: list[Point]  # These fit no worse, as far as the history can tell.
     counts_ready: bool  # The history's replicas are the ready ones, and leave out those that start.
     searched: dict[str, tuple[float, float]]  # the extremes that were tried for each field of `Point`
+    loss: float  # that of the best point
 
 
 def fit(problem: Problem, policy: RulePolicy, observed: Observed, advance: Advance) -> Fit:
@@ -101,7 +102,8 @@ def fit(problem: Problem, policy: RulePolicy, observed: Observed, advance: Advan
         name: (min(values), max(values))
         for name, values in zip(Point._fields, zip(*search.points, strict=True), strict=True)
     }
-    return Fit(search.best(chosen.slots, chosen.metric_delay), search.plausible(), search.counts_ready(), searched)
+    best, counts_ready = search.best(chosen.slots, chosen.metric_delay), search.counts_ready()
+    return Fit(best, search.plausible(), counts_ready, searched, _loss(search.points[best][int(counts_ready)]))
 
 
 class _Search:

@@ -34,6 +34,8 @@ def check_verdict(summary: Summary) -> list[str]:
             sentences.append(f"It puts {name} at {check['fitted'][key]:g}{unit}{sure}.")
         else:
             sentences.append(f"It agrees with {name} as given{sure}.")
+    if routing := check["fitted"].get("eval.routing"):
+        sentences.append(f"It is followed more closely with {routing} routing.")
     if check["fitted"]:
         sentences.append(f"With the fitted values, {_match(check['after_fit'])}.")
     if check["after_fit"]["replicas_error"] > POOR_FIT:
@@ -42,7 +44,7 @@ def check_verdict(summary: Summary) -> list[str]:
             "(current_signal=), and that both files are in one time zone."
         )
         return [*sentences, advice, "Pass nothing from this fit to tune."]
-    keys = " ".join(f"{key}={value:g}" for key, value in check["fitted"].items())
+    keys = " ".join(f"{key}={value}" for key, value in check["fitted"].items())
     return [*sentences, f"Pass to tune: {keys}" if keys else "There is no key to change for tune."]
 
 

@@ -18,11 +18,14 @@ class Platform:
     metric_delay_s: float = 30.0
     gauges: Literal["sample", "mean"] | None = None  # With None, they are samples wherever they come late.
     grace_s: float = 30.0
-    # The router holds requests only once each replica has this many. Up to that number, replicas take them in turn.
-    holds_above: int = 0
+    holds_above: int = 0  # The router holds the requests for which no replica has fewer than this. 0 means never.
+    polls: bool = False  # It finds a replica with room by polling, and so falls between `routing` and one queue.
 
-    def routing_for(self, slots: int) -> Routing:
-        return "round_robin" if self.holds_above > slots else self.routing
+    def routings(self, slots: int) -> tuple[Routing, ...]:
+        """Return the routings that describe it with these slots a replica. The first is simulated."""
+        if not 0 < self.holds_above <= slots:
+            return (self.routing,)
+        return (self.routing, "shared") if self.polls else ("shared",)
 
     def fill(self, env: EnvSettings) -> EnvSettings:
         """Fill in the unset keys. The delay is rounded down, since a step adds its own age."""

@@ -30,7 +30,14 @@ def knative(container_concurrency: int, has_activator: bool) -> Platform:
     """Return how Knative serves a revision. The activator holds the requests for which no pod has room."""
     if not has_activator:
         return replace(KNATIVE, routing=SERVICE.routing)
-    return replace(KNATIVE, routing="shared", holds_above=container_concurrency) if container_concurrency else KNATIVE
+    return (
+        replace(KNATIVE, routing="round_robin", holds_above=container_concurrency) if container_concurrency else KNATIVE
+    )
+
+
+def ray_serve(max_ongoing_requests: int | None, can_sleep: bool) -> Platform:
+    """Return how Ray Serve serves a deployment. The backlog of a fleet that wakes is at the router, in one queue."""
+    return replace(RAY_SERVE, holds_above=max_ongoing_requests or 0, polls=not can_sleep)
 
 
 def platform_shown(sources: Sequence[str], documents: Sequence[Fields]) -> Platform:

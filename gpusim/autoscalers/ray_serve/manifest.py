@@ -81,8 +81,11 @@ def read_ray_serve(document: Fields, deployment: Fields, reader: MetricReader) -
             found[initial.path] = tuned.min_replicas  # Ray refuses to start with fewer than the minimum.
         return found
 
-    workload = _workload(document, deployment)
-    return Found(rule, edits, writable, None, notes, FIRST_STEP, workload=workload, platform=platforms.RAY_SERVE)
+    workload, platform = (
+        _workload(document, deployment),
+        platforms.ray_serve(rule.max_ongoing_requests, can_sleep=rule.min_replicas == 0),
+    )
+    return Found(rule, edits, writable, notes=notes, first_step=FIRST_STEP, workload=workload, platform=platform)
 
 
 def _workload(document: Fields, deployment: Fields) -> Workload:
