@@ -48,7 +48,7 @@ class Routed(NamedTuple):
 
 def released_share(queues: Queues, ready: Tensor) -> Tensor:
     """Return the share of the backlog that leaves with released replicas. The newest go first, and they hold none."""
-    return clamp(queues.holders - ready, low=0) / (queues.holders + TINY)
+    return clamp(queues.holders - ready, low=0).float() / (queues.holders.float() + 1e-30)
 
 
 def route(picks: Picks, queues: Queues, backlog: Tensor, arriving: Tensor, ready: Tensor, capacity: Tensor) -> Routed:
@@ -58,17 +58,18 @@ def route(picks: Picks, queues: Queues, backlog: Tensor, arriving: Tensor, ready
     it, as often as that share says.
     """
     holders = torch.where(queues.holders > 0, torch.minimum(queues.holders, ready), ready)
-    others, part = ready - holders, holders / (ready + TINY)
-    share = part * (picks.one + picks.two * part)
+    others, part = ready - holders, holders.float() / (ready.float() + TINY)
+    share = part * (picks.one.float() + picks.two.float() * part)
     held = clamp(backlog + share * arriving - holders * capacity, low=0)
     fresh = clamp(arriving - share * arriving - others * capacity, low=0)
-    held_depth, fresh_depth = held / (holders + TINY), fresh / (others + TINY)
-
     # A router never makes the new queues the longer ones. Otherwise the two kinds merge, and keep two moments.
-    is_even = (fresh_depth >= held_depth) | (others < 1e-3)
+    is_even = (fresh * holders >= held * others) | (others < 1e-3)
     left = torch.where(is_even, clamp(backlog + arriving - ready * capacity, low=0), held + fresh)
-    depth = (held * held_depth + fresh * fresh_depth + TINY) / (held + fresh + TINY)
-    holders = torch.where(is_even, ready, torch.minimum(left / depth, ready))
-    credit = queues.credit + torch.where(is_even, 1.0, torch.lerp(fresh_depth, held_depth, share) / depth).detach()
+
+    held, fresh, total = held.float(), fresh.float(), left.float()  # Single precision divides several times faster.
+    held_depth, fresh_depth = held / (holders.float() + TINY), fresh / (others.float() + TINY)
+    per_depth = (held + fresh + TINY) / (held * held_depth + fresh * fresh_depth + TINY)
+    holders = torch.where(is_even, ready, torch.minimum((total * per_depth).double(), ready))
+    credit = queues.credit + torch.where(is_even, 1.0, torch.lerp(fresh_depth, held_depth, share) * per_depth).detach()
     meets = (credit >= 1).double()
-    return Routed(left, Queues(holders, credit - meets), meets * left / clamp(holders, low=1))
+    return Routed(left, Queues(holders, credit - meets), meets * (total / clamp(holders.float(), low=1)))

@@ -10,6 +10,7 @@ from gpusim.runtime.kernels.ir import TYPES, Memory, Program, Row, Unsupported
 from gpusim.runtime.kernels.operations import lower
 from gpusim.runtime.kernels.rows import Rows, Value
 from gpusim.runtime.kernels.tracing import Node, Trace
+from gpusim.runtime.kernels.views import VIEWS
 
 View = Callable[[Tensor, int], Tensor]  # It takes the number of clusters too.
 
@@ -39,7 +40,7 @@ class Lowered(NamedTuple):
 def lower_map(trace: Trace, unrolled: int) -> Lowered:
     """Return a program that calls the function once."""
     lowering = _Lowering(trace, unrolled)
-    lowering.run()
+    lowering.run(trace.nodes)
     results = []
     for result in trace.results:
         node, view = _without_view(result, trace.clusters)
@@ -56,13 +57,14 @@ def lower_scan(trace: Trace, unrolled: int, carried: int, by_step: int) -> Lower
     lowering = _Lowering(trace, unrolled, by_step)
     program, rows, values, carry = lowering.program, lowering.rows, lowering.values, trace.arguments[:carried]
     cells = [_Carried(rows, values[node]) for node in carry]
+    lowering.hoist({*carry, *trace.arguments[len(trace.arguments) - by_step :]})
     with program.loop(None) as step:
         values |= {node: cell.read() for node, cell in zip(carry, cells, strict=True)}
         for node in trace.arguments[len(trace.arguments) - by_step :]:
             memory, shape = values[node].memory, values[node].shape
             assert memory is not None
             values[node] = rows.in_memory(memory, shape, step * rows.count(shape))._replace(memory=None)
-        lowering.run()
+        lowering.run(trace.nodes)
         outputs = [lowering.write(node, step) for node in trace.results[carried:]]
         changed = [each for each in zip(cells, carry, trace.results, strict=False) if each[1] is not each[2]]
         # Every new value is complete before any old one is overwritten.
@@ -97,13 +99,28 @@ class _Lowering:
             memory = self.program.tensor("shared" if is_shared else "inputs" if node in inputs else "clusters", dtype)
             self.values[node] = self.rows.in_memory(memory, shape)
 
-    def run(self) -> None:
+    def hoist(self, varying: set[Node]) -> None:
+        """Lower what the `varying` arguments do not reach. `Program` would move registers out of a loop, but not rows."""
+        for node in self.trace.nodes:
+            if node in varying:
+                varying.update(node.users)
+        fixed = [node for node in self.trace.nodes if node not in varying and node not in self.values]
+        self.run(fixed)
+        for node in fixed:
+            if (
+                node.name not in ("full", *VIEWS)
+                and self.values[node].memory is None
+                and varying.intersection(node.users)
+            ):
+                self.values[node] = self.rows.kept(self.values[node])
+
+    def run(self, nodes: Sequence[Node]) -> None:
         def value_of(arg: Any) -> Any:
             if isinstance(arg, Node):
                 return self.values[arg]
             return list(map(value_of, arg)) if isinstance(arg, list) else arg
 
-        for node in self.trace.nodes:
+        for node in nodes:
             if node not in self.values:
                 self.values[node] = lower(self.rows, node, list(map(value_of, node.args)))
 

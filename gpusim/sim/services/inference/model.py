@@ -38,7 +38,7 @@ class FluidState(NamedTuple):
     short_queue: Tensor  # float64 [*B] requests that wait besides the backlog, on average
     # The rest is None where its feature is off.
     queues: Queues | None
-    uneven: Tensor | None  # float64 [*B] slot-steps that wait on the mean replica because the load is uneven
+    uneven: Tensor | None  # float32 [*B] slot-steps that wait on the mean replica because the load is uneven
     clients: timeouts.Clients | None
     sample: Sample | None
 
@@ -72,9 +72,9 @@ class Fluid(Service):
         return FluidState(
             *(zeros, busy, zeros.clone(), zeros.clone(), zeros.clone()),
             queues=Queues.even(gpus) if self.is_routed else None,
-            uneven=zeros.clone() if self.is_routed else None,
+            uneven=zeros.float() if self.is_routed else None,
             clients=None if self.retries is None else timeouts.Clients.none_waiting(self.retries, zeros),
-            sample=Sample(busy.clone(), zeros.clone(), zeros.clone()) if self.samples_gauges else None,
+            sample=Sample(busy.clone(), zeros.clone(), zeros.float()) if self.samples_gauges else None,
         )
 
     def serve(
@@ -83,6 +83,7 @@ class Fluid(Service):
         """Grow the backlog by the offered work, and shrink it by the slots of ready and draining GPUs."""
         shape, short_waits, sampling, picks, imbalance, strata = params.service
         mean, slots, ready = params.job_work * params.slowdown, self.slots * params.capacity, fleet.ready.double()
+        per_job = 1 / mean  # A kernel computes this once, and a division in every step.
         in_flight, offered = shape.spread(state.in_flight, arrivals)
         offered = offered * params.slowdown
         state, departed = _after_departures(params, state, fleet, was_ready.double(), slots)
@@ -107,10 +108,10 @@ class Fluid(Service):
         noise = short_waits.noise_of(arrivals.dispersion)
         delay = short_waits.delay(noise, offered, busy, capacity, params.slowdown)
         if uneven is not None and ahead is not None:
-            spare = slots - slots * busy / clamp(capacity, low=NEGLIGIBLE)
+            spare = slots * ((capacity - busy).float() / clamp(capacity.float(), low=NEGLIGIBLE))
             delay, uneven = imbalance.delay(delay, noise, uneven, spare, slots, ready, params.slowdown)
             ahead = clamp(ahead - CENTRING * uneven, low=0)
-        work, short_queue = busy, busy / mean * delay.chance * delay.mean  # This is Little's law.
+        work, short_queue = busy, busy * per_job * delay.chance * delay.mean  # This is Little's law.
 
         if self.queue_limit is not None:
             refused = clamp(backlog / mean - self.queue_limit, low=0)
@@ -118,10 +119,10 @@ class Fluid(Service):
             backlog, dropped, ahead = backlog * kept, dropped + refused, None if ahead is None else ahead * kept
             fits = clamp((self.queue_limit - backlog / mean) / (short_queue + NEGLIGIBLE), 0, 1)
             delay, short_queue = Delay(delay.chance * fits, delay.mean), short_queue * fits
-        queued = backlog / mean + short_queue
+        queued = backlog * per_job + short_queue
         waiting, clients, sample = queued, state.clients, state.sample
         if sample is not None and arrivals.noise is not None:
-            count, variance = clamp(ready, low=1) if self.is_routed else 1.0, busy * noise.burstiness
+            count, variance = clamp(ready, low=1) if self.is_routed else torch.ones_like(ready), busy * noise.burstiness
             sample = sampling.draw(sample, arrivals.noise, busy, variance, short_queue, delay.chance, count)
         if clients is not None:
             clients, useful, given_up, retrying, delay = timeouts.settle(
@@ -134,7 +135,7 @@ class Fluid(Service):
         history = (busy, backlog, capacity) if ahead is None else (one, ahead, one)
         draining, work = torch.where(draining > NEGLIGIBLE, draining, 0.0), work + departed.work
         return FluidState(backlog, busy, in_flight, draining, short_queue, queues, uneven, clients, sample), Served(
-            work / mean,
+            work * per_job,
             waiting + dropped * self.drop_wait,
             *history,
             draining=mean_draining * shape.billed_drain + departed.draining,
@@ -145,7 +146,7 @@ class Fluid(Service):
         )
 
     def measure(self, params: Params, state: FluidState, fleet: Fleet) -> dict[str, Tensor]:
-        queue = state.backlog / (params.job_work * params.slowdown)
+        queue = state.backlog * (1 / (params.job_work * params.slowdown))
         busy, short_queue, *_ = state.sample or (state.busy_slots, state.short_queue)
         return {
             "queue_size": queue,
@@ -178,10 +179,11 @@ def _after_departures(
     running = released * on_each.minimum(slots)
     dropped, work = dropped + running * shape.killed, work - running * (shape.killed_work * params.slowdown)
     if queues is not None:
-        leaving, depth = backlog * released_share(queues, fleet.ready), backlog / clamp(queues.holders, low=1)
-        in_time = leaving * clamp((params.grace - mean) * slots / (depth + NEGLIGIBLE), 0, 1)
-        backlog, dropped, work = backlog - leaving, dropped + (leaving - in_time) / mean, work + in_time
-        for_queues = in_time / slots
+        share = released_share(queues, fleet.ready)
+        leaving = backlog * share
+        in_time = torch.minimum(leaving, share * queues.holders * (clamp(params.grace - mean, low=0) * slots))
+        backlog, dropped, work = backlog - leaving, dropped + (leaving - in_time) * (1 / mean), work + in_time
+        for_queues = in_time * (1 / slots)
     draining = state.draining + released * clamp(on_each, high=1)
     return state._replace(backlog=backlog, draining=draining, queues=queues), Departed(dropped, work, for_queues)
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from gpusim.runtime.trees import map_tensors
 from gpusim.sim.services.inference.shape import RequestShape
 from gpusim.sim.services.inference.short_waits import seen_in_steps
 from gpusim.sim.tensors import clamp
@@ -13,11 +14,11 @@ LARGEST_VARIATION = 6.0  # Wilson and Hilferty's formula for a gamma variable ho
 
 
 class Sample(NamedTuple):
-    """The gauges at one moment of the last step. Each is float64 [*B]."""
+    """The gauges at one moment of the last step. Each is [*B]."""
 
     sampled_busy: Tensor
     sampled_waiting: Tensor
-    score: Tensor  # the standard normal number behind both
+    score: Tensor  # float32 the standard normal number behind both
 
 
 class Sampling(NamedTuple):
@@ -42,15 +43,18 @@ class Sampling(NamedTuple):
         variance: Tensor,
         waiting: Tensor,
         chance: Tensor,
-        queues: Tensor | float,
+        queues: Tensor,
     ) -> Sample:
         """Return a sample around the means `busy` and `waiting`.
 
         The occupancy has this whole `variance`, until all slots are taken. Each of the `queues` is empty but for this
         `chance`, so their sum is taken as gamma distributed.
         """
-        score = last.score * self.memory + noise * (1 - self.memory * self.memory).sqrt()
-        deviation = (variance * self.unseen + 1e-12).sqrt() * (1 - chance)
-        ninth = clamp((2 / chance - 1) / queues, high=LARGEST_VARIATION) / 9
+        unseen, memory, noise, mean, variance, chance = map_tensors(
+            Tensor.float, (*self, noise, busy, variance, chance)
+        )
+        score = last.score * memory + noise * (1 - memory * memory).sqrt()
+        deviation = ((variance * unseen + 1e-12).sqrt() * (1 - chance)).minimum(mean)
+        ninth = (2 - chance) / (chance * queues.float()).maximum((2 - chance) * (1 / LARGEST_VARIATION)) * (1 / 9)
         root = clamp(1 - ninth + score * ninth.sqrt(), low=0)
-        return Sample(clamp(busy + score * deviation.minimum(busy), low=0), waiting * root * root * root, score)
+        return Sample(clamp(busy + score * deviation, low=0), waiting * (root * root * root), score)

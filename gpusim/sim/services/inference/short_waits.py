@@ -12,8 +12,10 @@ many steps, towards the queue of Kingman's formula.
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from gpusim.runtime.trees import map_tensors
 from gpusim.settings.env import Routing
 from gpusim.sim.delays import Delay
 from gpusim.sim.tensors import clamp
@@ -22,6 +24,7 @@ from gpusim.workloads.timeline import RequestLog
 # The constants are fitted to event simulations. benchmarks/fidelity.py measures the error on other cases.
 ERLANG_LINEAR, ERLANG_CUBIC, BRIDGE, LAG, SMOOTHING = 0.35, 0.36, 7.0, 1.15, 1.5
 PARTS = 4  # A log's arrivals are counted in this many parts of a step, to see how bursty they are.
+MOST_DEVIATIONS = 50.0  # Beyond this many spare deviations, single precision would overflow in a gradient.
 CENTRING = (
     1.3  # The mean of the imbalance, times this, is taken off a backlog, since it spreads that backlog both ways.
 )
@@ -104,13 +107,21 @@ class Imbalance(NamedTuple):
         `queue`, `spare` and `slots` describe the mean replica. In a steady state, the queue times the idle slots is
         Kingman's constant. A step solves that for its end, so that the queue never overshoots.
         """
+        own, noise, queue, spare, slots, ready, slowdown = map_tensors(  # Single precision has far quicker roots.
+            Tensor.float, (self, noise, queue, spare, slots, ready, slowdown)
+        )
         each = 1 / clamp(ready, low=1)
         others, per_slot = 1 - each, noise.occupancy * each
-        per_deviation = ((slots - spare / 2) * (per_slot + self.occupancy * others) + self.spread * others).rsqrt()
-        constant, left = erlang_c(spare * per_deviation) * (self.drift * slowdown * slots / 2) * others, spare - queue
-        queue = ((left * left + 4 * constant + 1e-18).sqrt() - left) / 2
-        chance = erlang_c((left + queue) * per_deviation)
-        return Delay(chance, pooled.mean + queue / (chance * slots) + self.commitment * slowdown * others), queue
+        per_deviation = ((slots - spare * 0.5) * (per_slot + own.occupancy * others) + own.spread * others).rsqrt()
+        constant, left = (
+            erlang_c((spare * per_deviation).clamp(0, MOST_DEVIATIONS)) * (own.drift * slowdown * slots / 2) * others,
+            spare - queue,
+        )
+        larger = ((left * left + 4 * constant + 1e-12).sqrt() + left.abs()) * 0.5  # This form loses no digits.
+        queue = torch.where(left > 0, constant / larger, larger)
+        chance = erlang_c(((left + queue) * per_deviation).clamp(0, MOST_DEVIATIONS))
+        longer = queue / (chance * slots) + own.commitment * slowdown * others
+        return Delay(chance.double(), pooled.mean + longer), queue
 
 
 def seen_in_steps(durations: np.ndarray) -> float:
