@@ -7,7 +7,7 @@ import torch
 from gpusim.evaluation.events import simulate_events
 from gpusim.evaluation.scores import score
 from tests.event_simulation import routed_waits, simulate
-from tests.helpers import policy_named, problem, static
+from tests.helpers import IDEAL, policy_named, problem, static
 
 # span, mean arrivals a second, mean duration, slots, cold start, how often the size changes
 CASES = {"inference": (3600, 6.0, 6.0, 8, 60, 60), "batch": (4 * 86_400, 0.004, 5400.0, 1, 600, 1800)}
@@ -44,6 +44,7 @@ def both_simulations(kind, step_s, folder, seed=0, by_events=False):
             f"env.slots_per_gpu={slots}",
             f"env.initial_gpus={wanted[0]}",
         ),
+        *IDEAL,
         "split=all",
     )
     sizes = wanted[np.arange(built.scored.steps) * step_s // hold]
@@ -71,9 +72,26 @@ def stable_queue(folder, slots, load, mean_s, sigma, requests, seed=0):
     family = {None: ["durations=exponential"], 0: []}.get(sigma, ["durations=lognormal", f"duration_sigma={sigma}"])
     drawn = [f"workload.{key}" for key in (*family, f"duration_s={mean_s}", f"days={times[-1] / 86_400}")]
     sources = [f"workload.path={folder / 'jobs.parquet'}"], ["workload=poisson", f"env.job_arrival_rate={rate}", *drawn]
-    fleet = ("env=inference", f"env.slots_per_gpu={slots}", "env.initial_gpus=1", "split=all", "compile=auto")
+    fleet = ("env=inference", f"env.slots_per_gpu={slots}", "env.initial_gpus=1", "split=all", "compile=auto", *IDEAL)
     p95s = [score(problem(*fleet, *source).scored, static(1)).metrics["wait_p95_s"] for source in sources]
     return *p95s, float(np.quantile(routed_waits(times, durations, 1, slots, "shared"), 0.95))
+
+
+def routed_queue(routing, replicas, slots, load, cv, mean_s, family, requests, seed=0):
+    """Gamma renewal arrivals on a fixed fleet -> the p95 wait: of the fluid model, the events and a plain simulation."""
+    rng, rate = np.random.default_rng(seed), replicas * slots * load / mean_s
+    times = rng.gamma(1 / cv**2, cv**2 / rate, requests).cumsum()
+    sizes = {"fixed": np.ones(requests), "exponential": rng.exponential(1, requests)}
+    durations = mean_s * sizes.get(family, rng.lognormal(-0.5, 1, requests))
+    built = problem(
+        *("env=inference", "workload=poisson", f"workload.days={requests / rate / 86_400}", f"seed={seed}"),
+        *(f"env.job_arrival_rate={rate}", f"workload.arrival_cv={cv}", f"workload.duration_s={mean_s}"),
+        *(f"workload.durations={family}", f"env.slots_per_gpu={slots}", f"env.initial_gpus={replicas}"),
+        *(f"eval.routing={routing}", "split=all", "compile=true", "eval.draws=1"),
+    )
+    runs = score(built.scored, static(replicas)), simulate_events(built.scored, static(replicas), built.settings.eval)
+    plain = np.quantile(routed_waits(times, durations, replicas, slots, routing, seed), 0.95)
+    return *(each.metrics["wait_p95_s"] for each in runs), float(plain)
 
 
 def simulated_history(path, overrides, every=4, columns=("replicas", "queue")):
