@@ -37,6 +37,18 @@ def test_hidden_settings_are_recovered_from_a_simulated_history(cli):
     assert "simulated, fitted" in Path("checked/report.html").read_text()
 
 
+def test_a_metric_delay_is_recovered_though_the_step_is_too_coarse(cli):
+    rates = np.random.default_rng(0).choice([15, 25, 60], 12)
+    Path("load.csv").write_text("time_s,rps\n" + "".join(f"{600 * row},{rate}\n" for row, rate in enumerate(rates)))
+    Path("hpa.yaml").write_text(HPA)
+    common = ["workload.path=load.csv", "current=hpa.yaml", "workload.duration_s=3", "workload.arrival_cv=1"]
+    common += ["env.cold_start_s=60", "eval.routing=shared"]
+    history = simulated_history("fleet.csv", [*common, "env.metric_delay_s=90"], every=1)
+    fitted = gpusim.check(overrides=[*common, history, "env.step_s=120"]).summary["check"]["fitted"]
+    assert fitted["env.metric_delay_s"] == pytest.approx(90, abs=15)
+    assert fitted["workload.duration_s"] == pytest.approx(3, rel=0.1)
+
+
 def test_an_engine_that_is_slower_than_its_profile_is_found_out(cli):
     rates = np.random.default_rng(0).choice([15, 25, 60], 12)
     Path("load.csv").write_text("time_s,rps\n" + "".join(f"{600 * row},{rate}\n" for row, rate in enumerate(rates)))
@@ -55,7 +67,7 @@ def test_a_fixed_fleet_with_no_queue_identifies_nothing(cli):
     files = ["workload.path=load.csv", "workload.duration_s=2", "current=fixed.yaml", "observed=fleet.csv"]
     summary = gpusim.check(overrides=files).summary
     assert summary["check"]["gpu_hours_error"] == pytest.approx(6 / 8 - 1)
-    assert (summary["check"]["fitted"], len(summary["check"]["unidentified"])) == ({}, 3)
+    assert (summary["check"]["fitted"], len(summary["check"]["unidentified"])) == ({}, 4)
     assert "poor fit" in summary["verdict"][-2]
 
 

@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
+from gpusim.autoscalers.histograms import wait_squares
 from gpusim.autoscalers.queries.expressions import READY, Expression, apply, signal, steady_value, walk
 from gpusim.autoscalers.token_signals import TOKEN_SIGNALS, steady_token_signals
 from gpusim.common.errors import GpusimError
+from gpusim.settings.env import Routing
 from gpusim.settings.rules import Metric
 from gpusim.sim.spec import EnvSpec
 
@@ -52,13 +54,14 @@ def require_valid(metric: Metric) -> None:
         raise GpusimError(f"the query {error}") from None
 
 
-def steady_signals(offered: float, ready: int, slots: int, duration_s: float) -> dict[str, float]:
+def steady_signals(
+    offered: float, ready: int, slots: int, duration_s: float, routing: Routing = "shared"
+) -> dict[str, float]:
     """Return the signals with `offered` requests in the system, of which the fleet's slots run what they can."""
     running = min(offered, ready * slots)
     counts = {
         "running": running,
         "waiting": offered - running,
-        "queue_size": offered - running,
         "concurrency": offered,
         "replica_gpus": 1,
         "ready": ready,
@@ -66,12 +69,13 @@ def steady_signals(offered: float, ready: int, slots: int, duration_s: float) ->
     }
     rates = {"arrival_rate": offered / duration_s, "completion_rate": running / duration_s}
     busy = float(busy_percent(torch.tensor(running, dtype=torch.float64), torch.tensor(ready), slots))
-    return counts | rates | {"utilisation": running * 100 / slots, "gpu_busy": busy}
+    squares = float(wait_squares(torch.tensor(offered - running, dtype=torch.float64), torch.tensor(ready), routing))
+    return counts | rates | {"utilisation": running * 100 / slots, "gpu_busy": busy, "wait_squares": squares}
 
 
 def _steady_fleet(offered: float, ready: int, spec: EnvSpec) -> dict[str, float]:
     service = spec.model.service
-    signals = steady_signals(offered, ready, service.slots, spec.nominal.job_work * spec.model.step_s)
+    signals = steady_signals(offered, ready, service.slots, spec.nominal.job_work * spec.model.step_s, spec.routing)
     if token_signals := steady_token_signals(spec, offered, ready):  # A batch that is not full runs faster.
         token_signals["arrival_rate"] = max(signals["arrival_rate"], token_signals["completion_rate"])
     return signals | token_signals | {"replica_gpus": spec.model.supply.replica_gpus}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, get_args
 
 import promql_parser as ast
 
-from gpusim.autoscalers.histograms import VLLM_WAIT, Histogram
+from gpusim.autoscalers.histograms import WAIT, Histogram
 from gpusim.autoscalers.queries.expressions import (
     ANY_READY,
     COMPARISONS,
@@ -301,14 +301,9 @@ def _moment(histogram: Histogram, moment: str | None) -> Expression:
     completions, waiting = signal("completion_rate"), signal("waiting")
     if moment == "count":
         return completions
-    if histogram.latency != VLLM_WAIT.latency:
+    if histogram.latency != WAIT:
         return signal(f"{histogram.latency.lower()}_{moment}")
-    if moment == "sum":
-        return waiting
-    # A request waits for those ahead of it to leave, at random moments. Their number beyond the backlog is exponential.
-    by_chance = apply("-", waiting, signal("queue_size"))
-    squares = apply("+", apply("*", waiting, apply("+", waiting, ONE)), apply("*", by_chance, by_chance))
-    return apply("/", squares, completions)
+    return waiting if moment == "sum" else apply("/", signal("wait_squares"), completions)
 
 
 def _extreme(op: str, vector: Vector, mean: Expression) -> Expression:

@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 
 from gpusim.autoscalers.controller import Controller
+from gpusim.autoscalers.histograms import wait_squares
 from gpusim.autoscalers.queries.expressions import POD_WINDOWS, WINDOWS, Expression, compute, walk
 from gpusim.autoscalers.queries.metrics import busy_percent
 from gpusim.autoscalers.queries.pod_windows import COMBINE, PodWindow, push_pods
 from gpusim.autoscalers.windows import init_window, push
 from gpusim.common.errors import GpusimError
 from gpusim.policy.rule import Rule, RulePolicy
-from gpusim.sim.service import Observation, ready_gpus
+from gpusim.settings.env import Routing
+from gpusim.sim.service import Observation, ready_gpus, waiting_slots
 from gpusim.sim.spec import Calendar, EnvSpec
 
 MAX_ROWS = 4000
@@ -46,6 +48,7 @@ class WithQueries(Rule):
     inner: Controller
     queries: tuple[Expression, ...]
     calendar: Calendar
+    routing: Routing
     # This holds each schedule's replicas, by its index and by device. `init` fills it, since a traced step could not.
     tables: dict[tuple[int, str], Tensor] = field(default_factory=dict, compare=False)
 
@@ -102,6 +105,8 @@ class WithQueries(Rule):
             return obs["busy_slots"].double() / settings.duration_s
         if name == "gpu_busy":
             return busy_percent(obs["busy_slots"].double(), ready_gpus(obs).double(), self.inner.slots)
+        if name == "wait_squares":
+            return wait_squares(waiting_slots(obs).double(), ready_gpus(obs).double(), self.routing)
         if name == "replica_gpus":
             return settings.replica_gpus + torch.zeros_like(obs["active_gpus"])
         if name in ("ready", "requested"):
@@ -125,7 +130,7 @@ def with_queries(
 ) -> RulePolicy:
     if not queries:
         return RulePolicy(inner, settings)
-    rule = WithQueries(inner, queries, spec.calendar)
+    rule = WithQueries(inner, queries, spec.calendar, spec.routing)
     first_step = torch.zeros(1, dtype=torch.int32, device=device)
     step_s = first_step.double() + spec.model.step_s
     replica_gpus = first_step.double() + spec.model.supply.replica_gpus
