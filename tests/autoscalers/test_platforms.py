@@ -122,7 +122,14 @@ def test_a_new_manifest_names_the_grace_that_was_simulated():
     assert "a grace period of 75 s (timeoutSeconds)" in write_manifest(resolve(KpaSettings(), spec), spec)
 
 
-SHORT = ("env=inference", "workload.days=0.1", "env.window_s=300", "env.num_envs=4", "eval.draws=1", "compile=false")
+SHORT = (
+    "env=inference",
+    "workload.days=0.01",
+    "env.window_s=60",
+    "env.num_envs=4",
+    "eval.warm_up_s=0",
+    "compile=false",
+)
 TRAINING = ("agent=dqn", "train.total_steps=16", "policies=[]", "eval.episodes=2")
 
 
@@ -140,7 +147,7 @@ def test_a_run_keeps_its_fleet_whatever_happens_to_the_manifest(cli, current):
     shutil.copytree("run", "stopped", ignore=shutil.ignore_patterns("summary.json"))
     assert not folders.holds_run(Path("stopped"), config.compose([*command, "env.grace_s=1"]), "train")
     gpusim.train(overrides=command, out="stopped")
-    gpusim.train(overrides=["resume=run", "current=a.yaml"])
+    gpusim.train(overrides=[*SHORT, "resume=run", "current=a.yaml"])
     for folder in ("stopped", "run"):
         assert fleet_of(config.validate(folders.read_config(folder))) == fleet
     assert folders.holds_run(Path("run"), config.compose([*command, "current=a.yaml"]), "train")

@@ -57,7 +57,7 @@ def test_the_quantile_of_erlang_s_waits_is_interpolated_in_its_bucket(histogram)
 def test_the_queue_time_that_a_query_reads_is_near_that_of_the_requests(routing):
     """The reference is Prometheus's quantile of the event simulation's own waits, in each two minutes."""
     fleet = ("env.slots_per_gpu=4", "workload.duration_s=10", "workload.durations=exponential", "env.initial_gpus=8")
-    load = ("workload=poisson", "env.job_arrival_rate=2.7", "workload.days=0.04", "split=all", "eval.draws=1")
+    load = ("workload=poisson", "env.job_arrival_rate=2.7", "workload.days=0.03", "split=all", "eval.draws=1")
     built, read = problem("env=inference", f"eval.routing={routing}", *fleet, *load), []
     rule = build(
         [KedaSettings(min_replica_count=8, max_replica_count=8, metric=Metric(query=WAIT, target=1))], built.spec

@@ -12,7 +12,7 @@ from gpusim.commands.config.messages import all_keys
 from gpusim.common.errors import GpusimError
 from gpusim.settings.run import EvalSettings, RunSettings
 from gpusim.settings.workload import EVERY_ROW, READING_KEYS
-from gpusim.storage.folders import command_of, plain_settings, stored_settings
+from gpusim.storage.folders import command_of, plain_settings, stored_settings, with_stored_fleet
 
 _OF_EVAL = tuple(f"eval.{key}" for key in vars(EvalSettings()) if key != "routing")  # Agents train with the routing.
 _SCORING = ("split", "policies", "current", *_OF_EVAL, "slo.", "rules.", "tune.")
@@ -49,7 +49,7 @@ def resumed_settings(overrides: list[str], config_dir: str | None = None, has_wo
         # Without env=, a key of the env is read beside the run's others, which it may need.
         of_env = {key: given[key] for key in fixed if key.startswith("env.") and "env" not in given}
         others = [each for each in overrides if each.partition("=")[0] not in of_env]
-        asked = plain_settings(config.compose([*own_agent, *others], config_dir))
+        asked = plain_settings(with_stored_fleet(config.compose([*own_agent, *others], config_dir), run))
         asked["env"]["preset"] = stored["env"]["preset"]  # The name changes nothing, and 0.1.0 did not store it.
         for key in fixed:
             if _at(_with_key(stored, key, of_env[key]) if key in of_env else asked, key) != (then := _at(stored, key)):
