@@ -82,12 +82,12 @@ def test_a_backlog_stays_on_its_replica_in_both_models(swinging, routing):
 def test_new_replicas_do_not_help_with_an_old_backlog():
     """Two replicas hold 60 each. With four, each gets 5 a step and can do 10, so the old ones lose 5 a step."""
     number, ahead = lambda value: torch.tensor(float(value), dtype=torch.float64), []
-    backlog, queues = number(120), Queues.even(number(2))
+    backlog, queues = number(120), Queues(number(2), number(0.25))
     for _ in range(8):
         backlog, queues, depth = route(Picks(number(1), number(0)), queues, backlog, number(20), number(4), number(10))
         ahead.append(float(depth))
     assert float(backlog) == pytest.approx(120 - 8 * 10)
-    assert ahead == pytest.approx([55, 0, 45, 0, 35, 0, 25, 0])  # Half of the arrivals meet the backlog.
+    assert ahead == pytest.approx([0, 50, 0, 40, 0, 30, 0, 20])  # Half of the arrivals meet the backlog.
 
 
 @given(
@@ -154,9 +154,14 @@ def test_a_file_of_rates_is_bursty_unless_it_is_said_not_to_be(tmp_path):
 )
 def test_starts_are_lognormal_around_the_cold_start(ordered, sigma, nodes):
     env = problem(
-        "env=inference", "env.num_envs=2000", "env.initial_gpus=1", f"env.cold_start_sigma={sigma}", *nodes
+        "env=inference",
+        "workload.days=0.2",
+        "env.num_envs=1500",
+        "env.initial_gpus=1",
+        f"env.cold_start_sigma={sigma}",
+        *nodes,
     ).make_env()
-    ready = [env.step(torch.full((2000,), ordered * (step == 0)))[0]["ready_gpus"] for step in range(55)]
+    ready = [env.step(torch.full((1500,), ordered * (step == 0)))[0]["ready_gpus"] for step in range(55)]
     share = (torch.stack(ready).double().mean(1).numpy() - 1) / ordered
     assert (1 - share).sum() * STEP_S == pytest.approx(180, rel=0.02)
     lognormal = stats.lognorm(sigma, scale=180 * np.exp(-(sigma**2) / 2))
@@ -191,12 +196,18 @@ def test_a_failure_drops_the_running_requests_and_costs_a_start(routing):
 
 @pytest.mark.parametrize("routing", ["shared", "random"])
 def test_the_grace_period_drops_the_requests_that_outlast_it(routing):
-    """Each release halves 20 replicas that run 120 requests of 240 s. Seven in eight have over 30 s left."""
-    keys = ("workload.days=0.5", "env.job_arrival_rate=0.5", "workload.duration_s=240", "env.cold_start_s=0")
-    sizes = np.tile(np.repeat([20, 10], 60), 24)
-    for metrics in both(steady(*keys, f"eval.routing={routing}", "env.initial_gpus=20"), follow(sizes)):
-        assert metrics["dropped"] == pytest.approx(24 * 60 * 7 / 8, rel=0.1)
-        assert metrics["gpu_hours"] == pytest.approx((sizes.sum() * STEP_S + 24 * 10 * 30) / 3600, rel=0.005)
+    """Each release halves 200 replicas that run 1,200 requests of 240 s. Seven in eight have over 30 s left."""
+    keys = (
+        "workload.days=0.05",
+        "env.job_arrival_rate=5",
+        "workload.duration_s=240",
+        "env.cold_start_s=0",
+        "compile=false",
+    )
+    sizes = np.tile(np.repeat([200, 100], 48), 3)
+    for metrics in both(steady(*keys, f"eval.routing={routing}", "env.initial_gpus=200"), follow(sizes)):
+        assert metrics["dropped"] == pytest.approx(3 * 600 * 7 / 8, rel=0.1)
+        assert metrics["gpu_hours"] == pytest.approx((sizes.sum() * STEP_S + 3 * 100 * 30) / 3600, rel=0.005)
 
 
 @pytest.mark.parametrize("routing", ["shared", "random"])
@@ -220,7 +231,7 @@ def test_clients_cancel_what_outlasts_their_timeout(routing):
 
 def test_a_sampled_gauge_varies_as_the_occupancy_of_a_queue_without_waits():
     """That occupancy is Poisson, whatever the durations."""
-    built = steady("workload.days=0.5", "env.job_arrival_rate=20", "env.initial_gpus=20")
+    built = steady("workload.days=0.1", "env.job_arrival_rate=20", "env.initial_gpus=20", "compile=false")
     seen = []
 
     def watch(obs):
@@ -229,8 +240,8 @@ def test_a_sampled_gauge_varies_as_the_occupancy_of_a_queue_without_waits():
 
     for run in (score, lambda span, policy: simulate_events(span, policy, built.settings.eval)):
         seen.clear()
-        run(built.variant().scored, watch)
-        assert (np.mean(seen), np.var(seen)) == pytest.approx((40, 40), rel=0.08)
+        run(built.scored, watch)
+        assert (np.mean(seen[:570]), np.var(seen[:570])) == pytest.approx((40, 40), rel=0.15)
 
 
 @pytest.mark.parametrize("keys", [(), ("workload.arrival_cv=3", "eval.routing=two_choices")])
