@@ -10,21 +10,17 @@ from scipy import stats
 from gpusim import GpusimError
 from gpusim.autoscalers import histograms
 from gpusim.autoscalers.catalogue import build
-from gpusim.autoscalers.hpa.rule import Hpa
 from gpusim.autoscalers.queries.expressions import steady_value
 from gpusim.autoscalers.queries.metrics import expression_of, steady_signals
 from gpusim.autoscalers.queries.pod_windows import PodWindow, push_pods
 from gpusim.autoscalers.queries.promql import compile_query
-from gpusim.evaluation.events.segment import simulate_segment
 from gpusim.evaluation.rollout import EVERYTHING, rollout
-from gpusim.policy.rule import RulePolicy
 from gpusim.runtime import scan
-from gpusim.settings.rules import KedaSettings, Metric
+from gpusim.settings.rules import Metric
 from tests.autoscalers.prometheus_cases import DONE, VALUES, values_of
+from tests.autoscalers.queue_times import WAIT, queue_times
 from tests.autoscalers.upstream_cases import TEXTS, read
 from tests.helpers import problem
-
-WAIT = "histogram_quantile(0.95, sum by (le) (rate(vllm:request_queue_time_seconds_bucket[2m])))"
 
 
 def test_queries_give_promtool_s_values():
@@ -55,30 +51,9 @@ def test_the_quantile_of_erlang_s_waits_is_interpolated_in_its_bucket(histogram)
 
 @pytest.mark.parametrize("routing", ["shared", "random"])
 def test_the_queue_time_that_a_query_reads_is_near_that_of_the_requests(routing):
-    """The reference is Prometheus's quantile of the event simulation's own waits, in each two minutes."""
-    fleet = ("env.slots_per_gpu=4", "workload.duration_s=10", "workload.durations=exponential", "env.initial_gpus=8")
-    load = ("workload=poisson", "env.job_arrival_rate=2.7", "workload.days=0.03", "split=all", "eval.draws=1")
-    built, read = problem("env=inference", f"eval.routing={routing}", *fleet, *load), []
-    rule = build(
-        [KedaSettings(min_replica_count=8, max_replica_count=8, metric=Metric(query=WAIT, target=1))], built.spec
-    )
-
-    class Watcher(Hpa):
-        def init(self, settings, obs):
-            return None
-
-        def act(self, settings, memory, obs):
-            read.append(float(obs["query 0"]))
-            return torch.zeros_like(obs["active_gpus"]), None
-
-    watched = dataclasses.replace(rule.rule, inner=Watcher(15.0, 4, (), ()))
-    span, edges = built.scored, [0, *histograms.VLLM_WAIT.edges]
-    waited = simulate_segment(span, RulePolicy(watched, rule.settings), built.settings.eval, range(span.steps)).waited
-    real = []
-    for index, count in enumerate(span.first_draw_counts[: span.steps // 8 * 8].reshape(-1, 8).sum(1)):
-        waits = 15 * waited["wait"].wait[waited["wait"].step // 8 == index]
-        real.append(np.interp(0.95, [0, *(1 - (waits > edge).sum() / count for edge in edges[1:])], edges))
-    assert np.mean(real) > 1 and np.mean(read[8:]) == pytest.approx(np.mean(real), rel=0.25)
+    fleet = ("env=inference", "env.slots_per_gpu=4", "workload.duration_s=10", "workload.durations=exponential")
+    real, read = queue_times(8, *fleet, f"eval.routing={routing}", "env.job_arrival_rate=2.7", "workload.days=0.03")
+    assert real > 1 and read == pytest.approx(real, rel=0.25)
 
 
 @pytest.mark.parametrize(("op", "reduce"), [("mean_over", np.mean), ("max_over", max), ("min_over", min)])
