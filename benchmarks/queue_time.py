@@ -19,7 +19,7 @@ def main() -> None:
             requests = (f"workload.duration_s={duration_s}", "workload.durations=lognormal")
             rate = f"env.job_arrival_rate={load * replicas * slots / duration_s}"
             pairs.append(queue_times(replicas, *fleet, *requests, rate))
-        real, read = ("; ".join(f"{value:.2g}" for value in each) for each in zip(*pairs, strict=True))
+        real, read = ("; ".join(f"{value:.1f}" for value in each) for each in zip(*pairs, strict=True))
         print(f"| `{routing}` | {real} | {read} |", flush=True)
 
 

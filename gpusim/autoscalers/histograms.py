@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gpusim.settings.env import Routing
+from gpusim.sim.routing import Picks
 
 
 class Histogram(NamedTuple):
@@ -63,13 +64,13 @@ def quantile(histogram: Histogram, share: float, count: Tensor, total: Tensor, s
 def wait_squares(waiting: Tensor, ready: Tensor, routing: Routing) -> Tensor:
     """Return the mean square of the wait, times the square of the completions a second.
 
-    A request waits for those in its own queue to leave, at random moments. Random routing makes the queues' lengths
-    as uneven as exponential ones.
+    A request waits for those in its own queue to leave, at random moments. A router that ignores the load makes the
+    queues' lengths as uneven as exponential ones.
     """
     if routing == "shared":
         return waiting * (waiting + 2)
     queues = ready.clamp_min(1)
-    return waiting * (waiting * (2 - 1 / queues if routing == "random" else 1) + 2 * queues)
+    return waiting * (waiting * (2 - 1 / queues if Picks.of(routing).one else 1) + 2 * queues)
 
 
 def _normal_cdf(score: Tensor) -> Tensor:
