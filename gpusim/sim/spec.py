@@ -215,7 +215,13 @@ class EnvSpec:
 
     @property
     def trace_digest(self) -> str | None:
-        return None if self.workload.trace is None else self.workload.trace.digest
+        """Return a hash of the trace. It covers the file's own CVs only where the arrivals are drawn with them."""
+        if (trace := self.workload.trace) is None:
+            return None
+        dispersion = self.timeline and self.timeline.dispersion
+        if trace.arrival_cvs is None or dispersion is None or self.workload.settings.arrival_cv is not None:
+            return trace.digest
+        return f"{trace.digest}{zlib.crc32(dispersion.astype('<f4').tobytes()):x}"
 
     def require_same_load(self, signature: str, digest: str | None) -> None:
         """Refuse to resume a run on another load. A checkpoint of version 1 has no digest."""

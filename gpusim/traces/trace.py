@@ -70,6 +70,7 @@ class Bins:
     counts: np.ndarray  # [bins] arrivals
     # This function bins only the rows before a time. It is set where later rows affect a bin, as in interpolation.
     known_before: "Callable[[float], Bins | None] | None" = dataclasses.field(default=None, repr=False)
+    cvs: np.ndarray | None = None  # [bins] the CV of the gaps between arrivals, or NaN where it is not given
 
     @property
     def span_s(self) -> float:
@@ -82,12 +83,20 @@ class Bins:
     def counts_between(self, edges: np.ndarray) -> np.ndarray:
         return np.diff(np.interp(edges, self.edges, np.append(0, self.counts.cumsum()))).clip(0)
 
+    def cvs_at(self, times_s: np.ndarray) -> np.ndarray:
+        """Return the CV of the gaps between arrivals at each time, or NaN where it is not given."""
+        if self.cvs is None:
+            return np.full(len(times_s), np.nan)
+        return self.cvs[np.searchsorted(self.edges[1:-1], times_s)]
+
     def held_until(self, time_s: float) -> "Bins":
         """Return these bins with the last interval's rate continued up to `time_s`."""
         if time_s <= self.span_s + 1e-6:
             return self
         rate = self.counts[-1] / (self.edges[-1] - self.edges[-2])
-        return Bins(np.append(self.edges, time_s), np.append(self.counts, rate * (time_s - self.span_s)))
+        counts = np.append(self.counts, rate * (time_s - self.span_s))
+        cvs = None if self.cvs is None else np.append(self.cvs, np.nan)
+        return Bins(np.append(self.edges, time_s), counts, cvs=cvs)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,7 +109,11 @@ class Trace:
     settings: WorkloadSettings  # the settings that the file was read with
     origin_s: float = 0.0  # the first row's own time, if the file has no dates
     tokens: dict[str, Bins] = dataclasses.field(default_factory=dict)  # tokens_in and tokens_out beside the intervals
-    arrival_cvs: np.ndarray | None = None  # [bins] the CV of the gaps between arrivals, or NaN where it is not given
+
+    @property
+    def arrival_cvs(self) -> np.ndarray | None:
+        """Return each bin's CV of the gaps between arrivals, or NaN where it is not given, if the file has any."""
+        return self.bins.cvs
 
     def mean_tokens(self, role: str, until_s: float) -> float | None:
         """Return a request's mean tokens over the intervals that end by `until_s`, if the file counts them."""

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpusim.traces.trace import Bins
 from gpusim.workloads.poisson import SeededPoisson
 from gpusim.workloads.timeline import Timeline
 from gpusim.workloads.workload import Workload
@@ -24,8 +25,7 @@ def with_bursts(timeline: Timeline, workload: Workload, step_s: float) -> tuple[
         return timeline, ["a request log is replayed as it is, without workload.arrival_cv"] * (cv not in (None, 1))
     squared = np.full(len(timeline.profile), 1.0 if cv is None else cv**2)
     if cv is None and trace is not None:
-        bins = np.searchsorted(trace.bins.edges[1:-1], (np.arange(len(squared)) + 0.5) * step_s)
-        squared = squared * np.nan if trace.arrival_cvs is None else trace.arrival_cvs[bins] ** 2
+        squared = _given_cvs(trace.bins, timeline, step_s) ** 2
         known = squared[: timeline.fit_steps][~np.isnan(squared[: timeline.fit_steps])]
         squared = np.nan_to_num(squared, nan=np.median(known) if len(known) else ASSUMED_CV**2)
         if not len(known):
@@ -34,6 +34,15 @@ def with_bursts(timeline: Timeline, workload: Workload, step_s: float) -> tuple[
                 "`gpusim trace` measures it from a few minutes of a request log"
             )
     return timeline if (squared == 1).all() else dataclasses.replace(timeline, dispersion=squared), notes
+
+
+def _given_cvs(bins: Bins, timeline: Timeline, step_s: float) -> np.ndarray:
+    """Return the file's CV at each step. A bin that crosses the split gives the fit part that of its earlier rows."""
+    times_s, fit_steps = (np.arange(len(timeline.profile)) + 0.5) * step_s, timeline.fit_steps
+    cvs = bins.cvs_at(times_s)
+    if bins.cvs is not None and bins.known_before and (known := bins.known_before(fit_steps * step_s)):
+        cvs[:fit_steps] = known.cvs_at(times_s[:fit_steps])
+    return cvs
 
 
 def draw_counts(mean: Tensor, dispersion: Tensor, generator: torch.Generator) -> Tensor:

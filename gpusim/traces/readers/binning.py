@@ -23,9 +23,11 @@ class Series(NamedTuple):
     times: np.ndarray
     values: np.ndarray  # the sampled values, with NaN for a missing one
     rows: np.ndarray
+    cvs: np.ndarray | None = None  # the CV of the gaps between arrivals that each sample gives, or NaN
 
     def where(self, keep: np.ndarray) -> "Series":
-        return Series(self.title, self.times[keep], self.values[keep], self.rows[keep])
+        cvs = None if self.cvs is None else self.cvs[keep]
+        return Series(self.title, self.times[keep], self.values[keep], self.rows[keep], cvs)
 
 
 class _Sampling(NamedTuple):
@@ -83,14 +85,34 @@ def sum_series(
     total = _sum(parts)
     origin, fills_gaps = float(total.edges[0]), rule == "interpolate" or kind == "counter"
     known_before = bins_before and partial(_known_before, series, bins_before, fills_gaps, origin)
-    return Bins(total.edges - origin, total.counts, known_before)
+    return Bins(total.edges - origin, total.counts, known_before, total.cvs)
 
 
 def _sum(parts: list[Bins]) -> Bins:
     if len(parts) == 1:
         return parts[0]
     edges = np.unique(np.concatenate([part.edges for part in parts]).round(6))
-    return Bins(edges, sum(part.counts_between(edges) for part in parts))  # type: ignore[arg-type]
+    counts, weights, squares = np.zeros((3, len(edges) - 1))
+    for part in parts:
+        counts += (own := part.counts_between(edges))
+        if part.cvs is not None:
+            cvs = part.cvs_at((edges[1:] + edges[:-1]) / 2)
+            weights += own * ~np.isnan(cvs)
+            squares += own * np.nan_to_num(cvs) ** 2
+    return Bins(edges, counts, cvs=None if parts[0].cvs is None else _root_mean(squares, weights))
+
+
+def _pooled_cvs(series: Series, index: np.ndarray, bins: int) -> np.ndarray | None:
+    """Return the CV of each bin, given each sample's bin. Variances add up, so arrivals weight the squared CVs."""
+    if series.cvs is None:
+        return None
+    weights = np.nan_to_num(series.values) * ~np.isnan(series.cvs)
+    squares = weights * np.nan_to_num(series.cvs) ** 2
+    return _root_mean(np.bincount(index, squares, bins), np.bincount(index, weights, bins))
+
+
+def _root_mean(squares: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    return np.sqrt(squares / np.where(weights > 0, weights, np.nan))
 
 
 def _known_before(
@@ -107,7 +129,7 @@ def _known_before(
         if fills_gaps and part.span_s > latest - 1.5 * width:
             parts[index] = part.held_until(end)
     total = _sum(parts)
-    return Bins(total.edges - origin, total.counts)
+    return Bins(total.edges - origin, total.counts, cvs=total.cvs)
 
 
 def _counter_before(series: Series, end: float) -> Bins | None:
@@ -130,7 +152,8 @@ def _added_up(series: Series) -> Series:
     is_first = np.append(True, np.diff(series.times) > 0)
     firsts = np.flatnonzero(is_first)
     sums, known = np.add.reduceat(np.nan_to_num(series.values), firsts), np.fmax.reduceat(series.values, firsts)
-    return series.where(is_first)._replace(values=np.where(np.isnan(known), np.nan, sums))
+    cvs = _pooled_cvs(series, is_first.cumsum() - 1, len(firsts))
+    return series.where(is_first)._replace(values=np.where(np.isnan(known), np.nan, sums), cvs=cvs)
 
 
 def _without_repeats(series: list[Series], findings: Findings) -> list[Series]:
@@ -187,7 +210,7 @@ def _series_step(steps: np.ndarray, width: float) -> float:
 def _from_samples(series: Series, sampling: _Sampling, findings: Findings) -> Bins:
     """Bin counts or rates. Each sample starts an interval, and the last interval has the full width."""
     kind, width, rule, is_alone, settings = sampling
-    times, values = series.times, series.values
+    times, values, index = series.times, series.values, np.arange(len(series.times))
     if kind == "rate" and settings.bin_s is None and settings.gaps is None:
         width = _series_step(np.diff(times), width)
     if settings.bin_s is not None:
@@ -215,7 +238,8 @@ def _from_samples(series: Series, sampling: _Sampling, findings: Findings) -> Bi
     if rule == "interpolate" and not missing.all():
         beyond = None if is_alone else 0.0  # One of many series, such as a pod, may not have existed yet.
         filled[missing] = np.interp(edges[:-1][missing], edges[:-1][~missing], filled[~missing], beyond, beyond)
-    return Bins(edges, np.nan_to_num(filled) * (np.diff(edges) if kind == "rate" else 1))
+    counts = np.nan_to_num(filled) * (np.diff(edges) if kind == "rate" else 1)
+    return Bins(edges, counts, cvs=_pooled_cvs(series, first[index], len(counts)))
 
 
 def _from_counter(series: Series, findings: Findings) -> Bins | None:
@@ -249,7 +273,9 @@ def _from_counter(series: Series, findings: Findings) -> Bins | None:
     findings.patch(rows[fell & ~left], "fell, which was read as a reset of the counter")
     findings.patch(rows[moved], "moved as when a pod leaves or joins a sum of counters, and took the rate around it")
     findings.gaps += runs_of(steps > 1.5 * np.median(steps), series.times)
-    return Bins(series.times, np.where(moved, usual, counts))
+    counts = np.where(moved, usual, counts)
+    cvs = None if series.cvs is None else np.where(counts > 0, series.cvs[1:], np.nan)  # A sample ends its interval.
+    return Bins(series.times, counts, cvs=cvs)
 
 
 def runs_of(mask: np.ndarray, edges: np.ndarray) -> list[tuple[float, float]]:

@@ -1,7 +1,7 @@
 """This module gives each column its role. A setting always wins, and the user is asked about an unclear choice."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import polars as pl
@@ -12,7 +12,7 @@ from gpusim.traces.readers import names as known
 from gpusim.traces.readers.findings import Findings
 from gpusim.traces.readers.names import LOAD_WORDS, OTHER_WORDS, SIZES, TOTALS, is_named, unit_in_name, words
 from gpusim.traces.readers.numbers import is_blank, is_duration, is_numeric, plain_numbers, rate_unit
-from gpusim.traces.readers.table import Table, listed
+from gpusim.traces.readers.table import Table, column, listed
 from gpusim.traces.readers.time_columns import is_clock, sampled_lengths, start_and_end, time_columns
 from gpusim.traces.readers.times import holds_dates
 
@@ -30,32 +30,38 @@ class Columns:
     units: dict[str, str | None] = field(default_factory=dict)  # the unit of each column of durations, if it is known
     ids: list[str] = field(default_factory=list)  # the columns that together identify a request or a job
     unexplained: list[str] = field(default_factory=list)  # numeric columns with no role, which may be the load
+    cv: str | None = None  # the column of each interval's CV of the gaps between arrivals
 
 
 def choose_columns(table: Table, settings: WorkloadSettings, findings: Findings) -> Columns:
     if table.source.row_is == "sample" and settings.values != "events":
         if not (value := table.role("value")):
             raise GpusimError("has no total or number for each interval; export the count of requests as a sum")
+        if settings.arrival_cv_column is not None:
+            raise GpusimError("has series, and no columns beside them; use workload.arrival_cv, and not its column")
         value = value if settings.value_column is None else table.named(settings.value_column, "value")
         findings.detected |= {"row_is": "interval", "time_column": "time", "value_columns": [value]}
         return Columns("time", values=[value], labels=["series"])
     time, clock = time_columns(table, settings)
+    cv = _cv_column(table, time, settings)
     span = start_and_end(table, time, settings)
-    rest = [name for name in table.names if name not in (time, clock, *(span or ()))]
+    rest = [name for name in table.names if name not in (time, clock, cv, *(span or ()))]
     sizes = _size_columns(table, rest, settings)
     rest = [name for name in rest if name not in sizes.values() and not table.sample[name].dtype.is_nested()]
     numeric = [name for name in rest if is_numeric(table.sample[name])]
     is_log = table.source.row_is == "event" or any(_identifies_requests(table.sample[name]) for name in rest)
 
     is_configured = (settings.values, settings.value_column, settings.series) != (None, None, None)
-    values = _value_columns(table, time, numeric, bool(sizes), settings) if is_configured or not is_log else []
+    values = _value_columns(table, time, cv, numeric, bool(sizes), settings) if is_configured or not is_log else []
+    if cv and not values and (settings.arrival_cv_column is not None or not (is_log or sizes or numeric)):
+        raise GpusimError(f"'{cv}' describes intervals, but no column holds their load; check workload.value_column")
     findings.detected |= {"row_is": "interval" if values else "event", "time_column": time}
     if values:
         findings.detected["value_columns"] = values
         labels = _label_columns(table, [time, *filter(None, [clock])], [name for name in rest if name not in values])
-        return Columns(
-            time, clock, span, values, labels, {role: name for role, name in sizes.items() if name not in values}
-        )
+        findings.detected |= {"arrival_cv_column": cv} if cv else {}
+        sizes = {role: name for role, name in sizes.items() if name not in values}
+        return Columns(time, clock, span, values, labels, sizes, cv=cv)
     if settings.series is not None:
         raise GpusimError(
             "has a row per event, so there are no series; select with workload.where, not workload.series"
@@ -72,6 +78,15 @@ def choose_columns(table: Table, settings: WorkloadSettings, findings: Findings)
     }
     unexplained = [name for name in numeric if not is_log and not (sizes and OTHER_WORDS & set(words(name)))]
     return Columns(time, clock, span, sizes=sizes, units=units, ids=ids, unexplained=unexplained)
+
+
+def _cv_column(table: Table, time: str, settings: WorkloadSettings) -> str | None:
+    given = settings.arrival_cv_column
+    name = table.find("arrival_cv") if given is None else table.named(given, "arrival_cv")
+    value = None if settings.value_column is None else table.named(settings.value_column, "value")
+    if name is None or name not in (time, value):
+        return name
+    raise GpusimError(f"'{name}' cannot hold both the CV and the time or the load; check workload.arrival_cv_column")
 
 
 def _size_columns(table: Table, names: list[str], settings: WorkloadSettings) -> dict[str, str]:
@@ -178,13 +193,14 @@ def _identifies_requests(cells: pl.Series) -> bool:
 
 
 def _value_columns(
-    table: Table, time: str, numeric: list[str], has_sizes: bool, settings: WorkloadSettings
+    table: Table, time: str, cv: str | None, numeric: list[str], has_sizes: bool, settings: WorkloadSettings
 ) -> list[str]:
     """Return the columns that hold the load. There are none if each row is one request."""
     if settings.values == "events":
         return []
     if settings.value_column is not None:
         return [table.named(settings.value_column, "value")]
+    table = replace(table, sample=table.sample.select(column(name) for name in table.names if name != cv))
 
     def is_load(name: str) -> bool:
         if OTHER_WORDS & set(words(name)):

@@ -20,7 +20,8 @@ from gpusim.traces.readers.times import Lengths, Times, load_with_times
 from gpusim.traces.trace import Bins
 
 MAX_SERIES = 10_000
-_WIDTH, _MEASURES = "__width", "__measures"
+MAX_CV = 100
+_WIDTH, _MEASURES, _CV = "__width", "__measures", "__cv"
 
 
 class Labels:
@@ -53,12 +54,15 @@ def read_intervals(
     }
     if columns.span:
         others[_WIDTH] = Lengths(table, *columns.span, settings)
-    measures = [
-        name for name in table.names if name not in values and other_measure(name) and is_numeric(table.sample[name])
-    ]
+    if columns.cv:
+        others[_CV] = cvs = Numbers(table, columns.cv, settings.decimal)
+    measures = [name for name in table.names if name not in values and name != columns.cv]
+    measures = [name for name in measures if other_measure(name) and is_numeric(table.sample[name])]
     if measures and settings.bin_s is None:
         others[_MEASURES] = Computed(pl.struct(map(column, measures)).hash(), np.uint64)
     rows = load_with_times(table, times, {LABEL: labels, **others, **values}, findings)
+    if columns.cv:
+        _check_cvs(rows, cvs, findings)
     has_parts = _MEASURES in rows and _has_parts(rows, findings)
 
     # Text names a series only where it tells apart rows of one time, or the user selects by it.
@@ -93,7 +97,7 @@ def read_intervals(
         findings.warn(f"{len(chosen)} series were summed; select among them with workload.series=")
 
     def series_of(title: str, name: str, label: str) -> Series:
-        return Series(title, *(rows[key][groups[label]] for key in (TIME, name, ROW)))
+        return Series(title, *(rows[key][groups[label]] for key in (TIME, name, ROW, _CV) if key in rows))
 
     series = [series_of(title, *each) for title, each in chosen.items()]
     with_unit = [bool(units[name]) for name, _ in chosen.values()]
@@ -121,6 +125,16 @@ def read_intervals(
     if len(token_bins) == 1 and token_titles:
         findings.warn(f"'{next(iter(token_titles.values()))[0][:60]}' counts only some tokens; export input and output")
     return bins, token_bins
+
+
+def _check_cvs(rows: Rows, parser: Numbers, findings: Findings) -> None:
+    """Count an impossible or unreadable CV as not given."""
+    is_wrong = (rows[_CV] < 0) | (rows[_CV] > MAX_CV)
+    findings.patch(rows[ROW][is_wrong], f"had a '{parser.name}' outside 0 to {MAX_CV}, which counts as not given")
+    rows[_CV][is_wrong] = np.nan
+    if parser.first_unreadable:
+        row, cell = parser.first_unreadable
+        findings.warn(f"row {row}: '{cell}' in '{parser.name}' is no number, and such cells count as not given")
 
 
 def _has_parts(rows: Rows, findings: Findings) -> bool:

@@ -120,6 +120,8 @@ def other_measure(name: str) -> str | None:
         return "a time"
     if re.search(r"\b[2-5]xx\b|httpcode", " ".join(parts)):
         return ONE_STATUS
+    if "arrival cv" in " ".join(parts):
+        return "a coefficient of variation"
     if re.search(r"per (instance|target|pod|replica)", " ".join(parts)):
         return "a mean over replicas"
     return next((measure for measure, marks in _MEASURES.items() if marks & set(parts)), None)

@@ -7,6 +7,7 @@ import numpy as np
 
 from gpusim.common.errors import GpusimError
 from gpusim.traces.readers.binning import runs_of
+from gpusim.traces.readers.burstiness import measured_cv, typical_cv
 from gpusim.traces.readers.findings import Findings
 from gpusim.traces.trace import Bins, Requests
 
@@ -28,9 +29,9 @@ def describe(trace: Requests | Bins, bins: Bins, tokens: dict[str, Bins], findin
     rates, mean_rate = bins.counts / widths, trace.total / bins.span_s
     if isinstance(trace, Requests):
         is_long = np.diff(trace.times) > max(60.0, 0.02 * trace.span_s, 20 * trace.span_s / trace.total)
-        gaps, zero_runs = runs_of(is_long, trace.times), []
+        gaps, zero_runs, cv = runs_of(is_long, trace.times), [], measured_cv(trace.times, is_long)
     else:
-        gaps = sorted(set(findings.gaps))
+        gaps, cv = sorted(set(findings.gaps)), typical_cv(bins)
         in_gap = np.zeros(len(bins.edges) + 1, dtype=int)
         for start, length in gaps:
             np.add.at(in_gap, np.searchsorted(bins.edges, [start - 1e-6, start + length - 1e-6]), [1, -1])
@@ -51,6 +52,7 @@ def describe(trace: Requests | Bins, bins: Bins, tokens: dict[str, Bins], findin
         "burstiness": float(np.sqrt(np.average((rates - mean_rate) ** 2, weights=widths)) / mean_rate)
         if mean_rate
         else None,
+        "arrival_cv": cv,
         "gaps": _stretches(gaps),
         "zero_runs": _stretches(zero_runs),
     }
