@@ -49,6 +49,8 @@ SECTIONS = {
     "record.": "These keys control [`gpusim record`](../how-to/demonstrations.md).",
     "calibrate.": "These keys give the engine's limits to [`gpusim calibrate`](../how-to/calibrate.md). If unset, "
     "each limit is read from the benchmark files.",
+    "pull.": "These keys control [`gpusim pull`](../how-to/pull.md).",
+    "pull.queries.": "These keys hold [your own PromQL](../how-to/pull.md#use-your-own-queries), in place of vLLM's.",
     "rules.": "These keys configure gpusim's own [rules](autoscalers.md).",
     "rules.hpa.": "These keys configure Kubernetes' Horizontal Pod Autoscaler.",
     "rules.keda.": "These keys configure a KEDA ScaledObject and the HPA that it creates.",

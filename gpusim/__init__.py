@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         make_env,
         make_evaluator,
         make_policy,
+        pull,
         read_trace,
         train,
         tune,
@@ -58,13 +59,14 @@ __all__ = [
     "make_env",
     "make_evaluator",
     "make_policy",
+    "pull",
     "read_trace",
     "train",
     "tune",
 ]
 
 _HOMES = {
-    "commands.api": "aggregate check compare make_env make_evaluator make_policy read_trace train tune",
+    "commands.api": "aggregate check compare make_env make_evaluator make_policy pull read_trace train tune",
     "commands.evaluator": "Evaluator",
     "common.errors": "GpusimError",
     "rl.agents.baseline": "LinearFeatureBaseline calculate_gae_advantages",

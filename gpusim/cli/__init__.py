@@ -17,6 +17,10 @@ COMMANDS = {
         "Find the cheapest autoscaler settings that meet an SLO.",
         "env=inference workload.path=load.csv slo.p95_wait_s=5 out=runs/c",
     ),
+    "pull": (
+        "Read a live fleet from a Prometheus, for check and tune.",
+        """pull.url=http://prometheus:9090 'pull.selector={namespace="chat"}' pull.days=14 out=chat""",
+    ),
     "check": (
         "Hold the simulation against a real fleet's history, and fit its settings.",
         "workload.path=load.csv current=hpa.yaml observed=fleet.csv",

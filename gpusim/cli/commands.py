@@ -70,6 +70,12 @@ def check(settings: RunSettings) -> None:
     print(f"Report: {Path(result.folder or '', 'report.html')}", result, sep="\n")  # The keys for tune come last.
 
 
+def pull(settings: RunSettings) -> None:
+    from gpusim.commands.pull import pull
+
+    print(pull(settings, always_save=True))
+
+
 def calibrate(settings: RunSettings) -> None:
     from gpusim.commands.calibrate import calibrate
 

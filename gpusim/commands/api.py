@@ -24,6 +24,7 @@ from gpusim.workloads.workload import OwnWorkload
 
 # Commands and readers are imported where they are used, since `make_env` needs none of their libraries.
 if TYPE_CHECKING:
+    from gpusim.commands.pull import PullResult
     from gpusim.commands.result import Result, TrainResult
 
 PathLike = str | os.PathLike[str]
@@ -132,6 +133,13 @@ def train(
     if result is None:
         raise SystemExit(0)
     return result
+
+
+def pull(url: str, selector: str = "", overrides: Sequence[str] = (), *, out: PathLike | None = None) -> "PullResult":
+    """Run `gpusim pull`. `overrides` takes the other `pull.` keys, and `env`. Nothing is written without `out`."""
+    from gpusim.commands.pull import pull
+
+    return pull(_settings("pull", {"pull.url": url, "pull.selector": selector or None, "out": out}, overrides, None))
 
 
 def aggregate(runs: PathLike) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from pydantic import Field
 from gpusim.settings.agent import AgentSettings, BufferSettings, DQNSettings
 from gpusim.settings.env import EnvSettings, Routing
 from gpusim.settings.fields import Count, NonNegative, Plugin, Positive, Whole, settings
+from gpusim.settings.pull import PullSettings
 from gpusim.settings.rules import Measured, Rules, Signal
 from gpusim.settings.workload import WorkloadSettings
 
@@ -120,6 +121,7 @@ class RunSettings:
     tune: TuneSettings = field(default_factory=TuneSettings)
     record: RecordSettings = field(default_factory=RecordSettings)
     calibrate: CalibrateSettings = field(default_factory=CalibrateSettings)
+    pull: PullSettings = field(default_factory=PullSettings)
 
     @property
     def eval_seed(self) -> int:

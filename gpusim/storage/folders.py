@@ -45,12 +45,15 @@ FLEET_KEYS = {
 def write_config(folder: Path, settings: RunSettings, command: str, python_workload: bool) -> None:
     """Write the run's config. `python_workload` says that the load is a function, which settings cannot name."""
     head = f"format_version: {CONFIG_VERSION}\ncommand: {command}\n" + "python_workload: true\n" * python_workload
-    write_text(folder / CONFIG, head + settings_yaml(settings))
+    plain = plain_settings(settings)
+    if command == "pull":  # Its files lie beside the config, so that the folder can move.
+        plain["workload"]["path"], plain["observed"] = settings.workload.path, settings.observed
+    write_text(folder / CONFIG, head + _as_yaml(plain))
 
 
 def is_finished(folder: Path) -> bool:
     """Return whether the folder has one of the files that a command writes last."""
-    return (folder / "summary.json").is_file() or (folder / "trace.json").is_file()
+    return any((folder / name).is_file() for name in ("summary.json", "trace.json", "pull.json"))
 
 
 def is_run(folder: Path) -> bool:
@@ -85,7 +88,11 @@ def holds_run(folder: Path, settings: RunSettings, command: str) -> bool:
 
 
 def settings_yaml(settings: RunSettings) -> str:
-    return yaml.safe_dump(plain_settings(settings), sort_keys=False, allow_unicode=True)
+    return _as_yaml(plain_settings(settings))
+
+
+def _as_yaml(plain: dict[str, Any]) -> str:
+    return yaml.safe_dump(plain, sort_keys=False, allow_unicode=True)
 
 
 def plain_settings(settings: RunSettings) -> dict[str, Any]:
@@ -125,6 +132,10 @@ def _read_config_file(run: str | Path) -> dict[str, Any]:
         from gpusim.storage.migrations import config_from_v1  # That module loads torch.
 
         return config_from_v1(stored)
+    if stored.get("command") == "pull":
+        for group, key in ((stored.get("workload"), "path"), (stored, "observed")):
+            if isinstance(group, dict) and isinstance(group.get(key), str):
+                group[key] = str(path.parent / group[key])
     return stored
 
 

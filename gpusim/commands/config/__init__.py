@@ -32,7 +32,7 @@ CONF_DIR = next(path for path in (_PACKAGE / "conf", _PACKAGE.parent / "conf") i
 # Values of these keys are the user's own text, such as "load (1).csv", and never Hydra syntax.
 _TEXT_KEY = re.compile(
     r"out|resume|runs?|current|observed|benchmarks|record\.policy|train\.demonstrations|env\.profile"
-    r"|(workload|env\.spot_trace)\.(path|series|where|\w+_column)"
+    r"|(workload|env\.spot_trace)\.(path|series|where|\w+_column)|pull\.(url|selector|end|queries\.\w+)"
 )
 _LIST = re.compile(r"\[([^][]*)\]")
 _ITEM = re.compile(r"""'[^']*'|"[^"]*"|[^,\s](?:\\.|[^,])*""")

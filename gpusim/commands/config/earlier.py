@@ -7,7 +7,7 @@ from gpusim.common.errors import GpusimError
 from gpusim.settings.run import RunSettings
 from gpusim.storage.folders import plain_settings, stored_settings
 
-INHERITED = ("env", "workload", "slo", "eval", "rules", "tune", "seed", "current", "current_signal")
+INHERITED = ("env", "workload", "slo", "eval", "rules", "tune", "seed", "current", "current_signal", "observed")
 
 
 def names_earlier_run(overrides: list[str]) -> bool:

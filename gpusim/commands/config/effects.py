@@ -23,7 +23,8 @@ _CHOOSING = "train compare tune check record make_env make_evaluator"
 _SIMULATING = f"{_CHOOSING} adapters"
 # The first pattern that a key matches lists the commands and functions that read it.
 READERS = {
-    "env env.*": _SIMULATING,
+    "env": f"{_SIMULATING} pull",
+    "env.*": _SIMULATING,
     "workload workload.*": f"{_SIMULATING} trace export",
     "agent agent.reach agent.anchor": f"{_CHOOSING} adapters export",
     "agent.shaping": "train make_env adapters",
@@ -37,8 +38,9 @@ READERS = {
     "observed": "check",
     "record.*": "record",
     "calibrate.* benchmarks": "calibrate",
+    "pull.*": "pull",
     "runs": "aggregate",
-    "out": "train compare tune check record trace export calibrate aggregate",
+    "out": "train compare tune check record trace export calibrate aggregate pull",
 }
 
 
