@@ -1,7 +1,7 @@
 """The `pull` group."""
 
 from dataclasses import field
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -32,6 +32,8 @@ class PullSettings:
     days: Annotated[float, Field(gt=0, le=366)] = 14.0  #: Days to read.
     end: Text | None = None  #: End of those days, as an ISO date or in Unix seconds. If unset, it is now.
     step_s: Annotated[int, Field(ge=5, le=3600)] = 60  #: Seconds between the rows that are written.
+    #: What the time without data held. If unset, it is interpolated, and gpusim asks if it is over 15% of all.
+    gaps: Literal["zero", "interpolate"] | None = None
     one_fleet: bool = False  #: Whether one fleet serves all the selected models and namespaces, so that they add up.
     timeout_s: Annotated[float, Field(gt=0, le=3600)] = 60.0  #: Seconds to wait for one answer.
     queries: QuerySettings = field(default_factory=QuerySettings)

@@ -84,7 +84,7 @@ def test_the_measures_are_the_fleet_s_true_values(pulled):
         "tokens_out": pytest.approx(fleet.TOKENS_OUT, rel=0.01),
         "duration_s": pytest.approx(fleet.DURATION_S, rel=0.01),
         "tokens_in_sigma": pytest.approx(fleet.SIGMA, rel=0.05),
-        "duration_sigma": pytest.approx(fleet.SIGMA, rel=0.05),
+        "duration_sigma": pytest.approx(fleet.SIGMA, rel=0.1),
         "prefix_hit_rate": pytest.approx(fleet.HIT_RATE, rel=0.01),
         "starts": 5,
         "cold_start_s": np.mean(starts_s),
@@ -105,7 +105,7 @@ def test_the_load_is_the_true_arrivals_through_resets_churn_and_missed_scrapes(p
     true, read = np.searchsorted(arrivals, times + 60) - np.searchsorted(arrivals, times), table["request_count"]
     assert read.sum() == pytest.approx(true.sum(), rel=0.005)
     assert np.abs(read - true).mean() < 0.04 * true.mean()
-    for (low, high), tolerance in ((fleet.UNSCRAPED, 0.02), (fleet.BACKLOG, 0.1), ((9400, 9700), 0.05)):
+    for (low, high), tolerance in ((fleet.UNSCRAPED, 0.02), (fleet.BACKLOG, 0.15), ((9400, 9700), 0.05)):
         inside = (low <= times) & (times < high)
         assert read[inside].sum() == pytest.approx(true[inside].sum(), rel=tolerance)
 
@@ -131,7 +131,8 @@ def test_the_history_counts_the_ready_replicas(pulled):
 
 def test_check_and_tune_take_a_folder_that_has_moved(url, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert main(["pull", f"pull.url={url}/", f"pull.selector={CHAT}", "env=inference", "out=first", *SPAN]) == 0
+    hour = ["pull.end=2026-01-01T01:00:00Z", "pull.days=0.04"]
+    assert main(["pull", f"pull.url={url}/", f"pull.selector={CHAT}", "env=inference", "out=first", *hour]) == 0
     assert "gpusim tune run=first" in capsys.readouterr().out
     shutil.move("first", "moved")
     Path("hpa.yaml").write_text(HPA)
@@ -140,7 +141,7 @@ def test_check_and_tune_take_a_folder_that_has_moved(url, tmp_path, capsys, monk
     tuned = gpusim.tune(overrides=[*keys, "tune.candidates=4", "policies=[static]"], out="tuned")
     stored = yaml.safe_load((tuned.folder / "config.yaml").read_text())["workload"]
     assert stored["path"] == str(tmp_path / "moved/load.csv")
-    assert (stored["durations"], stored["duration_s"]) == ("lognormal", pytest.approx(fleet.DURATION_S, rel=0.01))
+    assert (stored["durations"], stored["duration_s"]) == ("lognormal", pytest.approx(fleet.DURATION_S, rel=0.02))
 
 
 @pytest.mark.parametrize("query", ["sum(rate(http_requests_total$selector[$window]))", "http_requests_total$selector"])

@@ -131,7 +131,7 @@ class Client:
         if status == 413 or (status != 429 and _TOO_LARGE.search(said)):
             return _TooLarge(f"{cause}; select fewer series, or raise the server's limit")
         return (
-            _Busy(f"{cause}; try again") if status == 429 or status >= 500 else QueryError(f"{cause}; mend the query")
+            _Busy(f"{cause}; try again") if status == 429 or status >= 500 else QueryError(f"{cause}; check the query")
         )
 
     @property
@@ -183,7 +183,7 @@ def _body(response: Any, deadline: float) -> bytes:
         body += piece
         if time.monotonic() > deadline:
             raise TimeoutError
-    if len(body) < min(MAX_BYTES, response.length and len(body) + response.length or 0):
+    if response.length and len(body) <= MAX_BYTES:
         raise EOFError("it was cut short")
     is_packed = response.headers.get("Content-Encoding") == "gzip" and len(body) <= MAX_BYTES
     text = gzip.GzipFile(fileobj=io.BytesIO(body)).read(MAX_BYTES + 1) if is_packed else bytes(body)

@@ -9,7 +9,7 @@ from gpusim.traces.prometheus import queries
 from gpusim.traces.prometheus.client import Series
 from gpusim.traces.prometheus.pods import Pods
 from gpusim.traces.prometheus.processes import replica_of
-from gpusim.traces.prometheus.source import SHORTEST_WINDOW_S, Source
+from gpusim.traces.prometheus.source import SHORTEST_WINDOW_S, Source, window_of
 from gpusim.traces.prometheus.steps import Steps
 
 FEWEST_STARTS = 3  # Fewer starts do not show their spread.
@@ -85,7 +85,7 @@ def _sigma(buckets: list[Series]) -> float | None:
 def _cache_tokens(source: Source, servers: list[Series], times: np.ndarray) -> int | None:
     """Return the KV cache of the server that ran last. vLLM gives it in the labels of a series with no model name."""
     matchers = [each for each in source.matchers if not re.match(r"(model_name|finished_reason)\W", each)]
-    own, window_s = {replica_of(each.labels) for each in servers}, int(times[1] - times[0])
+    own, window_s = {replica_of(each.labels) for each in servers}, window_of(times)
     found = source.ask("cache_config", queries.VLLM["cache_config"], times, window_s, matchers) if own else []
     if not (found := [each for each in found if replica_of(each.labels) in own]):
         return None

@@ -6,7 +6,7 @@ import numpy as np
 
 from gpusim.traces.prometheus import queries
 from gpusim.traces.prometheus.client import Series
-from gpusim.traces.prometheus.source import Source, summed
+from gpusim.traces.prometheus.source import Source, summed, window_of
 
 MOST_PATTERNS = 50  # With more, the address of a query would be too long, so the whole namespace is asked for.
 
@@ -36,7 +36,7 @@ class Pods:
         return (ready == 0) & (ready > 0).any()
 
     def _ask(self, name: str, times: np.ndarray, *matchers: str) -> list[Series]:
-        query, window_s = queries.KUBERNETES[name], int(times[1] - times[0])
+        query, window_s = queries.KUBERNETES[name], window_of(times)
         return self._source.ask(name, query, times, window_s, [*self.matchers, *matchers]) if self._names else []
 
     def _own(self, found: list[Series]) -> list[Series]:

@@ -48,7 +48,8 @@ KUBERNETES = {
     "start_s": f"{_of_pods('kube_pod_status_ready_time')} - ({_of_pods('kube_pod_created')} > time() - 7200)",
     "gpus": "sum by (namespace, pod) (max by (namespace, pod, container, resource) "
     "(max_over_time(kube_pod_container_resource_limits$selector[$window])))",
-    "ready_pods": "sum(kube_pod_status_ready$selector) or 0 * count(kube_node_info)",
+    "ready_pods": "sum(last_over_time(kube_pod_status_ready$selector[$window]))"
+    " or 0 * count(last_over_time(kube_node_info[$window]))",
 }
 
 

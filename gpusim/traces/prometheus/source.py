@@ -46,8 +46,7 @@ class Source:
         """Return a named query's series. Its rates span the time between two points."""
         if name not in self.queries:
             return []
-        window_s = max(SHORTEST_WINDOW_S, int(times[1] - times[0]))
-        return self.ask(name, self.queries[name], times, window_s, self.matchers)
+        return self.ask(name, self.queries[name], times, window_of(times), self.matchers)
 
     def values(self, name: str, times: np.ndarray, adds_up: bool = False) -> np.ndarray:
         """Return a named query's value at each time, or NaN where it has none."""
@@ -86,6 +85,10 @@ class Source:
                     f"the series differ in {label} ({_listed(values)}), and each may have a fleet of its own; "
                     f"use {_narrowed(self.matchers, label, values[0])}, or add pull.one_fleet=true to add them up"
                 )
+
+
+def window_of(times: np.ndarray) -> int:
+    return max(SHORTEST_WINDOW_S, int(times[1] - times[0]))
 
 
 def summed(found: list[Series], times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -9,7 +9,9 @@ from gpusim.common.progress import Advance
 from gpusim.traces.prometheus import processes, queries
 from gpusim.traces.prometheus.client import Series
 from gpusim.traces.prometheus.pods import Pods
-from gpusim.traces.prometheus.source import FEWEST_STEPS, Source, iso
+from gpusim.traces.prometheus.source import FEWEST_STEPS, SHORTEST_WINDOW_S, Source, iso
+
+MOST_GAPS = 0.15  # If a larger share of the time has no data, the fleet may have been scaled to zero.
 
 
 class Steps(NamedTuple):
@@ -27,7 +29,8 @@ def read_steps(source: Source, advance: Advance) -> Steps:
     if is_vllm:
         counts, is_seen = processes.increases(servers, edges)
         requests = _arrivals(source, counts, stamps) if servers else counts
-        requests[~_known(source, servers, is_seen)] = np.nan
+        is_known = requests > 0 if source.settings.gaps == "zero" else False
+        requests[~(is_known | _known(source, servers, is_seen))] = np.nan
     else:
         requests = _counts(source, "requests", None)
     known = np.flatnonzero(~np.isnan(requests))
@@ -44,7 +47,15 @@ def read_steps(source: Source, advance: Advance) -> Steps:
     columns["queue"] = source.values("queue", edges[:-1], adds_up=True)
     columns["latency_s"] = source.values("latency_s", edges[1:])
     span = slice(known[0], known[-1] + 1)
-    columns = {name: np.where(np.isnan(requests), np.nan, values)[span] for name, values in columns.items()}
+    is_gap = np.isnan(requests[span])
+    if source.settings.gaps is None and is_gap.mean() > MOST_GAPS:
+        raise GpusimError(
+            f"{is_gap.mean():.0%} of the time has no data, first at {iso(edges[span][is_gap.argmax()])}; add "
+            "pull.gaps=zero if the fleet was scaled to zero, or pull.gaps=interpolate if the monitoring was down"
+        )
+    columns = {name: values[span] for name, values in columns.items() if not np.isnan(values[span]).all()}
+    for values in columns.values():
+        values[is_gap] = np.nan_to_num(values[is_gap]) if source.settings.gaps == "zero" else np.nan
     return Steps(edges[span], {name: each for name, each in columns.items() if not np.isnan(each).all()}, servers)
 
 
@@ -58,7 +69,8 @@ def _known(source: Source, servers: list[Series], is_seen: np.ndarray) -> np.nda
     """Return the steps whose load is known. With no pod scraped, it is known only if no pod was there to scrape."""
     is_unknown = _widened(~is_seen, 1)  # Beside a gap, only some of the pods have been scraped.
     if is_unknown.any():
-        is_unknown &= ~_widened(Pods(source, servers).are_absent(source.edges[1:]), 2 + 120 // source.step_s)
+        lag = SHORTEST_WINDOW_S // source.step_s  # A pod stays in the query's window for this many steps.
+        is_unknown &= ~_widened(Pods(source, servers).are_absent(source.edges[1:]), 2 + lag)
     return ~is_unknown
 
 
@@ -71,7 +83,8 @@ def _counts(source: Source, name: str, stamps: list[Series] | None) -> np.ndarra
     if queries.is_counter(source.queries[name]):
         counters, _ = source.samples(name, stamps)
         counts, is_seen = processes.increases(counters, source.edges)
-        is_known = ~_widened(~is_seen, 1) if name in source.own else bool(counters)
+        is_known = ~_widened(~is_seen, 1) if name in source.own else np.full(len(counts), bool(counters))
+        is_known |= (counts > 0) & (source.settings.gaps == "zero")
         return np.where(is_known, counts, np.nan)
     rates = source.values(name, source.edges[1:], adds_up=True)
     changes = np.diff(rates[~np.isnan(rates)])
