@@ -218,7 +218,7 @@ class EnvSpec:
         """Return a hash of the trace. It covers the file's own CVs only where the arrivals are drawn with them."""
         if (trace := self.workload.trace) is None:
             return None
-        dispersion = self.timeline and self.timeline.dispersion
+        dispersion = None if self.timeline is None else self.timeline.dispersion
         if trace.arrival_cvs is None or dispersion is None or self.workload.settings.arrival_cv is not None:
             return trace.digest
         return f"{trace.digest}{zlib.crc32(dispersion.astype('<f4').tobytes()):x}"

@@ -156,7 +156,7 @@ class _SameServer(urllib.request.HTTPRedirectHandler):
     def __init__(self, url_key: str) -> None:
         self._key = url_key
 
-    def redirect_request(self, request: urllib.request.Request, answer: Any, *rest: Any) -> Any:  # type: ignore[override]
+    def redirect_request(self, request: urllib.request.Request, answer: Any, *rest: Any) -> Any:
         if urlsplit(rest[-1])[:2] != urlsplit(request.full_url)[:2]:
             answer.close()
             raise GpusimError(f"the server redirects to another address; set {self._key} to the final one, or log in")
