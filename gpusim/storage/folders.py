@@ -59,7 +59,10 @@ def write_config(
     head = f"format_version: {CONFIG_VERSION}\ncommand: {command}\n" + "python_workload: true\n" * python_workload
     keys = {*filled_keys(settings, filled or settings), *(left_unset(settings.resume) if settings.resume else ())}
     head += f"left_unset: [{', '.join(sorted(keys))}]\n" * bool(keys)
-    write_text(folder / CONFIG, head + settings_yaml(filled or settings))
+    plain = plain_settings(filled or settings)
+    if command == "pull":  # Its files lie beside the config, so that the folder can move.
+        plain["workload"]["path"], plain["observed"] = settings.workload.path, settings.observed
+    write_text(folder / CONFIG, head + _as_yaml(plain))
 
 
 def filled_keys(typed: RunSettings, filled: RunSettings) -> dict[str, Any]:
@@ -93,7 +96,7 @@ def _with_values(settings: RunSettings, values: dict[str, Any]) -> RunSettings:
 
 def is_finished(folder: Path) -> bool:
     """Return whether the folder has one of the files that a command writes last."""
-    return (folder / "summary.json").is_file() or (folder / "trace.json").is_file()
+    return any((folder / name).is_file() for name in ("summary.json", "trace.json", "pull.json"))
 
 
 def is_run(folder: Path) -> bool:
@@ -129,7 +132,11 @@ def holds_run(folder: Path, settings: RunSettings, command: str) -> bool:
 
 
 def settings_yaml(settings: RunSettings) -> str:
-    return yaml.safe_dump(plain_settings(settings), sort_keys=False, allow_unicode=True)
+    return _as_yaml(plain_settings(settings))
+
+
+def _as_yaml(plain: dict[str, Any]) -> str:
+    return yaml.safe_dump(plain, sort_keys=False, allow_unicode=True)
 
 
 def plain_settings(settings: RunSettings) -> dict[str, Any]:
@@ -169,6 +176,10 @@ def _read_config_file(run: str | Path) -> dict[str, Any]:
         from gpusim.storage.migrations import config_from_v1  # That module loads torch.
 
         return config_from_v1(stored)
+    if stored.get("command") == "pull":
+        for group, key in ((stored.get("workload"), "path"), (stored, "observed")):
+            if isinstance(group, dict) and isinstance(group.get(key), str):
+                group[key] = str(path.parent / group[key])
     return stored
 
 
