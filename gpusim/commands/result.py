@@ -48,6 +48,7 @@ class Result:
         self.summary: dict[str, Any] = json.loads(json.dumps(summary, allow_nan=False))
         self.folder: Path | None = None
         self._contents = contents
+        self._config = contents.settings, contents.settings  # the settings as they were given, and as filled in
 
     @property
     def timeline(self) -> "polars.DataFrame":
@@ -59,9 +60,9 @@ class Result:
     def save(self, out: str | os.PathLike[str]) -> Path:
         """Write what the command writes, into a new or empty folder."""
         contents = self._contents
-        settings = dataclasses.replace(contents.settings, out=os.fspath(out), resume=None)
+        settings, filled = (dataclasses.replace(each, out=os.fspath(out), resume=None) for each in self._config)
         with RunFolderLock(settings, self._command) as lock:
-            folder = lock.open(python_workload=contents.python_workload)
+            folder = lock.open(python_workload=contents.python_workload, filled=filled)
             assert folder is not None
             if contents.checkpoint is not None:
                 save_checkpoint(folder, contents.checkpoint)
@@ -91,8 +92,10 @@ def in_run_folder(settings: RunSettings, command: str, always_save: bool, work: 
     """Hold the run's folder during `work`, which opens it once its input is checked. Then write the result there."""
     with RunFolderLock(settings, command, always_save) as lock:
         result = work(lock)
-        if result is not None and lock.folder is not None:
-            write_result(result, lock.folder)
+        if result is not None:
+            result._config = settings, lock.filled
+            if lock.folder is not None:
+                write_result(result, lock.folder)
     return result
 
 

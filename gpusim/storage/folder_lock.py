@@ -40,7 +40,7 @@ class RunFolderLock(ExitStack):
         super().__init__()
         self.settings, self.command, self.always_save = settings, command, always_save
         self.folder = None if settings.out is None else Path(settings.out).expanduser()
-        self._is_held = False
+        self.filled, self._is_held = settings, False
         if command == "train" and os.environ.get("WORLD_SIZE", "1") != "1" and os.environ.get("RANK", "0") != "0":
             self.folder, self.always_save = None, False  # Under torchrun, only rank 0 writes.
 
@@ -62,6 +62,7 @@ class RunFolderLock(ExitStack):
 
         `python_workload` says that the load is a Python function.
         """
+        self.filled = filled or self.settings
         if self.folder is None and self.always_save:
             self.folder = _new_folder(label or self.command)
         if self.folder is None:
@@ -71,7 +72,7 @@ class RunFolderLock(ExitStack):
         self._check_is_free()  # Another command may have come and gone since this one entered.
         for abandoned in self.folder.glob(PARTIAL):
             abandoned.unlink()
-        folders.write_config(self.folder, self.settings, self.command, python_workload, filled)
+        folders.write_config(self.folder, self.settings, self.command, python_workload, self.filled)
         return self.folder
 
     def set_aside(self, names: tuple[str, ...]) -> None:
