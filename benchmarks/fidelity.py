@@ -7,11 +7,35 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.fleet_cases import both_simulations, stable_queue
+from gpusim.evaluation.events import simulate_events
+from gpusim.evaluation.scores import score
+from tests.fleet_cases import both_simulations, plain_p95, routed_queue, stable_queue
+from tests.helpers import policy_named, problem
 
 STEPS_S = {"inference": (15, 5, 1), "batch": (300, 60)}
 SLOTS, LOADS, SIGMAS = (4, 8, 16, 32, 64), (0.7, 0.8, 0.9, 0.95), (0, 0.7, None)
 MEANS_S, DAYS, MOST_REQUESTS = (0.5, 2, 6.57, 20), 8, 1_500_000
+ROUTINGS, CASES_EACH, REQUESTS, MOST_STEPS = ("shared", "random", "round_robin", "two_choices", "least_busy"), 20, 2e6, 3e5
+BASE = ("env=inference", "workload=bursts", "workload.days=1.5", "env.slots_per_gpu=8", "split=all", "eval.draws=1")
+SHORT = "env.job_arrival_rate=8 workload.duration_s=8"
+LONG = "env.job_arrival_rate=2 workload.duration_s=120"
+AUTOSCALED = {
+    "HPA": ("hpa", SHORT),
+    "HPA, `shared`": ("hpa", f"{SHORT} eval.routing=shared"),
+    "HPA, `round_robin`": ("hpa", f"{SHORT} eval.routing=round_robin"),
+    "HPA, `two_choices`": ("hpa", f"{SHORT} eval.routing=two_choices"),
+    "HPA, `least_busy`": ("hpa", f"{SHORT} eval.routing=least_busy"),
+    "HPA, a CV of 3": ("hpa", f"{SHORT} workload.arrival_cv=3"),
+    "HPA, the daily load": ("hpa", f"{SHORT} workload=daily"),
+    "HPA, a failure an hour": ("hpa", f"{SHORT} env.replica_mtbf_s=3600"),
+    "HPA, a timeout of 60 s and a retry": ("hpa", f"{SHORT} env.timeout_s=60 env.retries=1"),
+    "HPA, requests of 120 s": ("hpa", LONG),
+    "KPA": ("kpa", SHORT),
+    "KPA, requests of 120 s": ("kpa", LONG),
+    "Ray Serve, `two_choices`": ("ray_serve", f"{SHORT} eval.routing=two_choices"),
+    "`predictive`": ("predictive", SHORT),
+}
+COMPARED = {"cost": ",.0f", "wait_p95_s": ",.1f", "wait_mean_s": ",.2f", "dropped": ",.0f", "scaling_actions": ",.0f"}
 
 
 def lagging_fleets(folder: Path) -> None:
@@ -41,8 +65,37 @@ def stable_queues(folder: Path) -> None:
         print(f"| {mean_s:g} s | {' | '.join(cells)} |", flush=True)
 
 
+def routed_queues(_: Path) -> None:
+    """Draw fixed fleets at random. A second plain simulation, with another seed, shows the noise of the first."""
+    rng = np.random.default_rng(2)
+    for routing in ROUTINGS:
+        rows = []
+        for seed in range(CASES_EACH):
+            replicas, slots = round(2 * 20 ** rng.random()), int(rng.choice(SLOTS))
+            load, cv, mean_s = round(rng.uniform(0.6, 0.9), 2), round(rng.uniform(1, 4), 1), float(rng.choice(MEANS_S))
+            family = str(rng.choice(["fixed", "exponential", "lognormal"]))
+            requests = int(min(REQUESTS, MOST_STEPS * 15 * replicas * slots * load / mean_s))
+            case = routing, replicas, slots, load, cv, mean_s, family, requests
+            fluid, events, plain = routed_queue(*case, seed)
+            again = plain_p95(*case, seed + CASES_EACH)
+            close = [abs(each - plain) <= 0.1 * plain for each in (again, events)]
+            rows.append([plain > 0, *close, abs(fluid - plain) <= max(0.25 * plain, 0.3)])
+            if not all(rows[-1][1:]):
+                print(f"  {case}: {fluid=:.3g} {events=:.3g} {plain=:.3g} {again=:.3g}")
+        print(f"| `{routing}` | {len(rows)} | {' | '.join(map(str, np.sum(rows, 0)))} |", flush=True)
+
+
+def autoscaled_fleets(_: Path) -> None:
+    for title, (rule, keys) in AUTOSCALED.items():
+        built = problem(*BASE, *keys.split(), "compile=true")
+        policy = policy_named(built, rule)
+        runs = score(built.scored, policy), simulate_events(built.scored, policy, built.settings.eval)
+        cells = (" / ".join(format(run.metrics[key], form) for run in runs) for key, form in COMPARED.items())
+        print(f"| {title} | {' | '.join(cells)} |", flush=True)
+
+
 def main() -> None:
-    parts = {"lagging": lagging_fleets, "stable": stable_queues}
+    parts = {"lagging": lagging_fleets, "stable": stable_queues, "routed": routed_queues, "autoscaled": autoscaled_fleets}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     with tempfile.TemporaryDirectory() as folder:

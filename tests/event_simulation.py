@@ -7,6 +7,7 @@ import random
 from collections import deque
 from dataclasses import dataclass
 
+import numba
 import numpy as np
 import simpy
 
@@ -207,27 +208,34 @@ def routed_fleet(jobs, sizes, step_s, slots, routing, grace_s=math.inf, timeout_
 
 
 def routed_waits(times, durations, replicas, slots, routing, seed=0):
-    """The waits on a fixed fleet. It is several times quicker than SimPy."""
-    rng, waits = random.Random(seed), []
+    """The waits on a fixed fleet. It is several times quicker than SimPy, and the benchmarks' long runs are compiled."""
+    rng, count = np.random.default_rng(seed), len(times)
     if routing == "shared":
         replicas, slots = 1, replicas * slots
-    free_at, ends = [[0.0] * slots for _ in range(replicas)], [[] for _ in range(replicas)]
+    first = np.arange(count) % replicas if routing == "round_robin" else rng.integers(replicas, size=count)
+    second = (first + rng.integers(1, replicas, count)) % replicas if routing == "two_choices" else first
+    columns, fleet = (times, durations, first, second), (replicas, slots, routing == "least_busy")
+    if count > 1_000_000:
+        return _compiled_waits(*columns, *fleet)
+    return _waits(*(each.tolist() for each in columns), *fleet)
 
-    def held(replica):
-        while ends[replica] and ends[replica][0] <= now:
-            heapq.heappop(ends[replica])
-        return len(ends[replica])
 
-    for turn, (now, duration) in enumerate(zip(times.tolist(), durations.tolist(), strict=True)):
-        if routing in ("two_choices", "least_busy"):
-            first = rng.randrange(replicas)
-            others = [rng.randrange(1, replicas)] if routing == "two_choices" else range(1, replicas)
-            chosen = min((first, *((first + each) % replicas for each in others)), key=held)
-        else:
-            chosen = rng.randrange(replicas) if routing == "random" else turn % replicas
+def _waits(times, durations, first, second, replicas, slots, looks_at_all):
+    free_at, held, waits = [[0.0] * slots for _ in range(replicas)], [0] * replicas, np.empty(len(times))
+    ends, compares = [(math.inf, 0)], looks_at_all or first[0] != second[0]
+    for row, now in enumerate(times):
+        while ends[0][0] <= now:
+            held[heapq.heappop(ends)[1]] -= 1
+        chosen = first[row] if held[first[row]] <= held[second[row]] else second[row]
+        if looks_at_all and held[chosen] > min(held):
+            chosen = held.index(min(held))
         start = max(now, free_at[chosen][0])
-        heapq.heapreplace(free_at[chosen], start + duration)
-        if routing in ("two_choices", "least_busy"):
-            heapq.heappush(ends[chosen], start + duration)
-        waits.append(start - now)
-    return np.array(waits)
+        heapq.heapreplace(free_at[chosen], start + durations[row])
+        if compares:
+            heapq.heappush(ends, (start + durations[row], chosen))
+            held[chosen] += 1
+        waits[row] = start - now
+    return waits
+
+
+_compiled_waits = numba.njit(_waits)

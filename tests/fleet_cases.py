@@ -1,5 +1,7 @@
 """Loads with a changing fleet size, run through both gpusim and the event simulation."""
 
+from functools import partial
+
 import numpy as np
 import polars as pl
 import torch
@@ -77,21 +79,27 @@ def stable_queue(folder, slots, load, mean_s, sigma, requests, seed=0):
     return *p95s, float(np.quantile(routed_waits(times, durations, 1, slots, "shared"), 0.95))
 
 
-def routed_queue(routing, replicas, slots, load, cv, mean_s, family, requests, seed=0):
-    """Gamma renewal arrivals on a fixed fleet -> the p95 wait: of the fluid model, the events and a plain simulation."""
+def plain_p95(routing, replicas, slots, load, cv, mean_s, family, requests, seed=0):
+    """Gamma renewal arrivals on a fixed fleet -> the p95 wait of a plain simulation."""
     rng, rate = np.random.default_rng(seed), replicas * slots * load / mean_s
     times = rng.gamma(1 / cv**2, cv**2 / rate, requests).cumsum()
-    sizes = {"fixed": np.ones(requests), "exponential": rng.exponential(1, requests)}
-    durations = mean_s * sizes.get(family, rng.lognormal(-0.5, 1, requests))
+    sizes = {"fixed": np.ones, "exponential": rng.standard_exponential, "lognormal": partial(rng.lognormal, -0.5, 1)}
+    return float(np.quantile(routed_waits(times, mean_s * sizes[family](requests), replicas, slots, routing, seed), 0.95))
+
+
+def routed_queue(routing, replicas, slots, load, cv, mean_s, family, requests, seed=0):
+    """The same queue -> the p95 wait: of the fluid model, the event simulation and the plain simulation."""
+    rate = replicas * slots * load / mean_s
     built = problem(
         *("env=inference", "workload=poisson", f"workload.days={requests / rate / 86_400}", f"seed={seed}"),
         *(f"env.job_arrival_rate={rate}", f"workload.arrival_cv={cv}", f"workload.duration_s={mean_s}"),
-        *(f"workload.durations={family}", f"env.slots_per_gpu={slots}", f"env.initial_gpus={replicas}"),
-        *(f"eval.routing={routing}", "split=all", "compile=true", "eval.draws=1"),
+        *(f"workload.durations={family}", f"env.slots_per_gpu={slots}", f"eval.routing={routing}"),
+        # The fleet has its size from the first step, so fleets of all sizes share their kernels.
+        *("env.cold_start_s=0", "env.metric_delay_s=0", "split=all", "compile=true", "eval.draws=1"),
     )
     runs = score(built.scored, static(replicas)), simulate_events(built.scored, static(replicas), built.settings.eval)
-    plain = np.quantile(routed_waits(times, durations, replicas, slots, routing, seed), 0.95)
-    return *(each.metrics["wait_p95_s"] for each in runs), float(plain)
+    plain = plain_p95(routing, replicas, slots, load, cv, mean_s, family, requests, seed)
+    return *(each.metrics["wait_p95_s"] for each in runs), plain
 
 
 def simulated_history(path, overrides, every=4, columns=("replicas", "queue")):

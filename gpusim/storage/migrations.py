@@ -11,7 +11,7 @@ from gpusim.settings.env import FOREVER_S
 
 # A real fleet adds these tensors to the state. Each starts from the saved tensor that it names, or as in a new episode.
 ADDED_IN_V3 = {"holders": "active_gpus", "sampled_busy": "busy_slots", "sampled_waiting": "short_queue"}
-ADDED_IN_V3 |= dict.fromkeys(("seed", "credit", "uneven", "score"), "")
+ADDED_IN_V3 |= dict.fromkeys(("seed", "credit", "uneven", "first_ready", "score"), "")
 
 
 def config_from_v1(stored: dict[str, Any]) -> dict[str, Any]:

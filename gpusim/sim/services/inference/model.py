@@ -39,6 +39,7 @@ class FluidState(NamedTuple):
     # The rest is None where its feature is off.
     queues: Queues | None
     uneven: Tensor | None  # float32 [*B] slot-steps that wait on the mean replica because the load is uneven
+    first_ready: Tensor | None  # float64 [*B] the replicas that shared the router's backlog when it last had one
     clients: timeouts.Clients | None
     sample: Sample | None
 
@@ -73,6 +74,7 @@ class Fluid(Service):
             *(zeros, busy, zeros.clone(), zeros.clone(), zeros.clone()),
             queues=Queues.even(gpus) if self.is_routed else None,
             uneven=zeros.float() if self.is_routed else None,
+            first_ready=zeros + 1 if self.is_routed else None,
             clients=None if self.retries is None else timeouts.Clients.none_waiting(self.retries, zeros),
             sample=Sample(busy.clone(), zeros.clone(), zeros.float()) if self.samples_gauges else None,
         )
@@ -95,7 +97,7 @@ class Fluid(Service):
         of_draining = mean_draining * (slots * shape.residual / shape.drain)
         capacity, backlog, dropped = ready * slots + of_draining, state.backlog, departed.dropped
         if state.clients is not None:
-            tries = timeouts.send(params, strata, state.clients, offered, backlog, capacity)
+            tries = timeouts.send(params, strata, state.clients, offered, backlog, capacity, ready > 0)
             offered, backlog = tries.work, backlog - tries.expired
 
         queues, uneven, ahead = state.queues, state.uneven, None
@@ -118,6 +120,9 @@ class Fluid(Service):
             kept = 1 - refused * mean / (backlog + 1e-300)
             backlog, dropped, ahead = backlog * kept, dropped + refused, None if ahead is None else ahead * kept
             fits = clamp((self.queue_limit - backlog / mean) / (short_queue + NEGLIGIBLE), 0, 1)
+            if self.is_routed:  # A full replica refuses requests while others idle, roughly as Erlang B has it.
+                blocked = work * delay.chance * (1 - fits) * ((capacity - busy) / clamp(capacity, low=NEGLIGIBLE))
+                work, dropped = work - blocked, dropped + blocked * per_job
             delay, short_queue = Delay(delay.chance * fits, delay.mean), short_queue * fits
         queued = backlog * per_job + short_queue
         waiting, clients, sample = queued, state.clients, state.sample
@@ -126,15 +131,19 @@ class Fluid(Service):
             sample = sampling.draw(sample, arrivals.noise, busy, variance, short_queue, delay.chance, count)
         if clients is not None:
             clients, useful, given_up, retrying, delay = timeouts.settle(
-                params, strata, clients, tries, delay, capacity
+                params, strata, clients, tries, delay, ready > 0
             )
             work, dropped, waiting = work * useful, dropped + given_up, waiting + retrying
 
-        # A request's own replica decides its wait, so the queue's history is then that of one replica.
-        one = torch.where(ready > 0, slots, 0.0)
-        history = (busy, backlog, capacity) if ahead is None else (one, ahead, one)
+        history, first_ready = (busy, backlog, capacity), state.first_ready
+        if first_ready is not None and ahead is not None:
+            # A request's own replica decides its wait, so the history is that of a fixed number of replicas.
+            first_ready = torch.where(was_ready > 0, first_ready, clamp(ready, low=1)).detach()
+            speed = torch.where(ready > 0, first_ready * slots, 0.0)
+            history = speed, torch.where(ready > 0, first_ready * ahead, ahead), speed
         draining, work = torch.where(draining > NEGLIGIBLE, draining, 0.0), work + departed.work
-        return FluidState(backlog, busy, in_flight, draining, short_queue, queues, uneven, clients, sample), Served(
+        state = FluidState(backlog, busy, in_flight, draining, short_queue, queues, uneven, first_ready, clients, sample)
+        return state, Served(
             work * per_job,
             waiting + dropped * self.drop_wait,
             *history,
@@ -162,6 +171,7 @@ def _after_departures(
     """Take out the replicas that are lost, fail or are released at the start of a step."""
     shape, backlog, queues, mean = params.service.shape, state.backlog, state.queues, params.job_work * params.slowdown
     on_each, so_far = state.busy_slots / clamp(was_ready, low=1), shape.residual * params.slowdown
+    serving = was_ready + state.draining * (shape.residual / shape.drain)
     dropped = work = for_queues = torch.zeros_like(backlog)
     if fleet.lost is not None:  # On average, a running request has run for as long as it has left.
         lost = torch.minimum(fleet.lost, was_ready)
@@ -176,7 +186,8 @@ def _after_departures(
             dropped = dropped + (backlog / mean + state.short_queue) * share
             backlog, queues = backlog * (1 - share), queues._replace(holders=queues.holders * (1 - share))
     released = clamp(was_ready - fleet.ready, low=0)
-    running = released * on_each.minimum(slots)
+    # Some of the busy slots are on replicas that were released earlier.
+    running = released * (state.busy_slots / clamp(serving, low=1)).minimum(slots)
     dropped, work = dropped + running * shape.killed, work - running * (shape.killed_work * params.slowdown)
     if queues is not None:
         share = released_share(queues, fleet.ready)

@@ -43,7 +43,7 @@ class Tries(NamedTuple):
     counts: list[Tensor]  # [retries + 1, *B] for each stratum, by the tries before them
     work: Tensor  # the work that they get before they end or are cancelled
     time_left: Tensor  # the time that a try has after its wait for the backlog
-    expired: Tensor  # waiting work that is cancelled while no replica is ready
+    expired: Tensor  # waiting work that is given up while no replica is ready
 
 
 class Settled(NamedTuple):
@@ -63,11 +63,18 @@ def strata_of(durations: np.ndarray, timeout: float) -> tuple[Stratum, ...]:
 
 
 def send(
-    params: Params, strata: tuple[Stratum, ...], clients: Clients, offered: Tensor, backlog: Tensor, capacity: Tensor
+    params: Params,
+    strata: tuple[Stratum, ...],
+    clients: Clients,
+    offered: Tensor,
+    backlog: Tensor,
+    capacity: Tensor,
+    is_up: Tensor,
 ) -> Tries:
     """Add the retries to the `offered` work, and solve for the wait at the end of the step.
 
     The work that a try gets is the least of some lines in its time left, so the wait is the least of their solutions.
+    While no replica is up, a request stays in the backlog for the time of all its tries.
     """
     jobs, timeout = offered / (params.job_work * params.slowdown), params.timeout
     counts = [
@@ -79,25 +86,24 @@ def send(
     for count, duration in (*sent, (0.0, 0.0)):
         waits.append((whole + cut * timeout) / (capacity + cut + TINY))
         whole, cut = whole + count * duration, cut - count
-    is_up = capacity > 0
     time_left = torch.where(is_up, clamp(timeout - clamp(reduce(torch.minimum, waits), low=0), low=0), timeout)
     work = reduce(torch.add, (count * torch.minimum(duration, time_left) for count, duration in sent))
-    expired = backlog * (~is_up & (clients.outage >= timeout)) / timeout.clamp_min(1)
+    patience = timeout * len(counts[0])
+    expired = backlog * (~is_up * (clients.outage + 1 - patience).clamp(0, 1)) / patience.clamp_min(1)
     return Tries(counts, work, time_left, expired)
 
 
 def settle(
-    params: Params, strata: tuple[Stratum, ...], clients: Clients, tries: Tries, delay: Delay, capacity: Tensor
+    params: Params, strata: tuple[Stratum, ...], clients: Clients, tries: Tries, delay: Delay, is_up: Tensor
 ) -> Settled:
     """Decide which tries time out. A request keeps its duration, so a long one is likely to time out again."""
-    retrying, expired = {}, tries.expired / (params.job_work * params.slowdown)
-    dropped = useful = waiting = torch.zeros_like(capacity)
+    retrying, dropped = {}, tries.expired / (params.job_work * params.slowdown)
+    useful = waiting = torch.zeros_like(dropped)
     succeeded = torch.zeros_like(tries.counts[0])
-    for (share, duration), counts, (name, before) in zip(strata, tries.counts, clients.retrying.items(), strict=True):
+    for (_, duration), counts, (name, before) in zip(strata, tries.counts, clients.retrying.items(), strict=True):
         slack = tries.time_left - duration * params.slowdown
-        failed = counts * torch.where(slack < 0, 1.0, delay.tail(slack) * (capacity > 0))
+        failed = counts * torch.where(slack < 0, 1.0, delay.tail(slack) * is_up)
         succeeded, useful = succeeded + counts - failed, useful + (counts - failed).sum(0) * duration
-        failed = torch.cat([(failed[0] + expired * share)[None], failed[1:]])
         left = before[1:] - counts[1:] + failed[:-1]
         retrying[name] = torch.cat([before[:1], torch.where(left > TINY, left, 0.0)])
         dropped, waiting = dropped + failed[-1], waiting + retrying[name].sum(0)
@@ -106,5 +112,5 @@ def settle(
     chance = 1 - (1 - delay.chance) * (succeeded[0] + TINY) / total + TINY
     earlier = sum(number * count for number, count in enumerate(succeeded.unbind())) / total
     mean = (delay.chance * torch.minimum(delay.mean, params.timeout / 2) + earlier * params.timeout) / chance
-    clients, useful = Clients(retrying, (clients.outage + 1) * (capacity <= 0)), useful * params.slowdown
+    clients, useful = Clients(retrying, (clients.outage + 1) * ~is_up), useful * params.slowdown
     return Settled(clients, (useful + TINY) / (tries.work + TINY), dropped, waiting, Delay(chance, mean + TINY))
