@@ -48,7 +48,8 @@ class Routed(NamedTuple):
 
 def released_share(queues: Queues, ready: Tensor) -> Tensor:
     """Return the share of the backlog that leaves with released replicas. The newest go first, and they hold none."""
-    return clamp(queues.holders - ready, low=0).float() / (queues.holders.float() + 1e-30)
+    released = torch.where(queues.holders > ready, queues.holders - ready, 0.0)  # An empty fleet gets no slope.
+    return released.float() / torch.where(released > 0, queues.holders, 1.0).float()
 
 
 def route(picks: Picks, queues: Queues, backlog: Tensor, arriving: Tensor, ready: Tensor, capacity: Tensor) -> Routed:

@@ -284,7 +284,7 @@ def _rate_table(parts: Parts, rate: PerCluster, device: torch.device) -> Poisson
     line = parts.timeline
     if isinstance(rate, Range) or not parts.demand.is_plain_poisson or (line and isinstance(rate, tuple)):
         raise GpusimError(
-            "env.sampler=table needs Poisson arrivals of equal size, with no bursts, at a finite set of rates; "
+            "env.sampler=table needs Poisson arrivals (workload.arrival_cv=1) of equal size, at a finite set of rates; "
             "use env.sampler=torch"
         )
     if isinstance(parts.demand, RegimeDemand):

@@ -62,6 +62,13 @@ def least_costs(model: Model, params: Sequence[Params[float]], work: np.ndarray,
     return total
 
 
+def _largest_drop(model: Model, params: Params[float]) -> float:
+    """Return the most work that one dropped request can stand for. Kills and timeouts meet the long requests."""
+    shape = params.service.shape
+    killed, failed = shape.killed_work / max(shape.killed, 1e-300), 2 * shape.residual * model.supply.can_fail
+    return float(max(params.job_work, killed, failed, *(each.duration for each in params.service.strata)))
+
+
 def _programme(model: Model, params: Params[float], steps: int, is_last: bool, unit: float) -> highspy.HighsLp:
     """Return a linear programme over ready GPUs, GPUs that turn ready, backlog and drops, the last two in GPU-steps.
 
@@ -77,7 +84,8 @@ def _programme(model: Model, params: Params[float], steps: int, is_last: bool, u
     cold_start = start_range(min(math.ceil(params.cold_start), supply.replica_start), supply.start_sigma)[0]
     start_cost = price * np.arange(steps).clip(max=cold_start)  # Steps before the span are not billed.
     # Draining GPUs work too, so where the fleet is near its limit they can take it past max_gpus.
-    most_ready = supply.max_gpus * (1 + params.service.shape.residual / max(cold_start, 1))
+    draining = params.service.shape.residual + params.grace * service.is_routed
+    most_ready = supply.max_gpus * (1 + draining / max(cold_start, 1))
     same = sparse.identity(steps, format="csr")
     change = same - sparse.eye(steps, k=-1)
     # Each variable has a cost, limits, and terms in "ready GPUs were started" and "work is done or waits".
@@ -87,7 +95,7 @@ def _programme(model: Model, params: Params[float], steps: int, is_last: bool, u
         (backlog_cost, (0, np.inf), None, -change),
     ]
     if service.can_drop:
-        drop_cost = unserved + jobs * params.wait_penalty * service.drop_wait
+        drop_cost = unserved + service.slots / _largest_drop(model, params) * params.wait_penalty * service.drop_wait
         variables.append((np.full(steps, drop_cost), (0, np.inf), None, -same))
     costs, limits, *constraints = zip(*variables, strict=True)
 

@@ -50,6 +50,7 @@ class Departed(NamedTuple):
     dropped: Tensor
     work: Tensor  # the work that they did of their own queues, less the work that is lost
     draining: Tensor  # the GPU-steps that their own queues took
+    waiting: Tensor  # the request-steps that those queues waited meanwhile
 
 
 @dataclass(frozen=True)
@@ -145,7 +146,7 @@ class Fluid(Service):
         state = FluidState(backlog, busy, in_flight, draining, short_queue, queues, uneven, first_ready, clients, sample)
         return state, Served(
             work * per_job,
-            waiting + dropped * self.drop_wait,
+            waiting + departed.waiting + dropped * self.drop_wait,
             *history,
             draining=mean_draining * shape.billed_drain + departed.draining,
             dropped=dropped if self.can_drop else None,
@@ -172,7 +173,7 @@ def _after_departures(
     shape, backlog, queues, mean = params.service.shape, state.backlog, state.queues, params.job_work * params.slowdown
     on_each, so_far = state.busy_slots / clamp(was_ready, low=1), shape.residual * params.slowdown
     serving = was_ready + state.draining * (shape.residual / shape.drain)
-    dropped = work = for_queues = torch.zeros_like(backlog)
+    dropped = work = for_queues = waiting = torch.zeros_like(backlog)
     if fleet.lost is not None:  # On average, a running request has run for as long as it has left.
         lost = torch.minimum(fleet.lost, was_ready)
         redone, was_ready = lost * on_each * so_far, was_ready - lost
@@ -191,12 +192,14 @@ def _after_departures(
     dropped, work = dropped + running * shape.killed, work - running * (shape.killed_work * params.slowdown)
     if queues is not None:
         share = released_share(queues, fleet.ready)
-        leaving = backlog * share
-        in_time = torch.minimum(leaving, share * queues.holders * (clamp(params.grace - mean, low=0) * slots))
+        leaving, holders = backlog * share, share * queues.holders
+        in_time = torch.minimum(leaving, holders * (clamp(params.grace - mean, low=0) * slots))
         backlog, dropped, work = backlog - leaving, dropped + (leaving - in_time) * (1 / mean), work + in_time
         for_queues = in_time * (1 / slots)
+        waiting = in_time * (0.5 / mean) * for_queues / (holders + NEGLIGIBLE)
     draining = state.draining + released * clamp(on_each, high=1)
-    return state._replace(backlog=backlog, draining=draining, queues=queues), Departed(dropped, work, for_queues)
+    departed = Departed(dropped, work, for_queues, waiting)
+    return state._replace(backlog=backlog, draining=draining, queues=queues), departed
 
 
 def offered_work(runtime: Runtime, params: Params, arrivals: Arrivals, start: EpisodeStart) -> Tensor:

@@ -25,9 +25,7 @@ from gpusim.workloads.timeline import RequestLog
 ERLANG_LINEAR, ERLANG_CUBIC, BRIDGE, LAG, SMOOTHING = 0.35, 0.36, 7.0, 1.15, 1.5
 PARTS = 4  # A log's arrivals are counted in this many parts of a step, to see how bursty they are.
 MOST_DEVIATIONS = 50.0  # Beyond this many spare deviations, single precision would overflow in a gradient.
-CENTRING = (
-    1.3  # The mean of the imbalance, times this, is taken off a backlog, since it spreads that backlog both ways.
-)
+CENTRING = 1.3  # The imbalance spreads a backlog both ways, so this many times its mean is taken off the backlog.
 
 
 class Noise(NamedTuple):
@@ -110,7 +108,7 @@ class Imbalance(NamedTuple):
         own, noise, queue, spare, slots, ready, slowdown = map_tensors(  # Single precision has far quicker roots.
             Tensor.float, (self, noise, queue, spare, slots, ready, slowdown)
         )
-        each = 1 / clamp(ready, low=1)
+        each = 1 / torch.where(ready > 1, ready, 1.0)  # At one replica, the root below would have an endless slope.
         others, per_slot = 1 - each, noise.occupancy * each
         per_deviation = ((slots - spare * 0.5) * (per_slot + own.occupancy * others) + own.spread * others).rsqrt()
         constant, left = (
