@@ -41,12 +41,14 @@ def learner_on(device, *overrides):
 
 SUPPLY = ["env.reserved_gpus=8", "env.reserved_hour_price=1", "env.spot_share=0.5", "env.spot_hour_price=1"]
 SUPPLY += ["env.spot_fallback=true", "env.gpus_per_node=4", "env.node_start_s=30", "env.node_idle_s=60"]
+MISHAPS = ["env.timeout_s=20", "env.retries=1", "env.replica_mtbf_s=600", "workload.arrival_cv=2"]
 CASES = [
     ["agent=dqn"],
     ["agent=td3", "env.sampler=table"],
     ["agent=sac"],
     ["agent=dqn", "env.job_arrival_rate={low:1,high:9}", "env.max_steps={low:2,high:5}"],
     ["agent=dqn", "env=inference", "workload.durations=lognormal", "env.queue_limit=50", "env.initial_budget=10"],
+    ["agent=dqn", "env=inference", *MISHAPS, "env.cold_start_s={low:0,high:60}"],
     ["agent=dqn", "env=batch"],
     ["agent=dqn", "env=batch", *SUPPLY],
     ["agent=dqn", "env=llm", *SUPPLY],

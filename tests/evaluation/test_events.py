@@ -15,7 +15,7 @@ from gpusim.runtime.stepper import Stepper
 from gpusim.settings.rules import HpaSettings, KpaSettings, PredictiveSettings
 from tests.event_simulation import simulate
 from tests.fleet_cases import both_simulations, random_jobs, write_jobs
-from tests.helpers import problem, static
+from tests.helpers import IDEAL, problem, static
 
 
 def by_events(built, policy, **keys):
@@ -44,7 +44,7 @@ def test_the_loop_is_closed_on_measurements_of_the_given_age(delay_s, tmp_path):
     """A fleet that only grows releases nothing, so both simulations are exact."""
     times, durations, gpus = (each[:3000] for each in random_jobs("inference", 1))
     fleet = ("env.slots_per_gpu=2", "env.cold_start_s=30", "env.initial_gpus=1", f"env.metric_delay_s={delay_s}")
-    built, seen = logged(tmp_path, times, durations, *fleet), [0] * (delay_s // 15)
+    built, seen = logged(tmp_path, times, durations, *IDEAL, *fleet), [0] * (delay_s // 15)
 
     def scalar(now, active, ready, load):
         seen.append(load["waiting"])
@@ -59,7 +59,8 @@ def test_the_loop_is_closed_on_measurements_of_the_given_age(delay_s, tmp_path):
 @pytest.mark.parametrize("kind", ["inference", "batch"])
 def test_an_env_reports_old_metrics_and_its_own_size_at_once(kind):
     step_s = {"inference": 15, "batch": 300}[kind]
-    fresh, late = (make_env(kind, 2, "cpu", 0, [f"env.metric_delay_s={age}"]) for age in (0, 1.5 * step_s))
+    keys = ["env.gauges=sample"] * (kind == "inference")
+    fresh, late = (make_env(kind, 2, "cpu", 0, [*keys, f"env.metric_delay_s={age}"]) for age in (0, 1.5 * step_s))
     steps = [[env.step(torch.tensor([1, -1]))[:2] for _ in range(8)] for env in (fresh, late)]
     for (before, _), (now, reward), (seen, same_reward) in zip(steps[0], steps[0][2:], steps[1][2:], strict=False):
         assert all(torch.equal(seen[key], before[key]) for key in ("incoming_jobs", "waiting_slots", "busy_slots"))
@@ -91,9 +92,10 @@ def test_a_fixed_fleet_matches_a_scalar_queue(tmp_path, monkeypatch, seed, gpus,
         f"env.slots_per_gpu={slots}",
         f"env.initial_gpus={gpus}",
         f"env.queue_limit={limit}".replace("None", "null"),
+        f"eval.routing={'shared' if is_shared else 'least_busy'}",
     )
     built = logged(tmp_path, times, durations, *fleet, "slo.p99_wait_s=3", "slo.every_s=60", "slo.miss_share=0.5")
-    metrics = by_events(built, static(gpus), routing="shared" if is_shared else "least_busy").metrics
+    metrics = by_events(built, static(gpus)).metrics
 
     waits = scalar_waits(times, durations, *((1, gpus * slots) if is_shared else (gpus, slots)), limit)
     assert metrics["dropped"] == waits.count(None)
@@ -109,13 +111,14 @@ def test_a_fixed_fleet_matches_a_scalar_queue(tmp_path, monkeypatch, seed, gpus,
 def test_random_routing_gives_each_replica_an_mm1_queue():
     load = ("workload=poisson", "workload.days=0.1", "workload.durations=exponential", "workload.duration_s=0.1")
     built = problem("env=inference", *load, "env.job_arrival_rate=60", "env.slots_per_gpu=1", "env.initial_gpus=10")
-    metrics = by_events(built, static(10), routing="random").metrics
+    metrics = by_events(built, static(10)).metrics
     assert (metrics["wait_mean_s"], metrics["wait_p95_s"]) == pytest.approx((0.15, 0.25 * np.log(12)), rel=0.05)
 
 
 def test_a_released_replica_works_through_its_own_queue_and_is_billed_for_it(tmp_path):
-    built = logged(tmp_path, [0, 1, 2, 3, 4, 119], [40, 20, 40, 30, 1, 1], "env.slots_per_gpu=1", "env.initial_gpus=2")
-    metrics = by_events(built, lambda obs: -(obs["time_step"] > 0).int(), routing="least_busy").metrics
+    fleet = ("env.slots_per_gpu=1", "env.initial_gpus=2", "eval.routing=least_busy", "env.grace_s=60")
+    built = logged(tmp_path, [0, 1, 2, 3, 4, 119], [40, 20, 40, 30, 1, 1], *fleet)
+    metrics = by_events(built, lambda obs: -(obs["time_step"] > 0).int()).metrics
     assert metrics["gpu_hours"] * 3600 == pytest.approx(120 + 51)  # the second ran 1 to 21, and 21 to 51
     assert metrics["wait_mean_s"] == pytest.approx((38 + 18 + 76) / 6)
 

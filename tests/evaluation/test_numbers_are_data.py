@@ -26,6 +26,7 @@ def test_one_batch_of_different_fleets_matches_separate_runs(env, compile, devic
         *SHORT,
         "workload.days=0.05",
         "eval.warm_up_s=300",
+        "env.gauges=sample",  # Otherwise the fleet with no delay would be another model.
         f"device={device}",
         f"compile={compile}",
     )
@@ -50,11 +51,10 @@ def test_each_cluster_of_an_env_has_its_own_metric_delay():
 
 
 def test_the_event_simulation_starts_replicas_as_fast_as_its_draw_does():
-    built = problem(
-        "env=inference", *SHORT, "workload.days=0.02", "env.num_envs=2", "env.cold_start_s=[30,300]", "eval.warm_up_s=0"
-    )
+    starts = ("env.num_envs=2", "env.cold_start_s=[30,300]")
+    built = problem("env=inference", *SHORT, "workload.days=0.02", *starts, "eval.warm_up_s=0")
     ready = simulate_events(built.scored, lambda obs: 50 - obs["active_gpus"], built.settings.eval).timeline["ready"]
-    assert (ready[:4] == 50).tolist() == [False, False, True, True]
+    assert ready[0] < 25 < ready[2] and ready[3] == 50  # Starts of 30 s take one to three steps.
 
 
 def test_a_second_tune_with_other_numbers_builds_no_kernel(cli, monkeypatch, tmp_path):

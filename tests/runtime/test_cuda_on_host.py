@@ -25,7 +25,7 @@ from tests.agents.test_captured import CASES, SMALL, advanced
 from tests.helpers import problem
 from tests.host_driver import HostDriver
 from tests.runtime.test_kernels import TABLE, arguments, every_operation
-from tests.test_no_host_sync import SUPPLY
+from tests.test_no_host_sync import MISHAPS, SUPPLY
 
 pytestmark = pytest.mark.skipif(
     not (importlib.util.find_spec("nvidia") and shutil.which("g++")), reason="needs nvidia-cuda-nvrtc and g++"
@@ -57,6 +57,7 @@ def test_every_operation(use_cuda, rows):
 
 
 ENVS = [(name,) for name in PRESET_VERSIONS] + [(name, *SUPPLY) for name in ("inference", "batch", "llm")]
+ENVS += [("inference", *MISHAPS), ("inference", *MISHAPS, *SUPPLY, "eval.routing=shared")]
 
 
 @cases(("hard", "env.sampler=table"), [*ENVS, ("tide", "env.sampler=table")])
@@ -74,6 +75,7 @@ def test_the_step_of_every_env(use_cuda, case):
 
 
 RULES = [(env, rule) for env in ("medium", "inference", "llm", "batch") for rule in catalogue.NAMES.values()]
+RULES += [("inference", "keda", *MISHAPS, "env.queue_limit=200")]
 MOST_SPILLED_BYTES = {"inference": 128, "llm": 512}  # These hold for HPA.
 
 

@@ -49,6 +49,8 @@ def fixed_size_waits(sizes, *overrides):
         "env.slots_per_gpu=1",
         f"env.max_gpus={max(sizes)}",
         "compile=auto",
+        "eval.draws=1",
+        "eval.routing=shared",
         *overrides,
     )
     waits = rollout(built.scored, static(torch.tensor(sizes)[:, None]), candidates=len(sizes)).latencies["wait"]
@@ -83,6 +85,7 @@ UNIT_PRICES = [
     "env.gpu_hour_price=3600",
     "env.wait_hour_penalty=0",
     "env.cold_start_s=2",
+    "env.cold_start_sigma=0",
     "workload.days=0.01",
 ]
 
@@ -125,6 +128,8 @@ fleets = st.one_of(
         st.sampled_from(["workload.duration_s=2", "workload.duration_s=40"]),
         st.sampled_from(["env.queue_limit=null", "env.queue_limit=30"]),
         st.sampled_from(["env.step_s=15", "env.step_s=6"]),
+        st.sampled_from(["eval.routing=random", "eval.routing=shared", "eval.routing=two_choices"]),
+        st.sampled_from(["workload.arrival_cv=1", "workload.arrival_cv=3"]),
     ),
     st.tuples(
         st.just("env=batch"),
@@ -161,7 +166,8 @@ fleets = st.one_of(
 @settings(max_examples=20)
 @given(fleets, st.integers(0, 99))
 def test_jobs_and_money_are_conserved(overrides, seed):
-    scenario = problem(*overrides, f"seed={seed}").scored
+    # A killed request is counted as one job, whatever its work.
+    scenario = problem(*overrides, f"seed={seed}", "env.metric_delay_s=0", "env.grace_s=1e9").scored
     model, params, generator = scenario.model, scenario.params, torch.Generator().manual_seed(seed)
     state = initial_state(model, params, (2,), scenario.start)
     brought = left = billed = busy = 0
@@ -190,10 +196,13 @@ def test_jobs_and_money_are_conserved(overrides, seed):
             assert busy[draw] + state.service.steps_left[:, draw].sum() == jobs.steps_of(units).sum()
 
 
+MISHAPS = [(), ("env.grace_s=0",), ("env.grace_s=1e9",), ("env.replica_mtbf_s=300",), ("env.timeout_s=30", "env.retries=1")]
+
+
 @settings(max_examples=25)
-@given(fleets)
-def test_no_policy_beats_the_hindsight_bound(overrides):
-    scenario = problem(*overrides).scored
+@given(fleets, st.sampled_from(MISHAPS))
+def test_no_policy_beats_the_hindsight_bound(overrides, mishaps):
+    scenario = problem(*overrides, *mishaps * ("env=inference" in overrides)).scored
     model, offered = scenario.model, scenario.offered_work
     bound = np.array(scenario.bounds())
     gains, floors = torch.cartesian_prod(torch.tensor([0, 0.5, 0.9, 1, 1.2]), torch.tensor([0.0, 1, 3])).T[..., None]
@@ -246,6 +255,7 @@ def test_drops_are_counted_late_and_charged():
         "workload.days=0.2",
         "env.max_gpus=10",
         "env.queue_limit=0",
+        "eval.routing=shared",
         "slo.p95_wait_s=1000",
     )
     metrics = score(built.scored, static(10)).metrics  # 160 slots for a load of 200

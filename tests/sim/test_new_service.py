@@ -9,7 +9,7 @@ import gpusim
 from gpusim.sim import services
 from gpusim.sim.scoring import SpanScoring, work_bounds
 from gpusim.sim.service import Served, Service
-from gpusim.sim.services.fleet import LoadAnchor, check_fleet, fleet_parts
+from gpusim.sim.services.fleet import LoadAnchor, fleet_parts, resolve_fleet
 from gpusim.sim.spec import Kind
 from gpusim.sim.tensors import zero_counts
 from gpusim.sim.waits import JobWaits
@@ -39,7 +39,7 @@ class Pairs(Service):
         return queue | {"busy_slots": state.busy_slots, "ready_gpus": fleet.ready}
 
 
-def build(env, workload, device):
+def build(env, workload, routing, device):
     timeline = build_timeline(workload, env)
     scoring = SpanScoring(
         description="Jobs run in pairs.",
@@ -58,7 +58,7 @@ def build(env, workload, device):
 @pytest.fixture
 def pairs(monkeypatch, tmp_path):
     """3, 0, 2, 5, 0 and 1 jobs arrive in six steps. A GPU-step costs 1, and so does a step of waiting."""
-    monkeypatch.setitem(services.KINDS, "pairs", Kind(Pairs, build, LoadAnchor, check_fleet))
+    monkeypatch.setitem(services.KINDS, "pairs", Kind(Pairs, build, LoadAnchor, resolve_fleet))
     times = [step for step, jobs in enumerate([3, 0, 2, 5, 0, 1]) for _ in range(jobs)]
     (tmp_path / "jobs.csv").write_text("\n".join(["time_s", *map(str, times)]))
     prices = ["env.gpu_hour_price=3600", "env.wait_hour_penalty=3600"]

@@ -52,7 +52,7 @@ def test_the_reward_charges_the_waits_that_are_reported():
     metrics = score(problem("env=inference", *overrides).scored, static(1)).metrics
     waited_s = -metrics["return_mean"] - metrics["cost"] - metrics["unserved_cost"]
     assert waited_s / metrics["arrivals"] == pytest.approx(metrics["wait_mean_s"], rel=0.1)
-    env = make_env("inference", 1, "cpu", overrides=[*overrides, "env.initial_gpus=1"])
+    env = make_env("inference", 1, "cpu", overrides=[*overrides, "env.initial_gpus=1", "env.metric_delay_s=0"])
     busy, idle = (env.step(torch.zeros(1), arrivals=torch.tensor([count]))[0] for count in (100, 0))
     for _ in range(5):
         idle = env.step(torch.zeros(1), arrivals=torch.zeros(1))[0]

@@ -18,7 +18,7 @@ from gpusim.settings.rules import HpaSettings
 from gpusim.sim.state import initial_state, measure
 from gpusim.sim.step import step
 from gpusim.traces.readers.spot import read_spot_trace
-from tests.helpers import problem, static
+from tests.helpers import IDEAL, problem, static
 from tests.supply_simulation import Cloud
 
 PRICES = ("env.reserved_hour_price=1.5", "env.spot_hour_price=0.8")
@@ -49,7 +49,7 @@ def stormy(seconds, seed=0):
 def followed(sizes, *overrides):
     """-> the ready replicas and the billed GPUs in each step, with no load."""
     quiet = ("env=inference", "workload.days=0.1", "env.job_arrival_rate=0", "env.min_gpus=0", "env.step_s=10")
-    span = problem(*quiet, *WHOLE, "env.initial_gpus=0", "env.cold_start_s=20", *PRICES, *overrides).scored
+    span = problem(*quiet, *WHOLE, *IDEAL, "env.initial_gpus=0", "env.cold_start_s=20", *PRICES, *overrides).scored
     state, rows = initial_state(span.model, span.params, (1,), span.start), []
     for index, size in enumerate(sizes):
         state, outcome = step(span.model, span.params, state, size - state.supply.active_gpus, span.arrivals.at(index))
@@ -157,11 +157,11 @@ def hpa(built):
 
 def test_the_event_simulation_and_the_native_kernel_agree_with_the_fluid_model(everything, caplog):
     size = {"llm": 12}.get(everything.spec.kind, 30)
-    fluid = score(everything.scored, static(size)).metrics
-    assert fluid["preemptions"] > 5
-    for routing in everything.spec.scoring.routings:
-        keys = everything.settings.eval
-        events = simulate_events(everything.scored, static(size), type(keys)(routing=routing)).metrics
+    for routing in ("auto",) if everything.spec.kind == "batch" else ("least_busy", "auto"):
+        built = everything.variant(eval={"routing": routing})
+        fluid = score(built.scored, static(size)).metrics
+        events = simulate_events(built.scored, static(size), built.settings.eval).metrics
+        assert fluid["preemptions"] > 5
         for key in ("cost", "spot_gpu_hours", "on_demand_gpu_hours", "reserved_gpu_hours", "preemptions"):
             assert events[key] == pytest.approx(fluid[key], rel=0.02), key
         assert events["utilisation"] == pytest.approx(fluid["utilisation"], rel=0.06)
@@ -231,7 +231,7 @@ def test_an_event_simulation_agrees_on_the_bill_with_everything_on(tmp_path):
     keys |= {"node_idle_s": 120, "reserved_gpus": 8, "spot_share": 0.75, "spot_notice_s": 30, "spot_fallback": True}
     keys |= {"gpu_hour_price": 2.5, "reserved_hour_price": 1.5, "spot_hour_price": 0.8, "initial_gpus": 20}
     overrides = [f"env.{key}={value}" for key, value in keys.items()]
-    built = problem("env=inference", f"workload.path={log}", *WHOLE, *overrides, spot_file(tmp_path, rows))
+    built = problem("env=inference", f"workload.path={log}", *WHOLE, *IDEAL, *overrides, spot_file(tmp_path, rows))
     cloud = Cloud(keys, rows, 20)
     bill = cloud.run(times, durations, lambda arrived: 2 + arrived * 2 // 5, built.scored.steps)
 
