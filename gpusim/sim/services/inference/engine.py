@@ -38,7 +38,7 @@ class _Fleet(NamedTuple):
     counts_requests: bool
     held: np.ndarray  # [replicas] requests that run or are queued on each
     ends: np.ndarray  # a heap of the times at which those requests end
-    owners: np.ndarray  # the replica of each request in that heap, or NONE if it has been released
+    owners: np.ndarray  # the replica of each request in that heap
 
 
 class RequestEngine:
@@ -230,9 +230,8 @@ def _retire(fleet: _Fleet, now: float) -> None:
     while counts[OUTSTANDING] and fleet.ends[0] <= now:
         owner = pop(fleet.ends, fleet.owners, counts[OUTSTANDING])
         counts[OUTSTANDING] -= 1
-        if owner != NONE:
-            held[owner] -= 1
-            counts[QUEUED] -= held[owner] >= fleet.slots
+        held[owner] -= 1
+        counts[QUEUED] -= held[owner] >= fleet.slots
 
 
 @compiled
@@ -268,9 +267,12 @@ def _remove(fleet: _Fleet, ledger: Ledger, kept: int, now: float, time: float, r
             entry.replica = NONE
             if entry.end > time:
                 kill(ledger, row, time, restarts)
+    left = 0  # The heap has room for each request once, and those that restart will enter it again.
     for index in range(counts[OUTSTANDING]):
-        if fleet.owners[index] >= kept:
-            fleet.owners[index] = NONE
+        if fleet.owners[index] < kept:
+            push(fleet.ends, fleet.owners, left, fleet.ends[index], fleet.owners[index])
+            left += 1
+    counts[OUTSTANDING] = left
     for index in range(kept, counts[READY]):
         counts[QUEUED] -= max(0, fleet.held[index] - fleet.slots)
     counts[READY] = kept
