@@ -10,9 +10,12 @@ from scipy import stats
 from gpusim.evaluation.events import segment, simulate_events
 from gpusim.evaluation.scores import score
 from gpusim.policy.rule import as_rule
+from gpusim.runtime.trees import map_tensors
 from gpusim.sim.engines import DROPPED
 from gpusim.sim.routing import Picks, Queues, route
 from gpusim.sim.shocks import failure_luck, gauge_noise, mixed, start_luck
+from gpusim.sim.state import initial_state
+from gpusim.sim.step import step
 from gpusim.workloads.bursts import draw_counts
 from tests.event_simulation import routed_fleet
 from tests.fleet_cases import routed_queue, write_jobs
@@ -161,7 +164,7 @@ def test_starts_are_lognormal_around_the_cold_start(ordered, sigma, nodes):
         f"env.cold_start_sigma={sigma}",
         *nodes,
     ).make_env()
-    ready = [env.step(torch.full((1500,), ordered * (step == 0)))[0]["ready_gpus"] for step in range(55)]
+    ready = [env.step(torch.full((1500,), ordered * (index == 0)))[0]["ready_gpus"] for index in range(55)]
     share = (torch.stack(ready).double().mean(1).numpy() - 1) / ordered
     assert (1 - share).sum() * STEP_S == pytest.approx(180, rel=0.02)
     lognormal = stats.lognorm(sigma, scale=180 * np.exp(-(sigma**2) / 2))
@@ -251,3 +254,59 @@ def test_the_two_models_agree_on_an_autoscaled_fleet(keys):
     fluid, events = both(built, policy_named(built, "hpa"))
     assert fluid["cost"] == pytest.approx(events["cost"], rel=0.03)
     assert fluid["wait_p99_s"] == pytest.approx(events["wait_p99_s"], rel=0.25)
+
+
+def paused(*keys):
+    """Six replicas serve 3 requests a second, except in steps 10 to 21 of 72."""
+    fleet = ("env.min_gpus=0", "env.initial_gpus=6", "env.cold_start_s=0", "env.slots_per_gpu=8", "compile=false")
+    built = steady(f"workload.days={72 * STEP_S / 86_400}", "env.job_arrival_rate=3", *fleet, *keys)
+    return both(built, follow(np.repeat([6, 0, 6], [10, 12, 50])))
+
+
+def test_replicas_that_start_together_share_the_backlog_of_an_outage():
+    fluid, events = paused("workload.duration_s=8")
+    assert events["wait_p95_s"] > 100
+    assert fluid["wait_p95_s"] == pytest.approx(events["wait_p95_s"], rel=0.1)
+
+
+def test_clients_give_up_in_an_outage_after_their_last_try():
+    """Those who come in the first 120 of the 180 s have run out of tries when it ends."""
+    for metrics in paused("workload.duration_s=0.5", "env.timeout_s=30", "env.retries=1"):
+        assert metrics["dropped"] == pytest.approx(3 * 120, rel=0.15)
+
+
+def test_a_full_replica_refuses_requests_as_erlang_b_says():
+    keys = ("env.job_arrival_rate=6", "env.slots_per_gpu=4", "env.initial_gpus=6", "env.queue_limit=0")
+    for metrics in both(steady("workload.days=0.015", "compile=false", *keys), static(6)):
+        refused = stats.poisson.pmf(4, 2) / stats.poisson.cdf(4, 2)
+        assert metrics["dropped"] / metrics["arrivals"] == pytest.approx(refused, rel=0.2)
+
+
+def test_releasing_a_replica_does_not_spare_its_queue_the_penalty():
+    """One replica is swamped, and is then replaced. The penalty is 1 a second."""
+    keys = ("workload.days=0.005", "env.job_arrival_rate=24", "env.min_gpus=0", "env.initial_gpus=1", "env.grace_s=1e9")
+    built = steady(*keys, "env.cold_start_s=0", "env.wait_hour_penalty=3600", "compile=false")
+    fluid, events = both(built, follow([1] * 10 + [0, 20]))
+    assert fluid["return_mean"] == pytest.approx(events["return_mean"], rel=0.15)
+
+
+@pytest.mark.parametrize("keys", [(), ("env.timeout_s=20", "env.retries=1", "env.replica_mtbf_s=100")])
+def test_gradients_stay_moderate_with_one_replica_or_none(keys):
+    built = steady("workload.days=0.01", "env.cold_start_s=30", "env.min_gpus=0", "env.job_arrival_rate=10", *keys)
+    span, generator = built.scored, torch.Generator().manual_seed(0)
+    state = initial_state(span.model, span.params, (32,), span.start)
+    state = state._replace(supply=map_tensors(torch.Tensor.float, state.supply))
+    sizes = torch.randint(-3, 5, (8, 32), generator=generator).clamp_min(0).repeat_interleave(3, 0).float()
+    for index, size in enumerate(sizes.requires_grad_()):
+        state, _ = step(span.model, span.params, state, size - state.supply.active_gpus, span.arrivals.at(index))
+    (gradient,) = torch.autograd.grad(state.total_reward.sum(), sizes)
+    assert 0 < gradient.abs().max() < 10 * state.total_reward.abs().max()
+
+
+def test_a_sampled_segment_has_the_starts_and_failures_of_the_whole_run():
+    keys = ("workload.days=0.015", "env.job_arrival_rate=1", "env.replica_mtbf_s=600", "env.cold_start_s=45")
+    built = steady(*keys, "compile=false")
+    whole = score(built.scored, static(9)).timeline["ready"]
+    part = segment.simulate_segment(built.scored, static(9), built.settings.eval, range(30, len(whole)), gpus=9)
+    assert len(set(whole[-25:].tolist())) > 1
+    assert part.by_step["ready"][-10:].tolist() == whole[-10:].tolist()

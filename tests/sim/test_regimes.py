@@ -80,14 +80,23 @@ def test_a_range_of_cold_starts_is_drawn_for_each_episode():
     assert first.max() == 3 and (first == second).float().mean() == pytest.approx(1 / 3, abs=0.04)
 
 
-@pytest.mark.parametrize("preset", PRESET_VERSIONS)
-def test_a_preset_behaves_as_its_version_says(preset):
-    env, digest = make_env(preset, 8, "cpu", 3, ["compile=false"]), hashlib.sha256()
+def digest_of(preset, *overrides):
+    env, digest = make_env(preset, 8, "cpu", 3, ["compile=false", *overrides]), hashlib.sha256()
     for actions in torch.randint(-3, 5, (120, 8), generator=torch.Generator().manual_seed(0)):
         obs, reward, done, _ = env.step(actions)
         for values in (obs["incoming_jobs"], obs["active_gpus"], obs["queue_size"].round(), reward.round(), done):
             digest.update(values.long().numpy().tobytes())
-    assert digest.hexdigest()[:12] == DIGESTS[preset, PRESET_VERSIONS[preset]]
+    return digest.hexdigest()[:12]
+
+
+@pytest.mark.parametrize("preset", PRESET_VERSIONS)
+def test_a_preset_behaves_as_its_version_says(preset):
+    assert digest_of(preset) == DIGESTS[preset, PRESET_VERSIONS[preset]]
+
+
+@pytest.mark.parametrize(("preset", "version"), [("inference", 2), ("batch", 1)])
+def test_the_ideal_fleet_behaves_as_the_earlier_version_did(preset, version):
+    assert digest_of(preset, *IDEAL) == DIGESTS[preset, version]
 
 
 @pytest.mark.parametrize(
