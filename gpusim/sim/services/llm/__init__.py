@@ -87,7 +87,8 @@ def build(env: EnvSettings, workload: Workload, routing: Routing, device: torch.
         offered_work=partial(_offered_work, service, lag),
         bounds=partial(_bounds, lag),
         requests=RequestSource(durations, np.ones(len(durations), np.int64), timeline, tokens.counts),
-        engine=partial(_engine, profile),
+        engine=partial(_engine, profile, env.retries),
+        drop_wait=env.drop_wait_s / env.step_s,
     )
     if timeline.log is None:
         demand = build_demand(timeline, device, draw_work=TokenPool.of(tokens, device).draw)

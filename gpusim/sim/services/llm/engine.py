@@ -1,8 +1,10 @@
-"""A fleet of LLM engines behind a router. A request waits at the router only while no replica is ready.
+"""A fleet of LLM engines, with its clients and the comings and goings of its replicas.
 
-Scaling down releases the least busy replica, which is billed until it has worked through its own requests. Gauges are
-read at the end of each step, as a scrape would, and only from ready replicas. The requests of a lost replica start
-again, and their TTFT is that of the last try.
+Scaling down releases the newest replica, which works and is billed until it is empty or its grace ends. What it still
+holds then is dropped, as are the requests of a replica that fails. Those of a lost replica start again. A client cancels
+a request that has not finished in time, and may send it again. Every latency counts from the first try.
+
+Gauges are read at the end of each step, as a scrape would, and only from ready replicas.
 """
 
 from typing import Any, NamedTuple
@@ -10,46 +12,67 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpusim.settings.profile import Profile
-from gpusim.sim.engines import LOST, NOT_STARTED, Link
+from gpusim.sim.engines import DROPPED, FAILED, LOST, NOT_STARTED, Link
 from gpusim.sim.engines.common import change, close, compiled, hand_over, new_level
 from gpusim.sim.model import Model
 from gpusim.sim.params import Params
-from gpusim.sim.services.llm.scheduler import LATENCY, NONE, TPOT, Costs, Replicas, Requests, advance, enqueue, lose
+from gpusim.sim.services.llm.router import READY, Router, hand_out, hand_out_until, remove
+from gpusim.sim.services.llm.scheduler import (
+    LATENCY,
+    NONE,
+    TPOT,
+    Costs,
+    Replicas,
+    Requests,
+    advance,
+    cancel,
+    enqueue,
+    shut_down,
+)
 from gpusim.workloads.requests import RequestBatch
-
-READY, ARRIVED, ROUTED, FIRST_CUT_OFF, CUT_OFF = range(5)  # These index `_Fleet.counts`.
 
 
 class _Fleet(NamedTuple):
-    counts: np.ndarray  # int64 ready replicas, requests so far, and the head and length of the list to start again
-    order: np.ndarray  # int64 [replicas] the replicas' indices, with the ready ones first
+    router: Router
+    arrived: np.ndarray  # int64 [1] the requests so far
+    # Every try has the same timeout, so requests reach the deadline of each in their order of arrival.
+    next_due: np.ndarray  # int64 [2, tries] the next request to reach each deadline, and a row for looking ahead
     draining: np.ndarray  # a level (see `new_level`) of the released replicas that still run requests
+    grace: float
+    timeout: float
     step_s: float
-    is_random: bool
 
 
 class LlmEngine:
     latencies: tuple[str, ...] = ("wait", "ttft", "tpot", "latency")
 
     def __init__(
-        self, profile: Profile, model: Model, params: Params[float], routing: str, steps: int, rng: np.random.Generator
+        self,
+        profile: Profile,
+        retries: int,
+        model: Model,
+        params: Params[float],
+        routing: str,
+        steps: int,
+        rng: np.random.Generator,
     ) -> None:
         most, self._rng = model.supply.max_gpus, rng
         self._costs = Costs.of(profile, params.slowdown / model.step_s, params.capacity)
-        self._replicas = Replicas.idle(most, self._costs.most_running)
-        counts, is_random = np.array([0, 0, 0, NONE, 0]), routing == "random"
-        self._fleet = _Fleet(counts, np.arange(most), new_level(steps), model.step_s, is_random)
-        self._offset, self._progress = 0, np.zeros((2, 0), np.int64)  # the requests carried to the next batch
+        self._replicas = Replicas.idle(most + 1, self._costs.most_running)
+        counts = np.zeros(1, np.int64), np.zeros((2, 1 + retries if params.timeout < np.inf else 0), np.int64)
+        times = float(params.grace), float(params.timeout), float(model.step_s)
+        self._fleet = _Fleet(Router.of(routing, most), *counts, new_level(steps), *times)
+        self._offset, self._progress = 0, np.zeros((4, 0), np.int64)  # the requests carried to the next batch
 
     def run(self, requests: RequestBatch, latencies: np.ndarray, steps: range, link: Link, control: Any) -> int:
         progress = np.pad(self._progress, ((0, 0), (0, len(requests.times) - self._progress.shape[1])))
-        generated, behind = progress
-        own = Requests(self._offset, requests.times, requests.tokens, requests.durations, generated, behind, latencies)
+        own = Requests._make((self._offset, requests.times, requests.tokens, requests.durations, *progress, latencies))
         _run(self._costs, self._replicas, self._fleet, own, steps.start, steps.stop, link, control, self._rng)
         if steps.stop == len(link.busy):  # A request that never ran is late by its TTFT alone.
-            latencies[TPOT] = latencies[TPOT].clip(0)
+            latencies[TPOT, latencies[TPOT] == NOT_STARTED] = 0
         done = int(np.append(latencies[LATENCY] == NOT_STARTED, True).argmax())
         self._offset, self._progress = self._offset + done, progress[:, done:]
+        np.maximum(self._fleet.next_due, self._offset, out=self._fleet.next_due)
         return done
 
 
@@ -65,74 +88,130 @@ def _run(
     control: Any,
     rng: np.random.Generator,
 ) -> None:
-    counts, times, offset = fleet.counts, requests.times, requests.offset
+    router = fleet.router
     for step in range(first, stop):
-        ready, before, drained = int(link.reply[0]), counts[ARRIVED], 0.0
-        for _ in range(min(int(link.reply[LOST]), counts[READY])):
-            counts[READY] -= 1
-            counts[CUT_OFF] += replicas.state[fleet.order[counts[READY]]].held
-            counts[FIRST_CUT_OFF] = lose(replicas, fleet.order[counts[READY]], requests, counts[FIRST_CUT_OFF])
-        for remaining in range(counts[READY], ready, -1):
-            drained += _release(costs, replicas, fleet, requests, remaining, float(step))
-        counts[READY] = ready
-        while counts[ARRIVED] - offset < len(times) and times[counts[ARRIVED] - offset] < step + 1:
-            counts[ARRIVED] += 1
-        while ready and counts[CUT_OFF]:
-            number, counts[CUT_OFF] = counts[FIRST_CUT_OFF], counts[CUT_OFF] - 1
-            counts[FIRST_CUT_OFF] = requests.behind[number - offset]
-            _route(costs, replicas, fleet, requests, number, float(step), rng)
-        while ready and counts[ROUTED] < counts[ARRIVED]:
-            _route(costs, replicas, fleet, requests, counts[ROUTED], max(times[counts[ROUTED] - offset], step), rng)
-            counts[ROUTED] += 1
-        for index in fleet.order[:ready]:
-            advance(costs, replicas, index, requests, step + 1.0 if step + 1 < len(link.busy) else np.inf)
-        if _report(costs, replicas, fleet, requests, link, control, step, counts[ARRIVED] - before, drained):
+        now, end, before = float(step), step + 1.0 if step + 1 < len(link.busy) else np.inf, fleet.arrived[0]
+        drained = _resize(costs, replicas, fleet, requests, link.reply, now, rng)
+        while now < end:
+            hand_out(costs, replicas, router, requests, now, rng)
+            row = fleet.arrived[0] - requests.offset
+            arrival = requests.times[row] if row < len(requests.times) else np.inf
+            deadline, tries = _next_deadline(fleet, requests, 0)
+            now = min(arrival, deadline, end)
+            hand_out_until(costs, replicas, router, requests, now, rng)
+            if now == deadline < end:
+                _time_out(costs, replicas, fleet, requests, tries, now)
+            elif now < end:
+                enqueue(replicas, router.queue, requests, fleet.arrived[0], now)
+                fleet.arrived[0] += 1
+        for index in router.order[: router.counts[READY]]:
+            advance(costs, replicas, index, requests, end)
+        if _report(costs, replicas, fleet, requests, link, control, step, fleet.arrived[0] - before, drained):
             break
 
 
 @compiled
-def _route(
+def _resize(
     costs: Costs,
     replicas: Replicas,
     fleet: _Fleet,
     requests: Requests,
-    number: int,
+    reply: np.ndarray,
     now: float,
     rng: np.random.Generator,
-) -> None:
-    if fleet.is_random:
-        place = int(rng.random() * fleet.counts[READY])
-        advance(costs, replicas, fleet.order[place], requests, now)
-    else:
-        place = _least_busy(costs, replicas, fleet, requests, fleet.counts[READY], now)
-    enqueue(replicas, fleet.order[place], requests, number, now)
+) -> float:
+    """Bring the fleet to the size in the controller's reply. Return the work that released replicas go on to do."""
+    router, counts, drained = fleet.router, fleet.router.counts, 0.0
+    if lost := min(int(reply[LOST]), counts[READY]):
+        waiting = shut_down(replicas, router.queue, requests)
+        for _ in range(lost):
+            _send_again(replicas, router, requests, shut_down(replicas, remove(router, counts[READY] - 1), requests))
+        _send_again(replicas, router, requests, waiting)
+    for _ in range(min(int(reply[FAILED]), counts[READY])):
+        _kill(replicas, remove(router, int(rng.random() * counts[READY])), requests)
+    while counts[READY] > reply[0]:
+        drained += _drain(costs, replicas, fleet, requests, remove(router, counts[READY] - 1), now)
+    counts[READY] = int(reply[0])
+    return drained
 
 
 @compiled
-def _least_busy(costs: Costs, replicas: Replicas, fleet: _Fleet, requests: Requests, ready: int, now: float) -> int:
-    """Return the place of the replica with the fewest outstanding requests. Ties take turns, so none is favoured."""
-    least, chosen, place = 1 << 62, 0, fleet.counts[ROUTED] % ready
-    for _ in range(ready):
-        index = fleet.order[place]
-        if replicas.state[index].busy_until < now:
-            advance(costs, replicas, index, requests, now)
-        if replicas.state[index].held < least:
-            least, chosen = replicas.state[index].held, place
-        place = place + 1 if place + 1 < ready else 0
-    return chosen
+def _send_again(replicas: Replicas, router: Router, requests: Requests, number: int) -> None:
+    """Move a list of requests to the router's queue."""
+    while number != NONE:
+        following = requests.behind[number - requests.offset]
+        enqueue(replicas, router.queue, requests, number, 0.0)
+        number = following
 
 
 @compiled
-def _release(costs: Costs, replicas: Replicas, fleet: _Fleet, requests: Requests, ready: int, now: float) -> float:
-    """Release the least busy replica, and return its work. Nothing more reaches it, so it runs to its end at once."""
-    place, order = _least_busy(costs, replicas, fleet, requests, ready, now), fleet.order
-    index, order[place] = order[place], order[ready - 1]
-    order[ready - 1] = index
+def _kill(replicas: Replicas, index: int, requests: Requests) -> None:
+    number = shut_down(replicas, index, requests)
+    while number != NONE:
+        _set_latencies(requests, number, DROPPED)
+        number = requests.behind[number - requests.offset]
+
+
+@compiled
+def _drain(costs: Costs, replicas: Replicas, fleet: _Fleet, requests: Requests, index: int, now: float) -> float:
+    """Run a released replica to its end at once, since nothing more reaches it. Return its work.
+
+    Requests that time out meanwhile only leave it. Their clients act when the rest of the fleet reaches that time.
+    """
+    own, killed_at, end = replicas.state[index], now + fleet.grace, now
+    for tries in range(fleet.next_due.shape[1]):
+        fleet.next_due[1, tries] = fleet.next_due[0, tries]
+    while own.held:
+        deadline, tries = _next_deadline(fleet, requests, 1)
+        end = max(end, advance(costs, replicas, index, requests, min(deadline, killed_at)))
+        end = min(deadline, killed_at) if own.held else end
+        if deadline >= killed_at:
+            break
+        if requests.replica[fleet.next_due[1, tries] - requests.offset] == index:
+            cancel(replicas, requests, fleet.next_due[1, tries])
+        fleet.next_due[1, tries] += 1
+    _kill(replicas, index, requests)
     change(fleet.draining, now, 1.0)
-    change(fleet.draining, max(now, advance(costs, replicas, index, requests, np.inf)), -1.0)
-    work = replicas.state[index].work
-    _clear_counters(replicas.state[index])
+    change(fleet.draining, end, -1.0)
+    work = own.work
+    _clear_counters(own)
     return float(work)
+
+
+@compiled
+def _next_deadline(fleet: _Fleet, requests: Requests, row: int) -> tuple[float, int]:
+    """Return when the next request runs out of time, by this row of `next_due`, and its tries before that one."""
+    earliest, chosen = np.inf, 0
+    for tries in range(fleet.next_due.shape[1]):
+        if (number := fleet.next_due[row, tries]) < fleet.arrived[0]:
+            deadline = requests.times[number - requests.offset] + (tries + 1) * fleet.timeout
+            if deadline < earliest:
+                earliest, chosen = deadline, tries
+    return earliest, chosen
+
+
+@compiled
+def _time_out(costs: Costs, replicas: Replicas, fleet: _Fleet, requests: Requests, tries: int, now: float) -> None:
+    """Cancel the request that reaches this deadline unless it has ended, and send it again or drop it."""
+    number, queue = fleet.next_due[0, tries], fleet.router.queue
+    row, fleet.next_due[0, tries] = number - requests.offset, number + 1
+    if requests.replica[row] != NONE and requests.replica[row] != queue:
+        advance(costs, replicas, requests.replica[row], requests, now)
+    if requests.latencies[LATENCY, row] != NOT_STARTED:
+        return
+    if requests.replica[row] != NONE:
+        cancel(replicas, requests, number)
+    if tries + 1 < fleet.next_due.shape[1]:
+        _set_latencies(requests, number, NOT_STARTED)
+        enqueue(replicas, queue, requests, number, now)
+    else:
+        _set_latencies(requests, number, DROPPED)
+
+
+@compiled
+def _set_latencies(requests: Requests, number: int, value: float) -> None:
+    for latency in range(len(requests.latencies)):
+        requests.latencies[latency, number - requests.offset] = value
 
 
 @compiled
@@ -147,10 +226,10 @@ def _report(
     arrived: int,
     work: float,
 ) -> bool:
-    ready, step_s = fleet.counts[READY], fleet.step_s
-    waiting, running, cached = float(fleet.counts[ARRIVED] - fleet.counts[ROUTED] + fleet.counts[CUT_OFF]), 0.0, 0.0
+    ready, step_s = fleet.router.counts[READY], fleet.step_s
+    waiting, running, cached = float(replicas.state[fleet.router.queue].held), 0.0, 0.0
     prompts = outputs = firsts = ttft = ttft_squared = finished = tpot = tpot_squared = 0.0
-    for index in fleet.order[:ready]:
+    for index in fleet.router.order[:ready]:
         own = replicas.state[index]
         waiting, running = waiting + own.waiting, running + own.decoding + (own.partial != NONE)
         cached, work = cached + own.context + own.computed * (own.partial != NONE), work + own.work

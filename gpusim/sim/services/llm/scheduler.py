@@ -23,6 +23,7 @@ TIMES = ("ttft", "ttft_squared", "tpot", "tpot_squared")
 REPLICA = np.dtype(
     [(name, np.float64) for name in ("busy_until", "iteration", "decode_time", *TOTALS, *TIMES)]
     + [(name, np.int64) for name in ("held", "waiting", "decoding", "context", "first", "last", "partial", "computed")]
+    + [("received", np.int64)]
 )
 WAIT, TTFT, TPOT, LATENCY = range(4)  # These are the rows of `Requests.latencies`.
 
@@ -58,6 +59,8 @@ class Requests(NamedTuple):
     work: np.ndarray  # each request's slot-steps, which serve only the totals
     generated: np.ndarray  # int64 tokens that a request had generated when it was last evicted
     behind: np.ndarray  # int64 the next request in its replica's queue
+    replica: np.ndarray  # int64 the replica that holds a request, or NONE
+    rank: np.ndarray  # int64 how many requests had reached that replica before it
     latencies: np.ndarray  # [4, requests]
 
 
@@ -92,8 +95,8 @@ def serve(profile: Profile, times: np.ndarray, prompt: np.ndarray, output: np.nd
     tokens, count, costs = np.stack([prompt, output], 1).astype(np.int64).clip(1), len(times), Costs.of(profile)
     if (longest := int(tokens.sum(1).max())) > profile.kv_cache_tokens:
         raise GpusimError(f"a request of {longest:,} tokens does not fit in the cache; raise kv_cache_tokens")
-    latencies, progress = np.full((4, count), NOT_STARTED), np.zeros((2, count), np.int64)
-    requests = Requests(0, times.astype(np.float64), tokens, np.zeros(count), progress[0], progress[1], latencies)
+    latencies, progress = np.full((4, count), NOT_STARTED), np.zeros((4, count), np.int64)
+    requests = Requests._make((0, times.astype(np.float64), tokens, np.zeros(count), *progress, latencies))
     _serve(costs, Replicas.idle(1, min(count, costs.most_running)), requests)
     return Latencies(latencies[TTFT], latencies[TPOT] * (tokens[:, 1] > 1))
 
@@ -109,13 +112,13 @@ def _serve(costs: Costs, replicas: Replicas, requests: Requests) -> None:
 @compiled
 def enqueue(replicas: Replicas, index: int, requests: Requests, number: int, now: float) -> None:
     """Add a request to the queue of a replica that has been advanced to `now`."""
-    own = replicas.state[index]
-    requests.behind[number - requests.offset] = NONE
+    own, row = replicas.state[index], number - requests.offset
+    requests.behind[row], requests.replica[row], requests.rank[row] = NONE, index, own.received
     if own.first == NONE:
         own.first = number
     else:
         requests.behind[own.last - requests.offset] = number
-    own.last, own.held = number, own.held + 1
+    own.last, own.held, own.received = number, own.held + 1, own.received + 1
     if own.busy_until == np.inf:  # An idle replica wakes, and takes all that arrive at this very moment.
         own.busy_until = now
 
@@ -188,43 +191,85 @@ def _finish(costs: Costs, own: Any, requests: Requests, row: int, now: float) ->
     latencies[TPOT, row] = tpot = (latency - latencies[TTFT, row]) / (output - 1) if output > 1 else own.decode_time
     own.finished, own.tpot, own.tpot_squared = own.finished + 1, own.tpot + tpot, own.tpot_squared + tpot**2
     own.decoding, own.held, own.context = own.decoding - 1, own.held - 1, own.context - prompt - output
-    own.work += requests.work[row]
+    own.work, requests.replica[row] = own.work + requests.work[row], NONE
 
 
 @compiled
 def _evict_newest(replicas: Replicas, index: int, requests: Requests) -> None:
     """Move the replica's newest running request to the head of its queue."""
-    own, ends, decoding = replicas.state[index], replicas.ends[index], replicas.decoding[index]
+    own, decoding = replicas.state[index], replicas.decoding[index]
     number, own.partial = own.partial, NONE
     if number == NONE:
-        at = 0
+        at, newest = 0, -1
         for place in range(own.decoding):
-            at = place if decoding[place] > decoding[at] else at
-        number, row = decoding[at], decoding[at] - requests.offset
-        requests.generated[row] = requests.tokens[row, 1] - int(ends[at] - own.iteration)
-        push(ends, decoding, at, -np.inf, number)  # This moves the request to the top of the heap.
-        pop(ends, decoding, own.decoding)
-        own.decoding, own.context = own.decoding - 1, own.context - _length(requests, number)
+            if (rank := requests.rank[decoding[place] - requests.offset]) > newest:
+                at, newest = place, rank
+        number = decoding[at]
+        _stop_decoding(replicas, index, requests, at, own.iteration)
     own.last = number if own.first == NONE else own.last
     requests.behind[number - requests.offset], own.first = own.first, number
 
 
 @compiled
-def lose(replicas: Replicas, index: int, requests: Requests, first: int) -> int:
-    """Take a replica away. Its requests will start again from nothing.
+def _stop_decoding(replicas: Replicas, index: int, requests: Requests, at: int, ended: float) -> None:
+    """Take the request in place `at` out of the heap and the cache, when the last iteration to end was `ended`."""
+    own, ends, decoding = replicas.state[index], replicas.ends[index], replicas.decoding[index]
+    number, row = decoding[at], decoding[at] - requests.offset
+    requests.generated[row] = requests.tokens[row, 1] - int(ends[at] - ended)
+    push(ends, decoding, at, -np.inf, number)  # This moves the request to the top of the heap.
+    pop(ends, decoding, own.decoding)
+    own.decoding, own.context = own.decoding - 1, own.context - _length(requests, number)
 
-    They go before `first` in a list that `behind` links. Return the new head of that list.
-    """
+
+@compiled
+def cancel(replicas: Replicas, requests: Requests, number: int) -> None:
+    """Take a request from its replica, and forget its tokens. The iteration under way keeps its length."""
+    row, index = number - requests.offset, requests.replica[number - requests.offset]
+    own, at = replicas.state[index], 0
+    while at < own.decoding and replicas.decoding[index, at] != number:
+        at += 1
+    if at < own.decoding:
+        _stop_decoding(replicas, index, requests, at, own.iteration - 1)
+    elif number == own.partial:
+        own.partial = NONE
+    elif number == own.first:
+        own.first = requests.behind[row]
+    else:
+        ahead = own.first
+        while requests.behind[ahead - requests.offset] != number:
+            ahead = requests.behind[ahead - requests.offset]
+        requests.behind[ahead - requests.offset] = requests.behind[row]
+        own.last = ahead if own.last == number else own.last
+    own.held, requests.generated[row], requests.replica[row] = own.held - 1, 0, NONE
+    own.waiting = min(own.waiting, own.held - own.decoding - (own.partial != NONE))
+
+
+@compiled
+def shut_down(replicas: Replicas, index: int, requests: Requests) -> int:
+    """Leave a replica empty and idle. Return the first of its requests, which `behind` links in their order."""
     own = replicas.state[index]
     while own.decoding or own.partial != NONE:
         _evict_newest(replicas, index, requests)
-    number = own.first
+    first = number = own.first
     while number != NONE:
-        requests.generated[number - requests.offset], number = 0, requests.behind[number - requests.offset]
-    if own.first != NONE:
-        requests.behind[own.last - requests.offset], first = first, own.first
-    own.first, own.held, own.waiting, own.busy_until = NONE, 0, 0, np.inf
-    return first
+        row = number - requests.offset
+        requests.generated[row], requests.replica[row], number = 0, NONE, requests.behind[row]
+    own.first, own.held, own.waiting, own.context, own.busy_until = NONE, 0, 0, 0, np.inf
+    return int(first)
+
+
+@compiled
+def has_queue(costs: Costs, replicas: Replicas, index: int, requests: Requests) -> bool:
+    """Return whether a replica holds a request for which its next iteration has no room, unless others end first."""
+    own, partial = replicas.state[index], _length(requests, replicas.state[index].partial)
+    room = costs.batched_tokens - own.decoding - (partial - own.computed if partial else 0)
+    free, number = costs.cache_tokens - own.context - partial, own.first
+    while number != NONE:
+        length = _length(requests, number)
+        if room <= 0 or length > free:
+            return True
+        room, free, number = room - length, free - length, requests.behind[number - requests.offset]
+    return bool(own.held > costs.most_running)
 
 
 @compiled
