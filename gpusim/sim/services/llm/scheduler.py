@@ -200,10 +200,9 @@ def _evict_newest(replicas: Replicas, index: int, requests: Requests) -> None:
     own, decoding = replicas.state[index], replicas.decoding[index]
     number, own.partial = own.partial, NONE
     if number == NONE:
-        at, newest = 0, -1
+        at, ranks, offset = 0, requests.rank, requests.offset
         for place in range(own.decoding):
-            if (rank := requests.rank[decoding[place] - requests.offset]) > newest:
-                at, newest = place, rank
+            at = place if ranks[decoding[place] - offset] > ranks[decoding[at] - offset] else at
         number = decoding[at]
         _stop_decoding(replicas, index, requests, at, own.iteration)
     own.last = number if own.first == NONE else own.last
