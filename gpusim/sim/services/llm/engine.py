@@ -122,9 +122,9 @@ def _resize(
 ) -> float:
     """Bring the fleet to the size in the controller's reply. Return the work that released replicas go on to do."""
     router, counts, drained = fleet.router, fleet.router.counts, 0.0
-    if lost := min(int(reply[LOST]), counts[READY]):
+    if reply[LOST]:
         waiting = shut_down(replicas, router.queue, requests)
-        for _ in range(lost):
+        for _ in range(min(int(reply[LOST]), counts[READY])):
             _send_again(replicas, router, requests, shut_down(replicas, remove(router, counts[READY] - 1), requests))
         _send_again(replicas, router, requests, waiting)
     for _ in range(min(int(reply[FAILED]), counts[READY])):
@@ -183,7 +183,8 @@ def _next_deadline(fleet: _Fleet, requests: Requests, row: int) -> tuple[float, 
     """Return when the next request runs out of time, by this row of `next_due`, and its tries before that one."""
     earliest, chosen = np.inf, 0
     for tries in range(fleet.next_due.shape[1]):
-        if (number := fleet.next_due[row, tries]) < fleet.arrived[0]:
+        number = fleet.next_due[row, tries]
+        if number < fleet.arrived[0]:
             deadline = requests.times[number - requests.offset] + (tries + 1) * fleet.timeout
             if deadline < earliest:
                 earliest, chosen = deadline, tries

@@ -8,10 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gpusim.sim.engines.common import compiled
-from gpusim.sim.services.llm.scheduler import NONE, Costs, Replicas, Requests, advance, cancel, enqueue, has_queue
+from gpusim.sim.engines.routing import CODES, LEAST_BUSY, SHARED, picks
+from gpusim.sim.services.llm.scheduler import NONE, Costs, Replicas, Requests, advance, dequeue, enqueue, has_queue
 
-ROUTINGS = ("shared", "least_busy", "random", "round_robin", "two_choices")
-SHARED, LEAST_BUSY, RANDOM, ROUND_ROBIN, TWO_CHOICES = range(len(ROUTINGS))
 READY, ROUTED = range(2)  # These index `Router.counts`.
 
 
@@ -23,7 +22,7 @@ class Router(NamedTuple):
 
     @classmethod
     def of(cls, routing: str, replicas: int) -> "Router":
-        return cls(ROUTINGS.index(routing), replicas, np.arange(replicas), np.zeros(2, np.int64))
+        return cls(CODES[routing], replicas, np.arange(replicas), np.zeros(2, np.int64))
 
 
 @compiled
@@ -31,12 +30,11 @@ def hand_out(
     costs: Costs, replicas: Replicas, router: Router, requests: Requests, now: float, rng: np.random.Generator
 ) -> None:
     """Send the router's requests to the replicas, for as long as one takes them."""
-    while router.counts[READY] and (number := replicas.state[router.queue].first) != NONE:
+    while router.counts[READY] and replicas.state[router.queue].held:
         index = _choose(costs, replicas, router, requests, now, rng)
         if index == NONE:
             break
-        cancel(replicas, requests, number)
-        enqueue(replicas, index, requests, number, now)
+        enqueue(replicas, index, requests, dequeue(replicas, router.queue, requests), now)
         router.counts[ROUTED] += 1
 
 
@@ -74,12 +72,9 @@ def _choose(
     """Return the index of the replica for the next request, advanced to `now`, or NONE if the request must wait."""
     ready = router.counts[READY]
     place, looks, stride = router.counts[ROUTED] % ready, ready, 1  # Ties take turns, so none is favoured.
-    if router.routing == ROUND_ROBIN:
-        looks = 1
-    elif router.routing == RANDOM:
-        place, looks = int(rng.random() * ready), 1
-    elif router.routing == TWO_CHOICES:
-        place, looks, stride = int(rng.random() * ready), min(2, ready), 1 + int(rng.random() * (ready - 1))
+    if router.routing != LEAST_BUSY and router.routing != SHARED:
+        place, second = picks(router.routing, ready, router.counts[ROUTED], rng)
+        looks, stride = 1 + (second != place), (second - place) % ready
     least, chosen = 1 << 62, NONE
     for _ in range(looks):
         index = router.order[place]

@@ -124,6 +124,15 @@ def enqueue(replicas: Replicas, index: int, requests: Requests, number: int, now
 
 
 @compiled
+def dequeue(replicas: Replicas, index: int, requests: Requests) -> int:
+    """Take the first request from a queue, and return its number."""
+    own = replicas.state[index]
+    number = own.first
+    own.first, own.held = requests.behind[number - requests.offset], own.held - 1
+    return int(number)
+
+
+@compiled
 def advance(costs: Costs, replicas: Replicas, index: int, requests: Requests, until: float) -> float:
     """Start every iteration that is due before `until`. Return when the last starts, or the replica falls idle."""
     own, ends, now = replicas.state[index], replicas.ends[index], -np.inf
