@@ -218,7 +218,7 @@ class FirstTokens(FluidWaits):
 
 
 class LaterTokens(FirstTokens):
-    """The time per output token. It is all delay, and a cohort is the requests that end in a step."""
+    """The time per output token. A cohort is the requests that end in a step, and `backlog` is the least time."""
 
     @staticmethod
     def lookahead(limit: float) -> int:
@@ -227,11 +227,11 @@ class LaterTokens(FirstTokens):
     @classmethod
     def count_late(cls, history: QueueHistory, limit: float) -> Tensor:
         assert history.delay is not None
-        return history.jobs * history.delay.tail(torch.full_like(history.jobs, limit, dtype=torch.float32))
+        return history.jobs * history.delay.tail(limit - history.backlog)
 
     def add(self, history: QueueHistory) -> None:
-        jobs, delay = map_tensors(lambda each: each.T, (history.jobs, history.delay))
-        self._record_with_delay(torch.zeros_like(jobs), jobs, _Cohorts(jobs, self._times(jobs), jobs, delay))
+        jobs, least, delay = map_tensors(lambda each: each.T, (history.jobs, history.backlog, history.delay))
+        self._record_with_delay(least, jobs, _Cohorts(jobs, self._times(jobs), jobs, delay))
         self._now += len(history.jobs)
 
 

@@ -37,7 +37,7 @@ class TokenSums(NamedTuple):
     prompt_squared: Any
     decoded: Any  # output tokens after the first, which comes with the prompt
     context: Any  # the cached tokens that decoding reads
-    inverse_decoded: Any
+    inverse_decoded: Any  # It is 0 for a request of one token, which nothing can stall.
 
 
 class PromptSums(NamedTuple):
@@ -106,7 +106,7 @@ def sums_of(counts: np.ndarray) -> TokenSums:
     """Return the token sums of each request on its own."""
     prompt, output = counts.T.astype(float)
     decoded = (output - 1).clip(MIN_DECODED)
-    return TokenSums(prompt, prompt**2, decoded, decoded * (prompt + output / 2), 1 / decoded.clip(1))
+    return TokenSums(prompt, prompt**2, decoded, decoded * (prompt + output / 2), (output > 1) / decoded)
 
 
 def mean_work(tokens: Tokens) -> TokenWork:

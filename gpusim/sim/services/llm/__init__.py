@@ -14,23 +14,25 @@ from torch.nn.functional import pad
 from gpusim.common.errors import GpusimError
 from gpusim.runtime import Runtime
 from gpusim.runtime.trees import map_tensors
-from gpusim.settings.env import EnvSettings, Routing
+from gpusim.settings.env import FOREVER_S, EnvSettings, Routing
 from gpusim.settings.profile import Profile, read_profile
-from gpusim.sim.delays import Lognormal, Mixture
 from gpusim.sim.engines import Engine
 from gpusim.sim.model import Model
 from gpusim.sim.params import Params
+from gpusim.sim.routing import Picks
 from gpusim.sim.scoring import SpanScoring, work_bounds
 from gpusim.sim.service import Observation
 from gpusim.sim.services.fleet import ROUTINGS, SERVING_KEYS, FleetView, LoadAnchor, fleet_parts, resolve_serving
 from gpusim.sim.services.llm.costs import Replica
-from gpusim.sim.services.llm.model import Latency, Llm, LlmParams
+from gpusim.sim.services.llm.latency import Latency, first_tokens, later_tokens, output_classes
+from gpusim.sim.services.llm.model import Llm, LlmParams
+from gpusim.sim.services.llm.spread import Clumps, Spread
 from gpusim.sim.spec import Kind, Parts
 from gpusim.sim.waits import FirstTokens, FluidWaits, LaterTokens, QueueHistory
 from gpusim.workloads.bursts import with_bursts
 from gpusim.workloads.demand import Arrivals, EpisodeStart, build_demand
 from gpusim.workloads.requests import RequestSource
-from gpusim.workloads.timeline import build_timeline
+from gpusim.workloads.timeline import Timeline, build_timeline
 from gpusim.workloads.tokens import TokenPool, TokenSums, mean_work, request_tokens, sums_of, work_by_step
 from gpusim.workloads.workload import Workload
 
@@ -61,8 +63,18 @@ def build(env: EnvSettings, workload: Workload, routing: Routing, device: torch.
     timeline, notes = with_bursts(build_timeline(workload, env), workload, env.step_s)
     tokens = request_tokens(workload, timeline, env.step_s, profile.kv_cache_tokens)
     requests = sums_of(tokens.counts)
-    replica = Replica.of(profile, TokenSums(*(each[: tokens.fit_rows] for each in requests)))
-    service, notes = Llm(replica.limits.slots, replica.limits, env.step_s), [*notes, *tokens.notes]
+    fit = TokenSums(*(each[: tokens.fit_rows] for each in requests))
+    replica, notes = Replica.of(profile, fit), [*notes, *tokens.notes]
+    can_drop = (env.grace_s or 0) < FOREVER_S or env.timeout_s is not None or env.replica_mtbf_s is not None
+    service = Llm(
+        replica.limits.slots,
+        replica.limits,
+        env.step_s,
+        is_routed=routing != "shared",
+        drop_wait=env.drop_wait_s / env.step_s * can_drop,
+        retries=None if env.timeout_s is None else env.retries,
+        samples_gauges=env.gauges == "sample",
+    )
     job_work = service.slots * (replica.work_s(replica.mean) / env.step_s)
     lag = math.ceil(job_work)  # A request's work is due after as many steps as it takes on a full replica.
     if env.profile is None and workload.trace is not None:
@@ -70,8 +82,8 @@ def build(env: EnvSettings, workload: Workload, routing: Routing, device: torch.
     durations = replica.work_s(requests) * (service.slots / env.step_s)
     scoring = SpanScoring(
         description="Replicas batch continuously, so tokens slow down as the batch grows, until the cache or the batch "
-        "is full. The fluid model takes a good router to spread the requests evenly.",
-        left_out="Prefix caching, disaggregated prefill, speculative decoding and failures. "
+        "is full.",
+        left_out="Prefix caching, disaggregated prefill and speculative decoding. "
         "Error is largest near saturation.",
         assumptions={
             "Durations": f"from a mean of {replica.mean.prompt:,.0f} tokens in and {replica.mean.decoded + 1:,.0f} out",
@@ -88,7 +100,7 @@ def build(env: EnvSettings, workload: Workload, routing: Routing, device: torch.
         bounds=partial(_bounds, lag),
         requests=RequestSource(durations, np.ones(len(durations), np.int64), timeline, tokens.counts),
         engine=partial(_engine, profile, env.retries),
-        drop_wait=env.drop_wait_s / env.step_s,
+        drop_wait=service.drop_wait,
     )
     if timeline.log is None:
         demand = build_demand(timeline, device, draw_work=TokenPool.of(tokens, device).draw)
@@ -105,8 +117,30 @@ def build(env: EnvSettings, workload: Workload, routing: Routing, device: torch.
         scoring=scoring,
         demand=demand,
         job_work=job_work,
-        service_params=LlmParams(*replica[1:], mean_work(tokens).long),
+        service_params=LlmParams(
+            *replica[1:],
+            long=mean_work(tokens).long,
+            sizes=_size_variation(fit),
+            outputs=output_classes(replica, fit),
+            clumps=_clumps(replica, timeline, env.step_s),
+            spread=Spread.of(routing),
+            picks=Picks.of(routing),
+        ),
     )
+
+
+def _size_variation(requests: TokenSums) -> float:
+    """Return the squared CV of the cached tokens of a request that decodes at a random moment."""
+    squares = requests.context**2 / requests.decoded + requests.decoded**3 / 12
+    return max(0.0, float(squares.sum() * requests.decoded.sum() / requests.context.sum() ** 2) - 1)
+
+
+def _clumps(replica: Replica, timeline: Timeline, step_s: float) -> Clumps:
+    if timeline.log is None:
+        return Clumps(0.0, 0.0)
+    tpot_s = replica.timings.iteration_s + replica.per_decoding_s(replica.mean.context / replica.mean.decoded)
+    prompt_s = replica.prefill_s(replica.mean) + tpot_s
+    return Clumps.of_log(timeline.log, prompt_s / step_s, (prompt_s + replica.mean.decoded * tpot_s) / step_s)
 
 
 class LlmView(FleetView):
@@ -117,22 +151,15 @@ class LlmView(FleetView):
 def _histories(
     service: Llm, params: Params, queue: QueueHistory, latency: Latency, arrivals: Arrivals
 ) -> dict[str, QueueHistory]:
-    """Return histories [steps, *B]. TTFT is the wait for the backlog, and a lognormal for each class of prompts."""
-    replica = service.replica(map_tensors(Tensor.float, params))
-    scale, like = (params.slowdown / service.step_s).float(), latency.decode_s
-    jobs, classes = map_tensors(
-        lambda each: each.float().view(len(each), *[1] * (like.dim() - 2), -1), (arrivals.jobs, arrivals.work.classes)
-    )
-    parts = []
-    for count, total, squared in classes:
-        mean = TokenSums(total / count.clamp_min(1), squared / count.clamp_min(1), None, None, None)
-        own_s, variance = replica.own_prompt(mean, latency.decode_s)
-        share, mean_s = (count / jobs.clamp_min(1)).expand_as(like), latency.before_prompt_s + own_s
-        parts.append(Lognormal(share, mean_s * scale, (latency.variance + variance) * scale**2))
-    tpot = Lognormal(torch.ones_like(like), latency.tpot_s * scale, latency.tpot_variance * scale**2)
+    """Return histories [steps, *B]. TTFT adds to the wait for the backlog, and TPOT to an empty iteration."""
+    params = map_tensors(Tensor.float, params)
+    replica, scale = service.replica(params), params.slowdown / service.step_s
+    least_s = replica.timings.iteration_s
+    tpot = later_tokens(params.service.outputs, latency, least_s, scale)
+    least = (least_s * scale).expand_as(latency.finished)
     return {
-        "ttft": queue._replace(delay=Mixture(tuple(parts))),
-        "tpot": queue._replace(jobs=latency.finished.double(), delay=Mixture((tpot,))),
+        "ttft": queue._replace(delay=first_tokens(replica, latency, arrivals, scale)),
+        "tpot": queue._replace(jobs=latency.finished.double(), backlog=least, delay=tpot),
     }
 
 

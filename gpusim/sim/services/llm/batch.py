@@ -46,8 +46,8 @@ class Decoding(NamedTuple):
 
     left: Running  # requests that still run at the end of the step
     finished: Outputs
-    iteration_s: Tensor  # an iteration with no prompt, as a request in the batch sees it
-    speed: Tensor  # tokens a second for a request in the batch
+    short: Tensor  # the short requests that set the speed
+    added_s: Tensor  # what the whole batch adds to an iteration
 
 
 def times(running: Running, factor: Tensor) -> Running:
@@ -97,12 +97,10 @@ def admit(replica: Replica, running: Running, batch: Batch, mean: TokenSums, ste
     return Admission(places, clamp(torch.minimum(by_places, by_prompts), low=0), prefill_s, places * per_lifetime)
 
 
-def decode(
-    replica: Replica, joined: Running, batch: Batch, time_s: Tensor, in_prefill: Tensor, unevenness: Tensor
-) -> Decoding:
+def decode(replica: Replica, joined: Running, batch: Batch, time_s: Tensor, unevenness: Tensor) -> Decoding:
     """Decode for `time_s`. The short requests left at the end set the speed (implicit Euler), giving a quadratic."""
-    per_request_s, without_s = replica.per_decoding_s(batch.context), _fixed_s(replica, batch)
-    fixed_s = without_s + per_request_s * unevenness
+    per_request_s = replica.per_decoding_s(batch.context)
+    fixed_s = _fixed_s(replica, batch) + per_request_s * unevenness
     linear = fixed_s + time_s / batch.tokens_left - per_request_s * batch.requests
     root = (linear * linear + 4 * fixed_s * per_request_s * batch.requests).sqrt()
     short = 2 * fixed_s * batch.requests / (linear + root)
@@ -116,12 +114,8 @@ def decode(
     possible = clamp(time_s / (replica.decoding_work_s(*finished[1:]) + TINY), high=1)
     left = {name: own.times(1 - ended[name] * possible) for name, own in joined.items()}
     left = {name: own.times(own.requests > NEGLIGIBLE) for name, own in left.items()}
-
-    others = torch.maximum(short - 1 + unevenness, short * unevenness)  # the other requests in a request's batch
-    iteration_s = without_s + per_request_s * (others + 1)
-    # A request's own prompt does not hold up its tokens.
-    stalled = in_prefill * (others + batch.long_requests) / (short + batch.long_requests + NEGLIGIBLE)
-    return Decoding(left, finished.times(possible), iteration_s, (1 - stalled) / iteration_s)
+    added_s = _fixed_s(replica, batch) - replica.timings.iteration_s + per_request_s * short
+    return Decoding(left, finished.times(possible), short, added_s)
 
 
 def _fixed_s(replica: Replica, batch: Batch) -> Tensor:

@@ -108,7 +108,7 @@ class Replica(NamedTuple):
             ttft_s=self.timings.ttft_overhead_s + waiting * self.work_s(self.mean) + for_prompts_s + own_s,
             ttft_deviation_s=(variance + own_variance).sqrt(),
             tpot_s=tpot_s,
-            tpot_deviation_s=self.tpot_variance(rate, tpot_s, mean).sqrt(),
+            tpot_deviation_s=(self.stall_variance(rate, tpot_s, mean) * mean.inverse_decoded).sqrt(),
         )
 
     def alone(self, requests: TokenSums) -> dict[str, np.ndarray]:
@@ -127,26 +127,41 @@ class Replica(NamedTuple):
         spread = clamp(mean.prompt_squared - mean.prompt * mean.prompt, low=0)
         return self.prefill_s(mean) + chunks * decode_s, slope * slope * spread
 
-    def tpot_variance(self, rate: Tensor, tpot_s: Tensor, mean: TokenSums) -> Tensor:
-        """Return the variance between requests, from the prompts that interrupt each at `rate` arrivals a second."""
-        token_s = self.prefill_s(mean) / mean.prompt
-        return rate * token_s * token_s * mean.prompt_squared * tpot_s * mean.inverse_decoded
+    def stall_variance(self, rate: Tensor, tpot_s: Tensor, mean: TokenSums, dispersion: Value = 1.0) -> Tensor:
+        """Return the variance of the stalls for each token, where others' prompts come at `rate` a second."""
+        return rate * tpot_s * self.prefill_s(mean) ** 2 * (mean.prompt_squared / mean.prompt**2 - 1 + dispersion)
+
+    def weighted_prefill_s(self, mean: TokenSums) -> Any:
+        """Return the time of the prompt that a random token is in."""
+        return self.prefill_s(mean) * mean.prompt_squared / mean.prompt**2
+
+    def chunked(self, mean: TokenSums) -> Tensor:
+        """Return how far prompts fill whole iterations, and so are computed one after another and not together."""
+        return clamp(mean.prompt_squared / mean.prompt * (1 / self.limits.batched_tokens), high=1)
 
     def behind_prompts(
-        self, in_prefill: Tensor, decode_s: Tensor, running: Tensor, mean: TokenSums, unevenness: Value = 1.0
+        self,
+        in_prefill: Tensor,
+        decode_s: Tensor,
+        running: Tensor,
+        mean: TokenSums,
+        unevenness: Value = 1.0,
+        meets: Value = 1.0,
+        companions: Value = 0.0,
     ) -> tuple[Tensor, Tensor]:
         """Return the mean and variance of what other requests add to TTFT.
 
         An arrival waits for the rest of an iteration. Long ones gather many prompts, and those that fit in the next
-        one finish together: a gated queue. A router spreads them out, which leaves this share of `unevenness`.
+        one finish together: a gated queue. A router spreads them out, which leaves this share of `unevenness`, and the
+        share `meets` of the wait behind prompts. In a burst, as many `companions` come just before as just after.
         """
-        in_prefill = clamp(in_prefill, high=MOST_IN_PREFILL)
-        weighted = mean.prompt_squared / mean.prompt  # the length of the prompt that a random token is in
-        weighted_s = self.prefill_s(mean) * weighted / mean.prompt
-        chunks = clamp(weighted * (1 / self.limits.batched_tokens), high=1)
+        in_prefill, chunks = clamp(in_prefill, high=MOST_IN_PREFILL), self.chunked(mean)
         growth = 1 + in_prefill * (chunks + 2 * (1 - chunks) * unevenness)
         decodes_s = clamp(running, high=1) * decode_s / (2 - 2 * in_prefill) * growth
         # An arrival during a prompt waits this long.
+        weighted_s, chance = self.weighted_prefill_s(mean), in_prefill * meets
         prompts_s = weighted_s / (2 - 2 * in_prefill * in_prefill) * growth
-        variance = in_prefill * prompts_s * prompts_s * (4 / 3 * self.skew - in_prefill) + decodes_s * decodes_s / 3
-        return decodes_s + in_prefill * prompts_s, variance
+        variance = chance * prompts_s * prompts_s * (4 / 3 * self.skew - chance) + decodes_s * decodes_s / 3
+        in_burst_s = companions * (2 - chunks) * self.prefill_s(mean) / (1 - in_prefill)
+        variance = variance + in_burst_s * (in_burst_s + weighted_s + 2 * chance * prompts_s)
+        return decodes_s + chance * prompts_s + in_burst_s, variance

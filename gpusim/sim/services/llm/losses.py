@@ -1,0 +1,91 @@
+"""The requests that an LLM fleet loses, in the fluid model: with their replica, or when their client gives up.
+
+Times are in seconds.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gpusim.sim.params import Value
+from gpusim.sim.services.llm.batch import NEGLIGIBLE, TINY, Running, drain_s, total
+from gpusim.sim.services.llm.costs import Replica
+from gpusim.sim.tensors import clamp
+from gpusim.workloads.tokens import Outputs
+
+
+class Drained(NamedTuple):
+    """What one released replica does with its batch."""
+
+    finished: Outputs
+    killed: Value  # requests that still run when its grace ends
+    billed_s: Tensor
+
+
+class Clients(NamedTuple):
+    """The clients of a fleet, where they time out. Each field is float64 [*B]."""
+
+    sent: Tensor  # tries in a step, averaged over a timeout
+    retrying: Tensor  # requests that were cancelled in the last step, and come again in the next
+
+
+class Expired(NamedTuple):
+    """The tries that a queue made too late in one step."""
+
+    waiting: Tensor  # They were cancelled in the queue.
+    running: Tensor  # They were admitted, but with too little time left.
+    clients: Clients
+
+
+def outlasting(own: Outputs, tokens: Tensor) -> Tensor:
+    """Return the share of these requests that need over `tokens` more. It is exponential, but ends at nine means."""
+    share = clamp(1 - tokens * own.requests / (9 * own.tokens_left + TINY), low=0)
+    return share.square().square().square()
+
+
+def drain(replica: Replica, batch: Running, grace_s: Tensor | None) -> Drained:
+    """Run a released replica's batch to its end, or to that of its grace. On average half of the batch is left."""
+    whole, billed_s = total(batch), drain_s(replica, batch)
+    if grace_s is None:
+        return Drained(whole, 0.0, billed_s)
+    per_request_s = replica.per_decoding_s(whole.reads_left / (whole.tokens_left + TINY))
+    tokens = grace_s / (replica.timings.iteration_s + per_request_s * (whole.requests + 1) / 2)
+    finished = total({name: own.times(1 - outlasting(own, tokens)) for name, own in batch.items()})
+    billed_s = torch.minimum(billed_s, grace_s * clamp(whole.requests, high=1))
+    return Drained(
+        finished, whole.requests - finished.requests, torch.maximum(billed_s, replica.decoding_work_s(*finished[1:]))
+    )
+
+
+def cut_short(each: Running, tokens: Tensor, retries: int) -> tuple[Running, Tensor]:
+    """Cancel the requests that need over `tokens` even with no wait. Each try of theirs decodes that many.
+
+    `each` holds the share of every class in one request. Return it as it then is, and the share that is dropped.
+    """
+    cut = {name: own.times(outlasting(own, tokens)) for name, own in each.items()}
+    kept = {}
+    for name, own in each.items():
+        share = 1 + (retries * tokens * cut[name].requests - cut[name].tokens_left) / (own.tokens_left + TINY)
+        share = clamp(share, low=1e-3)
+        kept[name] = Outputs(own.requests, own.tokens_left * share, own.reads_left * share)
+    return kept, total(cut).requests
+
+
+def expire(
+    clients: Clients, retries: int, queued: Tensor, patience: Tensor, admitted: Tensor, in_prefill: Tensor
+) -> Expired:
+    """Cancel what has waited for over `patience` steps, which leaves too little time to be served.
+
+    Such a queue admits requests that are about to be cancelled, and their prompts take the time of others.
+    `in_prefill` is the share of a full replica's time that goes to prompts.
+    """
+    waiting = clamp(queued - clients.sent * patience, low=0)
+    running = torch.minimum(waiting * in_prefill / clamp(1 - in_prefill, low=0.01), admitted)
+    cancelled = waiting + running
+    # If every try fails with the same chance, the tries in the queue are a geometric series.
+    chance, last, tries = cancelled / (waiting + admitted + NEGLIGIBLE), torch.ones_like(queued), 1.0
+    for _ in range(retries):
+        last = last * chance
+        tries = tries + last
+    return Expired(waiting, running, clients._replace(retrying=cancelled * (1 - last / tries)))
