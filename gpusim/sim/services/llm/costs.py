@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gpusim.settings.profile import Profile
 from gpusim.sim.params import Value
+from gpusim.sim.services.llm.spread import K
 from gpusim.sim.tensors import clamp, full_like
 from gpusim.workloads.tokens import TokenSums
 
@@ -137,7 +138,7 @@ class Replica(NamedTuple):
 
     def chunked(self, mean: TokenSums) -> Tensor:
         """Return how far prompts fill whole iterations, and so are computed one after another and not together."""
-        return clamp(mean.prompt_squared / mean.prompt * (1 / self.limits.batched_tokens), high=1)
+        return mean.prompt_squared / (mean.prompt_squared + mean.prompt * (K['together'] * self.limits.batched_tokens))
 
     def behind_prompts(
         self,
@@ -161,7 +162,7 @@ class Replica(NamedTuple):
         # An arrival during a prompt waits this long.
         weighted_s, chance = self.weighted_prefill_s(mean), in_prefill * meets
         prompts_s = weighted_s / (2 - 2 * in_prefill * in_prefill) * growth
-        variance = chance * prompts_s * prompts_s * (4 / 3 * self.skew - chance) + decodes_s * decodes_s / 3
+        variance = chance * prompts_s * prompts_s * (K['tail'] * self.skew - chance) + decodes_s * decodes_s / 3
         in_burst_s = companions * (2 - chunks) * self.prefill_s(mean) / (1 - in_prefill)
         variance = variance + in_burst_s * (in_burst_s + weighted_s + 2 * chance * prompts_s)
         return decodes_s + chance * prompts_s + in_burst_s, variance

@@ -27,6 +27,7 @@ class Latency(NamedTuple):
     tpot_variance: Tensor
     # Others' prompts stall a request. The next two are spread over its tokens, and add to the two above.
     stall_s: Tensor
+    stall_spread: Tensor
     stall_variance: Tensor
 
 
@@ -74,6 +75,6 @@ def later_tokens(classes: tuple[OutputClass, ...], latency: Latency, least_s: Te
     parts = []
     for share, inverse in classes:
         mean_s = latency.tpot_s - least_s + latency.stall_s * inverse
-        variance = latency.tpot_variance + latency.stall_variance * inverse
+        variance = latency.tpot_variance + (latency.stall_variance + latency.stall_spread * inverse) * inverse
         parts.append(Lognormal(torch.ones_like(mean_s) * share, mean_s * scale, variance * scale**2))
     return Mixture(tuple(parts))

@@ -179,8 +179,9 @@ class Llm(Service):
         gain = 1 / (now * replica.timings.iteration_s)
 
         # Beyond the backlog, a request waits for a place when chance fills its batch, and for others' prompts.
-        sizes = usual.sizes * (admission.places * batch.context / self.limits.kv_cache_tokens).square()
-        short = decoding.left["short"].requests + in_prefill
+        by_cache = (admission.places * batch.context / self.limits.kv_cache_tokens).square()
+        sizes = usual.sizes * K["sizes"] * by_cache
+        short = decoding.left["short"].requests + in_prefill + K["gap"] * by_cache * clamp(others, high=1)
         chance, for_place = crowd.for_place(short, admission.places, gain, sizes, unseen, when_full, queued / replicas)
         place_s, companions = for_place * step_s, clamp(crowd.companions(clumps.in_prompt), low=0) * room * K["clump"]
         in_turn = crowd.meets_prompts(rate * replica.weighted_prefill_s(mean), meets)
@@ -188,7 +189,8 @@ class Llm(Service):
             in_prefill, iteration_s, others, mean, crowd.own(usual.spread.batch), in_turn, companions
         )
         # Prompts that arrive during a request's own are computed between its first tokens.
-        stall_s = (in_prefill * in_turn + companions * replica.chunked(mean)) * admission.prefill_s
+        later = clamp(crowd.companions(clumps.in_life), low=0) * room * K["after"]
+        stall_s = (in_prefill * in_turn + later) * admission.prefill_s / (1 - stalled * room)
         by_context = (replica.timings.context_token_s * batch.context).square() * usual.sizes
         batch_variance = gain * (unevenness * room * per_request_s.square() + by_context)
         prompt_variance = clamp(mean.prompt_squared - mean.prompt.square(), low=0)
@@ -204,6 +206,7 @@ class Llm(Service):
             tpot_variance=K["batch"] * others * batch_variance * busy_period
             + replica.timings.context_token_s**2 * prompt_variance,
             stall_s=stall_s,
+            stall_spread=K['spread'] * stall_s * (stall_s + replica.weighted_prefill_s(mean)),
             stall_variance=replica.stall_variance(rate * clamp(meets, high=1), 1 / speed, mean, dispersion)
             * busy_period * K["stall"],
         )

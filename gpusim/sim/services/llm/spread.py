@@ -21,7 +21,7 @@ TINY = 1e-9
 BRIEFLY = 0.2  # Over a short time, a clump of gamma arrivals has not all come. This fits their renewal function.
 IN_TURN = 1.2  # This fits the wait in a queue with regular arrivals, over that with Poisson ones.
 LIFETIMES = (0.13, 0.47, 0.98, 2.42)  # These are the means of the four quarters of an exponential time.
-K = dict(horizon=1.0, places=1.0, batch=0.6, busy=1.0, stall=1.0, clump=1.0, evict=1.0)
+K = dict(horizon=1.0, places=1.0, batch=0.6, busy=1.0, stall=1.0, clump=1.0, sizes=1.5, together=0.5, gap=0.5, after=1.0, spread=1.0,tail=1.33)
 
 
 class Spread(NamedTuple):
