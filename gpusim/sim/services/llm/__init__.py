@@ -26,7 +26,7 @@ from gpusim.sim.services.fleet import ROUTINGS, SERVING_KEYS, FleetView, LoadAnc
 from gpusim.sim.services.llm.costs import Replica
 from gpusim.sim.services.llm.latency import Latency, first_tokens, later_tokens, output_classes
 from gpusim.sim.services.llm.model import Llm, LlmParams
-from gpusim.sim.services.llm.spread import Clumps, Spread
+from gpusim.sim.services.llm.spread import SPREADS, Clumps
 from gpusim.sim.spec import Kind, Parts
 from gpusim.sim.waits import FirstTokens, FluidWaits, LaterTokens, QueueHistory
 from gpusim.workloads.bursts import with_bursts
@@ -123,7 +123,7 @@ def build(env: EnvSettings, workload: Workload, routing: Routing, device: torch.
             sizes=_size_variation(fit),
             outputs=output_classes(replica, fit),
             clumps=_clumps(replica, timeline, env.step_s),
-            spread=Spread.of(routing),
+            spread=SPREADS[routing],
             picks=Picks.of(routing),
         ),
     )
@@ -149,17 +149,17 @@ class LlmView(FleetView):
 
 
 def _histories(
-    service: Llm, params: Params, queue: QueueHistory, latency: Latency, arrivals: Arrivals
+    service: Llm, params: Params, queue: QueueHistory, recorded: tuple[Latency, Tensor], arrivals: Arrivals
 ) -> dict[str, QueueHistory]:
     """Return histories [steps, *B]. TTFT adds to the wait for the backlog, and TPOT to an empty iteration."""
-    params = map_tensors(Tensor.float, params)
+    params, (latency, finished) = map_tensors(Tensor.float, params), recorded
     replica, scale = service.replica(params), params.slowdown / service.step_s
     least_s = replica.timings.iteration_s
     tpot = later_tokens(params.service.outputs, latency, least_s, scale)
-    least = (least_s * scale).expand_as(latency.finished)
+    least = (least_s * scale).expand_as(finished)
     return {
         "ttft": queue._replace(delay=first_tokens(replica, latency, arrivals, scale)),
-        "tpot": queue._replace(jobs=latency.finished.double(), backlog=least, delay=tpot),
+        "tpot": queue._replace(jobs=finished.double(), backlog=least, delay=tpot),
     }
 
 

@@ -1,5 +1,6 @@
 """What requests cost one replica of an LLM engine, in closed form. Times are in seconds."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -149,20 +150,22 @@ class Replica(NamedTuple):
         unevenness: Value = 1.0,
         meets: Value = 1.0,
         companions: Value = 0.0,
+        horizon_s: Value = math.inf,
     ) -> tuple[Tensor, Tensor]:
         """Return the mean and variance of what other requests add to TTFT.
 
         An arrival waits for the rest of an iteration. Long ones gather many prompts, and those that fit in the next
         one finish together: a gated queue. A router spreads them out, which leaves this share of `unevenness`, and the
         share `meets` of the wait behind prompts. In a burst, as many `companions` come just before as just after.
+        The queue has only `horizon_s` in which to grow.
         """
         in_prefill, chunks = clamp(in_prefill, high=MOST_IN_PREFILL), self.chunked(mean)
-        growth = 1 + in_prefill * (chunks + 2 * (1 - chunks) * unevenness)
-        decodes_s = clamp(running, high=1) * decode_s / (2 - 2 * in_prefill) * growth
-        # An arrival during a prompt waits this long.
         weighted_s, chance = self.weighted_prefill_s(mean), in_prefill * meets
-        prompts_s = weighted_s / (2 - 2 * in_prefill * in_prefill) * growth
-        variance = chance * prompts_s * prompts_s * (K['tail'] * self.skew - chance) + decodes_s * decodes_s / 3
-        in_burst_s = companions * (2 - chunks) * self.prefill_s(mean) / (1 - in_prefill)
+        idle = ((1 - in_prefill).square() + in_prefill.square().square() * weighted_s / horizon_s).sqrt()
+        growth = (1 + in_prefill * (chunks + 2 * (1 - chunks) * unevenness)) / (2 * idle)
+        decodes_s = clamp(running, high=1) * decode_s * growth
+        prompts_s = weighted_s * growth / (1 + in_prefill)  # An arrival during a prompt waits this long.
+        variance = chance * prompts_s * prompts_s * (K["tail"] * self.skew - chance) + decodes_s * decodes_s / 3
+        in_burst_s = companions * (2 - chunks) * self.prefill_s(mean) / idle
         variance = variance + in_burst_s * (in_burst_s + weighted_s + 2 * chance * prompts_s)
         return decodes_s + chance * prompts_s + in_burst_s, variance

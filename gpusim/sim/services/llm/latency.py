@@ -8,7 +8,10 @@ from torch import Tensor
 
 from gpusim.runtime.trees import map_tensors
 from gpusim.sim.delays import Delay, Lognormal, Mixture
+from gpusim.sim.services.llm.batch import NEGLIGIBLE, Admission, Batch, Decoding
 from gpusim.sim.services.llm.costs import Replica
+from gpusim.sim.services.llm.spread import K, Crowd
+from gpusim.sim.tensors import clamp
 from gpusim.workloads.demand import Arrivals
 from gpusim.workloads.tokens import TokenSums
 
@@ -16,19 +19,35 @@ BRIEF = 0.15  # An output is brief if it has less than this share of the mean's 
 
 
 class Latency(NamedTuple):
-    """What the distributions are built from. Each tensor is float32 [*B]."""
+    """What the distributions are built from. Each tensor is [*B]."""
 
     before_prompt_s: Tensor  # the wait behind the prompts and the iterations of others
     variance: Tensor  # the variance of `before_prompt_s`
     for_place: Delay  # the wait for a place in a batch, besides that for the backlog
     decode_s: Tensor  # an iteration with no prompt
-    finished: Tensor  # requests that ended in the step
     tpot_s: Tensor  # the TPOT of a very long output
     tpot_variance: Tensor
-    # Others' prompts stall a request. The next two are spread over its tokens, and add to the two above.
-    stall_s: Tensor
-    stall_spread: Tensor
+    # Others' prompts stall a request. A stall is spread over its tokens, and adds to the two above.
+    stall_s: Tensor  # the stall from the prompts that come just after its own
     stall_variance: Tensor
+    variance_per_token: Tensor  # the variance of the later stalls, for each token
+
+    def tpot(self, inverse: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the mean and variance of TPOT, if the mean of 1 over the decoded tokens is `inverse`."""
+        variance = self.tpot_variance + (self.variance_per_token + self.stall_variance * inverse) * inverse
+        return self.tpot_s + self.stall_s * inverse, variance
+
+
+class Load(NamedTuple):
+    """The mean replica in one step."""
+
+    mean: TokenSums  # the mean request that it admits
+    rate: Tensor  # requests that it admits in a second
+    queued: Tensor  # its backlog at the end of the step
+    room: Tensor  # the share of its places that was free at the start
+    admission: Admission
+    batch: Batch
+    decoding: Decoding
 
 
 class OutputClass(NamedTuple):
@@ -36,6 +55,56 @@ class OutputClass(NamedTuple):
 
     share: Any
     inverse: Any  # the mean of 1 over the tokens that share a stall
+
+
+def latency_of(
+    replica: Replica, crowd: Crowd, load: Load, sizes: Tensor, was_speed: Tensor, step_s: Tensor
+) -> Latency:
+    """Return a step's latencies. `sizes` is the squared CV of a request's cache, and `was_speed` is 1 over TPOT."""
+    (mean, rate, queued, room, admission, batch, decoding), timings = load, replica.timings
+    in_prefill, per_request_s = rate * admission.prefill_s, replica.per_decoding_s(batch.context)
+
+    # A request feels only the others in its batch, and its own prompt does not hold up its tokens.
+    size = decoding.short + batch.long_requests + NEGLIGIBLE
+    when_full = clamp(size - 1, low=0)
+    others = when_full + (crowd.others(size) - when_full) * room
+    decode_s = timings.iteration_s + per_request_s + decoding.added_s * (others / size)
+    meets = clamp(others / size, high=1)
+    stalled = in_prefill * meets
+    speed = (1 - stalled) / decode_s
+    lives = 2 * step_s * torch.maximum(speed, was_speed) / batch.tokens_left
+    tpot_s, gain = 1 / (was_speed + (speed - was_speed) * clamp(lives, high=1)), 1 / (speed * timings.iteration_s)
+
+    # Beyond the backlog, a request waits for a place when chance fills its batch, and for others' prompts.
+    by_cache = (admission.places * batch.context * (1 / replica.limits.kv_cache_tokens)).square()
+    taken = decoding.left["short"].requests + in_prefill + K["gap"] * by_cache * clamp(others, high=1)
+    chance, steps = crowd.for_place(
+        taken, admission.places, gain, K["sizes"] * sizes * by_cache, admission.throughput * step_s, queued
+    )
+    before, after = (clamp(crowd.companions(each), low=0) * room for each in crowd.clumps)
+    weighted_s = replica.weighted_prefill_s(mean)
+    in_turn, horizon_s = crowd.meets_prompts(rate * weighted_s, meets), K["prompts"] * crowd.horizon() * step_s
+    for_prompts_s, variance = replica.behind_prompts(
+        in_prefill, decode_s, others, mean, crowd.own(crowd.spread.batch), in_turn, before, horizon_s
+    )
+
+    # TPOT varies with the batch, with the request's own context, and with the prompts that stall it.
+    unevenness, busy_period = crowd.unevenness(), 1 / (1 - K["busy"] * stalled * room)
+    of_one = unevenness * room * per_request_s.square() + sizes * (timings.context_token_s * batch.context).square()
+    own_variance = timings.context_token_s**2 * clamp(mean.prompt_squared - mean.prompt.square(), low=0)
+    stall_s = (in_prefill * in_turn + K["after"] * after) * admission.prefill_s * busy_period
+    per_token = replica.stall_variance(rate * meets, tpot_s, mean, clamp(2 * unevenness - 1, low=0) * room)
+    return Latency(
+        before_prompt_s=timings.ttft_overhead_s + for_prompts_s,
+        variance=variance,
+        for_place=Delay(chance, steps * step_s),
+        decode_s=decode_s,
+        tpot_s=tpot_s,
+        tpot_variance=K["batch"] * others * gain * of_one * busy_period.square() + own_variance,
+        stall_s=stall_s,
+        stall_variance=K["spread"] * stall_s * (stall_s + weighted_s),
+        variance_per_token=K["stall"] * per_token * busy_period.square(),
+    )
 
 
 def output_classes(replica: Replica, requests: TokenSums) -> tuple[OutputClass, ...]:
@@ -74,7 +143,6 @@ def later_tokens(classes: tuple[OutputClass, ...], latency: Latency, least_s: Te
     """Return by how much TPOT exceeds `least_s`, in seconds times `scale`, as a lognormal for each class of outputs."""
     parts = []
     for share, inverse in classes:
-        mean_s = latency.tpot_s - least_s + latency.stall_s * inverse
-        variance = latency.tpot_variance + (latency.stall_variance + latency.stall_spread * inverse) * inverse
-        parts.append(Lognormal(torch.ones_like(mean_s) * share, mean_s * scale, variance * scale**2))
+        mean_s, variance = latency.tpot(inverse)
+        parts.append(Lognormal(share.expand_as(mean_s), (mean_s - least_s) * scale, variance * scale**2))
     return Mixture(tuple(parts))

@@ -30,14 +30,6 @@ class Clients(NamedTuple):
     retrying: Tensor  # requests that were cancelled in the last step, and come again in the next
 
 
-class Expired(NamedTuple):
-    """The tries that a queue made too late in one step."""
-
-    waiting: Tensor  # They were cancelled in the queue.
-    running: Tensor  # They were admitted, but with too little time left.
-    clients: Clients
-
-
 def outlasting(own: Outputs, tokens: Tensor) -> Tensor:
     """Return the share of these requests that need over `tokens` more. It is exponential, but ends at nine means."""
     share = clamp(1 - tokens * own.requests / (9 * own.tokens_left + TINY), low=0)
@@ -73,14 +65,14 @@ def cut_short(each: Running, tokens: Tensor, retries: int) -> tuple[Running, Ten
 
 
 def expire(
-    clients: Clients, retries: int, queued: Tensor, patience: Tensor, admitted: Tensor, in_prefill: Tensor
-) -> Expired:
-    """Cancel what has waited for over `patience` steps, which leaves too little time to be served.
+    queued: Tensor, longest: Tensor, admitted: Tensor, in_prefill: Tensor, retries: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the tries that a queue beyond `longest` makes time out, waiting and running, and those that come again.
 
     Such a queue admits requests that are about to be cancelled, and their prompts take the time of others.
     `in_prefill` is the share of a full replica's time that goes to prompts.
     """
-    waiting = clamp(queued - clients.sent * patience, low=0)
+    waiting = clamp(queued - longest, low=0)
     running = torch.minimum(waiting * in_prefill / clamp(1 - in_prefill, low=0.01), admitted)
     cancelled = waiting + running
     # If every try fails with the same chance, the tries in the queue are a geometric series.
@@ -88,4 +80,4 @@ def expire(
     for _ in range(retries):
         last = last * chance
         tries = tries + last
-    return Expired(waiting, running, clients._replace(retrying=cancelled * (1 - last / tries)))
+    return waiting, running, cancelled * (1 - last / tries)

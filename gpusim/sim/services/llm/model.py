@@ -16,11 +16,11 @@ from gpusim.sim.delays import Delay
 from gpusim.sim.params import Params, Value
 from gpusim.sim.routing import Picks, Queues, released_share, route
 from gpusim.sim.service import Served, Service
-from gpusim.sim.services.llm.batch import NEGLIGIBLE, Running, admit, batch_of, cached, decode, times, total
+from gpusim.sim.services.llm.batch import NEGLIGIBLE, Admission, Running, admit, batch_of, cached, decode, times, total
 from gpusim.sim.services.llm.costs import Gauges, Limits, Replica, Timings
-from gpusim.sim.services.llm.latency import Latency, OutputClass
+from gpusim.sim.services.llm.latency import Load, OutputClass, latency_of
 from gpusim.sim.services.llm.losses import Clients, cut_short, drain, expire
-from gpusim.sim.services.llm.spread import K, Clumps, Crowd, Spread, sampled
+from gpusim.sim.services.llm.spread import Clumps, Crowd, Spread, sampled
 from gpusim.sim.supply import Fleet
 from gpusim.sim.tensors import clamp, full_like
 from gpusim.workloads.demand import Arrivals, EpisodeStart
@@ -52,6 +52,30 @@ class Departed(NamedTuple):
     dropped: Tensor
     work_s: Tensor  # the work that they did, less the work that is lost
     billed_s: Tensor
+
+
+class Pool(NamedTuple):
+    """The queue and a step's arrivals, which are admitted in proportion."""
+
+    requests: Tensor
+    arrived: Tensor  # tries that came in the step
+    sums: tuple[TokenSums, dict[str, Outputs]]  # the tokens, and those of the long outputs
+    mean: TokenSums
+    each: Running  # the share of every class in one request
+    too_long: Value  # the share that times out even with no wait
+
+
+class Intake(NamedTuple):
+    """What becomes of the pool in a step."""
+
+    admitted: Tensor
+    queued: Tensor
+    ahead: Tensor  # the backlog that the step's arrivals wait behind
+    clearing: Tensor  # how much of it the replicas that hold it can clear in the step
+    cancelled: Value  # admitted tries that time out
+    dropped: Value
+    queues: Queues | None
+    clients: Clients | None
 
 
 class LlmParams(NamedTuple):
@@ -113,151 +137,115 @@ class Llm(Service):
         replica, step_s = self.replica(params), self.step_s / params.slowdown  # A slower engine has a slower clock.
         usual, ready = params.service, fleet.ready.double()
         state, departed = self._after_departures(params, state, fleet, was_ready.double())
-        replicas, queues, clients = clamp(ready, low=1), state.queues, state.clients
+        replicas = clamp(ready, low=1)
         running = times(state.running, 1 / replicas)  # New replicas take their share at once.
-
-        # The queue and the arrivals form one pool, which is admitted in proportion.
-        count, average = arrivals.jobs.double(), (replica.mean, _queued(usual.long))
-        work = arrivals.work
-        arrived = tree_map(count.mul, average) if work is None else (work.sums, _queued(work.long))
-        if clients is not None:
-            arrived = map_tensors(lambda own, prior: own + clients.retrying * prior, arrived, average)
-            count = count + clients.retrying
-        pool, pooled = state.queued + count, map_tensors(torch.add, (state.queued_tokens, state.queued_long), arrived)
-        per_request = 1 / (pool + NEGLIGIBLE)
-        mean, long = map_tensors(lambda own, prior: (own + NEGLIGIBLE * prior) * per_request, pooled, average)
-        each = {"short": Outputs(1.0, mean.decoded, mean.context).plus(total(long).times(-1))}
-        each |= dict(zip(usual.long, long.values(), strict=True))
-        if self.retries is not None:
-            in_time = clamp(params.timeout * step_s - replica.prefill_s(mean), low=0) * state.token_speed
-            each, too_long = cut_short(each, in_time, self.retries)
-
-        likely = torch.minimum(pool / replicas, running["short"].requests + count / replicas)
+        pool = self._pool(params, state, arrivals, step_s)
+        mean, each = pool.mean, pool.each
+        likely = torch.minimum(pool.requests / replicas, running["short"].requests + pool.arrived / replicas)
         admission = admit(replica, running, batch_of(running, each, likely, 0.0), mean, step_s, params.capacity)
-        capacity, when_full = admission.capacity, admission.throughput * step_s
-        if queues is None:
-            ahead = queued = pool - torch.minimum(pool, capacity * ready)
-            holders = ready
-        else:  # A replica that holds a backlog is full, though new ones lower the mean batch.
-            is_uneven = (state.queued > 0) & (queues.holders > 0) & (queues.holders < ready - 0.5)
-            capacity = torch.where(is_uneven, torch.minimum(capacity, when_full), capacity)
-            queued, queues, ahead = route(usual.picks, queues, state.queued, count, ready, capacity)
-            queued, holders, ahead = torch.minimum(queued, pool), queues.holders, ahead * clamp(queues.holders, low=1)
-        admitted, clearing = pool - queued, capacity * holders
-        rate, dropped, failing = admitted / (replicas * step_s), departed.dropped, 0.0
-        in_prefill, life_s = rate * admission.prefill_s, mean.decoded / state.token_speed
-        if clients is not None and self.retries is not None:
-            sent = clients.sent + (count - clients.sent) * clamp(2 / (params.timeout + 1), high=1)
-            patience = clamp(params.timeout - life_s / step_s, low=0) * clamp(holders, low=1) / replicas
-            share = admission.throughput * admission.prefill_s
-            late, wasted, clients = expire(Clients(sent, count), self.retries, queued, patience, admitted, share)
-            failing = wasted + (admitted - wasted) * too_long
-            ahead, queued, clearing = ahead * (1 - late / (queued + NEGLIGIBLE)), queued - late, clearing + late
-            dropped = dropped + late + failing - clients.retrying
+        intake = self._take_in(params, state, pool, admission, ready, step_s)
+        admitted, queued = intake.admitted, intake.queued
 
+        joining, rate = admitted / replicas, admitted / (replicas * step_s)
+        in_prefill, life_s = rate * admission.prefill_s, mean.decoded / state.token_speed
         clumps, unseen = usual.clumps, step_s / (step_s + 2 * life_s)
         if arrivals.dispersion is not None:
             prompt_s = admission.prefill_s + 1 / state.token_speed
             clumps = Clumps.of_drawn(arrivals.dispersion, admitted / step_s, prompt_s, life_s, unseen)
-        crowd = Crowd(usual.spread, clumps, 1 / replicas)
-        unevenness, room = crowd.unevenness(), clamp(1 - running["short"].requests / admission.places, low=0)
-        batch = batch_of(running, each, rate * step_s, rate * step_s)
-        joined = {name: own.plus(each[name].times(rate * step_s)) for name, own in running.items()}
-        decoding = decode(replica, joined, batch, step_s * (1 - in_prefill), unevenness * room)
-        in_batch, finished = total(decoding.left).requests, decoding.finished.times(replicas)
+        crowd = Crowd(usual.spread, clumps, 1 / replicas, unseen)
+        room, batch = clamp(1 - running["short"].requests / admission.places, low=0), batch_of(running, each, joining, joining)
+        joined = {name: own.plus(each[name].times(joining)) for name, own in running.items()}
+        decoding = decode(replica, joined, batch, step_s * (1 - in_prefill), crowd.unevenness() * room)
+        left, finished = times(decoding.left, replicas), decoding.finished.times(replicas)
+        load = Load(mean, rate, queued / replicas, room, admission, batch, decoding)
+        latency = latency_of(replica, crowd, load, usual.sizes, state.token_speed, step_s)
 
-        # A request feels only the others in its batch, and its own prompt does not hold up its tokens.
-        size = decoding.short + batch.long_requests + NEGLIGIBLE
-        when_all_full = clamp(size - 1, low=0)
-        others = when_all_full + (crowd.others(size) - when_all_full) * room
-        meets, per_request_s = others / size, replica.per_decoding_s(batch.context)
-        iteration_s = replica.timings.iteration_s + per_request_s + decoding.added_s * meets
-        stalled = in_prefill * clamp(meets, high=1)
-        now = (1 - stalled) / iteration_s
-        lives = 2 * step_s * torch.maximum(now, state.token_speed) / batch.tokens_left
-        speed = state.token_speed + (now - state.token_speed) * clamp(lives, high=1)
-        gain = 1 / (now * replica.timings.iteration_s)
-
-        # Beyond the backlog, a request waits for a place when chance fills its batch, and for others' prompts.
-        by_cache = (admission.places * batch.context / self.limits.kv_cache_tokens).square()
-        sizes = usual.sizes * K["sizes"] * by_cache
-        short = decoding.left["short"].requests + in_prefill + K["gap"] * by_cache * clamp(others, high=1)
-        chance, for_place = crowd.for_place(short, admission.places, gain, sizes, unseen, when_full, queued / replicas)
-        place_s, companions = for_place * step_s, clamp(crowd.companions(clumps.in_prompt), low=0) * room * K["clump"]
-        in_turn = crowd.meets_prompts(rate * replica.weighted_prefill_s(mean), meets)
-        for_prompts_s, variance = replica.behind_prompts(
-            in_prefill, iteration_s, others, mean, crowd.own(usual.spread.batch), in_turn, companions
-        )
-        # Prompts that arrive during a request's own are computed between its first tokens.
-        later = clamp(crowd.companions(clumps.in_life), low=0) * room * K["after"]
-        stall_s = (in_prefill * in_turn + later) * admission.prefill_s / (1 - stalled * room)
-        by_context = (replica.timings.context_token_s * batch.context).square() * usual.sizes
-        batch_variance = gain * (unevenness * room * per_request_s.square() + by_context)
-        prompt_variance = clamp(mean.prompt_squared - mean.prompt.square(), low=0)
-        busy_period = 1 / (1 - stalled * room * K["busy"]).square()
-        dispersion = clamp(2 * unevenness - 1, low=0) * room
-        latency = Latency(
-            before_prompt_s=replica.timings.ttft_overhead_s + for_prompts_s,
-            variance=variance,
-            for_place=Delay(chance, place_s),
-            decode_s=iteration_s,
-            finished=clamp(finished.requests + departed.finished - failing, low=0),
-            tpot_s=1 / speed,
-            tpot_variance=K["batch"] * others * batch_variance * busy_period
-            + replica.timings.context_token_s**2 * prompt_variance,
-            stall_s=stall_s,
-            stall_spread=K['spread'] * stall_s * (stall_s + replica.weighted_prefill_s(mean)),
-            stall_variance=replica.stall_variance(rate * clamp(meets, high=1), 1 / speed, mean, dispersion)
-            * busy_period * K["stall"],
-        )
-
-        own_s, own_variance = replica.own_prompt(mean, iteration_s)
-        for_place_s, in_cache = chance * place_s, sum(map(cached, decoding.left.values()), in_prefill * mean.prompt)
+        (chance, place_s), in_batches = latency.for_place, total(left).requests
+        for_place_s, for_backlog_s = chance * place_s, (state.queued + queued) / (2 * admission.throughput * replicas)
+        own_s, own_variance = replica.own_prompt(mean, latency.decode_s)
         first_token_s = latency.before_prompt_s + for_place_s + own_s
-        for_backlog_s = (state.queued + queued) / (2 * admission.throughput * replicas)
+        variance = latency.variance + for_place_s * (2 * place_s - for_place_s) + own_variance
+        tpot_s, tpot_variance = latency.tpot(mean.inverse_decoded)
+        usage = sum(map(cached, decoding.left.values()), in_prefill * mean.prompt) * (1 / self.limits.kv_cache_tokens)
+        for_places, busy = for_place_s * admitted / step_s, in_batches + in_prefill * ready
+        shown = for_places = torch.where(for_places > UNSEEN, for_places, 0.0)
+        if arrivals.noise is not None:  # One moment differs from the step's mean.
+            varies = clamp(unseen + clumps.in_life, low=0) * room * latency.tpot_s / replica.timings.iteration_s
+            shown = sampled(for_places, for_places * (1 + 2 * place_s * admission.throughput), arrivals.noise)
+            usage = sampled(usage, usage.square() * (varies + usual.sizes * room) / (busy + NEGLIGIBLE), arrivals.noise)
+            busy = sampled(busy, busy * varies, arrivals.noise)
         gauges = Gauges(
-            kv_usage=clamp(in_cache / self.limits.kv_cache_tokens, high=1),
+            kv_usage=clamp(usage, high=1),
             prompt_tokens_per_s=admitted * mean.prompt / self.step_s,
             output_tokens_per_s=(finished.tokens_left + admitted) / self.step_s,
             completions_per_s=finished.requests / self.step_s,
             ttft_s=(for_backlog_s + first_token_s) * params.slowdown,
-            ttft_deviation_s=(variance + own_variance + for_place_s * (2 * place_s - for_place_s)).sqrt()
-            * params.slowdown,
-            tpot_s=(latency.tpot_s + stall_s * mean.inverse_decoded) * params.slowdown,
-            tpot_deviation_s=(latency.tpot_variance + latency.stall_variance * mean.inverse_decoded).sqrt()
-            * params.slowdown,
+            ttft_deviation_s=variance.sqrt() * params.slowdown,
+            tpot_s=tpot_s * params.slowdown,
+            tpot_deviation_s=tpot_variance.sqrt() * params.slowdown,
         )
-        still_queued, still_long = map_tensors((queued / clamp(pool, low=NEGLIGIBLE)).mul, pooled)
-        for_places, busy = for_place_s * admitted / step_s, in_batch * replicas + in_prefill * ready
-        for_places = torch.where(for_places > UNSEEN, for_places, 0.0)
-        waiting, in_queue = queued + for_places, queued + for_places
-        if arrivals.noise is not None:  # One moment differs from the step's mean.
-            of_fleet = clamp(unseen + clumps.in_life, low=0) * gain * room
-            waiting = queued + sampled(for_places, for_places * (1 + 2 * for_place * when_full), arrivals.noise)
-            usage = gauges.kv_usage
-            usage = sampled(usage, usage.square() * (of_fleet + usual.sizes * room) / (busy + NEGLIGIBLE), arrivals.noise)
-            busy, gauges = sampled(busy, busy * of_fleet, arrivals.noise), gauges._replace(kv_usage=clamp(usage, high=1))
+        sums, long = map_tensors((queued / clamp(pool.requests, low=NEGLIGIBLE)).mul, pool.sums)
+        after = LlmState(queued, sums, long, left, 1 / latency.tpot_s, queued + shown, busy, gauges, *intake[-2:])
 
         work_s = admitted * replica.prefill_s(mean) + replica.decoding_work_s(*finished[1:])
-        if clients is not None:
-            work_s = work_s * (1 - failing / (admitted + NEGLIGIBLE))
-        held = queued + in_batch * replicas + first_token_s * admitted / step_s
-        delayed = clamp(chance + in_prefill, high=1)
-        until_scheduled_s = for_place_s + for_prompts_s / (1 + 2 * in_prefill)
-        left = times(decoding.left, replicas)
-        return LlmState(queued, still_queued, still_long, left, speed, waiting, busy, gauges, queues, clients), Served(
-            jobs=admitted - failing + departed.served,
-            waiting=held + dropped * self.drop_wait if self.drop_wait else held,
-            done=clearing,
-            backlog=ahead,
-            capacity=clearing,
+        if self.retries is not None:
+            work_s = work_s * (1 - intake.cancelled / (admitted + NEGLIGIBLE))
+        dropped, delayed = departed.dropped + intake.dropped, clamp(chance + in_prefill, high=1)
+        until_scheduled_s = for_place_s + (latency.before_prompt_s - replica.timings.ttft_overhead_s) / (1 + 2 * in_prefill)
+        ended = clamp(finished.requests + departed.finished - intake.cancelled, low=0)
+        return after, Served(
+            jobs=admitted - intake.cancelled + departed.served,
+            waiting=queued + in_batches + first_token_s * admitted / step_s + dropped * self.drop_wait,
+            done=intake.clearing,
+            backlog=intake.ahead,
+            capacity=intake.clearing,
             draining=departed.billed_s / step_s,
             dropped=dropped if self.drop_wait else None,
             delay=Delay(delayed, (until_scheduled_s + NEGLIGIBLE) / ((delayed + NEGLIGIBLE) * step_s)),
             work=(work_s + departed.work_s) * (self.slots / self.step_s),
-            latency=map_tensors(Tensor.float, latency),
-            queued=in_queue,
+            latency=map_tensors(Tensor.float, (latency, ended)),
+            queued=queued + for_places,
         )
+
+    def _pool(self, params: Params, state: LlmState, arrivals: Arrivals, step_s: Tensor) -> Pool:
+        usual, count, work = params.service, arrivals.jobs.double(), arrivals.work
+        average = (usual.mean, _queued(usual.long))
+        arrived = tree_map(count.mul, average) if work is None else (work.sums, _queued(work.long))
+        if state.clients is not None:
+            again = state.clients.retrying
+            count, arrived = count + again, map_tensors(lambda own, prior: own + again * prior, arrived, average)
+        requests, sums = state.queued + count, map_tensors(torch.add, (state.queued_tokens, state.queued_long), arrived)
+        per_request = 1 / (requests + NEGLIGIBLE)
+        mean, long = map_tensors(lambda own, prior: (own + NEGLIGIBLE * prior) * per_request, sums, average)
+        each = {"short": Outputs(1.0, mean.decoded, mean.context).plus(total(long).times(-1))}
+        each |= dict(zip(usual.long, long.values(), strict=True))
+        if self.retries is None:
+            return Pool(requests, count, sums, mean, each, 0.0)
+        in_time = clamp(params.timeout * step_s - self.replica(params).prefill_s(mean), low=0) * state.token_speed
+        return Pool(requests, count, sums, mean, *cut_short(each, in_time, self.retries))
+
+    def _take_in(
+        self, params: Params, state: LlmState, pool: Pool, admission: Admission, ready: Tensor, step_s: Tensor
+    ) -> Intake:
+        capacity, queues, holders = admission.capacity, state.queues, ready
+        if queues is None:
+            ahead = queued = pool.requests - torch.minimum(pool.requests, capacity * ready)
+        else:  # A replica that holds a backlog is full, though new ones lower the mean batch.
+            is_uneven = (state.queued > 0) & (queues.holders > 0) & (queues.holders < ready - 0.5)
+            capacity = torch.where(is_uneven, torch.minimum(capacity, admission.throughput * step_s), capacity)
+            queued, queues, ahead = route(params.service.picks, queues, state.queued, pool.arrived, ready, capacity)
+            queued, holders = torch.minimum(queued, pool.requests), queues.holders
+            ahead = ahead * clamp(holders, low=1)
+        admitted, clearing = pool.requests - queued, capacity * holders
+        if state.clients is None or self.retries is None:
+            return Intake(admitted, queued, ahead, clearing, 0.0, 0.0, queues, None)
+        sent = state.clients.sent + (pool.arrived - state.clients.sent) * clamp(2 / (params.timeout + 1), high=1)
+        patience = clamp(params.timeout - pool.mean.decoded / (state.token_speed * step_s), low=0)
+        longest = sent * patience * clamp(holders, low=1) / clamp(ready, low=1)
+        late, wasted, again = expire(queued, longest, admitted, admission.throughput * admission.prefill_s, self.retries)
+        cancelled, ahead = wasted + (admitted - wasted) * pool.too_long, ahead * (1 - late / (queued + NEGLIGIBLE))
+        dropped = late + cancelled - again
+        return Intake(admitted, queued - late, ahead, clearing + late, cancelled, dropped, queues, Clients(sent, again))
 
     def _after_departures(
         self, params: Params, state: LlmState, fleet: Fleet, had: Tensor

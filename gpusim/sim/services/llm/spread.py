@@ -21,7 +21,7 @@ TINY = 1e-9
 BRIEFLY = 0.2  # Over a short time, a clump of gamma arrivals has not all come. This fits their renewal function.
 IN_TURN = 1.2  # This fits the wait in a queue with regular arrivals, over that with Poisson ones.
 LIFETIMES = (0.13, 0.47, 0.98, 2.42)  # These are the means of the four quarters of an exponential time.
-K = dict(horizon=1.0, places=1.0, batch=0.6, busy=1.0, stall=1.0, clump=1.0, sizes=1.5, together=0.5, gap=0.5, after=1.0, spread=1.0,tail=1.33)
+K = dict(horizon=.56, batch=0.55, busy=.75, stall=1.55, sizes=1.4, together=0.56, gap=0.75, after=1.5, spread=1.6,tail=2.0,prompts=1.0)
 
 
 class Spread(NamedTuple):
@@ -33,16 +33,12 @@ class Spread(NamedTuple):
     count: Any  # the share of the variance that makes requests wait for a place, from their number
     sizes: Any  # the same share, from their sizes
 
-    @staticmethod
-    def of(routing: Routing) -> "Spread":
-        return SPREADS[routing]
 
-
-SPREADS = {
+SPREADS: dict[Routing, Spread] = {
     "random": Spread(1.0, 0.0, 1.0, 1.0, 1.0),
-    "round_robin": Spread(0.5, 0.0, -0.3, 0.5, 1.0),
-    "two_choices": Spread(0.5, 0.0, 0.5, 0.15, 0.3),
-    "least_busy": Spread(0.3, 1.0, 0.3, 0.03, 0.15),
+    "round_robin": Spread(0.5, 0.0, -0.23, 0.35, 1.0),
+    "two_choices": Spread(0.5, 0.0, 0.5, 0.02, 0.43),
+    "least_busy": Spread(0.3, 1.0, 0.3, 0.01, 0.3),
     "shared": Spread(0.3, 1.0, 0.0, 0.0, 0.0),
 }
 
@@ -85,6 +81,7 @@ class Crowd(NamedTuple):
     spread: Spread
     clumps: Clumps
     shared: Tensor  # 1 over the replicas
+    unseen: Tensor  # the share of the fleet's variation that lies within steps, where the fluid does not see it
 
     def own(self, share: Value, of_fleet: Value = 1.0) -> Tensor:
         """Add this share of a replica's own variation to its part in that of the fleet."""
@@ -114,22 +111,26 @@ class Crowd(NamedTuple):
         in_turn = clamp(overlap + IN_TURN * self.spread.prompts, low=0) / (overlap + IN_TURN)
         return self.own(in_turn * (1 + (clamp(meets, high=1) - 1) * self.spread.finds_idle))
 
+    def horizon(self) -> Tensor:
+        """Return the steps over which chance builds a queue. Among few replicas, the fluid soon sees it as a backlog."""
+        return self.shared.rsqrt()
+
     def for_place(
-        self, batch: Tensor, places: Tensor, gain: Tensor, sizes: Tensor, unseen: Tensor, served: Tensor, queued: Tensor
+        self, batch: Tensor, places: Tensor, gain: Tensor, sizes: Tensor, served: Tensor, queued: Tensor
     ) -> Delay:
         """Return the wait, in steps, when chance fills a replica. It is Erlang C in the Halfin-Whitt limit.
 
         Requests that slow each other multiply the variance by `gain`, and `sizes` is the squared CV of the room that
         each takes. A full replica finishes `served` in a step, and has a backlog of `queued`.
         """
-        of_fleet = unseen * (1 + sizes) + self.clumps.in_life
-        variance = clamp(self.own(self.spread.count + self.spread.sizes * sizes, of_fleet), low=TINY) * gain * K["places"]
+        of_fleet = self.unseen * (1 + sizes) + self.clumps.in_life
+        variance = clamp(self.own(self.spread.count + self.spread.sizes * sizes, of_fleet), low=TINY) * gain
         spare = clamp(places - batch, low=0)
         beta = clamp(spare / (variance * (batch + places) / 2).sqrt(), high=8)
         odds = math.sqrt(math.pi / 2) * beta * (beta * beta / 2).exp() * (2 - 1 / (1 + beta + beta * beta))
         # A queue takes time to grow, so at full load it is as long as a random walk gets.
         slope = spare / (variance * places)
-        length = 1 / (slope * slope + gain / (K["horizon"] * variance * served / self.shared.sqrt())).sqrt()
+        length = 1 / (slope * slope + gain / (K["horizon"] * variance * served * self.horizon())).sqrt()
         fades = length * length / (length * length + queued * queued)  # A long backlog already holds that wait.
         return Delay(fades / (1 + odds), length / served)
 
