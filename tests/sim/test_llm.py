@@ -259,7 +259,6 @@ def test_stated_tokens_have_their_means():
         (["env.profile=nothing.yaml"], "is no profile"),
         (["env.slots_per_gpu=16"], "remove env.slots_per_gpu"),
         (["env.queue_limit=5"], "remove env.queue_limit"),
-        (["eval.routing=shared"], "least_busy or random"),
         (["env.profile=llama-70b-fp8-2xh100", "env.max_gpus=1"], "raise env.max_gpus"),
         (["workload.tokens_in=400000"], "tokens that the profile's cache holds"),
         (["env=inference", "slo.p95_ttft_s=2"], "choose env=llm"),

@@ -83,8 +83,7 @@ def build(env: EnvSettings, workload: Workload, routing: Routing, device: torch.
     scoring = SpanScoring(
         description="Replicas batch continuously, so tokens slow down as the batch grows, until the cache or the batch "
         "is full.",
-        left_out="Prefix caching, disaggregated prefill and speculative decoding. "
-        "Error is largest near saturation.",
+        left_out="Prefix caching, disaggregated prefill and speculative decoding. Error is largest near saturation.",
         assumptions={
             "Durations": f"from a mean of {replica.mean.prompt:,.0f} tokens in and {replica.mean.decoded + 1:,.0f} out",
             "Engine": f"{env.profile or DEFAULT_PROFILE}: a replica is full with {service.slots:,} average requests, "

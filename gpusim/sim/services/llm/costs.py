@@ -8,11 +8,13 @@ from torch import Tensor
 
 from gpusim.settings.profile import Profile
 from gpusim.sim.params import Value
-from gpusim.sim.services.llm.spread import K
 from gpusim.sim.tensors import clamp, full_like
 from gpusim.workloads.tokens import TokenSums
 
 MOST_IN_PREFILL = 0.98  # Beyond this share of a step a queue builds up, and the backlog takes over.
+# The next two are fitted to event simulations.
+TOGETHER = 0.7  # Prompts of this share of an iteration's tokens are as often computed together as in turn.
+TAIL = 2.3  # This scales the second moment of the wait behind a prompt, which is 4/3 with no queue.
 
 
 class Gauges(NamedTuple):
@@ -139,7 +141,7 @@ class Replica(NamedTuple):
 
     def chunked(self, mean: TokenSums) -> Tensor:
         """Return how far prompts fill whole iterations, and so are computed one after another and not together."""
-        return mean.prompt_squared / (mean.prompt_squared + mean.prompt * (K['together'] * self.limits.batched_tokens))
+        return mean.prompt_squared / (mean.prompt_squared + mean.prompt * (TOGETHER * self.limits.batched_tokens))
 
     def behind_prompts(
         self,
@@ -165,7 +167,7 @@ class Replica(NamedTuple):
         growth = (1 + in_prefill * (chunks + 2 * (1 - chunks) * unevenness)) / (2 * idle)
         decodes_s = clamp(running, high=1) * decode_s * growth
         prompts_s = weighted_s * growth / (1 + in_prefill)  # An arrival during a prompt waits this long.
-        variance = chance * prompts_s * prompts_s * (K["tail"] * self.skew - chance) + decodes_s * decodes_s / 3
+        variance = chance * prompts_s * prompts_s * (TAIL * self.skew - chance) + decodes_s * decodes_s / 3
         in_burst_s = companions * (2 - chunks) * self.prefill_s(mean) / idle
         variance = variance + in_burst_s * (in_burst_s + weighted_s + 2 * chance * prompts_s)
         return decodes_s + chance * prompts_s + in_burst_s, variance

@@ -10,12 +10,18 @@ from gpusim.runtime.trees import map_tensors
 from gpusim.sim.delays import Delay, Lognormal, Mixture
 from gpusim.sim.services.llm.batch import NEGLIGIBLE, Admission, Batch, Decoding
 from gpusim.sim.services.llm.costs import Replica
-from gpusim.sim.services.llm.spread import K, Crowd
+from gpusim.sim.services.llm.spread import Crowd
 from gpusim.sim.tensors import clamp
 from gpusim.workloads.demand import Arrivals
 from gpusim.workloads.tokens import TokenSums
 
 BRIEF = 0.15  # An output is brief if it has less than this share of the mean's tokens.
+# These factors are fitted to event simulations. benchmarks/llm.py measures the error on other loads.
+SIZES = 1.4  # on the variance of the room that requests take, since large ones also stay longer
+PERSISTS = 0.5  # on the variance of the batch, which partly averages out over a request's life
+BUSY = 0.8  # on the share of time in prompts, by which a stall gathers more prompts
+AFTER = 1.5  # on the prompts of a burst that stall a request
+FIRST_STALL, LATER_STALLS = 2.0, 1.5  # on the variances of the stalls
 
 
 class Latency(NamedTuple):
@@ -57,9 +63,7 @@ class OutputClass(NamedTuple):
     inverse: Any  # the mean of 1 over the tokens that share a stall
 
 
-def latency_of(
-    replica: Replica, crowd: Crowd, load: Load, sizes: Tensor, was_speed: Tensor, step_s: Tensor
-) -> Latency:
+def latency_of(replica: Replica, crowd: Crowd, load: Load, sizes: Tensor, was_speed: Tensor, step_s: Tensor) -> Latency:
     """Return a step's latencies. `sizes` is the squared CV of a request's cache, and `was_speed` is 1 over TPOT."""
     (mean, rate, queued, room, admission, batch, decoding), timings = load, replica.timings
     in_prefill, per_request_s = rate * admission.prefill_s, replica.per_decoding_s(batch.context)
@@ -77,22 +81,22 @@ def latency_of(
 
     # Beyond the backlog, a request waits for a place when chance fills its batch, and for others' prompts.
     by_cache = (admission.places * batch.context * (1 / replica.limits.kv_cache_tokens)).square()
-    taken = decoding.left["short"].requests + in_prefill + K["gap"] * by_cache * clamp(others, high=1)
+    taken = decoding.left["short"].requests + in_prefill + by_cache * clamp(others, high=1)
     chance, steps = crowd.for_place(
-        taken, admission.places, gain, K["sizes"] * sizes * by_cache, admission.throughput * step_s, queued
+        taken, admission.places, gain, SIZES * sizes * by_cache, admission.throughput * step_s, queued
     )
     before, after = (clamp(crowd.companions(each), low=0) * room for each in crowd.clumps)
     weighted_s = replica.weighted_prefill_s(mean)
-    in_turn, horizon_s = crowd.meets_prompts(rate * weighted_s, meets), K["prompts"] * crowd.horizon() * step_s
+    in_turn, horizon_s = crowd.meets_prompts(rate * weighted_s, meets), crowd.horizon() * step_s
     for_prompts_s, variance = replica.behind_prompts(
         in_prefill, decode_s, others, mean, crowd.own(crowd.spread.batch), in_turn, before, horizon_s
     )
 
     # TPOT varies with the batch, with the request's own context, and with the prompts that stall it.
-    unevenness, busy_period = crowd.unevenness(), 1 / (1 - K["busy"] * stalled * room)
+    unevenness, busy_period = crowd.unevenness(), 1 / (1 - BUSY * stalled * room)
     of_one = unevenness * room * per_request_s.square() + sizes * (timings.context_token_s * batch.context).square()
     own_variance = timings.context_token_s**2 * clamp(mean.prompt_squared - mean.prompt.square(), low=0)
-    stall_s = (in_prefill * in_turn + K["after"] * after) * admission.prefill_s * busy_period
+    stall_s = (in_prefill * in_turn + AFTER * after) * admission.prefill_s * busy_period
     per_token = replica.stall_variance(rate * meets, tpot_s, mean, clamp(2 * unevenness - 1, low=0) * room)
     return Latency(
         before_prompt_s=timings.ttft_overhead_s + for_prompts_s,
@@ -100,10 +104,10 @@ def latency_of(
         for_place=Delay(chance, steps * step_s),
         decode_s=decode_s,
         tpot_s=tpot_s,
-        tpot_variance=K["batch"] * others * gain * of_one * busy_period.square() + own_variance,
+        tpot_variance=PERSISTS * others * gain * of_one * busy_period.square() + own_variance,
         stall_s=stall_s,
-        stall_variance=K["spread"] * stall_s * (stall_s + weighted_s),
-        variance_per_token=K["stall"] * per_token * busy_period.square(),
+        stall_variance=FIRST_STALL * stall_s * (stall_s + weighted_s),
+        variance_per_token=LATER_STALLS * per_token * busy_period.square(),
     )
 
 

@@ -153,7 +153,10 @@ class Llm(Service):
             prompt_s = admission.prefill_s + 1 / state.token_speed
             clumps = Clumps.of_drawn(arrivals.dispersion, admitted / step_s, prompt_s, life_s, unseen)
         crowd = Crowd(usual.spread, clumps, 1 / replicas, unseen)
-        room, batch = clamp(1 - running["short"].requests / admission.places, low=0), batch_of(running, each, joining, joining)
+        room, batch = (
+            clamp(1 - running["short"].requests / admission.places, low=0),
+            batch_of(running, each, joining, joining),
+        )
         joined = {name: own.plus(each[name].times(joining)) for name, own in running.items()}
         decoding = decode(replica, joined, batch, step_s * (1 - in_prefill), crowd.unevenness() * room)
         left, finished = times(decoding.left, replicas), decoding.finished.times(replicas)
@@ -191,7 +194,9 @@ class Llm(Service):
         if self.retries is not None:
             work_s = work_s * (1 - intake.cancelled / (admitted + NEGLIGIBLE))
         dropped, delayed = departed.dropped + intake.dropped, clamp(chance + in_prefill, high=1)
-        until_scheduled_s = for_place_s + (latency.before_prompt_s - replica.timings.ttft_overhead_s) / (1 + 2 * in_prefill)
+        until_scheduled_s = for_place_s + (latency.before_prompt_s - replica.timings.ttft_overhead_s) / (
+            1 + 2 * in_prefill
+        )
         ended = clamp(finished.requests + departed.finished - intake.cancelled, low=0)
         return after, Served(
             jobs=admitted - intake.cancelled + departed.served,
@@ -242,7 +247,9 @@ class Llm(Service):
         sent = state.clients.sent + (pool.arrived - state.clients.sent) * clamp(2 / (params.timeout + 1), high=1)
         patience = clamp(params.timeout - pool.mean.decoded / (state.token_speed * step_s), low=0)
         longest = sent * patience * clamp(holders, low=1) / clamp(ready, low=1)
-        late, wasted, again = expire(queued, longest, admitted, admission.throughput * admission.prefill_s, self.retries)
+        late, wasted, again = expire(
+            queued, longest, admitted, admission.throughput * admission.prefill_s, self.retries
+        )
         cancelled, ahead = wasted + (admitted - wasted) * pool.too_long, ahead * (1 - late / (queued + NEGLIGIBLE))
         dropped = late + cancelled - again
         return Intake(admitted, queued - late, ahead, clearing + late, cancelled, dropped, queues, Clients(sent, again))

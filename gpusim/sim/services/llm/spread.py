@@ -21,7 +21,7 @@ TINY = 1e-9
 BRIEFLY = 0.2  # Over a short time, a clump of gamma arrivals has not all come. This fits their renewal function.
 IN_TURN = 1.2  # This fits the wait in a queue with regular arrivals, over that with Poisson ones.
 LIFETIMES = (0.13, 0.47, 0.98, 2.42)  # These are the means of the four quarters of an exponential time.
-K = dict(horizon=.56, batch=0.55, busy=.75, stall=1.55, sizes=1.4, together=0.56, gap=0.75, after=1.5, spread=1.6,tail=2.0,prompts=1.0)
+HORIZON = 0.6  # On one replica, chance builds a queue for this share of a step. It is fitted, as SPREADS are.
 
 
 class Spread(NamedTuple):
@@ -36,9 +36,9 @@ class Spread(NamedTuple):
 
 SPREADS: dict[Routing, Spread] = {
     "random": Spread(1.0, 0.0, 1.0, 1.0, 1.0),
-    "round_robin": Spread(0.5, 0.0, -0.23, 0.35, 1.0),
-    "two_choices": Spread(0.5, 0.0, 0.5, 0.02, 0.43),
-    "least_busy": Spread(0.3, 1.0, 0.3, 0.01, 0.3),
+    "round_robin": Spread(0.5, 0.0, -0.2, 0.35, 1.0),
+    "two_choices": Spread(0.5, 0.0, 0.55, 0.02, 0.45),
+    "least_busy": Spread(0.3, 1.0, 0.3, 0.0, 0.35),
     "shared": Spread(0.3, 1.0, 0.0, 0.0, 0.0),
 }
 
@@ -113,7 +113,7 @@ class Crowd(NamedTuple):
 
     def horizon(self) -> Tensor:
         """Return the steps over which chance builds a queue. Among few replicas, the fluid soon sees it as a backlog."""
-        return self.shared.rsqrt()
+        return HORIZON * self.shared.rsqrt()
 
     def for_place(
         self, batch: Tensor, places: Tensor, gain: Tensor, sizes: Tensor, served: Tensor, queued: Tensor
@@ -130,7 +130,7 @@ class Crowd(NamedTuple):
         odds = math.sqrt(math.pi / 2) * beta * (beta * beta / 2).exp() * (2 - 1 / (1 + beta + beta * beta))
         # A queue takes time to grow, so at full load it is as long as a random walk gets.
         slope = spare / (variance * places)
-        length = 1 / (slope * slope + gain / (K["horizon"] * variance * served * self.horizon())).sqrt()
+        length = 1 / (slope * slope + gain / (variance * served * self.horizon())).sqrt()
         fades = length * length / (length * length + queued * queued)  # A long backlog already holds that wait.
         return Delay(fades / (1 + odds), length / served)
 
