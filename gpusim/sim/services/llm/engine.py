@@ -1,8 +1,8 @@
 """A fleet of LLM engines, with its clients and the comings and goings of its replicas.
 
 Scaling down releases the newest replica, which works and is billed until it is empty or its grace ends. What it still
-holds then is dropped, as are the requests of a replica that fails. Those of a lost replica start again. A client cancels
-a request that has not finished in time, and may send it again. Every latency counts from the first try.
+holds then is dropped, as are the requests of a replica that fails. Those of a lost replica start again. A client
+cancels a request that has not finished in time, and may send it again. Every latency counts from the first try.
 
 Gauges are read at the end of each step, as a scrape would, and only from ready replicas.
 """

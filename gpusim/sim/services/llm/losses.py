@@ -14,6 +14,10 @@ from gpusim.sim.services.llm.costs import Replica
 from gpusim.sim.tensors import clamp
 from gpusim.workloads.tokens import Outputs
 
+# The tokens that a request has left lie in these spans, in mean outputs of its class, and mostly near their start.
+NEW = {"short": (0.15, 4.4), "long": (0.7, 2.2)}
+RUNNING = {"short": (0.0, 4.0), "long": (0.0, 2.8)}
+
 
 class Drained(NamedTuple):
     """What one released replica does with its batch."""
@@ -30,10 +34,10 @@ class Clients(NamedTuple):
     retrying: Tensor  # requests that were cancelled in the last step, and come again in the next
 
 
-def outlasting(own: Outputs, tokens: Tensor) -> Tensor:
-    """Return the share of these requests that need over `tokens` more. It is exponential, but ends at nine means."""
-    share = clamp(1 - tokens * own.requests / (9 * own.tokens_left + TINY), low=0)
-    return share.square().square().square()
+def outlasting(name: str, own: Outputs, tokens: Tensor, spans: dict[str, tuple[float, float]]) -> Tensor:
+    """Return the share of a class of requests that needs over `tokens` more."""
+    least, most = spans["short" if name == "short" else "long"]
+    return clamp((most - tokens * own.requests / (own.tokens_left + TINY)) / (most - least), 0, 1).square().square()
 
 
 def drain(replica: Replica, batch: Running, grace_s: Tensor | None) -> Drained:
@@ -43,7 +47,7 @@ def drain(replica: Replica, batch: Running, grace_s: Tensor | None) -> Drained:
         return Drained(whole, 0.0, billed_s)
     per_request_s = replica.per_decoding_s(whole.reads_left / (whole.tokens_left + TINY))
     tokens = grace_s / (replica.timings.iteration_s + per_request_s * (whole.requests + 1) / 2)
-    finished = total({name: own.times(1 - outlasting(own, tokens)) for name, own in batch.items()})
+    finished = total({name: own.times(1 - outlasting(name, own, tokens, RUNNING)) for name, own in batch.items()})
     billed_s = torch.minimum(billed_s, grace_s * clamp(whole.requests, high=1))
     return Drained(
         finished, whole.requests - finished.requests, torch.maximum(billed_s, replica.decoding_work_s(*finished[1:]))
@@ -55,7 +59,7 @@ def cut_short(each: Running, tokens: Tensor, retries: int) -> tuple[Running, Ten
 
     `each` holds the share of every class in one request. Return it as it then is, and the share that is dropped.
     """
-    cut = {name: own.times(outlasting(own, tokens)) for name, own in each.items()}
+    cut = {name: own.times(outlasting(name, own, tokens, NEW)) for name, own in each.items()}
     kept = {}
     for name, own in each.items():
         share = 1 + (retries * tokens * cut[name].requests - cut[name].tokens_left) / (own.tokens_left + TINY)

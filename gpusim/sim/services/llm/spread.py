@@ -44,7 +44,7 @@ SPREADS: dict[Routing, Spread] = {
 
 
 class Clumps(NamedTuple):
-    """How many more requests than in Poisson traffic came just before an arrival, beyond what the step's count shows."""
+    """How many more requests came just before an arrival than the count of its step would suggest."""
 
     in_prompt: Any  # within the time of a prompt
     in_life: Any  # within the life of a request
@@ -112,7 +112,7 @@ class Crowd(NamedTuple):
         return self.own(in_turn * (1 + (clamp(meets, high=1) - 1) * self.spread.finds_idle))
 
     def horizon(self) -> Tensor:
-        """Return the steps over which chance builds a queue. Among few replicas, the fluid soon sees it as a backlog."""
+        """Return the steps over which chance builds a queue. On few replicas, the fluid soon sees a backlog."""
         return HORIZON * self.shared.rsqrt()
 
     def for_place(
