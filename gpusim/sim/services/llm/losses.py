@@ -27,6 +27,14 @@ class Drained(NamedTuple):
     billed_s: Tensor
 
 
+class Cut(NamedTuple):
+    """The requests that time out even with no wait."""
+
+    each: Running  # the share of every class in one request, with the tokens that all its tries decode
+    dropped: Value  # the share of the requests
+    useful: Value  # the share of the decoded tokens that is for the other requests
+
+
 class Clients(NamedTuple):
     """The clients of a fleet, where they time out. Each field is float64 [*B]."""
 
@@ -34,10 +42,14 @@ class Clients(NamedTuple):
     retrying: Tensor  # requests that were cancelled in the last step, and come again in the next
 
 
-def outlasting(name: str, own: Outputs, tokens: Tensor, spans: dict[str, tuple[float, float]]) -> Tensor:
-    """Return the share of a class of requests that needs over `tokens` more."""
-    least, most = spans["short" if name == "short" else "long"]
-    return clamp((most - tokens * own.requests / (own.tokens_left + TINY)) / (most - least), 0, 1).square().square()
+def outlasting(name: str, own: Outputs, tokens: Tensor, spans: dict[str, tuple[float, float]]) -> tuple[Tensor, Tensor]:
+    """Return the share of a class of requests that needs over `tokens` more, and the share of its tokens beyond that."""
+    (least, most), reached = (
+        spans["short" if name == "short" else "long"],
+        tokens * own.requests / (own.tokens_left + TINY),
+    )
+    share = clamp((most - reached) / (most - least), 0, 1).square().square()
+    return share, torch.maximum(share * (most - reached) / 5, 1 - reached)
 
 
 def drain(replica: Replica, batch: Running, grace_s: Tensor | None) -> Drained:
@@ -47,25 +59,23 @@ def drain(replica: Replica, batch: Running, grace_s: Tensor | None) -> Drained:
         return Drained(whole, 0.0, billed_s)
     per_request_s = replica.per_decoding_s(whole.reads_left / (whole.tokens_left + TINY))
     tokens = grace_s / (replica.timings.iteration_s + per_request_s * (whole.requests + 1) / 2)
-    finished = total({name: own.times(1 - outlasting(name, own, tokens, RUNNING)) for name, own in batch.items()})
+    finished = total({name: own.times(1 - outlasting(name, own, tokens, RUNNING)[0]) for name, own in batch.items()})
     billed_s = torch.minimum(billed_s, grace_s * clamp(whole.requests, high=1))
     return Drained(
         finished, whole.requests - finished.requests, torch.maximum(billed_s, replica.decoding_work_s(*finished[1:]))
     )
 
 
-def cut_short(each: Running, tokens: Tensor, retries: int) -> tuple[Running, Tensor]:
-    """Cancel the requests that need over `tokens` even with no wait. Each try of theirs decodes that many.
-
-    `each` holds the share of every class in one request. Return it as it then is, and the share that is dropped.
-    """
-    cut = {name: own.times(outlasting(name, own, tokens, NEW)) for name, own in each.items()}
-    kept = {}
+def cut_short(each: Running, tokens: Tensor, retries: int) -> Cut:
+    """Cancel the requests that need over `tokens`. Each try of theirs decodes that many."""
+    kept, dropped, wasted = {}, torch.zeros_like(tokens), torch.zeros_like(tokens)
     for name, own in each.items():
-        share = 1 + (retries * tokens * cut[name].requests - cut[name].tokens_left) / (own.tokens_left + TINY)
-        share = clamp(share, low=1e-3)
-        kept[name] = Outputs(own.requests, own.tokens_left * share, own.reads_left * share)
-    return kept, total(cut).requests
+        share, beyond = outlasting(name, own, tokens, NEW)
+        one_try = tokens * share * own.requests
+        factor = clamp(1 - beyond + retries * one_try / (own.tokens_left + TINY), low=1e-3)
+        kept[name] = Outputs(own.requests, own.tokens_left * factor, own.reads_left * factor)
+        dropped, wasted = dropped + share * own.requests, wasted + (1 + retries) * one_try
+    return Cut(kept, clamp(dropped, high=1), clamp(1 - wasted / total(kept).tokens_left, low=0))
 
 
 def expire(

@@ -19,7 +19,7 @@ from gpusim.sim.service import Served, Service
 from gpusim.sim.services.llm.batch import NEGLIGIBLE, Admission, Running, admit, batch_of, cached, decode, times, total
 from gpusim.sim.services.llm.costs import Gauges, Limits, Replica, Timings
 from gpusim.sim.services.llm.latency import Load, OutputClass, latency_of
-from gpusim.sim.services.llm.losses import Clients, cut_short, drain, expire
+from gpusim.sim.services.llm.losses import Clients, Cut, cut_short, drain, expire
 from gpusim.sim.services.llm.spread import Clumps, Crowd, Spread, sampled
 from gpusim.sim.supply import Fleet
 from gpusim.sim.tensors import clamp, full_like
@@ -61,8 +61,7 @@ class Pool(NamedTuple):
     arrived: Tensor  # tries that came in the step
     sums: tuple[TokenSums, dict[str, Outputs]]  # the tokens, and those of the long outputs
     mean: TokenSums
-    each: Running  # the share of every class in one request
-    too_long: Value  # the share that times out even with no wait
+    cut: Cut
 
 
 class Intake(NamedTuple):
@@ -140,7 +139,7 @@ class Llm(Service):
         replicas = clamp(ready, low=1)
         running = times(state.running, 1 / replicas)  # New replicas take their share at once.
         pool = self._pool(params, state, arrivals, step_s)
-        mean, each = pool.mean, pool.each
+        mean, each = pool.mean, pool.cut.each
         likely = torch.minimum(pool.requests / replicas, running["short"].requests + pool.arrived / replicas)
         admission = admit(replica, running, batch_of(running, each, likely, 0.0), mean, step_s, params.capacity)
         intake = self._take_in(params, state, pool, admission, ready, step_s)
@@ -190,16 +189,19 @@ class Llm(Service):
         sums, long = map_tensors((queued / clamp(pool.requests, low=NEGLIGIBLE)).mul, pool.sums)
         after = LlmState(queued, sums, long, left, 1 / latency.tpot_s, queued + shown, busy, gauges, *intake[-2:])
 
-        work_s = admitted * replica.prefill_s(mean) + replica.decoding_work_s(*finished[1:])
-        if self.retries is not None:
-            work_s = work_s * (1 - intake.cancelled / (admitted + NEGLIGIBLE))
+        kept, decoding_s = admitted - intake.cancelled, replica.decoding_work_s(*finished[1:])
+        if self.retries is not None:  # Only the work for requests that finish counts as done.
+            decoding_s = (
+                decoding_s * pool.cut.useful * (kept + NEGLIGIBLE) / (admitted * (1 - pool.cut.dropped) + NEGLIGIBLE)
+            )
+        work_s = kept * replica.prefill_s(mean) + decoding_s
         dropped, delayed = departed.dropped + intake.dropped, clamp(chance + in_prefill, high=1)
         until_scheduled_s = for_place_s + (latency.before_prompt_s - replica.timings.ttft_overhead_s) / (
             1 + 2 * in_prefill
         )
         ended = clamp(finished.requests + departed.finished - intake.cancelled, low=0)
         return after, Served(
-            jobs=admitted - intake.cancelled + departed.served,
+            jobs=kept + departed.served,
             waiting=queued + in_batches + first_token_s * admitted / step_s + dropped * self.drop_wait,
             done=intake.clearing,
             backlog=intake.ahead,
@@ -225,9 +227,9 @@ class Llm(Service):
         each = {"short": Outputs(1.0, mean.decoded, mean.context).plus(total(long).times(-1))}
         each |= dict(zip(usual.long, long.values(), strict=True))
         if self.retries is None:
-            return Pool(requests, count, sums, mean, each, 0.0)
+            return Pool(requests, count, sums, mean, Cut(each, 0.0, 1.0))
         in_time = clamp(params.timeout * step_s - self.replica(params).prefill_s(mean), low=0) * state.token_speed
-        return Pool(requests, count, sums, mean, *cut_short(each, in_time, self.retries))
+        return Pool(requests, count, sums, mean, cut_short(each, in_time, self.retries))
 
     def _take_in(
         self, params: Params, state: LlmState, pool: Pool, admission: Admission, ready: Tensor, step_s: Tensor
@@ -250,7 +252,7 @@ class Llm(Service):
         late, wasted, again = expire(
             queued, longest, admitted, admission.throughput * admission.prefill_s, self.retries
         )
-        cancelled, ahead = wasted + (admitted - wasted) * pool.too_long, ahead * (1 - late / (queued + NEGLIGIBLE))
+        cancelled, ahead = wasted + (admitted - wasted) * pool.cut.dropped, ahead * (1 - late / (queued + NEGLIGIBLE))
         dropped = late + cancelled - again
         return Intake(admitted, queued - late, ahead, clearing + late, cancelled, dropped, queues, Clients(sent, again))
 
