@@ -4,7 +4,6 @@ Each field has a value for each cluster and step. `tail` counts late requests, a
 """
 
 import itertools
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -53,11 +52,13 @@ class Mixture(NamedTuple):
     parts: tuple[Lognormal, ...]
 
     def tail(self, time: Tensor) -> Tensor:
-        log_time, total = time.float().clamp_min(TINY).log(), torch.zeros_like(time, dtype=torch.float32)
-        for part in self.parts:
-            centre, deviation = part.log_moments()
-            total = total + part.share * torch.erfc(((log_time - centre) / (math.sqrt(2) * deviation)).clamp_max(6))
-        return total / 2
+        time, total = time.float().clamp_min(TINY), torch.zeros_like(time, dtype=torch.float32)
+        for share, mean, variance in self.parts:  # A search spends much of its time here, so this works in place.
+            inverse = mean.float().clamp_min(TINY).reciprocal_()
+            spread = (variance.float() * inverse).mul_(inverse).add_(1 + 1e-6).log_()
+            score = (time * inverse).log_().add_(spread, alpha=0.5).mul_(spread.mul_(2).rsqrt_())
+            total.addcmul_(share.float(), score.clamp_(-6, 6).erfc_(), value=0.5)
+        return total
 
     def points(self, place: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         strata = list(itertools.pairwise(NORMAL_STRATA))

@@ -50,6 +50,11 @@ class Decoding(NamedTuple):
     added_s: Tensor  # what the whole batch adds to an iteration
 
 
+def near_exp(value: Tensor) -> Tensor:
+    """Return `exp` of a positive value, within 2% up to 2. It is cheaper, and rounds alike on every back end."""
+    return (1 + value * (1 / 8 + value * (1 / 128))).square().square().square()
+
+
 def times(running: Running, factor: Tensor) -> Running:
     return {name: own.times(factor) for name, own in running.items()}
 
@@ -87,7 +92,7 @@ def admit(replica: Replica, running: Running, batch: Batch, mean: TokenSums, ste
     fit = clamp((limits.kv_cache_tokens - batch.long_cached - gap) / batch.context, low=1)
     places = torch.minimum(fit, clamp(limits.most_sequences * share - batch.long_requests, low=1))
     fixed_s, per_request_s = _fixed_s(replica, batch), replica.per_decoding_s(batch.context)
-    evicting = clamp(10 * (before / fit - 0.9), 0, 1) * (-places / batch.tokens_left).exp()
+    evicting = clamp(10 * (before / fit - 0.9), 0, 1) / near_exp(clamp(places / batch.tokens_left, high=30))
     prefill_s = replica.prefill_s(mean) + replica.timings.prompt_token_s * batch.tokens_left * evicting
     decoding_s = batch.tokens_left * (fixed_s + per_request_s * places)  # one request's time in a full batch
     per_lifetime = 1 / (decoding_s + places * prefill_s)
@@ -128,7 +133,7 @@ def _fixed_s(replica: Replica, batch: Batch) -> Tensor:
 def drain_s(replica: Replica, batch: Running) -> Tensor:
     """Return the time until a batch's last request ends. The batch shrinks by one request at a time."""
     timings, (_, tokens, reads) = replica.timings, total(batch)
-    each = (own.tokens_left * (EULER * own.requests).float().log1p() / (own.requests + TINY) for own in batch.values())
+    each = (own.tokens_left * (EULER * own.requests).log1p() / (own.requests + TINY) for own in batch.values())
     seconds = functools.reduce(torch.maximum, each) * timings.iteration_s
     seconds = seconds + tokens * timings.decode_request_s + reads * timings.context_token_s
     return torch.maximum(seconds, replica.decoding_work_s(tokens, reads))

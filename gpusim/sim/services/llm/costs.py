@@ -103,13 +103,17 @@ class Replica(NamedTuple):
         tpot_s = decode_s + batch * (prefill_s / self.mean.decoded)
         rate = batch / (self.mean.decoded * tpot_s)
         for_prompts_s, variance = self.behind_prompts(rate * prefill_s, decode_s, batch, mean)
-        own_s, own_variance = self.own_prompt(mean, decode_s)
+        own_s, chunks, own_variance = self.own_prompt(mean)
         return Gauges(
             kv_usage=batch * (context / self.limits.kv_cache_tokens),
             prompt_tokens_per_s=rate * self.mean.prompt,
             output_tokens_per_s=rate * (self.mean.decoded + 1),
             completions_per_s=rate,
-            ttft_s=self.timings.ttft_overhead_s + waiting * self.work_s(self.mean) + for_prompts_s + own_s,
+            ttft_s=self.timings.ttft_overhead_s
+            + waiting * self.work_s(self.mean)
+            + for_prompts_s
+            + own_s
+            + chunks * decode_s,
             ttft_deviation_s=(variance + own_variance).sqrt(),
             tpot_s=tpot_s,
             tpot_deviation_s=(self.stall_variance(rate, tpot_s, mean) * mean.inverse_decoded).sqrt(),
@@ -123,13 +127,13 @@ class Replica(NamedTuple):
             "tpot": timings.iteration_s + self.per_decoding_s(requests.context / requests.decoded),
         }
 
-    def own_prompt(self, mean: TokenSums, decode_s: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the mean and variance of the iterations that compute a request's prompt, without other prompts."""
+    def own_prompt(self, mean: TokenSums) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the mean time of a request's prompt, the iterations that it takes, and the variance of that time."""
         timings = self.timings
         chunks = clamp(mean.prompt * (1 / self.limits.batched_tokens) + 0.5, low=1)
         slope = timings.prompt_token_s + 2 * timings.prompt_quadratic_s * mean.prompt
         spread = clamp(mean.prompt_squared - mean.prompt * mean.prompt, low=0)
-        return self.prefill_s(mean) + chunks * decode_s, slope * slope * spread
+        return self.prefill_s(mean), chunks, slope * slope * spread
 
     def stall_variance(self, rate: Tensor, tpot_s: Tensor, mean: TokenSums, dispersion: Value = 1.0) -> Tensor:
         """Return the variance of the stalls for each token, where others' prompts come at `rate` a second."""

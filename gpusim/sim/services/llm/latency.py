@@ -133,14 +133,16 @@ def first_tokens(replica: Replica, latency: Latency, arrivals: Arrivals, scale: 
         (arrivals.jobs.clamp_min(1), arrivals.work.classes, arrivals.work.sums[:2]),
     )
 
-    def part(share: Tensor, count: Tensor, total: Tensor, squared: Tensor, waits: bool = False) -> Lognormal:
-        own_s, variance = replica.own_prompt(TokenSums(total / count, squared / count, None, None, None), like)
-        mean_s, variance = latency.before_prompt_s + own_s, latency.variance + variance
-        mean_s, variance = (mean_s + place_s, variance + place_s * place_s) if waits else (mean_s, variance)
-        return Lognormal(share, mean_s * scale, variance * scale**2)
+    before, variance, decode = latency.before_prompt_s * scale, latency.variance * scale**2, like * scale
+    no_place, at_once = place_s * scale, 1 - chance
 
-    at_once = [part(count / jobs * (1 - chance), count.clamp_min(1), *rest) for count, *rest in classes]
-    return Mixture((*at_once, part(chance, jobs, *sums, waits=True)))
+    def part(share: Tensor, count: Tensor, total: Tensor, squared: Tensor) -> Lognormal:
+        prefill_s, chunks, own = replica.own_prompt(TokenSums(total / count, squared / count, None, None, None))
+        return Lognormal(share, (before + prefill_s * scale).addcmul_(chunks, decode), variance + own * scale**2)
+
+    parts = [part(count / jobs * at_once, count.clamp_min(1), *rest) for count, *rest in classes]
+    _, mean, of_all = part(chance, jobs, *sums)
+    return Mixture((*parts, Lognormal(chance, mean.add_(no_place), of_all.addcmul_(no_place, no_place))))
 
 
 def later_tokens(classes: tuple[OutputClass, ...], latency: Latency, least_s: Tensor, scale: Tensor) -> Mixture:

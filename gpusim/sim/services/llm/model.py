@@ -2,6 +2,8 @@
 
 The state describes the mean replica. It spends part of the step on prompts, and the rest on decode iterations, whose
 length grows with the batch. `spread` says how far the replicas differ from it.
+
+The queue is float64, so that no request is lost to rounding. A replica's batch is small, and float32 halves its cost.
 """
 
 from dataclasses import dataclass
@@ -27,6 +29,7 @@ from gpusim.workloads.demand import Arrivals, EpisodeStart
 from gpusim.workloads.tokens import Outputs, TokenSums
 
 UNSEEN = 0.01  # Fewer waiting requests than this read as none.
+Sums = tuple[TokenSums, dict[str, Outputs]]  # These are the tokens of some requests, and those of their long outputs.
 
 
 class LlmState(NamedTuple):
@@ -59,7 +62,7 @@ class Pool(NamedTuple):
 
     requests: Tensor
     arrived: Tensor  # tries that came in the step
-    sums: tuple[TokenSums, dict[str, Outputs]]  # the tokens, and those of the long outputs
+    sums: Sums
     mean: TokenSums
     cut: Cut
 
@@ -133,25 +136,31 @@ class Llm(Service):
     def serve(
         self, params: Params, state: LlmState, fleet: Fleet, was_ready: Tensor, arrivals: Arrivals
     ) -> tuple[LlmState, Served]:
+        average, params = (params.service.mean, _queued(params.service.long)), _single(params)
         replica, step_s = self.replica(params), self.step_s / params.slowdown  # A slower engine has a slower clock.
-        usual, ready = params.service, fleet.ready.double()
-        state, departed = self._after_departures(params, state, fleet, was_ready.double())
+        usual, ready = params.service, fleet.ready.float()
+        state = state._replace(running=_single(state.running), token_speed=state.token_speed.float())
+        state, departed = self._after_departures(params, state, fleet, was_ready.float())
         replicas = clamp(ready, low=1)
-        running = times(state.running, 1 / replicas)  # New replicas take their share at once.
-        pool = self._pool(params, state, arrivals, step_s)
+        shared = 1 / replicas
+        running = times(state.running, shared)  # New replicas take their share at once.
+        pool = self._pool(params, average, state, arrivals, step_s)
         mean, each = pool.mean, pool.cut.each
-        likely = torch.minimum(pool.requests / replicas, running["short"].requests + pool.arrived / replicas)
+        likely = torch.minimum(
+            pool.requests.float() * shared, running["short"].requests + pool.arrived.float() * shared
+        )
         admission = admit(replica, running, batch_of(running, each, likely, 0.0), mean, step_s, params.capacity)
-        intake = self._take_in(params, state, pool, admission, ready, step_s)
-        admitted, queued = intake.admitted, intake.queued
+        intake = self._take_in(params, state, pool, admission, fleet.ready.double(), step_s)
+        admitted, queued = intake.admitted.float(), intake.queued
 
-        joining, rate = admitted / replicas, admitted / (replicas * step_s)
+        joining, per_second = admitted * shared, admitted * (1 / step_s)
+        rate = per_second * shared
         in_prefill, life_s = rate * admission.prefill_s, mean.decoded / state.token_speed
         clumps, unseen = usual.clumps, step_s / (step_s + 2 * life_s)
         if arrivals.dispersion is not None:
             prompt_s = admission.prefill_s + 1 / state.token_speed
-            clumps = Clumps.of_drawn(arrivals.dispersion, admitted / step_s, prompt_s, life_s, unseen)
-        crowd = Crowd(usual.spread, clumps, 1 / replicas, unseen)
+            clumps = Clumps.of_drawn(arrivals.dispersion.float(), per_second, prompt_s, life_s, unseen)
+        crowd = Crowd(usual.spread, clumps, shared, unseen)
         room, batch = (
             clamp(1 - running["short"].requests / admission.places, low=0),
             batch_of(running, each, joining, joining),
@@ -159,28 +168,32 @@ class Llm(Service):
         joined = {name: own.plus(each[name].times(joining)) for name, own in running.items()}
         decoding = decode(replica, joined, batch, step_s * (1 - in_prefill), crowd.unevenness() * room)
         left, finished = times(decoding.left, replicas), decoding.finished.times(replicas)
-        load = Load(mean, rate, queued / replicas, room, admission, batch, decoding)
+        load = Load(mean, rate, queued.float() * shared, room, admission, batch, decoding)
         latency = latency_of(replica, crowd, load, usual.sizes, state.token_speed, step_s)
 
         (chance, place_s), in_batches = latency.for_place, total(left).requests
-        for_place_s, for_backlog_s = chance * place_s, (state.queued + queued) / (2 * admission.throughput * replicas)
-        own_s, own_variance = replica.own_prompt(mean, latency.decode_s)
-        first_token_s = latency.before_prompt_s + for_place_s + own_s
+        for_place_s, for_backlog_s = (
+            chance * place_s,
+            (state.queued + queued).float() / (2 * admission.throughput * replicas),
+        )
+        own_s, chunks, own_variance = replica.own_prompt(mean)
+        first_token_s = latency.before_prompt_s + for_place_s + own_s + chunks * latency.decode_s
         variance = latency.variance + for_place_s * (2 * place_s - for_place_s) + own_variance
         tpot_s, tpot_variance = latency.tpot(mean.inverse_decoded)
         usage = sum(map(cached, decoding.left.values()), in_prefill * mean.prompt) * (1 / self.limits.kv_cache_tokens)
-        for_places, busy = for_place_s * admitted / step_s, in_batches + in_prefill * ready
+        for_places, busy = for_place_s * per_second, in_batches + in_prefill * ready
         shown = for_places = torch.where(for_places > UNSEEN, for_places, 0.0)
         if arrivals.noise is not None:  # One moment differs from the step's mean.
+            noise = arrivals.noise.float()
             varies = clamp(unseen + clumps.in_life, low=0) * room * latency.tpot_s / replica.timings.iteration_s
-            shown = sampled(for_places, for_places * (1 + 2 * place_s * admission.throughput), arrivals.noise)
-            usage = sampled(usage, usage.square() * (varies + usual.sizes * room) / (busy + NEGLIGIBLE), arrivals.noise)
-            busy = sampled(busy, busy * varies, arrivals.noise)
+            shown = sampled(for_places, for_places * (1 + 2 * place_s * admission.throughput), noise)
+            usage = sampled(usage, usage.square() * (varies + usual.sizes * room) / (busy + NEGLIGIBLE), noise)
+            busy = sampled(busy, busy * varies, noise)
         gauges = Gauges(
             kv_usage=clamp(usage, high=1),
-            prompt_tokens_per_s=admitted * mean.prompt / self.step_s,
-            output_tokens_per_s=(finished.tokens_left + admitted) / self.step_s,
-            completions_per_s=finished.requests / self.step_s,
+            prompt_tokens_per_s=admitted * mean.prompt * (1 / self.step_s),
+            output_tokens_per_s=(finished.tokens_left + admitted) * (1 / self.step_s),
+            completions_per_s=finished.requests * (1 / self.step_s),
             ttft_s=(for_backlog_s + first_token_s) * params.slowdown,
             ttft_deviation_s=variance.sqrt() * params.slowdown,
             tpot_s=tpot_s * params.slowdown,
@@ -200,23 +213,23 @@ class Llm(Service):
             1 + 2 * in_prefill
         )
         ended = clamp(finished.requests + departed.finished - intake.cancelled, low=0)
-        return after, Served(
-            jobs=kept + departed.served,
-            waiting=queued + in_batches + first_token_s * admitted / step_s + dropped * self.drop_wait,
+        served = Served(
+            jobs=intake.admitted - intake.cancelled + departed.served,
+            waiting=queued + in_batches + first_token_s * per_second + dropped * self.drop_wait,
             done=intake.clearing,
             backlog=intake.ahead,
             capacity=intake.clearing,
-            draining=departed.billed_s / step_s,
+            draining=departed.billed_s * (1 / step_s),
             dropped=dropped if self.drop_wait else None,
             delay=Delay(delayed, (until_scheduled_s + NEGLIGIBLE) / ((delayed + NEGLIGIBLE) * step_s)),
             work=(work_s + departed.work_s) * (self.slots / self.step_s),
-            latency=map_tensors(Tensor.float, (latency, ended)),
             queued=queued + for_places,
         )
+        after, served = map_tensors(Tensor.double, (after, served))
+        return after, served._replace(latency=_single((latency, ended)))
 
-    def _pool(self, params: Params, state: LlmState, arrivals: Arrivals, step_s: Tensor) -> Pool:
+    def _pool(self, params: Params, average: Sums, state: LlmState, arrivals: Arrivals, step_s: Tensor) -> Pool:
         usual, count, work = params.service, arrivals.jobs.double(), arrivals.work
-        average = (usual.mean, _queued(usual.long))
         arrived = tree_map(count.mul, average) if work is None else (work.sums, _queued(work.long))
         if state.clients is not None:
             again = state.clients.retrying
@@ -226,6 +239,7 @@ class Llm(Service):
         mean, long = map_tensors(lambda own, prior: (own + NEGLIGIBLE * prior) * per_request, sums, average)
         each = {"short": Outputs(1.0, mean.decoded, mean.context).plus(total(long).times(-1))}
         each |= dict(zip(usual.long, long.values(), strict=True))
+        mean, each = _single((mean, each))
         if self.retries is None:
             return Pool(requests, count, sums, mean, Cut(each, 0.0, 1.0))
         in_time = clamp(params.timeout * step_s - self.replica(params).prefill_s(mean), low=0) * state.token_speed
@@ -236,7 +250,7 @@ class Llm(Service):
     ) -> Intake:
         capacity, queues, holders = admission.capacity, state.queues, ready
         if queues is None:
-            ahead = queued = pool.requests - torch.minimum(pool.requests, capacity * ready)
+            ahead = queued = clamp(pool.requests - capacity * ready, low=0)
         else:  # A replica that holds a backlog is full, though new ones lower the mean batch.
             is_uneven = (state.queued > 0) & (queues.holders > 0) & (queues.holders < ready - 0.5)
             capacity = torch.where(is_uneven, torch.minimum(capacity, admission.throughput * step_s), capacity)
@@ -263,27 +277,27 @@ class Llm(Service):
         replica, grace_s = self.replica(params), params.grace * self.step_s / params.slowdown
         cut_off = dropped = for_queues_s = in_time = torch.zeros_like(had)
         if fleet.lost is not None:
-            lost = torch.minimum(fleet.lost, had)
+            lost = torch.minimum(fleet.lost.float(), had)
             state, cut_off = _after_loss(params.service, state, lost / clamp(had, low=1))
             had = had - lost
             if state.queues is not None:
                 state = state._replace(queues=state.queues._replace(holders=torch.minimum(state.queues.holders, had)))
         if fleet.failed is not None:
-            share = torch.minimum(fleet.failed, had) / clamp(had, low=1)
-            dropped, had = total(state.running).requests * share, had - torch.minimum(fleet.failed, had)
+            share = torch.minimum(fleet.failed.float(), had) / clamp(had, low=1)
+            dropped, had = total(state.running).requests * share, had - torch.minimum(fleet.failed.float(), had)
             state, cut_off = state._replace(running=times(state.running, 1 - share)), cut_off + dropped
             if state.queues is not None:
                 queues = state.queues._replace(holders=state.queues.holders * (1 - share))
                 dropped, state = dropped + state.queued * share, _less_queued(state, share)._replace(queues=queues)
 
         # A released replica first works through its queue with a full batch, and then through that batch.
-        released, on_each = clamp(had - fleet.ready, low=0), times(state.running, 1 / clamp(had, low=1))
+        released, on_each = clamp(had - fleet.ready.float(), low=0), times(state.running, 1 / clamp(had, low=1))
         if state.queues is not None:
             share = released_share(state.queues, fleet.ready.double()) * (released > 0)
-            needed_s = share * replica.work_s(state.queued_tokens)
+            needed_s = (share * replica.work_s(state.queued_tokens)).float()
             for_queues_s = torch.minimum(needed_s, released * grace_s)
             leaving, state = share * state.queued, _less_queued(state, share)
-            late = leaving * (needed_s - for_queues_s) / (needed_s + NEGLIGIBLE)
+            late = leaving * ((needed_s - for_queues_s) / (needed_s + NEGLIGIBLE))
             dropped, in_time = dropped + late, leaving - late
             grace_s = clamp(grace_s - for_queues_s / (released + NEGLIGIBLE), low=0)
         finished, killed, billed_s = drain(replica, on_each, grace_s if self.drop_wait else None)
@@ -327,6 +341,10 @@ def _after_loss(usual: LlmParams, state: LlmState, share: Tensor) -> tuple[LlmSt
     again = (sums, _queued({name: lost[name] for name in usual.long}))
     tokens, long = map_tensors(torch.add, (state.queued_tokens, state.queued_long), again)
     return LlmState(state.queued + count, tokens, long, times(state.running, 1 - share), *state[4:]), count
+
+
+def _single(tree: Any) -> Any:
+    return map_tensors(Tensor.float, tree)
 
 
 def _less_queued(state: LlmState, share: Tensor) -> LlmState:

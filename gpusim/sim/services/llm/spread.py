@@ -14,6 +14,7 @@ from torch import Tensor
 from gpusim.settings.env import Routing
 from gpusim.sim.delays import Delay
 from gpusim.sim.params import Value
+from gpusim.sim.services.llm.batch import near_exp
 from gpusim.sim.tensors import clamp
 from gpusim.workloads.timeline import RequestLog
 
@@ -113,7 +114,7 @@ class Crowd(NamedTuple):
 
     def horizon(self) -> Tensor:
         """Return the steps over which chance builds a queue. On few replicas, the fluid soon sees a backlog."""
-        return HORIZON * self.shared.rsqrt()
+        return HORIZON / self.shared.sqrt()
 
     def for_place(
         self, batch: Tensor, places: Tensor, gain: Tensor, sizes: Tensor, served: Tensor, queued: Tensor
@@ -127,10 +128,10 @@ class Crowd(NamedTuple):
         variance = clamp(self.own(self.spread.count + self.spread.sizes * sizes, of_fleet), low=TINY) * gain
         spare = clamp(places - batch, low=0)
         beta = clamp(spare / (variance * (batch + places) / 2).sqrt(), high=8)
-        odds = math.sqrt(math.pi / 2) * beta * (beta * beta / 2).exp() * (2 - 1 / (1 + beta + beta * beta))
+        odds = math.sqrt(math.pi / 2) * beta * near_exp(beta * beta / 2) * (2 - 1 / (1 + beta + beta * beta))
         # A queue takes time to grow, so at full load it is as long as a random walk gets.
         slope = spare / (variance * places)
-        length = 1 / (slope * slope + gain / (variance * served * self.horizon())).sqrt()
+        length = 1 / (slope * slope + gain * self.shared.sqrt() / (HORIZON * variance * served)).sqrt()
         fades = length * length / (length * length + queued * queued)  # A long backlog already holds that wait.
         return Delay(fades / (1 + odds), length / served)
 
