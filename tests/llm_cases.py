@@ -36,6 +36,25 @@ PROFILES = {
 }
 
 
+def requests(rate, seconds=900, seed=0):
+    rng, count = np.random.default_rng(seed), int(rate * seconds)
+    times = np.sort(rng.random(count) * seconds).round(4)
+    return times - times[0], *(2 + rng.lognormal([[6.5], [5.0]], 0.7, (2, count)).astype(int))
+
+
+class Sizes:
+    """A policy that goes through these fleet sizes, and keeps what it saw."""
+
+    reads_features = False
+
+    def __init__(self, sizes):
+        self.sizes, self.seen = torch.as_tensor(sizes), []
+
+    def __call__(self, obs):
+        self.seen.append({name: value.double().mean().item() for name, value in obs.items()})
+        return self.sizes[obs["time_step"].long() % len(self.sizes)] - obs["active_gpus"]
+
+
 def write_log(path, times, prompt, output):
     rows = np.stack([times, prompt, output], 1)[np.argsort(times, kind="stable")]
     np.savetxt(path, rows, "%.4f,%d,%d", header="time_s,input_tokens,output_tokens", comments="")
@@ -53,7 +72,7 @@ def shifted_copies(trace, copies, path):
 def llm_problem(profile, log, *overrides):
     """All of the log is scored."""
     (path := log.with_suffix(".yaml")).write_text(profile_yaml(profile, {}))
-    whole = ("split=all", "workload.test_days=0", "env.cold_start_s=0")
+    whole = ("split=all", "workload.test_days=0", "env.cold_start_s=0", "eval.draws=1")
     return problem("env=llm", f"env.profile={path}", f"workload.path={log}", *whole, *overrides)
 
 

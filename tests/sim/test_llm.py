@@ -1,6 +1,5 @@
 """The LLM service: its fluid model against formulas and events, and its events against single engines."""
 
-import dataclasses
 from pathlib import Path
 
 import numpy as np
@@ -24,29 +23,19 @@ from gpusim.sim.step import step
 from gpusim.workloads.demand import Arrivals
 from gpusim.workloads.tokens import Outputs, TokenSums, TokenWork, sums_of
 from tests.helpers import problem, static
-from tests.llm_cases import PROFILES, event_metrics, fluid_metrics, llm_problem, shifted_copies, write_log
+from tests.llm_cases import (
+    PROFILES,
+    Sizes,
+    event_metrics,
+    fluid_metrics,
+    llm_problem,
+    requests,
+    shifted_copies,
+    write_log,
+)
 
 SMALL = PROFILES["Llama 8B, RTX 4090"]
 SHORT = ("env=llm", "workload.days=0.03", "env.job_arrival_rate=30", "eval.draws=1", "env.min_gpus=0")
-
-
-def requests(rate, seconds=900, seed=0):
-    rng, count = np.random.default_rng(seed), int(rate * seconds)
-    times = np.sort(rng.random(count) * seconds).round(4)
-    return times - times[0], *(2 + rng.lognormal([[6.5], [5.0]], 0.7, (2, count)).astype(int))
-
-
-class Sizes:
-    """A policy that goes through these fleet sizes, and keeps what it saw."""
-
-    reads_features = False
-
-    def __init__(self, sizes):
-        self.sizes, self.seen = torch.as_tensor(sizes), []
-
-    def __call__(self, obs):
-        self.seen.append({name: value.double().mean().item() for name, value in obs.items()})
-        return self.sizes[obs["time_step"].long() % len(self.sizes)] - obs["active_gpus"]
 
 
 @pytest.mark.parametrize("rate", [2, 6])  # the second overloads it, and evicts
@@ -61,24 +50,22 @@ def test_an_event_simulation_of_one_replica_in_many_batches_is_the_single_engine
 
 def test_with_a_replica_for_each_request_the_latencies_are_those_of_the_formula(tmp_path):
     log = write_log(tmp_path / "log.csv", np.arange(200) * 0.5, np.full(200, 5000), np.full(200, 101))
-    built = llm_problem(SMALL, log, "env.initial_gpus=8")
+    built = llm_problem(SMALL, log, "env.initial_gpus=8", "eval.routing=least_busy")
     ttft_s, tpot_s = 0.010 + 3 * 0.018 + 5000 * 88.1e-6, 0.018 + 88.1e-6 + 91e-9 * 5050.5  # three chunks
     metrics = event_metrics(built, 8)
     assert (metrics["ttft_p99_s"], metrics["tpot_p99_s"]) == pytest.approx((ttft_s, tpot_s), rel=1e-5)
-    randomly = simulate_events(
-        built.scored, static(8), dataclasses.replace(built.settings.eval, routing="random")
-    ).metrics
+    randomly = event_metrics(built.variant(eval={"routing": "random"}), 8)
     assert randomly["ttft_p99_s"] > 1.02 * ttft_s
 
 
 def test_a_released_replica_is_billed_until_its_last_token(tmp_path):
     log = write_log(tmp_path / "log.csv", np.array([0, 1.0, 100]), np.full(3, 10), np.array([2001, 2001, 2]))
-    built = llm_problem(SMALL, log, "env.initial_gpus=2")
+    built = llm_problem(SMALL, log, "env.initial_gpus=2", "eval.routing=least_busy")
     ends_s = 0.018 + 10 * 88.1e-6 + 2000 * (0.018 + 88.1e-6 + 91e-9 * 1010.5)
     billed_s = (
         simulate_events(built.scored, Sizes([2, 1, 1, 1, 1, 1, 1]), built.settings.eval).metrics["gpu_hours"] * 3600
     )
-    assert billed_s - 7 * 15 in (pytest.approx(ends_s), pytest.approx(ends_s + 1))
+    assert billed_s - 7 * 15 == pytest.approx(ends_s + 1)
 
 
 @pytest.mark.parametrize("name", PROFILES)
@@ -150,7 +137,7 @@ def test_requests_that_find_no_replica_wait_for_the_next(tmp_path):
 @pytest.mark.parametrize(("name", "fewest"), list(zip(PROFILES, (4, 11, 8, 16), strict=True)))
 def test_the_fewest_replicas_for_eight_copies_of_a_public_trace(traces, tmp_path, name, fewest):
     log = shifted_copies(traces / "azure-llm-2023/AzureLLMInferenceTrace_conv.csv", 8, tmp_path / "log.csv")
-    built = llm_problem(PROFILES[name], log, "slo.p95_ttft_s=2", "slo.p95_tpot_s=0.05")
+    built = llm_problem(PROFILES[name], log, "slo.p95_ttft_s=2", "slo.p95_tpot_s=0.05", "eval.routing=least_busy")
     sizes = [fewest - 2, fewest + 1]
     for metrics in ([event_metrics(built, size) for size in sizes], fluid_metrics(built, sizes)):
         assert [each["meets_objective"] for each in metrics] == [False, True]
@@ -161,10 +148,22 @@ def spec():
     return problem(*SHORT, "env.profile=llama-8b-rtx4090", "env.cold_start_s=0").scored
 
 
-@settings(max_examples=15)
-@given(st.integers(0, 2**32))
-def test_requests_and_work_are_conserved_and_no_replica_works_more_than_it_is_billed(spec, seed):
+@pytest.fixture(scope="module")
+def lossless():
+    return problem(*SHORT, "env.profile=llama-8b-rtx4090", "env.cold_start_s=0", "env.grace_s=1e9").scored
+
+
+@pytest.fixture(scope="module")
+def lossy():
+    losses = ("env.grace_s=5", "env.timeout_s=40", "env.retries=1", "env.replica_mtbf_s=300")
+    return problem(*SHORT, "env.profile=llama-8b-rtx4090", "env.cold_start_s=0", *losses).scored
+
+
+@settings(max_examples=12)
+@given(st.integers(0, 2**32), st.booleans())
+def test_requests_and_work_are_conserved_and_no_replica_works_more_than_it_is_billed(lossless, lossy, seed, drops):
     """Also with no replica, no arrival, one token, and requests that each fill the cache."""
+    spec = lossy if drops else lossless
     rng, params = np.random.default_rng(seed), spec.params
     state, service = initial_state(spec.model, params, (1,), spec.start), spec.model.service
     replica = service.replica(spec.spec.nominal)
@@ -180,11 +179,12 @@ def test_requests_and_work_are_conserved_and_no_replica_works_more_than_it_is_bi
         state, outcome = step(spec.model, params, state, delta, Arrivals(torch.tensor([count]).int(), work))
         assert all(each.isfinite() and each >= 0 for each in named_tensors(state.service).values())
         assert outcome.served.work <= outcome.bill.gpus * service.slots * (1 + 1e-6) + 1e-6
-        arrived, served = arrived + count, served + outcome.served.jobs.item()
+        arrived, served = arrived + count, served + (outcome.served.jobs + (outcome.served.dropped or 0)).item()
         offered, done = offered + replica.work_s(sums).sum(), done + outcome.served.work.item()
         assert arrived == pytest.approx(served + measure(spec.model, params, state)["queue_size"].item())
     left = sum(replica.decoding_work_s(*each[1:]).item() for each in state.service.running.values())
-    assert done * spec.model.step_s / service.slots + left == pytest.approx(offered, rel=1e-3, abs=1e-2)
+    done_s = done * spec.model.step_s / service.slots + left
+    assert done_s <= offered * 1.001 + 0.01 if drops else done_s == pytest.approx(offered, rel=1e-3, abs=1e-2)
 
 
 def test_the_gradient_in_the_fleet_is_that_of_finite_differences(spec):
