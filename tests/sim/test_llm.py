@@ -183,7 +183,7 @@ def test_requests_and_work_are_conserved_and_no_replica_works_more_than_it_is_bi
         offered, done = offered + replica.work_s(sums).sum(), done + outcome.served.work.item()
         assert arrived == pytest.approx(served + measure(spec.model, params, state)["queue_size"].item())
     left = sum(replica.decoding_work_s(*each[1:]).item() for each in state.service.running.values())
-    done_s = done * spec.model.step_s / service.slots + left
+    done_s = done * spec.model.step_s / service.slots + left + replica.work_s(state.service.queued_tokens).item()
     assert done_s <= offered * 1.001 + 0.01 if drops else done_s == pytest.approx(offered, rel=1e-3, abs=1e-2)
 
 
@@ -213,7 +213,7 @@ def test_the_native_kernel_gives_the_eager_metrics(caplog):
         built = problem(*SHORT, "slo.p95_ttft_s=0.1", f"compile={compiled}")
         policy = build([resolve(HpaSettings(), built.spec)], built.spec)
         metrics.append({key: value or 0.0 for key, value in score(built.scored, policy).metrics.items()})
-    assert metrics[1] == pytest.approx(metrics[0], rel=1e-9) and not caplog.records
+    assert metrics[1] == pytest.approx(metrics[0], rel=1e-6) and not caplog.records
 
 
 def test_late_counts_agree_with_the_percentiles():

@@ -43,7 +43,7 @@ class Clients(NamedTuple):
 
 
 def outlasting(name: str, own: Outputs, tokens: Tensor, spans: dict[str, tuple[float, float]]) -> tuple[Tensor, Tensor]:
-    """Return the share of a class of requests that needs over `tokens` more, and the share of its tokens beyond that."""
+    """Return the share of a class that needs over `tokens` more, and the share of its tokens that lie beyond."""
     (least, most), reached = (
         spans["short" if name == "short" else "long"],
         tokens * own.requests / (own.tokens_left + TINY),
