@@ -103,7 +103,6 @@ def autoscaled(logs: list[Path], folder: Path) -> None:
             fluid, events = _scaled(built.variant(eval={"routing": routing}), utilisation)
             keys = ("gpu_hours", "ttft_p95_s", "ttft_p99_s", "tpot_p95_s")
             rows[routing].append([fluid[key] / events[key] - 1 for key in keys])
-            print(mix,routing,utilisation,[f"{fluid[k]:.3g}/{events[k]:.3g}" for k in (*keys,"dropped")]) #DEBUG
     for routing, errors in rows.items():
         _row(routing, np.array(errors))
 
@@ -115,7 +114,6 @@ def losses(logs: list[Path], folder: Path) -> None:
         for mix in MIXES:
             both = _scaled(_drawn(mix, 6, folder, "workload=bursts", "workload.days=0.15", *keys), 0.7)
             cells.append(" / ".join(f"{each['dropped'] / each['arrivals']:.3%}" for each in both))
-            print(name,[f"{both[0][k]:.3g}/{both[1][k]:.3g}" for k in ("gpu_hours","ttft_p95_s","unserved_cost","dropped")]) #DEBUG
         print(f"| {name} | {' | '.join(cells)} |")
 
 
