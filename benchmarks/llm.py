@@ -1,8 +1,7 @@
-"""Measure the fluid model's error against the event simulation, and both speeds, on an hour of LLM requests."""
+"""Size a fleet in the fluid model and in the event simulation, and time both, on an hour of LLM requests."""
 
 import argparse
 import json
-import math
 import statistics
 import subprocess
 import tempfile
@@ -24,29 +23,7 @@ from tests.helpers import read_file
 from tests.llm_cases import PROFILES, event_metrics, fluid_metrics, llm_problem, shifted_copies
 
 SLO = ("slo.p95_ttft_s=2", "slo.p95_tpot_s=0.05")
-COPIES, UTILISATIONS = (1, 3, 8), (1.05, 0.9, 0.8, 0.7, 0.6, 0.45, 0.3, 0.15)
-# Each regime is a range of the event simulation's p95 TTFT.
-REGIMES = {"Healthy": (0, 2), "Near saturation": (2, 20), "Overloaded": (20, math.inf)}
-COMPARED = ("ttft_p95_s", "ttft_p99_s", "tpot_mean_s", "tpot_p95_s", "kv_usage")
 CANDIDATES, ROUNDS = 4096, 5
-
-
-def accuracy(trace: Path, folder: Path, peer: str | None) -> None:
-    rows = []
-    for copies in COPIES:
-        log = shifted_copies(trace, copies, folder / "log.csv")
-        for profile in PROFILES.values():
-            built = llm_problem(profile, log)
-            load = built.spec.nominal.arrival_rate * built.spec.nominal.job_work / built.spec.model.service.slots
-            sizes = sorted({max(1, round(load / each)) for each in UTILISATIONS})
-            for size, fluid in zip(sizes, fluid_metrics(built, sizes), strict=True):
-                events = event_metrics(built, size)
-                rows.append([events["ttft_p95_s"], *(abs(fluid[key] / events[key] - 1) for key in COMPARED)])
-    table = np.array(rows)
-    for name, (low, high) in REGIMES.items():
-        errors = table[(low < table[:, 0]) & (table[:, 0] <= high), 1:]
-        cells = (f"{np.median(each):.1%} / {each.max():.0%}" for each in errors.T if len(each))
-        print(f"| {name} | {len(errors)} | {' | '.join(cells)} |")
 
 
 def fewest(trace: Path, folder: Path, peer: str | None) -> None:
@@ -129,7 +106,7 @@ def _aisimulate(command: str, requests: Requests, replicas: int, folder: Path) -
 
 
 def main() -> None:
-    parts = {"accuracy": accuracy, "fewest": fewest, "speed": speed}
+    parts = {"fewest": fewest, "speed": speed}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("trace", type=Path, help="a request log with tokens, such as Azure's conversation trace")

@@ -95,7 +95,7 @@ def _scaled(built: Problem, utilisation: float) -> tuple[dict[str, float], dict[
 
 
 def autoscaled(logs: list[Path], folder: Path) -> None:
-    """Print the errors as `fixed` does, by routing, on a load that moves in steps."""
+    """Print the errors as `fixed` does, by routing, on a load that triples in bursts."""
     rows: dict[str, list[list[float]]] = {routing: [] for routing in ROUTINGS}
     for mix, cv in zip(MIXES, CVS, strict=True):
         built = _drawn(mix, 6, folder, "workload=bursts", "workload.days=0.15", f"workload.arrival_cv={cv}")

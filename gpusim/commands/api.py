@@ -12,6 +12,7 @@ from gpusim.commands.config.earlier import names_earlier_run, settings_from_earl
 from gpusim.commands.config.effects import require_effect
 from gpusim.commands.config.resume import is_resume, resumed_settings
 from gpusim.commands.evaluator import Evaluator
+from gpusim.commands.platform import fill_settings
 from gpusim.common.errors import GpusimError, log
 from gpusim.common.progress import ignore
 from gpusim.evaluation.problem import Problem
@@ -24,6 +25,7 @@ from gpusim.workloads.workload import OwnWorkload
 
 # Commands and readers are imported where they are used, since `make_env` needs none of their libraries.
 if TYPE_CHECKING:
+    from gpusim.commands.pull import PullResult
     from gpusim.commands.result import Result, TrainResult
 
 PathLike = str | os.PathLike[str]
@@ -134,6 +136,13 @@ def train(
     return result
 
 
+def pull(url: str, selector: str = "", overrides: Sequence[str] = (), *, out: PathLike | None = None) -> "PullResult":
+    """Run `gpusim pull`. `overrides` takes the other `pull.` keys, and `env`. Nothing is written without `out`."""
+    from gpusim.commands.pull import pull
+
+    return pull(_settings("pull", {"pull.url": url, "pull.selector": selector or None, "out": out}, overrides, None))
+
+
 def aggregate(runs: PathLike) -> dict[str, Any]:
     """Return the dict that `gpusim aggregate` writes to `aggregate.json`. Nothing is written."""
     from gpusim.commands.aggregate import aggregate
@@ -142,8 +151,9 @@ def aggregate(runs: PathLike) -> dict[str, Any]:
 
 
 def _problem(caller: str, given: dict[str, Any], overrides: Sequence[str], workload: OwnWorkload) -> Problem:
-    problem = Problem.of(_settings(caller, given, overrides, workload), workload)
-    for note in problem.spec.notes:
+    filled = fill_settings(_settings(caller, given, overrides, workload))
+    problem = Problem.of(filled.settings, workload)
+    for note in filter(None, (filled.note, *problem.spec.notes)):
         log.warning(note)
     return problem
 

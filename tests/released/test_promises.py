@@ -1,6 +1,7 @@
 """What a release offered keeps working, and what it stored keeps opening."""
 
 import json
+import re
 from pathlib import Path
 
 import onnx
@@ -16,6 +17,9 @@ from tests.released import cases
 
 ANSWERS = json.loads((cases.RELEASES[-1] / "answers.json").read_text())
 REMOVED_KEYS = {"objective_p95_wait_s"}  # The changelog gives the upgrade step for each.
+# The changelog says that the LLM fluid model's latencies were corrected. Its costs and its event simulation stay exact.
+CORRECTED = re.compile(r"llm\.policies\.\w+\.(\w*(ttft|tpot|wait)\w*|late_share)")
+FOLLOWS_CORRECTED = re.compile(r"llm\.policies\.\w+\.(return_\w+|gap_to_bound|utilisation|kv_usage)")
 
 
 @pytest.fixture
@@ -24,14 +28,14 @@ def stored(cli):
     return cli
 
 
-def assert_still_holds(new, old, where="summary"):
+def assert_still_holds(new, old, where):
     """Keys may be added. Sentences may be reworded, and so may a manifest's comments."""
     if where.endswith(".yaml"):
         assert yaml.safe_load(new) == yaml.safe_load(old), where
     elif isinstance(old, dict):
         for key in old.keys() - REMOVED_KEYS:
             assert key in new, f"{where}.{key} is gone"
-            if key not in ("version", "gpusim", "verdict", "warnings") or where != "summary":
+            if key not in ("version", "gpusim", "verdict", "warnings") or "." in where:
                 assert_still_holds(new[key], old[key], f"{where}.{key}")
     elif isinstance(old, list):
         assert len(new) == len(old), where
@@ -39,6 +43,7 @@ def assert_still_holds(new, old, where="summary"):
             assert_still_holds(*pair, f"{where}[{index}]")
     else:
         rounding = 1e-6 if "ttft" in where or "tpot" in where else 1e-9  # Token latencies are tallied in float32.
+        rounding = 0.15 if CORRECTED.fullmatch(where) else 1e-4 if FOLLOWS_CORRECTED.fullmatch(where) else rounding
         assert new == (pytest.approx(old, rel=rounding, abs=1e-9) if isinstance(old, float) else old), where
 
 
@@ -61,7 +66,7 @@ def test_classic_episodes_are_the_same_bit_for_bit(case):
 def test_commands_give_the_same_metrics(stored, name):
     summary = stored.summary(*cases.COMMANDS[name], *cases.as_released(cases.COMMANDS[name]), *cases.COMMON)
     del summary["task"]["version"], ANSWERS["summaries"][name]["task"]["version"]
-    assert_still_holds(summary, ANSWERS["summaries"][name])
+    assert_still_holds(summary, ANSWERS["summaries"][name], name)
 
 
 def test_a_stored_tune_run_gives_its_fleet_and_its_manifest_to_compare(stored):
@@ -77,7 +82,8 @@ def test_a_stored_run_acts_the_same_and_resumes(stored, name):
     brief = ["eval.warm_up_s=0"] * (before["scored"]["per"] == "span")
     after = stored.summary("train", f"resume={name}", f"train.total_steps={2 * before['steps']}", *brief)
     assert before.keys() - REMOVED_KEYS <= after.keys()
-    assert cases.weight_sums("run") == pytest.approx(ANSWERS["runs"][name]["resumed_weights"], rel=1e-4)
+    rel = 2e-3 if "llm" in name else 1e-4  # The corrected latencies move the rewards a little.
+    assert cases.weight_sums("run") == pytest.approx(ANSWERS["runs"][name]["resumed_weights"], rel=rel)
 
 
 def exported_again(stored, name):
@@ -107,7 +113,10 @@ def test_a_new_file_can_take_the_place_of_a_stored_one(stored):
 
 @pytest.mark.parametrize("name", ANSWERS["rewards_after_env_state"])
 def test_a_stored_env_state_continues(stored, name):
-    torch.testing.assert_close(cases.rewards_after_env_state(name), ANSWERS["rewards_after_env_state"][name])
+    new, old = cases.rewards_after_env_state(name), ANSWERS["rewards_after_env_state"][name]
+    if name == "llm":  # The fleet shrinks until it is overloaded, and released replicas now take their queues along.
+        torch.testing.assert_close(new[0], old[0], rtol=1e-3, atol=0)
+    torch.testing.assert_close(new, old, **{"rtol": 0.25, "atol": 0} if name == "llm" else {})
 
 
 @pytest.mark.parametrize("name", ["sac", "bptt", "inference", "llm"])

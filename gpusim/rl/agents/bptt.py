@@ -20,6 +20,7 @@ from gpusim.sim.source import Source
 from gpusim.sim.state import State, initial_state, observe
 from gpusim.sim.step import step
 from gpusim.sim.view import headroom_unit
+from gpusim.storage.migrations import clusters_from_v2
 from gpusim.workloads.demand import Arrivals, Cursor
 
 # A feedback loop can blow up the gradient of a rare window, so gradients are clipped.
@@ -123,4 +124,5 @@ class BPTTLearner:
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self._trained.load_state_dict(saved["trained"])
         self._source.load_state_dict(saved["source"])
-        self.state, self._cursor = from_named_tensors(saved["state"], (self.state, self._cursor))
+        own = (self.state, self._cursor)
+        self.state, self._cursor = from_named_tensors(clusters_from_v2(saved["state"], named_tensors(own)), own)

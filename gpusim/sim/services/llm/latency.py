@@ -16,7 +16,7 @@ from gpusim.workloads.demand import Arrivals
 from gpusim.workloads.tokens import TokenSums
 
 BRIEF = 0.15  # An output is brief if it has less than this share of the mean's tokens.
-# These factors are fitted to event simulations. benchmarks/llm.py measures the error on other loads.
+# These factors are fitted to event simulations. benchmarks/llm_fleets.py measures the error on other loads.
 SIZES = 1.4  # on the variance of the room that requests take, since large ones also stay longer
 PERSISTS = 0.5  # on the variance of the batch, which partly averages out over a request's life
 BUSY = 0.8  # on the share of time in prompts, by which a stall gathers more prompts
