@@ -1,5 +1,6 @@
 """What requests cost one replica of an LLM engine, in closed form. Times are in seconds."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,9 @@ from gpusim.sim.tensors import clamp, full_like
 from gpusim.workloads.tokens import TokenSums
 
 MOST_IN_PREFILL = 0.98  # Beyond this share of a step a queue builds up, and the backlog takes over.
+# The next two are fitted to event simulations.
+TOGETHER = 0.7  # Prompts of this share of an iteration's tokens are as often computed together as in turn.
+TAIL = 2.3  # This scales the second moment of the wait behind a prompt, which is 4/3 with no queue.
 
 
 class Gauges(NamedTuple):
@@ -99,16 +103,20 @@ class Replica(NamedTuple):
         tpot_s = decode_s + batch * (prefill_s / self.mean.decoded)
         rate = batch / (self.mean.decoded * tpot_s)
         for_prompts_s, variance = self.behind_prompts(rate * prefill_s, decode_s, batch, mean)
-        own_s, own_variance = self.own_prompt(mean, decode_s)
+        own_s, chunks, own_variance = self.own_prompt(mean)
         return Gauges(
             kv_usage=batch * (context / self.limits.kv_cache_tokens),
             prompt_tokens_per_s=rate * self.mean.prompt,
             output_tokens_per_s=rate * (self.mean.decoded + 1),
             completions_per_s=rate,
-            ttft_s=self.timings.ttft_overhead_s + waiting * self.work_s(self.mean) + for_prompts_s + own_s,
+            ttft_s=self.timings.ttft_overhead_s
+            + waiting * self.work_s(self.mean)
+            + for_prompts_s
+            + own_s
+            + chunks * decode_s,
             ttft_deviation_s=(variance + own_variance).sqrt(),
             tpot_s=tpot_s,
-            tpot_deviation_s=self.tpot_variance(rate, tpot_s, mean).sqrt(),
+            tpot_deviation_s=(self.stall_variance(rate, tpot_s, mean) * mean.inverse_decoded).sqrt(),
         )
 
     def alone(self, requests: TokenSums) -> dict[str, np.ndarray]:
@@ -119,34 +127,51 @@ class Replica(NamedTuple):
             "tpot": timings.iteration_s + self.per_decoding_s(requests.context / requests.decoded),
         }
 
-    def own_prompt(self, mean: TokenSums, decode_s: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the mean and variance of the iterations that compute a request's prompt, without other prompts."""
+    def own_prompt(self, mean: TokenSums) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the mean time of a request's prompt, the iterations that it takes, and the variance of that time."""
         timings = self.timings
         chunks = clamp(mean.prompt * (1 / self.limits.batched_tokens) + 0.5, low=1)
         slope = timings.prompt_token_s + 2 * timings.prompt_quadratic_s * mean.prompt
         spread = clamp(mean.prompt_squared - mean.prompt * mean.prompt, low=0)
-        return self.prefill_s(mean) + chunks * decode_s, slope * slope * spread
+        return self.prefill_s(mean), chunks, slope * slope * spread
 
-    def tpot_variance(self, rate: Tensor, tpot_s: Tensor, mean: TokenSums) -> Tensor:
-        """Return the variance between requests, from the prompts that interrupt each at `rate` arrivals a second."""
-        token_s = self.prefill_s(mean) / mean.prompt
-        return rate * token_s * token_s * mean.prompt_squared * tpot_s * mean.inverse_decoded
+    def stall_variance(self, rate: Tensor, tpot_s: Tensor, mean: TokenSums, dispersion: Value = 1.0) -> Tensor:
+        """Return the variance of the stalls for each token, where others' prompts come at `rate` a second."""
+        return rate * tpot_s * self.prefill_s(mean) ** 2 * (mean.prompt_squared / mean.prompt**2 - 1 + dispersion)
+
+    def weighted_prefill_s(self, mean: TokenSums) -> Any:
+        """Return the time of the prompt that a random token is in."""
+        return self.prefill_s(mean) * mean.prompt_squared / mean.prompt**2
+
+    def chunked(self, mean: TokenSums) -> Tensor:
+        """Return how far prompts fill whole iterations, and so are computed one after another and not together."""
+        return mean.prompt_squared / (mean.prompt_squared + mean.prompt * (TOGETHER * self.limits.batched_tokens))
 
     def behind_prompts(
-        self, in_prefill: Tensor, decode_s: Tensor, running: Tensor, mean: TokenSums, unevenness: Value = 1.0
+        self,
+        in_prefill: Tensor,
+        decode_s: Tensor,
+        running: Tensor,
+        mean: TokenSums,
+        unevenness: Value = 1.0,
+        meets: Value = 1.0,
+        companions: Value = 0.0,
+        horizon_s: Value = math.inf,
     ) -> tuple[Tensor, Tensor]:
         """Return the mean and variance of what other requests add to TTFT.
 
         An arrival waits for the rest of an iteration. Long ones gather many prompts, and those that fit in the next
-        one finish together: a gated queue. A router spreads them out, which leaves this share of `unevenness`.
+        one finish together: a gated queue. A router spreads them out, which leaves this share of `unevenness`, and the
+        share `meets` of the wait behind prompts. In a burst, as many `companions` come just before as just after.
+        The queue has only `horizon_s` in which to grow.
         """
-        in_prefill = clamp(in_prefill, high=MOST_IN_PREFILL)
-        weighted = mean.prompt_squared / mean.prompt  # the length of the prompt that a random token is in
-        weighted_s = self.prefill_s(mean) * weighted / mean.prompt
-        chunks = clamp(weighted * (1 / self.limits.batched_tokens), high=1)
-        growth = 1 + in_prefill * (chunks + 2 * (1 - chunks) * unevenness)
-        decodes_s = clamp(running, high=1) * decode_s / (2 - 2 * in_prefill) * growth
-        # An arrival during a prompt waits this long.
-        prompts_s = weighted_s / (2 - 2 * in_prefill * in_prefill) * growth
-        variance = in_prefill * prompts_s * prompts_s * (4 / 3 * self.skew - in_prefill) + decodes_s * decodes_s / 3
-        return decodes_s + in_prefill * prompts_s, variance
+        in_prefill, chunks = clamp(in_prefill, high=MOST_IN_PREFILL), self.chunked(mean)
+        weighted_s, chance = self.weighted_prefill_s(mean), in_prefill * meets
+        idle = ((1 - in_prefill).square() + in_prefill.square().square() * weighted_s / horizon_s).sqrt()
+        growth = (1 + in_prefill * (chunks + 2 * (1 - chunks) * unevenness)) / (2 * idle)
+        decodes_s = clamp(running, high=1) * decode_s * growth
+        prompts_s = weighted_s * growth / (1 + in_prefill)  # An arrival during a prompt waits this long.
+        variance = chance * prompts_s * prompts_s * (TAIL * self.skew - chance) + decodes_s * decodes_s / 3
+        in_burst_s = companions * (2 - chunks) * self.prefill_s(mean) / idle
+        variance = variance + in_burst_s * (in_burst_s + weighted_s + 2 * chance * prompts_s)
+        return decodes_s + chance * prompts_s + in_burst_s, variance
