@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from gpusim.runtime.kernels.functions import ELEMENTWISE, pick, row_within, where
-from gpusim.runtime.kernels.ir import Memory, Op, Row, Unsupported
+from gpusim.runtime.kernels.ir import Memory, Op, Program, Row, Unsupported
 from gpusim.runtime.kernels.rows import Index, Rows, Value, inserted, moved, with_row
 
 PRODUCT_COLUMNS = 6  # A matrix product keeps this many sums in registers.
@@ -76,7 +76,7 @@ def _lookup(rows: Rows, shape: Any, dtype: torch.dtype, table: Value, indices: S
     return rows.kept(Value(shape, dtype, lambda at: rows.program.load(memory, Row(), row_within(chosen.at(at), size))))
 
 
-class _Accumulator:
+class Accumulator:
     """An accumulator is a number that a loop over rows updates."""
 
     def __init__(self, first: Op) -> None:
@@ -94,7 +94,7 @@ class _Accumulator:
 
 def _cumsum(rows: Rows, shape: Any, dtype: torch.dtype, source: Value, axis: int) -> Value:
     _count_rows(rows, source, axis)
-    total = _Accumulator(rows.program.constant(0, dtype))
+    total = Accumulator(rows.program.constant(0, dtype))
     sums = ((index, total.set(total.get() + source.at(index).to(dtype))) for index in rows.each(shape))
     return rows.built(shape, dtype, sums)
 
@@ -110,12 +110,12 @@ def _reduce(name: str, rows: Rows, shape: Any, dtype: torch.dtype, source: Value
             return (source.at(place(index, axes[0], row or Row())) for (row,) in rows.each([count]))
 
         if name in ("sum", "mean"):
-            total = _Accumulator(program.constant(0, dtype))
+            total = Accumulator(program.constant(0, dtype))
             for value in values():
                 total.set(total.get() + value.to(dtype))
             return total.get() if name == "sum" else total.get() / count
-        best = _Accumulator(source.at(place(index, axes[0], Row())))
-        row, best_row = _Accumulator(program.constant(0, torch.int32)), _Accumulator(program.constant(0, torch.int32))
+        best = Accumulator(source.at(place(index, axes[0], Row())))
+        row, best_row = Accumulator(program.constant(0, torch.int32)), Accumulator(program.constant(0, torch.int32))
         for value in values():
             best_row.set(where(value > best.get(), row.get(), best_row.get()))
             best.set(ELEMENTWISE["minimum" if name == "amin" else "maximum"](best.get(), value))
@@ -131,10 +131,10 @@ def _product(rows: Rows, shape: Any, dtype: torch.dtype, *operands: Value) -> Va
     if left.shape[-2] != rows.clusters or rows.clusters in right.shape:
         raise Unsupported("a kernel multiplies only a cluster's rows by shared weights")
 
-    def block(lead: Index, first: Row, width: int) -> Iterator[tuple[Index, Op]]:
-        indices = [(*lead, None, first + column) for column in range(width)]
+    def block(lead: Index, columns: list[Row]) -> Iterator[tuple[Index, Op]]:
+        indices = [(*lead, None, column) for column in columns]
         totals = [
-            _Accumulator(bias[0].broadcast(at, dtype) if bias else rows.program.constant(0, dtype)) for at in indices
+            Accumulator(bias[0].broadcast(at, dtype) if bias else rows.program.constant(0, dtype)) for at in indices
         ]
         for (inner,) in rows.each(left.shape[-1:]):
             value = left.at((*lead, None, inner))
@@ -143,14 +143,21 @@ def _product(rows: Rows, shape: Any, dtype: torch.dtype, *operands: Value) -> Va
         yield from ((index, total.get()) for index, total in zip(indices, totals, strict=True))
 
     def elements() -> Iterator[tuple[Index, Op]]:
-        blocks, rest = (0, shape[-1]) if rows.is_short(shape) else divmod(shape[-1], PRODUCT_COLUMNS)
         for lead in rows.each(shape[:-2]):
-            if blocks:
-                with rows.program.loop(blocks) as number:
-                    yield from block(lead, number * PRODUCT_COLUMNS, PRODUCT_COLUMNS)
-            yield from block(lead, Row(shape[-1] - rest), rest) if rest else ()
+            for columns in blocks(rows.program, shape[-1], shape[-1] if rows.is_short(shape) else PRODUCT_COLUMNS):
+                yield from block(lead, columns)
 
     return rows.built(shape, dtype, elements())
+
+
+def blocks(program: Program, count: int, width: int) -> Iterator[list[Row]]:
+    """Yield `count` rows in blocks. What the caller builds for the whole blocks lands inside a loop over them."""
+    first = count - count % width if count > width else 0
+    if first:
+        with program.loop(count // width) as number:
+            yield [number * width + row for row in range(width)]
+    if first < count:
+        yield [Row(row) for row in range(first, count)]
 
 
 def _count_rows(rows: Rows, value: Value, axis: int) -> int:

@@ -1,11 +1,11 @@
 """This module runs a network's forward and backward passes as CPU kernels, with a sample in the place of a cluster.
 
 A learner's update is traced as it stands, with its loss, autograd's operations and the optimiser's step. Each run of
-operations on single samples becomes a kernel, which keeps a tile's activations in the cache. Torch runs the rest,
-which is the sums over the batch and the changes to the weights.
+operations on single samples becomes a kernel, which keeps a tile's activations in the cache. Another kernel then
+sums the gradients over the batch, and torch changes the weights. As in a CUDA graph, each tensor has a fixed place, so
+a call repeats the same few launches with almost no Python between them.
 """
 
-import operator
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -13,15 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpusim.runtime.kernels import cpu
+from gpusim.runtime.kernels import batch_sums, cpu
 from gpusim.runtime.kernels.ir import Unsupported
-from gpusim.runtime.kernels.kernel import CPU, Kernel, for_each_layout, require_agreement
+from gpusim.runtime.kernels.kernel import for_each_layout, require_agreement
+from gpusim.runtime.kernels.llvm_source import PADDING
 from gpusim.runtime.kernels.lowering import lower_map
 from gpusim.runtime.kernels.tracing import Node, Trace, record
 from gpusim.runtime.kernels.views import VIEWS
 from gpusim.runtime.trees import rebuilder, tensors_in
-
-Values = dict[Node, Tensor]
 
 
 def fused(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -29,83 +28,92 @@ def fused(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def build(arguments: tuple[Any, ...]) -> _Plan:
         with torch.inference_mode(False):
-            return _Plan(record(function, arguments, len(tensors_in(arguments)[0])))
+            traced = record(function, arguments, len(tensors_in(arguments)[0]))
+            with torch.no_grad():
+                return _Plan(traced)
 
     return for_each_layout(build)
 
 
 class _Plan:
-    """A plan is a list of stages. Torch runs the even ones, and each odd one is a kernel. Views are made where used."""
+    """A plan is a list of stages. The odd ones work on single samples, and the even ones on sums and weights."""
 
     def __init__(self, traced: Trace) -> None:
-        self._traced, self._rebuild = traced, rebuilder(traced.result)
-        self._results = _getter(traced.results)
-        self._held = {node: node.example for node in traced.nodes if node.name == "captured"}
-        if any(traced.clusters in each.shape for each in self._held.values()):
+        self._traced, self._batch, self._rebuild = traced, traced.clusters, rebuilder(traced.result)
+        held = {node: node.example for node in traced.nodes if node.name == "captured"}
+        if any(self._batch in each.shape for each in held.values()):
             raise Unsupported("a weight has an axis as long as the batch")
         stages, changed = dict[Node, int](), 0  # The weights last changed in that stage.
         for node in traced.nodes:
             if node.name not in ("argument", "captured", *VIEWS):
                 before = stages if node.is_mutation else _sources([node])
-                stage = max((stages.get(each, changed * (each in self._held)) for each in before), default=0)
-                stages[node] = stage + (stage % 2 != (traced.clusters in node.example.shape))
+                stage = max((stages.get(each, changed * (each in held)) for each in before), default=0)
+                stages[node] = stage + (stage % 2 != (self._batch in node.example.shape))
                 changed = stages[node] if node.is_mutation else changed
-        self._steps: list[Callable[[Values], None]] = []
+        self._places, self._steps = held, list[Callable[[], object]]()
         for stage in sorted(set(stages.values())):
             own, others = ([node for node in stages if (stages[node] == stage) is wanted] for wanted in (True, False))
-            needed = {*_sources(others), *map(_viewed, traced.results)}
             if stage % 2:
-                self._steps.append(_Stage(traced, own, needed))
-            else:
-                self._steps += [_in_torch(node) for node in own]
+                needed = {*_sources(others), *map(_viewed, traced.results)}
+                self._add_kernel(own, [node for node in own if node in needed])
+                continue
+            self._add_sums(own)
+            for node in own:
+                if node.inputs and node not in self._places:
+                    self._add_torch(node)
+        self._arguments, self._results = self._placed(traced.arguments), self._placed(traced.results)
 
     @torch.no_grad()
     def __call__(self, arguments: list[Tensor]) -> Any:
-        values = self._held | dict(zip(self._traced.arguments, arguments, strict=True))
+        torch._foreach_copy_(self._arguments, arguments)
         for step in self._steps:
-            step(values)
-        return self._rebuild(iter(self._results(values)))
+            step()
+        return self._rebuild(map(Tensor.clone, self._results))
 
+    def _placed(self, arg: Any) -> Any:
+        """Return an operation's argument with fixed tensors in place of nodes. Each starts with its traced value."""
+        if not isinstance(arg, Node):
+            return list(map(self._placed, arg)) if isinstance(arg, list | tuple) else arg
+        if arg.name in VIEWS:
+            return arg.operation(*self._placed(arg.args))
+        if arg not in self._places:
+            example, place = arg.example, torch.empty_like(arg.example)
+            if self._batch in example.shape:  # In memory the batch comes last, and its rows are padded.
+                axis = example.shape.index(self._batch)
+                rows = example.new_empty(*example.movedim(axis, -1).shape[:-1], self._batch + PADDING)
+                place = rows[..., : self._batch].movedim(-1, axis)
+            self._places[arg] = place.copy_(example)
+        return self._places[arg]
 
-class _Stage:
-    def __init__(self, whole: Trace, own: list[Node], needed: set[Node]) -> None:
-        self._batch, self._outputs = whole.clusters, [node for node in own if node in needed]
-        self._inputs = [node for node in _sources(own) if node not in own]
-        shapes = {node: node.example.shape[:-1] for node in self._inputs}  # A batch that is last need not move.
-        self._batch_axes = [(node, s.index(self._batch) if self._batch in s else None) for node, s in shapes.items()]
-        views = [node for node in whole.nodes if node.name in VIEWS and _viewed(node) in (*own, *self._inputs)]
-        nodes = [node for node in whole.nodes if node in own or (node in views and _is_used_by(node, own))]
-        traced = Trace(self._batch, self._inputs, nodes, self._outputs, tuple(node.example for node in self._outputs))
-        lowered = lower_map(traced, cpu.UNROLLED_ROWS)
+    def _add_kernel(self, own: list[Node], outputs: list[Node]) -> None:
+        inputs = [node for node in _sources(own) if node not in own]
+        views = [node for node in self._traced.nodes if node.name in VIEWS and _viewed(node) in (*own, *inputs)]
+        nodes = [node for node in self._traced.nodes if node in own or (node in views and _is_used_by(node, own))]
+        program = lower_map(Trace(self._batch, inputs, nodes, outputs, None), cpu.UNROLLED_ROWS).program
+        tensors = self._placed(inputs + outputs)
+        if not all(self._batch in each.shape or each.is_contiguous() for each in tensors):
+            raise Unsupported("a weight is not contiguous")
         lanes = cpu.lanes_for(self._batch, 2 * cpu.LANES)  # Two vectors share each weight that is loaded.
-        self._kernel = Kernel(traced, lowered, cpu.CpuLauncher(lowered.program, lanes, lowered.first_output), CPU)
-        self._allocators = self._kernel.allocators(self._batch)
-        self(values := {node: node.example for node in self._inputs})
+        self._add_checked(partial(cpu.CpuLauncher(program, lanes, 0), tensors, self._batch, 1, 1), outputs)
+
+    def _add_sums(self, own: list[Node]) -> None:
+        found = {node: batch_sums.factors(node, self._placed, self._batch) for node in own}
+        if factors := {node: each for node, each in found.items() if each}:
+            sums = batch_sums.BatchSums(list(factors.values()))
+            self._places |= {node: each.view_as(node.example) for node, each in zip(factors, sums.results, strict=True)}
+            self._add_checked(sums, list(factors))
+
+    def _add_checked(self, step: Callable[[], object], outputs: list[Node]) -> None:
+        places, examples = self._placed(outputs), [node.example for node in outputs]
+        step()
         # Rounding can tip an argmax or the sign of an activation, which changes the whole sample.
-        require_agreement(traced, tuple(values[node] for node in self._outputs), may_differ=0.05)
+        require_agreement(places, examples, may_differ=0.05)
+        torch._foreach_copy_(places, examples)
+        self._steps.append(step)
 
-    def __call__(self, values: Values) -> None:
-        inputs = [values[node] if axis is None else values[node].movedim(axis, -1) for node, axis in self._batch_axes]
-        results = self._kernel.launch(inputs, [new() for new in self._allocators], self._batch, 1, 1)
-        values.update(zip(self._outputs, results, strict=True))
-
-
-def _in_torch(node: Node) -> Callable[[Values], None]:
-    operation, arguments = partial(node.operation, **node.kwargs), _getter(node.args)
-    return lambda values: values.__setitem__(node, operation(*arguments(values)))
-
-
-def _getter(arg: Any) -> Callable[[Values], Any]:
-    """Return a function that gives this argument's value. The arguments are walked once, and not in each call."""
-    if isinstance(arg, Node) and arg.name in VIEWS:
-        source, rest = _getter(arg.args[0]), arg.args[1:]
-        return lambda values: arg.operation(source(values), *rest)
-    if isinstance(arg, Node):
-        return operator.itemgetter(arg)
-    if not isinstance(arg, list | tuple):
-        return lambda values: arg
-    getters = list(map(_getter, arg))
-    return lambda values: [get(values) for get in getters]
+    def _add_torch(self, node: Node) -> None:
+        operation, place = partial(node.operation, *self._placed(node.args), **node.kwargs), self._placed(node)
+        self._steps.append(operation if node.is_mutation else lambda: place.copy_(operation()))
 
 
 def _viewed(node: Node) -> Node:

@@ -16,7 +16,8 @@ COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": "
 OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "shl": "<<", "shr": ">>"}
 OPERATORS |= {"and": "&", "or": "|", "xor": "^"}
 FUNCTIONS = ("floor", "ceil", "trunc", "rint", "sqrt", "fabs", "fma")  # C and LLVM have the same names for these.
-# The other operations are constant, cast, bitcast, neg, select, load and store.
+# The other operations are constant, cast, bitcast, neg, select, load and store. The CPU also has total, the sum of a
+# value over the clusters of a tile.
 
 
 class Unsupported(Exception):
@@ -28,6 +29,9 @@ class Loop:
     count: int | None  # None stands for the steps of the launch.
     depth: int
     body: list["Op | Loop"] = field(default_factory=list)
+
+
+TILES = Loop(None, 0)  # The CPU back end puts the whole program inside this loop.
 
 
 @dataclass(frozen=True)
@@ -52,11 +56,12 @@ class Memory(NamedTuple):
     | clusters | A tensor [rows, clusters] | Its position among the launch's tensors |
     | inputs | A tensor [rows, width], in which cluster c has column c % period | The same |
     | shared | A number or a lookup table that all clusters share | The same |
+    | flat | On the CPU, a tensor in which a tile reads one run of elements | The same |
     | scratch | A cluster's temporary rows | Their offset in the cluster's scratch, in bytes |
     | variable | One temporary number | Its position in `Program.variables` |
     """
 
-    space: Literal["clusters", "inputs", "shared", "scratch", "variable"]
+    space: Literal["clusters", "inputs", "shared", "flat", "scratch", "variable"]
     dtype: torch.dtype
     place: int
 
@@ -113,6 +118,8 @@ class Op:
 class Program:
     """A program makes each pure operation only once, and places it outside every loop that it does not depend on."""
 
+    tile = Row(0, ((TILES, 1),))  # On the CPU, this is the number of the tile.
+
     def __init__(self) -> None:
         self.body: list[Op | Loop] = []
         self.tensors = 0  # A launch passes this many.
@@ -121,7 +128,7 @@ class Program:
         self._blocks = [self.body]
         self._made: dict[object, Op] = {}
 
-    def tensor(self, space: Literal["clusters", "inputs", "shared"], dtype: torch.dtype) -> Memory:
+    def tensor(self, space: Literal["clusters", "inputs", "shared", "flat"], dtype: torch.dtype) -> Memory:
         """Declare the next tensor of a launch."""
         self.tensors += 1
         return Memory(space, dtype, self.tensors - 1)

@@ -69,7 +69,7 @@ class MapKernel(Kernel):
         super().__init__(traced, lowered, target.map_launcher(lowered.program, device, clusters, first_result), device)
         examples = [node.example for node in traced.arguments]
         outputs = [new() for new in self.allocators(traced.clusters)]
-        require_agreement(traced, self.launch(examples, outputs, traced.clusters, 1, 1))
+        require_agreement(self.launch(examples, outputs, traced.clusters, 1, 1), traced.result)
         self._allocators = self.allocators(clusters)
 
     def __call__(self, arguments: list[Tensor]) -> Any:
@@ -93,7 +93,7 @@ class ScanKernel(Kernel):
         built = launcher(lowered.program) if launcher else target.scan_launcher(lowered.program, device)
         super().__init__(traced, lowered, built, device)
         examples = [node.example for node in traced.arguments]
-        require_agreement(traced, self(examples[:-by_step], [each[None] for each in examples[-by_step:]]))
+        require_agreement(self(examples[:-by_step], [each[None] for each in examples[-by_step:]]), traced.result)
 
     def __call__(self, fixed: list[Tensor], inputs: list[Tensor]) -> Any:
         """`fixed` are the tensors of the carry and of the constants."""
@@ -114,9 +114,9 @@ class ScanKernel(Kernel):
         return self.launch(fixed + inputs, outputs, clusters, steps, period)
 
 
-def require_agreement(traced: Trace, result: Any, may_differ: float = 0.0) -> None:
+def require_agreement(result: Any, expected: Any, may_differ: float = 0.0) -> None:
     """Compare a kernel's result with the traced call's, since this compiler may never have met this machine."""
-    for own, eager in zip(tensors_in(result), tensors_in(traced.result), strict=True):
+    for own, eager in zip(tensors_in(result), tensors_in(expected), strict=True):
         own, eager = (each.detach().cpu().double().flatten() for each in (own, eager))
         size = float(eager.nan_to_num(0, 0, 0).abs().mean()) if may_differ else 1.0  # Gradients are far below 1.
         if (~own.isclose(eager, rtol=1e-4, atol=1e-4 * size, equal_nan=True)).double().mean() > may_differ:

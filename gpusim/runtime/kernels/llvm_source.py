@@ -4,7 +4,7 @@ import struct
 
 import torch
 
-from gpusim.runtime.kernels.ir import COMPARISONS, FUNCTIONS, Loop, Memory, Op, Program, Row
+from gpusim.runtime.kernels.ir import COMPARISONS, FUNCTIONS, TILES, Loop, Memory, Op, Program, Row
 
 PADDING = 80  # Stores are half as fast when rows lie a power of two apart, so these columns can follow each row.
 
@@ -74,7 +74,7 @@ class _Printer:
     def __init__(self, program: Program, lanes: int, first_padded: int | None, streams: bool) -> None:
         self.program, self.lanes, self.first_padded, self.streams = program, lanes, first_padded, streams
         self.lines: list[str] = []
-        self.names: dict[Op | Loop, str] = {}
+        self.names: dict[Op | Loop, str] = {TILES: "%tile"}
         self.declarations: dict[str, None] = {}
         self.counters = 0
 
@@ -114,6 +114,11 @@ class _Printer:
     def suffix(self, dtype: torch.dtype) -> str:
         return f"v{self.lanes}{'f' if dtype.is_floating_point else 'i'}{8 * dtype.itemsize}"
 
+    def splat(self, element: str, value: str) -> str:
+        vector = f"<{self.lanes} x {element}>"
+        one = self.let(f"insertelement {vector} poison, {element} {value}, i32 0")
+        return f"shufflevector {vector} {one}, {vector} poison, <{self.lanes} x i32> zeroinitializer"
+
     def block(self, statements: list[Op | Loop]) -> None:
         for each in statements:
             if isinstance(each, Loop):
@@ -146,6 +151,10 @@ class _Printer:
             )
         if name == "select":
             return f"select {', '.join(map(self.typed, op.args))}"
+        if name == "total":
+            arguments = (_SCALARS[op.dtype], "-0.0"), (result, self.names[first])
+            call = self.call(_SCALARS[op.dtype], f"vector.reduce.fadd.{self.suffix(op.dtype)}", *arguments)
+            return self.splat(_SCALARS[op.dtype], self.let(call.replace("call", "call reassoc")))
         if name == "neg":
             return f"fneg {self.typed(first)}"
         if name in ("cast", "bitcast"):
@@ -193,10 +202,7 @@ class _Printer:
             arguments = (*self.scattered(address), (vector, "poison"))
             value = self.let(self.call(vector, f"masked.gather.{self.suffix(op.dtype)}.v{lanes}p0", *arguments))
         elif memory.space == "shared":
-            one = self.let(
-                f"insertelement {vector} poison, {element} {self.let(f'load {element}, ptr {address}')}, i32 0"
-            )
-            value = self.let(f"shufflevector {vector} {one}, {vector} poison, <{lanes} x i32> zeroinitializer")
+            value = self.let(self.splat(element, self.let(f"load {element}, ptr {address}")))
         else:
             value = self.let(f"load {vector}, ptr {address}, align 1")
         return self.let(f"icmp ne {vector} {value}, zeroinitializer") if op.dtype == torch.bool else value
