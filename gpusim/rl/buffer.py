@@ -1,7 +1,8 @@
 """A ring replay buffer, built on rsl_rl's rollout storage."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -74,7 +75,9 @@ class ReplayBuffer(RolloutStorage):
             **{f"next_obs.{key}": self.next_observations[key] for key in example},
             **{name: getattr(self, name) for name in ("actions", "rewards", "dones", "time_outs")},
         }
-        self._flat = {name: field.flatten(0, 1) for name, field in self._fields.items()}
+        # A vector is indexed several times faster than a column.
+        self._flat = {name: field.flatten(0, -1 if field.shape[2:] == (1,) else 1) for name, field in self._fields.items()}
+        self._td_readers: dict[tuple[float, int], Callable[..., Any]] = {}
         self.clear()
 
     @property
@@ -148,7 +151,8 @@ class ReplayBuffer(RolloutStorage):
         self._require_rows(batch_size)
         index = self._draw(batch_size, only_complete=False)
         actions, rewards, dones = (self._gather(name, index) for name in ("actions", "rewards", "dones"))
-        fields = self._gather_obs("obs", index), actions, rewards, self._gather_obs("next_obs", index), dones
+        obs, next_obs = (_packed(self._gather_obs(prefix, index), index) for prefix in ("obs", "next_obs"))
+        fields = obs, actions, rewards, next_obs, dones
         return (*fields, self._gather("time_outs", index)) if with_time_outs else fields
 
     def sample_td(self, batch_size: int, discount: float, n_steps: int = 1) -> TDBatch:
@@ -158,9 +162,14 @@ class ReplayBuffer(RolloutStorage):
         self._require_rows(batch_size)
         if self._size == len(self._incomplete_rows):
             raise GpusimError("no row in the buffer has both a reward and a next observation; add them to learn values")
-        envs, first = self.num_envs, self._draw(batch_size, only_complete=True)
+        first, key = self._draw(batch_size, only_complete=True), (discount, n_steps)
+        if key not in self._td_readers:
+            self._td_readers = {key: self.compile_reader(partial(self._read_td, *key))}
+        obs, actions, returns, next_obs, discounts = self._td_readers[key](first)
+        return TDBatch(_packed(obs, first), actions, returns, _packed(next_obs, first), discounts)
 
-        last, returns = first, self._gather("rewards", first)
+    def _read_td(self, discount: float, n_steps: int, first: Tensor) -> tuple[Any, ...]:
+        envs, last, returns = self.num_envs, first, self._gather("rewards", first)
         weight = torch.full_like(returns, discount)
         for _ in range(n_steps - 1):
             has_ended = self._gather("dones", last) | self._gather("time_outs", last)
@@ -170,7 +179,10 @@ class ReplayBuffer(RolloutStorage):
             weight = torch.where(goes_on, weight * discount, weight)
         terminal = self._gather("dones", last) & ~self._gather("time_outs", last)
         obs, next_obs = self._gather_obs("obs", first), self._gather_obs("next_obs", last)
-        return TDBatch(obs, self._gather("actions", first), returns, next_obs, weight.masked_fill(terminal, 0.0))
+        return obs, self._gather("actions", first), returns, next_obs, torch.where(terminal, 0.0, weight)
+
+    def compile_reader(self, function):
+        return function
 
     def update_priorities(self, td_errors: Tensor) -> None:
         """Take the TD errors of the last sample. A uniform buffer ignores them."""
@@ -317,14 +329,15 @@ class ReplayBuffer(RolloutStorage):
         return nth_row * envs + index % envs
 
     def _gather(self, name: str, index: Tensor) -> Tensor:
-        field = self._flat[name]
-        if field.shape[1:] == (1,):  # A vector is indexed several times faster than a column.
-            return field[:, 0].index_select(0, index)[:, None]
-        return field.index_select(0, index)
+        rows = self._flat[name].index_select(0, index)
+        return rows[:, None] if self._fields[name].shape[2:] == (1,) else rows
 
-    def _gather_obs(self, prefix: str, index: Tensor) -> TensorDict:
-        rows: dict[Any, Any] = {key: self._gather(f"{prefix}.{key}", index) for key in self._keys}
-        return TensorDict._new_unsafe(rows, batch_size=index.shape, device=index.device, nested=False)
+    def _gather_obs(self, prefix: str, index: Tensor) -> dict[str, Tensor]:
+        return {key: self._gather(f"{prefix}.{key}", index) for key in self._keys}
+
+
+def _packed(rows: dict[Any, Any], index: Tensor) -> TensorDict:
+    return TensorDict._new_unsafe(rows, batch_size=index.shape, device=index.device, nested=False)
 
 
 def _checked_group(name: str, obs: Any) -> Observations:

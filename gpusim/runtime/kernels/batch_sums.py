@@ -1,15 +1,17 @@
 """One CPU kernel makes all of an update's sums over the batch, which are the gradients of its weights."""
 
 import itertools
+import operator
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gpusim.runtime.kernels import cpu
+from gpusim.runtime.kernels import cpu, in_place
 from gpusim.runtime.kernels.across_rows import Accumulator, blocks
-from gpusim.runtime.kernels.ir import Memory, Program, Row
+from gpusim.runtime.kernels.ir import Memory, Op, Program, Row
 from gpusim.runtime.kernels.tracing import Node
 
 RUN = 256  # A tile sums this many samples. The tiles are then added in order, so the threads change no bit.
@@ -44,16 +46,21 @@ class BatchSums:
         for (left, right), start in zip(products, itertools.accumulate(sizes, initial=0), strict=False):
             _add_product(program, left, right, target, program.tile * sum(sizes) + start)
         self._launcher = cpu.CpuLauncher(program, cpu.LANES)
+        self._add_tiles = in_place.launch_of([(lambda _, *tiles: [reduce(operator.add, tiles)], [self._totals, *self._by_tile])])
 
     def __call__(self) -> None:
         self._launcher(self._tensors, len(self._by_tile) * cpu.LANES, 1, 1)
-        torch.sum(self._by_tile, 0, out=self._totals)
+        self._add_tiles()
 
 
 def _add_product(program: Program, left: Tensor, right: Tensor, target: Memory, start: Row) -> None:
     """Add the code for one product. Each lane sums every `LANES`th sample of the tile's run."""
     memories = [program.tensor("flat", torch.float32) for _ in range(2)]
     (copies, rows, _), columns = left.shape, right.shape[1]
+
+    def load(factor: Tensor, memory: Memory, samples: Row, copy: int, row: Row) -> Op:
+        return program.load(memory, samples + copy * factor.stride(0) + row * factor.stride(1))
+
     for copy in range(copies):
         for own_rows in blocks(program, rows, HEIGHT):
             for own_columns in blocks(program, columns, SUMS // len(own_rows)):
@@ -61,11 +68,10 @@ def _add_product(program: Program, left: Tensor, right: Tensor, target: Memory, 
                 sums = {(row, column): Accumulator(zero) for column in own_columns for row in own_rows}
                 with program.loop(RUN // cpu.LANES) as step:
                     samples = program.tile * RUN + step * cpu.LANES
-                    for pair, total in sums.items():
-                        first, second = (
-                            program.load(memory, samples + copy * each.stride(0) + row * each.stride(1))
-                            for memory, each, row in zip(memories, (left, right), pair, strict=True)
-                        )
-                        total.set(first.apply("fma", second, total.get()))
+                    firsts = {row: load(left, memories[0], samples, copy, row) for row in own_rows}
+                    for column in own_columns:
+                        second = load(right, memories[1], samples, copy, column)
+                        for row, first in firsts.items():
+                            sums[row, column].set(first.apply("fma", second, sums[row, column].get()))
                 for (row, column), total in sums.items():
                     program.store(target, start + (row + copy * rows) * columns + column, total.get().apply("total"))

@@ -2,18 +2,19 @@
 
 A learner's update is traced as it stands, with its loss, autograd's operations and the optimiser's step. Each run of
 operations on single samples becomes a kernel, which keeps a tile's activations in the cache. Another kernel then
-sums the gradients over the batch, and torch changes the weights. As in a CUDA graph, each tensor has a fixed place, so
+sums the gradients over the batch, and a third changes the weights. As in a CUDA graph, each tensor has a fixed place, so
 a call repeats the same few launches with almost no Python between them.
 """
 
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import chain, groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gpusim.runtime.kernels import batch_sums, cpu
+from gpusim.runtime.kernels import batch_sums, cpu, in_place
 from gpusim.runtime.kernels.ir import Unsupported
 from gpusim.runtime.kernels.kernel import for_each_layout, require_agreement
 from gpusim.runtime.kernels.llvm_source import PADDING
@@ -58,9 +59,9 @@ class _Plan:
                 self._add_kernel(own, [node for node in own if node in needed])
                 continue
             self._add_sums(own)
-            for node in own:
-                if node.inputs and node not in self._places:
-                    self._add_torch(node)
+            rest = [node for node in own if node not in self._places and not _is_constant(node)]
+            for is_mutation, nodes in groupby(rest, lambda node: node.is_mutation):
+                (self._add_mutations if is_mutation else self._add_torch)(list(nodes))
         self._arguments, self._results = self._placed(traced.arguments), self._placed(traced.results)
 
     @torch.no_grad()
@@ -71,19 +72,20 @@ class _Plan:
         return self._rebuild(map(Tensor.clone, self._results))
 
     def _placed(self, arg: Any) -> Any:
-        """Return an operation's argument with fixed tensors in place of nodes. Each starts with its traced value."""
-        if not isinstance(arg, Node):
-            return list(map(self._placed, arg)) if isinstance(arg, list | tuple) else arg
-        if arg.name in VIEWS:
-            return arg.operation(*self._placed(arg.args))
-        if arg not in self._places:
-            example, place = arg.example, torch.empty_like(arg.example)
+        return _replaced(self._place_of, arg)
+
+    def _place_of(self, node: Node) -> Tensor:
+        """Return the node's fixed tensor, which starts with its traced value."""
+        if node.name in VIEWS:
+            return node.operation(*self._placed(node.args))
+        if node not in self._places:
+            example, place = node.example, torch.empty_like(node.example)
             if self._batch in example.shape:  # In memory the batch comes last, and its rows are padded.
                 axis = example.shape.index(self._batch)
                 rows = example.new_empty(*example.movedim(axis, -1).shape[:-1], self._batch + PADDING)
                 place = rows[..., : self._batch].movedim(-1, axis)
-            self._places[arg] = place.copy_(example)
-        return self._places[arg]
+            self._places[node] = place.copy_(example)
+        return self._places[node]
 
     def _add_kernel(self, own: list[Node], outputs: list[Node]) -> None:
         inputs = [node for node in _sources(own) if node not in own]
@@ -111,9 +113,33 @@ class _Plan:
         torch._foreach_copy_(places, examples)
         self._steps.append(step)
 
-    def _add_torch(self, node: Node) -> None:
-        operation, place = partial(node.operation, *self._placed(node.args), **node.kwargs), self._placed(node)
-        self._steps.append(operation if node.is_mutation else lambda: place.copy_(operation()))
+    def _add_mutations(self, nodes: list[Node]) -> None:
+        def launch(placed: Callable[[Any], Any]) -> Callable[[], None]:
+            changes = (in_place.changes_of(node.name, placed(node.args), node.kwargs) for node in nodes)
+            return in_place.launch_of(chain.from_iterable(changes))
+
+        # The trace ran no mutation, so the kernel and torch each change a copy of the tensors.
+        own, eager = ({each: self._placed(each).clone() for node in nodes for each in node.inputs} for _ in range(2))
+        launch(partial(_replaced, own.__getitem__))()
+        for node in nodes:
+            node.operation(*_replaced(eager.__getitem__, node.args), **node.kwargs)
+        require_agreement(list(own.values()), list(eager.values()))
+        self._steps.append(launch(self._placed))
+
+    def _add_torch(self, nodes: list[Node]) -> None:
+        calls = [(self._placed(node), partial(node.operation, *self._placed(node.args), **node.kwargs)) for node in nodes]
+        self._steps.append(lambda: [place.copy_(call()) for place, call in calls])
+
+
+def _replaced(function: Callable[[Node], Tensor], arg: Any) -> Any:
+    """Return an operation's argument with a tensor in place of each node."""
+    if isinstance(arg, list | tuple):
+        return [_replaced(function, each) for each in arg]
+    return function(arg) if isinstance(arg, Node) else arg
+
+
+def _is_constant(node: Node) -> bool:
+    return node.name not in ("argument", "captured") and all(map(_is_constant, node.inputs))
 
 
 def _viewed(node: Node) -> Node:

@@ -56,12 +56,13 @@ class Memory(NamedTuple):
     | clusters | A tensor [rows, clusters] | Its position among the launch's tensors |
     | inputs | A tensor [rows, width], in which cluster c has column c % period | The same |
     | shared | A number or a lookup table that all clusters share | The same |
-    | flat | On the CPU, a tensor in which a tile reads one run of elements | The same |
+    | flat | On the CPU, a tensor in which a tile reads or writes a run of elements from the row on | The same |
+    | element | On the CPU, a tensor in which a tile reads or writes the row's element alone | The same |
     | scratch | A cluster's temporary rows | Their offset in the cluster's scratch, in bytes |
     | variable | One temporary number | Its position in `Program.variables` |
     """
 
-    space: Literal["clusters", "inputs", "shared", "flat", "scratch", "variable"]
+    space: Literal["clusters", "inputs", "shared", "flat", "element", "scratch", "variable"]
     dtype: torch.dtype
     place: int
 
@@ -155,9 +156,9 @@ class Program:
         return self._made[key]
 
     def load(self, memory: Memory, row: Row, *own_row: Op) -> Op:
-        if memory.space in ("variable", "scratch"):
+        if memory.space in ("variable", "scratch", "flat", "element"):
             return self._in_order("load", memory, row, own_row)
-        depth = max((loop.depth for loop, _ in row.terms), default=0)  # A kernel never writes what it is given.
+        depth = max((loop.depth for loop, _ in row.terms), default=0)  # A kernel never writes what it reads here.
         return self.pure("load", memory.dtype, own_row, (memory, row), depth)
 
     def store(self, memory: Memory, row: Row, value: Op, *own_row: Op) -> None:

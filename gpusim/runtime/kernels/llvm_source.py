@@ -201,7 +201,7 @@ class _Printer:
         if op.args:
             arguments = (*self.scattered(address), (vector, "poison"))
             value = self.let(self.call(vector, f"masked.gather.{self.suffix(op.dtype)}.v{lanes}p0", *arguments))
-        elif memory.space == "shared":
+        elif memory.space in ("shared", "element"):
             value = self.let(self.splat(element, self.let(f"load {element}, ptr {address}")))
         else:
             value = self.let(f"load {vector}, ptr {address}, align 1")
@@ -218,7 +218,7 @@ class _Printer:
         if own_row:
             name = f"masked.scatter.{self.suffix(op.dtype)}.v{lanes}p0"
             self.lines.append(self.call("void", name, (vector, value), *self.scattered(address)))
-        elif memory.space == "shared":
+        elif memory.space in ("shared", "element"):
             self.lines.append(f"store {element} {self.let(f'extractelement {vector} {value}, i32 0')}, ptr {address}")
         else:
             alignment = (
