@@ -1,8 +1,7 @@
 """A ring replay buffer, built on rsl_rl's rollout storage."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -58,26 +57,23 @@ class ReplayBuffer(RolloutStorage):
         step_bytes = 2 * sum(value.nbytes for value in example.values()) + num_envs * (4 * math.prod(actions_shape) + 6)
         require_memory(capacity * step_bytes, where, "the replay buffer", "lower buffer.capacity or env.num_envs")
 
-        super().__init__("replay", num_envs, capacity, example, tuple(actions_shape), str(where))
-        self.capacity = capacity
-        self.next_observations = self.observations.clone()
-        self.dones = torch.zeros(capacity, num_envs, 1, dtype=torch.bool, device=where)
-        self.time_outs = torch.zeros_like(self.dones)
+        super().__init__("replay", num_envs, capacity, example, tuple(actions_shape), "meta")
+        self.capacity, self.device, self._keys = capacity, str(where), list(example)
+        groups = {f"{prefix}.{key}": self.observations[key] for prefix in ("obs", "next_obs") for key in example}
+        flags = dict.fromkeys(("dones", "time_outs"), self.dones.bool())
+        self._fields = _side_by_side(groups | {"actions": self.actions, "rewards": self.rewards} | flags, where)
+        self.observations, self.next_observations = (
+            TensorDict({key: self._fields[f"{prefix}.{key}"] for key in example}, (capacity, num_envs), where)
+            for prefix in ("obs", "next_obs")
+        )
+        self.actions, self.rewards, self.dones, self.time_outs = list(self._fields.values())[-4:]
         self.generator = torch.Generator("cpu" if where.type == "meta" else where).manual_seed(seed)
         self._continues = torch.zeros(capacity, dtype=torch.bool, device=where)  # whether the next row is the next step
         self._is_complete = torch.zeros_like(self._continues)  # whether a row has rewards and next observations
         # The cursor and the size have copies on the device, so that a CUDA graph can write and sample.
         self._cursor = torch.zeros(3, dtype=torch.int64, device=where)  # the newest row, the next row and the size
         self._size_is_on_device = where.type != "cpu"
-        self._keys = list(example)
-        self._fields: dict[str, Tensor] = {
-            **{f"obs.{key}": self.observations[key] for key in example},
-            **{f"next_obs.{key}": self.next_observations[key] for key in example},
-            **{name: getattr(self, name) for name in ("actions", "rewards", "dones", "time_outs")},
-        }
-        # A vector is indexed several times faster than a column.
-        self._flat = {name: field.flatten(0, -1 if field.shape[2:] == (1,) else 1) for name, field in self._fields.items()}
-        self._td_readers: dict[tuple[float, int], Callable[..., Any]] = {}
+        self._flat = {name: field.flatten(0, 1) for name, field in self._fields.items()}
         self.clear()
 
     @property
@@ -151,8 +147,7 @@ class ReplayBuffer(RolloutStorage):
         self._require_rows(batch_size)
         index = self._draw(batch_size, only_complete=False)
         actions, rewards, dones = (self._gather(name, index) for name in ("actions", "rewards", "dones"))
-        obs, next_obs = (_packed(self._gather_obs(prefix, index), index) for prefix in ("obs", "next_obs"))
-        fields = obs, actions, rewards, next_obs, dones
+        fields = self._gather_obs("obs", index), actions, rewards, self._gather_obs("next_obs", index), dones
         return (*fields, self._gather("time_outs", index)) if with_time_outs else fields
 
     def sample_td(self, batch_size: int, discount: float, n_steps: int = 1) -> TDBatch:
@@ -162,14 +157,9 @@ class ReplayBuffer(RolloutStorage):
         self._require_rows(batch_size)
         if self._size == len(self._incomplete_rows):
             raise GpusimError("no row in the buffer has both a reward and a next observation; add them to learn values")
-        first, key = self._draw(batch_size, only_complete=True), (discount, n_steps)
-        if key not in self._td_readers:
-            self._td_readers = {key: self.compile_reader(partial(self._read_td, *key))}
-        obs, actions, returns, next_obs, discounts = self._td_readers[key](first)
-        return TDBatch(_packed(obs, first), actions, returns, _packed(next_obs, first), discounts)
+        envs, first = self.num_envs, self._draw(batch_size, only_complete=True)
 
-    def _read_td(self, discount: float, n_steps: int, first: Tensor) -> tuple[Any, ...]:
-        envs, last, returns = self.num_envs, first, self._gather("rewards", first)
+        last, returns = first, self._gather("rewards", first)
         weight = torch.full_like(returns, discount)
         for _ in range(n_steps - 1):
             has_ended = self._gather("dones", last) | self._gather("time_outs", last)
@@ -179,10 +169,7 @@ class ReplayBuffer(RolloutStorage):
             weight = torch.where(goes_on, weight * discount, weight)
         terminal = self._gather("dones", last) & ~self._gather("time_outs", last)
         obs, next_obs = self._gather_obs("obs", first), self._gather_obs("next_obs", last)
-        return obs, self._gather("actions", first), returns, next_obs, torch.where(terminal, 0.0, weight)
-
-    def compile_reader(self, function):
-        return function
+        return TDBatch(obs, self._gather("actions", first), returns, next_obs, weight.masked_fill(terminal, 0.0))
 
     def update_priorities(self, td_errors: Tensor) -> None:
         """Take the TD errors of the last sample. A uniform buffer ignores them."""
@@ -329,15 +316,25 @@ class ReplayBuffer(RolloutStorage):
         return nth_row * envs + index % envs
 
     def _gather(self, name: str, index: Tensor) -> Tensor:
-        rows = self._flat[name].index_select(0, index)
-        return rows[:, None] if self._fields[name].shape[2:] == (1,) else rows
+        field = self._flat[name]
+        if field.shape[1:] == (1,):  # A vector is indexed several times faster than a column.
+            return field[:, 0].index_select(0, index)[:, None]
+        return field.index_select(0, index)
 
-    def _gather_obs(self, prefix: str, index: Tensor) -> dict[str, Tensor]:
-        return {key: self._gather(f"{prefix}.{key}", index) for key in self._keys}
+    def _gather_obs(self, prefix: str, index: Tensor) -> TensorDict:
+        rows: dict[Any, Any] = {key: self._gather(f"{prefix}.{key}", index) for key in self._keys}
+        return TensorDict._new_unsafe(rows, batch_size=index.shape, device=index.device, nested=False)
 
 
-def _packed(rows: dict[Any, Any], index: Tensor) -> TensorDict:
-    return TensorDict._new_unsafe(rows, batch_size=index.shape, device=index.device, nested=False)
+def _side_by_side(examples: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+    """Return zeros like these fields. Those of one type share a table, so that a sample misses the cache only once."""
+    fields = {}
+    for dtype in {each.dtype for each in examples.values()}:
+        own = {name: each.shape for name, each in examples.items() if each.dtype == dtype}
+        widths = [math.prod(shape[2:]) for shape in own.values()]
+        table = torch.zeros(*examples["actions"].shape[:2], sum(widths), dtype=dtype, device=device)
+        fields |= {name: columns.view(own[name]) for name, columns in zip(own, table.split(widths, 2), strict=True)}
+    return {name: fields[name] for name in examples}
 
 
 def _checked_group(name: str, obs: Any) -> Observations:

@@ -34,7 +34,6 @@ class ReplayLearner:
             for optimiser in agent.optimisers():  # Equal first weights and equal gradients keep the ranks equal.
                 optimiser.ranks = task.runtime.ranks
         self.buffer = _build_buffer(task, buffer, {"policy": inputs})
-        self.buffer.compile_reader = partial(task.runtime.compile_fn, is_pure=True)
         self._captured: Iteration | None = None
         if isinstance(agent, CompiledAgent) and self._forecaster is None and task.runtime.has_graphs:
             captured = partial(CapturedIteration, self._iteration, task, agent, self.buffer)

@@ -1,6 +1,5 @@
 """This module lowers joins, lookups, sums and products, in which an element depends on other rows of its cluster."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -75,16 +74,6 @@ def _lookup(rows: Rows, shape: Any, dtype: torch.dtype, table: Value, indices: S
         raise Unsupported("a kernel indexes only a table with one axis")
     size = table.shape[0]
     return rows.kept(Value(shape, dtype, lambda at: rows.program.load(memory, Row(), row_within(chosen.at(at), size))))
-
-
-def _index_select(rows: Rows, shape: Any, dtype: torch.dtype, table: Value, axis: int, chosen: Value) -> Value:
-    memory, (count, *each) = table.memory, table.shape
-    if not (memory and memory.space == "shared" and axis == 0 and chosen.shape == (rows.clusters,)):
-        raise Unsupported("a kernel selects only a row of a table for each cluster")
-    if math.prod(table.shape) >= 2**31:
-        raise Unsupported("a kernel's table is too large")
-    start = row_within(chosen.at((None,)), count) * math.prod(each)
-    return rows.kept(Value(shape, dtype, lambda at: rows.program.load(memory, rows.flat(each, at[1:]), start)))
 
 
 class Accumulator:
@@ -186,7 +175,6 @@ ACROSS_ROWS: dict[str, Callable[..., Value]] = {
     "scatter": partial(_scatter, False),
     "scatter_add": partial(_scatter, True),
     "index": _lookup,
-    "index_select": _index_select,
     "cumsum": _cumsum,
     **{name: partial(_reduce, name) for name in ("sum", "mean", "amin", "amax", "argmax")},
     **dict.fromkeys(PRODUCTS, _product),

@@ -14,7 +14,7 @@ from gpusim.runtime.kernels.across_rows import Accumulator, blocks
 from gpusim.runtime.kernels.ir import Memory, Op, Program, Row
 from gpusim.runtime.kernels.tracing import Node
 
-RUN = 256  # A tile sums this many samples. The tiles are then added in order, so the threads change no bit.
+RUN = 512  # A tile sums this many samples. The tiles are then added in order, so the threads change no bit.
 HEIGHT, SUMS = 3, 12  # A block of sums stays in registers. It has this many rows, and this many sums in all.
 Factors = tuple[Tensor, Tensor]  # They are [copies, rows, batch], and stand for the product of each row with each.
 

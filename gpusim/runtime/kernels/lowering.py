@@ -91,7 +91,7 @@ class _Lowering:
             shape, dtype = node.example.shape, node.example.dtype
             if dtype not in TYPES:
                 raise Unsupported(f"a kernel has no {dtype}")
-            if node in captured and trace.clusters in shape and any(user.name not in ("index", "index_select") for user in node.users):
+            if node in captured and trace.clusters in shape and any(user.name != "index" for user in node.users):
                 raise Unsupported("the function holds a tensor with a value for each cluster")
             is_shared = node in captured or trace.clusters not in shape
             memory = self.program.tensor("shared" if is_shared else "inputs" if node in inputs else "clusters", dtype)
