@@ -42,7 +42,7 @@ class BatchSums:
         self._by_tile = self._totals.new_empty(products[0][0].shape[-1] // RUN, sum(sizes))
         self.results, self._tensors = self._totals.split(sizes), [self._by_tile, *itertools.chain(*products)]
         program = Program()
-        target = program.tensor("shared", torch.float32)
+        target = program.tensor("element", torch.float32)
         for (left, right), start in zip(products, itertools.accumulate(sizes, initial=0), strict=False):
             _add_product(program, left, right, target, program.tile * sum(sizes) + start)
         self._launcher = cpu.CpuLauncher(program, cpu.LANES)

@@ -129,7 +129,7 @@ class Program:
         self._blocks = [self.body]
         self._made: dict[object, Op] = {}
 
-    def tensor(self, space: Literal["clusters", "inputs", "shared", "flat"], dtype: torch.dtype) -> Memory:
+    def tensor(self, space: Literal["clusters", "inputs", "shared", "flat", "element"], dtype: torch.dtype) -> Memory:
         """Declare the next tensor of a launch."""
         self.tensors += 1
         return Memory(space, dtype, self.tensors - 1)

@@ -51,6 +51,7 @@ body:
   %whole_first = mul i64 %tile, {lanes}
   %overlaps = icmp ugt i64 %whole_first, %last_first
   %first = select i1 %overlaps, i64 %last_first, i64 %whole_first
+  %is_first_tile = icmp eq i64 %tile, 0
   %column = urem i64 %first, %period
 {body}
   br label %next
@@ -80,15 +81,18 @@ class _Printer:
 
     def text(self) -> str:
         program, lanes = self.program, self.lanes
-        self.block(program.body)
-        body, self.lines = self.lines, []
+        common = _common_to_all_tiles(program.body)
+        self.block(list(common))
+        count = len(self.lines)
+        self.block([each for each in program.body if each not in common])
+        before, body, self.lines = self.lines[:count], self.lines[count:], ["%discarded = alloca i64"]
         for place, name in enumerate((*_HEADER, *(f"tensor{place}" for place in range(program.tensors)))):
             self.lines.append(f"%{name}.at = getelementptr i64, ptr %launch, i64 {place}")
             self.lines.append(f"%{name} = load {'i64' if name in _HEADER else 'ptr'}, ptr %{name}.at")
         self.lines += [f"%variable{place} = alloca {self.vector(each)}" for place, each in enumerate(program.variables)]
         self.lines += [f"%counter{place} = alloca i64" for place in range(self.counters)]
         return "\n".join(self.declarations) + _KERNEL.format(
-            header="\n".join(self.lines),
+            header="\n".join(self.lines + before),
             body="\n".join(body),
             lanes=lanes,
             padding=PADDING,
@@ -219,15 +223,26 @@ class _Printer:
             name = f"masked.scatter.{self.suffix(op.dtype)}.v{lanes}p0"
             self.lines.append(self.call("void", name, (vector, value), *self.scattered(address)))
         elif memory.space in ("shared", "element"):
+            if memory.space == "shared":  # If every tile wrote it, the threads would fight over its line of the cache.
+                address = self.let(f"select i1 %is_first_tile, ptr {address}, ptr %discarded")
             self.lines.append(f"store {element} {self.let(f'extractelement {vector} {value}, i32 0')}, ptr {address}")
+        elif self.streams and self.is_padded(memory) and op.dtype.itemsize >= 4:
+            self.lines.append(f"store {vector} {value}, ptr {address}, align 64, !nontemporal !0")
         else:
-            alignment = (
-                "64, !nontemporal !0" if self.streams and self.is_padded(memory) and op.dtype.itemsize >= 4 else 1
-            )
-            self.lines.append(f"store {vector} {value}, ptr {address}, align {alignment}")
+            self.lines.append(f"store {vector} {value}, ptr {address}, align 1")
 
     def scattered(self, addresses: str) -> tuple[tuple[str, str], ...]:
         return (f"<{self.lanes} x ptr>", addresses), ("i32", "1"), (self.vector(torch.bool), "splat (i1 1)")
+
+
+def _common_to_all_tiles(statements: list[Op | Loop]) -> dict[Op | Loop, None]:
+    """Return the operations on shared numbers alone. LLVM cannot hoist them, since a store might change their inputs."""
+    common: dict[Op | Loop, None] = {}
+    for op in statements:
+        if isinstance(op, Op) and op.name != "store" and all(each in common for each in op.args):
+            if op.name != "load" or op.detail[0].space == "shared":
+                common[op] = None
+    return common
 
 
 def _stored(dtype: torch.dtype) -> str:
