@@ -74,6 +74,7 @@ class ReplayBuffer(RolloutStorage):
         self._cursor = torch.zeros(3, dtype=torch.int64, device=where)  # the newest row, the next row and the size
         self._size_is_on_device = where.type != "cpu"
         self._flat = {name: field.flatten(0, 1) for name, field in self._fields.items()}
+        self._vectors = {name: field[:, 0] for name, field in self._flat.items() if field.shape[1:] == (1,)}
         self.clear()
 
     @property
@@ -104,7 +105,7 @@ class ReplayBuffer(RolloutStorage):
         """Do the device's part of `add_transition`, which a CUDA graph can capture. `count_steps` does the host's."""
         newest, row, size = self._cursor.split(1)
         for name, value in self._row_of(transition).items():
-            self._fields[name].index_copy_(0, row, value.to(self._fields[name].dtype))
+            self._fields[name].index_copy_(0, row, value[None].to(self._fields[name].dtype))
         self._continues.index_fill_(0, newest, True).index_fill_(0, row, False)
         self._is_complete.index_fill_(0, row, True)
         self._cursor.copy_(torch.cat([row, (row + 1) % self.capacity, (size + 1).clamp_max(self.capacity)]))
@@ -135,7 +136,7 @@ class ReplayBuffer(RolloutStorage):
         if steps > self.capacity:
             raise GpusimError(f"{steps} steps do not fit in a buffer of {self.capacity}; raise buffer.capacity")
         if steps:
-            checked = {name: self._checked(name, value, steps) for name, value in given.items()}
+            checked = {name: self._checked(name, value, (steps,)) for name, value in given.items()}
             self._write(checked, steps, complete=next_obs is not None and rewards is not None)
             self._newest_may_continue = False
 
@@ -207,9 +208,9 @@ class ReplayBuffer(RolloutStorage):
         return self._fields | {"continues": self._continues, "is_complete": self._is_complete}
 
     def _row_of(self, transition: RolloutStorage.Transition) -> dict[str, Tensor]:
-        """Return the checked fields of one transition, each as [1, num_envs, ...]."""
+        """Return the checked fields of one transition, each as [num_envs, ...]."""
         given = self._named(*(getattr(transition, name, None) for name in _TRANSITION_FIELDS))
-        return {name: self._checked(name, value[None], 1) for name, value in given.items()}
+        return {name: self._checked(name, value, ()) for name, value in given.items()}
 
     def _named(
         self, obs: Any, actions: Any, next_obs: Any, rewards: Any, dones: Any, time_outs: Any
@@ -224,7 +225,7 @@ class ReplayBuffer(RolloutStorage):
                     raise GpusimError(f"{prefix} has keys {sorted(group.keys())}; pass exactly {sorted(self._keys)}")
                 named |= {f"{prefix}.{key}": group[key] for key in self._keys}
         return {
-            name: value.detach() if isinstance(value, Tensor) else torch.as_tensor(value)
+            name: value.detach() if getattr(value, "requires_grad", False) else torch.as_tensor(value)
             for name, value in named.items()
             if value is not None
         }
@@ -246,15 +247,16 @@ class ReplayBuffer(RolloutStorage):
         index = torch.arange(steps * self.num_envs, device=device).view(self.num_envs, steps).T % max(count, 1)
         return {name: value[index] for name, value in given.items()}
 
-    def _checked(self, name: str, value: Tensor, steps: int) -> Tensor:
-        """Return `value` as [steps, num_envs, ...]. It may lack only axes of length 1, so nothing ever broadcasts."""
+    def _checked(self, name: str, value: Tensor, steps: tuple[int, ...]) -> Tensor:
+        """Return `value` as [*steps, num_envs, ...]. It may lack only axes of length 1, so nothing ever broadcasts."""
         field = self._fields[name]
-        each = field.shape[2:]
-        leading = [(steps, self.num_envs), *([(steps,)] if self.num_envs == 1 else [])]
-        if not any(value.shape == (*lead, *each) or (each == (1,) and value.shape == lead) for lead in leading):
-            expected = [self.num_envs, *each]
-            raise GpusimError(f"{name} has shape {list(value.shape[1:])} a step; pass {steps} step(s) of {expected}")
-        return value.reshape(steps, *field.shape[1:]).to(field.device)
+        each, leading = field.shape[2:], [(*steps, self.num_envs), *[steps] * (self.num_envs == 1)]
+        if value.shape != (*leading[0], *each):
+            if not any(value.shape == (*lead, *each) or (each == (1,) and value.shape == lead) for lead in leading):
+                shape, expected = list(value.shape[len(steps) :]), [self.num_envs, *each]
+                raise GpusimError(f"{name} has shape {shape} a step; pass {math.prod(steps)} step(s) of {expected}")
+            value = value.reshape(*leading[0], *each)
+        return value.to(field.device)
 
     def _write(self, values: dict[str, Tensor], steps: int, complete: bool, is_next_step: bool = False) -> None:
         """Write at the cursor. `is_next_step` says that these rows are known to follow the newest one."""
@@ -266,7 +268,9 @@ class ReplayBuffer(RolloutStorage):
                 continue
             for name, field in self._fields.items():
                 if name in values:
-                    field[start : start + count].copy_(values[name][offset : offset + count])
+                    field[start : start + count].copy_(
+                        values[name] if count == steps else values[name][offset : offset + count]
+                    )
                 else:
                     field[start : start + count].zero_()
             self._continues[start : start + count].fill_(True)
@@ -316,10 +320,9 @@ class ReplayBuffer(RolloutStorage):
         return nth_row * envs + index % envs
 
     def _gather(self, name: str, index: Tensor) -> Tensor:
-        field = self._flat[name]
-        if field.shape[1:] == (1,):  # A vector is indexed several times faster than a column.
-            return field[:, 0].index_select(0, index)[:, None]
-        return field.index_select(0, index)
+        if name in self._vectors:  # A vector is indexed several times faster than a column.
+            return self._vectors[name].index_select(0, index).unsqueeze(1)
+        return self._flat[name].index_select(0, index)
 
     def _gather_obs(self, prefix: str, index: Tensor) -> TensorDict:
         rows: dict[Any, Any] = {key: self._gather(f"{prefix}.{key}", index) for key in self._keys}

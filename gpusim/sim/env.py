@@ -1,5 +1,6 @@
 """The env that users step: a batch of clusters with its state and its random stream."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -71,7 +72,8 @@ class ClusterEnv(VecEnv):
         self._source = Source(spec, num_envs, runtime.generator(seed, "env"))
         numbers = None if spec.table is None else torch.arange(num_envs, dtype=torch.int32, device=self.device)
         self._constants = _Constants(spec.listed, numbers)
-        self._advance = runtime.compile_fn(self._transition, eager_s=5e-4 + 2e-10 * size, is_pure=True)
+        self.eager_step_s = 5e-4 + 2e-10 * size  # This estimate decides when compiling pays.
+        self._advance = runtime.compile_fn(self.transition, eager_s=self.eager_step_s, is_pure=True)
         episodes = self._new_episodes(spec.listed, self._source.restart(), num_envs)
         self._carry = _Carry(
             episodes, torch.zeros(num_envs, dtype=torch.bool, device=self.device), self._source.new_stream()
@@ -119,9 +121,15 @@ class ClusterEnv(VecEnv):
         cursor, arrivals = self._source.next(cursor, drawn) if self._carry.stream is None else (cursor, None)
         return Draws(cursor, arrivals, self._source.restart())
 
-    def step_with(self, actions: Tensor, draws: Draws) -> tuple[TensorDict, Tensor, Tensor, dict[str, Any]]:
-        """Do the rest of `step`, which a CUDA graph can capture. `actions` is a tensor [num_envs] on the device."""
-        self._carry, obs, reward, done, extras = self._advance(self._carry, actions, draws, self._constants)
+    def step_with(
+        self, actions: Tensor, draws: Draws, advance: Callable[..., Any] | None = None
+    ) -> tuple[TensorDict, Tensor, Tensor, dict[str, Any]]:
+        """Do the rest of `step`, which a CUDA graph can capture. `actions` is a tensor [num_envs] on the device.
+
+        `advance` stands in for `transition`, so that a wrapper can compile its own work into the same kernel.
+        """
+        advance = advance or self._advance
+        self._carry, obs, reward, done, extras = advance(self._carry, actions, draws, self._constants)
         final = extras["final_obs"]
         extras["log"] = {  # The logger of rsl_rl takes the means, so that a step need not.
             "Cluster/queue_size": final["queue_size"],
@@ -223,9 +231,10 @@ class ClusterEnv(VecEnv):
         self.load_state_dict(saved["state"])
         self.is_seeded, self.overrides = saved["is_seeded"], saved["overrides"]
 
-    def _transition(
+    def transition(
         self, carry: _Carry, actions: Tensor, draws: Draws, constants: _Constants
     ) -> tuple[_Carry, dict[str, Tensor], Tensor, Tensor, dict[str, Any]]:
+        """Do the pure part of a step, which is compiled."""
         (state, _, drawn), stream, (cursor, arrivals, restart) = carry.episodes, carry.stream, draws
         if arrivals is None:
             assert stream is not None and constants.numbers is not None

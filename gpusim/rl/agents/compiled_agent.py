@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -53,7 +54,7 @@ class CompiledAgent(OffPolicyAgent):
         return self.actor(features)
 
     def follow_schedules(self, progress: float) -> None:
-        for optimiser in self.optimisers():
+        for optimiser in self.optimisers:
             optimiser.scale_rate(learning_rate_share(self.settings, progress))
 
     def imitate(self, features: Tensor, actions: Tensor) -> None:
@@ -62,5 +63,6 @@ class CompiledAgent(OffPolicyAgent):
     def metrics(self) -> dict[str, Tensor]:
         return {"learning_rate": self.optimiser.learning_rate}
 
+    @cached_property
     def optimisers(self) -> list[Adam]:
         return [module for module in self.modules() if isinstance(module, Adam)]

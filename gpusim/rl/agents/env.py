@@ -1,5 +1,6 @@
 """The env as agents see it, with features, actions in [-1, 1] and a shaped reward."""
 
+from functools import partial
 from typing import Any
 
 from rsl_rl.env import VecEnv
@@ -50,8 +51,7 @@ class AgentEnv(VecEnv):
         self.discount = 1 - 1 / horizon if discount is None else discount
         self._seen = env.episodes, env.get_observations()
         self.num_features, self.levels = self.measurements["policy"].shape[-1], self.codec.levels
-        self._decode = env.runtime.compile_fn(self._deltas, eager_s=2e-4, is_pure=True)
-        self._shape = env.runtime.compile_fn(self._shaped, eager_s=5e-4, is_pure=True)
+        self._advance = env.runtime.compile_fn(self._transition, eager_s=env.eager_step_s + 7e-4, is_pure=True)
 
     @classmethod
     def of(cls, env: ClusterEnv, settings: LearnerSettings) -> "AgentEnv":
@@ -89,12 +89,11 @@ class AgentEnv(VecEnv):
     def step_with(self, actions: Tensor, draws: Draws | None) -> tuple[TensorDict, Tensor, Tensor, dict[str, Any]]:
         """Step with random draws that were made beforehand, as a CUDA graph must. With None, the env draws now."""
         actions = self.env.per_cluster(actions, "actions").float()
-        before = _transposed(self.measurements)
-        (deltas,) = self._decode(before, actions)
-        obs, reward, done, extras = self.env.step_with(deltas, draws or self.env.draw())
+        advance = partial(self._advance, _transposed(self.measurements))
+        obs, reward, done, extras = self.env.step_with(actions, draws or self.env.draw(), advance)
         self._seen, final = (self.env.episodes, obs), extras["final_obs"]
-        extras |= {"env_reward": reward, "final_measurements": final, "final_obs": _features_of(final)}
-        return _features_of(obs), self._shape(before, reward, _transposed(final))[0], done, extras
+        extras |= {"final_measurements": final, "final_obs": _features_of(final)}
+        return _features_of(obs), reward, done, extras
 
     def policy(self, actor: nn.Module) -> LearnedPolicy:
         """Wrap a module that maps features to actions as a policy that acts in the `ClusterEnv`."""
@@ -108,11 +107,12 @@ class AgentEnv(VecEnv):
     def episode_length_buf(self, steps: Tensor) -> None:
         self.env.episode_length_buf = steps
 
-    def _deltas(self, measured: dict[str, Tensor], actions: Tensor) -> tuple[Tensor]:
-        return (self.codec.decode(_transposed(measured), actions[:, None]),)
-
-    def _shaped(self, measured: dict[str, Tensor], reward: Tensor, final: dict[str, Tensor]) -> tuple[Tensor]:
-        return (self.shape_reward(_transposed(measured), reward, _transposed(final)),)
+    def _transition(self, measured: dict[str, Tensor], carry: Any, actions: Tensor, *rest: Any) -> tuple[Any, ...]:
+        before = _transposed(measured)
+        carry, obs, reward, done, extras = self.env.transition(
+            carry, self.codec.decode(before, actions[:, None]), *rest
+        )
+        return carry, obs, self.shape_reward(before, reward, extras["final_obs"]), done, extras | {"env_reward": reward}
 
 
 def _unshaped(obs: Observation, reward: Tensor, next_obs: Observation) -> Tensor:

@@ -31,7 +31,7 @@ class ReplayLearner:
             if isinstance(agent.actor.network, HistoryCNN):
                 self._forecaster = agent.forecaster = Forecaster(task, agent.actor.network, agent.optimiser.base_rate)
                 inputs = self._forecaster.follow(task.measurements, inputs)
-            for optimiser in agent.optimisers():  # Equal first weights and equal gradients keep the ranks equal.
+            for optimiser in agent.optimisers:  # Equal first weights and equal gradients keep the ranks equal.
                 optimiser.ranks = task.runtime.ranks
         self.buffer = _build_buffer(task, buffer, {"policy": inputs})
         self._captured: Iteration | None = None

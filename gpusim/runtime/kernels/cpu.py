@@ -3,7 +3,8 @@
 import array
 import ctypes
 import itertools
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -58,14 +59,31 @@ class CpuLauncher:
         header = (clusters, steps, period, 0 if scratch is None else scratch.data_ptr(), *team)
         return array.array("Q", [*header, *map(Tensor.data_ptr, tensors)]), scratch
 
-    def __call__(self, tensors: list[Tensor], clusters: int, steps: int, period: int) -> None:
+    def bound(self, tensors: list[Tensor], clusters: int, steps: int, period: int) -> tuple[Callable[[], Any], Any]:
+        """Return a call that runs the kernel on the tensors' present addresses, and memory that must outlive it."""
         threads = min(torch.get_num_threads(), clusters // self.lanes, 1 + clusters * steps * self._work // THREAD_WORK)
         threads = threads if _openmp() is not None else 1
-        block, _scratch = self.launch_block(tensors, clusters, steps, period, threads)
+        memory = self.launch_block(tensors, clusters, steps, period, threads)
+        block = ctypes.c_void_p(memory[0].buffer_info()[0])
         if threads > 1:
-            _openmp().GOMP_parallel(self.function, ctypes.c_void_p(block.buffer_info()[0]), threads, 0)
-        else:
-            self.function(block.buffer_info()[0])
+            return partial(_openmp().GOMP_parallel, self.function, block, threads, 0), memory
+        return partial(self.function, block), memory
+
+    def __call__(self, tensors: list[Tensor], clusters: int, steps: int, period: int) -> None:
+        call, _memory = self.bound(tensors, clusters, steps, period)
+        call()
+
+
+class Launch:
+    """A launch runs one step on the same tensors at every call. It is prepared again if one of them has moved."""
+
+    def __init__(self, launcher: CpuLauncher, tensors: list[Tensor], clusters: int) -> None:
+        self._launcher, self._tensors, self._clusters, self._key = launcher, tensors, clusters, list[int]()
+
+    def __call__(self) -> None:
+        if (key := [torch.get_num_threads(), *map(Tensor.data_ptr, self._tensors)]) != self._key:
+            self._key, (self._call, self._memory) = key, self._launcher.bound(self._tensors, self._clusters, 1, 1)
+        self._call()
 
 
 def _operations(statements: list[Op | Loop]) -> int:

@@ -96,25 +96,26 @@ class _Plan:
         if not all(self._batch in each.shape or each.is_contiguous() for each in tensors):
             raise Unsupported("a weight is not contiguous")
         lanes = cpu.lanes_for(self._batch, 2 * cpu.LANES)  # Two vectors share each weight that is loaded.
-        self._add_checked(partial(cpu.CpuLauncher(program, lanes, 0), tensors, self._batch, 1, 1), outputs)
+        self._add_checked([cpu.Launch(cpu.CpuLauncher(program, lanes, 0), tensors, self._batch)], outputs)
 
     def _add_sums(self, own: list[Node]) -> None:
         found = {node: batch_sums.factors(node, self._placed, self._batch) for node in own}
         if factors := {node: each for node, each in found.items() if each}:
-            sums = batch_sums.BatchSums(list(factors.values()))
-            self._places |= {node: each.view_as(node.example) for node, each in zip(factors, sums.results, strict=True)}
-            self._add_checked(sums, list(factors))
+            launches, sums = batch_sums.launches_of(list(factors.values()))
+            self._places |= {node: each.view_as(node.example) for node, each in zip(factors, sums, strict=True)}
+            self._add_checked(launches, list(factors))
 
-    def _add_checked(self, step: Callable[[], object], outputs: list[Node]) -> None:
+    def _add_checked(self, launches: list[cpu.Launch], outputs: list[Node]) -> None:
         places, examples = self._placed(outputs), [node.example for node in outputs]
-        step()
+        for launch in launches:
+            launch()
         # Rounding can tip an argmax or the sign of an activation, which changes the whole sample.
         require_agreement(places, examples, may_differ=0.05)
         torch._foreach_copy_(places, examples)
-        self._steps.append(step)
+        self._steps += launches
 
     def _add_mutations(self, nodes: list[Node]) -> None:
-        def launch(placed: Callable[[Any], Any]) -> Callable[[], None]:
+        def launch(placed: Callable[[Any], Any]) -> cpu.Launch:
             changes = (in_place.changes_of(node.name, placed(node.args), node.kwargs) for node in nodes)
             return in_place.launch_of(chain.from_iterable(changes))
 
@@ -127,7 +128,9 @@ class _Plan:
         self._steps.append(launch(self._placed))
 
     def _add_torch(self, nodes: list[Node]) -> None:
-        calls = [(self._placed(node), partial(node.operation, *self._placed(node.args), **node.kwargs)) for node in nodes]
+        calls = [
+            (self._placed(node), partial(node.operation, *self._placed(node.args), **node.kwargs)) for node in nodes
+        ]
         self._steps.append(lambda: [place.copy_(call()) for place, call in calls])
 
 

@@ -10,32 +10,34 @@ from torch import Tensor
 
 from gpusim.runtime.kernels import cpu
 from gpusim.runtime.kernels.functions import ELEMENTWISE
-from gpusim.runtime.kernels.ir import Op, Program, Row, Unsupported
+from gpusim.runtime.kernels.ir import Memory, Op, Program, Row, Unsupported
 
-# The function takes an element of each tensor, and returns new elements for the first few of them.
+# The function takes an element of each tensor, and returns new elements for the first few of them. A tensor is as
+# large as the first, or is a single number.
 Change = tuple[Callable[..., Sequence[Op]], Sequence[Tensor]]
 
 
-def launch_of(changes: Iterable[Change]) -> Callable[[], None]:
-    """Return a call that makes these changes in order. A tensor is as large as its change's first, or is one number."""
-    program, tensors = Program(), list[Tensor]()
-    for function, operands in changes:
-        size = operands[0].numel()
-        if any(each.dtype != torch.float32 or not each.is_contiguous() or each.numel() not in (1, size) for each in operands):
-            raise Unsupported("a kernel changes only contiguous float32 tensors of one size")
-        tensors += operands
-        memories = [program.tensor("flat", torch.float32) for _ in operands]
-        pairs = zip(memories, operands, strict=True)
-        numbers = {memory: program.load(memory._replace(space="element"), Row()) for memory, each in pairs if each.numel() == 1}
+def launch_of(changes: Iterable[Change]) -> cpu.Launch:
+    """Return a launch that makes these changes in order."""
+    program, memories = Program(), dict[Tensor, Memory]()
+    for function, tensors in changes:
+        size = tensors[0].numel()
+        for each in tensors:
+            if each.dtype != torch.float32 or not each.is_contiguous() or each.numel() not in (1, size):
+                raise Unsupported("a kernel changes only contiguous float32 tensors of one size")
+            memories[each] = memories.get(each) or program.tensor("element", torch.float32)
+        # A single number is read before the loops, so that what depends on it alone is computed once.
+        numbers = {each: program.load(memories[each], Row()) for each in tensors if each.numel() == 1}
         vectors, rest = divmod(size, cpu.LANES)
-        for space, start, count, width in (("flat", 0, vectors, cpu.LANES), ("element", size - rest, rest, 1)):
+        for start, count, width in ((0, vectors, cpu.LANES), (size - rest, rest, 1)):
+            own = {each: memories[each]._replace(space="flat" if width > 1 else "element") for each in tensors}
             if count:
                 with program.loop(count) as step:
-                    row, own = step * width + start, [each._replace(space=space) for each in memories]
-                    old = (numbers.get(memory) or program.load(each, row) for memory, each in zip(memories, own, strict=True))
-                    for memory, new in zip(own, function(*old), strict=False):
-                        program.store(memory, row, new)
-    return partial(cpu.CpuLauncher(program, cpu.LANES), tensors, cpu.LANES, 1, 1)
+                    row = step * width + start
+                    old = (numbers.get(each) or program.load(own[each], row) for each in tensors)
+                    for each, new in zip(tensors, function(*old), strict=False):
+                        program.store(own[each], row, new)
+    return cpu.Launch(cpu.CpuLauncher(program, cpu.LANES), list(memories), cpu.LANES)
 
 
 def changes_of(name: str, args: list[Any], options: dict[str, Any]) -> list[Change]:

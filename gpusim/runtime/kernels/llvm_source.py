@@ -84,7 +84,7 @@ class _Printer:
         common = _common_to_all_tiles(program.body)
         self.block(list(common))
         count = len(self.lines)
-        self.block([each for each in program.body if each not in common])
+        self.block([each for each in _storing_early(program.body) if each not in common])
         before, body, self.lines = self.lines[:count], self.lines[count:], ["%discarded = alloca i64"]
         for place, name in enumerate((*_HEADER, *(f"tensor{place}" for place in range(program.tensors)))):
             self.lines.append(f"%{name}.at = getelementptr i64, ptr %launch, i64 {place}")
@@ -243,6 +243,15 @@ def _common_to_all_tiles(statements: list[Op | Loop]) -> dict[Op | Loop, None]:
             if op.name != "load" or op.detail[0].space == "shared":
                 common[op] = None
     return common
+
+
+def _storing_early(statements: list[Op | Loop]) -> list[Op | Loop]:
+    """Write each result as soon as it is known. That frees its register, and the write overlaps the work that follows."""
+    order = {each: place for place, each in enumerate(statements)}
+    for op in statements:
+        if isinstance(op, Op) and op.name == "store" and op.detail[0].space == "clusters":
+            order[op] = order[op.args[0]]
+    return sorted(statements, key=order.__getitem__)
 
 
 def _stored(dtype: torch.dtype) -> str:
