@@ -1,9 +1,9 @@
 """This module runs a network's forward and backward passes as CPU kernels, with a sample in the place of a cluster.
 
 A learner's update is traced as it stands, with its loss, autograd's operations and the optimiser's step. Each run of
-operations on single samples becomes a kernel, which keeps a tile's activations in the cache. Another kernel then
-sums the gradients over the batch, and a third changes the weights. As in a CUDA graph, each tensor has a fixed place, so
-a call repeats the same few launches with almost no Python between them.
+operations on single samples becomes a kernel, which keeps a tile's activations in the cache. `batch_sums` then makes
+the gradients, `in_place` changes the weights, and torch runs whatever is left. As in a CUDA graph, each tensor has a
+fixed place, so a call repeats the same few launches with almost no Python between them.
 """
 
 from collections.abc import Callable, Iterable

@@ -11,6 +11,7 @@ PADDING = 80  # Stores are half as fast when rows lie a power of two apart, so t
 _SCALARS = {torch.bool: "i1", torch.int16: "i16", torch.int32: "i32", torch.int64: "i64"}
 _SCALARS |= {torch.float32: "float", torch.float64: "double"}
 _SIGNED = {"div": "sdiv", "rem": "srem", "shr": "ashr"}
+_PREFETCH_TO_WRITE = (("i32", "1"), ("i32", "3"), ("i32", "1"))
 _HEADER = ("clusters", "steps", "period", "scratch", "thread_number", "thread_count")  # The tensors' addresses follow.
 # A thread takes a run of tiles. The last tile overlaps the one before it, so that every tile is whole.
 _KERNEL = """
@@ -84,7 +85,7 @@ class _Printer:
         common = _common_to_all_tiles(program.body)
         self.block(list(common))
         count = len(self.lines)
-        self.block([each for each in _storing_early(program.body) if each not in common])
+        self.block([each for each in program.body if each not in common])
         before, body, self.lines = self.lines[:count], self.lines[count:], ["%discarded = alloca i64"]
         for place, name in enumerate((*_HEADER, *(f"tensor{place}" for place in range(program.tensors)))):
             self.lines.append(f"%{name}.at = getelementptr i64, ptr %launch, i64 {place}")
@@ -230,28 +231,23 @@ class _Printer:
             self.lines.append(f"store {vector} {value}, ptr {address}, align 64, !nontemporal !0")
         else:
             self.lines.append(f"store {vector} {value}, ptr {address}, align 1")
+            if self.is_padded(memory) and row.terms:  # The hardware cannot foresee the next tile's writes to many rows.
+                following = self.let(f"getelementptr {vector}, ptr {address}, i64 1")
+                self.lines.append(self.call("void", "prefetch.p0", ("ptr", following), *_PREFETCH_TO_WRITE))
 
     def scattered(self, addresses: str) -> tuple[tuple[str, str], ...]:
         return (f"<{self.lanes} x ptr>", addresses), ("i32", "1"), (self.vector(torch.bool), "splat (i1 1)")
 
 
 def _common_to_all_tiles(statements: list[Op | Loop]) -> dict[Op | Loop, None]:
-    """Return the operations on shared numbers alone. LLVM cannot hoist them, since a store might change their inputs."""
+    """Return the operations on shared numbers alone. LLVM cannot hoist them, as a store might change their inputs."""
     common: dict[Op | Loop, None] = {}
     for op in statements:
-        if isinstance(op, Op) and op.name != "store" and all(each in common for each in op.args):
-            if op.name != "load" or op.detail[0].space == "shared":
-                common[op] = None
+        if isinstance(op, Loop) or op.name == "store" or (op.name == "load" and op.detail[0].space != "shared"):
+            continue
+        if all(each in common for each in op.args):
+            common[op] = None
     return common
-
-
-def _storing_early(statements: list[Op | Loop]) -> list[Op | Loop]:
-    """Write each result as soon as it is known. That frees its register, and the write overlaps the work that follows."""
-    order = {each: place for place, each in enumerate(statements)}
-    for op in statements:
-        if isinstance(op, Op) and op.name == "store" and op.detail[0].space == "clusters":
-            order[op] = order[op.args[0]]
-    return sorted(statements, key=order.__getitem__)
 
 
 def _stored(dtype: torch.dtype) -> str:

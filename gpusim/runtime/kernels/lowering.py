@@ -39,11 +39,11 @@ class Lowered(NamedTuple):
 def lower_map(trace: Trace, unrolled: int) -> Lowered:
     """Return a program that calls the function once."""
     lowering = _Lowering(trace, unrolled)
-    lowering.run()
     results = []
     for result in trace.results:
         node, view = _without_view(result, trace.clusters)
-        results.append((trace.arguments.index(node) if node in trace.arguments else lowering.write(node), view))
+        results.append((trace.arguments.index(node) if node in trace.arguments else lowering.output(node).place, view))
+    lowering.run()
     return Lowered(lowering.program, lowering.captured, lowering.outputs, results)
 
 
@@ -83,7 +83,7 @@ class _Lowering:
         self.rows = Rows(self.program, trace.clusters, unrolled)
         self.values: dict[Node, Value] = {}
         self.outputs: list[Output] = []
-        self.written: dict[Node, int] = {}
+        self.written: dict[Node, Memory] = {}
         captured = [node for node in trace.nodes if node.name == "captured"]
         self.captured = [node.example for node in captured]
         inputs = trace.arguments[len(trace.arguments) - by_step :]
@@ -106,19 +106,26 @@ class _Lowering:
         for node in self.trace.nodes:
             if node not in self.values:
                 self.values[node] = lower(self.rows, node, list(map(value_of, node.args)))
+            if node in self.written:  # Writing at once frees a register, and overlaps the work that follows.
+                self.rows.write(self.written[node], self.values[node])
+
+    def output(self, node: Node, is_by_step: bool = False) -> Memory:
+        """Make the node an output, if it is not one yet. If `run` comes later, it writes the output."""
+        if node not in self.written:
+            shape, dtype, clusters = node.example.shape, node.example.dtype, self.trace.clusters
+            if clusters not in (shape[-1:] if is_by_step else shape) and (shape or is_by_step):
+                raise Unsupported("a result does not end in the axis of clusters")
+            rows = tuple(size for size in shape if size != clusters)
+            self.outputs.append(Output(rows if shape else None, dtype, is_by_step))
+            self.written[node] = self.program.tensor("clusters" if shape else "shared", dtype)
+        return self.written[node]
 
     def write(self, node: Node, step: Row | None = None) -> int:
-        """Make the node an output, if it is not one yet, and return its place among the tensors of a launch."""
+        """Write the node as an output, if it is not one yet, and return its place among the tensors of a launch."""
         if node not in self.written:
             value = self.values[node]
-            if self.trace.clusters not in (value.shape[-1:] if step else value.shape) and (value.shape or step):
-                raise Unsupported("a result does not end in the axis of clusters")
-            rows = tuple(size for size in value.shape if size != self.trace.clusters)
-            memory = self.program.tensor("clusters" if value.shape else "shared", value.dtype)
-            self.rows.write(memory, value, (step or Row()) * self.rows.count(value.shape))
-            self.outputs.append(Output(rows if value.shape else None, value.dtype, step is not None))
-            self.written[node] = memory.place
-        return self.written[node]
+            self.rows.write(self.output(node, step is not None), value, (step or Row()) * self.rows.count(value.shape))
+        return self.written[node].place
 
 
 class _Carried:
