@@ -10,7 +10,6 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from gpusim.common.errors import GpusimError
-from gpusim.rl.packing import Packing
 from gpusim.runtime import resolve_device
 from gpusim.runtime.memory import require_memory
 
@@ -62,22 +61,20 @@ class ReplayBuffer(RolloutStorage):
         self.capacity, self.device, self._keys = capacity, str(where), list(example)
         groups = {f"{prefix}.{key}": self.observations[key] for prefix in ("obs", "next_obs") for key in example}
         flags = dict.fromkeys(("dones", "time_outs"), self.dones.bool())
-        self._packing = Packing(groups | {"actions": self.actions, "rewards": self.rewards} | flags, leading_axes=2)
-        self._tables = self._packing.zeros(capacity * num_envs, where)
-        flat = self._packing.fields(self._tables)
-        self._fields = {name: field.unflatten(0, (capacity, num_envs)) for name, field in flat.items()}
+        self._fields = _side_by_side(groups | {"actions": self.actions, "rewards": self.rewards} | flags, where)
         self.observations, self.next_observations = (
             TensorDict({key: self._fields[f"{prefix}.{key}"] for key in example}, (capacity, num_envs), where)
             for prefix in ("obs", "next_obs")
         )
-        self.actions, self.rewards = self._fields["actions"], self._fields["rewards"]
-        self.dones, self.time_outs = self._fields["dones"], self._fields["time_outs"]
+        self.actions, self.rewards, self.dones, self.time_outs = list(self._fields.values())[-4:]
         self.generator = torch.Generator("cpu" if where.type == "meta" else where).manual_seed(seed)
         self._continues = torch.zeros(capacity, dtype=torch.bool, device=where)  # whether the next row is the next step
         self._is_complete = torch.zeros_like(self._continues)  # whether a row has rewards and next observations
         # The cursor and the size have copies on the device, so that a CUDA graph can write and sample.
         self._cursor = torch.zeros(3, dtype=torch.int64, device=where)  # the newest row, the next row and the size
         self._size_is_on_device = where.type != "cpu"
+        self._flat = {name: field.flatten(0, 1) for name, field in self._fields.items()}
+        self._vectors = {name: field[:, 0] for name, field in self._flat.items() if field.shape[1:] == (1,)}
         self.clear()
 
     @property
@@ -149,15 +146,10 @@ class ReplayBuffer(RolloutStorage):
         The env sets `dones` at a time-out too. `with_time_outs` appends `time_outs` [B, 1] bool, to tell them apart.
         """
         self._require_rows(batch_size)
-        rows = {name: each.contiguous() for name, each in self._read(self._draw(batch_size, False)).items()}
-        fields = (
-            self._group("obs", rows),
-            rows["actions"],
-            rows["rewards"],
-            self._group("next_obs", rows),
-            rows["dones"],
-        )
-        return (*fields, rows["time_outs"]) if with_time_outs else fields
+        index = self._draw(batch_size, only_complete=False)
+        actions, rewards, dones = (self._gather(name, index) for name in ("actions", "rewards", "dones"))
+        fields = self._gather_obs("obs", index), actions, rewards, self._gather_obs("next_obs", index), dones
+        return (*fields, self._gather("time_outs", index)) if with_time_outs else fields
 
     def sample_td(self, batch_size: int, discount: float, n_steps: int = 1) -> TDBatch:
         """Sample n-step transitions. They stop at an episode's end, at the cursor and at a gap between two writes."""
@@ -166,18 +158,19 @@ class ReplayBuffer(RolloutStorage):
         self._require_rows(batch_size)
         if self._size == len(self._incomplete_rows):
             raise GpusimError("no row in the buffer has both a reward and a next observation; add them to learn values")
-        envs, last = self.num_envs, self._draw(batch_size, only_complete=True)
+        envs, first = self.num_envs, self._draw(batch_size, only_complete=True)
 
-        first = end = self._read(last)
-        returns, weight = first["rewards"], torch.full_like(first["rewards"], discount)
+        last, returns = first, self._gather("rewards", first)
+        weight = torch.full_like(returns, discount)
         for _ in range(n_steps - 1):
-            goes_on = self._continues.index_select(0, last // envs)[:, None] & ~(end["dones"] | end["time_outs"])
+            has_ended = self._gather("dones", last) | self._gather("time_outs", last)
+            goes_on = self._continues.index_select(0, last // envs)[:, None] & ~has_ended
             last = torch.where(goes_on[:, 0], (last + envs) % (self.capacity * envs), last)
-            end = self._read(last)
-            returns = torch.where(goes_on, returns + weight * end["rewards"], returns)
+            returns = torch.where(goes_on, returns + weight * self._gather("rewards", last), returns)
             weight = torch.where(goes_on, weight * discount, weight)
-        discounts = weight.masked_fill_(end["dones"] & ~end["time_outs"], 0.0)
-        return TDBatch(self._group("obs", first), first["actions"], returns, self._group("next_obs", end), discounts)
+        terminal = self._gather("dones", last) & ~self._gather("time_outs", last)
+        obs, next_obs = self._gather_obs("obs", first), self._gather_obs("next_obs", last)
+        return TDBatch(obs, self._gather("actions", first), returns, next_obs, weight.masked_fill(terminal, 0.0))
 
     def update_priorities(self, td_errors: Tensor) -> None:
         """Take the TD errors of the last sample. A uniform buffer ignores them."""
@@ -326,14 +319,25 @@ class ReplayBuffer(RolloutStorage):
         nth_row = torch.searchsorted(self._is_complete[: self._size].cumsum(0), index // envs + 1)
         return nth_row * envs + index % envs
 
-    def _read(self, index: Tensor) -> dict[str, Tensor]:
-        """Return every field of these transitions, as [B, ...]."""
-        return self._packing.fields([table.index_select(0, index) for table in self._tables])
+    def _gather(self, name: str, index: Tensor) -> Tensor:
+        if name in self._vectors:  # A vector is indexed several times faster than a column.
+            return self._vectors[name].index_select(0, index).unsqueeze(1)
+        return self._flat[name].index_select(0, index)
 
-    def _group(self, prefix: str, fields: dict[str, Tensor]) -> TensorDict:
-        rows: dict[Any, Any] = {key: fields[f"{prefix}.{key}"] for key in self._keys}
-        actions = fields["actions"]
-        return TensorDict._new_unsafe(rows, batch_size=actions.shape[:1], device=actions.device, nested=False)
+    def _gather_obs(self, prefix: str, index: Tensor) -> TensorDict:
+        rows: dict[Any, Any] = {key: self._gather(f"{prefix}.{key}", index) for key in self._keys}
+        return TensorDict._new_unsafe(rows, batch_size=index.shape, device=index.device, nested=False)
+
+
+def _side_by_side(examples: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+    """Return zeros like these fields. Those of one type share a table, so that a sample misses the cache only once."""
+    fields = {}
+    for dtype in {each.dtype for each in examples.values()}:
+        own = {name: each.shape for name, each in examples.items() if each.dtype == dtype}
+        widths = [math.prod(shape[2:]) for shape in own.values()]
+        table = torch.zeros(*examples["actions"].shape[:2], sum(widths), dtype=dtype, device=device)
+        fields |= {name: columns.view(own[name]) for name, columns in zip(own, table.split(widths, 2), strict=True)}
+    return {name: fields[name] for name in examples}
 
 
 def _checked_group(name: str, obs: Any) -> Observations:
