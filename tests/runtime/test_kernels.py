@@ -112,6 +112,13 @@ def test_a_small_scan_runs_on_the_cpu_and_returns_to_its_device(monkeypatch):
     torch.testing.assert_close(scan_kernel(body)(*arguments), scan(body, *arguments))
 
 
+def test_a_shared_result_is_written_when_threads_share_the_tiles(monkeypatch):
+    monkeypatch.setattr(kernel.backend(kernel.CPU), "THREAD_WORK", 1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    (count,), values = map_kernel(lambda x, n: ((n + 1,), x * n))(torch.arange(100), torch.tensor(7))
+    assert count == 8 and values.tolist() == list(range(0, 700, 7))
+
+
 def test_a_dict_s_order_does_not_matter():
     difference, one, zero = map_kernel(lambda each: (each["a"] - each["b"],)), torch.ones(1), torch.zeros(1)
     assert [difference(each)[0].item() for each in ({"a": one, "b": zero}, {"b": zero, "a": one})] == [1, 1]

@@ -7,5 +7,5 @@ Clusters are independent, so one of them can run a whole step, or thousands of s
 3. `llvm_source` prints that program as vectors, and `cuda_source` as C++. `cpu` and `cuda` build and launch them.
 4. `kernel` checks the result against the traced call, and runs it on whole batches.
 
-`fusion` does the same for the passes of a network.
+`fusion` does the same for a network's update on the CPU, with `batch_sums` and `in_place`.
 """

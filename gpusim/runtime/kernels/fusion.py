@@ -45,7 +45,10 @@ class _Plan:
         if any(self._batch in each.shape for each in held.values()):
             raise Unsupported("a weight has an axis as long as the batch")
         stages, changed = dict[Node, int](), 0  # The weights last changed in that stage.
+        constants = set[Node]()  # Their traced values hold for every call.
         for node in traced.nodes:
+            if node.name not in ("argument", "captured") and constants.issuperset(node.inputs):
+                constants.add(node)
             if node.name not in ("argument", "captured", *VIEWS):
                 before = stages if node.is_mutation else _sources([node])
                 stage = max((stages.get(each, changed * (each in held)) for each in before), default=0)
@@ -56,10 +59,9 @@ class _Plan:
             own, others = ([node for node in stages if (stages[node] == stage) is wanted] for wanted in (True, False))
             if stage % 2:
                 needed = {*_sources(others), *map(_viewed, traced.results)}
-                self._add_kernel(own, [node for node in own if node in needed])
+                self._add_passes(own, [node for node in own if node in needed])
                 continue
-            self._add_sums(own)
-            rest = [node for node in own if node not in self._places and not _is_constant(node)]
+            rest = self._add_sums([node for node in own if node not in constants])
             for is_mutation, nodes in groupby(rest, lambda node: node.is_mutation):
                 (self._add_mutations if is_mutation else self._add_torch)(list(nodes))
         self._arguments, self._results = self._placed(traced.arguments), self._placed(traced.results)
@@ -87,51 +89,58 @@ class _Plan:
             self._places[node] = place.copy_(example)
         return self._places[node]
 
-    def _add_kernel(self, own: list[Node], outputs: list[Node]) -> None:
+    def _add_passes(self, own: list[Node], outputs: list[Node]) -> None:
         inputs = [node for node in _sources(own) if node not in own]
         views = [node for node in self._traced.nodes if node.name in VIEWS and _viewed(node) in (*own, *inputs)]
         nodes = [node for node in self._traced.nodes if node in own or (node in views and _is_used_by(node, own))]
         program = lower_map(Trace(self._batch, inputs, nodes, outputs, None), cpu.UNROLLED_ROWS).program
-        tensors = self._placed(inputs + outputs)
+        tensors, examples = self._placed(inputs + outputs), [node.example for node in outputs]
         if not all(self._batch in each.shape or each.is_contiguous() for each in tensors):
             raise Unsupported("a weight is not contiguous")
         lanes = cpu.lanes_for(self._batch, 2 * cpu.LANES)  # Two vectors share each weight that is loaded.
-        self._add_checked([cpu.Launch(cpu.CpuLauncher(program, lanes, 0), tensors, self._batch)], outputs)
-
-    def _add_sums(self, own: list[Node]) -> None:
-        found = {node: batch_sums.factors(node, self._placed, self._batch) for node in own}
-        if factors := {node: each for node, each in found.items() if each}:
-            launches, sums = batch_sums.launches_of(list(factors.values()))
-            self._places |= {node: each.view_as(node.example) for node, each in zip(factors, sums, strict=True)}
-            self._add_checked(launches, list(factors))
-
-    def _add_checked(self, launches: list[cpu.Launch], outputs: list[Node]) -> None:
-        places, examples = self._placed(outputs), [node.example for node in outputs]
-        for launch in launches:
-            launch()
+        self._steps.append(launch := cpu.Launch(cpu.CpuLauncher(program, lanes, 0), tensors, self._batch))
+        launch()
         # Rounding can tip an argmax or the sign of an activation, which changes the whole sample.
-        require_agreement(places, examples, may_differ=0.05)
-        torch._foreach_copy_(places, examples)
-        self._steps += launches
+        require_agreement(self._placed(outputs), examples, may_differ=0.05)
+        torch._foreach_copy_(self._placed(outputs), examples)  # The next stage is checked on the traced values too.
+
+    def _add_sums(self, own: list[Node]) -> list[Node]:
+        """Add the sums over the batch that a kernel can make, and return the other nodes."""
+        products = {node: each for node in own if (each := batch_sums.factors(node, self._placed, self._batch))}
+        if products:
+            launches, sums = batch_sums.launches_of(list(products.values()))
+            for launch in launches:
+                launch()
+            # The sums are compared as a whole, since a single one can cancel to almost nothing.
+            expected = torch.cat([node.example.flatten() for node in products])
+            require_agreement(torch.cat(sums), expected, may_differ=0.001)
+            self._places |= {node: each.view_as(node.example) for node, each in zip(products, sums, strict=True)}
+            self._steps += launches
+        return [node for node in own if node not in products]
 
     def _add_mutations(self, nodes: list[Node]) -> None:
-        def launch(placed: Callable[[Any], Any]) -> cpu.Launch:
-            changes = (in_place.changes_of(node.name, placed(node.args), node.kwargs) for node in nodes)
+        def launch(place_of: Callable[[Node], Tensor]) -> cpu.Launch:
+            changes = (in_place.changes_of(node.name, _replaced(place_of, node.args), node.kwargs) for node in nodes)
             return in_place.launch_of(chain.from_iterable(changes))
 
+        def in_torch(place_of: Callable[[Node], Tensor]) -> list[Callable[[], object]]:
+            return [partial(node.operation, *_replaced(place_of, node.args), **node.kwargs) for node in nodes]
+
+        try:
+            self._steps.append(launch(self._place_of))
+        except Unsupported:
+            self._steps += in_torch(self._place_of)
+            return
         # The trace ran no mutation, so the kernel and torch each change a copy of the tensors.
-        own, eager = ({each: self._placed(each).clone() for node in nodes for each in node.inputs} for _ in range(2))
-        launch(partial(_replaced, own.__getitem__))()
-        for node in nodes:
-            node.operation(*_replaced(eager.__getitem__, node.args), **node.kwargs)
+        own, eager = ({each: self._place_of(each).clone() for node in nodes for each in node.inputs} for _ in range(2))
+        for step in (launch(own.__getitem__), *in_torch(eager.__getitem__)):
+            step()
         require_agreement(list(own.values()), list(eager.values()))
-        self._steps.append(launch(self._placed))
 
     def _add_torch(self, nodes: list[Node]) -> None:
-        calls = [
-            (self._placed(node), partial(node.operation, *self._placed(node.args), **node.kwargs)) for node in nodes
-        ]
-        self._steps.append(lambda: [place.copy_(call()) for place, call in calls])
+        places = self._placed(nodes)
+        calls = [partial(node.operation, *self._placed(node.args), **node.kwargs) for node in nodes]
+        self._steps.append(lambda: [place.copy_(call()) for place, call in zip(places, calls, strict=True)])
 
 
 def _replaced(function: Callable[[Node], Tensor], arg: Any) -> Any:
@@ -139,10 +148,6 @@ def _replaced(function: Callable[[Node], Tensor], arg: Any) -> Any:
     if isinstance(arg, list | tuple):
         return [_replaced(function, each) for each in arg]
     return function(arg) if isinstance(arg, Node) else arg
-
-
-def _is_constant(node: Node) -> bool:
-    return node.name not in ("argument", "captured") and all(map(_is_constant, node.inputs))
 
 
 def _viewed(node: Node) -> Node:
