@@ -225,7 +225,7 @@ class ReplayBuffer(RolloutStorage):
                     raise GpusimError(f"{prefix} has keys {sorted(group.keys())}; pass exactly {sorted(self._keys)}")
                 named |= {f"{prefix}.{key}": group[key] for key in self._keys}
         return {
-            name: value.detach() if getattr(value, "requires_grad", False) else torch.as_tensor(value)
+            name: value.detach() if isinstance(value, Tensor) else torch.as_tensor(value)
             for name, value in named.items()
             if value is not None
         }
