@@ -57,16 +57,18 @@ class ReplayBuffer(RolloutStorage):
         step_bytes = 2 * sum(value.nbytes for value in example.values()) + num_envs * (4 * math.prod(actions_shape) + 6)
         require_memory(capacity * step_bytes, where, "the replay buffer", "lower buffer.capacity or env.num_envs")
 
-        super().__init__("replay", num_envs, capacity, example, tuple(actions_shape), "meta")
+        super().__init__("replay", num_envs, capacity, example, tuple(actions_shape), "meta")  # It allocates nothing.
         self.capacity, self.device, self._keys = capacity, str(where), list(example)
-        groups = {f"{prefix}.{key}": self.observations[key] for prefix in ("obs", "next_obs") for key in example}
-        flags = dict.fromkeys(("dones", "time_outs"), self.dones.bool())
-        self._fields = _side_by_side(groups | {"actions": self.actions, "rewards": self.rewards} | flags, where)
+        rows = {f"{prefix}.{key}": value for prefix in ("obs", "next_obs") for key, value in example.items()}
+        rows |= {"actions": torch.empty(num_envs, *actions_shape), "rewards": torch.empty(num_envs, 1)}
+        rows |= dict.fromkeys(("dones", "time_outs"), torch.empty(num_envs, 1, dtype=torch.bool))
+        self._fields = _side_by_side(rows, capacity, where)
         self.observations, self.next_observations = (
             TensorDict({key: self._fields[f"{prefix}.{key}"] for key in example}, (capacity, num_envs), where)
             for prefix in ("obs", "next_obs")
         )
-        self.actions, self.rewards, self.dones, self.time_outs = list(self._fields.values())[-4:]
+        self.actions, self.rewards = self._fields["actions"], self._fields["rewards"]
+        self.dones, self.time_outs = self._fields["dones"], self._fields["time_outs"]
         self.generator = torch.Generator("cpu" if where.type == "meta" else where).manual_seed(seed)
         self._continues = torch.zeros(capacity, dtype=torch.bool, device=where)  # whether the next row is the next step
         self._is_complete = torch.zeros_like(self._continues)  # whether a row has rewards and next observations
@@ -329,15 +331,15 @@ class ReplayBuffer(RolloutStorage):
         return TensorDict._new_unsafe(rows, batch_size=index.shape, device=index.device, nested=False)
 
 
-def _side_by_side(examples: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
-    """Return zeros like these fields. Those of one type share a table, so that a sample misses the cache only once."""
-    fields = {}
-    for dtype in {each.dtype for each in examples.values()}:
-        own = {name: each.shape for name, each in examples.items() if each.dtype == dtype}
-        widths = [math.prod(shape[2:]) for shape in own.values()]
-        table = torch.zeros(*examples["actions"].shape[:2], sum(widths), dtype=dtype, device=device)
-        fields |= {name: columns.view(own[name]) for name, columns in zip(own, table.split(widths, 2), strict=True)}
-    return {name: fields[name] for name in examples}
+def _side_by_side(rows: dict[str, Tensor], capacity: int, device: torch.device) -> dict[str, Tensor]:
+    """Return `capacity` zeros like each row. Fields of one type share a table, so a sample misses the cache less."""
+    fields: dict[str, Tensor] = {}
+    for dtype in {each.dtype for each in rows.values()}:
+        shapes = {name: (capacity, *each.shape) for name, each in rows.items() if each.dtype == dtype}
+        widths = [math.prod(shape[2:]) for shape in shapes.values()]
+        table = torch.zeros(capacity, len(rows["actions"]), sum(widths), dtype=dtype, device=device)
+        fields |= {name: part.view(shapes[name]) for name, part in zip(shapes, table.split(widths, 2), strict=True)}
+    return {name: fields[name] for name in rows}
 
 
 def _checked_group(name: str, obs: Any) -> Observations:

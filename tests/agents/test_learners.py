@@ -142,6 +142,16 @@ def test_an_update_that_no_kernel_can_hold_goes_to_torch_compile(change, monkeyp
     assert compiled and learner.metrics()["loss"].isfinite() and not caplog.records
 
 
+@pytest.mark.parametrize("env_name", ["hard", "inference"])
+def test_an_agent_s_step_is_one_kernel_that_equals_the_eager_step(env_name, monkeypatch):
+    monkeypatch.setattr(torch, "compile", None)
+    tasks = [AgentEnv(make_env(env_name, 24, "cpu", 0, [f"compile={m}", "env.max_steps=3"])) for m in (False, True)]
+    for actions in torch.rand(5, 24, 1, generator=torch.Generator().manual_seed(0)) * 2 - 1:
+        steps = (task.step(actions) for task in tasks)
+        results = ((dict(obs), *rest, dict(extras["final_obs"]), extras["env_reward"]) for obs, *rest, extras in steps)
+        torch.testing.assert_close(*results)
+
+
 @pytest.mark.parametrize("anchor", [True, False])
 @pytest.mark.parametrize("env_name", ["hard", "surge", "inference"])
 def test_the_codec_round_trips(env_name, anchor):

@@ -3,7 +3,7 @@
 import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
@@ -36,7 +36,7 @@ def factors(node: Node, placed: Callable[[Any], Any], batch: int) -> Factors | N
     return (left, right) if fits and node.example.dtype == torch.float32 and node.example.is_contiguous() else None
 
 
-def launches_of(products: list[Factors]) -> tuple[list[cpu.Launch], Sequence[Tensor]]:
+def launches_of(products: list[Factors]) -> tuple[list[cpu.Launch], tuple[Tensor, ...]]:
     """Return the launches that make the products, and the flat tensors that they fill."""
     sizes, batch = [len(left) * left.shape[1] * right.shape[1] for left, right in products], products[0][0].shape[-1]
     run, program = math.gcd(batch, LONGEST_RUN), Program()

@@ -133,7 +133,8 @@ class _Plan:
             return
         # The trace ran no mutation, so the kernel and torch each change a copy of the tensors.
         own, eager = ({each: self._place_of(each).clone() for node in nodes for each in node.inputs} for _ in range(2))
-        for step in (launch(own.__getitem__), *in_torch(eager.__getitem__)):
+        launch(own.__getitem__)()
+        for step in in_torch(eager.__getitem__):
             step()
         require_agreement(list(own.values()), list(eager.values()))
 
