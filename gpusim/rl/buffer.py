@@ -57,24 +57,26 @@ class ReplayBuffer(RolloutStorage):
         step_bytes = 2 * sum(value.nbytes for value in example.values()) + num_envs * (4 * math.prod(actions_shape) + 6)
         require_memory(capacity * step_bytes, where, "the replay buffer", "lower buffer.capacity or env.num_envs")
 
-        super().__init__("replay", num_envs, capacity, example, tuple(actions_shape), str(where))
-        self.capacity = capacity
-        self.next_observations = self.observations.clone()
-        self.dones = torch.zeros(capacity, num_envs, 1, dtype=torch.bool, device=where)
-        self.time_outs = torch.zeros_like(self.dones)
+        super().__init__("replay", num_envs, capacity, example, tuple(actions_shape), "meta")  # It allocates nothing.
+        self.capacity, self.device, self._keys = capacity, str(where), list(example)
+        rows = {f"{prefix}.{key}": value for prefix in ("obs", "next_obs") for key, value in example.items()}
+        rows |= {"actions": torch.empty(num_envs, *actions_shape), "rewards": torch.empty(num_envs, 1)}
+        rows |= dict.fromkeys(("dones", "time_outs"), torch.empty(num_envs, 1, dtype=torch.bool))
+        self._fields = _side_by_side(rows, capacity, where)
+        self.observations, self.next_observations = (
+            TensorDict({key: self._fields[f"{prefix}.{key}"] for key in example}, (capacity, num_envs), where)
+            for prefix in ("obs", "next_obs")
+        )
+        self.actions, self.rewards = self._fields["actions"], self._fields["rewards"]
+        self.dones, self.time_outs = self._fields["dones"], self._fields["time_outs"]
         self.generator = torch.Generator("cpu" if where.type == "meta" else where).manual_seed(seed)
         self._continues = torch.zeros(capacity, dtype=torch.bool, device=where)  # whether the next row is the next step
         self._is_complete = torch.zeros_like(self._continues)  # whether a row has rewards and next observations
         # The cursor and the size have copies on the device, so that a CUDA graph can write and sample.
         self._cursor = torch.zeros(3, dtype=torch.int64, device=where)  # the newest row, the next row and the size
         self._size_is_on_device = where.type != "cpu"
-        self._keys = list(example)
-        self._fields: dict[str, Tensor] = {
-            **{f"obs.{key}": self.observations[key] for key in example},
-            **{f"next_obs.{key}": self.next_observations[key] for key in example},
-            **{name: getattr(self, name) for name in ("actions", "rewards", "dones", "time_outs")},
-        }
         self._flat = {name: field.flatten(0, 1) for name, field in self._fields.items()}
+        self._vectors = {name: field[:, 0] for name, field in self._flat.items() if field.shape[1:] == (1,)}
         self.clear()
 
     @property
@@ -105,7 +107,7 @@ class ReplayBuffer(RolloutStorage):
         """Do the device's part of `add_transition`, which a CUDA graph can capture. `count_steps` does the host's."""
         newest, row, size = self._cursor.split(1)
         for name, value in self._row_of(transition).items():
-            self._fields[name].index_copy_(0, row, value.to(self._fields[name].dtype))
+            self._fields[name].index_copy_(0, row, value[None].to(self._fields[name].dtype))
         self._continues.index_fill_(0, newest, True).index_fill_(0, row, False)
         self._is_complete.index_fill_(0, row, True)
         self._cursor.copy_(torch.cat([row, (row + 1) % self.capacity, (size + 1).clamp_max(self.capacity)]))
@@ -136,7 +138,7 @@ class ReplayBuffer(RolloutStorage):
         if steps > self.capacity:
             raise GpusimError(f"{steps} steps do not fit in a buffer of {self.capacity}; raise buffer.capacity")
         if steps:
-            checked = {name: self._checked(name, value, steps) for name, value in given.items()}
+            checked = {name: self._checked(name, value, (steps,)) for name, value in given.items()}
             self._write(checked, steps, complete=next_obs is not None and rewards is not None)
             self._newest_may_continue = False
 
@@ -208,9 +210,9 @@ class ReplayBuffer(RolloutStorage):
         return self._fields | {"continues": self._continues, "is_complete": self._is_complete}
 
     def _row_of(self, transition: RolloutStorage.Transition) -> dict[str, Tensor]:
-        """Return the checked fields of one transition, each as [1, num_envs, ...]."""
+        """Return the checked fields of one transition, each as [num_envs, ...]."""
         given = self._named(*(getattr(transition, name, None) for name in _TRANSITION_FIELDS))
-        return {name: self._checked(name, value[None], 1) for name, value in given.items()}
+        return {name: self._checked(name, value, ()) for name, value in given.items()}
 
     def _named(
         self, obs: Any, actions: Any, next_obs: Any, rewards: Any, dones: Any, time_outs: Any
@@ -247,15 +249,16 @@ class ReplayBuffer(RolloutStorage):
         index = torch.arange(steps * self.num_envs, device=device).view(self.num_envs, steps).T % max(count, 1)
         return {name: value[index] for name, value in given.items()}
 
-    def _checked(self, name: str, value: Tensor, steps: int) -> Tensor:
-        """Return `value` as [steps, num_envs, ...]. It may lack only axes of length 1, so nothing ever broadcasts."""
+    def _checked(self, name: str, value: Tensor, steps: tuple[int, ...]) -> Tensor:
+        """Return `value` as [*steps, num_envs, ...]. It may lack only axes of length 1, so nothing ever broadcasts."""
         field = self._fields[name]
-        each = field.shape[2:]
-        leading = [(steps, self.num_envs), *([(steps,)] if self.num_envs == 1 else [])]
-        if not any(value.shape == (*lead, *each) or (each == (1,) and value.shape == lead) for lead in leading):
-            expected = [self.num_envs, *each]
-            raise GpusimError(f"{name} has shape {list(value.shape[1:])} a step; pass {steps} step(s) of {expected}")
-        return value.reshape(steps, *field.shape[1:]).to(field.device)
+        each, leading = field.shape[2:], [(*steps, self.num_envs), *[steps] * (self.num_envs == 1)]
+        if value.shape != (*leading[0], *each):
+            if not any(value.shape == (*lead, *each) or (each == (1,) and value.shape == lead) for lead in leading):
+                shape, expected = list(value.shape[len(steps) :]), [self.num_envs, *each]
+                raise GpusimError(f"{name} has shape {shape} a step; pass {math.prod(steps)} step(s) of {expected}")
+            value = value.reshape(*leading[0], *each)
+        return value.to(field.device)
 
     def _write(self, values: dict[str, Tensor], steps: int, complete: bool, is_next_step: bool = False) -> None:
         """Write at the cursor. `is_next_step` says that these rows are known to follow the newest one."""
@@ -267,7 +270,9 @@ class ReplayBuffer(RolloutStorage):
                 continue
             for name, field in self._fields.items():
                 if name in values:
-                    field[start : start + count].copy_(values[name][offset : offset + count])
+                    field[start : start + count].copy_(
+                        values[name] if count == steps else values[name][offset : offset + count]
+                    )
                 else:
                     field[start : start + count].zero_()
             self._continues[start : start + count].fill_(True)
@@ -317,14 +322,24 @@ class ReplayBuffer(RolloutStorage):
         return nth_row * envs + index % envs
 
     def _gather(self, name: str, index: Tensor) -> Tensor:
-        field = self._flat[name]
-        if field.shape[1:] == (1,):  # A vector is indexed several times faster than a column.
-            return field[:, 0].index_select(0, index)[:, None]
-        return field.index_select(0, index)
+        if name in self._vectors:  # A vector is indexed several times faster than a column.
+            return self._vectors[name].index_select(0, index).unsqueeze(1)
+        return self._flat[name].index_select(0, index)
 
     def _gather_obs(self, prefix: str, index: Tensor) -> TensorDict:
         rows: dict[Any, Any] = {key: self._gather(f"{prefix}.{key}", index) for key in self._keys}
         return TensorDict._new_unsafe(rows, batch_size=index.shape, device=index.device, nested=False)
+
+
+def _side_by_side(rows: dict[str, Tensor], capacity: int, device: torch.device) -> dict[str, Tensor]:
+    """Return `capacity` zeros like each row. Fields of one type share a table, so a sample misses the cache less."""
+    fields: dict[str, Tensor] = {}
+    for dtype in {each.dtype for each in rows.values()}:
+        shapes = {name: (capacity, *each.shape) for name, each in rows.items() if each.dtype == dtype}
+        widths = [math.prod(shape[2:]) for shape in shapes.values()]
+        table = torch.zeros(capacity, len(rows["actions"]), sum(widths), dtype=dtype, device=device)
+        fields |= {name: part.view(shapes[name]) for name, part in zip(shapes, table.split(widths, 2), strict=True)}
+    return {name: fields[name] for name in rows}
 
 
 def _checked_group(name: str, obs: Any) -> Observations:

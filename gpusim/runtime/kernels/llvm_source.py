@@ -4,13 +4,14 @@ import struct
 
 import torch
 
-from gpusim.runtime.kernels.ir import COMPARISONS, FUNCTIONS, Loop, Memory, Op, Program, Row
+from gpusim.runtime.kernels.ir import COMPARISONS, FUNCTIONS, TILES, Loop, Memory, Op, Program, Row
 
 PADDING = 80  # Stores are half as fast when rows lie a power of two apart, so these columns can follow each row.
 
 _SCALARS = {torch.bool: "i1", torch.int16: "i16", torch.int32: "i32", torch.int64: "i64"}
 _SCALARS |= {torch.float32: "float", torch.float64: "double"}
 _SIGNED = {"div": "sdiv", "rem": "srem", "shr": "ashr"}
+_PREFETCH_TO_WRITE = (("i32", "1"), ("i32", "3"), ("i32", "1"))
 _HEADER = ("clusters", "steps", "period", "scratch", "thread_number", "thread_count")  # The tensors' addresses follow.
 # A thread takes a run of tiles. The last tile overlaps the one before it, so that every tile is whole.
 _KERNEL = """
@@ -51,6 +52,7 @@ body:
   %whole_first = mul i64 %tile, {lanes}
   %overlaps = icmp ugt i64 %whole_first, %last_first
   %first = select i1 %overlaps, i64 %last_first, i64 %whole_first
+  %is_first_tile = icmp eq i64 %tile, 0
   %column = urem i64 %first, %period
 {body}
   br label %next
@@ -74,21 +76,24 @@ class _Printer:
     def __init__(self, program: Program, lanes: int, first_padded: int | None, streams: bool) -> None:
         self.program, self.lanes, self.first_padded, self.streams = program, lanes, first_padded, streams
         self.lines: list[str] = []
-        self.names: dict[Op | Loop, str] = {}
+        self.names: dict[Op | Loop, str] = {TILES: "%tile"}
         self.declarations: dict[str, None] = {}
         self.counters = 0
 
     def text(self) -> str:
         program, lanes = self.program, self.lanes
-        self.block(program.body)
-        body, self.lines = self.lines, []
+        common = _common_to_all_tiles(program.body)
+        self.block(list(common))
+        count = len(self.lines)
+        self.block([each for each in program.body if each not in common])
+        before, body, self.lines = self.lines[:count], self.lines[count:], ["%discarded = alloca i64"]
         for place, name in enumerate((*_HEADER, *(f"tensor{place}" for place in range(program.tensors)))):
             self.lines.append(f"%{name}.at = getelementptr i64, ptr %launch, i64 {place}")
             self.lines.append(f"%{name} = load {'i64' if name in _HEADER else 'ptr'}, ptr %{name}.at")
         self.lines += [f"%variable{place} = alloca {self.vector(each)}" for place, each in enumerate(program.variables)]
         self.lines += [f"%counter{place} = alloca i64" for place in range(self.counters)]
         return "\n".join(self.declarations) + _KERNEL.format(
-            header="\n".join(self.lines),
+            header="\n".join(self.lines + before),
             body="\n".join(body),
             lanes=lanes,
             padding=PADDING,
@@ -113,6 +118,11 @@ class _Printer:
 
     def suffix(self, dtype: torch.dtype) -> str:
         return f"v{self.lanes}{'f' if dtype.is_floating_point else 'i'}{8 * dtype.itemsize}"
+
+    def splat(self, element: str, value: str) -> str:
+        vector = f"<{self.lanes} x {element}>"
+        one = self.let(f"insertelement {vector} poison, {element} {value}, i32 0")
+        return f"shufflevector {vector} {one}, {vector} poison, <{self.lanes} x i32> zeroinitializer"
 
     def block(self, statements: list[Op | Loop]) -> None:
         for each in statements:
@@ -146,6 +156,10 @@ class _Printer:
             )
         if name == "select":
             return f"select {', '.join(map(self.typed, op.args))}"
+        if name == "total":
+            arguments = (_SCALARS[op.dtype], "-0.0"), (result, self.names[first])
+            call = self.call(_SCALARS[op.dtype], f"vector.reduce.fadd.{self.suffix(op.dtype)}", *arguments)
+            return self.splat(_SCALARS[op.dtype], self.let(call.replace("call", "call reassoc")))
         if name == "neg":
             return f"fneg {self.typed(first)}"
         if name in ("cast", "bitcast"):
@@ -192,11 +206,8 @@ class _Printer:
         if op.args:
             arguments = (*self.scattered(address), (vector, "poison"))
             value = self.let(self.call(vector, f"masked.gather.{self.suffix(op.dtype)}.v{lanes}p0", *arguments))
-        elif memory.space == "shared":
-            one = self.let(
-                f"insertelement {vector} poison, {element} {self.let(f'load {element}, ptr {address}')}, i32 0"
-            )
-            value = self.let(f"shufflevector {vector} {one}, {vector} poison, <{lanes} x i32> zeroinitializer")
+        elif memory.space in ("shared", "element"):
+            value = self.let(self.splat(element, self.let(f"load {element}, ptr {address}")))
         else:
             value = self.let(f"load {vector}, ptr {address}, align 1")
         return self.let(f"icmp ne {vector} {value}, zeroinitializer") if op.dtype == torch.bool else value
@@ -212,16 +223,31 @@ class _Printer:
         if own_row:
             name = f"masked.scatter.{self.suffix(op.dtype)}.v{lanes}p0"
             self.lines.append(self.call("void", name, (vector, value), *self.scattered(address)))
-        elif memory.space == "shared":
+        elif memory.space in ("shared", "element"):
+            if memory.space == "shared":  # If every tile wrote it, the threads would fight over its line of the cache.
+                address = self.let(f"select i1 %is_first_tile, ptr {address}, ptr %discarded")
             self.lines.append(f"store {element} {self.let(f'extractelement {vector} {value}, i32 0')}, ptr {address}")
+        elif self.streams and self.is_padded(memory) and op.dtype.itemsize >= 4:
+            self.lines.append(f"store {vector} {value}, ptr {address}, align 64, !nontemporal !0")
         else:
-            alignment = (
-                "64, !nontemporal !0" if self.streams and self.is_padded(memory) and op.dtype.itemsize >= 4 else 1
-            )
-            self.lines.append(f"store {vector} {value}, ptr {address}, align {alignment}")
+            self.lines.append(f"store {vector} {value}, ptr {address}, align 1")
+            if self.is_padded(memory) and row.terms:  # The hardware cannot foresee the next tile's writes to many rows.
+                following = self.let(f"getelementptr {vector}, ptr {address}, i64 1")
+                self.lines.append(self.call("void", "prefetch.p0", ("ptr", following), *_PREFETCH_TO_WRITE))
 
     def scattered(self, addresses: str) -> tuple[tuple[str, str], ...]:
         return (f"<{self.lanes} x ptr>", addresses), ("i32", "1"), (self.vector(torch.bool), "splat (i1 1)")
+
+
+def _common_to_all_tiles(statements: list[Op | Loop]) -> dict[Op | Loop, None]:
+    """Return the operations on shared numbers alone. LLVM cannot hoist them, as a store might change their inputs."""
+    common: dict[Op | Loop, None] = {}
+    for op in statements:
+        if isinstance(op, Loop) or op.name == "store" or (op.name == "load" and op.detail[0].space != "shared"):
+            continue
+        if all(each in common for each in op.args):
+            common[op] = None
+    return common
 
 
 def _stored(dtype: torch.dtype) -> str:
