@@ -17,7 +17,7 @@ from gpusim.autoscalers.slurm import SLURM
 from gpusim.autoscalers.spaces import Point
 from gpusim.common.errors import GpusimError
 from gpusim.policy.rule import RulePolicy
-from gpusim.settings.rules import Rules, RuleSettings
+from gpusim.settings.rules import PredictiveSettings, Rules, RuleSettings, StaticSettings
 from gpusim.sim.spec import EnvSpec
 
 R = TypeVar("R", bound=RuleSettings)
@@ -88,6 +88,20 @@ def with_upper_limit(rule: R, most: int, spec: EnvSpec) -> R:
     """Limit the rule to `most` replicas, unless it has an upper limit of its own."""
     keys = autoscaler_of(rule).limits
     return rule if keys is None else _with_default(rule, keys.upper_key, math.ceil(most / keys.unit(spec)))
+
+
+def with_minimum(rule: R, least: int, spec: EnvSpec) -> R:
+    """Return the rule with a lower limit of `least` replicas. A rule that has no such limit stays as it is."""
+    keys = autoscaler_of(rule).limits
+    return rule if keys is None else dataclasses.replace(rule, **{keys.lower_key: math.ceil(least / keys.unit(spec))})
+
+
+def at_least(rule: R, least: int, spec: EnvSpec) -> R:
+    """Return the nearest settings that never have fewer than `least` replicas."""
+    if key := {StaticSettings: "gpus", PredictiveSettings: "min_gpus"}.get(type(rule)):
+        return dataclasses.replace(rule, **{key: max(least, getattr(rule, key))})
+    low, high = limits(rule, spec)
+    return with_minimum(rule, min(least, high), spec) if low < least else rule
 
 
 def _with_default(rule: R, key: str, value: Any) -> R:

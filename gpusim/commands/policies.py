@@ -34,7 +34,8 @@ from gpusim.sim.spec import EnvSpec
 from gpusim.storage.checkpoints import load_checkpoint
 from gpusim.storage.curve import Curve
 from gpusim.storage.folders import share_trained
-from gpusim.tuning.choice import Tuned
+from gpusim.tuning.choice import Found, Tuned
+from gpusim.tuning.edits import near_own_triggers
 from gpusim.tuning.purchasing import tune_with_purchase
 from gpusim.tuning.search import OneNumber, best_constant, best_number, search
 
@@ -131,11 +132,25 @@ def tuner_of(inputs: Inputs, system: str) -> Callable[[Problem, Advance], Tuned]
     if isinstance(base, SlurmSettings) and (stuck := why_no_node_wakes(base, spec)):
         raise GpusimError(stuck)
 
-    def writable(rule: RuleSettings) -> RuleSettings:
-        is_own = current is not None and system == inputs.current_system
-        return catalogue.resolve(current.found.writable(rule), spec) if current and is_own else rule
+    is_own, floor = system == inputs.current_system, kept_minimum(inputs)
 
-    return lambda problem, advance: tune_with_purchase(problem, lambda p, a: search(p, base, a, writable), advance)
+    def writable(rule: RuleSettings) -> RuleSettings:
+        rule = catalogue.at_least(rule, floor, spec)
+        return catalogue.resolve(
+            current.found.writable(near_own_triggers(rule, base)) if current and is_own else rule, spec
+        )
+
+    def searched(problem: Problem, advance: Advance) -> Found:
+        return search(problem, base, advance, writable, is_own)
+
+    return lambda problem, advance: tune_with_purchase(problem, searched, advance)
+
+
+def kept_minimum(inputs: Inputs) -> int:
+    """Return the fewest replicas that tuned settings may have. A user's minimum often has a reason that no trace shows."""
+    if inputs.current is None or inputs.settings.tune.lower_minimum:
+        return 0
+    return catalogue.limits(inputs.from_manifest(inputs.current.found.rule), inputs.problem.spec)[0]
 
 
 def _keda_on(inputs: Inputs, signal: Signal) -> KedaSettings:

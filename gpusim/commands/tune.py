@@ -9,23 +9,22 @@ from gpusim.autoscalers.slurm.manifest import POWER_UP
 from gpusim.autoscalers.token_signals import TOKEN_SIGNALS, has_token_signals
 from gpusim.autoscalers.writing import write_manifest
 from gpusim.commands.inputs import Inputs, read_inputs
-from gpusim.commands.policies import BY_SIGNAL, RULES, TUNED, Contender, Pending, finish, resolve_policies, tuner_of
+from gpusim.commands.policies import BY_SIGNAL, RULES, TUNED, Contender, Pending, finish, kept_minimum, resolve_policies
 from gpusim.commands.result import Result, in_run_folder
 from gpusim.commands.scoring import score_policies
 from gpusim.common.errors import GpusimError
 from gpusim.common.files import mode_for_copy
-from gpusim.common.progress import Advance, part_of, progress
+from gpusim.common.progress import Advance, progress
 from gpusim.evaluation.feasibility import why_impossible
-from gpusim.evaluation.problem import Problem
 from gpusim.evaluation.scenario import Span
 from gpusim.report.verdict import with_verdict
 from gpusim.settings.rules import SlurmSettings
 from gpusim.settings.run import RunSettings
 from gpusim.storage.folder_lock import RunFolderLock
+from gpusim.tuning import evidence
 from gpusim.tuning.choice import SloStatus, Tuned
 from gpusim.tuning.purchasing import purchase_for
 from gpusim.tuning.search import try_one
-from gpusim.tuning.stress import stress_cases, stressed_metrics, with_room_for_stress
 from gpusim.workloads.workload import OwnWorkload
 
 DEPLOYABLE = ("slurm", "hpa", "keda", "kpa", "ray_serve", "static")
@@ -37,7 +36,6 @@ class Plan(NamedTuple):
 
     pending: dict[str, Pending]  # the current policy, each system's default, and each system's search
     own_system: str | None  # The recommendation stays with this system.
-    stress: dict[str, Problem]
     private: dict[str, int]  # The user's file may hold passwords, so its copies get these modes and no summary.
 
 
@@ -45,6 +43,7 @@ class Choice(NamedTuple):
     policy: str
     chosen: Tuned
     tuned: dict[str, Tuned]  # the best settings of every system
+    saving: float | None  # On the fit part the best edit saves this share, if the current policy holds.
 
 
 def tune(settings: RunSettings, workload: OwnWorkload = None, always_save: bool = False) -> Result:
@@ -63,8 +62,7 @@ def _tune(settings: RunSettings, workload: OwnWorkload, lock: RunFolderLock) -> 
 def _read(settings: RunSettings, workload: OwnWorkload) -> Inputs:
     if settings.policies == () or any(name.removesuffix(TUNED) not in RULES for name in settings.policies or ()):
         raise GpusimError(f"only rules can be tuned; list policies= from {', '.join(RULES)}")
-    inputs = read_inputs(settings, workload)
-    return dataclasses.replace(inputs, problem=with_room_for_stress(inputs.problem))
+    return read_inputs(settings, workload)
 
 
 def _plan(inputs: Inputs) -> Plan:
@@ -88,11 +86,11 @@ def _plan(inputs: Inputs) -> Plan:
     if settings.current is not None:
         mode = mode_for_copy(Path(settings.current).expanduser())
         private = {_file_of(inputs, name): mode for name in ("current", inputs.current_system or "current")}
-    return Plan(resolve_policies(inputs, names), own, stress_cases(problem), private)
+    return Plan(resolve_policies(inputs, names), own, private)
 
 
 def _choose(inputs: Inputs, plan: Plan, contenders: dict[str, Contender]) -> Choice:
-    """Choose the best deployable system. The current policy comes first, so that it stays unless another is better."""
+    """Choose the best deployable system. The current policy stays if it holds and little is to be saved."""
     problem, options = inputs.problem, {}
     if inputs.current is not None:
         purchase = purchase_for(problem, contenders["current"].policy(problem.spec))
@@ -101,7 +99,13 @@ def _choose(inputs: Inputs, plan: Plan, contenders: dict[str, Contender]) -> Cho
     systems = [name for name in tuned if plan.own_system in (None, name)]
     deployable = [name for name in systems if name in DEPLOYABLE or name in BY_SIGNAL]
     options |= {name + TUNED: tuned[name] for name in deployable or systems}
-    return Choice(*min(options.items(), key=lambda option: option[1].rank), tuned)
+    policy, best = min(options.items(), key=lambda option: option[1].rank)
+    saving = None
+    if (current := options.get("current")) and current.status == SloStatus.FULLY:
+        saving = (current.loss[-1] - best.loss[-1]) / (abs(current.loss[-1]) or 1)
+        if saving < inputs.settings.tune.min_saving:
+            policy, best = "current", current
+    return Choice(policy, best, tuned, saving)
 
 
 def _write(inputs: Inputs, choice: Choice) -> dict[str, str]:
@@ -122,7 +126,7 @@ def _write(inputs: Inputs, choice: Choice) -> dict[str, str]:
 def _report(
     inputs: Inputs, plan: Plan, contenders: dict[str, Contender], choice: Choice, manifests: dict[str, str]
 ) -> Result:
-    """Score every policy on the test part, and the recommendation under stress."""
+    """Score every policy on the test part, and gather the evidence for the recommendation."""
     scored, chosen, file = inputs.problem.scored, choice.chosen, _file_of(inputs, choice.policy.removesuffix(TUNED))
     # The event simulation follows one draw, so its rows compare badly with the others. Where it is quick, all get one.
     is_quick = isinstance(scored, Span) and scored.first_draw_counts.sum() <= QUICK_SIMULATION_REQUESTS
@@ -130,7 +134,7 @@ def _report(
     summary, contents = score_policies(inputs, contenders, simulated)
     if file in plan.private and file.endswith(".conf") and isinstance(chosen.rule, SlurmSettings):
         inputs.warn(POWER_UP if chosen.rule.min_nodes else None)
-    with progress("margin and stress") as shown:
+    with progress("confidence") as shown:
         summary["recommended"] = {
             "policy": choice.policy,
             "system": name_of(chosen.rule),
@@ -140,8 +144,10 @@ def _report(
             "switch": _switch(inputs, choice, plan.own_system) if plan.own_system else None,
             "fit": chosen.fit,
             "rejected_by_replay": chosen.rejected,
-            "margin": _margin(inputs, choice, part_of(shown.advance, 0.8)) if inputs.problem.margin else None,
-            "stress": {name: stressed_metrics(case, chosen) for name, case in plan.stress.items()},
+            "best_saving_on_fit_days": choice.saving,
+            "profile": inputs.settings.env.profile,
+            "routing": inputs.problem.spec.routing,
+            **_evidence(inputs, choice, shown.advance),
         }
     if signals := _ranked_signals(choice.tuned):
         summary["signals"] = signals
@@ -161,7 +167,7 @@ def _ranked_signals(tuned: dict[str, Tuned]) -> dict[str, Any]:
             "policy": name + TUNED,
             "file": f"{name}.yaml",
             "fit": each.fit,
-            "holds_with_margin": each.status <= SloStatus.WITH_MARGIN,
+            "holds_with_margin": each.status == SloStatus.FULLY,
         }
         for name, each in sorted(tuned.items(), key=lambda pair: pair[1].rank)
         if name in BY_SIGNAL
@@ -176,13 +182,20 @@ def _switch(inputs: Inputs, choice: Choice, own_system: str) -> dict[str, Any]:
     return {"system": name, "policy": name + TUNED, "file": _file_of(inputs, name), "is_better_on_fit_days": is_better}
 
 
-def _margin(inputs: Inputs, choice: Choice, advance: Advance) -> dict[str, Any]:
-    """Return how far the margin holds, and its cost on the fit part against the same search with no margin."""
-    problem, chosen, extra_cost = inputs.problem, choice.chosen, None
-    if holds := chosen.status <= SloStatus.WITH_MARGIN:
-        system = name_of(chosen.rule) if choice.policy == "current" else choice.policy.removesuffix(TUNED)
-        cheapest = tuner_of(inputs, system)(problem.variant(tune={"margin": 0}, eval={"replay": False}), advance)
-        if cheapest.status == SloStatus.FULLY and cheapest.fit["cost"]:
-            extra_cost = chosen.fit["cost"] / cheapest.fit["cost"] - 1
-    on_worse_days = chosen.status == SloStatus.FULLY
-    return {"share": problem.margin, "holds": holds, "holds_on_worse_days": on_worse_days, "extra_cost": extra_cost}
+def _evidence(inputs: Inputs, choice: Choice, advance: Advance) -> dict[str, Any]:
+    problem, chosen = inputs.problem.buying(choice.chosen.purchase), choice.chosen
+    found: dict[str, Any] = {"assumed": evidence.assumed(problem), "stress": evidence.stress(problem, chosen)}
+    found |= dict.fromkeys(("confidence", "worlds", "sensitivity", "margin")) | {"offers": []}
+    if not problem.margin:
+        return found
+    searched = choice.tuned.get(name_of(chosen.rule), chosen) if choice.policy == "current" else chosen
+    chosen = dataclasses.replace(chosen, space=searched.space)
+    found["worlds"] = worlds = evidence.fresh_worlds(problem, chosen) | {"wanted": problem.settings.tune.confidence}
+    found["confidence"] = sum(worlds["holds"]) / len(worlds["holds"])
+    advance(0.4)
+    found |= {"sensitivity": evidence.sensitivity(problem, chosen)}
+    found |= {"margin": evidence.margin(problem, chosen, searched.ladder)}
+    advance(0.3)
+    if chosen.status == SloStatus.FULLY:
+        found["offers"] = evidence.offers(problem, searched, kept_minimum(inputs))
+    return found

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gpusim.evaluation.scenario import Scenario
-from gpusim.evaluation.slo import Counts, LateCounts, excess_late, lead_quantile
+from gpusim.evaluation.slo import Counts, LateCounts, excess_late, lateness, lead_quantile
 from gpusim.sim.params import HOUR_S, Params
 from gpusim.sim.supply.prices import Purchases, costs
 
@@ -79,7 +79,7 @@ def compute_metrics(scenario: Scenario, result: Rollout) -> dict[str, np.ndarray
     if result.late:
         arrivals, late, _ = _pooled(result, result.late[0])
         metrics["late_share"] = (late / arrivals.clamp_min(TINY)).clamp_max(1)
-        metrics["meets_objective"] = scenario.stayed_up(mean["out_of_budget"]) & (overshoot(scenario, result) <= 0)
+        metrics["meets_objective"] = meets_slo(scenario, result)
         if scenario.per == "span":
             metrics["hours_missed"], metrics["hours"] = _missed(scenario, result, "hourly")
         if scenario.slo[0].window_s is not None:
@@ -93,6 +93,20 @@ def overshoot(scenario: Scenario, result: Rollout) -> Tensor:
         return excess_late(scenario.slo, [_pooled(result, each) for each in result.late])
     missed, windows = _missed(scenario, result, "own")
     return missed / windows.clamp_min(TINY) - target.miss_share
+
+
+def meets_slo(scenario: Scenario, result: Rollout) -> Tensor:
+    broke = torch.atleast_2d(result.totals["out_of_budget"]).mean(1)
+    return scenario.stayed_up(broke) & (overshoot(scenario, result) <= 0)
+
+
+def pooled_lateness(scenario: Scenario, result: Rollout) -> Tensor:
+    """Return the `lateness` [candidates] of all requests, or of the worst window that the SLO does not let miss."""
+    if (target := scenario.slo[0]).window_s is None:
+        return lateness(scenario.slo, [_pooled(result, each) for each in result.late])
+    windows = result.by_draw(lateness(scenario.slo, [each.own for each in result.late])).transpose(0, 1).flatten(1)
+    may_miss = int(target.miss_share * windows.shape[1] + 1e-9)
+    return windows.topk(may_miss + 1).values[:, -1]
 
 
 def hourly_metrics(scenario: Scenario, result: Rollout) -> dict[str, np.ndarray]:

@@ -1,6 +1,7 @@
 """From settings to the env that agents train in, and to the scenarios that policies are chosen and scored on."""
 
 import dataclasses
+import math
 from functools import cached_property
 from typing import Any, Self
 
@@ -16,11 +17,13 @@ from gpusim.sim.params import HOUR_S
 from gpusim.sim.scoring import SpanScoring
 from gpusim.sim.services import build_spec, resolve_env, resolve_routing
 from gpusim.sim.spec import EnvSpec
+from gpusim.workloads.shapes import DAY_S
 from gpusim.workloads.workload import OwnWorkload, Workload
 
 FIT_EPISODES, SEARCH_EPISODES, FIT_WINDOWS = 2048, 64, 256
 MOST_WINDOWS, SHORTEST_WINDOW_S = 16, 6 * 3600
 SCREENED_WINDOWS = 8  # With this many windows or more, a search can drop candidates after a few of them.
+MOST_DAYS = 4  # A world has at most this many days.
 FEWEST_COLD_STARTS, FEWEST_REQUESTS = 10, 200  # A scored span needs these, and an hour, to mean something.
 
 
@@ -72,29 +75,12 @@ class Problem:
         if changed.keys() & {"env", "workload"} or settings.eval.routing != self.settings.eval.routing:
             workload = dataclasses.replace(spec.workload, settings=settings.workload)
             spec = build_spec(settings.env, workload, settings.eval.routing, spec.device)
-            if "cold_start" not in self.spec.fixed_delays:
-                spec = spec.with_room_for(cold_start=self.spec.model.supply.replica_start)
         return self.replace(settings=settings, spec=spec)
 
     @property
     def has_python_workload(self) -> bool:
         """Return whether the load is a function, which the settings cannot name."""
         return self.spec.workload.shape is not None and self.settings.workload.plugin is None
-
-    @cached_property
-    def with_margin(self) -> Self:
-        return self.with_capacity_loss(self.margin) if self.margin else self
-
-    def with_capacity_loss(self, share: float) -> Self:
-        """Return the same arrivals on a fleet that has lost this share of its capacity, unknown to its policies.
-
-        Where jobs hold whole GPUs they take longer instead, and in the classic model more of them arrive.
-        """
-        spec, service = self.spec, self.spec.model.service
-        if service.scales_capacity:
-            return self.replace(spec=dataclasses.replace(spec, nominal=service.with_capacity_loss(spec.nominal, share)))
-        key = "duration_scale" if isinstance(self, SpanProblem) else "scale"
-        return self.variant(workload={key: getattr(self.settings.workload, key) / (1 - share)})
 
     def buying(self, purchase: Purchase | None) -> Self:
         """Return the same arrivals, with this reservation and spot share."""
@@ -127,6 +113,10 @@ class Problem:
     def sample(self, split: str) -> Scenario:
         """Return a cheaper stand-in for the whole of a part."""
         return self._episodes(split, FIT_EPISODES if self.spec.timeline is None else FIT_WINDOWS, split)
+
+    def periods(self) -> tuple[Scenario, int]:
+        """Return the fit part as periods that can be resampled, and how many of them stand for the scored part."""
+        return (episodes := self.fit.first(SEARCH_EPISODES)), episodes.draws
 
     def caveats(self) -> list[str]:
         """Return what about the scored load would mislead a reader of the results."""
@@ -196,6 +186,18 @@ class SpanProblem(Problem):
             steps = length if windows == 1 else length // unit // windows * unit
         origins = part.stop - torch.arange(1, windows + 1, device=self.runtime.device) * steps - warm_up
         return self._span(derive_seed(self.settings.eval_seed, split), steps, origins, part.stop, warm_up, windows > 1)
+
+    def periods(self) -> tuple[Span, int]:
+        """Return the fit days, or the whole fit part where one day depends on the last."""
+        whole, step_s = self.fit_in_one_run, self.spec.model.step_s
+        steps = max(1, round(max(DAY_S, self.settings.slo.every_s or 0) / step_s))
+        if not self._scoring.parallel_windows or self.spec.model.has_budget or steps >= whole.steps:
+            return whole, 1
+        origins = torch.linspace(0, whole.steps - steps, math.ceil(whole.steps / steps - 0.1), dtype=torch.float64)
+        days = self._span(
+            whole.seed, steps, origins.long().to(self.runtime.device), whole.part.stop, whole.warm_up, True
+        )
+        return days, min(max(1, round(len(self._part(self.settings.split)) / steps)), MOST_DAYS)
 
     def caveats(self) -> list[str]:
         model, line, notes = self.spec.model, self.spec.timeline, []

@@ -1,9 +1,10 @@
 """A fixed set of arrivals that any number of policies can be run on."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -11,16 +12,18 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from gpusim.common.progress import Advance, ignore, part_of
+from gpusim.evaluation.conditions import Conditions, scaled
 from gpusim.evaluation.purchases import flat_tariffs
 from gpusim.evaluation.slo import Slo
 from gpusim.runtime import Runtime
 from gpusim.runtime.trees import map_tensors
+from gpusim.settings.env import MAX_COLD_START_STEPS, MAX_DELAY_STEPS
 from gpusim.sim.model import Model
 from gpusim.sim.params import Params, Value
 from gpusim.sim.scoring import UNSERVED_PRICE_FACTOR, SpanScoring
 from gpusim.sim.spec import EnvSpec
 from gpusim.sim.waits import Setbacks
-from gpusim.workloads.demand import Arrivals, Cursor, EpisodeStart, next_positions
+from gpusim.workloads.demand import Arrivals, Cursor, DrawnDemand, EpisodeStart, SteadyDemand, next_positions
 
 MONTH_S = 30 * 86_400
 BLOCK_ELEMENTS = 2**20
@@ -51,6 +54,7 @@ class Scenario:
     warm_up: int = 0  # These steps come before the scored ones.
     parallel_windows: bool = False  # The draws are consecutive windows of one span, so their totals add up.
     purchase: Purchase | None = None
+    conditions: Conditions | None = None  # Each is float64 [draws]. Only the fluid model heeds them.
 
     per: ClassVar[Literal["episode", "span"]] = "episode"  # A report says that the metrics are per this.
     unroll: ClassVar[int] = UNROLLED_STEPS
@@ -69,7 +73,8 @@ class Scenario:
         if self.purchase:
             zeros = torch.zeros_like(index, dtype=torch.float64)
             own |= {name: zeros + value for name, value in self.purchase._asdict().items()}
-        return spec.params._replace(**own)
+        params = spec.params._replace(**own)
+        return params if self.conditions is None else self.conditions.applied_to(params, spec)
 
     @cached_property
     def start(self) -> EpisodeStart:
@@ -84,13 +89,26 @@ class Scenario:
         origins = None if self.origins is None else self.origins[:draws]
         return dataclasses.replace(self, draws=min(draws, self.draws), origins=origins)
 
+    def under(self, conditions: Conditions, longest: Conditions | None = None) -> Self:
+        """Return the scenario under these conditions. Scenarios with the same `longest` delays share compiled code."""
+        longest, spec, room = longest or conditions, self.spec, {}
+        for name, limit in (("cold_start", MAX_COLD_START_STEPS), ("metric_delay", MAX_DELAY_STEPS)):
+            if steps := math.ceil(spec.highest(name)):
+                room[name] = min(limit, max(steps, round(steps * float(np.max(getattr(longest, name))))))
+        each = (torch.as_tensor(np.full(self.draws, 1.0) * factor, device=spec.device) for factor in conditions)
+        return dataclasses.replace(self, spec=spec.with_room_for(**room), conditions=Conditions(*each))
+
     def blocks(self) -> Iterator[tuple[int, Arrivals]]:
         """Yield blocks' first steps and arrivals [steps, draws], alike on every pass. Warm-up steps are negative."""
         generator, cursor = self.runtime.generator(self.seed, "arrivals"), self._first_step()[0]
-        rate = self.params.arrival_rate.expand(self.draws)
+        rate, demand, factor = self.params.arrival_rate.expand(self.draws), self.spec.demand, None
+        if self.conditions is not None and isinstance(demand, DrawnDemand):
+            demand = dataclasses.replace(demand, burstiness=self.conditions.burstiness)
+        elif self.conditions is not None and not isinstance(demand, SteadyDemand):
+            factor = self.conditions.arrival_factor(self.spec)
         for first, steps in self._block_bounds():
-            cursor, arrivals = self.spec.demand.draw(cursor, rate, steps, self.part, generator)
-            yield first, arrivals
+            cursor, arrivals = demand.draw(cursor, rate, steps, self.part, generator)
+            yield first, arrivals if factor is None else scaled(arrivals, factor)
 
     def piece_steps(self, clusters: int) -> int:
         """Return the steps to scan at a time. After each piece, a rollout checks whether every episode has ended."""
@@ -242,23 +260,8 @@ class Span(Scenario):
 
     def every(self, stride: int) -> "Span":
         """Return every `stride`th draw, with the same arrivals."""
-        return self._with_draws(map_tensors(lambda each: each[..., ::stride] if each.dim() else each, self._draws))
-
-    def joined(self, *others: "Span") -> "Span":
-        """Return the draws of fleets that differ only in their numbers and their arrivals, as one batch."""
-        spans = (self, *others)
-
-        def side_by_side(*values: Tensor) -> Tensor:
-            pairs = zip(values, spans, strict=True)
-            return torch.cat([each.expand(*each.shape[:-1], span.draws) for each, span in pairs], -1)
-
-        return self._with_draws(map_tensors(side_by_side, *(span._draws for span in spans)))
-
-    @property
-    def _draws(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("origins", "params", "start", "arrivals", "offered_work")}
-
-    def _with_draws(self, draws: dict[str, Any]) -> "Span":
-        span = dataclasses.replace(self, draws=len(draws["origins"]))
-        vars(span).update(draws)  # This fills the caches, which would otherwise draw anew.
+        cached = {name: getattr(self, name) for name in ("origins", "params", "start", "arrivals", "offered_work")}
+        cached = map_tensors(lambda each: each[..., ::stride] if each.dim() else each, cached)
+        span = dataclasses.replace(self, draws=len(cached["origins"]))
+        vars(span).update(cached)  # This fills the caches, which would otherwise draw anew.
         return span

@@ -60,6 +60,12 @@ def excess_late(slo: Slo, counts: Sequence[Counts]) -> Tensor:
     return torch.stack([own.late / own.arrivals.clamp_min(1e-300) - (1 - t.quantile) for t, own in each]).amax(0)
 
 
+def lateness(slo: Slo, counts: Sequence[Counts]) -> Tensor:
+    """Return each window's late share over the share allowed, under the worst target. A window misses above 1."""
+    each = zip(slo, counts, strict=True)
+    return torch.stack([own.late / own.arrivals.clamp_min(1e-300) / (1 - t.quantile) for t, own in each]).amax(0)
+
+
 class LateCounter:
     """A counter of the fluid model's arrivals, and those that missed a target's limit.
 

@@ -70,8 +70,15 @@ def limits_of(slo: Mapping[str, Any]) -> dict[tuple[str, int], float]:
 @settings
 class TuneSettings:
     candidates: Annotated[int, Field(ge=4, le=200_000)] = 1024  #: Settings that are tried for each autoscaler.
-    #: Share of their capacity that tuned settings must be able to lose and still meet the SLO.
+    #: Largest share of their capacity that replicas lack in a world. 0 turns the worlds off, so that settings need only
+    #: meet the SLO on the fit days as they were.
     margin: Annotated[float, Field(ge=0, le=0.9)] = 0.1
+    #: Perturbed fleets on which settings are chosen. Confidence is measured on twice as many others.
+    worlds: Annotated[int, Field(ge=4, le=10_000)] = 50
+    confidence: Annotated[float, Field(gt=0, le=1)] = 0.9  #: Share of the worlds in which the SLO must hold.
+    #: Share of the bill that a change must save. If `current` holds and the best edit saves less, `current` is kept.
+    min_saving: Annotated[float, Field(ge=0, le=1)] = 0.05
+    lower_minimum: bool = False  #: Whether the minimum size in `current` may be lowered.
     signals: tuple[Signal, ...] | Literal["all"] = ()  #: Signals to compare. KEDA is tuned on each of them too.
 
 

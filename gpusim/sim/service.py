@@ -95,9 +95,9 @@ class Service(ABC):
     def held_gpus(self, state: Any) -> Tensor | None:
         return None
 
-    def with_capacity_loss(self, params: Params[float], share: float) -> Params[float]:
-        """Return the numbers of a fleet that has lost this share of its capacity. It needs `scales_capacity`."""
-        return params._replace(capacity=1 - share)
+    def with_capacity(self, params: Params, share: Tensor) -> Params:
+        """Return the numbers of a fleet that has only this share of its capacity. It needs `scales_capacity`."""
+        return params._replace(capacity=params.capacity * share)
 
     def share_of_slots(self, params: Params[float], utilisation: float) -> float:
         """Return the share of slots in use when a replica runs at this share of its peak throughput."""

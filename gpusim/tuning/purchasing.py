@@ -13,12 +13,13 @@ from gpusim.evaluation.problem import Problem
 from gpusim.evaluation.rollout import COUNTS, rollout
 from gpusim.evaluation.scenario import Purchase
 from gpusim.policy import Policy
-from gpusim.tuning.choice import Shortlist, Tuned, confirm
+from gpusim.tuning.choice import Found, Tuned, confirm
 from gpusim.tuning.search import narrowed, try_one
+from gpusim.tuning.worlds import grounds_of
 
 SPOT_SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
 ROUGH_SHARE = 0.25  # A search that only chooses a purchase tries this share of the candidates.
-Search = Callable[[Problem, Advance], Shortlist]
+Search = Callable[[Problem, Advance], Found]
 
 
 def tune_with_purchase(problem: Problem, search: Search, advance: Advance = ignore) -> Tuned:
@@ -59,7 +60,7 @@ def purchase_for(problem: Problem, policy: Policy) -> Purchase | None:
         return torch.tensor(values, dtype=torch.float64, device=problem.runtime.device)[:, None]
 
     def best_of(purchases: Purchase, count: int) -> int:
-        fit, weak = (dataclasses.replace(each.fit, purchase=purchases) for each in (problem, problem.with_margin))
+        fit, weak = (dataclasses.replace(each, purchase=purchases) for each in grounds_of(problem)[:2])
         totals = rollout(fit, policy, COUNTS, count).totals
         bills = (totals["cost"] + totals["unserved_cost"] if problem.slo else -totals["return"]).sum(1)
         misses = torch.zeros_like(bills)
@@ -78,11 +79,13 @@ def purchase_for(problem: Problem, policy: Policy) -> Purchase | None:
     return Purchase(reserved, share)
 
 
-def _with_own_reservation(problem: Problem, found: Shortlist) -> Tuned:
+def _with_own_reservation(problem: Problem, found: Found) -> Tuned:
     tuned = confirm(problem, found)
     purchase = purchase_for(problem, tuned.policy(problem.spec))
     if purchase == problem.purchase:
         return tuned
     again = try_one(problem.buying(purchase), tuned.rule, tuned.space)
-    kept = dataclasses.replace(again, tried=tuned.tried, frontier=tuned.frontier, rejected=tuned.rejected)
+    kept = dataclasses.replace(
+        again, tried=tuned.tried, ladder=tuned.ladder, frontier=tuned.frontier, rejected=tuned.rejected
+    )
     return min(tuned, kept, key=lambda each: each.rank)

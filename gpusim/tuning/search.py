@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,59 +19,93 @@ from gpusim.policy.codec import Codec
 from gpusim.policy.trivial import ConstantPolicy
 from gpusim.runtime import derive_seed
 from gpusim.settings.rules import QueueSettings, RuleSettings, StaticSettings
-from gpusim.tuning.choice import Shortlist, Tuned, confirm, shortlist
+from gpusim.tuning.choice import Found, Tuned, confirm
+from gpusim.tuning.edits import Writable, changed_fields, edited, plainer
 from gpusim.tuning.trials import ELITES, Trials
+from gpusim.tuning.worlds import WIDTH, Judge, grounds_of
 
 GRID = 32
 SPREAD = 0.12  # The second round spreads this far around the elites, in the unit cube.
-NEIGHBOURS, NEIGHBOUR_SPREAD = 8, 0.02  # Neighbours differ by about 4% in the target.
+KEPT = 0.45  # A candidate keeps each field of the user's own settings with this chance.
+TRADE_OFFS = 24
 STAFFING_DEVIATIONS = 3
 OneNumber = StaticSettings | QueueSettings
 
 
 def search(
-    problem: Problem, base: RuleSettings, advance: Advance = ignore, writable: Callable[[Any], Any] = lambda rule: rule
-) -> Shortlist:
+    problem: Problem,
+    base: RuleSettings,
+    advance: Advance = ignore,
+    writable: Writable = lambda rule: rule,
+    is_own: bool = False,
+) -> Found:
     """Search with the same effort for every rule: half of it spread evenly, with `base` itself, and half near the best.
 
-    With a margin, the search runs on a fleet that has lost that share of its capacity. `writable` gives the nearest
-    settings that the user's file can hold.
+    Under an SLO, one harsh world ranks the candidates by their risk. The worlds then show what risk is low enough, once
+    after each round. If `base` is the user's own, the search changes as little of it as it can.
     """
     if isinstance(base, OneNumber):
-        return _search_one_number(problem, base, advance)
-    searched, candidates = problem.with_margin, problem.settings.tune.candidates
-    peak = _peak_gpus(searched.fit)
+        return _search_one_number(problem, base, writable, advance)
+    grounds, candidates, spec = grounds_of(problem), problem.settings.tune.candidates, problem.spec
+    peak, is_plain = _peak_gpus(grounds.harsh), is_own or bool(problem.slo)
+    extremes = [writable(settings_at(base, [end] * DIMENSIONS, spec, peak)) for end in (0.0, 1.0)]
+    fields = dict(edit for each in extremes for edit in changed_fields(each, base)) if is_own else {}
 
-    def at(points: np.ndarray) -> list[RuleSettings]:
-        return [writable(settings_at(base, point, problem.spec, peak)) for point in points.clip(0, 1).tolist()]
+    def at(point: list[float]) -> RuleSettings:
+        """Return the settings at a point. Its last coordinates say which of the user's fields are kept."""
+        rule = writable(settings_at(base, point, spec, peak))
+        kept = [edit for edit, place in zip(fields.items(), point[DIMENSIONS:], strict=True) if place < KEPT]
+        return edited(rule, kept, writable) if kept else rule
 
-    trials = Trials(searched.search, [base, *at(np.outer([0, 1], np.ones(DIMENSIONS)))], problem.margin > 0)
+    changes = (lambda rule: is_own * len(list(changed_fields(rule, base)))) if is_plain else None
+    trials, judge = Trials(grounds.harsh, [base, *extremes], changes), Judge(problem, [base, *extremes])
     rng = np.random.default_rng(derive_seed(problem.settings.eval_seed, "tuning"))
-    spread = qmc.Halton(DIMENSIONS, seed=rng).random(candidates // 2 - 1)
-    trials.run([*at(spread), base], part_of(advance, 0.3))
+    spread = qmc.Halton(DIMENSIONS + len(fields), seed=rng).random(candidates // 2 - 1)
+    trials.run([*map(at, spread.tolist()), writable(base)], part_of(advance, 0.4))
+    best = _best(trials, judge, None)
 
     elites = spread[[index for index in trials.order() if index < len(spread)][:ELITES]]
     count = candidates - len(trials.rules)
-    steps = rng.normal(0, SPREAD, (count, DIMENSIONS)) * rng.uniform(0.2, 1.5, (count, 1))
-    near = (elites[np.arange(count) % len(elites)] + steps).clip(0, 1)
-    trials.run(at(near), part_of(advance, 0.4))
+    steps = rng.normal(0, SPREAD, (count, spread.shape[1])) * rng.uniform(0.2, 1.5, (count, 1))
+    trials.run([*map(at, (elites[np.arange(count) % len(elites)] + steps).clip(0, 1).tolist())], part_of(advance, 0.5))
+    best = _best(trials, judge, best)
 
-    points, offsets = [*spread, None, *near], rng.normal(0, NEIGHBOUR_SPREAD, (NEIGHBOURS // 2, DIMENSIONS))
+    options = [trials.rules[best], *(plainer(trials, best, base, writable) if is_plain else [])]
+    options = options[::-1][: WIDTH - 1] + options[:1]  # The plainest come first.
+    shares = judge.shares(options) if problem.slo else [1.0] * len(options)
+    chosen = next(
+        rule for rule, share in zip(options, shares, strict=True) if share >= min(shares[-1], judge.confidence)
+    )
+    advance(0.1)
+    ladder, own = trials.ladder(), trials.results[best]
+    safer = [trials.rules[index] for index in ladder if trials.results[index][:2] < own[:2]]
+    rungs, trade_offs = ([trials.rules[index] for index in each] for each in (ladder, trials.trade_offs(TRADE_OFFS)))
+    return _found(judge, [chosen, *safer], rungs, trade_offs, len(trials.rules))
 
-    def neighbours(index: int) -> list[RuleSettings]:
-        return [] if (point := points[index]) is None else at(point + np.concatenate([offsets, -offsets]))
 
-    return shortlist(problem, problem.search, trials, neighbours, part_of(advance, 0.3))
+def _best(trials: Trials, judge: Judge, known: int | None) -> int:
+    """Return the cheapest candidate that holds, and set the trials' bar to its risk. `known` held in the last round."""
+    if judge.grounds.worlds is None:
+        return trials.order()[0]
+    ladder = trials.ladder()
+    if known is not None:
+        ladder = [index for index in ladder if trials.results[index].loss < trials.results[known].loss] + [known]
+    best = ladder[judge.first_holding([trials.rules[index] for index in ladder])]
+    if judge.shares([trials.rules[best]])[0] < 0:
+        best = trials.ladder()[-1]
+    trials.bar = trials.results[best].risk
+    return best
+
+
+def _found(
+    judge: Judge, rules: list[RuleSettings], ladder: list[RuleSettings], trade_offs: list[RuleSettings], tried: int
+) -> Found:
+    return Found(rules, lambda rule: judge.shares([rule])[0], ladder, trade_offs, judge.space, tried, judge.grounds.fit)
 
 
 def try_one(problem: Problem, rule: RuleSettings, space: Sequence[RuleSettings] = ()) -> Tuned:
     """Rank given settings as if a search had found them."""
-    fit, searched = (
-        each.fit if isinstance(rule, OneNumber) else each.search for each in (problem, problem.with_margin)
-    )
-    trials = Trials(searched, space, by_day=problem.margin > 0)
-    trials.run([rule])
-    return confirm(problem, shortlist(problem, fit, trials))
+    return confirm(problem, _found(Judge(problem, space), [rule], [rule], [], 1))
 
 
 def best_number(fit: Scenario, base: OneNumber) -> RuleSettings:
@@ -92,15 +125,30 @@ def best_constant(fit: Scenario, codec: Codec) -> ConstantPolicy:
     return ConstantPolicy(codec, actions[returns.argmax()])
 
 
-def _search_one_number(problem: Problem, base: OneNumber, advance: Advance) -> Shortlist:
-    trials = Trials(problem.with_margin.fit, by_day=problem.margin > 0)
+def _search_one_number(problem: Problem, base: OneNumber, writable: Writable, advance: Advance) -> Found:
+    """Search the whole numbers. Under an SLO they are a ladder, since a larger fleet is safer."""
+    judge, fit = Judge(problem, ()), problem.fit
+    if problem.slo:
+        (key,), supply = dataclasses.asdict(base), fit.model.supply
+        most = min(supply.max_gpus, 4 * _peak_gpus(judge.grounds.harsh))
+        numbers = np.unique(np.geomspace(1, most + 1, 4096).round().astype(int) - 1)
+        numbers = numbers[numbers >= supply.min_gpus * isinstance(base, StaticSettings)]
+        ladder = list(dict.fromkeys(writable(type(base)(**{key: int(each)})) for each in numbers))
+        best = judge.first_holding(ladder)
+        near = ladder[best // 3 : 2 * best + 4]
+        shown = near[:: -(-len(near) // TRADE_OFFS)]
+        advance(1.0)
+        return _found(judge, ladder[best:], ladder[: best + 1][-4 * TRADE_OFFS :], shown, judge.tried)
+    trials = Trials(fit)
 
     def best_of(rules: list[RuleSettings]) -> RuleSettings:
-        trials.run(rules)
-        return next(trials.rules[index] for index in trials.order() if trials.rules[index] in rules)
+        trials.run(written := list(map(writable, rules)))
+        return rules[written.index(next(trials.rules[i] for i in trials.order() if trials.rules[i] in written))]
 
-    _narrow(trials.fit, base, best_of)
-    return shortlist(problem, problem.fit, trials, advance=advance)
+    rule = writable(_narrow(fit, base, best_of))
+    advance(1.0)
+    shown = [trials.rules[index] for index in trials.trade_offs(TRADE_OFFS)]
+    return dataclasses.replace(_found(judge, [rule], [rule], shown, len(trials.rules)), fit=fit)
 
 
 def narrowed(low: int, high: int, best_of: Callable[[list[int]], int]) -> int:
@@ -127,11 +175,16 @@ def _narrow(fit: Scenario, base: OneNumber, best_of: Callable[[list[RuleSettings
     return rules_with([best])[0]
 
 
+def _strain(fit: Scenario) -> float:
+    """Return the factor by which the fleet's conditions raise its load, beyond what arrives."""
+    return float((fit.params.slowdown / fit.params.capacity).max())
+
+
 def _peak_gpus(fit: Scenario) -> int:
     """Return the largest fixed fleet worth trying. Under an SLO it adds square-root staffing to the peak."""
     supply, slots = fit.model.supply, fit.peak_slots()
     if fit.slo and isinstance(fit, Span):
-        slots = (slots + STAFFING_DEVIATIONS * math.sqrt(slots)) / fit.spec.nominal.capacity
+        slots = (slots + STAFFING_DEVIATIONS * math.sqrt(slots)) * _strain(fit)
     peak = max(supply.min_gpus, min(supply.max_gpus, math.ceil(slots / fit.model.service.slots)))
     if not (fit.slo and (fit.model.service.slows_under_load or supply.can_lose_gpus)):
         return peak

@@ -33,7 +33,9 @@ def with_bursts(timeline: Timeline, workload: Workload, step_s: float) -> tuple[
                 f"rates do not show how bursty arrivals are, so workload.arrival_cv={ASSUMED_CV:g} is assumed; "
                 "`gpusim trace` measures it from a few minutes of a request log"
             )
-    return timeline if (squared == 1).all() else dataclasses.replace(timeline, dispersion=squared), notes
+    return timeline if (squared == 1).all() else dataclasses.replace(
+        timeline, dispersion=squared, is_cv_assumed=bool(notes)
+    ), notes
 
 
 def draw_counts(mean: Tensor, dispersion: Tensor, generator: torch.Generator) -> Tensor:

@@ -107,7 +107,7 @@ class DrawnDemand:
         if self.dispersion is None:
             jobs = SeededPoisson(mean, generator).sample().int()
         else:
-            jobs = draw_counts(mean, dispersion := self.dispersion[positions], generator)
+            jobs = draw_counts(mean, dispersion := self.dispersion[positions] * self.burstiness**2, generator)
         work = None if self.draw_work is None else self.draw_work(jobs, generator)
         return cursor, Arrivals(jobs, work, dispersion=dispersion)
 

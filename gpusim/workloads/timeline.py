@@ -40,6 +40,7 @@ class Timeline:
     read_rate: float | None = None  # `mean_rate` as read from the whole file, whose later rows may affect it
     # [steps] the squared CV of the gaps between drawn arrivals, or None if they are Poisson or come from a log
     dispersion: np.ndarray | None = None
+    is_cv_assumed: bool = False  # Neither the settings nor the trace gave the dispersion.
 
     def part(self, name: str) -> range:
         steps = len(self.profile)

@@ -16,7 +16,7 @@ from gpusim.settings.workload import READING_KEYS
 
 SERVING = ("inference", "llm")
 # These keys say how much work is done, and where. One list of them may serve every env and command.
-EFFORT = "seed device compile env.num_envs env.sampler eval.episodes eval.draws tune.candidates"
+EFFORT = "seed device compile env.num_envs env.sampler eval.episodes eval.draws tune.candidates tune.worlds"
 
 # An env from `make_env` serves `make_policy`, and so reads what tuning reads. `make_evaluator` takes the same keys.
 _CHOOSING = "train compare tune check record make_env make_evaluator"
@@ -77,6 +77,10 @@ def _draws_shapes(s: RunSettings) -> bool:
     return draws_sizes or s.workload.kind == "bursts"
 
 
+def _has_worlds(s: RunSettings) -> object:
+    return s.tune.margin and limits_of(vars(s.slo))
+
+
 def _simulates_events(s: RunSettings) -> object:
     return s.eval.replay is True or (s.eval.replay == "auto" and limits_of(vars(s.slo)))
 
@@ -125,6 +129,8 @@ NEEDS = (
     Need("workload.tokens_in workload.tokens_out workload.tokens_*_sigma", *_on("llm")),
     Need("eval.replay_requests", "with an SLO or eval.replay=true", _simulates_events, "eval.replay"),
     Need("tune.margin", "with an SLO, such as slo.p95_wait_s=5", lambda s: not s.tune.margin or limits_of(vars(s.slo))),
+    Need("tune.confidence", "with an SLO and a tune.margin above 0", _has_worlds, "tune.margin"),
+    Need("tune.min_saving tune.lower_minimum", "with current=FILE", lambda s: s.current),
     Need("agent.reach", "with agent.anchor=true", lambda s: s.agent.anchor, "agent.anchor"),
     Need(
         "agent.discount agent.shaping", "to agents other than bptt and bc", lambda s: s.agent.name not in ("bptt", "bc")

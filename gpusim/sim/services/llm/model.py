@@ -187,9 +187,9 @@ class Llm(Service):
         counts = {"queue_size": state.queued, "waiting_slots": state.waiting_slots, "busy_slots": state.busy_slots}
         return counts | {"ready_gpus": fleet.ready} | dict(zip(Gauges._fields, state.gauges, strict=True))
 
-    def with_capacity_loss(self, params: Params[float], share: float) -> Params[float]:
+    def with_capacity(self, params: Params, share: Tensor) -> Params:
         """Take away speed and not slots, since near saturation an error in the profile matters most."""
-        return params._replace(slowdown=1 / (1 - share))
+        return params._replace(slowdown=params.slowdown / share)
 
     def share_of_slots(self, params: Params[float], utilisation: float) -> float:
         """Return the share of slots in use, which is at least one request, since a gauge shows nothing finer."""
