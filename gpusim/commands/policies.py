@@ -147,7 +147,7 @@ def tuner_of(inputs: Inputs, system: str) -> Callable[[Problem, Advance], Tuned]
 
 
 def kept_minimum(inputs: Inputs) -> int:
-    """Return the fewest replicas that tuned settings may have. A user's minimum often has a reason that no trace shows."""
+    """Return the fewest replicas that tuned settings may have. The user's minimum may have reasons of its own."""
     if inputs.current is None or inputs.settings.tune.lower_minimum:
         return 0
     return catalogue.limits(inputs.from_manifest(inputs.current.found.rule), inputs.problem.spec)[0]

@@ -86,6 +86,7 @@ class DrawnDemand:
     dispersion: Tensor | None  # float64 [steps] as in `Timeline`
     draw_work: DrawWork | None
     pool: int | None  # the size of the pool of requests, in which each episode starts at a random place
+    burstiness: Tensor | float = 1.0  # a factor on the CV, perhaps for each cluster
     is_random = True
 
     @property

@@ -100,7 +100,7 @@ class _Lowering:
             self.values[node] = self.rows.in_memory(memory, shape)
 
     def hoist(self, varying: set[Node]) -> None:
-        """Lower what the `varying` arguments do not reach. `Program` would move registers out of a loop, but not rows."""
+        """Lower what the `varying` arguments do not reach. `Program` moves only registers out of a loop."""
         for node in self.trace.nodes:
             if node in varying:
                 varying.update(node.users)
