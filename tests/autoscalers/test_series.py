@@ -18,10 +18,9 @@ from gpusim.evaluation.rollout import EVERYTHING, rollout
 from gpusim.runtime import scan
 from gpusim.settings.rules import Metric
 from tests.autoscalers.prometheus_cases import DONE, VALUES, values_of
+from tests.autoscalers.queue_times import WAIT, queue_times
 from tests.autoscalers.upstream_cases import TEXTS, read
 from tests.helpers import problem
-
-WAIT = "histogram_quantile(0.95, sum by (le) (rate(vllm:request_queue_time_seconds_bucket[2m])))"
 
 
 def test_queries_give_promtool_s_values():
@@ -29,7 +28,7 @@ def test_queries_give_promtool_s_values():
         assert values == pytest.approx(VALUES[query], rel=1e-3), query
 
 
-@pytest.mark.parametrize("name", ["VLLM_TTFT", "VLLM_TPOT", "VLLM_WAIT", "SGLANG_TTFT", "SGLANG_TPOT"])
+@pytest.mark.parametrize("name", ["VLLM_TTFT", "VLLM_TPOT", "SGLANG_TTFT", "SGLANG_TPOT"])
 def test_a_quantile_is_interpolated_in_its_bucket(name):
     histogram, rng = getattr(histograms, name), np.random.default_rng(0)
     edges, shapes, medians = np.array([0, *histogram.edges]), rng.uniform(0.02, 2, 50), 10 ** rng.uniform(-4, 4, 50)
@@ -38,6 +37,23 @@ def test_a_quantile_is_interpolated_in_its_bucket(name):
     for share in (0.5, 0.99):
         expected = [np.interp(share, below, edges) for below in latencies.cdf(edges[:, None]).T]
         np.testing.assert_allclose(histograms.quantile(histogram, share, *moments), expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("histogram", [histograms.VLLM_WAIT, histograms.TGI_WAIT], ids=["vllm", "tgi"])
+def test_the_quantile_of_erlang_s_waits_is_interpolated_in_its_bucket(histogram):
+    rng, edges = np.random.default_rng(0), np.array([0, *histogram.edges])
+    chances, means = rng.uniform(0.01, 1, 50), 10 ** rng.uniform(-1, 1.3, 50)
+    moments = 7 * torch.tensor(np.stack([np.ones(50), chances * means, 2 * chances * means**2]))
+    below = np.where(edges[:, None] > 0, 1 - chances * np.exp(-edges[:, None] / means), 0)
+    expected = [np.interp(0.95, each, edges) for each in below.T]
+    np.testing.assert_allclose(histograms.quantile(histogram, 0.95, *moments), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("routing", ["shared", "random"])
+def test_the_queue_time_that_a_query_reads_is_near_that_of_the_requests(routing):
+    fleet = ("env=inference", "env.slots_per_gpu=4", "workload.duration_s=10", "workload.durations=exponential")
+    real, read = queue_times(8, *fleet, f"eval.routing={routing}", "env.job_arrival_rate=2.7", "workload.days=0.03")
+    assert real > 1 and read == pytest.approx(real, rel=0.25)
 
 
 @pytest.mark.parametrize(("op", "reduce"), [("mean_over", np.mean), ("max_over", max), ("min_over", min)])
