@@ -1,6 +1,7 @@
 """One function for each command, which runs it and prints the result. Imports are late, so bad settings fail fast."""
 
 import dataclasses
+import json
 import os
 import shlex
 import shutil
@@ -13,6 +14,8 @@ from typing import TYPE_CHECKING
 from gpusim.commands import config
 from gpusim.common.errors import GpusimError, as_argument
 from gpusim.common.files import new_file
+from gpusim.report.decision import decide
+from gpusim.report.verdict import misses
 from gpusim.settings.agent import OwnAgentSettings
 from gpusim.settings.run import RunSettings
 from gpusim.storage.folder_lock import RunFolderLock, continued, lock_run_folder
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
     from gpusim.commands.result import Result
 
 LARGE_BATCH = 2**15
+MISSED = 3  # the exit status under `fail_on_miss`
 
 
 def run(command: str, settings: RunSettings, plugin_arguments: Sequence[str] = ()) -> int:
@@ -51,16 +55,26 @@ def train(settings: RunSettings, plugin_arguments: Sequence[str]) -> None:
         print("Stopped and saved. Continue with:", *again, file=sys.stderr)
 
 
-def compare(settings: RunSettings) -> None:
+def compare(settings: RunSettings) -> int:
     from gpusim.commands.compare import compare
 
-    _show(compare(settings, always_save=True))
+    _show(result := compare(settings, always_save=True))
+    return status_of(settings, result.folder or Path())
 
 
-def tune(settings: RunSettings) -> None:
+def tune(settings: RunSettings) -> int:
     from gpusim.commands.tune import tune
 
-    _show(tune(settings, always_save=True))
+    _show(result := tune(settings, always_save=True))
+    return status_of(settings, result.folder or Path())
+
+
+def status_of(settings: RunSettings, folder: Path) -> int:
+    """Return the exit status of the finished run in `folder`, and say what makes it fail."""
+    if not settings.fail_on_miss or not (names := misses(json.loads((folder / "summary.json").read_bytes()))):
+        return 0
+    print(f"{folder}: the SLO is missed by {', '.join(names)}", file=sys.stderr)
+    return MISSED
 
 
 def check(settings: RunSettings) -> None:
@@ -144,6 +158,6 @@ def _program() -> str:
 def _show(result: "Result | None") -> None:
     if result is not None and result.folder is not None:
         print(result)
-        if file := result.summary.get("recommended", {}).get("file"):
-            print(f"File: {result.folder / file}")
+        if "recommended" in result.summary and decide(result.summary).action == "change":
+            print(f"File: {result.folder / result.summary['recommended']['file']}")
         print(f"Report: {result.folder / 'report.html'}")

@@ -33,8 +33,7 @@ def launch(command: str, arguments: list[str]) -> int:
     if options.multirun:
         if inherits:
             raise GpusimError("a sweep cannot take its settings from an earlier run; give the keys in place of run=")
-        sweep(command, options.overrides, options.config_dir)
-        return 0
+        return sweep(command, options.overrides, options.config_dir)
     resumes = is_resume(options.overrides)
     if resumes and command != "train":
         raise GpusimError("only `gpusim train` can resume; remove resume=")

@@ -18,13 +18,13 @@ from gpusim.common.errors import GpusimError
 from gpusim.common.plugins import make_importable
 from gpusim.settings.run import RunSettings
 from gpusim.storage import folders
-from gpusim.storage.folder_lock import LOCK, lock_run_folder
+from gpusim.storage.folder_lock import LOCK, lock_run_folder, new_folder
 
 MARKER = "multirun.yaml"  # Hydra writes this file into a sweep's folder.
 
 
-def sweep(command: str, overrides: list[str], config_dir: str | None) -> None:
-    """Check the settings of every job, and then run each job in a numbered folder under `out`."""
+def sweep(command: str, overrides: list[str], config_dir: str | None) -> int:
+    """Check the settings of every job, run each job in a numbered folder under `out`, and return the exit status."""
     overrides = config.prepare(overrides, sweep=True)
     jobs = config.expand_sweep(overrides, config_dir)
     require_effect(command, {each.partition("=")[0]: each for each in overrides}, jobs)
@@ -32,23 +32,25 @@ def sweep(command: str, overrides: list[str], config_dir: str | None) -> None:
         raise GpusimError("a sweep takes one out= and no resume=; each job gets a numbered folder under out")
     out = None if jobs[0].out is None else Path(jobs[0].out).expanduser()
     if out is None:
-        earlier = sorted(Path("runs").glob("*-sweep"), reverse=True)
+        earlier = sorted(Path("runs").glob("*-sweep*"), reverse=True)
         if out := next((each for each in earlier if _has_stopped(each, command, jobs)), None):
             print(f"Continuing the sweep in {out}", file=sys.stderr)
-            overrides = [*overrides, *config.prepare([f"out={out}"])]
     else:
         _check_folder(out, command, jobs)
     from gpusim.sim.services import resolve_env  # This imports torch, which is slow.
 
     for job in jobs:
         resolve_env(job.env)
-    if out is None:
-        _launch(command, overrides, config_dir)
-        return
+    out = out or new_folder("sweep")
+    if jobs[0].out is None:
+        overrides = [*overrides, *config.prepare([f"out={out}"])]
     out.mkdir(parents=True, exist_ok=True)
     with lock_run_folder(out):
         _check_folder(out, command, jobs)  # Another sweep may have written there since the first check.
         _launch(command, overrides, config_dir)
+    # A miss stops no job. The folders tell of it, since a job may have run elsewhere or in an earlier attempt.
+    gated = enumerate(jobs if command in ("compare", "tune") else [])
+    return max((commands.status_of(job, out / str(number)) for number, job in gated), default=0)
 
 
 def _check_folder(out: Path, command: str, jobs: list[RunSettings]) -> None:

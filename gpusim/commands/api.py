@@ -168,6 +168,8 @@ def _settings(caller: str, given: dict[str, Any], overrides: Sequence[str], work
     if callable(workload):  # A function takes the place of a shape, as a plug-in does.
         shape = dataclasses.replace(settings.workload, kind="poisson", path=None, plugin={"_target_": "workload"})
         as_run = dataclasses.replace(settings, workload=shape)
+    if settings.fail_on_miss and caller in ("compare", "tune"):
+        raise GpusimError("fail_on_miss sets the exit status of a command; remove it, and read the result's `misses`")
     require_effect(caller, config.parse_overrides(overrides), [as_run])
     return settings
 

@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from gpusim.common.files import ANYONE, write_text
+from gpusim.report.decision import decide
 from gpusim.report.page import check_page, results_page
 from gpusim.report.table import as_text
 from gpusim.report.timeline import timeline_columns, timeline_csv
+from gpusim.report.verdict import misses
 from gpusim.rl.policy import LearnedPolicy
 from gpusim.settings.run import RunSettings
 from gpusim.storage.checkpoints import save_checkpoint
@@ -57,6 +59,11 @@ class Result:
 
         return polars.DataFrame(timeline_columns(self._contents.timelines))
 
+    @property
+    def misses(self) -> list[str]:
+        """Return the policies that miss the SLO, as `fail_on_miss` counts them."""
+        return misses(self.summary)
+
     def save(self, out: str | os.PathLike[str]) -> Path:
         """Write what the command writes, into a new or empty folder."""
         contents = self._contents
@@ -75,9 +82,9 @@ class Result:
         return next((command for key, command in marks.items() if key in self.summary), "compare")
 
     def __repr__(self) -> str:
-        table = [] if "check" in self.summary else [as_text(self.summary), ""]
-        diff = self.summary.get("recommended", {}).get("diff")
-        return "\n".join([*table, *([diff] if diff else []), *self.summary["verdict"]])
+        if choice := self.summary.get("recommended"):
+            return decide(self.summary).as_text(choice["diff"])
+        return "\n".join([*self.summary["verdict"], *([] if "check" in self.summary else ["", as_text(self.summary)])])
 
 
 class TrainResult(Result):

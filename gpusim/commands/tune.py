@@ -29,6 +29,7 @@ from gpusim.workloads.workload import OwnWorkload
 
 DEPLOYABLE = ("slurm", "hpa", "keda", "kpa", "ray_serve", "static")
 QUICK_SIMULATION_REQUESTS = 200_000
+ROLLBACK = "rollback"  # The copy of the user's file has this name.
 
 
 class Plan(NamedTuple):
@@ -85,7 +86,7 @@ def _plan(inputs: Inputs) -> Plan:
         inputs.current.require_editable()
     if settings.current is not None:
         mode = mode_for_copy(Path(settings.current).expanduser())
-        private = {_file_of(inputs, name): mode for name in ("current", inputs.current_system or "current")}
+        private = {_file_of(inputs, name): mode for name in ("current", ROLLBACK, inputs.current_system or "current")}
     return Plan(resolve_policies(inputs, names), own, private)
 
 
@@ -102,7 +103,8 @@ def _choose(inputs: Inputs, plan: Plan, contenders: dict[str, Contender]) -> Cho
     policy, best = min(options.items(), key=lambda option: option[1].rank)
     saving = None
     if (current := options.get("current")) and current.status == SloStatus.FULLY:
-        saving = (current.loss[-1] - best.loss[-1]) / (abs(current.loss[-1]) or 1)
+        now, tuned_to = (each.fit["cost"] if problem.slo else each.loss[-1] for each in (current, best))
+        saving = (now - tuned_to) / (abs(now) or 1)
         if saving < inputs.settings.tune.min_saving:
             policy, best = "current", current
     return Choice(policy, best, tuned, saving)
@@ -120,6 +122,8 @@ def _write(inputs: Inputs, choice: Choice) -> dict[str, str]:
             files[file] = write_manifest(tuned.rule, inputs.problem.spec, current.target if current else None)
     if current is not None and choice.policy == "current":
         files[_file_of(inputs, "current")] = current.with_settings(None)
+    elif current is not None:  # An API server would refuse its own old fields, and a text format has none.
+        files[_file_of(inputs, ROLLBACK)] = current.text if current.text_format else current.with_settings(None)
     return files
 
 
@@ -128,7 +132,7 @@ def _report(
 ) -> Result:
     """Score every policy on the test part, and gather the evidence for the recommendation."""
     scored, chosen, file = inputs.problem.scored, choice.chosen, _file_of(inputs, choice.policy.removesuffix(TUNED))
-    # The event simulation follows one draw, so its rows compare badly with the others. Where it is quick, all get one.
+    # The event simulation is for the tuned policies and their reference, and for the rest only where it is quick.
     is_quick = isinstance(scored, Span) and scored.first_draw_counts.sum() <= QUICK_SIMULATION_REQUESTS
     simulated = [name for place, name in enumerate(contenders) if is_quick or contenders[name].tuned or place == 0]
     summary, contents = score_policies(inputs, contenders, simulated)
@@ -141,6 +145,7 @@ def _report(
             "file": file,
             "yaml": None if file in plan.private else manifests[file],
             "diff": manifests.get(str(Path(file).with_suffix(".diff"))),
+            "rollback": rollback if (rollback := _file_of(inputs, ROLLBACK)) in manifests else None,
             "switch": _switch(inputs, choice, plan.own_system) if plan.own_system else None,
             "fit": chosen.fit,
             "rejected_by_replay": chosen.rejected,
@@ -155,7 +160,7 @@ def _report(
 
 
 def _file_of(inputs: Inputs, system: str) -> str:
-    if inputs.current is not None and system in ("current", inputs.current_system):
+    if inputs.current is not None and system in ("current", ROLLBACK, inputs.current_system):
         return system + inputs.current.suffix
     return system + (".conf" if system == "slurm" else ".yaml")
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpusim.evaluation import final_metrics
+from gpusim.report import wording
 from gpusim.report.wording import TIME_UNITS, Summary, lead, limits, title_of
 
 Figure = dict[str, Any]
@@ -24,7 +25,10 @@ def _unit(latency: str) -> tuple[str, float]:
 
 
 def frontier(summary: Summary) -> Figure:
-    """Draw cost against latency, with a marker for each policy and a line for the best trade-offs of each search."""
+    """Draw cost against latency, with a marker for each policy and a line for the best trade-offs of each search.
+
+    The searches ran in the fluid model, so beside their lines the markers come from it too.
+    """
     per_episode, (latency, _) = summary["scored"]["per"] == "episode", lead(summary)
     (unit, scale), label = _unit(latency), f"p95 {title_of(latency)}"
     limit_s, key = limits(summary).get((latency, 95)), f"{latency}_p95_s"
@@ -43,7 +47,7 @@ def frontier(summary: Summary) -> Figure:
     for system, tuning in summary["tuning"].items():
         line = {"color": colour[system], "width": 1.5, "shape": "vh"}
         add(tuning["frontier"], f"{system}, fit days", system, mode="lines", showlegend=False, opacity=0.5, line=line)
-    policies = {name: final_metrics(metrics) for name, metrics in summary["policies"].items()}
+    policies = summary["policies"] if traces else wording.in_one_model(summary, summary["policies"])
     for name, metrics in policies.items():
         family, is_chosen = name.removesuffix("_tuned"), name == summary.get("recommended", {}).get("policy")
         symbol = "star" if is_chosen else "circle-open" if f"{name}_tuned" in policies else "circle"
@@ -55,7 +59,8 @@ def frontier(summary: Summary) -> Figure:
     right = math.log1p(longest * 6)
     shown = [cost for trace in traces for x, cost in zip(trace["x"], trace["y"], strict=True) if x <= right]
     margin = 0.08 * (max(shown) - min(shown)) + 0.01 * max(shown) or 1
-    layout = new_layout(f"{label} ({unit})", "GPU cost an episode" if per_episode else "GPU cost per 30 days")
+    model = f", in {wording.model_of(policies[summary['reference']])}" * (not per_episode)
+    layout = new_layout(f"{label} ({unit}){model}", f"GPU cost {wording.period(summary)}")
     layout["xaxis"] |= WAIT_AXIS | {"range": [-0.03 * right, right]}
     layout["yaxis"] |= {"range": [min(shown) - margin, max(shown) + margin]}
     if limit is not None:
@@ -64,13 +69,13 @@ def frontier(summary: Summary) -> Figure:
     return {"data": traces, "layout": layout}
 
 
-def hours(hourly: dict[str, np.ndarray], summary: Summary) -> Figure:
+def hours(hourly: dict[str, np.ndarray], summary: Summary, policy: str, latency: str) -> Figure:
     """Draw a marker for each hour's latency, except for hours that a sampled event simulation left out."""
-    (latency, rank), slo = lead(summary), summary["objective"]
+    rank, slo = next((rank for name, rank in limits(summary) if name == latency), 95), summary["objective"]
     (unit, scale), title = _unit(latency), f"p{rank} {title_of(latency)}"
     waits = hourly[f"{latency}_s"] * scale
     misses = hourly["excess_late"] > 0 if slo else np.zeros(len(waits), bool)
-    groups = {"within the limit" if slo else "hour": (~misses, COLOURS[0]), "over it": (misses, COLOURS[7])}
+    groups = {"within the SLO" if slo else "hour": (~misses, COLOURS[0]), "over a limit": (misses, COLOURS[7])}
     traces = [
         {
             "x": (rows + 0.5).tolist(),
@@ -84,15 +89,49 @@ def hours(hourly: dict[str, np.ndarray], summary: Summary) -> Figure:
         for name, (mask, colour) in groups.items()
         if len(rows := np.flatnonzero(mask & np.isfinite(waits)))
     ]
-    layout = new_layout("hours into the scored span", f"{title} ({unit})")
+    model = wording.model_of(final_metrics(summary["policies"][policy]))
+    layout = new_layout(f"hours, in {model}", f"{title} ({unit})")
     layout |= {"height": 280, "showlegend": True}
     limit = limits(summary).get((latency, rank), 0) * scale
     top = math.log1p(1.5 * max(1.0, limit, np.nanmax(waits)))
     layout["xaxis"]["range"] = [0, len(waits)]
     layout["yaxis"] |= WAIT_AXIS | {"range": [-0.05 * top, top]}
-    if slo:
+    if (latency, rank) in limits(summary):
         mark = {"text": f"{limit:g} {unit}", "textposition": "end", "yanchor": "bottom"}
         layout["shapes"] = [_limit_line("y", "x", limit, mark)]
+    return {"data": traces, "layout": layout}
+
+
+def worlds(summary: Summary) -> Figure:
+    """Draw a marker for each world: how late its requests are, against the input that matters most."""
+    found, key = summary["recommended"]["worlds"], summary["recommended"]["sensitivity"]["matters_most"] or "capacity"
+    holds, lateness, values = (np.array(each) for each in (found["holds"], found["lateness"], found["inputs"][key]))
+    notes = [
+        "<br>".join(
+            f"{wording.input_name(key)}: {wording.input_value(key, each[at])}" for key, each in found["inputs"].items()
+        )
+        + f"<br>cost: {wording.money(summary, cost)}"
+        for at, cost in enumerate(found["cost"])
+    ]
+    groups = {"holds": (holds, COLOURS[0], "circle"), "misses": (~holds, COLOURS[7], "x")}
+    traces = [
+        {
+            "x": values[mask].tolist(),
+            "y": np.log1p(lateness[mask]).round(4).tolist(),
+            "hovertext": np.array(notes)[mask].tolist(),
+            "hoverinfo": "text",
+            "name": f"{name} in {mask.sum()}",
+            "mode": "markers",
+            "marker": {"color": colour, "size": 8, "symbol": symbol, "opacity": 0.75},
+        }
+        for name, (mask, colour, symbol) in groups.items()
+        if mask.any()
+    ]
+    layout = new_layout(wording.input_name(key), "late requests / allowed") | {"height": 300, "showlegend": True}
+    top = math.log1p(1.5 * max(1.0, lateness.max()))
+    layout["xaxis"] |= {"tickformat": ".0%"} if key == "capacity" else {"ticksuffix": wording.input_value(key, 0)[1:]}
+    layout["yaxis"] |= WAIT_AXIS | {"range": [-0.05 * top, top]}
+    layout["shapes"] = [_limit_line("y", "x", 1, {"text": "SLO", "textposition": "end", "yanchor": "bottom"})]
     return {"data": traces, "layout": layout}
 
 

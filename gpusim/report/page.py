@@ -8,12 +8,12 @@ from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
 from gpusim.common import __version__
-from gpusim.report import charts
+from gpusim.report import charts, table
 from gpusim.report.calibration import fit_chart
 from gpusim.report.check import trajectories_chart
+from gpusim.report.decision import decide
 from gpusim.report.seeds import CAPTION, seed_charts, seed_rows
-from gpusim.report.table import caption, purchase_rows, table_rows
-from gpusim.report.wording import duration, number
+from gpusim.report.wording import duration, latencies, number
 from gpusim.traces.trace import Bins
 
 
@@ -25,24 +25,28 @@ def results_page(
     assumptions: dict[str, str],
     step_s: float,
 ) -> str:
-    recommended = summary.get("recommended", {})
+    recommended, values = summary.get("recommended", {}), dict[str, Any]()
     names = sorted(timelines, key=lambda name: name != recommended.get("policy"))
     figures = {"frontier": charts.frontier(summary)}
     if curves:
         figures["curves"] = charts.learning_curves(curves, summary["optimum"])
+    if recommended:
+        values = {"decision": decide(summary), "stress": table.stress_table(summary), "inputs": None}
+    if recommended.get("worlds"):
+        figures["worlds"], values["inputs"] = charts.worlds(summary), table.input_table(summary)
+    shown = latencies(summary) if hourly else []
     return _render(
-        "results.html",
+        "tuning.html" if recommended else "results.html",
         figures,
         summary["warnings"],
         summary=summary,
         recommended=recommended,
-        rows=table_rows(summary, wide=True),
-        purchases=purchase_rows(summary),
-        caption=caption(summary),
+        tables=[*table.policy_tables(summary, wide=True), *table.purchase_tables(summary)],
         timeline_names=names,
         timelines=[charts.timeline(timelines[name], step_s, len(names)) for name in names],
-        hours=[charts.hours(hourly[name], summary) for name in names] if hourly else [],
+        hours=[[charts.hours(hourly[name], summary, name, each) for each in shown] for name in names],
         assumptions=assumptions,
+        **values,
     )
 
 

@@ -1,5 +1,6 @@
 """Phrases and choices of metrics that the verdict, the table and the page share."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from gpusim.evaluation import Metrics, final_metrics
@@ -8,6 +9,15 @@ from gpusim.settings.run import LATENCIES, limits_of
 Summary = dict[str, Any]
 TIME_UNITS = {"days": 86_400, "hours": 3600, "minutes": 60}  # the seconds in each unit
 TITLES = LATENCIES | {"kv_usage": "KV cache"}
+MONTH_S = 30 * TIME_UNITS["days"]
+INPUTS = {  # Each input that differs between worlds has a name, and a format for its values.
+    "capacity": ("a replica's capacity", "{:.0%}"),
+    "workload.scale": ("the load", "{:g}x"),
+    "workload.duration_scale": ("the duration", "{:g}x"),
+    "workload.arrival_cv": ("the arrivals' CV", "{:g}"),
+    "env.cold_start_s": ("the cold start", "{:g} s"),
+    "env.metric_delay_s": ("the metric delay", "{:g} s"),
+}
 
 
 def number(value: float, sign: str = "") -> str:
@@ -19,9 +29,62 @@ def duration(seconds: float) -> str:
     return f"{seconds / size:.3g} {unit}"
 
 
+def percent(share: float) -> str:
+    return f"{share:,.{0 if abs(share) >= 1 else 1}%}"
+
+
+def in_one_model(summary: Summary, names: Iterable[str]) -> dict[str, Metrics]:
+    """Return metrics that can be compared: the event simulation's if it ran for all under an SLO, or the fluid model's."""
+    policies = {name: summary["policies"][name] for name in names}
+    if summary.get("objective") and all(metrics.get("replay") for metrics in policies.values()):
+        return {name: metrics["replay"] for name, metrics in policies.items()}
+    return policies
+
+
+def model_of(metrics: Metrics) -> str:
+    return "the event simulation" if "replayed_share" in metrics else "the fluid model"
+
+
+def meets(metrics: Metrics) -> bool | None:
+    """Return whether the policy meets the SLO, or None if there is no SLO. The event simulation has the last word."""
+    return final_metrics(metrics)["meets_objective"]
+
+
 def bill(metrics: Metrics) -> float:
-    """Return the cost of the GPUs, plus the charge for work that was not served."""
-    return float(final_metrics(metrics)["cost"] + (final_metrics(metrics).get("unserved_cost") or 0))
+    """Return what is paid for the GPUs in 30 days, or in an episode. The charge for unserved work is not paid."""
+    return float(metrics["cost"] if metrics["cost_per_30_days"] is None else metrics["cost_per_30_days"])
+
+
+def money(summary: Summary, amount: float) -> str:
+    return f"{number(amount)} {period(summary)}"
+
+
+def period(summary: Summary) -> str:
+    return "an episode" if summary["scored"]["per"] == "episode" else "per 30 days"
+
+
+def unserved_charge(summary: Summary, metrics: Metrics) -> float:
+    """Return the charge for unserved work over the time of `bill`."""
+    scored = summary["scored"]
+    return (metrics.get("unserved_cost") or 0.0) * (MONTH_S / scored["span_s"] if scored["per"] == "span" else 1)
+
+
+def scored_days(summary: Summary) -> str:
+    if summary["scored"]["per"] == "episode":
+        return "the test episodes"
+    return "the test days" if summary["scored"]["split"] == "test" else "the fit and test days"
+
+
+def input_name(key: str) -> str:
+    return INPUTS.get(key, (key,))[0]
+
+
+def input_value(key: str, value: float) -> str:
+    return INPUTS.get(key, (key, "{:g}"))[1].format(value)
+
+
+def input_range(key: str, ends: dict[str, float]) -> str:
+    return f"{input_value(key, ends['low'])} to {input_value(key, ends['high'])}"
 
 
 def latency(metrics: Metrics, name: str, key: str) -> str:

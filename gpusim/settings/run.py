@@ -110,6 +110,8 @@ class RunSettings:
     runs: str | None = None  #: Folder of the runs that `aggregate` summarises.
     split: Literal["test", "all"] = "test"  #: Part of the load that is scored.
     policies: tuple[str, ...] | None = None  #: Names of the policies to score. If unset, the command chooses.
+    #: Whether to exit with status 3 if the recommendation of `tune`, or a policy of `compare`, misses the SLO.
+    fail_on_miss: bool = False
     plugins: dict[str, Plugin] = field(default_factory=dict)  #: Your own policies, by name.
     current: str | None = None  #: Manifest of the autoscaler that runs today.
     observed: str | None = None  #: File with the real fleet's history, for `check`.

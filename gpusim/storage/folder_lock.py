@@ -64,7 +64,7 @@ class RunFolderLock(ExitStack):
         """
         self.filled = filled or self.settings
         if self.folder is None and self.always_save:
-            self.folder = _new_folder(label or self.command)
+            self.folder = new_folder(label or self.command)
         if self.folder is None:
             return None
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -126,7 +126,7 @@ def continued(settings: RunSettings) -> RunSettings:
     return settings
 
 
-def _new_folder(label: str) -> Path:
+def new_folder(label: str) -> Path:
     stem = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{label}"
     return _make_first_free(map(Path, itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))))
 

@@ -35,6 +35,7 @@ READERS = {
     "rules.* tune.* plugins plugins.*": _CHOOSING,
     "policies": "train compare tune",
     "run": "compare tune check export make_env make_evaluator adapters",
+    "fail_on_miss": "compare tune",
     "observed": "check",
     "record.*": "record",
     "calibrate.* benchmarks": "calibrate",
@@ -150,6 +151,8 @@ def require_effect(command: str, typed: Mapping[str, Any], jobs: Sequence[RunSet
     if any(isinstance(job.agent, OwnAgentSettings) for job in jobs):  # Any command may need the user's own class.
         typed = {key: value for key, value in typed.items() if not key.lstrip("+").startswith("agent")}
     require_reader(command, typed)
+    if command in ("compare", "tune") and any(job.fail_on_miss and not limits_of(vars(job.slo)) for job in jobs):
+        raise GpusimError("fail_on_miss needs an SLO to miss; add one, such as slo.p95_wait_s=5")
     for key in _claims(typed):
         if all(reasons := [_why_unused(command, key, typed, job) for job in jobs]):
             raise GpusimError(f"{key} would change nothing, since {reasons[0]}; remove it")
