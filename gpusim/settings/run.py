@@ -71,8 +71,15 @@ def limits_of(slo: Mapping[str, Any]) -> dict[tuple[str, int], float]:
 @settings
 class TuneSettings:
     candidates: Annotated[int, Field(ge=4, le=200_000)] = 1024  #: Settings that are tried for each autoscaler.
-    #: Share of their capacity that tuned settings must be able to lose and still meet the SLO.
+    #: Largest share of their capacity that replicas lack in a world. 0 turns the worlds off, so that settings need only
+    #: meet the SLO on the fit days as they were.
     margin: Annotated[float, Field(ge=0, le=0.9)] = 0.1
+    #: Perturbed fleets on which settings are chosen. Confidence is measured on twice as many others.
+    worlds: Annotated[int, Field(ge=4, le=10_000)] = 50
+    confidence: Annotated[float, Field(gt=0, le=1)] = 0.9  #: Share of the worlds in which the SLO must hold.
+    #: Share of the bill that a change must save. If `current` holds and the best edit saves less, `current` is kept.
+    min_saving: Annotated[float, Field(ge=0, le=1)] = 0.05
+    lower_minimum: bool = False  #: Whether the minimum size in `current` may be lowered.
     signals: tuple[Signal, ...] | Literal["all"] = ()  #: Signals to compare. KEDA is tuned on each of them too.
 
 
@@ -103,6 +110,8 @@ class RunSettings:
     runs: str | None = None  #: Folder of the runs that `aggregate` summarises.
     split: Literal["test", "all"] = "test"  #: Part of the load that is scored.
     policies: tuple[str, ...] | None = None  #: Names of the policies to score. If unset, the command chooses.
+    #: Whether to exit with status 3 if the recommendation of `tune`, or a policy of `compare`, misses the SLO.
+    fail_on_miss: bool = False
     plugins: dict[str, Plugin] = field(default_factory=dict)  #: Your own policies, by name.
     current: str | None = None  #: Manifest of the autoscaler that runs today.
     observed: str | None = None  #: File with the real fleet's history, for `check`.

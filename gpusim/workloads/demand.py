@@ -86,6 +86,7 @@ class DrawnDemand:
     dispersion: Tensor | None  # float64 [steps] as in `Timeline`
     draw_work: DrawWork | None
     pool: int | None  # the size of the pool of requests, in which each episode starts at a random place
+    burstiness: Tensor | float = 1.0  # a factor on the CV, perhaps for each cluster
     is_random = True
 
     @property
@@ -107,7 +108,7 @@ class DrawnDemand:
         if self.dispersion is None:
             jobs = SeededPoisson(mean, generator).sample().int()
         else:
-            jobs = draw_counts(mean, dispersion := self.dispersion[positions], generator)
+            jobs = draw_counts(mean, dispersion := self.dispersion[positions] * self.burstiness**2, generator)
         work = None if self.draw_work is None else self.draw_work(jobs, generator)
         return cursor, Arrivals(jobs, work, dispersion=dispersion)
 

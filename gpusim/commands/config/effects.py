@@ -16,7 +16,7 @@ from gpusim.settings.run import RunSettings, limits_of
 from gpusim.settings.workload import READING_KEYS
 
 # These keys say how much work is done, and where. One list of them may serve every env and command.
-EFFORT = "seed device compile env.num_envs env.sampler eval.episodes eval.draws tune.candidates"
+EFFORT = "seed device compile env.num_envs env.sampler eval.episodes eval.draws tune.candidates tune.worlds"
 
 # An env from `make_env` serves `make_policy`, and so reads what tuning reads. `make_evaluator` takes the same keys.
 _CHOOSING = "train compare tune check record make_env make_evaluator"
@@ -35,6 +35,7 @@ READERS = {
     "rules.* tune.* plugins plugins.*": _CHOOSING,
     "policies": "train compare tune",
     "run": "compare tune check export make_env make_evaluator adapters",
+    "fail_on_miss": "compare tune",
     "observed": "check",
     "record.*": "record",
     "calibrate.* benchmarks": "calibrate",
@@ -77,6 +78,10 @@ def _is_lognormal(s: RunSettings) -> bool:
 def _draws_shapes(s: RunSettings) -> bool:
     draws_sizes = s.env.kind not in ("classic", "inference") or s.workload.durations not in (None, "fixed")
     return draws_sizes or s.workload.kind == "bursts"
+
+
+def _has_worlds(s: RunSettings) -> object:
+    return s.tune.margin and limits_of(vars(s.slo))
 
 
 def _simulates_events(s: RunSettings) -> object:
@@ -127,6 +132,8 @@ NEEDS = (
     Need("workload.tokens_in workload.tokens_out workload.tokens_*_sigma", *_on("llm")),
     Need("eval.replay_requests", "with an SLO or eval.replay=true", _simulates_events, "eval.replay"),
     Need("tune.margin", "with an SLO, such as slo.p95_wait_s=5", lambda s: not s.tune.margin or limits_of(vars(s.slo))),
+    Need("tune.confidence", "with an SLO and a tune.margin above 0", _has_worlds, "tune.margin"),
+    Need("tune.min_saving tune.lower_minimum", "with current=FILE", lambda s: s.current),
     Need("agent.reach", "with agent.anchor=true", lambda s: s.agent.anchor, "agent.anchor"),
     Need(
         "agent.discount agent.shaping", "to agents other than bptt and bc", lambda s: s.agent.name not in ("bptt", "bc")
@@ -144,6 +151,8 @@ def require_effect(command: str, typed: Mapping[str, Any], jobs: Sequence[RunSet
     if any(isinstance(job.agent, OwnAgentSettings) for job in jobs):  # Any command may need the user's own class.
         typed = {key: value for key, value in typed.items() if not key.lstrip("+").startswith("agent")}
     require_reader(command, typed)
+    if command in ("compare", "tune") and any(job.fail_on_miss and not limits_of(vars(job.slo)) for job in jobs):
+        raise GpusimError("fail_on_miss needs an SLO to miss; add one, such as slo.p95_wait_s=5")
     for key in _claims(typed):
         if all(reasons := [_why_unused(command, key, typed, job) for job in jobs]):
             raise GpusimError(f"{key} would change nothing, since {reasons[0]}; remove it")
