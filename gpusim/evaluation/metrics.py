@@ -65,6 +65,8 @@ def compute_metrics(scenario: Scenario, result: Rollout) -> dict[str, np.ndarray
         metrics[f"{name}_mean_s"] = waits.mean() * model.step_s
         metrics |= {f"{name}_p{rank}_s": waits.quantile(rank / 100) * model.step_s for rank in RANKS}
     metrics |= {name: mean[name] / mean["ready_gpus"].clamp_min(TINY) for name in model.service.gauges}
+    for name, (part, whole) in model.service.shares.items():
+        metrics[name] = mean[part] / mean[whole].clamp_min(TINY) if part in mean else torch.zeros_like(mean["cost"])
     metrics |= {
         "late_share": None,
         "arrivals": mean["arrivals"],

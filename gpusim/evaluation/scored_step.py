@@ -46,7 +46,16 @@ class Record(NamedTuple):
 def names_of_totals(model: Model) -> list[str]:
     """Return the totals that metrics need besides the return and the work. The last two are as an episode ends."""
     gauges, purchases = model.service.gauges, Purchases._fields * model.supply.itemises
-    sums = ["steps", "arrivals", "dropped", "billed_gpus", "cost", "waiting", "scaling_actions"]
+    sums = [
+        "steps",
+        "arrivals",
+        "dropped",
+        "billed_gpus",
+        "cost",
+        "waiting",
+        "scaling_actions",
+        *model.service.counters,
+    ]
     return [*sums, *purchases, *gauges, *["ready_gpus"] * bool(gauges), "unfinished", "out_of_budget"]
 
 
@@ -69,7 +78,7 @@ def scored_step(
         added["work"] = after["busy_slots"] if served.work is None else served.work
     if recorded.totals:
         added |= {"steps": running, "arrivals": state.incoming_jobs, "billed_gpus": bill.gpus, "cost": bill.cost}
-        added["waiting"] = served.waiting
+        added |= {"waiting": served.waiting, **(served.counted or {})}
         added["scaling_actions"] = after["active_gpus"] != model.supply.measure(carry.state.supply).requested
         if bill.purchases is not None:
             added |= dict(zip(Purchases._fields, bill.purchases, strict=True))

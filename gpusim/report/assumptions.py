@@ -15,6 +15,7 @@ ROUTINGS = {
     "random": "Each replica has its own queue, and a request goes to a random one.",
     "round_robin": "Each replica has its own queue, and they take requests in turn.",
     "two_choices": "Each replica has its own queue, and a request goes to the less busy of two random ones.",
+    "prefix": "Each replica has its own queue. The router knows every cache, and weighs a hit against the load.",
 }
 
 

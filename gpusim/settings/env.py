@@ -27,7 +27,7 @@ FOREVER_S = 1e9  # A grace period of this length never ends.
 MAX_PRICE = 1e15  # Rewards are float32, and learners square them.
 # A preset's version rises whenever the same seed and actions would give other arrivals, observations or rewards.
 PRESET_VERSIONS = dict.fromkeys(("easy", "medium", "hard", "surge", "tide"), 1) | {"inference": 3, "llm": 2, "batch": 2}
-Routing = Literal["shared", "least_busy", "random", "round_robin", "two_choices"]
+Routing = Literal["shared", "least_busy", "random", "round_robin", "two_choices", "prefix"]
 
 
 _SUPPLY_KEYS = (
@@ -96,6 +96,9 @@ class EnvSettings:
     max_num_seqs: Count | None = None
     #: vLLM's `--max-num-batched-tokens` on `llm`. If unset, it is what `current` says, or the profile's.
     max_num_batched_tokens: Count | None = None
+    #: Whether each replica of `llm` caches prefixes, as vLLM does by default. If unset, it does, unless `current` has
+    #: `--no-enable-prefix-caching`. Only a load with prefixes or a `workload.prefix_hit_rate` gets hits.
+    prefix_caching: bool | None = None
     #: GPUs in a replica. If unset, it is what `current` asks for, or the profile's, or 1.
     gpus_per_replica: Count | None = None
     min_gpus: Whole = 0  #: Fewest GPUs that a fleet may have.

@@ -36,8 +36,9 @@ class EvalSettings:
     warm_up_s: NonNegative | None = None
     replay: bool | Literal["auto"] = "auto"  #: Whether to run the event simulation too. `auto` runs it with an SLO.
     #: How requests reach replicas, in both simulations and in the env: through one `shared` queue, or by `random`,
-    #: `round_robin`, `two_choices` or `least_busy` routing to a queue on each. `auto` is what the platform in `current`
-    #: does, and otherwise a Kubernetes Service's `random`. The classic model and `batch` have only `shared`.
+    #: `round_robin`, `two_choices` or `least_busy` routing to a queue on each. On `llm`, `prefix` prefers the replica
+    #: that has the prompt's start in its cache. `auto` is what the platform in `current` does, and otherwise a
+    #: Kubernetes Service's `random`. The classic model and `batch` have only `shared`.
     routing: Routing | Literal["auto"] = "auto"
     #: Most requests in an event simulation. Beyond this, it simulates a sample of the hours.
     replay_requests: Annotated[int, Field(ge=1000, le=10**10)] = 30_000_000

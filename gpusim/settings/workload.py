@@ -15,6 +15,7 @@ READING_KEYS = {
     *("path", "time_column", "time_unit", "date_order", "time_zone", "decimal", "duration_column", "duration_unit"),
     *("end_column", "gpus_column", "tokens_in_column", "tokens_out_column", "tokens_in_per_s", "tokens_out_per_s"),
     *("value_column", "values", "series", "bin_s", "gaps", "zeros_are_gaps", "where", "id_column", "arrival_cv_column"),
+    *("prefix_column", "conversation_column"),
 }
 
 
@@ -52,6 +53,11 @@ class WorkloadSettings:
     tokens_out: Tokens | None = None
     tokens_in_sigma: Sigma = 0.8  #: Standard deviation of the logarithm of prompt lengths. 0 makes all alike.
     tokens_out_sigma: Sigma = 0.8  #: Standard deviation of the logarithm of output lengths. 0 makes all alike.
+    #: Measured share of the prompt tokens that hit the prefix cache on `env=llm`, which then holds for any fleet and
+    #: router. It replaces a log's own prefixes.
+    prefix_hit_rate: Annotated[float, Field(ge=0, lt=1)] | None = None
+    #: Tokens in each block that a log's hashes stand for. If unset, it follows from the lengths of the prompts.
+    prefix_block_tokens: Annotated[int, Field(ge=1, le=2**20)] | None = None
 
     path: str | None = None  #: Traffic file. Setting it chooses `workload=trace`.
     #: Rows that are load, such as `path=/v1/*,model=a|b,status<500`. A bare value may stand in any column.
@@ -68,6 +74,11 @@ class WorkloadSettings:
     gpus_column: Column | None = None  #: Column of the GPUs that each job holds.
     tokens_in_column: Column | None = None  #: Column of prompt tokens.
     tokens_out_column: Column | None = None  #: Column of output tokens.
+    #: Column with a list of the hashes of each prompt's blocks. If unset, it is `hash_ids`. `none` ignores that.
+    prefix_column: Column | None = None
+    #: Column that names each request's conversation, for a log with no block hashes. If unset, it is
+    #: `conversation_id`. `none` ignores that.
+    conversation_column: Column | None = None
     tokens_in_per_s: Positive | None = None  #: Prompt tokens a second, to turn token counts into durations.
     tokens_out_per_s: Positive | None = None  #: Output tokens a second, to turn token counts into durations.
     value_column: Column | None = None  #: Column of counts or rates.
@@ -90,5 +101,7 @@ class WorkloadSettings:
             raise ValueError("a load comes from a file or from workload.plugin; remove one of the two")
         if (self.tokens_in_per_s is None) != (self.tokens_out_per_s is None):
             raise ValueError("set both workload.tokens_in_per_s and workload.tokens_out_per_s")
+        if {self.prefix_column, self.conversation_column}.isdisjoint({None, "none"}):
+            raise ValueError("prefixes come from one column; remove workload.prefix_column or conversation_column")
         if self.job_gpus == ():
             raise ValueError("workload.job_gpus is empty; list the job sizes, as in [1,1,2,8]")

@@ -31,6 +31,7 @@ class Served(NamedTuple):
     work: Tensor | None = None  # slot-steps of offered work that were done, or None if they equal the busy slots
     latency: Any = None  # tensors for `Scoring.histories` or `SpanScoring.setbacks`
     queued: Tensor | None = None  # jobs in the queue, or None if they equal `waiting`
+    counted: dict[str, Tensor] | None = None  # the step's part of each of `Service.counters`
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Service(ABC):
     # These reach a controller through its monitoring, and so come late. It knows its own replicas at once.
     measurements: ClassVar[tuple[str, ...]] = ("incoming_jobs", "queue_size", "waiting_slots", "busy_slots")
     gauges: ClassVar[tuple[str, ...]] = ()  # These measurements are reported as means over the ready replicas.
+    shares: ClassVar[dict[str, tuple[str, str]]] = {}  # Each of these metrics is the quotient of two counters.
     is_episodic: ClassVar[bool] = False  # The clock or the budget ends an episode for good.
     is_differentiable: ClassVar[bool] = False  # The reward has a useful gradient in the fleet's size.
     holds_gpus: ClassVar[bool] = False  # Running work cannot stop, so `held_gpus` stay up whatever is requested.
@@ -74,6 +76,11 @@ class Service(ABC):
     def state_bytes(self) -> int:
         """Return the memory that one cluster needs, beyond a few numbers."""
         return 0
+
+    @property
+    def counters(self) -> tuple[str, ...]:
+        """Return the counters of `shares` that this fleet keeps. The others are 0."""
+        return ()
 
     @property
     def has_adjustable_slots(self) -> bool:

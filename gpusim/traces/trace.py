@@ -5,7 +5,7 @@ import datetime
 import hashlib
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,14 @@ def unix_time(text: str | None) -> float | None:
     return date.replace(tzinfo=date.tzinfo or datetime.UTC).timestamp()
 
 
+class Blocks(NamedTuple):
+    """The distinct blocks of a log's prompts. A block stands for all tokens up to its end. -1 stands for no block."""
+
+    last: np.ndarray  # int64 [requests] the last block of each prompt
+    parents: np.ndarray  # int64 [blocks] the block before each
+    depths: np.ndarray  # int64 [blocks] the place of each in its prompt, from 1
+
+
 @dataclasses.dataclass(frozen=True)
 class Requests:
     """A log has a row per request or job, in order of arrival. Each array is [requests], or None if it is absent."""
@@ -30,6 +38,8 @@ class Requests:
     tokens_in: np.ndarray | None = None
     tokens_out: np.ndarray | None = None
     imputed: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # the rows that took each field's median
+    blocks: Blocks | None = None
+    conversations: np.ndarray | None = None  # uint64 hashes of the conversations' ids, or 0 for a request with none
 
     @property
     def span_s(self) -> float:

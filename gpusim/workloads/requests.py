@@ -17,6 +17,7 @@ class RequestBatch(NamedTuple):
     durations: np.ndarray
     gpus: np.ndarray  # int64 the GPUs that each request holds
     tokens: np.ndarray  # int64 [requests, 2] prompt and output tokens; [requests, 0] if there are none
+    prefixes: np.ndarray  # int64 [requests, 4] `Prefixes.requests`, and the number of the copy; or [requests, 0]
 
     @classmethod
     def joined(cls, first: "RequestBatch | None", second: "RequestBatch") -> "RequestBatch":
@@ -34,6 +35,7 @@ class RequestSource:
     gpus: np.ndarray
     timeline: Timeline
     tokens: np.ndarray | None = None
+    prefixes: np.ndarray | None = None  # `Prefixes.requests`
 
     def behind(self, counts: np.ndarray, origin: int, first: int | None, rng: np.random.Generator) -> RequestBatch:
         """Return the requests for `counts` [steps], which start at step `origin`. Times are counted from that step.
@@ -44,13 +46,15 @@ class RequestSource:
         if log is not None:
             assert first is not None
             rows = np.searchsorted(self._arrived, np.arange(first, first + total), side="right")
-            times = log.times[rows] - origin
+            times, copies = log.times[rows] - origin, None
+            if self.prefixes is not None:  # Each copy of a log has users of its own, and so shares no prefix.
+                copies = self._arrived[rows] - np.arange(first + 1, first + total + 1)
             if self.tokens is not None and (is_copy := np.diff(rows, prepend=-1) == 0).any():
                 # Copies that came together would be computed as one huge prompt, so they spread over their step.
                 times = np.where(is_copy, np.floor(times) + rng.random(total) * (1 - 1e-8), times)
                 order = np.argsort(times, kind="stable")
-                times, rows = times[order], rows[order]
-            return self._batch(times, rows)
+                times, rows, copies = times[order], rows[order], None if copies is None else copies[order]
+            return self._batch(times, rows, copies)
         times = (
             rng.random(total) if dispersion is None else draw_places(counts, dispersion[origin:][: len(counts)], rng)
         )
@@ -59,14 +63,18 @@ class RequestSource:
         times.sort()
         if self._are_alike:
             sizes = np.full(total, self.durations[0]), np.full(total, self.gpus[0])
-            return RequestBatch(times, *sizes, np.empty((total, 0), np.int64))
+            return RequestBatch(times, *sizes, *np.empty((2, total, 0), np.int64))
         pool = len(self.gpus)
         rows = rng.integers(pool, size=total) if first is None else np.arange(first, first + total) % pool
         return self._batch(times, rows)
 
-    def _batch(self, times: np.ndarray, rows: np.ndarray) -> RequestBatch:
-        tokens = np.empty((len(rows), 0), np.int64) if self.tokens is None else self.tokens.take(rows, axis=0)
-        return RequestBatch(times, self.durations[rows], self.gpus[rows], tokens)
+    def _batch(self, times: np.ndarray, rows: np.ndarray, copies: np.ndarray | None = None) -> RequestBatch:
+        tokens = prefixes = np.empty((len(rows), 0), np.int64)
+        if self.tokens is not None:
+            tokens = self.tokens.take(rows, axis=0)
+        if self.prefixes is not None:
+            prefixes = np.column_stack([self.prefixes[rows], np.zeros_like(rows) if copies is None else copies])
+        return RequestBatch(times, self.durations[rows], self.gpus[rows], tokens, prefixes)
 
     @cached_property
     def _are_alike(self) -> bool:

@@ -28,6 +28,14 @@ class Tokens(NamedTuple):
     counts: np.ndarray  # int64 [requests, 2] prompt and output tokens
     fit_rows: int  # the rows of the fit part, which are the only ones that statistics may use
     notes: tuple[str, ...]
+    warm: "WarmPrompts | None" = None  # It is None without a prefix cache.
+
+
+class WarmPrompts(NamedTuple):
+    """Each prompt as it is if all of its reusable tokens hit the prefix cache. Each field is [requests]."""
+
+    reusable: np.ndarray
+    computed: np.ndarray  # the length of a prompt with no hit that takes as long
 
 
 class TokenSums(NamedTuple):
@@ -62,12 +70,22 @@ class Outputs(NamedTuple):
         return Outputs(*(sum(rest, own) for own, *rest in zip(self, *others, strict=True)))
 
 
+class WarmWork(NamedTuple):
+    """These are sums over `WarmPrompts`. The last three count the computed tokens."""
+
+    reusable: Any
+    prompt: Any
+    prompt_squared: Any
+    classes: tuple[PromptSums, ...]
+
+
 class TokenWork(NamedTuple):
     """This tuple holds the work that a step's arrivals bring."""
 
     sums: TokenSums
     long: dict[str, Outputs]  # the part of `sums` in each class of LONG_OUTPUTS
     classes: tuple[PromptSums, ...]  # the prompts by class, for the tail of TTFT, which long prompts decide
+    warm: WarmWork | None = None
 
 
 def request_tokens(workload: Workload, timeline: Timeline, step_s: float, most: int) -> Tokens:
@@ -121,16 +139,30 @@ def _columns(tokens: Tokens) -> Iterator[np.ndarray]:
     by_output = np.searchsorted(edges, sums.decoded)
     for index in range(len(LONG_OUTPUTS)):
         yield from (each * (by_output == index + 1) for each in (1.0, sums.decoded, sums.context))
-    by_prompt = np.searchsorted(_class_edges(sums.prompt[: tokens.fit_rows]), sums.prompt)
+    prompts = [sums.prompt] if tokens.warm is None else [sums.prompt, tokens.warm.computed]
+    edges = _class_edges(np.concatenate([each[: tokens.fit_rows] for each in prompts]))
+    yield from _by_class(sums.prompt, edges)
+    if tokens.warm is not None:
+        yield from (tokens.warm.reusable, tokens.warm.computed, tokens.warm.computed**2)
+        yield from _by_class(tokens.warm.computed, edges)
+
+
+def _by_class(prompts: np.ndarray, edges: np.ndarray) -> Iterator[np.ndarray]:
+    by_prompt = np.searchsorted(edges, prompts)
     for index in range(CLASSES):
-        yield from (each * (by_prompt == index) for each in (1.0, sums.prompt, sums.prompt_squared))
+        yield from (each * (by_prompt == index) for each in (1.0, prompts, prompts**2))
 
 
 def _as_work(columns: Iterable[Any]) -> TokenWork:
     leaves = iter(columns)
+
+    def classes() -> tuple[PromptSums, ...]:
+        return tuple(PromptSums(*islice(leaves, 3)) for _ in range(CLASSES))
+
     sums = TokenSums(*islice(leaves, len(TokenSums._fields)))
-    long = {name: Outputs(*islice(leaves, 3)) for name in LONG_OUTPUTS}
-    return TokenWork(sums, long, tuple(PromptSums(*islice(leaves, 3)) for _ in range(CLASSES)))
+    long, cold = {name: Outputs(*islice(leaves, 3)) for name in LONG_OUTPUTS}, classes()
+    warm = list(islice(leaves, 3))
+    return TokenWork(sums, long, cold, WarmWork._make([*warm, classes()]) if warm else None)
 
 
 def _class_edges(prompts: np.ndarray) -> np.ndarray:

@@ -41,7 +41,7 @@ class Waited(NamedTuple):
 
 
 class Segment(NamedTuple):
-    by_step: dict[str, np.ndarray]  # [steps] for the work, the gauges and the names in REPLIED
+    by_step: dict[str, np.ndarray]  # [steps] for the work, the gauges, the counters and the names in REPLIED
     waited: dict[str, Waited]  # one for each of `Engine.latencies`
     owed: float  # slot-steps that were due by the span's end, and not done
 
@@ -64,7 +64,8 @@ def simulate_segment(
     slowest = span.spec.cold_start + span.model.supply.longest_start - span.model.supply.replica_start
     length = len(steps) + slowest + 1  # Starting GPUs still get ready after the end.
     report, replied = np.zeros(len(service.measurements) + 1), (*REPLIED, *service.gauges)
-    link = Link(report, np.zeros(len(replied)), np.zeros((length, len(replied))), np.zeros(length), 0)
+    replies, counted = (np.zeros((length, len(names))) for names in (replied, service.counters))
+    link = Link(report, np.zeros(len(replied)), replies, np.zeros(length), counted, 0)
     with _SETTING_UP:
         control = _controller(span, policy, steps, gpus, link)
     link = link._replace(argument=control.argument)
@@ -96,7 +97,8 @@ def simulate_segment(
         queue, known = requests.at(slice(done, None)) if done < len(requests.times) else None, latencies[:, done:]
         advance(len(part) / length)
 
-    by_step = dict(zip((*replied, "work"), (*link.replies[: len(steps)].T, link.busy[: len(steps)]), strict=True))
+    series = zip((*replied, *service.counters, "work"), (*replies.T, *counted.T, link.busy), strict=True)
+    by_step = {name: values[: len(steps)] for name, values in series}
     loop.require_good_actions(by_step["bad_action"].any())
     return Segment(by_step, {name: Waited.joined(parts) for name, parts in waited.items()}, owed)
 

@@ -40,7 +40,8 @@ def tally(span: Span, plan: Plan, segments: list[Segment], fluid: Score | None) 
     sizes = steady if fluid is None else fluid.timeline["requested"] + 1e-9
     sums = {name: total(name, sizes) for name in ("billed_gpus", "cost", *Purchases._fields, *model.service.gauges)}
     sums |= {name: total(name, steady) for name in ("reserved", "scaling_actions")}
-    sums |= {"ready_gpus": total("ready", sizes), "work": total("work", arrivals + 1e-9), "steps": span.steps}
+    sums |= {name: total(name, arrivals + 1e-9) for name in ("work", *model.service.counters)}
+    sums |= {"ready_gpus": total("ready", sizes), "steps": span.steps}
     sums |= {"arrivals": arrivals.sum(), "dropped": timed["wait"].dropped, "waiting": list(timed.values())[-1].total}
     sums |= {"unfinished": np.nan_to_num(series["queue"][-1]), "owed": sum(each.owed for each in segments)}
     totals = {name: _one(value) for name, value in sums.items()}

@@ -24,6 +24,7 @@ class Link(NamedTuple):
     reply: np.ndarray  # The controller writes its answer here.
     replies: np.ndarray  # [steps, len(reply)] the reply after each step
     busy: np.ndarray  # [steps] slot-steps of work done, less earlier work that was lost in the step
+    counted: np.ndarray  # [steps, counters] what each step adds to `Service.counters`
     argument: int  # The engine passes this to the controller's C function.
 
 

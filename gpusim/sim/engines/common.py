@@ -11,14 +11,19 @@ from gpusim.sim.engines import Link
 ONE, TWO = np.uint64(1), np.uint64(2)  # Unsigned indices spare numba the check for negative ones.
 
 
-def compiled(function: Any) -> Any:
+def compiled(function: Any, inlines: bool = True) -> Any:
     """Compile with numba, into gpusim's cache. No engine allocates, and counting references would add a half."""
     settings: Any = config
     usual, settings.CACHE_DIR = settings.CACHE_DIR, library_folder("numba")  # Numba reads it as it decorates.
     try:
-        return njit(cache=True, forceinline=True, nogil=True, _nrt=False)(function)  # type: ignore[call-overload]
+        return njit(cache=True, forceinline=inlines, nogil=True, _nrt=False)(function)  # type: ignore[call-overload]
     finally:
         settings.CACHE_DIR = usual
+
+
+def compiled_apart(function: Any) -> Any:
+    """Compile a function that only some loads need, and keep it out of the loops that call it."""
+    return compiled(function, inlines=False)
 
 
 @compiled

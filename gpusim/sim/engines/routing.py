@@ -8,8 +8,8 @@ from gpusim.settings.env import Routing
 from gpusim.sim.engines.common import compiled
 
 CODES = {name: code for code, name in enumerate(get_args(Routing))}
-SHARED, LEAST_BUSY, ROUND_ROBIN, TWO_CHOICES = (
-    CODES[each] for each in ("shared", "least_busy", "round_robin", "two_choices")
+SHARED, LEAST_BUSY, ROUND_ROBIN, TWO_CHOICES, PREFIX = (
+    CODES[each] for each in ("shared", "least_busy", "round_robin", "two_choices", "prefix")
 )
 
 

@@ -30,6 +30,8 @@ def resolve_env(env: EnvSettings) -> EnvSettings:
 
 def resolve_routing(kind: str, routing: Routing | Literal["auto"]) -> Routing:
     routings = kind_named(kind).routings
+    if routing == "prefix" and routing not in routings:
+        raise GpusimError("only env=llm has a prefix cache to route by; choose env=llm, or another eval.routing")
     if routing != "auto" and routing not in routings:
         raise GpusimError("the jobs of this env share one queue; remove eval.routing, or choose env=inference")
     return routings[0] if routing == "auto" else routing

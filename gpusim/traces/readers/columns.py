@@ -12,6 +12,7 @@ from gpusim.traces.readers import names as known
 from gpusim.traces.readers.findings import Findings
 from gpusim.traces.readers.names import LOAD_WORDS, OTHER_WORDS, SIZES, TOTALS, is_named, unit_in_name, words
 from gpusim.traces.readers.numbers import is_blank, is_duration, is_numeric, plain_numbers, rate_unit
+from gpusim.traces.readers.prefixes import prefix_columns
 from gpusim.traces.readers.table import Table, column, listed
 from gpusim.traces.readers.time_columns import is_clock, sampled_lengths, start_and_end, time_columns
 from gpusim.traces.readers.times import holds_dates
@@ -31,6 +32,7 @@ class Columns:
     ids: list[str] = field(default_factory=list)  # the columns that together identify a request or a job
     unexplained: list[str] = field(default_factory=list)  # numeric columns with no role, which may be the load
     cv: str | None = None  # the column of each interval's CV of the gaps between arrivals
+    prefixes: dict[str, str] = field(default_factory=dict)  # the column of block hashes or of conversations, by role
 
 
 def choose_columns(table: Table, settings: WorkloadSettings, findings: Findings) -> Columns:
@@ -57,6 +59,8 @@ def choose_columns(table: Table, settings: WorkloadSettings, findings: Findings)
         raise GpusimError(f"'{cv}' describes intervals, but no column holds their load; check workload.value_column")
     findings.detected |= {"row_is": "interval" if values else "event", "time_column": time}
     if values:
+        if {settings.prefix_column, settings.conversation_column} - {None, "none"}:
+            raise GpusimError("has a row per interval, and so no prefixes; use workload.prefix_hit_rate, not a column")
         findings.detected["value_columns"] = values
         labels = _label_columns(table, [time, *filter(None, [clock])], [name for name in rest if name not in values])
         findings.detected |= {"arrival_cv_column": cv} if cv else {}
@@ -69,15 +73,16 @@ def choose_columns(table: Table, settings: WorkloadSettings, findings: Findings)
     if not table.source.roles:
         sizes |= _job_parts(table, sizes, settings) | _since_arrival(table, time, sizes, settings, findings)
         _report_unused(table, rest, bool(span), sizes, settings, findings)
-    ids = _id_columns(table, settings)
-    findings.detected |= {f"{role}_column": name for role, name in sizes.items()} | ({"id_columns": ids} if ids else {})
+    ids, prefixes = _id_columns(table, settings), prefix_columns(table, settings)
+    findings.detected |= {f"{role}_column": name for role, name in (sizes | prefixes).items()}
+    findings.detected |= {"id_columns": ids} if ids else {}
     units = {
         sizes[role]: _unit(table, sizes[role], span, settings)
         for role in ("duration", "since_arrival")
         if role in sizes
     }
     unexplained = [name for name in numeric if not is_log and not (sizes and OTHER_WORDS & set(words(name)))]
-    return Columns(time, clock, span, sizes=sizes, units=units, ids=ids, unexplained=unexplained)
+    return Columns(time, clock, span, sizes=sizes, units=units, ids=ids, unexplained=unexplained, prefixes=prefixes)
 
 
 def _cv_column(table: Table, time: str, settings: WorkloadSettings) -> str | None:

@@ -11,6 +11,7 @@ from gpusim.traces.readers.findings import ROW, Findings, named_rows
 from gpusim.traces.readers.joins import hashed_ids, merge_repeats
 from gpusim.traces.readers.names import METHOD, OTHER_WORDS, PATH, REQUEST_ID, SECONDS, START, is_named, words
 from gpusim.traces.readers.numbers import Durations, Numbers, OptionalNumbers, is_numeric
+from gpusim.traces.readers.prefixes import PREFIX, TURN, BlockHashes
 from gpusim.traces.readers.rows import ID, TIME, Computed, Parser, Rows
 from gpusim.traces.readers.selection import drop_reads, request_kinds
 from gpusim.traces.readers.table import Table
@@ -79,7 +80,12 @@ def read_events(table: Table, columns: Columns, settings: WorkloadSettings, find
         findings.patch(rows[ROW][fields["gpus"] % 1 > 0], "asked for part of a GPU, which was rounded up")
         fields["gpus"] = np.ceil(rows.pop("gpus")).astype(np.int64)
     findings.rows_used = len(rows.pop(ROW))
-    return Requests(rows[TIME], **fields, imputed=imputed).timed_by_tokens(settings)
+    blocks = hashes.blocks(rows[PREFIX]) if isinstance(hashes := others.get(PREFIX), BlockHashes) else None
+    if blocks is not None and (blocks.last < 0).all():
+        findings.warn(f"'{columns.prefixes[PREFIX]}' lists no block, and is not used; check workload.prefix_column")
+        blocks = None
+    requests = Requests(rows[TIME], **fields, imputed=imputed, blocks=blocks, conversations=rows.get(TURN))
+    return requests.timed_by_tokens(settings)
 
 
 def _size_parsers(table: Table, columns: Columns, settings: WorkloadSettings) -> dict[str, Parser]:
@@ -105,10 +111,12 @@ def _size_parsers(table: Table, columns: Columns, settings: WorkloadSettings) ->
 
 
 def _other_parsers(table: Table, columns: Columns, settings: WorkloadSettings) -> dict[str, Parser]:
-    """Return the parsers of what is needed only to settle the rows, their arrivals and their GPUs."""
+    """Return the parsers of what is needed only to settle the rows, their arrivals, their GPUs and their prefixes."""
     parsers = dict[str, Parser]()
     if columns.ids:
         parsers[ID] = Computed(hashed_ids(columns.ids), np.uint64)
+    for role, own in columns.prefixes.items():
+        parsers[role] = BlockHashes(own) if role == PREFIX else Computed(hashed_ids([own]), np.uint64)
     if (kinds := request_kinds(table, settings)) is not None:
         parsers["kinds"] = Computed(kinds, np.uint8)
     if name := columns.sizes.get("parts"):

@@ -260,18 +260,19 @@ def _paths(records: list[Record]) -> dict[str, Path]:
 
 
 def _sample(records: list[Record], paths: dict[str, Path]) -> pl.DataFrame:
-    return _frame([_cells(record, paths.values()) for record in records], list(paths))
+    return _frame([_cells(record, paths.values(), keeps_lists=False) for record in records], list(paths))
 
 
-def _cells(record: Any, paths: Iterable[Path]) -> list[str | None]:
+def _cells(record: Any, paths: Iterable[Path], keeps_lists: bool = True) -> list[str | None]:
+    """Return the fields as text. A sample leaves out lists of plain values, so that none is taken for a label."""
     cells = []
     for path in paths:
         value = record
         for key in path:
             value = value.get(key) if isinstance(value, dict) else None
         if isinstance(value, list | dict):  # A list of objects stays as text, which a source's rules may search.
-            has_objects = isinstance(value, list) and value and isinstance(value[0], dict)
-            value = json.dumps(value, sort_keys=True) if has_objects else None
+            is_kept = isinstance(value, list) and value and (keeps_lists or isinstance(value[0], dict))
+            value = json.dumps(value, sort_keys=True) if is_kept else None
         cells.append(None if value is None or value == "" else _text(str(value)))
     return cells
 

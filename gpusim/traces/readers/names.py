@@ -32,6 +32,8 @@ SIZES = {
 }
 REQUEST_ID = r"(http |request )?(x )?(request|req|query|call) ?(id|uuid)"
 OWN_ID = rf"{REQUEST_ID}|(job|task|trace|correlation) ?(id|uuid)"  # Several rows may share the last four.
+BLOCK_HASHES = r"hash ids|(prefix |block |prefix block )hashes"
+CONVERSATION = r"conv(ersation)? ?(id|uuid)"  # A session need not be one conversation, so the user names its column.
 LATENCY = r"(e2e |total |request )?(latency|response time)|request time|time taken"  # It includes any wait.
 PER_PART = r"(?:num |n )?n?gpus? per (node|host|pod|task|worker|replica|instance)"
 METHOD = r"(http |request |req |cs )?(method|verb)"

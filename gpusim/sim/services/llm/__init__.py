@@ -15,6 +15,7 @@ from gpusim.common.errors import GpusimError
 from gpusim.runtime import Runtime
 from gpusim.runtime.trees import map_tensors
 from gpusim.settings.env import FOREVER_S, EnvSettings, Routing
+from gpusim.settings.platform import with_defaults
 from gpusim.settings.profile import ENGINE_LIMITS, Profile, read_profile, require_possible
 from gpusim.sim.engines import Engine
 from gpusim.sim.model import Model
@@ -23,17 +24,19 @@ from gpusim.sim.routing import Picks
 from gpusim.sim.scoring import SpanScoring, work_bounds
 from gpusim.sim.service import Observation
 from gpusim.sim.services.fleet import ROUTINGS, SERVING_KEYS, FleetView, LoadAnchor, fleet_parts, resolve_serving
+from gpusim.sim.services.llm.caching import with_caching
 from gpusim.sim.services.llm.costs import Replica
+from gpusim.sim.services.llm.hits import warm_sums
 from gpusim.sim.services.llm.latency import Latency, first_tokens, later_tokens, output_classes
 from gpusim.sim.services.llm.model import Llm, LlmParams
-from gpusim.sim.services.llm.spread import SPREADS, Clumps
+from gpusim.sim.services.llm.spread import Clumps, spread_of
 from gpusim.sim.spec import Kind, Parts
 from gpusim.sim.waits import FirstTokens, FluidWaits, LaterTokens, QueueHistory
 from gpusim.workloads.bursts import with_bursts
 from gpusim.workloads.demand import Arrivals, EpisodeStart, build_demand
 from gpusim.workloads.requests import RequestSource
 from gpusim.workloads.timeline import Timeline, build_timeline
-from gpusim.workloads.tokens import TokenPool, TokenSums, mean_work, request_tokens, sums_of, work_by_step
+from gpusim.workloads.tokens import TokenPool, TokenSums, mean_work, request_tokens, work_by_step
 from gpusim.workloads.workload import Workload
 
 DEFAULT_PROFILE = "llama-8b"
@@ -48,7 +51,7 @@ def profile_of(env: EnvSettings) -> Profile:
 
 def resolve(env: EnvSettings) -> EnvSettings:
     """Check the settings, and take the GPUs of a replica from the profile unless the settings give them."""
-    env = resolve_serving(env)
+    env = with_defaults(resolve_serving(env), prefix_caching=True)
     if env.slots_per_gpu != 1:
         raise GpusimError("the profile's max_num_seqs and cache limit an LLM's batch; remove env.slots_per_gpu")
     if not 0 < (env.max_gpus or 0) <= MOST_GPUS:
@@ -68,9 +71,9 @@ def build(env: EnvSettings, workload: Workload, routing: Routing, device: torch.
     profile = profile_of(env).slowed(workload.settings.duration_scale)
     timeline, notes = with_bursts(build_timeline(workload, env), workload, env.step_s)
     tokens = request_tokens(workload, timeline, env.step_s, profile.kv_cache_tokens)
-    requests = sums_of(tokens.counts)
-    fit = TokenSums(*(each[: tokens.fit_rows] for each in requests))
-    replica, notes = Replica.of(profile, fit), [*notes, *tokens.notes]
+    caching = with_caching(env, workload, timeline, profile, tokens, routing)
+    tokens, replica, best, requests = caching.tokens, caching.replica, caching.best_replica, caching.warm_requests
+    fit, notes = TokenSums(*(each[: tokens.fit_rows] for each in requests)), [*notes, *tokens.notes]
     can_drop = (env.grace_s or 0) < FOREVER_S or env.timeout_s is not None or env.replica_mtbf_s is not None
     service = Llm(
         replica.limits.slots,
@@ -79,21 +82,24 @@ def build(env: EnvSettings, workload: Workload, routing: Routing, device: torch.
         is_routed=routing != "shared",
         drop_wait=env.drop_wait_s / env.step_s * can_drop,
         retries=None if env.timeout_s is None else env.retries,
+        caches_prefixes=caching.params is not None,
         samples_gauges=env.gauges == "sample",
     )
     job_work = service.slots * (replica.work_s(replica.mean) / env.step_s)
     lag = math.ceil(job_work)  # A request's work is due after as many steps as it takes on a full replica.
     if env.profile is None and workload.trace is not None:
         notes.append(f"the engine is the shipped {DEFAULT_PROFILE}; fit your own env.profile with `gpusim calibrate`")
-    durations = replica.work_s(requests) * (service.slots / env.step_s)
+    durations = best.work_s(requests) * (service.slots / env.step_s)
+    prompt = tokens.counts[: tokens.fit_rows, 0].mean()
     scoring = SpanScoring(
         description="Replicas batch continuously, so tokens slow down as the batch grows, until the cache or the batch "
         "is full.",
-        left_out="Prefix caching, disaggregated prefill and speculative decoding. Error is largest near saturation.",
+        left_out="Disaggregated prefill and speculative decoding. Error is largest near saturation.",
         assumptions={
-            "Durations": f"from a mean of {replica.mean.prompt:,.0f} tokens in and {replica.mean.decoded + 1:,.0f} out",
+            "Durations": f"from a mean of {prompt:,.0f} tokens in and {replica.mean.decoded + 1:,.0f} out",
             "Engine": f"{env.profile or DEFAULT_PROFILE}: a replica is full with {service.slots:,} average requests, "
             f"and then serves {1 / replica.work_s(replica.mean):,.3g} a second",
+            "Prefix cache": caching.description,
         },
         latencies={"ttft": FirstTokens, "tpot": LaterTokens, "wait": FluidWaits},
         histories=partial(_histories, service),
@@ -103,8 +109,8 @@ def build(env: EnvSettings, workload: Workload, routing: Routing, device: torch.
         parallel_windows=True,
         offered_work=partial(_offered_work, service, lag),
         bounds=partial(_bounds, lag),
-        requests=RequestSource(durations, np.ones(len(durations), np.int64), timeline, tokens.counts),
-        engine=partial(_engine, profile, env.retries),
+        requests=RequestSource(durations, np.ones(len(durations), np.int64), timeline, tokens.counts, caching.columns),
+        engine=partial(_engine, profile, env.retries, caching.tree, math.ceil(workload.settings.scale)),
         drop_wait=service.drop_wait,
     )
     if timeline.log is None:
@@ -118,7 +124,7 @@ def build(env: EnvSettings, workload: Workload, routing: Routing, device: torch.
         device,
         view=LlmView,
         notes=notes,
-        files=str(profile),
+        files=str(profile) + caching.digest,
         scoring=scoring,
         demand=demand,
         job_work=job_work,
@@ -128,8 +134,9 @@ def build(env: EnvSettings, workload: Workload, routing: Routing, device: torch.
             sizes=_size_variation(fit),
             outputs=output_classes(replica, fit),
             clumps=_clumps(replica, timeline, env.step_s),
-            spread=SPREADS[routing],
+            spread=spread_of(routing, caching.followed),
             picks=Picks.of(routing),
+            cache=caching.params,
         ),
     )
 
@@ -171,7 +178,7 @@ def _histories(
 def _offered_work(
     service: Llm, lag: int, runtime: Runtime, params: Params, arrivals: Arrivals, start: EpisodeStart
 ) -> Tensor:
-    work = service.replica(params).work_s(arrivals.work.sums) * (service.slots / service.step_s)
+    work = service.best_replica(params).work_s(warm_sums(arrivals.work)) * (service.slots / service.step_s)
     return pad(work, (0, 0, min(len(work), lag), 0))[: len(work)]
 
 
@@ -187,7 +194,7 @@ def _engine(profile: Profile, *arguments: Any) -> Engine:
 
 
 def _stand_in(env: EnvSettings, slots: int) -> EnvSettings:
-    unset: dict[str, Any] = dict.fromkeys(("profile", *ENGINE_LIMITS))
+    unset: dict[str, Any] = dict.fromkeys(("profile", "prefix_caching", *ENGINE_LIMITS))
     return dataclasses.replace(env, kind="inference", slots_per_gpu=slots, **unset)
 
 
@@ -196,8 +203,8 @@ KIND = Kind(
     build,
     LoadAnchor,
     resolve,
-    ("profile", *ENGINE_LIMITS, *SERVING_KEYS),
+    ("profile", "prefix_caching", *ENGINE_LIMITS, *SERVING_KEYS),
     ("gpus_per_replica", "gpus_per_node"),
-    ROUTINGS,
+    (*ROUTINGS, "prefix"),
     _stand_in,
 )

@@ -82,13 +82,16 @@ def batch_of(running: Running, each: Running, short: Tensor, long: Value) -> Bat
     )
 
 
-def admit(replica: Replica, running: Running, batch: Batch, mean: TokenSums, step_s: Value, share: Value) -> Admission:
+def admit(
+    replica: Replica, running: Running, batch: Batch, mean: TokenSums, whole: TokenSums, step_s: Value, share: Value
+) -> Admission:
     """Admit requests to the places that are free or come free in the step, as fast as prompts can be computed.
 
-    How fast places come free depends on what is admitted, so `batch` holds the requests that are likely to join.
+    How fast places come free depends on what is admitted, so `batch` holds the requests that are likely to join. The
+    `mean` request has only the prompt tokens that are computed, and the `whole` one has its hits too.
     """
     limits, before = replica.limits, running["short"].requests
-    gap = mean.prompt_squared / (2 * mean.prompt)  # The next prompt leaves this much cache unused, on average.
+    gap = whole.prompt_squared / (2 * whole.prompt)  # The next prompt leaves this much cache unused, on average.
     fit = clamp((limits.kv_cache_tokens - batch.long_cached - gap) / batch.context, low=1)
     places = torch.minimum(fit, clamp(limits.most_sequences * share - batch.long_requests, low=1))
     fixed_s, per_request_s = _fixed_s(replica, batch), replica.per_decoding_s(batch.context)

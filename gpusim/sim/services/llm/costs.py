@@ -72,6 +72,10 @@ class Replica(NamedTuple):
         timings = Timings(*(getattr(profile, name) for name in Timings._fields))
         return cls(limits, timings, mean, float((requests.prompt**3).mean() * mean.prompt / mean.prompt_squared**2))
 
+    def holding(self, tokens: Any) -> "Replica":
+        """Return a replica that fits requests of this many tokens, since they share prefixes."""
+        return self._replace(limits=self.limits._replace(kv_cache_tokens=tokens))
+
     def prefill_s(self, sums: TokenSums) -> Any:
         return self.timings.prompt_token_s * sums.prompt + self.timings.prompt_quadratic_s * sums.prompt_squared
 

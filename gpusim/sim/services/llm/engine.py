@@ -16,6 +16,7 @@ from gpusim.sim.engines import DROPPED, FAILED, LOST, NOT_STARTED, Link
 from gpusim.sim.engines.common import change, close, compiled, hand_over, new_level
 from gpusim.sim.model import Model
 from gpusim.sim.params import Params
+from gpusim.sim.services.llm.cache import Caches
 from gpusim.sim.services.llm.router import READY, Router, hand_out, hand_out_until, remove
 from gpusim.sim.services.llm.scheduler import (
     LATENCY,
@@ -29,6 +30,7 @@ from gpusim.sim.services.llm.scheduler import (
     enqueue,
     shut_down,
 )
+from gpusim.workloads.prefixes import PrefixTree
 from gpusim.workloads.requests import RequestBatch
 
 
@@ -50,6 +52,8 @@ class LlmEngine:
         self,
         profile: Profile,
         retries: int,
+        tree: PrefixTree,
+        copies: int,
         model: Model,
         params: Params[float],
         routing: str,
@@ -58,7 +62,8 @@ class LlmEngine:
     ) -> None:
         most, self._rng = model.supply.max_gpus, rng
         self._costs = Costs.of(profile, params.slowdown / model.step_s, params.capacity)
-        self._replicas = Replicas.idle(most + 1, self._costs.most_running)
+        caches = Caches.empty(tree, most + 1, profile.kv_cache_tokens, copies)
+        self._replicas = Replicas.idle(most + 1, self._costs.most_running, caches)
         counts = np.zeros(1, np.int64), np.zeros((2, 1 + retries if params.timeout < np.inf else 0), np.int64)
         times = float(params.grace), float(params.timeout), float(model.step_s)
         self._fleet = _Fleet(Router.of(routing, most), *counts, new_level(steps), *times)
@@ -66,7 +71,8 @@ class LlmEngine:
 
     def run(self, requests: RequestBatch, latencies: np.ndarray, steps: range, link: Link, control: Any) -> int:
         progress = np.pad(self._progress, ((0, 0), (0, len(requests.times) - self._progress.shape[1])))
-        own = Requests._make((self._offset, requests.times, requests.tokens, requests.durations, *progress, latencies))
+        given = requests.times, requests.tokens, requests.prefixes, requests.durations
+        own = Requests._make((self._offset, *given, *progress, latencies))
         _run(self._costs, self._replicas, self._fleet, own, steps.start, steps.stop, link, control, self._rng)
         if steps.stop == len(link.busy):  # A request that never ran is late by its TTFT alone.
             latencies[TPOT, latencies[TPOT] == NOT_STARTED] = 0
@@ -123,12 +129,13 @@ def _resize(
     """Bring the fleet to the size in the controller's reply. Return the work that released replicas go on to do."""
     router, counts, drained = fleet.router, fleet.router.counts, 0.0
     if reply[LOST]:
-        waiting = shut_down(replicas, router.queue, requests)
+        waiting = shut_down(costs, replicas, router.queue, requests)
         for _ in range(min(int(reply[LOST]), counts[READY])):
-            _send_again(replicas, router, requests, shut_down(replicas, remove(router, counts[READY] - 1), requests))
+            index = remove(router, counts[READY] - 1)
+            _send_again(replicas, router, requests, shut_down(costs, replicas, index, requests))
         _send_again(replicas, router, requests, waiting)
     for _ in range(min(int(reply[FAILED]), counts[READY])):
-        _kill(replicas, remove(router, int(rng.random() * counts[READY])), requests)
+        _kill(costs, replicas, remove(router, int(rng.random() * counts[READY])), requests)
     while counts[READY] > reply[0]:
         drained += _drain(costs, replicas, fleet, requests, remove(router, counts[READY] - 1), now)
     counts[READY] = int(reply[0])
@@ -145,8 +152,8 @@ def _send_again(replicas: Replicas, router: Router, requests: Requests, number: 
 
 
 @compiled
-def _kill(replicas: Replicas, index: int, requests: Requests) -> None:
-    number = shut_down(replicas, index, requests)
+def _kill(costs: Costs, replicas: Replicas, index: int, requests: Requests) -> None:
+    number = shut_down(costs, replicas, index, requests)
     while number != NONE:
         _set_latencies(requests, number, DROPPED)
         number = requests.behind[number - requests.offset]
@@ -168,9 +175,9 @@ def _drain(costs: Costs, replicas: Replicas, fleet: _Fleet, requests: Requests, 
         if deadline >= killed_at:
             break
         if requests.replica[fleet.next_due[1, tries] - requests.offset] == index:
-            cancel(replicas, requests, fleet.next_due[1, tries])
+            cancel(costs, replicas, requests, fleet.next_due[1, tries])
         fleet.next_due[1, tries] += 1
-    _kill(replicas, index, requests)
+    _kill(costs, replicas, index, requests)
     change(fleet.draining, now, 1.0)
     change(fleet.draining, end, -1.0)
     work = own.work
@@ -201,7 +208,7 @@ def _time_out(costs: Costs, replicas: Replicas, fleet: _Fleet, requests: Request
     if requests.latencies[LATENCY, row] != NOT_STARTED:
         return
     if requests.replica[row] != NONE:
-        cancel(replicas, requests, number)
+        cancel(costs, replicas, requests, number)
     if tries + 1 < fleet.next_due.shape[1]:
         _set_latencies(requests, number, NOT_STARTED)
         enqueue(replicas, queue, requests, number, now)
@@ -233,7 +240,7 @@ def _report(
     for index in fleet.router.order[:ready]:
         own = replicas.state[index]
         waiting, running = waiting + own.waiting, running + own.decoding + (own.partial != NONE)
-        cached, work = cached + own.context + own.computed * (own.partial != NONE), work + own.work
+        cached, work = cached + own.context + own.computed * (own.partial != NONE) - own.shared, work + own.work
         prompts, outputs = prompts + own.prompt_tokens, outputs + own.output_tokens
         firsts, ttft, ttft_squared = firsts + own.first_tokens, ttft + own.ttft, ttft_squared + own.ttft_squared
         finished, tpot, tpot_squared = finished + own.finished, tpot + own.tpot, tpot_squared + own.tpot_squared
@@ -243,6 +250,8 @@ def _report(
     ttfts = _mean_and_deviation(firsts, ttft, ttft_squared, step_s)
     tpots = _mean_and_deviation(finished, tpot, tpot_squared, step_s)
     report = (float(arrived), waiting, waiting, running, usage, *rates, *ttfts, *tpots, draining)
+    for column in range(link.counted.shape[1]):
+        link.counted[step, column], replicas.caches.counted[column] = replicas.caches.counted[column], 0.0
     return hand_over(link, control, step, report, work)
 
 

@@ -1,5 +1,6 @@
 """The distributions of TTFT and TPOT in one step of the fluid model. Times are in seconds."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +38,7 @@ class Latency(NamedTuple):
     stall_s: Tensor  # the stall from the prompts that come just after its own
     stall_variance: Tensor
     variance_per_token: Tensor  # the variance of the later stalls, for each token
+    found: Tensor | None = None  # the share of the arrivals that come warm, where there is a prefix cache
 
     def tpot(self, inverse: Tensor) -> tuple[Tensor, Tensor]:
         """Return the mean and variance of TPOT, if the mean of 1 over the decoded tokens is `inverse`."""
@@ -48,6 +50,7 @@ class Load(NamedTuple):
     """The mean replica in one step."""
 
     mean: TokenSums  # the mean request that it admits
+    whole: TokenSums  # the same request, with the tokens that hit the prefix cache
     rate: Tensor  # requests that it admits in a second
     queued: Tensor  # its backlog at the end of the step
     room: Tensor  # the share of its places that was free at the start
@@ -65,7 +68,7 @@ class OutputClass(NamedTuple):
 
 def latency_of(replica: Replica, crowd: Crowd, load: Load, sizes: Tensor, was_speed: Tensor, step_s: Tensor) -> Latency:
     """Return a step's latencies. `sizes` is the squared CV of a request's cache, and `was_speed` is 1 over TPOT."""
-    (mean, rate, queued, room, admission, batch, decoding), timings = load, replica.timings
+    (mean, whole, rate, queued, room, admission, batch, decoding), timings = load, replica.timings
     in_prefill, per_request_s = rate * admission.prefill_s, replica.per_decoding_s(batch.context)
 
     # A request feels only the others in its batch, and its own prompt does not hold up its tokens.
@@ -95,7 +98,7 @@ def latency_of(replica: Replica, crowd: Crowd, load: Load, sizes: Tensor, was_sp
     # TPOT varies with the batch, with the request's own context, and with the prompts that stall it.
     unevenness, busy_period = crowd.unevenness(), 1 / (1 - BUSY * stalled * room)
     of_one = unevenness * room * per_request_s.square() + sizes * (timings.context_token_s * batch.context).square()
-    own_variance = timings.context_token_s**2 * clamp(mean.prompt_squared - mean.prompt.square(), low=0)
+    own_variance = timings.context_token_s**2 * clamp(whole.prompt_squared - whole.prompt.square(), low=0)
     stall_s = (in_prefill * in_turn + AFTER * after) * admission.prefill_s * busy_period
     per_token = replica.stall_variance(rate * meets, tpot_s, mean, clamp(2 * unevenness - 1, low=0) * room)
     return Latency(
@@ -128,10 +131,12 @@ def first_tokens(replica: Replica, latency: Latency, arrivals: Arrivals, scale: 
     Each class of prompts has a lognormal, and the requests that wait for a place have one more.
     """
     like, (chance, place_s) = latency.decode_s, latency.for_place
-    jobs, classes, sums = map_tensors(
+    work, warm = arrivals.work, arrivals.work.warm
+    jobs, cold, warm = map_tensors(
         lambda each: each.float().view(len(each), *[1] * (like.dim() - 2), -1),
-        (arrivals.jobs.clamp_min(1), arrivals.work.classes, arrivals.work.sums[:2]),
+        (arrivals.jobs.clamp_min(1), (work.classes, work.sums[:2]), warm and (warm.classes, warm[1:3])),
     )
+    classes, sums = cold if warm is None else map_tensors(partial(torch.lerp, weight=latency.found), cold, warm)
 
     before, variance, decode = latency.before_prompt_s * scale, latency.variance * scale**2, like * scale
     no_place, at_once = place_s * scale, 1 - chance
@@ -140,7 +145,8 @@ def first_tokens(replica: Replica, latency: Latency, arrivals: Arrivals, scale: 
         prefill_s, chunks, own = replica.own_prompt(TokenSums(total / count, squared / count, None, None, None))
         return Lognormal(share, (before + prefill_s * scale).addcmul_(chunks, decode), variance + own * scale**2)
 
-    parts = [part(count / jobs * at_once, count.clamp_min(1), *rest) for count, *rest in classes]
+    least = 1 if warm is None else NEGLIGIBLE  # A mixture of warm and cold arrivals has parts of requests.
+    parts = [part(count / jobs * at_once, count.clamp_min(least), *rest) for count, *rest in classes]
     _, mean, of_all = part(chance, jobs, *sums)
     return Mixture((*parts, Lognormal(chance, mean.add_(no_place), of_all.addcmul_(no_place, no_place))))
 

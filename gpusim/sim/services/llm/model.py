@@ -7,7 +7,7 @@ The queue is float64, so that no request is lost to rounding. A replica's batch 
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from gpusim.sim.routing import Picks, Queues, released_share, route
 from gpusim.sim.service import Served, Service
 from gpusim.sim.services.llm.batch import NEGLIGIBLE, Admission, Running, admit, batch_of, cached, decode, times, total
 from gpusim.sim.services.llm.costs import Gauges, Limits, Replica, Timings
+from gpusim.sim.services.llm.hits import CacheParams, CacheState, Lookup, look_up
 from gpusim.sim.services.llm.latency import Load, OutputClass, latency_of
 from gpusim.sim.services.llm.losses import Clients, Cut, cut_short, drain, expire
 from gpusim.sim.services.llm.spread import Clumps, Crowd, Spread, sampled
@@ -45,6 +46,7 @@ class LlmState(NamedTuple):
     gauges: Gauges
     queues: Queues | None  # It is None where the backlog waits at the router.
     clients: Clients | None  # It is None where clients never give up.
+    cache: CacheState | None  # It is None where no prompt hits a prefix cache.
 
 
 class Departed(NamedTuple):
@@ -92,6 +94,7 @@ class LlmParams(NamedTuple):
     clumps: Clumps  # Those of a log are measured once, and drawn arrivals bring their own.
     spread: Spread
     picks: Picks
+    cache: CacheParams | None
 
 
 @dataclass(frozen=True)
@@ -103,16 +106,27 @@ class Llm(Service):
     is_routed: bool  # Each replica has a queue of its own.
     drop_wait: float  # A dropped request counts as having waited this many steps. It is 0 if none can be dropped.
     retries: int | None  # It is None where clients never give up.
+    caches_prefixes: bool  # The mean request in `LlmParams` then has only the prompt tokens that are computed.
 
     measurements = (*Service.measurements, *Gauges._fields)
     gauges = ("kv_usage",)
+    shares: ClassVar = {"prefix_hit_rate": ("prefix_hits", "prefix_queries")}
     is_differentiable = scales_capacity = slows_under_load = True
     slots_key = None
     duration_key = "env.profile"
     state_bytes = 1536
 
+    @property
+    def counters(self) -> tuple[str, ...]:
+        return self.shares["prefix_hit_rate"] * self.caches_prefixes
+
     def replica(self, params: Params[Any]) -> Replica:
         return Replica(self.limits, *params.service[:3])
+
+    def best_replica(self, params: Params[Any]) -> Replica:
+        """Return a replica whose requests share as much memory as in any fleet. Its times count as the work done."""
+        cache = params.service.cache
+        return self.replica(params) if cache is None else self.replica(params).holding(cache.most_tokens)
 
     def initial_load(self, params: Params, start: EpisodeStart) -> tuple[Value, Value]:
         assert start.level is not None
@@ -123,15 +137,18 @@ class Llm(Service):
         """Start the engines empty, but with the first measurements of the initial load."""
         replica, usual, ready = self.replica(params), params.service, gpus.double()
         batch = replica.steady_batch(ready.clamp_max(load) / ready.clamp_min(1))
-        gauges = replica.steady_gauges(batch, 0.0).of_fleet(ready)
+        gauges = self._steady_gauges(params, batch, 0.0).of_fleet(ready)
         like = (usual.mean, usual.long, {"short": Outputs(0, 0, 0), **usual.long})
         tokens, long, running = tree_map(lambda _: full_like(gpus, 0.0), like)
         queued, waiting = full_like(gpus, 0.0), full_like(gpus, 0.0)
         queues, clients = Queues.even(gpus) if self.is_routed else None, None
         if self.retries is not None:
             clients = Clients(full_like(gpus, self.initial_load(params, start)[1]), full_like(gpus, 0.0))
-        speed = 1 / gauges.tpot_s
-        return LlmState(queued, tokens, _queued(long), running, speed, waiting, batch * ready, gauges, queues, clients)
+        speed, cache = 1 / gauges.tpot_s, None
+        if usual.cache is not None:
+            cache = tree_map(lambda value: full_like(gpus, value), CacheState(0.0, usual.cache.usual))  # type: ignore[arg-type]
+        optional = queues, clients, cache
+        return LlmState(queued, tokens, _queued(long), running, speed, waiting, batch * ready, gauges, *optional)
 
     def serve(
         self, params: Params, state: LlmState, fleet: Fleet, was_ready: Tensor, arrivals: Arrivals
@@ -144,12 +161,15 @@ class Llm(Service):
         replicas = clamp(ready, low=1)
         shared = 1 / replicas
         running = times(state.running, shared)  # New replicas take their share at once.
+        if (lookup := self._look_up(params, state, fleet, was_ready.float(), arrivals)) is not None:
+            arrivals, replica = lookup.arrivals, replica.holding(lookup.fitting[-1] * lookup.cache_tokens)
         pool = self._pool(params, average, state, arrivals, step_s)
         mean, each = pool.mean, pool.cut.each
+        whole = mean if lookup is None else lookup.prompts.whole(mean)
         likely = torch.minimum(
             pool.requests.float() * shared, running["short"].requests + pool.arrived.float() * shared
         )
-        admission = admit(replica, running, batch_of(running, each, likely, 0.0), mean, step_s, params.capacity)
+        admission = admit(replica, running, batch_of(running, each, likely, 0.0), mean, whole, step_s, params.capacity)
         intake = self._take_in(params, state, pool, admission, fleet.ready.double(), step_s)
         admitted, queued = intake.admitted.float(), intake.queued
 
@@ -168,7 +188,7 @@ class Llm(Service):
         joined = {name: own.plus(each[name].times(joining)) for name, own in running.items()}
         decoding = decode(replica, joined, batch, step_s * (1 - in_prefill), crowd.unevenness() * room)
         left, finished = times(decoding.left, replicas), decoding.finished.times(replicas)
-        load = Load(mean, rate, queued.float() * shared, room, admission, batch, decoding)
+        load = Load(mean, whole, rate, queued.float() * shared, room, admission, batch, decoding)
         latency = latency_of(replica, crowd, load, usual.sizes, state.token_speed, step_s)
 
         (chance, place_s), in_batches = latency.for_place, total(left).requests
@@ -180,7 +200,8 @@ class Llm(Service):
         first_token_s = latency.before_prompt_s + for_place_s + own_s + chunks * latency.decode_s
         variance = latency.variance + for_place_s * (2 * place_s - for_place_s) + own_variance
         tpot_s, tpot_variance = latency.tpot(mean.inverse_decoded)
-        usage = sum(map(cached, decoding.left.values()), in_prefill * mean.prompt) * (1 / self.limits.kv_cache_tokens)
+        held = sum(map(cached, decoding.left.values()), in_prefill * whole.prompt)
+        usage = held * (1 / self.limits.kv_cache_tokens) if lookup is None else lookup.usage(held)
         for_places, busy = for_place_s * per_second, in_batches + in_prefill * ready
         shown = for_places = torch.where(for_places > UNSEEN, for_places, 0.0)
         if arrivals.noise is not None:  # One moment differs from the step's mean.
@@ -191,7 +212,7 @@ class Llm(Service):
             busy = sampled(busy, busy * varies, noise)
         gauges = Gauges(
             kv_usage=clamp(usage, high=1),
-            prompt_tokens_per_s=admitted * mean.prompt * (1 / self.step_s),
+            prompt_tokens_per_s=admitted * whole.prompt * (1 / self.step_s),
             output_tokens_per_s=(finished.tokens_left + admitted) * (1 / self.step_s),
             completions_per_s=finished.requests * (1 / self.step_s),
             ttft_s=(for_backlog_s + first_token_s) * params.slowdown,
@@ -200,14 +221,15 @@ class Llm(Service):
             tpot_deviation_s=tpot_variance.sqrt() * params.slowdown,
         )
         sums, long = map_tensors((queued / clamp(pool.requests, low=NEGLIGIBLE)).mul, pool.sums)
-        after = LlmState(queued, sums, long, left, 1 / latency.tpot_s, queued + shown, busy, gauges, *intake[-2:])
+        optional = intake.queues, intake.clients, None if lookup is None else lookup.after(joining, mean.decoded)
+        after = LlmState(queued, sums, long, left, 1 / latency.tpot_s, queued + shown, busy, gauges, *optional)
 
-        kept, decoding_s = admitted - intake.cancelled, replica.decoding_work_s(*finished[1:])
+        kept, decoding_s = admitted - intake.cancelled, self.best_replica(params).decoding_work_s(*finished[1:])
         if self.retries is not None:  # Only the work for requests that finish counts as done.
             decoding_s = (
                 decoding_s * pool.cut.useful * (kept + NEGLIGIBLE) / (admitted * (1 - pool.cut.dropped) + NEGLIGIBLE)
             )
-        work_s = kept * replica.prefill_s(mean) + decoding_s
+        work_s = kept * (replica.prefill_s(mean) if lookup is None else lookup.prompts.least_prefill_s) + decoding_s
         dropped, delayed = departed.dropped + intake.dropped, clamp(chance + in_prefill, high=1)
         until_scheduled_s = for_place_s + (latency.before_prompt_s - replica.timings.ttft_overhead_s) / (
             1 + 2 * in_prefill
@@ -225,8 +247,19 @@ class Llm(Service):
             work=(work_s + departed.work_s) * (self.slots / self.step_s),
             queued=queued + for_places,
         )
+        if lookup is not None:
+            counted = admitted * lookup.prompts.hit_tokens, admitted * whole.prompt
+            served = served._replace(counted=dict(zip(self.counters, counted, strict=True)))
+            latency = latency._replace(found=lookup.found)
         after, served = map_tensors(Tensor.double, (after, served))
         return after, served._replace(latency=_single((latency, ended)))
+
+    def _look_up(self, params: Params, state: LlmState, fleet: Fleet, had: Tensor, arrivals: Arrivals) -> Lookup | None:
+        if state.cache is None:
+            return None
+        ready, gone = fleet.ready.float(), sum(each.float() for each in (fleet.lost, fleet.failed) if each is not None)
+        stayed = torch.minimum(clamp(had - gone, low=0), ready)
+        return look_up(params.service.cache, self.replica(params), state.cache, stayed, ready, state.queued, arrivals)
 
     def _pool(self, params: Params, average: Sums, state: LlmState, arrivals: Arrivals, step_s: Tensor) -> Pool:
         usual, count, work = params.service, arrivals.jobs.double(), arrivals.work
@@ -307,7 +340,7 @@ class Llm(Service):
             finished=in_time + released * finished.requests,
             dropped=dropped + released * killed,
             work_s=for_queues_s
-            + released * replica.decoding_work_s(*finished[1:])
+            + released * self.best_replica(params).decoding_work_s(*finished[1:])
             - cut_off * replica.prefill_s(replica.mean),
             billed_s=for_queues_s + released * billed_s,
         )
@@ -330,7 +363,13 @@ class Llm(Service):
 
     def steady_gauges(self, params: Params[float], requests: float) -> dict[str, Tensor]:
         batch = min(requests, self.slots)
-        return self.replica(params).steady_gauges(torch.tensor(batch, dtype=torch.float64), requests - batch)._asdict()
+        return self._steady_gauges(params, torch.tensor(batch, dtype=torch.float64), requests - batch)._asdict()
+
+    def _steady_gauges(self, params: Params[Any], batch: Tensor, waiting: float) -> Gauges:
+        gauges, cache = self.replica(params).steady_gauges(batch, waiting), params.service.cache
+        if cache is None:
+            return gauges
+        return gauges._replace(prompt_tokens_per_s=gauges.completions_per_s * cache.usual.whole_tokens)
 
 
 def _after_loss(usual: LlmParams, state: LlmState, share: Tensor) -> tuple[LlmState, Tensor]:

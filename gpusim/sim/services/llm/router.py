@@ -8,10 +8,25 @@ from typing import NamedTuple
 import numpy as np
 
 from gpusim.sim.engines.common import compiled
-from gpusim.sim.engines.routing import CODES, LEAST_BUSY, SHARED, picks
-from gpusim.sim.services.llm.scheduler import NONE, Costs, Replicas, Requests, advance, dequeue, enqueue, has_queue
+from gpusim.sim.engines.routing import CODES, LEAST_BUSY, PREFIX, SHARED, picks
+from gpusim.sim.services.llm.scheduler import (
+    NONE,
+    Costs,
+    Replicas,
+    Requests,
+    advance,
+    dequeue,
+    enqueue,
+    free_tokens,
+    has_queue,
+    has_tree,
+    matched_tokens,
+)
 
 READY, ROUTED = range(2)  # These index `Router.counts`.
+PREFIX_WEIGHT, QUEUE_WEIGHT, MEMORY_WEIGHT = 3.0, 2.0, 2.0  # These are the weights of llm-d's precise scorer.
+# As in vllm-router, load alone decides once the busiest replica has this many more requests, and this many times more.
+IMBALANCE, IMBALANCE_RATIO = 64, 1.5
 
 
 class Router(NamedTuple):
@@ -72,7 +87,7 @@ def _choose(
     """Return the index of the replica for the next request, advanced to `now`, or NONE if the request must wait."""
     ready = router.counts[READY]
     place, looks, stride = router.counts[ROUTED] % ready, ready, 1  # Ties take turns, so none is favoured.
-    if router.routing != LEAST_BUSY and router.routing != SHARED:
+    if router.routing != LEAST_BUSY and router.routing != SHARED and router.routing != PREFIX:
         place, second = picks(router.routing, ready, router.counts[ROUTED], rng)
         looks, stride = 1 + (second != place), (second - place) % ready
     least, chosen = 1 << 62, NONE
@@ -84,4 +99,36 @@ def _choose(
         if held < least and not (router.routing == SHARED and has_queue(costs, replicas, index, requests)):
             least, chosen = held, index
         place += stride if place + stride < ready else stride - ready
+    if router.routing == PREFIX and has_tree(replicas):
+        return int(_best_scored(costs, replicas, router, requests, chosen))
     return chosen
+
+
+@compiled
+def _best_scored(costs: Costs, replicas: Replicas, router: Router, requests: Requests, idlest: int) -> int:
+    """Return the replica with the best sum of three scores from 0 to 1, or the `idlest` if the load is too uneven.
+
+    The scores are the share of the prompt that it has, the shortness of its queue, and its share of free memory.
+    """
+    ready, row = router.counts[READY], replicas.state[router.queue].first - requests.offset
+    most, shortest, longest, least = 0, 1 << 62, 0, replicas.state[idlest].held
+    for index in router.order[:ready]:
+        queue = _queue(replicas, index)
+        most, shortest, longest = max(most, replicas.state[index].held), min(shortest, queue), max(longest, queue)
+    if most > least + IMBALANCE and most > least * IMBALANCE_RATIO:
+        return idlest
+    best, chosen = -np.inf, idlest
+    for turn in range(router.counts[ROUTED], router.counts[ROUTED] + ready):
+        index = router.order[turn % ready]
+        score = PREFIX_WEIGHT * (matched_tokens(costs, replicas, index, requests, row) / requests.tokens[row, 0])
+        score += QUEUE_WEIGHT * ((longest - _queue(replicas, index)) / max(longest - shortest, 1))
+        score += MEMORY_WEIGHT * (free_tokens(costs, replicas.state[index], requests) / costs.cache_tokens)
+        if score > best:
+            best, chosen = score, index
+    return chosen
+
+
+@compiled
+def _queue(replicas: Replicas, index: int) -> int:
+    own = replicas.state[index]
+    return int(own.held - own.decoding - (own.partial != NONE))

@@ -44,6 +44,13 @@ SPREADS: dict[Routing, Spread] = {
 }
 
 
+def spread_of(routing: Routing, followed: float) -> Spread:
+    """Return a router's spread. A prefix router goes by load, but is blind to it for the `followed` share."""
+    if routing != "prefix":
+        return SPREADS[routing]
+    return Spread(*(a + (b - a) * followed for a, b in zip(SPREADS["least_busy"], SPREADS["random"], strict=True)))
+
+
 class Clumps(NamedTuple):
     """How many more requests came just before an arrival than the count of its step would suggest."""
 
