@@ -27,12 +27,12 @@ def calibrate(settings: RunSettings) -> list[str]:
             "there is nothing to fit; add benchmarks=FILE, or a pattern such as 'benchmarks=sweeps/*.json'"
         )
     path = new_file(settings.out or "profile.yaml")
-    found = read_benchmarks(settings.benchmarks, settings.workload.decimal)
+    found = read_benchmarks(settings.benchmarks, settings.workload.decimal, settings.calibrate.prefix_hit_rate)
     for reason, places in found.dropped.items():
         found.notes.append(f"{len(places)} dropped, as {reason}: {'; '.join(places[:3])}{'; ...' * (len(places) > 3)}")
     for note in found.notes:
         log.warning(note)
-    given = {key: value for key, value in dataclasses.asdict(settings.calibrate).items() if value is not None}
+    given = {key: value for key in LIMITS if (value := getattr(settings.calibrate, key)) is not None}
     require_possible(given, "calibrate.")
     require_possible(limits := found.limits | given, "the benchmarks' ")
     fit, notes = fit_measurements(found, limits)

@@ -37,9 +37,13 @@ def fill_settings(typed: RunSettings) -> Filled:
     settings = dataclasses.replace(settings, env=env, eval=dataclasses.replace(settings.eval, routing=routing))
     if source is None or not (taken := filled_keys(typed, settings)):
         return Filled(settings, current, None)
-    keys = " ".join(f"{key}={value if isinstance(value, str) else f'{value:g}'}" for key, value in taken.items())
+    keys = " ".join(f"{key}={_as_typed(value)}" for key, value in taken.items())
     fleet = f"replicas behind {platform.name}" if env.kind in SERVING else "its nodes"
     return Filled(settings, current, f"{typed.current} is read as {fleet}, with {keys}; each key overrides that")
+
+
+def _as_typed(value: str | float) -> str:
+    return str(value).lower() if isinstance(value, str | bool) else f"{value:g}"
 
 
 def routings_of(platform: Platform, env: EnvSettings) -> tuple[Routing, ...]:
@@ -48,7 +52,7 @@ def routings_of(platform: Platform, env: EnvSettings) -> tuple[Routing, ...]:
 
 
 def _with_replica(env: EnvSettings, manifest: "Manifest", path: str) -> EnvSettings:
-    """Take the GPUs of a replica and of a node, and an engine's limits."""
+    """Take the GPUs of a replica and of a node, and an engine's limits and prefix cache."""
     for what, gpus in (("replica", manifest.workload.gpus), ("node", manifest.found.node_gpus)):
         if (key := f"gpus_per_{what}") in kind_named(env.kind).manifest_keys and (gpus or 1) > 1:
             try:
@@ -61,6 +65,7 @@ def _with_replica(env: EnvSettings, manifest: "Manifest", path: str) -> EnvSetti
         if key in kind_named(env.kind).keys and getattr(env, key) is None
     }
     require_possible(limits, f"{path}: ")
+    env = with_defaults(env, prefix_caching=manifest.workload.prefix_caching) if env.kind == "llm" else env
     return dataclasses.replace(env, **limits)
 
 

@@ -28,6 +28,7 @@ KEYS = {
     "gpus_per_replica": ("env.gpus_per_replica", "llm inference", 1024),
     "tokens_in_sigma": ("workload.tokens_in_sigma", "llm", 3),
     "tokens_out_sigma": ("workload.tokens_out_sigma", "llm", 3),
+    "prefix_hit_rate": ("workload.prefix_hit_rate", "llm", 0.999),
     "kv_cache_tokens": ("calibrate.kv_cache_tokens", "llm", 2**31),
     "duration_s": ("workload.duration_s", "inference", 1e9),
     "duration_sigma": ("workload.duration_sigma", "inference", 10),

@@ -8,7 +8,7 @@ from gpusim.settings.run import LATENCIES, limits_of
 
 Summary = dict[str, Any]
 TIME_UNITS = {"days": 86_400, "hours": 3600, "minutes": 60}  # the seconds in each unit
-TITLES = LATENCIES | {"kv_usage": "KV cache"}
+TITLES = LATENCIES | {"kv_usage": "KV cache", "prefix_hit_rate": "prefix hits"}
 MONTH_S = 30 * TIME_UNITS["days"]
 INPUTS = {  # Each input that differs between worlds has a name, and a format for its values.
     "capacity": ("a replica's capacity", "{:.0%}"),
@@ -105,8 +105,9 @@ def latencies(summary: Summary) -> list[str]:
 
 
 def gauges(summary: Summary) -> list[str]:
-    """Return the keys of the service's gauges. A gauge is a share from 0 to 1, whose key ends in `_usage`."""
-    return [f"{name}_usage" for name in _names_before(summary, "_usage")]
+    """Return the keys of the service's shares from 0 to 1: those that end in `_usage`, and any hits of a cache."""
+    has_hits = any(metrics.get("prefix_hit_rate") for metrics in summary["policies"].values())
+    return [f"{name}_usage" for name in _names_before(summary, "_usage")] + ["prefix_hit_rate"] * has_hits
 
 
 def _names_before(summary: Summary, suffix: str) -> list[str]:

@@ -96,6 +96,8 @@ class CalibrateSettings:
     max_num_batched_tokens: Limit | None = None  #: Most tokens in an iteration. If no file says, it is left open.
     kv_cache_tokens: Limit | None = None  #: Tokens that the KV cache holds. If no file says, it is fitted or left open.
     gpus_per_replica: Limit | None = None  #: GPUs in a replica. If no file says, it is left open.
+    #: Share of the benchmarks' prompt tokens that hit the prefix cache. If no file says, it is 0.
+    prefix_hit_rate: Annotated[float, Field(ge=0, lt=1)] | None = None
 
 
 @settings

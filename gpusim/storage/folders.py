@@ -19,7 +19,10 @@ CONFIG_VERSION = 2
 # The user's manifest, or else a default platform, fills in these keys where they have these values.
 UNSET = {"eval.routing": "auto"} | {
     f"env.{key}": None
-    for key in ("metric_delay_s", "gauges", "grace_s", "gpus_per_replica", "gpus_per_node", *ENGINE_LIMITS)
+    for key in (
+        *("metric_delay_s", "gauges", "grace_s", "gpus_per_replica", "gpus_per_node", "prefix_caching"),
+        *ENGINE_LIMITS,
+    )
 }
 FLEET_KEYS = {
     "env": (
@@ -37,6 +40,7 @@ FLEET_KEYS = {
         "gpu_hour_price",
         "gpus_per_replica",
         "profile",
+        "prefix_caching",
         *ENGINE_LIMITS,
         "gpus_per_node",
         "node_start_s",
@@ -44,7 +48,15 @@ FLEET_KEYS = {
         "reserved_gpus",
         "spot_share",
     ),
-    "workload": ("duration_s", "duration_scale", "durations", "tokens_in", "tokens_out", "arrival_cv"),
+    "workload": (
+        "duration_s",
+        "duration_scale",
+        "durations",
+        "tokens_in",
+        "tokens_out",
+        "prefix_hit_rate",
+        "arrival_cv",
+    ),
     "eval": ("routing",),
 }
 

@@ -26,6 +26,7 @@ def config_from_v1(stored: dict[str, Any]) -> dict[str, Any]:
     else:
         env = {"metric_delay_s": 0.0, "cold_start_sigma": 0.0} | env
         env |= {"grace_s": FOREVER_S, "gauges": "mean"} if env["kind"] != "batch" else {}
+        env |= {"prefix_caching": False} if env["kind"] == "llm" else {}
         workload["arrival_cv"] = 1.0
         # Only the event simulation had routing, so agents trained without it.
         if "routing" not in evaluation or stored.get("command", "train") == "train":

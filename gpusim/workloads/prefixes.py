@@ -48,19 +48,24 @@ class Prefixes(NamedTuple):
     # int64 [requests, 3] the node of the prompt, that of the output if a later prompt repeats it, and the tokens that
     # are cached on any replica by a measured hit rate
     requests: np.ndarray
-    reusable: np.ndarray  # int64 [requests] the tokens that would hit in one cache without a limit
+    # [distances + 1, requests] the tokens that would hit in one cache without a limit, by how long ago they were used
+    reusable: np.ndarray
     source: str  # The report says where the prefixes come from in these words.
 
 
 def request_prefixes(
-    settings: WorkloadSettings, log: RequestLog | None, counts: np.ndarray, fit_rows: int
+    settings: WorkloadSettings, log: RequestLog | None, counts: np.ndarray, fit_rows: int, distances: np.ndarray
 ) -> tuple[Prefixes | None, list[str]]:
-    """Return the prefixes of requests with these tokens [requests, 2], if the load has any, and notes on them."""
+    """Return the prefixes of requests with these tokens [requests, 2], if the load has any, and notes on them.
+
+    `distances` are the most requests since a token's last use, for each class of reusable tokens but the last.
+    """
     prompts, none = counts[:, 0], np.full(len(counts), NONE)
     if settings.prefix_hit_rate is not None:
         hits = _measured_hits(settings.prefix_hit_rate, prompts, fit_rows, abs(settings.shape_seed))
         source = f"a measured {settings.prefix_hit_rate:.0%} of the prompt tokens, on any fleet"
-        return Prefixes(PrefixTree.empty(), np.stack([none, none, hits], 1), hits, source) if hits.any() else None, []
+        measured = Prefixes(PrefixTree.empty(), np.stack([none, none, hits], 1), hits[None].astype(float), source)
+        return measured if hits.any() else None, []
     if log is None or (log.requests.blocks is None and log.requests.conversations is None):
         return None, []
     if settings.tokens_in is not None or log.requests.tokens_in is None:
@@ -73,7 +78,9 @@ def request_prefixes(
         assert log.requests.conversations is not None
         tree, nodes, replies = _from_conversations(log.requests.conversations, counts)
         source = "the log's conversations, in which a prompt repeats the turn before it"
-    reusable = np.minimum(_repeated(tree, nodes, replies), (prompts - 1) // tree.block * tree.block)
+    kept, reusable = log.copies > 0, np.zeros((len(distances) + 1, len(prompts)))
+    reusable[:, kept] = _repeated(tree, nodes[kept], replies[kept], distances)
+    reusable *= ((prompts - 1) // tree.block * tree.block / reusable.sum(0).clip(1)).clip(max=1)
     skips = "workload.scale skips requests that later ones repeat, so the prefix cache hits less than it would"
     prefixes = Prefixes(tree, np.stack([nodes, replies, np.zeros_like(none)], 1), reusable, source)
     return prefixes if len(tree.ends) else None, [skips] * (settings.scale < 1)
@@ -163,13 +170,23 @@ def _from_conversations(ids: np.ndarray, counts: np.ndarray) -> tuple[PrefixTree
     return tree, nodes, replies
 
 
-def _repeated(tree: PrefixTree, nodes: np.ndarray, replies: np.ndarray) -> np.ndarray:
-    """Return the tokens of each prompt that an earlier request had too."""
-    first, above = np.full(len(tree.ends) + 1, len(nodes)), np.append(tree.parents, NONE)
-    np.minimum.at(first, np.where(replies == NONE, nodes, replies), np.arange(len(nodes)))
-    while (above != NONE).any():  # Each pass doubles the distance over which a node's first use reaches its ancestors.
-        np.minimum.at(first, above, first.copy())
-        above = above[above]
-    lengths = tree.end_of(nodes)
-    is_in_prompt = tree.ends <= np.append(lengths, 0)[first[:-1]]
-    return lengths - np.bincount(first[:-1], tree.sizes * is_in_prompt, len(nodes) + 1)[:-1].astype(np.int64)
+def _repeated(tree: PrefixTree, nodes: np.ndarray, replies: np.ndarray, distances: np.ndarray) -> np.ndarray:
+    """Return the tokens of each prompt that an earlier request had too, by their class of distance.
+
+    All requests climb the tree together, a level at a time, so that those which pass a node meet there.
+    """
+    levels, above = np.append(np.ones_like(tree.ends), 0), np.append(tree.parents, NONE)
+    while (above != NONE).any():
+        levels, above = levels + levels[above], above[above]
+    at, sizes, count = np.where(replies == NONE, nodes, replies), tree.sizes, len(nodes)
+    order, repeated = np.argsort(levels[at], kind="stable"), np.zeros((len(distances) + 1, count))
+    rows = order[:0]
+    for joining in np.split(order, np.bincount(levels[at]).cumsum()[:-1])[:0:-1]:
+        rows = np.append(rows, joining)
+        rows = rows[np.argsort(at[rows] * count + rows, kind="stable")]
+        later, earlier = rows[1:], rows[:-1]
+        repeats = (at[later] == at[earlier]) & (at[later] != replies[later])
+        later, earlier = later[repeats], earlier[repeats]
+        repeated[np.searchsorted(distances, later - earlier), later] += sizes[at[later]]
+        at[rows] = tree.parents[at[rows]]
+    return repeated

@@ -32,10 +32,10 @@ class Tokens(NamedTuple):
 
 
 class WarmPrompts(NamedTuple):
-    """Each prompt as it is if all of its reusable tokens hit the prefix cache. Each field is [requests]."""
+    """Each prompt as it is if all of its reusable tokens hit the prefix cache."""
 
-    reusable: np.ndarray
-    computed: np.ndarray  # the length of a prompt with no hit that takes as long
+    reusable: np.ndarray  # [classes, requests] as in `Prefixes`
+    computed: np.ndarray  # [requests] the length of a prompt with no hit that takes as long
 
 
 class TokenSums(NamedTuple):
@@ -71,12 +71,12 @@ class Outputs(NamedTuple):
 
 
 class WarmWork(NamedTuple):
-    """These are sums over `WarmPrompts`. The last three count the computed tokens."""
+    """These are sums over `WarmPrompts`. The first three count the computed tokens."""
 
-    reusable: Any
     prompt: Any
     prompt_squared: Any
     classes: tuple[PromptSums, ...]
+    reusable: tuple[Any, ...]
 
 
 class TokenWork(NamedTuple):
@@ -143,8 +143,9 @@ def _columns(tokens: Tokens) -> Iterator[np.ndarray]:
     edges = _class_edges(np.concatenate([each[: tokens.fit_rows] for each in prompts]))
     yield from _by_class(sums.prompt, edges)
     if tokens.warm is not None:
-        yield from (tokens.warm.reusable, tokens.warm.computed, tokens.warm.computed**2)
+        yield from (tokens.warm.computed, tokens.warm.computed**2)
         yield from _by_class(tokens.warm.computed, edges)
+        yield from tokens.warm.reusable
 
 
 def _by_class(prompts: np.ndarray, edges: np.ndarray) -> Iterator[np.ndarray]:
@@ -161,8 +162,8 @@ def _as_work(columns: Iterable[Any]) -> TokenWork:
 
     sums = TokenSums(*islice(leaves, len(TokenSums._fields)))
     long, cold = {name: Outputs(*islice(leaves, 3)) for name in LONG_OUTPUTS}, classes()
-    warm = list(islice(leaves, 3))
-    return TokenWork(sums, long, cold, WarmWork._make([*warm, classes()]) if warm else None)
+    warm = list(islice(leaves, 2))
+    return TokenWork(sums, long, cold, WarmWork._make([*warm, classes(), tuple(leaves)]) if warm else None)
 
 
 def _class_edges(prompts: np.ndarray) -> np.ndarray:

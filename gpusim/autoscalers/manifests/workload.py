@@ -13,7 +13,6 @@ from gpusim.sim.services.llm import profile_of
 # This maps a pattern of the engine's arguments to a note. No note quotes an argument, since one may hold a key.
 _NOTES = {
     r"--model\b|vllm serve [^-]": "check that env.profile was fitted to the model that its pods serve (--model)",
-    r"--enable.prefix.caching": "--enable-prefix-caching is not simulated, so real prompts may take less time",
     r"--speculative": "speculative decoding is not simulated",
 }
 _FLAG_UNITS = {"": 1, "k": 1000, "K": 1024}
@@ -26,6 +25,7 @@ class Workload(NamedTuple):
     engine_notes: Sequence[str] = ()  # These matter only where an LLM engine is simulated.
     grace_s: float | None = None  # the seconds for which a released replica goes on serving
     roles: Sequence[Any] = ()  # the values of the pods' labels that name a role
+    prefix_caching: bool | None = None  # It is False if the engine turns its prefix cache off.
 
     def differences(self, env: EnvSettings) -> list[str]:
         """Return a warning for each setting that differs from what is simulated."""
@@ -37,6 +37,8 @@ class Workload(NamedTuple):
             profile = profile_of(env)
             simulated = {key: (f"env.{key}", getattr(profile, key)) for key in ENGINE_LIMITS}
             notes += self.engine_notes
+            if self.prefix_caching is False and env.prefix_caching:
+                notes.append("its engine has no prefix cache, and one is simulated; set env.prefix_caching=false")
             if self.gpus not in (None, profile.gpus_per_replica):
                 notes.append(f"{has_gpus}, and the profile is for {profile.gpus_per_replica}; set another env.profile")
         for key, (setting, value) in simulated.items():
@@ -92,6 +94,7 @@ def read_workload(document: Fields, is_knative: bool) -> Workload:
         engine_notes=[note for pattern, note in _NOTES.items() if re.search(pattern, line)],
         grace_s=_knative_timeout(pod) if is_knative else _grace_of(pod, line),
         roles=[each.node for each in labels if str(each.path[-1]).endswith("role")],
+        prefix_caching=False if re.search(r"--no.enable.prefix.caching|--disable.radix.cache", line) else None,
     )
 
 

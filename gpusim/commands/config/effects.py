@@ -130,6 +130,18 @@ NEEDS = (
     Need("workload.duration_sigma", "with workload.durations=lognormal", _is_lognormal, "workload.durations"),
     Need("workload.job_gpus", *_on("batch")),
     Need("workload.tokens_in workload.tokens_out workload.tokens_*_sigma", *_on("llm")),
+    Need("workload.prefix_* workload.conversation_column", *_on("llm")),
+    Need(
+        "workload.prefix_* workload.conversation_column",
+        "with env.prefix_caching=true",
+        lambda s: s.env.prefix_caching is not False,
+        "env.prefix_caching",
+    ),
+    Need(
+        "workload.prefix_block_tokens workload.prefix_column workload.conversation_column",
+        "with workload.path, and without workload.prefix_hit_rate",
+        lambda s: s.workload.path and s.workload.prefix_hit_rate is None,
+    ),
     Need("eval.replay_requests", "with an SLO or eval.replay=true", _simulates_events, "eval.replay"),
     Need("tune.margin", "with an SLO, such as slo.p95_wait_s=5", lambda s: not s.tune.margin or limits_of(vars(s.slo))),
     Need("tune.confidence", "with an SLO and a tune.margin above 0", _has_worlds, "tune.margin"),

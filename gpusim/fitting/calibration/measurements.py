@@ -24,6 +24,7 @@ class Run(NamedTuple):
     is_poisson: bool = True  # whether arrivals are Poisson, rather than evenly spaced
     is_cut_off: bool = False  # whether the run ended at a time limit, and so left requests unfinished
     failed_share: float = 0.0
+    cached_tokens: float = 0.0  # the input tokens that hit the prefix cache, and so were not computed
 
     @property
     def running(self) -> float:
@@ -49,6 +50,8 @@ class Run(NamedTuple):
             return "its throughput or its duration is impossible"
         if not (0 <= self.input_spread <= TOKENS[1] and 0 <= self.output_spread <= TOKENS[1]):
             return "the spread of its lengths is impossible"
+        if not 0 <= self.cached_tokens <= self.input_tokens:
+            return "its cached tokens are not a part of its prompt"
         if self.failed_share > 0.05:
             return "over 5% of its requests failed"
         if self.is_cut_off and self.concurrency != 1 and self.output_tokens * self.tpot_s > self.duration_s / 4:
@@ -64,13 +67,18 @@ class Request(NamedTuple):
     output_tokens: float
     ttft_s: float
     tpot_s: float
+    cached_tokens: float = 0.0
 
     def fault(self) -> str | None:
         is_possible = (
             1 <= self.input_tokens <= TOKENS[1] and 1 <= self.output_tokens < 1e6 and abs(self.arrival_s) < 1e11
         )
         is_timed = TTFT_S[0] <= self.ttft_s <= TTFT_S[1] and 0 <= self.tpot_s <= TPOT_S[1]
-        return None if is_possible and is_timed else "a count or a time is missing or impossible"
+        return (
+            None
+            if is_possible and is_timed and 0 <= self.cached_tokens <= self.input_tokens
+            else "a count or a time is missing or impossible"
+        )
 
 
 @dataclass

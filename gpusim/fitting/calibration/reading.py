@@ -12,12 +12,12 @@ MAX_RUNS = 2000
 SUFFIXES = {".json", ".jsonl", ".csv", ".tsv", ".txt", ".log", ".out"}  # In a folder, only these files are read.
 
 
-def read_benchmarks(pattern: str, decimal: str | None = None) -> Measurements:
+def read_benchmarks(pattern: str, decimal: str | None = None, hit_rate: float | None = None) -> Measurements:
     """Read a file, a folder, or a pattern with `*`. Among several files, those of unknown formats are skipped."""
     found, skipped, seen = Measurements(), [], set[str]()
     for path in _paths(pattern):
         try:
-            _read(path, decimal, found, seen)
+            _read(path, decimal, hit_rate, found, seen)
         except UnknownFormat as error:
             skipped.append(f"{path} {error}")
         except GpusimError as error:
@@ -44,7 +44,7 @@ def _paths(pattern: str) -> list[Path]:
     return files
 
 
-def _read(path: Path, decimal: str | None, found: Measurements, seen: set[str]) -> None:
+def _read(path: Path, decimal: str | None, hit_rate: float | None, found: Measurements, seen: set[str]) -> None:
     is_known, requests_before = False, len(found.requests)
     for place, record in records_in(path, decimal):
         is_known = True
@@ -52,7 +52,7 @@ def _read(path: Path, decimal: str | None, found: Measurements, seen: set[str]) 
             if path.parent.name == "warmup":
                 raise Unusable("it is a warm-up")
             if record.is_timed:
-                _add_measured(record, found, seen)
+                _add_measured(record, hit_rate, found, seen)
         except Unusable as reason:
             found.dropped.setdefault(str(reason), []).append(f"{path}, {place}")
         else:
@@ -67,8 +67,8 @@ def _read(path: Path, decimal: str | None, found: Measurements, seen: set[str]) 
         raise UnknownFormat(NO_RESULT)
 
 
-def _add_measured(record: Record, found: Measurements, seen: set[str]) -> None:
-    if not isinstance(run := record.measured(), Run):
+def _add_measured(record: Record, hit_rate: float | None, found: Measurements, seen: set[str]) -> None:
+    if not isinstance(run := record.measured(hit_rate), Run):
         found.requests.append(run)
         return
     # A run that was saved twice could be both fitted and held out. Tools print it with two decimals.

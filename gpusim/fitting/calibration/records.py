@@ -78,11 +78,24 @@ class Record:
             stated.setdefault("gpus_per_replica", math.prod(stated.get(role, 1) for role in PARALLELISMS))
         return {role: value for role, value in stated.items() if role not in PARALLELISMS}
 
-    def measured(self) -> Run | Request:
+    def measured(self, hit_rate: float | None = None) -> Run | Request:
+        """Return the run or the request. The user's `hit_rate` replaces what it says about the prefix cache."""
         measured = self._request() if self.roles.keys() & {"arrival", "first_token_at"} else self._run()
+        measured = measured._replace(cached_tokens=self._cached_tokens(measured.input_tokens, hit_rate))
         if fault := measured.fault():
             raise Unusable(fault)
         return measured
+
+    def _cached_tokens(self, prompt: float, hit_rate: float | None) -> float:
+        if hit_rate is not None:
+            return hit_rate * prompt
+        of_all = _ratio(self.number("total_cached"), self.number("completed"))
+        stated = _first(self.number("cached_tokens"), of_all, self.number("prefix_hit_rate") * prompt)
+        if math.isnan(stated) and self.number("shared_prefix") > 0:
+            raise Unusable(
+                "its prompts share a prefix, and it does not say how much hit; add calibrate.prefix_hit_rate"
+            )
+        return _first(stated, 0.0)
 
     def _request(self) -> Request:
         prompt, output = self.number("input_tokens"), self.number("output_tokens")

@@ -34,8 +34,10 @@ def predict(profile: Profile, runs: dict[str, np.ndarray], burst: float = 0.0) -
         runs[key] for key in ("input_tokens", "output_tokens", "request_rate", "concurrency")
     )
     is_closed, context, fixed_s = ~np.isnan(clients), mean_context(runs), profile.iteration_s
+    hits = np.minimum(runs["cached_tokens"], prompt - 1)  # A profile has the cost of the tokens that are computed.
+    prompt = prompt - hits
     prompt_squared = prompt**2 + np.nan_to_num(runs["input_spread"]) ** 2
-    prefill_s = profile.prompt_token_s * prompt + profile.prompt_quadratic_s * prompt_squared
+    prefill_s = profile.prompt_token_s * prompt + profile.prompt_quadratic_s * (prompt_squared + 2 * hits * prompt)
     decode_s = profile.decode_request_s + profile.context_token_s * context  # Each running request adds this.
     most = np.clip(profile.kv_cache_tokens / context, 1, profile.max_num_seqs)
 

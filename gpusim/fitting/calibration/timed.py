@@ -22,14 +22,14 @@ def fit_requests(requests: list[Request], limits: dict[str, int]) -> Fit:
     if len(requests) < MIN_REQUESTS:
         raise GpusimError(f"only {len(requests)} requests are timed; give at least {MIN_REQUESTS}")
     log = np.array(sorted(requests)[:MOST_REQUESTS]).T
-    (times, prompt, output, ttft, tpot), seen = log, log.shape[1] // 3
+    (times, prompt, output, ttft, tpot, cached), seen = log, log.shape[1] // 3
     if (output + prompt / limits.get("max_num_batched_tokens", Profile.max_num_batched_tokens)).sum() > MOST_ITERATIONS:
         raise GpusimError(f"the requests take over {MOST_ITERATIONS:,} iterations; give fewer, or check their tokens")
     if (longest := (prompt + output).max()) > limits.get("kv_cache_tokens", np.inf):
         raise GpusimError(
             f"a request of {longest:,.0f} tokens does not fit in the cache; raise calibrate.kv_cache_tokens"
         )
-    got, decodes = serve(_fitted(log, seen, limits), times, prompt, output), (output > 1) & (tpot > 0)
+    got, decodes = serve(_fitted(log, seen, limits), times, prompt, output, cached), (output > 1) & (tpot > 0)
     held_out = {
         "tpot_s": Points(*(each[seen:][decodes[seen:]] for each in (tpot, got.tpot_s))),
         "ttft_s": Points(ttft[seen:], got.ttft_s[seen:]),
@@ -44,9 +44,9 @@ def fit_requests(requests: list[Request], limits: dict[str, int]) -> Fit:
 
 def _fitted(log: np.ndarray, seen: int, limits: dict[str, int]) -> Profile:
     """Fit a profile to the latencies of the first `seen` requests. `log` is [fields of Request, requests]."""
-    _, _, output, ttft, tpot = log[:, :seen]
+    _, _, output, ttft, tpot, _ = log[:, :seen]
     # Later requests slow these down, but only those that arrive while they run.
-    arrivals = log[:3, log[0] <= (log[0, :seen] + ttft + tpot * output).max()]
+    arrivals = log[[0, 1, 2, -1]][:, log[0] <= (log[0, :seen] + ttft + tpot * output).max()]
     decodes, lengths = (output > 1) & (tpot > 0), log[1] + log[2]
     bounds = [np.log([TYPICAL[name] / RANGE, TYPICAL[name] * RANGE]) for name in FITTED]
     if "kv_cache_tokens" not in limits:

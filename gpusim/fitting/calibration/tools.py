@@ -15,6 +15,11 @@ MEASUREMENTS = {
     "input len, input length, isl",
     "output_tokens": "output sequence length, output token count, output len, output tokens, completion tokens, "
     "output toks, output length, osl",
+    "cached_tokens": "cached tokens, num cached tokens, usage prompt cache read tokens",
+    "total_cached": "total cached tokens",
+    "prefix_hit_rate": "prefix hit rate",
+    # Prompts of these tools share a start of this length, which hits the cache unless that is off.
+    "shared_prefix": "random prefix len, prefix repetition prefix len, prefix prompt length, gsp system prompt len",
     "total_input": "total input tokens",
     "total_output": "total output tokens, total generated tokens",
     "input_lengths": "input lens",

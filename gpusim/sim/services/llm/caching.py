@@ -2,6 +2,7 @@
 
 import dataclasses
 import zlib
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from gpusim.settings.env import EnvSettings, Routing
 from gpusim.settings.profile import Profile
 from gpusim.sim.services.llm.costs import Replica
 from gpusim.sim.services.llm.hits import CacheParams, Prompts, warm_prompts
-from gpusim.sim.services.llm.reuse import SIZES, measure_reuse
+from gpusim.sim.services.llm.reuse import SIZES, class_distances, measure_reuse
 from gpusim.sim.supply import INITIAL_UTILISATION
 from gpusim.workloads.prefixes import PrefixTree, request_prefixes
 from gpusim.workloads.timeline import Timeline
@@ -46,25 +47,30 @@ def with_caching(
     cold = Replica.of(profile, fit)
     if not env.prefix_caching:
         return Caching(tokens, cold, cold, requests, "It is turned off.")
-    prefixes, notes = request_prefixes(workload.settings, log, tokens.counts, fit_rows)
+    settings, size = workload.settings, profile.kv_cache_tokens
+    distances = class_distances(tokens.counts[:fit_rows], size, settings.scale)
+    prefixes, notes = request_prefixes(settings, log, tokens.counts, fit_rows, distances)
     tokens = tokens._replace(notes=(*tokens.notes, *notes))
     if prefixes is None:
         return Caching(tokens, cold, cold, requests, UNKNOWN)
 
-    size, warm = profile.kv_cache_tokens, warm_prompts(cold.timings, requests.prompt, prefixes.reusable)
-    table = measure_reuse(prefixes, tokens.counts, log, size, env.replica_limits[1], routing == "prefix")
+    warm = warm_prompts(cold.timings, requests.prompt, prefixes.reusable)
+    measure = partial(measure_reuse, prefixes, tokens.counts, log, distances, size, env.replica_limits[1])
+    table = measure(follows=routing == "prefix")
+    by_load = _as_tree(measure(follows=False).found) if table.followed else None
     replicas = (timeline.mean_rate or 0.0) * cold.work_s(cold.mean) / (env.step_s * INITIAL_UTILISATION)
-    found = float(np.interp(replicas, SIZES[: len(table.found)], table.found[:, -1]))
+    by_class = warm.reusable[:, :fit_rows].mean(1)
+    hits, reusable = float(np.interp(replicas, SIZES[: len(table.found)], table.found @ by_class)), by_class.sum()
+    found = hits / max(reusable, 1e-9)
     computed = np.where(np.arange(fit_rows) * GOLDEN % 1 < found, warm.computed[:fit_rows], fit.prompt)
     # The slots are those of one replica alone, so that they do not depend on the router.
     alone = dataclasses.replace(profile, kv_cache_tokens=min(round(size * table.fitting[0, -1]), 2**31))
     replica = Replica.of(alone, fit._replace(prompt=computed, prompt_squared=computed**2))
 
     least = requests._replace(prompt=warm.computed, prompt_squared=warm.computed**2)
-    reusable, least_s = (float(each[:fit_rows].mean()) for each in (warm.reusable, cold.prefill_s(least)))
-    usual = Prompts(cold.mean.prompt, cold.mean.prompt_squared, found * reusable, least_s)
-    tables = (tuple(map(tuple, each.tolist())) for each in (table.found, table.fitting))
-    params = CacheParams._make([*tables, float(size), size * float(table.fitting.max()), usual])
+    usual = Prompts(cold.mean.prompt, cold.mean.prompt_squared, hits, float(cold.prefill_s(least)[:fit_rows].mean()))
+    most_tokens = size * float(table.fitting.max())
+    params = CacheParams._make([*map(_as_tree, table[:3]), by_load, float(size), most_tokens, usual])
     description = f"Hits follow from {prefixes.source}."
     if len(prefixes.tree.ends):
         description += f" {reusable / cold.mean.prompt:.0%} of the fit part's prompt tokens repeat an earlier prefix."
@@ -78,5 +84,9 @@ def with_caching(
         prefixes.tree,
         prefixes.requests,
         table.followed,
-        f"{zlib.crc32(prefixes.reusable.astype('<i8').tobytes()):x}",
+        f"{zlib.crc32(prefixes.reusable.sum(0).astype('<f4').tobytes()):x}",
     )
+
+
+def _as_tree(table: np.ndarray) -> tuple[tuple[float, ...], ...]:
+    return tuple(map(tuple, table.tolist()))

@@ -20,6 +20,10 @@ from gpusim.sim.tensors import clamp
 from gpusim.workloads.demand import Arrivals
 from gpusim.workloads.tokens import TokenSums, TokenWork, WarmPrompts
 
+# Queues turn a prefix router away from hits: by up to this share, and by half of that with this many requests waiting
+# on each replica. Both are fitted to event simulations.
+MOST_DIVERTED, DIVERTING_QUEUE = 0.75, 1.0
+
 
 class Prompts(NamedTuple):
     """What the computed tokens do not say about a prompt. Each field is a mean over requests."""
@@ -34,8 +38,10 @@ class Prompts(NamedTuple):
 
 
 class CacheParams(NamedTuple):
-    found: tuple[tuple[Any, ...], ...]  # These two are the tables of a `ReuseTable`, as trees of numbers.
+    found: tuple[tuple[Any, ...], ...]  # These three are the tables of a `ReuseTable`, as trees of numbers.
+    warmth: tuple[tuple[Any, ...], ...]
     fitting: tuple[tuple[Any, ...], ...]
+    by_load: tuple[tuple[Any, ...], ...] | None  # `found` if a prefix router went by load alone; None for other routers
     cache_tokens: Any  # the size of a replica's memory
     most_tokens: Any  # No fleet fits more tokens of running requests into it.
     usual: Prompts
@@ -73,8 +79,8 @@ class Lookup(NamedTuple):
 def warm_prompts(timings: Timings, prompts: np.ndarray, reusable: np.ndarray) -> WarmPrompts:
     """Return the prompts after their hits. A token after a hit still attends to it, and so counts for more than one."""
     linear, quadratic = timings.prompt_token_s, timings.prompt_quadratic_s
-    prompts, reusable = prompts.astype(float), reusable.astype(float)
-    prefill_s = linear * (prompts - reusable) + quadratic * (prompts**2 - reusable**2)
+    hits = reusable.sum(0)
+    prefill_s = linear * (prompts - hits) + quadratic * (prompts**2 - hits**2)
     return WarmPrompts(reusable, 2 * prefill_s / (linear + np.sqrt(linear**2 + 4 * quadratic * prefill_s)))
 
 
@@ -97,15 +103,20 @@ def look_up(
     replicas, work = clamp(ready, low=1), arrivals.work
     filled, prompts = state.filled.float() * stayed / replicas, map_tensors(Tensor.float, state.prompts)
     weights = _weights(replicas, SIZES[: len(params.found)])
-    found, fitting = (
-        [_mixed(each, weights) for each in zip(*table, strict=True)] for table in (params.found, params.fitting)
-    )
+    found, warmth, fitting = (_row(table, weights) for table in params[:3])
+    if params.by_load is not None:
+        diverted = MOST_DIVERTED * (queued / (queued + DIVERTING_QUEUE * replicas)).float()
+        found = [
+            torch.lerp(own, other, diverted) for own, other in zip(found, _row(params.by_load, weights), strict=True)
+        ]
     if work is None:  # The caller's own arrivals are average requests.
-        return Lookup(arrivals, _interpolated(filled, FILLS, found), fitting, params.cache_tokens, filled, prompts)
-    sums, warm, reusable = work.sums, warm_sums(work), work.warm.reusable
-    by_midstep = (sums.prompt - reusable + sums.decoded).float() / (2 * replicas * params.cache_tokens)
-    share = _interpolated(filled + by_midstep, FILLS, found)
-    arrived = Prompts(sums.prompt, sums.prompt_squared, share * reusable, replica.prefill_s(warm))
+        return Lookup(arrivals, torch.zeros_like(filled), fitting, params.cache_tokens, filled, prompts)
+    sums, warm, by_class = work.sums, warm_sums(work), [each.float() for each in work.warm.reusable]
+    reusable = sum(by_class)
+    by_midstep = ((sums.prompt + sums.decoded).float() - reusable) / (2 * replicas * params.cache_tokens)
+    hits = sum(map(torch.mul, by_class, found)) * _interpolated(filled + by_midstep, FILLS, warmth)
+    share = hits / (reusable + NEGLIGIBLE)
+    arrived = Prompts(sums.prompt, sums.prompt_squared, hits, replica.prefill_s(warm))
     jobs, requests = arrivals.jobs.float(), (queued + arrivals.jobs).float() + NEGLIGIBLE
     prompts = map_tensors(lambda mean, total: mean + (total.float() - jobs * mean) / requests, prompts, arrived)
     prompt, squared = (torch.lerp(cold, own, share.double()) for cold, own in zip(sums[:2], warm[:2], strict=True))
@@ -116,6 +127,10 @@ def look_up(
 def _weights(at: Tensor, knots: Sequence[Any]) -> list[Tensor]:
     """Return how far `at` has come through each interval between the knots."""
     return [clamp((at - low) / (high - low), 0, 1) for low, high in itertools.pairwise(knots)]
+
+
+def _row(table: Sequence[Sequence[Tensor]], weights: list[Tensor]) -> list[Tensor]:
+    return [_mixed(column, weights) for column in zip(*table, strict=True)]
 
 
 def _mixed(values: Sequence[Tensor], weights: list[Tensor]) -> Tensor:

@@ -134,7 +134,7 @@ def first_tokens(replica: Replica, latency: Latency, arrivals: Arrivals, scale: 
     work, warm = arrivals.work, arrivals.work.warm
     jobs, cold, warm = map_tensors(
         lambda each: each.float().view(len(each), *[1] * (like.dim() - 2), -1),
-        (arrivals.jobs.clamp_min(1), (work.classes, work.sums[:2]), warm and (warm.classes, warm[1:3])),
+        (arrivals.jobs.clamp_min(1), (work.classes, work.sums[:2]), warm and (warm.classes, warm[:2])),
     )
     classes, sums = cold if warm is None else map_tensors(partial(torch.lerp, weight=latency.found), cold, warm)
 
