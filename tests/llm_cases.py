@@ -1,5 +1,7 @@
 """Fixed LLM fleets on a request log, in the fluid model and the event simulation. The benchmarks use them too."""
 
+import json
+
 import numpy as np
 import torch
 
@@ -58,6 +60,13 @@ class Sizes:
 def write_log(path, times, prompt, output):
     rows = np.stack([times, prompt, output], 1)[np.argsort(times, kind="stable")]
     np.savetxt(path, rows, "%.4f,%d,%d", header="time_s,input_tokens,output_tokens", comments="")
+    return path
+
+
+def write_records(path, times, prompt, output, **columns):
+    names = ("time_s", "input_tokens", "output_tokens", *columns)
+    rows = zip(*(np.asarray(each).tolist() for each in (times, prompt, output)), *columns.values(), strict=True)
+    path.write_text("".join(json.dumps(dict(zip(names, row, strict=True))) + "\n" for row in rows))
     return path
 
 

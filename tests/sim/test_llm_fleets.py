@@ -42,7 +42,7 @@ def test_the_engine_agrees_with_a_plain_fleet(tmp_path, monkeypatch, routing, cl
     failures = np.append(0, run.by_step["next_failed"][:-1]).astype(int)
     changes = list(zip(np.arange(span.steps) * STEP_S, failures, run.by_step["ready"].astype(int), strict=True))
     stream = np.random.default_rng(derive_seed(span.seed, "routing"))
-    tokens = llm_fleet.simulate(TIGHT, log, changes, routing, stream, 0.71133, **clients)
+    tokens = llm_fleet.simulate(TIGHT, log, changes, routing, stream, 0.71133, **clients)[0]
     expected = np.nan_to_num((tokens - log[0] + TIGHT.ttft_overhead_s) / STEP_S, nan=DROPPED)
     np.testing.assert_allclose([run.waited[name].wait for name in ("ttft", "latency")], expected, rtol=1e-5)
     dropped = (expected[0] == DROPPED).sum()

@@ -64,13 +64,13 @@ def with_caching(
     found = hits / max(reusable, 1e-9)
     computed = np.where(np.arange(fit_rows) * GOLDEN % 1 < found, warm.computed[:fit_rows], fit.prompt)
     # The slots are those of one replica alone, so that they do not depend on the router.
-    alone = dataclasses.replace(profile, kv_cache_tokens=min(round(size * table.fitting[0, -1]), 2**31))
+    alone = dataclasses.replace(profile, kv_cache_tokens=min(round(table.room[0, 0]), 2**31))
     replica = Replica.of(alone, fit._replace(prompt=computed, prompt_squared=computed**2))
 
     least = requests._replace(prompt=warm.computed, prompt_squared=warm.computed**2)
     usual = Prompts(cold.mean.prompt, cold.mean.prompt_squared, hits, float(cold.prefill_s(least)[:fit_rows].mean()))
-    most_tokens = size * float(table.fitting.max())
-    params = CacheParams._make([*map(_as_tree, table[:3]), by_load, float(size), most_tokens, usual])
+    measured = *map(_as_tree, table[:4]), tuple(table.distances.tolist()), by_load
+    params = CacheParams._make([*measured, float(size), float(table.room.max()), usual])
     description = f"Hits follow from {prefixes.source}."
     if len(prefixes.tree.ends):
         description += f" {reusable / cold.mean.prompt:.0%} of the fit part's prompt tokens repeat an earlier prefix."
@@ -89,4 +89,4 @@ def with_caching(
 
 
 def _as_tree(table: np.ndarray) -> tuple[tuple[float, ...], ...]:
-    return tuple(map(tuple, table.tolist()))
+    return tuple(map(tuple, table.astype(float).tolist()))

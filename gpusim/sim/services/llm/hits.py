@@ -1,4 +1,4 @@
-"""The prefix cache in the fluid model. Its state is how far the mean replica's cache has filled since it started.
+"""The prefix cache in the fluid model. Its state is how far the caches have filled, and what left with replicas.
 
 The `ReuseTable` gives the share of the reusable tokens that hit, for that and for the fleet's size. That share of a
 step's arrivals comes warm and the rest cold, and the batch then sees only the tokens that it must compute.
@@ -23,6 +23,7 @@ from gpusim.workloads.tokens import TokenSums, TokenWork, WarmPrompts
 # Queues turn a prefix router away from hits: by up to this share, and by half of that with this many requests waiting
 # on each replica. Both are fitted to event simulations.
 MOST_DIVERTED, DIVERTING_QUEUE = 0.75, 1.0
+STAYING = 0.75  # What a prefix router loses with a replica follows its fill by this share. It is fitted too.
 
 
 class Prompts(NamedTuple):
@@ -37,21 +38,46 @@ class Prompts(NamedTuple):
         return computed._replace(prompt=self.whole_tokens, prompt_squared=self.whole_squared)
 
 
+Table = tuple[tuple[Any, ...], ...]
+
+
 class CacheParams(NamedTuple):
-    found: tuple[tuple[Any, ...], ...]  # These three are the tables of a `ReuseTable`, as trees of numbers.
-    warmth: tuple[tuple[Any, ...], ...]
-    fitting: tuple[tuple[Any, ...], ...]
-    by_load: tuple[tuple[Any, ...], ...] | None  # `found` if a prefix router went by load alone; None for other routers
+    """The first five fields are those of a `ReuseTable`, as trees of numbers."""
+
+    found: Table
+    warmth: Table
+    usage: Table
+    room: Table
+    distances: tuple[Any, ...]
+    by_load: Table | None  # `found` if a prefix router went by load alone, or None for another router
     cache_tokens: Any  # the size of a replica's memory
-    most_tokens: Any  # No fleet fits more tokens of running requests into it.
+    most_tokens: Any  # the largest `room`
     usual: Prompts
 
 
 class CacheState(NamedTuple):
-    """Each tensor is float64 [*B]."""
+    """Each tensor is float64 [*B]. A replica's fill is the tokens that it has taken in, over its memory, up to 1."""
 
-    filled: Tensor  # the tokens that the mean replica has taken in since its start, as a share of its memory, up to 1
+    mean_fill: Any
+    oldest_fill: Any
+    # For each class of distance, this is the share of the tokens whose last use was on a replica that has left.
+    gone: dict[str, Any]
     prompts: Prompts  # those of the queue
+
+    @classmethod
+    def cold(cls, params: CacheParams) -> "CacheState":
+        return cls(0.0, 0.0, {f"gone_{index}": 0.0 for index in range(len(params.distances))}, params.usual)
+
+    def resized(self, params: CacheParams, had: Tensor, broken: Tensor, ready: Tensor) -> "CacheState":
+        """Return the state when `broken` replicas are lost or fail, the newest are released, and cold ones join."""
+        working = clamp(had - broken, low=0)
+        stayed = torch.minimum(working, ready)
+        oldest, kept = self.oldest_fill * clamp(stayed, high=1), (stayed + NEGLIGIBLE) / (had + NEGLIGIBLE)
+        fills = torch.minimum(self.mean_fill * working, oldest * stayed)
+        if params.by_load is not None:  # A prefix router keeps a conversation on an old replica while a new one fills.
+            kept = kept + STAYING * ((fills + NEGLIGIBLE) / (self.mean_fill * had + NEGLIGIBLE) - kept)
+        gone = map_tensors(lambda share: 1 - (1 - share) * kept, self.gone)
+        return CacheState(fills / clamp(ready, low=1), oldest, gone, self.prompts)
 
 
 class Lookup(NamedTuple):
@@ -59,21 +85,20 @@ class Lookup(NamedTuple):
 
     arrivals: Arrivals  # with only the tokens that must be computed
     found: Tensor  # the share of the reusable tokens that hit
-    fitting: list[Tensor]  # the fleet's row of `ReuseTable.fitting`
+    usages: list[Tensor]  # These two are the fleet's rows of the `ReuseTable`.
+    room: Tensor
     cache_tokens: Tensor
-    filled: Tensor  # as at the start of the step
-    prompts: Prompts  # those of the queue and the arrivals
+    state: CacheState  # Its prompts are those of the queue and the arrivals, and its fills are yet to grow.
 
     def usage(self, tokens: Tensor) -> Tensor:
         """Return the share of a replica's memory that running requests hold, if they have these tokens."""
-        return _interpolated(
-            tokens / self.cache_tokens, self.fitting, [torch.full_like(tokens, each) for each in FILLS]
-        )
+        return _interpolated(tokens / self.room, FILLS, self.usages)
 
     def after(self, admitted: Tensor, decoded: Tensor) -> CacheState:
         """Return the state after each replica has `admitted` requests, which decode so many tokens each."""
-        missed = admitted * (self.prompts.whole_tokens - self.prompts.hit_tokens + decoded)
-        return CacheState(clamp(self.filled + missed / self.cache_tokens, high=1), self.prompts)
+        prompts = self.state.prompts
+        added = admitted * (prompts.whole_tokens - prompts.hit_tokens + decoded) / self.cache_tokens
+        return CacheState(*(clamp(fill + added, high=1) for fill in self.state[:2]), self.state.gone, prompts)
 
 
 def warm_prompts(timings: Timings, prompts: np.ndarray, reusable: np.ndarray) -> WarmPrompts:
@@ -91,37 +116,32 @@ def warm_sums(work: TokenWork) -> TokenSums:
 
 
 def look_up(
-    params: CacheParams,
-    replica: Replica,
-    state: CacheState,
-    stayed: Tensor,
-    ready: Tensor,
-    queued: Tensor,
-    arrivals: Arrivals,
+    params: CacheParams, replica: Replica, state: CacheState, ready: Tensor, queued: Tensor, arrivals: Arrivals
 ) -> Lookup:
-    """Look up a step's arrivals on the `ready` replicas. Those that have not `stayed` from the last step are cold."""
-    replicas, work = clamp(ready, low=1), arrivals.work
-    filled, prompts = state.filled.float() * stayed / replicas, map_tensors(Tensor.float, state.prompts)
+    """Look up a step's arrivals on the `ready` replicas, which have a backlog of `queued`."""
+    replicas, work, jobs = clamp(ready, low=1), arrivals.work, arrivals.jobs.float()
     weights = _weights(replicas, SIZES[: len(params.found)])
-    found, warmth, fitting = (_row(table, weights) for table in params[:3])
-    if params.by_load is not None:
-        diverted = MOST_DIVERTED * (queued / (queued + DIVERTING_QUEUE * replicas)).float()
-        found = [
-            torch.lerp(own, other, diverted) for own, other in zip(found, _row(params.by_load, weights), strict=True)
-        ]
+    found, warmth, usages, (room,) = (_row(table, weights) for table in params[:4])
     if work is None:  # The caller's own arrivals are average requests.
-        return Lookup(arrivals, torch.zeros_like(filled), fitting, params.cache_tokens, filled, prompts)
+        return Lookup(arrivals, torch.zeros_like(room), usages, room, params.cache_tokens, state)
+    if params.by_load is not None:
+        diverted = MOST_DIVERTED * queued / (queued + DIVERTING_QUEUE * replicas)
+        found = [torch.lerp(*pair, diverted) for pair in zip(found, _row(params.by_load, weights), strict=True)]
+    # A class forgets a replica that left once its tokens have been used again.
+    lasting = (distance / (distance + jobs + NEGLIGIBLE) for distance in params.distances)
+    gone = {name: own * share for (name, own), share in zip(state.gone.items(), lasting, strict=True)}
+
     sums, warm, by_class = work.sums, warm_sums(work), [each.float() for each in work.warm.reusable]
     reusable = sum(by_class)
     by_midstep = ((sums.prompt + sums.decoded).float() - reusable) / (2 * replicas * params.cache_tokens)
-    hits = sum(map(torch.mul, by_class, found)) * _interpolated(filled + by_midstep, FILLS, warmth)
-    share = hits / (reusable + NEGLIGIBLE)
+    hits = sum(tokens * share * (1 - lost) for tokens, share, lost in zip(by_class, found, gone.values(), strict=True))
+    hits = hits * _interpolated(state.mean_fill + by_midstep, FILLS, warmth)
+    share, requests = hits / (reusable + NEGLIGIBLE), queued + jobs + NEGLIGIBLE
     arrived = Prompts(sums.prompt, sums.prompt_squared, hits, replica.prefill_s(warm))
-    jobs, requests = arrivals.jobs.float(), (queued + arrivals.jobs).float() + NEGLIGIBLE
-    prompts = map_tensors(lambda mean, total: mean + (total.float() - jobs * mean) / requests, prompts, arrived)
+    prompts = map_tensors(lambda mean, total: mean + (total.float() - jobs * mean) / requests, state.prompts, arrived)
     prompt, squared = (torch.lerp(cold, own, share.double()) for cold, own in zip(sums[:2], warm[:2], strict=True))
-    computed = work._replace(sums=sums._replace(prompt=prompt, prompt_squared=squared))
-    return Lookup(arrivals._replace(work=computed), share, fitting, params.cache_tokens, filled, prompts)
+    arrivals = arrivals._replace(work=work._replace(sums=sums._replace(prompt=prompt, prompt_squared=squared)))
+    return Lookup(arrivals, share, usages, room, params.cache_tokens, state._replace(gone=gone, prompts=prompts))
 
 
 def _weights(at: Tensor, knots: Sequence[Any]) -> list[Tensor]:

@@ -146,7 +146,7 @@ class Llm(Service):
             clients = Clients(full_like(gpus, self.initial_load(params, start)[1]), full_like(gpus, 0.0))
         speed, cache = 1 / gauges.tpot_s, None
         if usual.cache is not None:
-            cache = tree_map(lambda value: full_like(gpus, value), CacheState(0.0, usual.cache.usual))  # type: ignore[arg-type]
+            cache = tree_map(lambda value: full_like(gpus, value), CacheState.cold(usual.cache))
         optional = queues, clients, cache
         return LlmState(queued, tokens, _queued(long), running, speed, waiting, batch * ready, gauges, *optional)
 
@@ -162,10 +162,10 @@ class Llm(Service):
         shared = 1 / replicas
         running = times(state.running, shared)  # New replicas take their share at once.
         if (lookup := self._look_up(params, state, fleet, was_ready.float(), arrivals)) is not None:
-            arrivals, replica = lookup.arrivals, replica.holding(lookup.fitting[-1] * lookup.cache_tokens)
+            arrivals, replica = lookup.arrivals, replica.holding(lookup.room)
         pool = self._pool(params, average, state, arrivals, step_s)
         mean, each = pool.mean, pool.cut.each
-        whole = mean if lookup is None else lookup.prompts.whole(mean)
+        whole = mean if lookup is None else lookup.state.prompts.whole(mean)
         likely = torch.minimum(
             pool.requests.float() * shared, running["short"].requests + pool.arrived.float() * shared
         )
@@ -229,7 +229,9 @@ class Llm(Service):
             decoding_s = (
                 decoding_s * pool.cut.useful * (kept + NEGLIGIBLE) / (admitted * (1 - pool.cut.dropped) + NEGLIGIBLE)
             )
-        work_s = kept * (replica.prefill_s(mean) if lookup is None else lookup.prompts.least_prefill_s) + decoding_s
+        work_s = (
+            kept * (replica.prefill_s(mean) if lookup is None else lookup.state.prompts.least_prefill_s) + decoding_s
+        )
         dropped, delayed = departed.dropped + intake.dropped, clamp(chance + in_prefill, high=1)
         until_scheduled_s = for_place_s + (latency.before_prompt_s - replica.timings.ttft_overhead_s) / (
             1 + 2 * in_prefill
@@ -248,7 +250,7 @@ class Llm(Service):
             queued=queued + for_places,
         )
         if lookup is not None:
-            counted = admitted * lookup.prompts.hit_tokens, admitted * whole.prompt
+            counted = admitted * lookup.state.prompts.hit_tokens, admitted * whole.prompt
             served = served._replace(counted=dict(zip(self.counters, counted, strict=True)))
             latency = latency._replace(found=lookup.found)
         after, served = map_tensors(Tensor.double, (after, served))
@@ -257,9 +259,10 @@ class Llm(Service):
     def _look_up(self, params: Params, state: LlmState, fleet: Fleet, had: Tensor, arrivals: Arrivals) -> Lookup | None:
         if state.cache is None:
             return None
-        ready, gone = fleet.ready.float(), sum(each.float() for each in (fleet.lost, fleet.failed) if each is not None)
-        stayed = torch.minimum(clamp(had - gone, low=0), ready)
-        return look_up(params.service.cache, self.replica(params), state.cache, stayed, ready, state.queued, arrivals)
+        broken = sum((each.float() for each in (fleet.lost, fleet.failed) if each is not None), torch.zeros_like(had))
+        ready, queued = fleet.ready.float(), state.queued.float()
+        cache = _single(state.cache).resized(params.service.cache, had, broken, ready)
+        return look_up(params.service.cache, self.replica(params), cache, ready, queued, arrivals)
 
     def _pool(self, params: Params, average: Sums, state: LlmState, arrivals: Arrivals, step_s: Tensor) -> Pool:
         usual, count, work = params.service, arrivals.jobs.double(), arrivals.work

@@ -32,7 +32,9 @@ class ReuseTable(NamedTuple):
 
     found: np.ndarray  # [sizes, classes] the share of each class of reusable tokens that hits in full caches
     warmth: np.ndarray  # [sizes, FILLS] the share of those hits in caches that have filled this far
-    fitting: np.ndarray  # [sizes, FILLS] the tokens of running requests that take this much of a cache, over its size
+    usage: np.ndarray  # [sizes, FILLS] the share of a replica's memory that is held, at this share of `room`
+    room: np.ndarray  # [sizes, 1] the tokens of the running requests that fill a replica, since they share some
+    distances: np.ndarray  # [classes] the usual number of requests since a token's last use
     followed: float  # the share of the requests that go to a replica for its cache, and not for its load
 
 
@@ -53,7 +55,9 @@ def measure_reuse(
     """Return the table for fleets of up to `most` replicas. The router `follows` hits, or else is blind to them."""
     tree, fills = prefixes.tree, np.array(FILLS)
     if log is None or not len(tree.ends):  # A measured hit rate holds for any fleet, and does not say what is shared.
-        return ReuseTable(np.ones((1, 1)), np.ones((1, len(fills))), fills[None], 0.0)
+        return ReuseTable(
+            np.ones((1, 1)), np.ones((1, len(fills))), fills[None], np.full((1, 1), cache_tokens), np.zeros(1), 0.0
+        )
     rows = np.flatnonzero(log.copies[: log.fit_rows])[-HISTORY:]
     nodes, replies = prefixes.requests[rows, NODE], prefixes.requests[rows, REPLY]
     # The later half has a past that is more like that of the test part.
@@ -82,9 +86,19 @@ def measure_reuse(
         warmth = np.interp(fills, taken_in, hits) + 1e-9 * fills
         running = (prompts + outputs / 2).mean()
         held = _missed(on_each, running - hits)
-        fitting = (np.interp(fills, held, on_each) + (fills - held[-1]).clip(0) / (running - hits[-1])) * running
-        tables.append((found / (reusable[0] + 1), warmth / warmth[-1], fitting))
-    return ReuseTable._make([*map(np.array, zip(*tables, strict=True)), float(follow[-1].mean())])
+        full = np.interp(1, held, on_each) + max(0, 1 - held[-1]) / (running - hits[-1])
+        usage = np.interp(
+            fills * full,
+            np.append(on_each, on_each[-1] + full),
+            np.append(held, held[-1] + full * (running - hits[-1])),
+        )
+        tables.append((found / (reusable[0] + 1), warmth / warmth[-1], usage, [full * running * cache_tokens]))
+    # The geometric mean describes a class better, since a shared system prompt lies in the first, at a distance of 1.
+    logs = np.log(windows[(uses == 0).sum(0).clip(max=len(windows) - 1)]) * (uses[-1] > 0)
+    usual = np.exp((summed(classes, len(lows), logs[None])[0] + np.log(highs)) / (reusable[0] + 1))
+    return ReuseTable._make(
+        [*map(np.array, zip(*tables, strict=True)), usual * log.copies[rows].mean(), float(follow[-1].mean())]
+    )
 
 
 def _earlier_uses(
