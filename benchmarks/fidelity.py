@@ -15,7 +15,12 @@ from tests.helpers import policy_named, problem
 STEPS_S = {"inference": (15, 5, 1), "batch": (300, 60)}
 SLOTS, LOADS, SIGMAS = (4, 8, 16, 32, 64), (0.7, 0.8, 0.9, 0.95), (0, 0.7, None)
 MEANS_S, DAYS, MOST_REQUESTS = (0.5, 2, 6.57, 20), 8, 1_500_000
-ROUTINGS, CASES_EACH, REQUESTS, MOST_STEPS = ("shared", "random", "round_robin", "two_choices", "least_busy"), 20, 2e6, 3e5
+ROUTINGS, CASES_EACH, REQUESTS, MOST_STEPS = (
+    ("shared", "random", "round_robin", "two_choices", "least_busy"),
+    20,
+    2e6,
+    3e5,
+)
 BASE = ("env=inference", "workload=bursts", "workload.days=1.5", "env.slots_per_gpu=8", "split=all", "eval.draws=1")
 SHORT = "env.job_arrival_rate=8 workload.duration_s=8"
 LONG = "env.job_arrival_rate=2 workload.duration_s=120"
@@ -95,7 +100,12 @@ def autoscaled_fleets(_: Path) -> None:
 
 
 def main() -> None:
-    parts = {"lagging": lagging_fleets, "stable": stable_queues, "routed": routed_queues, "autoscaled": autoscaled_fleets}
+    parts = {
+        "lagging": lagging_fleets,
+        "stable": stable_queues,
+        "routed": routed_queues,
+        "autoscaled": autoscaled_fleets,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     with tempfile.TemporaryDirectory() as folder:

@@ -84,7 +84,9 @@ def plain_p95(routing, replicas, slots, load, cv, mean_s, family, requests, seed
     rng, rate = np.random.default_rng(seed), replicas * slots * load / mean_s
     times = rng.gamma(1 / cv**2, cv**2 / rate, requests).cumsum()
     sizes = {"fixed": np.ones, "exponential": rng.standard_exponential, "lognormal": partial(rng.lognormal, -0.5, 1)}
-    return float(np.quantile(routed_waits(times, mean_s * sizes[family](requests), replicas, slots, routing, seed), 0.95))
+    return float(
+        np.quantile(routed_waits(times, mean_s * sizes[family](requests), replicas, slots, routing, seed), 0.95)
+    )
 
 
 def routed_queue(routing, replicas, slots, load, cv, mean_s, family, requests, seed=0):

@@ -25,15 +25,14 @@ def short(name):
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("name", ["easy", "medium", "hard", "surge", "tide", "inference", "batch"])
 def test_each_librarys_checker_passes(name, device):
-    env = gymnasium.make(
-        f"gpusim/{name.title()}-v{int(name == 'inference')}", overrides=short(name), device=device
-    ).unwrapped
+    version = {"inference": 2, "batch": 1}.get(name, 0)
+    env = gymnasium.make(f"gpusim/{name.title()}-v{version}", overrides=short(name), device=device).unwrapped
     check_env(env)
     env_checker.check_env(env)
     check_env_specs(TorchRLEnv(gpusim.make_env(name, 3, device, overrides=short(name))))
 
 
-@pytest.mark.parametrize(("name", "is_terminal"), [("Hard-v0", True), ("Inference-v1", False)])
+@pytest.mark.parametrize(("name", "is_terminal"), [("Hard-v0", True), ("Inference-v2", False)])
 def test_the_vector_env_acts_as_gymnasiums_own_vectoriser_does(name, is_terminal):
     make = {"id": f"gpusim/{name}", "num_envs": 1, "overrides": short(name)}
     native = gymnasium.make_vec(**make)
@@ -52,9 +51,9 @@ def test_the_vector_env_acts_as_gymnasiums_own_vectoriser_does(name, is_terminal
 
 def test_each_preset_is_registered_at_its_own_version_alone():
     ids = {name.removeprefix("gpusim/") for name in gymnasium.registry if name.startswith("gpusim/")}
-    assert ids == {"Easy-v0", "Medium-v0", "Hard-v0", "Surge-v0", "Tide-v0", "Batch-v0", "Llm-v0", "Inference-v1"}
+    assert ids == {"Easy-v0", "Medium-v0", "Hard-v0", "Surge-v0", "Tide-v0", "Batch-v1", "Llm-v1", "Inference-v2"}
     assert gymnasium.make("gpusim/Inference", overrides=short("inference")).spec.id == "gpusim/Inference-v2"
-    with pytest.raises(gymnasium.error.DeprecatedEnv, match="Inference-v1"):
+    with pytest.raises(gymnasium.error.DeprecatedEnv, match="Inference-v2"):
         gymnasium.make("gpusim/Inference-v0")
 
 

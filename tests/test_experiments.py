@@ -36,6 +36,7 @@ def test_tune_returns_what_the_command_writes_and_reads_the_trace_once(cli, monk
 
 def test_the_timeline_has_each_scored_step_at_its_time_in_the_trace(cli):
     overrides = [*QUICK, write_load([40] * 8 + [120] * 2), "policies=[static,hpa]", "rules.static.gpus=20"]
+    overrides += ["workload.arrival_cv=1"]
     result = gpusim.compare("inference", overrides)
     assert result.timeline.columns == ["time_s", "policy", "load", "requested", "ready", "queue"]
     assert result.timeline["policy"].unique_counts().to_list() == [30, 30]

@@ -6,7 +6,7 @@ import pytest
 
 import gpusim
 from gpusim.report.charts import frontier
-from gpusim.report.table import as_text, table_rows
+from gpusim.report.table import as_text, policy_tables
 from gpusim.report.verdict import with_verdict
 from tests.released.cases import RELEASES
 
@@ -18,7 +18,7 @@ def test_a_new_service_gets_columns_for_its_own_latency_and_gauge():
     for metrics in summary["policies"].values():
         metrics |= {f"first_frame_{each}_s": 2.5 for each in ("mean", "p50", "p95", "p99")}
         metrics |= {"worst_hour_first_frame_s": 4.0, "disk_usage": 0.37}
-    cells = dict(zip(*table_rows(summary, wide=True), strict=True))
+    cells = dict(zip(*policy_tables(summary, wide=True)[0].rows, strict=True))
     assert (cells["p95 first frame"], cells["disk usage"]) == ("2.50 s", "37%")
     assert "p95 wait" not in cells and "KV cache" not in cells
     assert "p95 first frame is 2.50 s" in " ".join(with_verdict(summary)["verdict"])
@@ -28,7 +28,7 @@ def test_a_new_service_gets_columns_for_its_own_latency_and_gauge():
 @pytest.mark.parametrize("path", SUMMARIES, ids=lambda path: path.parent.name)
 def test_a_stored_summary_is_shown_with_the_columns_of_its_service(path):
     summary = json.loads(path.read_text())
-    shown = {"p95 wait", "p95 TTFT", "p95 TPOT", "KV cache"} & set(table_rows(summary, wide=True)[0])
+    shown = {"p95 wait", "p95 TTFT", "p95 TPOT", "KV cache"} & set(policy_tables(summary, wide=True)[0].rows[0])
     assert shown == ({"p95 TTFT", "p95 TPOT", "KV cache"} if "llm" in path.parent.name else {"p95 wait"})
     assert all(name in as_text(summary) for name in summary["policies"])
 

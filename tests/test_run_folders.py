@@ -185,7 +185,7 @@ def test_the_work_is_done_when_nobody_reads_the_output(cli, monkeypatch):
     [
         (["tune.candidates=1000000"], "200000"),
         (["eval.draws=10000000"], "100000"),
-        (["env.step_s=0.1", "env.cold_start_s=600"], "twice env.cold_start_s"),
+        (["env.step_s=0.01", "env.cold_start_s=600"], "env.cold_start_s"),
     ],
 )
 def test_sizes_past_a_limit_are_refused_before_any_work(cli, settings, message):

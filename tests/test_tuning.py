@@ -5,13 +5,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from gpusim.autoscalers.catalogue import build, resolve
+from gpusim.evaluation.rollout import RETURNS, rollout
 from gpusim.evaluation.scores import score
 from gpusim.settings.rules import PredictiveSettings, StaticSettings
 from gpusim.tuning import trials
+from gpusim.tuning.worlds import grounds_of
 from tests.autoscalers.test_manifests import HPA
-from tests.helpers import problem, tune
+from tests.helpers import IDEAL, problem, static, tune
 
 QUICK = (
     "device=cpu",
@@ -96,10 +99,9 @@ def test_the_grid_search_finds_what_trying_every_size_finds():
     built = problem(
         "env=inference", "workload=steps", "workload.days=0.04", "workload.every_s=600", "env.job_arrival_rate=300"
     )
-    fit = built.fit
-    sizes = range(30, 65)
-    returns = [score(fit, build([StaticSettings(gpus=size)], fit.spec)).metrics["return_mean"] for size in sizes]
-    assert tune(built, StaticSettings()).rule.gpus == sizes[returns.index(max(returns))]
+    fit, sizes = built.fit, torch.arange(1, 257)
+    best = sizes[rollout(fit, static(sizes[:, None]), RETURNS, len(sizes)).totals["return"].mean(1).argmax()]
+    assert tune(built, StaticSettings()).rule.gpus == best > fit.peak_slots() / 16
 
 
 def test_windows_side_by_side_total_what_the_whole_span_does():
@@ -152,7 +154,7 @@ def test_dropping_hopeless_candidates_keeps_the_winner(objective, count, monkeyp
     base, run, sizes = resolve(PredictiveSettings(), built.spec), trials.rollout, []
 
     def counted(scenario, policy, wanted, candidates, advance):
-        sizes.append(candidates * (scenario is built.with_margin.fit))
+        sizes.append(candidates * (scenario is grounds_of(built).harsh))
         return run(scenario, policy, wanted, candidates, advance)
 
     monkeypatch.setattr(trials, "rollout", counted)

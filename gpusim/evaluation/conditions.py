@@ -22,20 +22,25 @@ class Conditions(NamedTuple):
     metric_delay: Any = 1.0
 
     def arrival_factor(self, spec: EnvSpec) -> Tensor:
-        """Return the factor on the arrivals. Where jobs cannot slow down, more of them arrive instead."""
-        factor: Tensor = self.load if spec.model.service.scales_capacity else self.load * self.duration / self.capacity
-        return factor
+        return self._factors(spec)[0]
 
     def applied_to(self, params: Params, spec: EnvSpec) -> Params:
         """Return the fleet's numbers under these conditions. A delay varies only if `spec` has made room for that."""
-        changed = {"arrival_rate": params.arrival_rate * self.arrival_factor(spec)}
+        (arrivals, length), service = self._factors(spec), spec.model.service
+        changed = {"arrival_rate": params.arrival_rate * arrivals, "slowdown": params.slowdown * length}
         for name in ("cold_start", "metric_delay"):
             if (steps := getattr(params, name)) is not None:
                 changed[name] = (steps.ceil() * getattr(self, name)).round()
-        if not spec.model.service.scales_capacity:
-            return params._replace(**changed)
-        slowed = params._replace(**changed, slowdown=params.slowdown * self.duration)
-        return spec.model.service.with_capacity(slowed, self.capacity)
+        params = params._replace(**changed)
+        return service.with_capacity(params, self.capacity) if service.scales_capacity else params
+
+    def _factors(self, spec: EnvSpec) -> tuple[Tensor, Tensor]:
+        """Return the factors on the number of jobs and on their length."""
+        if spec.model.service.scales_capacity:
+            return self.load, self.duration
+        work = self.load * self.duration / self.capacity
+        # Long jobs come from a list, so more arrivals would run ahead in it, and into the test part.
+        return (torch.ones_like(work), work) if spec.model.service.holds_gpus else (work, torch.ones_like(work))
 
 
 def scaled(arrivals: Arrivals, factor: Tensor) -> Arrivals:

@@ -81,7 +81,8 @@ def _by_bill(summary: Summary, policies: Policies, wide: bool) -> list[Column]:
     reference, is_span, slo = summary["reference"], summary["scored"]["per"] == "span", summary["objective"]
     base, names, limited = policies.get(reference, {}), latencies(summary), wording.limits(summary)
     hourly, hourly_title = wording.lead(summary)[0], wording.lead_text(summary)
-    has_windows = slo is not None and slo["every_s"] not in (None, 3600 * is_span)
+    has_hours = all(f"worst_hour_{hourly}_s" in metrics for metrics in policies.values())
+    has_windows = slo is not None and slo["every_s"] not in (None, 3600 * has_hours)
     may_go_broke = not is_span or _any_has(policies, "out_of_budget_share")
 
     def change_in_bill(metrics: Metrics) -> str:
@@ -97,8 +98,8 @@ def _by_bill(summary: Summary, policies: Policies, wide: bool) -> list[Column]:
             for rank in (95, 99)
             for name in names
         ),
-        (f"worst hour's {hourly_title}", is_span, lambda p: latency(p, hourly, "worst_hour_{}_s")),
-        ("hours missed", is_span and slo is not None, lambda p: missed(p, "hours")),
+        (f"worst hour's {hourly_title}", has_hours, lambda p: latency(p, hourly, "worst_hour_{}_s")),
+        ("hours missed", has_hours and slo is not None, lambda p: missed(p, "hours")),
         ("windows missed", has_windows, lambda p: missed(p, "windows")),
         ("late", slo is not None and (wide or not is_span), lambda p: f"{p['late_share']:.1%}"),
         *(_latency_column(name, "mean", wide) for name in names),

@@ -29,6 +29,7 @@ SPREAD = 0.12  # The second round spreads this far around the elites, in the uni
 KEPT = 0.45  # A candidate keeps each field of the user's own settings with this chance.
 TRADE_OFFS = 24
 STAFFING_DEVIATIONS = 3
+ROUTED_RESERVE = 2  # Replicas with their own queues wait while others idle, so up to this many times the peak can pay.
 OneNumber = StaticSettings | QueueSettings
 
 
@@ -171,13 +172,14 @@ def _narrow(fit: Scenario, base: OneNumber, best_of: Callable[[list[RuleSettings
         return [type(base)(**{key: value}) for value in values]
 
     low = fit.model.supply.min_gpus if isinstance(base, StaticSettings) else 0
-    best = narrowed(low, _peak_gpus(fit), lambda grid: (rules := rules_with(grid)).index(best_of(rules)))
+    high = min(fit.model.supply.max_gpus, _peak_gpus(fit) * (1 if fit.spec.routing == "shared" else ROUTED_RESERVE))
+    best = narrowed(low, high, lambda grid: (rules := rules_with(grid)).index(best_of(rules)))
     return rules_with([best])[0]
 
 
 def _strain(fit: Scenario) -> float:
-    """Return the factor by which the fleet's conditions raise its load, beyond what arrives."""
-    return float((fit.params.slowdown / fit.params.capacity).max())
+    """Return the factor by which the fleet's conditions raise its load, beyond the work that is offered."""
+    return float((fit.params.slowdown / fit.params.capacity).max()) if fit.model.service.scales_capacity else 1.0
 
 
 def _peak_gpus(fit: Scenario) -> int:

@@ -11,7 +11,7 @@ from gpusim.rl.agents.demonstrations import Demonstrations
 from gpusim.rl.agents.env import AgentEnv
 from gpusim.rl.networks import Adam, mlp
 from gpusim.rl.training import Training
-from tests.helpers import problem, queue_rule, trained
+from tests.helpers import IDEAL, problem, queue_rule, trained
 
 # Waiting costs ten times what a GPU does, so the best fleet is well above the codec's anchor.
 TRIVIAL = ("env=easy", "env.max_steps=5", "env.wait_step_penalty=10", "env.gpu_step_price=1", "eval.episodes=4096")
@@ -180,7 +180,7 @@ def test_fleet_shaping_charges_for_waste_alone_at_any_size(load):
     """The load is in GPUs. Each cluster holds a fixed fleet, from short of it to twice as large."""
     sizes = (load * torch.tensor([0.5, 0.8, 1.1, 1.3, 2.0])).round()
     keys = ["workload=poisson", "workload.duration_s=2", f"env.job_arrival_rate={8 * load}", "env.max_gpus=2000"]
-    env = make_env("inference", 5, "cpu", 0, ["compile=false", f"env.initial_gpus={2 * load}", *keys])
+    env = make_env("inference", 5, "cpu", 0, ["compile=false", f"env.initial_gpus={2 * load}", *keys, *IDEAL])
     shape, obs = AgentEnv(env).shape_reward, env.reset()
     for _ in range(8):
         before = obs

@@ -8,7 +8,7 @@ from gpusim.rl.agents.mbmpo.world import World
 from gpusim.rl.exploration import WarmUpSampling
 from gpusim.rl.training import Training
 from gpusim.settings.agent import MBMPOSettings
-from tests.helpers import problem
+from tests.helpers import IDEAL, problem
 
 INNER_RATE = 0.3  # large, so that the second-order term is far above the tolerance
 
@@ -77,9 +77,9 @@ def test_a_reward_that_differs_by_cluster_is_refused():
     [
         ("hard", [], 0),
         ("batch", [], 1e-6),
-        ("inference", ["env.reserved_gpus=20", "env.reserved_hour_price=1.5"], 1e-3),
-        ("inference", ["env.spot_share=0.5", "env.spot_hour_price=1"], 1e-3),
-        ("llm", [], 5e-3),
+        ("inference", [*IDEAL, "env.reserved_gpus=20", "env.reserved_hour_price=1.5"], 1e-3),
+        ("inference", [*IDEAL, "env.spot_share=0.5", "env.spot_hour_price=1"], 1e-3),
+        ("llm", IDEAL, 5e-3),
     ],
 )
 def test_the_models_reward_is_the_envs_under_random_actions(name, overrides, error):
@@ -94,3 +94,17 @@ def test_the_models_reward_is_the_envs_under_random_actions(name, overrides, err
             after,
         )
     assert float(modelled) == pytest.approx(float(real), rel=error)
+
+
+def test_the_models_learn_the_price_of_drops():
+    """Random actions release busy replicas, which are killed at once."""
+    keys = ["workload=poisson", "env.grace_s=0", "env.cold_start_s=0", "env.metric_delay_s=0", "env.max_steps=40"]
+    task, generator = AgentEnv(make_env("inference", 32, "cpu", 0, keys)), torch.Generator().manual_seed(0)
+    world = World(task, MBMPOSettings(models=1, tasks=1, model_hidden=(16,)), generator)
+
+    def act(features):
+        return torch.rand(*features.shape[:-1], 1, generator=generator) * 2 - 1
+
+    world.learn(real := collect_episodes(task, act))
+    seen = task.shape_reward(real.obs, world.observed_reward(real.obs, real.next_obs), real.next_obs).mean()
+    assert abs(world.imagine(act, 1, 64)[2].mean() - real.rewards.mean()) < 0.3 * (seen - real.rewards.mean())

@@ -13,7 +13,7 @@ from gpusim.autoscalers.reading import read_manifest
 from gpusim.evaluation.rollout import EVERYTHING, rollout
 from gpusim.runtime import scan
 from gpusim.settings.rules import Metric
-from tests.helpers import problem
+from tests.helpers import IDEAL, problem
 
 CASES = Path(__file__).parents[1] / "data" / "manifests"
 LOAD = ("workload=poisson", "workload.days=0.05", "workload.test_days=0.025", "eval.warm_up_s=600", "eval.draws=1")
@@ -104,7 +104,7 @@ def test_what_each_trigger_measures():
     ("name", "gpus"), [("wrapped_avg", 20), ("per_pod_ratio", 20), ("per_minute", 20), ("paused", 3)]
 )
 def test_the_fleet_that_a_steady_load_gets(name, gpus):
-    assert compared(name).timeline["requested"].mean() == pytest.approx(gpus, rel=0.12)
+    assert compared(name, *IDEAL).timeline["requested"].mean() == pytest.approx(gpus, rel=0.12)
 
 
 @pytest.mark.parametrize(("first_row", "hours_on"), [("0", (8, 20)), ("2026-03-02T05:00:00+02:00", (5, 17))])

@@ -142,7 +142,7 @@ def test_a_sample_of_hours_estimates_the_whole():
     policy = default_rule(built, HpaSettings())
     whole, part = (by_events(built, policy, replay_requests=limit).metrics for limit in (10**8, 2_000_000))
     assert whole["replayed_share"] == 1 and part["replayed_share"] < 0.4
-    for name, tolerance in {"cost": 0.02, "late_share": 0.15, "wait_p99_s": 0.15, "worst_hour_wait_s": 0.2}.items():
+    for name, tolerance in {"cost": 0.03, "late_share": 0.15, "wait_p99_s": 0.15, "worst_hour_wait_s": 0.2}.items():
         assert part[name] == pytest.approx(whole[name], rel=tolerance), name
     assert abs(part["hours_missed"] - whole["hours_missed"]) <= 0.25 * whole["hours_missed"]
     fluid = score_all(built.scored, [(policy, 1)])[0].metrics

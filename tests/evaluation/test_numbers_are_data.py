@@ -1,16 +1,17 @@
 """Prices, rates, durations and delays are tensors, so one batch holds many fleets and one kernel serves them all."""
 
+import numpy as np
 import pytest
 import torch
 
 import gpusim
+from gpusim.evaluation.conditions import Conditions
 from gpusim.evaluation.events import simulate_events
 from gpusim.evaluation.rollout import COUNTS, rollout
 from gpusim.runtime.kernels import cpu
 from tests.helpers import policy_named, problem
 
 KEYS = ("gpu_hour_price", "wait_hour_penalty", "job_arrival_rate", "cold_start_s", "metric_delay_s")
-FLEETS = [((2.5, 0.5, 40, 180, 30), 1.0), ((4.0, 0.1, 90, 45, 0), 1.7), ((1.1, 9.0, 15, 0, 60), 0.4)]
 SHORT = ("workload.days=0.3", "eval.draws=2", "slo.p95_wait_s=2")
 
 
@@ -21,26 +22,21 @@ def keys_of(values, duration_scale):
 @pytest.mark.parametrize("compile", [False, True])
 @pytest.mark.parametrize("env", ["inference", "llm"])
 def test_one_batch_of_different_fleets_matches_separate_runs(env, compile, device):
-    common = (
-        f"env={env}",
-        *SHORT,
-        "workload.days=0.05",
-        "eval.warm_up_s=300",
-        "env.gauges=sample",  # Otherwise the fleet with no delay would be another model.
-        f"device={device}",
-        f"compile={compile}",
-    )
-    fleets = [problem(*common, *keys_of(*each)) for each in FLEETS]
-    policy = policy_named(fleets[0], "hpa")
-    apart = [rollout(each.scored, policy, COUNTS) for each in fleets]
-    first, *others = (
-        each.replace(spec=each.spec.with_room_for(cold_start=12, metric_delay=4)).scored for each in fleets
-    )
-    together = rollout(first.joined(*others), policy, COUNTS)
-    expected = {name: torch.cat([each.totals[name] for each in apart]) for name in together.totals}
-    assert len(set(expected["cost"].tolist())) >= len(FLEETS) and expected["waiting"].min() > 0
-    torch.testing.assert_close(together.totals, expected, rtol=1e-9, atol=1e-9)
-    torch.testing.assert_close(together.late[0].own.late, torch.cat([each.late[0].own.late for each in apart], 1))
+    """A fleet under conditions is the fleet whose keys say the same."""
+    common = (f"env={env}", *SHORT, "workload.days=0.05", "eval.warm_up_s=300", "eval.draws=3", "env.gauges=sample")
+    common += ("env.job_arrival_rate=20", f"device={device}", f"compile={compile}")
+    starts, delays = np.array([180, 45, 90]), np.array([30, 15, 60])
+    built = problem(*common, "env.cold_start_s=180", "env.metric_delay_s=30")
+    policy, fleets = policy_named(built, "hpa"), Conditions(cold_start=starts / 180, metric_delay=delays / 30)
+    together = rollout(built.scored.under(fleets), policy, COUNTS)
+    assert len(set(together.totals["cost"].tolist())) == 3 and together.totals["waiting"].min() > 0
+    for draw, (start, delay) in enumerate(zip(starts, delays, strict=True)):
+        own = problem(*common, f"env.cold_start_s={start}", f"env.metric_delay_s={delay}")
+        own = own.replace(spec=own.spec.with_room_for(cold_start=12, metric_delay=4))
+        apart = rollout(own.scored, policy, COUNTS)
+        for name, total in together.totals.items():
+            assert float(total[draw]) == pytest.approx(float(apart.totals[name][draw]), rel=1e-9), name
+        torch.testing.assert_close(together.late[0].own.late[:, draw], apart.late[0].own.late[:, draw])
 
 
 def test_each_cluster_of_an_env_has_its_own_metric_delay():

@@ -20,6 +20,8 @@ REMOVED_KEYS = {"objective_p95_wait_s"}  # The changelog gives the upgrade step 
 # The changelog says that the LLM fluid model's latencies were corrected. Its costs and its event simulation stay exact.
 CORRECTED = re.compile(r"llm\.policies\.\w+\.(\w*(ttft|tpot|wait)\w*|late_share)")
 FOLLOWS_CORRECTED = re.compile(r"llm\.policies\.\w+\.(return_\w+|gap_to_bound|utilisation|kv_usage)")
+# The changelog says that the search changed. Its results keep their keys, and must be about as good.
+SEARCHED = re.compile(r".*\.(tuning\.\w+|policies\.\w+_tuned|recommended)\..*|.*\.ties")
 
 
 @pytest.fixture
@@ -30,7 +32,10 @@ def stored(cli):
 
 def assert_still_holds(new, old, where):
     """Keys may be added. Sentences may be reworded, and so may a manifest's comments."""
-    if where.endswith(".yaml"):
+    if SEARCHED.fullmatch(where) and not isinstance(old, dict):
+        if where.endswith("_tuned.return_mean"):
+            assert new >= old - 0.15 * abs(old), where
+    elif where.endswith(".yaml"):
         assert yaml.safe_load(new) == yaml.safe_load(old), where
     elif isinstance(old, dict):
         for key in old.keys() - REMOVED_KEYS:

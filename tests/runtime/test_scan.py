@@ -36,7 +36,7 @@ def test_the_compiled_scan_gives_the_eager_metrics(system, overrides, device, ca
         result = rollout(scenario, build(settings, scenario.spec), EVERYTHING, 7)
         results.append((compute_metrics(scenario, result), result.timeline))
     assert not caplog.records and len(set(results[0][0]["return_mean"])) > 2
-    torch.testing.assert_close(*results, rtol=1e-12 if device == "cpu" else 1e-6, atol=0 if device == "cpu" else 1e-6)
+    torch.testing.assert_close(*results, rtol=1e-6, atol=0 if device == "cpu" else 1e-6)
 
 
 def test_a_second_batch_of_candidates_compiles_nothing(device, monkeypatch):

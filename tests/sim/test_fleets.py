@@ -196,7 +196,13 @@ def test_jobs_and_money_are_conserved(overrides, seed):
             assert busy[draw] + state.service.steps_left[:, draw].sum() == jobs.steps_of(units).sum()
 
 
-MISHAPS = [(), ("env.grace_s=0",), ("env.grace_s=1e9",), ("env.replica_mtbf_s=300",), ("env.timeout_s=30", "env.retries=1")]
+MISHAPS = [
+    (),
+    ("env.grace_s=0",),
+    ("env.grace_s=1e9",),
+    ("env.replica_mtbf_s=300",),
+    ("env.timeout_s=30", "env.retries=1"),
+]
 
 
 @settings(max_examples=25)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import gpusim
 from gpusim.autoscalers.catalogue import build, resolve
+from gpusim.evaluation.conditions import Conditions
 from gpusim.evaluation.events import segment, simulate_events
 from gpusim.evaluation.feasibility import why_impossible
 from gpusim.evaluation.rollout import rollout
@@ -224,11 +225,10 @@ def test_late_counts_agree_with_the_percentiles():
 
 
 def test_the_margin_is_a_slower_engine():
-    built = problem(*SHORT, "slo.p95_ttft_s=2", "tune.margin=0.2")
-    slower = problem(*SHORT, "slo.p95_ttft_s=2", "workload.duration_scale=1.25")
+    weak = problem(*SHORT).scored.under(Conditions(capacity=0.8))
+    slower = problem(*SHORT, "workload.duration_scale=1.25").scored
     for key in ("ttft_p95_s", "tpot_mean_s", "kv_usage"):
-        for metrics in (lambda each: score(each.scored, static(3)).metrics, lambda each: event_metrics(each, 3)):
-            assert metrics(built.with_margin)[key] == pytest.approx(metrics(slower)[key], rel=0.01)
+        assert score(weak, static(3)).metrics[key] == pytest.approx(score(slower, static(3)).metrics[key], rel=0.01)
 
 
 def test_replicas_are_billed_by_the_gpus_of_the_profile():

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from gpusim.evaluation.events import segment, simulate_events
-from gpusim.evaluation.scores import score
+from gpusim.evaluation.scores import score, score_all
 from gpusim.policy.rule import as_rule
 from gpusim.runtime.trees import map_tensors
 from gpusim.sim.engines import DROPPED
@@ -306,7 +306,7 @@ def test_gradients_stay_moderate_with_one_replica_or_none(keys):
 def test_a_sampled_segment_has_the_starts_and_failures_of_the_whole_run():
     keys = ("workload.days=0.015", "env.job_arrival_rate=1", "env.replica_mtbf_s=600", "env.cold_start_s=45")
     built = steady(*keys, "compile=false")
-    whole = score(built.scored, static(9)).timeline["ready"]
+    whole = score_all(built.scored, [(static(9), 1)])[0].timeline["ready"]
     part = segment.simulate_segment(built.scored, static(9), built.settings.eval, range(30, len(whole)), gpus=9)
     assert len(set(whole[-25:].tolist())) > 1
     assert part.by_step["ready"][-10:].tolist() == whole[-10:].tolist()

@@ -7,6 +7,7 @@ from scipy import stats
 
 from gpusim import AgentEnv, make_env
 from gpusim.settings.env import PRESET_VERSIONS
+from tests.helpers import IDEAL
 
 TIDE = np.array([[0.9, 0.1, 0, 0], [0, 0.6, 0.4, 0], [0, 0, 0.85, 0.15], [0.3, 0, 0, 0.7]])
 RATES = np.array([2, 6, 14, 6])

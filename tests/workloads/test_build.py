@@ -38,7 +38,7 @@ def test_each_request_is_offered_across_its_own_duration(tmp_path):
 def test_scaling_repeats_or_skips_events(tmp_path, scale):
     path = write_jobs(tmp_path / "jobs.csv", (np.arange(100) ** 1.5, np.full(100, 60), np.ones(100)))
     assert (
-        problem("env=batch", f"workload.path={path}", f"workload.scale={scale}", "split=all")
+        problem("env=batch", f"workload.path={path}", f"workload.scale={scale}", "split=all", "eval.draws=1")
         .scored.arrivals.jobs.numpy()
         .sum()
         == 100 * scale
@@ -50,6 +50,7 @@ def test_binned_arrivals_are_poisson_within_each_bin_and_the_parts_do_not_overla
     built = problem(
         "env=inference",
         f"workload.path={tmp_path / 'load.csv'}",
+        "workload.arrival_cv=1",
         "eval.draws=64",
         "env.num_envs=64",
         "env.window_s=900",
@@ -80,8 +81,8 @@ def test_sampled_durations_load_the_fleet_as_an_infinite_server_queue():
 
 def test_drain_times_have_closed_forms():
     exponential = -np.log((np.arange(50_000) + 0.5) / 50_000)
-    assert RequestShape.of(exponential, 4).drain == pytest.approx(1 + 1 / 2 + 1 / 3 + 1 / 4, rel=0.01)
-    assert RequestShape.of(np.full(9, 3.0), 4).drain == pytest.approx(3 * 4 / 5, rel=0.01)
+    assert RequestShape.of(exponential, 4, 1e9).drain == pytest.approx(1 + 1 / 2 + 1 / 3 + 1 / 4, rel=0.01)
+    assert RequestShape.of(np.full(9, 3.0), 4, 1e9).drain == pytest.approx(3 * 4 / 5, rel=0.01)
 
 
 def test_a_step_too_coarse_for_the_bursts_is_reported(tmp_path):

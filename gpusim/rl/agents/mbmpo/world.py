@@ -31,22 +31,23 @@ class World(nn.Module):
             raise GpusimError(
                 f"agent=mbmpo needs one known reward, but {min(varying)} differs by cluster; set one value"
             )
-        if spec.scoring.drop_wait:
-            raise GpusimError("agent=mbmpo cannot price drops, which are not observed; remove env.queue_limit")
         self.task, self.model, self.params, self.generator = task, spec.model, spec.params, generator
         self.measured = [name for name in ("queue_size", "waiting_slots", "busy_slots", "ready_gpus") if name in obs]
         self.predicted = self.measured + ["current_budget"] * self.model.has_budget
+        # Observations do not show dropped requests, so the models learn the part of the reward that they hide.
+        self.learns_reward = bool(spec.scoring.drop_wait)
         with seeded_weights(task.seed):
-            self.ensemble = Ensemble(
-                len(self.measured) + 3, len(self.predicted), settings.model_hidden, settings.models
-            )
+            outputs = len(self.predicted) + self.learns_reward
+            self.ensemble = Ensemble(len(self.measured) + 3, outputs, settings.model_hidden, settings.models)
         self.to(task.env.device)
         self._real: dict[str, Tensor] = {}  # each [recorded episodes, ...]
 
     def learn(self, episodes: Transitions) -> Tensor:
         """Keep real episodes, and fit the models to all that are kept. Return their mean held-out error."""
         obs, after = episodes.obs, episodes.next_obs
-        changes = torch.stack([(after[name] - obs[name]).float() for name in self.predicted], -1)
+        targets = [(after[name] - obs[name]).float() for name in self.predicted]
+        hidden = episodes.rewards - self._shaped_reward(obs, after)
+        changes = torch.stack([*targets, *[hidden] * self.learns_reward], -1)
         inputs = self._inputs(obs, after["active_gpus"], after["incoming_jobs"])
         new = {"inputs": inputs.transpose(0, 1), "changes": changes.transpose(0, 1), "demand": after["incoming_jobs"].T}
         new |= {f"first/{name}": values[0] for name, values in obs.items()}
@@ -64,26 +65,30 @@ class World(nn.Module):
         over = torch.zeros_like(picks, dtype=torch.bool)
         for incoming in recorded[picks].unbind(-1):
             actions = act(obs["policy"])
-            after = self._respond(obs, self.task.codec.wanted_gpus(obs, actions).round(), incoming)
+            after, hidden = self._respond(obs, self.task.codec.wanted_gpus(obs, actions).round(), incoming)
             done, _ = episode_ends(self.model, self.params, after["time_step"], after["current_budget"])
-            shaped = self.task.shape_reward(obs, self.observed_reward(obs, after), after)
-            steps.append((obs["policy"], actions, shaped, done & ~over))
+            steps.append((obs["policy"], actions, self._shaped_reward(obs, after) + hidden, done & ~over))
             obs, over = after, over | done
         return tuple(torch.stack(column, 1) for column in zip(*steps, strict=True))
 
-    def _respond(self, obs: Observation, gpus: Tensor, incoming: Tensor) -> dict[str, Tensor]:
+    def _respond(self, obs: Observation, gpus: Tensor, incoming: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+        """Return the next observation, and the part of the shaped reward that it hides."""
         inputs, size = self._inputs(obs, gpus, incoming), self.ensemble.size
         rounds = inputs.unflatten(0, (-1, size)).transpose(0, 1)  # [models, tasks / models, episodes, inputs]
         changes = self.ensemble(rounds.flatten(1, 2)).unflatten(1, rounds.shape[1:3]).transpose(0, 1).flatten(0, 1)
         after = {**obs, "time_step": obs["time_step"] + 1, "active_gpus": gpus, "incoming_jobs": incoming}
-        for name, change in zip(self.predicted, changes.unbind(-1), strict=True):
+        for name, change in zip(self.predicted, changes.unbind(-1), strict=False):
             value = obs[name] + change
             # Counts stay whole and finite, even where a model runs away with itself.
             after[name] = value if name == "current_budget" else value.clamp(0, 2**24).round()
         if "load_averages" in obs:
             averages = self.model.view.update_averages(self.params, obs["load_averages"].movedim(-1, 0), after)
             after["load_averages"] = averages.movedim(0, -1)
-        return after | {"policy": features(self.model, self.params, after)}
+        hidden = changes[..., len(self.predicted) :].sum(-1)
+        return after | {"policy": features(self.model, self.params, after)}, hidden
+
+    def _shaped_reward(self, obs: Observation, after: Observation) -> Tensor:
+        return self.task.shape_reward(obs, self.observed_reward(obs, after), after)
 
     def observed_reward(self, obs: Observation, after: Observation) -> Tensor:
         """Return the reward as far as observations show it. They hide draining GPUs, idle nodes and lost spot."""

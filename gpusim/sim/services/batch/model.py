@@ -56,6 +56,11 @@ class JobList:
         return (unit % len(self.unit_job)).int()
 
 
+def slowed(steps: Tensor, slowdown: Tensor) -> Tensor:
+    """Return durations that are `slowdown` times as long, in whole steps."""
+    return (steps * slowdown.float()).round().clamp(1, 2**30).int()
+
+
 class JobsState(NamedTuple):
     backlog: Tensor  # int32 [*B] waiting jobs
     busy_slots: Tensor  # int32 [*B] GPUs that ran a job in the last step
@@ -95,7 +100,7 @@ class Jobs(Service):
         free = (fleet.ready - running).clamp_min(0)
 
         started, taken, first_unit = self.admitted(state, arrivals, free)
-        durations = jobs.steps_of(first_unit - 1, rank)
+        durations = slowed(jobs.steps_of(first_unit - 1, rank), params.slowdown)
         steps_left = torch.where(idle & (rank <= taken), durations, steps_left)
 
         busy, backlog = running + taken, state.backlog + arrivals.jobs - started
@@ -125,16 +130,16 @@ class Jobs(Service):
 
     def offered_work(self, runtime: Runtime, params: Params, arrivals: Arrivals, start: EpisodeStart) -> Tensor:
         assert start.first_request is not None
-        draws = zip(arrivals.jobs.T, start.first_request, strict=True)
-        return torch.stack([self._gpus_in_use(counts, first) for counts, first in draws], 1)
+        draws = zip(arrivals.jobs.T, start.first_request, params.slowdown.expand_as(start.first_request), strict=True)
+        return torch.stack([self._gpus_in_use(*each) for each in draws], 1)
 
-    def _gpus_in_use(self, counts: Tensor, first_job: Tensor) -> Tensor:
+    def _gpus_in_use(self, counts: Tensor, first_job: Tensor, slowdown: Tensor) -> Tensor:
         """Return the GPUs in use [steps] if these `counts` [steps] of jobs all started as they arrived."""
         steps = len(counts)
         units = self.jobs.units_before(first_job + torch.cat([counts.new_zeros(1), counts]).cumsum(0))
         if units[-1] - units[0] > MAX_UNITS:
             raise GpusimError(TOO_MANY_UNITS)
         begin = torch.repeat_interleave(units.diff())
-        end = begin + self.jobs.steps_of(units[0] + torch.arange(len(begin), device=counts.device))
+        end = begin + slowed(self.jobs.steps_of(units[0] + torch.arange(len(begin), device=counts.device)), slowdown)
         change = begin.bincount(minlength=steps) - end.clamp_max(steps).bincount(minlength=steps + 1)[:steps]
         return change.cumsum(0).double()

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gpusim.sim.params import Params, Value
 from gpusim.sim.service import Served
-from gpusim.sim.services.batch.model import Jobs, JobsState
+from gpusim.sim.services.batch.model import Jobs, JobsState, slowed
 from gpusim.sim.supply import Fleet
 from gpusim.sim.tensors import full_like, zero_counts
 from gpusim.sim.waits import Setbacks
@@ -52,7 +52,7 @@ class RestartingJobs(Jobs):
         new, taken, first_unit = self.admitted(queue, arrivals, (fleet.ready - state.started).clamp_min(0))
         is_new, started = row >= state.started, state.started + taken
         unit = torch.where(is_new, jobs.wrapped(first_unit) + row - state.started, state.unit)
-        whole, later = jobs.unit_steps[unit], jobs.units_after[unit]
+        whole, later = slowed(jobs.unit_steps[unit], params.slowdown), jobs.units_after[unit]
 
         room = torch.maximum(fleet.ready, torch.minimum(state.running, fleet.usable))
         runs = row + later < torch.minimum(room, started)

@@ -143,7 +143,9 @@ class Fluid(Service):
             speed = torch.where(ready > 0, first_ready * slots, 0.0)
             history = speed, torch.where(ready > 0, first_ready * ahead, ahead), speed
         draining, work = torch.where(draining > NEGLIGIBLE, draining, 0.0), work + departed.work
-        state = FluidState(backlog, busy, in_flight, draining, short_queue, queues, uneven, first_ready, clients, sample)
+        state = FluidState(
+            backlog, busy, in_flight, draining, short_queue, queues, uneven, first_ready, clients, sample
+        )
         return state, Served(
             work * per_job,
             waiting + departed.waiting + dropped * self.drop_wait,
