@@ -208,7 +208,7 @@ def routed_fleet(jobs, sizes, step_s, slots, routing, grace_s=math.inf, timeout_
 
 
 def routed_waits(times, durations, replicas, slots, routing, seed=0):
-    """The waits on a fixed fleet. It is several times quicker than SimPy, and the benchmarks' long runs are compiled."""
+    """The waits on a fixed fleet. It is quicker than SimPy, and the benchmarks' long runs are compiled."""
     rng, count = np.random.default_rng(seed), len(times)
     if routing == "shared":
         replicas, slots = 1, replicas * slots

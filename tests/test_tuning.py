@@ -44,7 +44,8 @@ def test_tune_writes_manifests_that_give_the_same_result(cli):
         "hpa",
         min(others, key=others.get),
     )
-    assert any(sentence.startswith("Switching to") for sentence in tuned["verdict"])
+    is_offered = any(sentence.startswith("Switching to") for sentence in tuned["verdict"])
+    assert is_offered == tuned["recommended"]["switch"]["is_better_on_fit_days"]
     assert list(tuned["recommended"]["stress"]) == [
         "1.5x load",
         "2x cold start",
@@ -62,8 +63,12 @@ def test_tune_writes_manifests_that_give_the_same_result(cli):
 
 
 def test_tuning_chooses_on_the_fit_days_and_admits_a_miss_on_the_test_days(cli):
-    summary = cli.summary("tune", *QUICK, write_load([100] * 7 + [300] * 3), "slo.p95_wait_s=5", "policies=[static]")
-    assert summary["policies"]["static_tuned"]["settings"] == {"gpus": 14}  # 200 busy slots, 90% of 16 a GPU
+    summary = cli.summary(
+        "tune", *QUICK, *IDEAL, write_load([100] * 7 + [300] * 3), "slo.p95_wait_s=5", "policies=[static]"
+    )
+    assert summary["policies"]["static_tuned"]["settings"] == {
+        "gpus": 15
+    }  # 200 slots are busy, and up to 240 in the worlds
     assert summary["verdict"][0].startswith("Deploy nothing yet")
     assert "200% more arrivals" in summary["warnings"][-1]
     assert "on the fit days, but misses it on the test days" in summary["verdict"][0]
@@ -78,9 +83,9 @@ def test_tuning_chooses_on_the_fit_days_and_admits_a_miss_on_the_test_days(cli):
     ],
 )
 def test_the_fit_days_alone_decide_whether_the_current_policy_is_kept(cli, fit_rate, test_rate, policy, verdict):
-    Path("now.yaml").write_text("kind: Deployment\nspec: {replicas: 14}")  # the least for 100 a second, with the margin
+    Path("now.yaml").write_text("kind: Deployment\nspec: {replicas: 15}")  # the least for 100 a second in the worlds
     load = write_load([fit_rate] * 28 + [test_rate] * 12)
-    summary = cli.summary("tune", *QUICK, load, "slo.p95_wait_s=5", "policies=[static]", "current=now.yaml")
+    summary = cli.summary("tune", *QUICK, *IDEAL, load, "slo.p95_wait_s=5", "policies=[static]", "current=now.yaml")
     recommended = summary["recommended"]
     assert (recommended["policy"], summary["verdict"][0][: len(verdict)]) == (policy, verdict)
     assert "replicas: " in Path("run", recommended["file"]).read_text() and recommended["yaml"] is None

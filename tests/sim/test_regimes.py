@@ -21,6 +21,9 @@ DIGESTS = {
     ("inference", 2): "bd8e9fa99167",
     ("llm", 1): "20cd5042d2b1",
     ("batch", 1): "78ebf3e9b402",
+    ("inference", 3): "eb1a49466e4d",
+    ("llm", 2): "e79fa99edf11",
+    ("batch", 2): "2e02b031eed0",
 }
 
 
