@@ -5,13 +5,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from gpusim.autoscalers.catalogue import build, resolve
+from gpusim.evaluation.rollout import RETURNS, rollout
 from gpusim.evaluation.scores import score
 from gpusim.settings.rules import PredictiveSettings, StaticSettings
 from gpusim.tuning import trials
+from gpusim.tuning.worlds import grounds_of
 from tests.autoscalers.test_manifests import HPA
-from tests.helpers import problem, tune
+from tests.helpers import IDEAL, problem, static, tune
 
 QUICK = (
     "device=cpu",
@@ -41,7 +44,8 @@ def test_tune_writes_manifests_that_give_the_same_result(cli):
         "hpa",
         min(others, key=others.get),
     )
-    assert any(sentence.startswith("Switching to") for sentence in tuned["verdict"])
+    is_offered = any(sentence.startswith("Switching to") for sentence in tuned["verdict"])
+    assert is_offered == tuned["recommended"]["switch"]["is_better_on_fit_days"]
     assert list(tuned["recommended"]["stress"]) == [
         "1.5x load",
         "2x cold start",
@@ -59,8 +63,12 @@ def test_tune_writes_manifests_that_give_the_same_result(cli):
 
 
 def test_tuning_chooses_on_the_fit_days_and_admits_a_miss_on_the_test_days(cli):
-    summary = cli.summary("tune", *QUICK, write_load([100] * 7 + [300] * 3), "slo.p95_wait_s=5", "policies=[static]")
-    assert summary["policies"]["static_tuned"]["settings"] == {"gpus": 14}  # 200 busy slots, 90% of 16 a GPU
+    summary = cli.summary(
+        "tune", *QUICK, *IDEAL, write_load([100] * 7 + [300] * 3), "slo.p95_wait_s=5", "policies=[static]"
+    )
+    assert summary["policies"]["static_tuned"]["settings"] == {
+        "gpus": 15
+    }  # 200 slots are busy, and up to 240 in the worlds
     assert summary["verdict"][0].startswith("Deploy nothing yet")
     assert "200% more arrivals" in summary["warnings"][-1]
     assert "on the fit days, but misses it on the test days" in summary["verdict"][0]
@@ -75,9 +83,9 @@ def test_tuning_chooses_on_the_fit_days_and_admits_a_miss_on_the_test_days(cli):
     ],
 )
 def test_the_fit_days_alone_decide_whether_the_current_policy_is_kept(cli, fit_rate, test_rate, policy, verdict):
-    Path("now.yaml").write_text("kind: Deployment\nspec: {replicas: 14}")  # the least for 100 a second, with the margin
+    Path("now.yaml").write_text("kind: Deployment\nspec: {replicas: 15}")  # the least for 100 a second in the worlds
     load = write_load([fit_rate] * 28 + [test_rate] * 12)
-    summary = cli.summary("tune", *QUICK, load, "slo.p95_wait_s=5", "policies=[static]", "current=now.yaml")
+    summary = cli.summary("tune", *QUICK, *IDEAL, load, "slo.p95_wait_s=5", "policies=[static]", "current=now.yaml")
     recommended = summary["recommended"]
     assert (recommended["policy"], summary["verdict"][0][: len(verdict)]) == (policy, verdict)
     assert "replicas: " in Path("run", recommended["file"]).read_text() and recommended["yaml"] is None
@@ -96,10 +104,9 @@ def test_the_grid_search_finds_what_trying_every_size_finds():
     built = problem(
         "env=inference", "workload=steps", "workload.days=0.04", "workload.every_s=600", "env.job_arrival_rate=300"
     )
-    fit = built.fit
-    sizes = range(30, 65)
-    returns = [score(fit, build([StaticSettings(gpus=size)], fit.spec)).metrics["return_mean"] for size in sizes]
-    assert tune(built, StaticSettings()).rule.gpus == sizes[returns.index(max(returns))]
+    fit, sizes = built.fit, torch.arange(1, 257)
+    best = sizes[rollout(fit, static(sizes[:, None]), RETURNS, len(sizes)).totals["return"].mean(1).argmax()]
+    assert tune(built, StaticSettings()).rule.gpus == best > fit.peak_slots() / 16
 
 
 def test_windows_side_by_side_total_what_the_whole_span_does():
@@ -152,7 +159,7 @@ def test_dropping_hopeless_candidates_keeps_the_winner(objective, count, monkeyp
     base, run, sizes = resolve(PredictiveSettings(), built.spec), trials.rollout, []
 
     def counted(scenario, policy, wanted, candidates, advance):
-        sizes.append(candidates * (scenario is built.with_margin.fit))
+        sizes.append(candidates * (scenario is grounds_of(built).harsh))
         return run(scenario, policy, wanted, candidates, advance)
 
     monkeypatch.setattr(trials, "rollout", counted)

@@ -7,6 +7,7 @@ from scipy import stats
 
 from gpusim import AgentEnv, make_env
 from gpusim.settings.env import PRESET_VERSIONS
+from tests.helpers import IDEAL
 
 TIDE = np.array([[0.9, 0.1, 0, 0], [0, 0.6, 0.4, 0], [0, 0, 0.85, 0.15], [0.3, 0, 0, 0.7]])
 RATES = np.array([2, 6, 14, 6])
@@ -20,6 +21,9 @@ DIGESTS = {
     ("inference", 2): "bd8e9fa99167",
     ("llm", 1): "20cd5042d2b1",
     ("batch", 1): "78ebf3e9b402",
+    ("inference", 3): "eb1a49466e4d",
+    ("llm", 2): "e79fa99edf11",
+    ("batch", 2): "2e02b031eed0",
 }
 
 
