@@ -17,9 +17,12 @@ from gpusim.settings.profile import SHIPPED, profile_yaml
 FITTED_SHAPES = ((256, 256), (1024, 1024), (4096, 256))
 SERVER = ("model_path", "system", "precision", "tp_size", "pp_size", "backend_version")
 INFERNO = "llm-inferno/model-trainer 047f0ae, Apache-2.0; Llama-3.1-8B on vLLM, GPU not stated"
-AICONFIGURATOR = "ai-dynamo/aiconfigurator 095f58a, Apache-2.0; Llama-3.1-70B in FP8 on vLLM, on two H100"
+AICONFIGURATOR = "ai-dynamo/aiconfigurator 095f58a, Apache-2.0; Llama-3.1-70B in FP8 on vLLM, on {} {}"
 RTX_4090 = "casys-kaist/LLMServingSim 5daddb2, MIT; vLLM 0.19 on one RTX 4090"
-SHIPPED_SERVER = ("meta-llama/Llama-3.1-70B", "h100_sxm", "fp8", 2)
+SHIPPED_MODEL, COUNTS = ("meta-llama/Llama-3.1-70B", "fp8"), {1: "one", 2: "two", 4: "four"}
+SHIPPED_SERVERS = {("h100", 2), ("h100", 4), ("h200", 1), ("h200", 2), ("b200", 1), ("b200", 2)}
+LARGE_GPU_LIMITS = {"b200": {"max_num_batched_tokens": 16_384}}  # This is vLLM's default from 160 GiB.
+NEVER_FULL = "No run filled the cache, so kv_cache_tokens is the most that one held. The real cache is larger."
 
 
 def on_other_shapes(folder: Path) -> dict[str, np.ndarray]:
@@ -72,6 +75,7 @@ def calibrated(benchmarks: Path | pl.DataFrame, **limits: int) -> tuple[str, dic
         found = read_benchmarks(str(benchmarks))
     fit, _ = fit_measurements(found, found.limits | limits)
     about = {key: each for key, each in describe(fit, found).items() if each is not None}
+    about |= {} if fit.fills_cache else {"caution": NEVER_FULL}
     return profile_yaml(fit.profile, about), about["held_out_error"]
 
 
@@ -93,13 +97,15 @@ def main() -> None:
     }
     medians, tables = [], servers(options.folder)
     for server, table in tables.items():
+        gpu, gpus = str(server[1]).removesuffix("_sxm"), table["tp_size"][0]
+        is_shipped = (server[0], server[2]) == SHIPPED_MODEL and (gpu, gpus) in SHIPPED_SERVERS
         try:
-            text, error = calibrated(table, gpus_per_replica=table["tp_size"][0])
+            text, error = calibrated(table, gpus_per_replica=gpus, **LARGE_GPU_LIMITS.get(gpu, {}) if is_shipped else {})
         except GpusimError:  # This server has too few shapes or loads.
             continue
         medians.append([error[name]["median"] for name in ("tpot_s", "ttft_s")])
-        if server[:4] == SHIPPED_SERVER:
-            profiles["llama-70b-fp8-2xh100"] = (AICONFIGURATOR, text, error)
+        if is_shipped:
+            profiles[f"llama-70b-fp8-{gpus}x{gpu}"] = (AICONFIGURATOR.format(COUNTS[gpus], gpu.upper()), text, error)
     print(f"aiconfigurator: {len(medians)} of {len(tables)} servers have enough runs")
     for name, own in zip(("TPOT", "TTFT"), np.array(medians).T, strict=True):
         print(f"  their median {name} errors: median {np.median(own):.1%}, 90th percentile {np.quantile(own, 0.9):.1%}")

@@ -84,7 +84,7 @@ def fixed(logs: list[Path], folder: Path) -> None:
         _row(name, errors[np.array([name in each for each in labels]) & (ttft <= REGIMES["Overloaded"][0])])
 
 
-def _scaled(built: Problem, utilisation: float) -> tuple[dict[str, float], dict[str, float]]:
+def scaled_metrics(built: Problem, utilisation: float) -> tuple[dict[str, float], dict[str, float]]:
     """Return both models' metrics under an HPA whose target is the batch at this share of the peak throughput."""
     service = built.spec.model.service
     target = service.slots * service.share_of_slots(built.spec.nominal, utilisation)
@@ -100,7 +100,7 @@ def autoscaled(logs: list[Path], folder: Path) -> None:
     for mix, cv in zip(MIXES, CVS, strict=True):
         built = _drawn(mix, 6, folder, "workload=bursts", "workload.days=0.15", f"workload.arrival_cv={cv}")
         for routing, utilisation in itertools.product(ROUTINGS, (0.4, 0.7)):
-            fluid, events = _scaled(built.variant(eval={"routing": routing}), utilisation)
+            fluid, events = scaled_metrics(built.variant(eval={"routing": routing}), utilisation)
             keys = ("gpu_hours", "ttft_p95_s", "ttft_p99_s", "tpot_p95_s")
             rows[routing].append([fluid[key] / events[key] - 1 for key in keys])
     for routing, errors in rows.items():
@@ -112,7 +112,7 @@ def losses(logs: list[Path], folder: Path) -> None:
     for name, keys in LOSSES.items():
         cells = []
         for mix in MIXES:
-            both = _scaled(_drawn(mix, 6, folder, "workload=bursts", "workload.days=0.15", *keys), 0.7)
+            both = scaled_metrics(_drawn(mix, 6, folder, "workload=bursts", "workload.days=0.15", *keys), 0.7)
             cells.append(" / ".join(f"{each['dropped'] / each['arrivals']:.3%}" for each in both))
         print(f"| {name} | {' | '.join(cells)} |")
 

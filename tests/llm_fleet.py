@@ -113,7 +113,8 @@ def best_scored(replicas, request):
     def score(each):
         queue = (max(queues) - len(each.waiting)) / max(max(queues) - min(queues), 1)
         free = (each.profile.kv_cache_tokens - each.used()) / each.profile.kv_cache_tokens
-        return 3 * (each.match(request) / request.prompt) + 2 * queue + 2 * free
+        match = each.match(request) / request.prompt
+        return (3 * match if match >= 0.1 else 0) + 2 * queue + 2 * free
 
     return [max(replicas, key=score)]
 

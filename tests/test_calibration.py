@@ -1,5 +1,7 @@
 import dataclasses
+import itertools
 import json
+import re
 import re
 import shlex
 import subprocess
@@ -15,7 +17,7 @@ from gpusim import GpusimError
 from gpusim.fitting.calibration.measurements import Run
 from gpusim.fitting.calibration.reading import read_benchmarks
 from gpusim.fitting.calibration.steady import columns_of, predict
-from gpusim.settings.profile import Profile, read_profile, shipped_profiles
+from gpusim.settings.profile import SHIPPED, Profile, read_profile, shipped_profiles
 from gpusim.sim.services.llm.scheduler import serve
 
 TRUTH = Profile(
@@ -120,6 +122,21 @@ def test_a_profile_fitted_to_the_engine_predicts_other_shapes(cli):
     assert "already exists" in cli.error("calibrate", "benchmarks=runs.csv", "out=a/profile.yaml")
 
 
+@pytest.mark.parametrize("told_by", ["column", "key"])
+def test_tokens_that_hit_the_cache_in_a_benchmark_do_not_make_the_profile_faster(cli, told_by):
+    rows, names = [], "input_tokens,output_tokens,request_rate,ttft_ms,tpot_ms" + ",cached_tokens" * (told_by == "column")
+    for (prompt, output), rate in itertools.product([(512, 256), (2048, 512), (8192, 128)], (0.2, 1, 2)):
+        times, cached = np.random.default_rng(0).exponential(1 / rate, 600).cumsum(), prompt * 3 // 4
+        got = serve(TRUTH, times, *(np.full(600, each) for each in (prompt, output, cached)))
+        row = prompt, output, rate, 1e3 * got.ttft_s.mean(), 1e3 * got.tpot_s.mean(), cached
+        rows.append(",".join(map(str, row[: names.count(",") + 1])))
+    Path("runs.csv").write_text("\n".join([names, *rows]))
+    keys = ["calibrate.prefix_hit_rate=0.75"] * (told_by == "key")
+    assert cli("calibrate", "benchmarks=runs.csv", *LIMITS, "calibrate.kv_cache_tokens=2000000", *keys).code == 0
+    cold = (serve(each, np.zeros(1), np.array([4000]), np.array([2])) for each in (read_profile("profile.yaml"), TRUTH))
+    assert next(cold).ttft_s == pytest.approx(next(cold).ttft_s, rel=0.1)
+
+
 def test_timed_requests_give_back_their_engine(cli):
     rng = np.random.default_rng(0)
     truth = dataclasses.replace(TRUTH, decode_request_s=4e-5, prompt_quadratic_s=0, kv_cache_tokens=6000)
@@ -213,6 +230,7 @@ def test_each_tool_gives_the_same_run(tmp_path, contents, rate, clients):
         ([{"benchmarks": [{}]}], "holds no result"),
         ([vllm(4, None) | {"model_id": name} for name in "ab"], "several models"),
         ([vllm(4, None) | {"max_num_seqs": limit} for limit in (8, 16)], "one server"),
+        ([vllm(4, None) | {"random_prefix_len": 500}], "add calibrate.prefix_hit_rate"),
     ],
 )
 def test_benchmarks_that_cannot_be_used_get_one_line(cli, files, message):
@@ -222,7 +240,9 @@ def test_benchmarks_that_cannot_be_used_get_one_line(cli, files, message):
 
 
 def test_profiles_are_versioned_and_checked(tmp_path):
-    assert [read_profile(name).gpus_per_replica for name in shipped_profiles()] == [2, 1, 1]
+    for name in shipped_profiles():  # A name such as 4xh100 counts the GPUs.
+        assert read_profile(name).gpus_per_replica == int((re.findall(r"-(\d)x", name) or [1])[0])
+        assert {"measurements", "held_out_error"} <= yaml.safe_load((SHIPPED / f"{name}.yaml").read_text()).keys()
     for change, message in (({"version": 2}, "upgrade gpusim"), ({"iteration_s": -1}, "iteration_s is not valid")):
         (tmp_path / "profile.yaml").write_text(yaml.safe_dump({"version": 1, **dataclasses.asdict(TRUTH), **change}))
         with pytest.raises(GpusimError, match=message):

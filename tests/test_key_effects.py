@@ -25,6 +25,8 @@ OTHER_VALUES = {
     "env.spot_fallback": True,
     "env.spot_share": 0.5,
     "env.profile": "llama-70b",
+    "env.prefix_caching": False,
+    "workload.prefix_hit_rate": 0.5,
     "workload.durations": "exponential",
     "workload.job_gpus": [3],
     "workload.daily_swing": 0.1,

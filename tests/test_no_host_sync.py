@@ -52,7 +52,7 @@ CASES = [
     ["agent=dqn", "env=batch"],
     ["agent=dqn", "env=batch", *SUPPLY],
     ["agent=dqn", "env=llm", *SUPPLY],
-    ["agent=dqn", "env=llm", "env.metric_delay_s=15"],
+    ["agent=dqn", "env=llm", "env.metric_delay_s=15", "workload.prefix_hit_rate=0.5"],
     ["agent=sac", "agent.encoder=cnn"],
     ["agent=dqn", "buffer=prioritized", "env=surge", "env.cold_start_s={low:1,high:3}"],
     ["agent=td3", "buffer=prioritized", "env=tide", "env.sampler=table", "agent.anchor=false"],

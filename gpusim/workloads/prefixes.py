@@ -129,7 +129,8 @@ def _from_blocks(blocks: Blocks, tokens: int, prompts: np.ndarray) -> tuple[Pref
     rows, width = np.flatnonzero(last != NONE), 2 * tokens
     of_blocks = np.arange(len(starts)) * width + whole.ends - starts
     of_rows = np.minimum(of_blocks[last[rows]], last[rows] * width + lengths[rows] - starts[last[rows]])
-    pieces = np.union1d(of_blocks, of_rows)
+    pieces = np.sort(np.append(of_blocks, of_rows), kind="stable")  # `np.unique` would hash, and be far slower.
+    pieces = pieces[np.diff(pieces, prepend=NONE) > 0]
     owners, last_piece = pieces // width, np.append(np.searchsorted(pieces, of_blocks), NONE)
     follows = np.diff(owners, prepend=NONE) == 0
     parents = np.where(follows, np.arange(len(pieces)) - 1, last_piece[whole.parents[owners]])

@@ -175,7 +175,7 @@ def test_a_replica_has_the_gpus_of_the_pods_that_are_scaled(tmp_path, text, gpus
     ("env", "named"),
     [
         ("inference", ["--max-num-seqs is 32, and 16 is simulated", "env.grace_s=30"]),
-        ("llm", ["env.max_num_seqs=32", "the profile is for 1", "the model", "prefix-caching"]),
+        ("llm", ["env.max_num_seqs=32", "the profile is for 1", "the model"]),
     ],
 )
 def test_the_pods_gpus_are_billed_and_their_other_settings_are_named(tmp_path, env, named):
@@ -183,3 +183,12 @@ def test_the_pods_gpus_are_billed_and_their_other_settings_are_named(tmp_path, e
     inputs = read_inputs(compose((f"env={env}", "workload.days=0.01", "device=cpu", f"current={path}")), None)
     assert inputs.problem.spec.model.supply.replica_gpus == 4
     assert all(any(words in each for each in inputs.warnings) for words in named), inputs.warnings
+
+
+def test_an_engine_with_its_prefix_cache_off_is_simulated_without_one(tmp_path):
+    (path := tmp_path / "in.yaml").write_text(DEPLOYED.replace("--enable-prefix", "--no-enable-prefix"))
+    keys = ("env=llm", "workload.days=0.01", "device=cpu", f"current={path}", "workload.prefix_hit_rate=0.5")
+    inputs = read_inputs(compose(keys), None)
+    assert inputs.problem.spec.nominal.service.cache is None and "env.prefix_caching=false" in inputs.warnings[0]
+    inputs = read_inputs(compose((*keys, "env.prefix_caching=true")), None)
+    assert inputs.problem.spec.nominal.service.cache and any("has no prefix cache" in each for each in inputs.warnings)

@@ -97,6 +97,7 @@ def test_the_measures_are_the_fleet_s_true_values(pulled):
     assert {name: pulled.summary["measured"].get(name) for name in truth} == truth
     assert (pulled.summary["env"], list(pulled.summary["missing"])) == ("llm", ["arrival_cv"])
     assert pulled.summary["warnings"] == []
+    assert pulled.summary["keys"]["workload.prefix_hit_rate"] == truth["prefix_hit_rate"]
 
 
 def test_the_load_is_the_true_arrivals_through_resets_churn_and_missed_scrapes(pulled):

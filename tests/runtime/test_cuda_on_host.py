@@ -75,7 +75,7 @@ def test_the_step_of_every_env(use_cuda, case):
 
 
 RULES = [(env, rule) for env in ("medium", "inference", "llm", "batch") for rule in catalogue.NAMES.values()]
-RULES += [("inference", "keda", *MISHAPS, "env.queue_limit=200")]
+RULES += [("inference", "keda", *MISHAPS, "env.queue_limit=200"), ("llm", "keda", "workload.prefix_hit_rate=0.5")]
 MOST_SPILLED_BYTES = {"inference": 128, "llm": 512}  # These hold for HPA.
 
 

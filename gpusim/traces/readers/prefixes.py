@@ -33,7 +33,7 @@ class BlockHashes:
 
     def __init__(self, name: str) -> None:
         self.names, self._last = [name], Buffer(np.uint64)
-        self._keys, self._parents, self._depths = Buffer(np.uint64), Buffer(np.uint64), Buffer(np.int32)
+        self._found: list[pl.DataFrame] = []
 
     def add(self, chunk: pl.DataFrame) -> None:
         cells = chunk[self.names[0]]
@@ -45,18 +45,19 @@ class BlockHashes:
         terms = pl.DataFrame({"hash": hashes, "depth": depths}).hash_rows().to_numpy()
         totals = np.append(np.uint64(0), terms.cumsum())  # The sums wrap around, and their differences are exact.
         self._last.add(pl.Series(totals[ends] - totals[ends - counts]))
-        keys, first = np.unique(totals[1:] - np.repeat(totals[ends - counts], counts), return_index=True)
-        for buffer, values in ((self._keys, keys), (self._parents, keys - terms[first]), (self._depths, depths[first])):
-            buffer.add(pl.Series(values))
+        keys = totals[1:] - np.repeat(totals[ends - counts], counts)
+        found = pl.DataFrame({"key": keys, "parent": keys - terms, "depth": depths.astype(np.int32)})
+        self._found.append(found.unique("key", maintain_order=True))
 
     def finish(self) -> np.ndarray:
         return self._last.take()
 
     def blocks(self, last: np.ndarray) -> Blocks:
         """Return the blocks of the rows that were kept, which have these keys."""
-        keys, first = np.unique(self._keys.take(), return_index=True)
+        found = pl.concat(self._found).unique("key", maintain_order=True).with_row_index()
 
-        def index(of: np.ndarray) -> np.ndarray:
-            return np.where(of == 0, -1, np.searchsorted(keys, of))
+        def index(keys: pl.Series) -> np.ndarray:
+            joined = pl.DataFrame({"key": keys}).join(found.select("key", "index"), "key", "left", maintain_order="left")
+            return joined["index"].cast(pl.Int64).fill_null(-1).to_numpy()
 
-        return Blocks(index(last), index(self._parents.take()[first]), self._depths.take()[first].astype(np.int64))
+        return Blocks(index(pl.Series(last)), index(found["parent"]), found["depth"].cast(pl.Int64).to_numpy())

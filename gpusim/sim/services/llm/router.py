@@ -27,6 +27,9 @@ READY, ROUTED = range(2)  # These index `Router.counts`.
 PREFIX_WEIGHT, QUEUE_WEIGHT, MEMORY_WEIGHT = 3.0, 2.0, 2.0  # These are the weights of llm-d's precise scorer.
 # As in vllm-router, load alone decides once the busiest replica has this many more requests, and this many times more.
 IMBALANCE, IMBALANCE_RATIO = 64, 1.5
+# As in Ray's prefix router, a smaller share of a prompt is no match. A common first block would otherwise draw all
+# requests of a quiet fleet to one replica.
+LEAST_MATCH = 0.1
 
 
 class Router(NamedTuple):
@@ -120,7 +123,8 @@ def _best_scored(costs: Costs, replicas: Replicas, router: Router, requests: Req
     best, chosen = -np.inf, idlest
     for turn in range(router.counts[ROUTED], router.counts[ROUTED] + ready):
         index = router.order[turn % ready]
-        score = PREFIX_WEIGHT * (matched_tokens(costs, replicas, index, requests, row) / requests.tokens[row, 0])
+        match = matched_tokens(costs, replicas, index, requests, row) / requests.tokens[row, 0]
+        score = PREFIX_WEIGHT * match * (match >= LEAST_MATCH)
         score += QUEUE_WEIGHT * ((longest - _queue(replicas, index)) / max(longest - shortest, 1))
         score += MEMORY_WEIGHT * (free_tokens(costs, replicas.state[index], requests) / costs.cache_tokens)
         if score > best:
