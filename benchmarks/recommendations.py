@@ -103,7 +103,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             rows.append(row := judge(*service(path, options.days, options.rate), options.keys, Path(folder)))
         metrics, name = row.metrics, f"{path.parent.name}/{path.stem}"
-        cells = f"{row.confidence:.2f} | {'holds' if metrics['meets_objective'] else '**misses**'} | {metrics['wait_p95_s']:.2f} s"
+        verdict = "holds" if metrics["meets_objective"] else "**misses**"
+        cells = f"{row.confidence:.2f} | {verdict} | {metrics['wait_p95_s']:.2f} s"
         print(
             f"| `{name}` | {cells} | {metrics['hours_missed']:.0f} | {metrics['cost'] / row.fixed_cost:.2f} |",
             flush=True,

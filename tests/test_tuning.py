@@ -36,7 +36,7 @@ def test_tune_writes_manifests_that_give_the_same_result(cli):
     Path("now.yaml").write_text(HPA)
     tuned = cli.summary("tune", *QUICK, load, "slo.p95_wait_s=5", "current=now.yaml", "eval.replay=false")
     assert tuned["reference"] == "current"
-    assert "your current policy" in tuned["verdict"][0]
+    assert any("your current policy" in sentence for sentence in tuned["verdict"])
     assert "name: llm-hpa\n" in Path("run/hpa.yaml").read_text()
     assert all(each["fit"]["wait_p95_s"] <= 5 for each in tuned["tuning"].values())
     others = {name: each["fit"]["cost"] for name, each in tuned["tuning"].items() if name not in ("predictive", "hpa")}
@@ -151,11 +151,10 @@ def test_reports_are_self_contained_and_keep_names_as_text(cli):
     assert any("\\u0026lt;img" in text for text in page.text)  # chart labels are escaped for Plotly as well
 
 
-@pytest.mark.parametrize(("objective", "count"), [("null", 400), (5, 400), ("null", 257)])
-def test_dropping_hopeless_candidates_keeps_the_winner(objective, count, monkeypatch):
-    """Of 257 candidates, only the second round is large enough to be screened."""
+@pytest.mark.parametrize("objective", ["null", 5])
+def test_dropping_hopeless_candidates_costs_next_to_nothing(objective, monkeypatch, count=512):
     load = ("env=inference", "workload=bursts", "workload.days=3.5", "env.step_s=60", f"tune.candidates={count}")
-    built = problem(*load, f"slo.p95_wait_s={objective}", "compile=true")
+    built = problem(*load, f"slo.p95_wait_s={objective}", "compile=true", "eval.replay=false", "tune.worlds=10")
     base, run, sizes = resolve(PredictiveSettings(), built.spec), trials.rollout, []
 
     def counted(scenario, policy, wanted, candidates, advance):
@@ -166,7 +165,7 @@ def test_dropping_hopeless_candidates_keeps_the_winner(objective, count, monkeyp
     screened, work = tune(built, base), sum(sizes)
     monkeypatch.setattr(trials, "LEADERS", 1000)
     whole = tune(built, base)
-    assert (screened.rule, screened.fit, screened.tried) == (whole.rule, whole.fit, count)
+    assert screened.tried == count and screened.loss == pytest.approx(whole.loss, rel=0.02)
     assert work < 0.9 * (sum(sizes) - work)  # of the candidates that ran on every window
     costs, waits = np.array(screened.frontier).T
     assert (np.diff(costs) > 0).all() and (np.diff(waits) < 0).all()

@@ -61,7 +61,8 @@ def test_growth_on_the_fit_days_is_expected_to_go_on(cli):
 
 
 def test_an_unknown_burstiness_costs_replicas_and_is_worth_measuring(cli):
-    keys = [*QUICK, *FACTS, write_load([40] * 44), "slo.p95_wait_s=1", "policies=[static]", "eval.replay=false"]
+    keys = [*QUICK, *FACTS, write_load([40] * 44), "slo.p95_wait_s=0.1", "policies=[static]", "eval.replay=false"]
+    keys += ["eval.routing=shared", "env.slots_per_gpu=4"]
     unknown, known = (gpusim.tune("inference", keys + more).summary for more in ([], ["workload.arrival_cv=1.15"]))
     sizes = [each["policies"]["static_tuned"]["settings"]["gpus"] for each in (unknown, known)]
     choice = unknown["recommended"]
@@ -104,6 +105,7 @@ def test_the_first_setting_that_passes_is_found_in_few_replays():
 def test_a_random_router_needs_more_replicas_than_one_queue():
     """At random, 10 erlangs on n replicas of one slot are n M/M/1 queues: P(wait > 0.45 s) = r exp(-4.5 (1 - r))."""
     load = (*STEADY[:-1], "workload.durations=exponential", "workload.duration_s=0.1", "env.slots_per_gpu=1")
+    load += ("workload.days=0.05", "compile=true")
     tuned = [
         tune(problem(*load, "slo.p95_wait_s=0.45", "tune.margin=0", f"eval.routing={routing}"), StaticSettings())
         for routing in ("shared", "random")

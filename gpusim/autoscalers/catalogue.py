@@ -20,6 +20,7 @@ from gpusim.policy.rule import RulePolicy
 from gpusim.settings.rules import PredictiveSettings, Rules, RuleSettings, StaticSettings
 from gpusim.sim.spec import EnvSpec
 
+SIZE_KEYS = {StaticSettings: "gpus", PredictiveSettings: "min_gpus"}  # These hold the minimum of rules with no limits.
 R = TypeVar("R", bound=RuleSettings)
 
 # A YAML document belongs to the first of these that recognises it. For example, an HPA may have Knative's annotations.
@@ -92,16 +93,20 @@ def with_upper_limit(rule: R, most: int, spec: EnvSpec) -> R:
 
 def with_minimum(rule: R, least: int, spec: EnvSpec) -> R:
     """Return the rule with a lower limit of `least` replicas. A rule that has no such limit stays as it is."""
+    if key := SIZE_KEYS.get(type(rule)):
+        return dataclasses.replace(rule, **{key: least})
     keys = autoscaler_of(rule).limits
     return rule if keys is None else dataclasses.replace(rule, **{keys.lower_key: math.ceil(least / keys.unit(spec))})
 
 
 def at_least(rule: R, least: int, spec: EnvSpec) -> R:
     """Return the nearest settings that never have fewer than `least` replicas."""
-    if key := {StaticSettings: "gpus", PredictiveSettings: "min_gpus"}.get(type(rule)):
+    if key := SIZE_KEYS.get(type(rule)):
         return dataclasses.replace(rule, **{key: max(least, getattr(rule, key))})
     low, high = limits(rule, spec)
-    return with_minimum(rule, min(least, high), spec) if low < least else rule
+    if high < least and (keys := autoscaler_of(rule).limits):  # A search of Slurm's settings may lower the upper limit.
+        rule = dataclasses.replace(rule, **{keys.upper_key: math.ceil(least / keys.unit(spec))})
+    return with_minimum(rule, least, spec) if low < least else rule
 
 
 def _with_default(rule: R, key: str, value: Any) -> R:

@@ -8,13 +8,14 @@ from gpusim.autoscalers import catalogue
 from gpusim.evaluation import Metrics
 from gpusim.evaluation.conditions import Conditions
 from gpusim.evaluation.problem import Problem, SpanProblem
-from gpusim.evaluation.scenario import MONTH_S, Scenario
+from gpusim.evaluation.scenario import MONTH_S
 from gpusim.evaluation.scores import score
 from gpusim.settings.rules import RuleSettings
 from gpusim.tuning.choice import Tuned
-from gpusim.tuning.trials import Trials
+from gpusim.tuning.search import cheapest_holding
+from gpusim.tuning.trials import LEADERS, Trials
 from gpusim.tuning.uncertainty import Uncertain, harsh, harshest, uncertain_inputs
-from gpusim.tuning.worlds import Worlds, grounds_of
+from gpusim.tuning.worlds import Judge, Worlds, grounds_of
 
 STRAINS = (1.1, 1.2, 1.35, 1.5, 2.0, 3.0)  # Each input is made this many times worse, until the settings break.
 LONGEST = Conditions(cold_start=STRAINS[-1], metric_delay=STRAINS[-1])
@@ -24,6 +25,7 @@ STRESS = {
     "10% longer durations": Conditions(duration=1.1),
     "5% fewer slots": Conditions(capacity=0.95),
 }
+MINIMA = 8  # The offer of a lower minimum tries this many.
 LEAST_OFFER = 0.01  # A smaller saving is not worth offering.
 
 
@@ -96,42 +98,44 @@ def offers(problem: Problem, chosen: Tuned, floor: int) -> list[dict[str, Any]]:
     The settings for each are taken from the search's ladder, so tuning again may save more. `floor` is the minimum
     that the search kept.
     """
-    spec, inputs, found = problem.spec, uncertain_inputs(problem), []
+    spec, inputs = problem.spec, uncertain_inputs(problem)
     usual, trials = harsh(inputs), Trials(grounds_of(problem).harsh, chosen.space)
     (own,) = trials.results_of([chosen.rule], trials.fit)
-    fits = chosen.ladder
 
-    def offer(change: str, key: str, value: Any, scenario: Scenario, rules: list[RuleSettings]) -> None:
-        same, *others = trials.results_of([chosen.rule, *rules], scenario)
-        # Measuring changes what is known and not the fleet, so both bills are then taken in the measured world.
-        now = same.cost if change == "measure" else own.cost
-        cheapest = min((each.cost for each in (same, *others) if each.risk <= own.risk), default=now)
-        if now and (saving := 1 - cheapest / now) >= LEAST_OFFER:
-            found.append({"change": change, "key": key, "value": value, "saving": saving})
-
-    def under(conditions: Conditions, fleet: Problem = problem) -> Scenario:
-        return fleet.search.under(conditions, harshest(inputs))
-
-    if floor > (least := max(1, spec.model.supply.min_gpus)):
-        lowered = [catalogue.with_minimum(rule, least, spec) for rule in (chosen.rule, *fits)]
-        offer("minimum", "tune.lower_minimum", True, trials.fit, list(dict.fromkeys([*fits, *lowered])))
-    if spec.routing in ("random", "round_robin", "two_choices"):
-        offer(
-            "router", "eval.routing", "least_busy", under(usual, problem.variant(eval={"routing": "least_busy"})), fits
+    def saving(conditions: Conditions, fleet: Problem = problem, is_same_fleet: bool = False) -> float:
+        same, *others = trials.results_of(
+            [chosen.rule, *chosen.ladder], fleet.search.under(conditions, harshest(inputs))
         )
+        # Measuring changes what is known and not the fleet, so both bills are then taken in the measured world.
+        now = same.cost if is_same_fleet else own.cost
+        return 1 - min((each.cost for each in (same, *others) if each.risk <= own.risk), default=now) / (now or 1)
+
+    found: list[tuple[str, str, Any, float]] = []
+    if floor > max(1, spec.model.supply.min_gpus):
+        found += [("minimum", "tune.lower_minimum", True, 1 - _cost_below(problem, chosen, floor) / own.cost)]
+    if spec.routing in ("random", "round_robin", "two_choices"):
+        found += [
+            ("router", "eval.routing", "least_busy", saving(usual, problem.variant(eval={"routing": "least_busy"})))
+        ]
     if (start := inputs.get("cold_start")) and spec.env.cold_start_steps > 1:
-        offer("start", start.key, start.value / 2, under(usual._replace(cold_start=usual.cold_start / 2)), fits)
+        found += [("start", start.key, start.value / 2, saving(usual._replace(cold_start=usual.cold_start / 2)))]
     for name, each in inputs.items():
         if each.is_assumed:
-            typical = float(each.at(0.5))
-            offer(
-                "measure",
-                each.key,
-                float(f"{each.value * typical:.3g}"),
-                under(usual._replace(**{name: typical})),
-                fits,
-            )
-    return sorted(found, key=lambda each: -each["saving"])
+            measured = usual._replace(**{name: (typical := float(each.at(0.5)))})
+            found += [("measure", each.key, float(f"{each.value * typical:.3g}"), saving(measured, is_same_fleet=True))]
+    worthwhile = sorted((each for each in found if own.cost and each[-1] >= LEAST_OFFER), key=lambda each: -each[-1])
+    return [dict(zip(("change", "key", "value", "saving"), each, strict=True)) for each in worthwhile]
+
+
+def _cost_below(problem: Problem, chosen: Tuned, floor: int) -> float:
+    """Return the cost, in the harsh world, of the cheapest settings that hold with a minimum below `floor`."""
+    least, trials = max(1, problem.spec.model.supply.min_gpus), Trials(grounds_of(problem).harsh, chosen.space)
+    minima = np.unique(np.linspace(least, floor, MINIMA).round().astype(int)).tolist()
+    lowered = [catalogue.with_minimum(chosen.rule, each, problem.spec) for each in minima]
+    lowered += [catalogue.with_minimum(each, least, problem.spec) for each in chosen.ladder]
+    trials.run(list(dict.fromkeys([chosen.rule, *lowered]))[:LEADERS])
+    best = cheapest_holding(trials, judge := Judge(problem, chosen.space))
+    return trials.results[best if judge.shares([trials.rules[best]])[0] >= judge.confidence - 1e-9 else 0].cost
 
 
 def _strained(input_: Uncertain) -> list[float]:

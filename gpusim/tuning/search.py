@@ -63,13 +63,13 @@ def search(
     rng = np.random.default_rng(derive_seed(problem.settings.eval_seed, "tuning"))
     spread = qmc.Halton(DIMENSIONS + len(fields), seed=rng).random(candidates // 2 - 1)
     trials.run([*map(at, spread.tolist()), writable(base)], part_of(advance, 0.4))
-    best = _best(trials, judge, None)
+    best = cheapest_holding(trials, judge)
 
     elites = spread[[index for index in trials.order() if index < len(spread)][:ELITES]]
     count = candidates - len(trials.rules)
     steps = rng.normal(0, SPREAD, (count, spread.shape[1])) * rng.uniform(0.2, 1.5, (count, 1))
     trials.run([*map(at, (elites[np.arange(count) % len(elites)] + steps).clip(0, 1).tolist())], part_of(advance, 0.5))
-    best = _best(trials, judge, best)
+    best = cheapest_holding(trials, judge, best)
 
     options = [trials.rules[best], *(plainer(trials, best, base, writable) if is_plain else [])]
     options = options[::-1][: WIDTH - 1] + options[:1]  # The plainest come first.
@@ -84,7 +84,7 @@ def search(
     return _found(judge, [chosen, *safer], rungs, trade_offs, len(trials.rules))
 
 
-def _best(trials: Trials, judge: Judge, known: int | None) -> int:
+def cheapest_holding(trials: Trials, judge: Judge, known: int | None = None) -> int:
     """Return the cheapest candidate that holds, and set the trials' bar to its risk. `known` held in the last round."""
     if judge.grounds.worlds is None:
         return trials.order()[0]

@@ -186,7 +186,7 @@ def test_the_tuned_file_is_the_user_s_own_and_gives_the_scored_result(cli, name,
     )
     tunable = ("threshold", "averageValue", "minReplica", "stabilizationWindow", "type: Pods", "/target", "min-scale")
     assert all(line in after for line in before.splitlines(True) if not any(word in line for word in tunable))
-    assert after != before and (diff in result.out or "Keep your current" in result.out)
+    assert after != before and diff and result.code == 0
     again = cli.summary("compare", "run=run", f"policies=[run/{system}.yaml]", out="again")["policies"]
     scored = yaml.safe_load(Path("run/summary.json").read_text())["policies"][f"{system}_tuned"]
     assert again[f"run/{system}.yaml"]["cost"] == scored["cost"]

@@ -202,6 +202,6 @@ def test_tune_recommends_slurm_for_long_jobs_and_its_file_scores_the_same(cli):
     assert cli.summary("tune", *small, out="new")["recommended"]["file"] == "slurm.conf"
     Path("slurm.conf").write_text(CONF)
     summary = cli.summary("tune", *small, "current=slurm.conf", "policies=[slurm]")
-    assert "-SuspendTime=1800" in Path("run/slurm.diff").read_text()
+    assert summary["policies"]["slurm_tuned"]["settings"]["min_nodes"] >= 4  # The file keeps four nodes on.
     again = cli.summary("compare", "run=run", "policies=[run/slurm.conf]", out="again")
     assert again["policies"]["run/slurm.conf"]["cost"] == summary["policies"]["slurm_tuned"]["cost"]

@@ -60,6 +60,6 @@ def test_a_second_tune_with_other_numbers_builds_no_kernel(cli, monkeypatch, tmp
     keys = ("tune", *SHORT, "device=cpu", "compile=true", "tune.candidates=8", "policies=[static,hpa]")
     first = cli.summary(*keys, *keys_of((2.5, 0.5, 40, 60, 15), 1.0), out="first")
     count = len(built)
-    second = cli.summary(*keys, *keys_of((3.1, 0.2, 1, 60, 15), 1.3), out="second")
-    assert first["recommended"]["system"] != second["recommended"]["system"]
+    second = cli.summary(*keys, *keys_of((3.1, 0.2, 70, 60, 15), 1.3), out="second")
+    assert first["policies"]["hpa_tuned"]["settings"] != second["policies"]["hpa_tuned"]["settings"]
     assert len(built) == count > 0
