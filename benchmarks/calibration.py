@@ -100,7 +100,9 @@ def main() -> None:
         gpu, gpus = str(server[1]).removesuffix("_sxm"), table["tp_size"][0]
         is_shipped = (server[0], server[2]) == SHIPPED_MODEL and (gpu, gpus) in SHIPPED_SERVERS
         try:
-            text, error = calibrated(table, gpus_per_replica=gpus, **LARGE_GPU_LIMITS.get(gpu, {}) if is_shipped else {})
+            text, error = calibrated(
+                table, gpus_per_replica=gpus, **LARGE_GPU_LIMITS.get(gpu, {}) if is_shipped else {}
+            )
         except GpusimError:  # This server has too few shapes or loads.
             continue
         medians.append([error[name]["median"] for name in ("tpot_s", "ttft_s")])

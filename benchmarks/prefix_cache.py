@@ -58,7 +58,7 @@ def apart(logs: list[Path], folder: Path) -> None:
 
 
 def _shared_prefix_log(path: Path, seed: int) -> tuple[Path, np.ndarray]:
-    """Write the scenario with blocks of 400 tokens. Return it and each request's stage. The prompts come in turns."""
+    """Write the scenario with blocks of 400 tokens and the prompts in turns. Return it, and each row's stage."""
     rng = np.random.default_rng(seed)
     stages = np.repeat(np.arange(len(STAGES)), [rate * seconds for rate, seconds in STAGES])
     times = np.sort(stages * STAGE_S + rng.random(len(stages)) * np.array(STAGES)[stages, 1])
@@ -69,7 +69,7 @@ def _shared_prefix_log(path: Path, seed: int) -> tuple[Path, np.ndarray]:
 
 
 def routers(logs: list[Path], folder: Path) -> None:
-    """Print the output tokens a second, and the p90 and mean TTFT, as means over the stages. Each is for three seeds."""
+    """Print the output tokens a second, and the p90 and mean TTFT, as means over the stages, for three seeds."""
     limits = {"kv_cache_tokens": CACHE_TOKENS, "max_num_seqs": 1024, "max_num_batched_tokens": 8192}
     profile = dataclasses.replace(PROFILES["Qwen3 32B, 2 H100"], **limits)
     for routing in ("prefix", "random", "least_busy"):
@@ -78,15 +78,16 @@ def routers(logs: list[Path], folder: Path) -> None:
             log, stages = _shared_prefix_log(folder / "groups.jsonl", seed)
             keys = ("env.min_gpus=16", "env.max_gpus=16", f"eval.routing={routing}", f"seed={seed}", "compile=true")
             built = llm_problem(profile, log, *keys)
-            assert isinstance(span := built.scored, Span) and span.spec.timeline and span.spec.timeline.log
+            span = built.scored
+            assert isinstance(span, Span) and span.spec.timeline and span.spec.timeline.log
             run = simulate_segment(span, static(8), built.settings.eval, range(span.steps))
             assert run is not None
             times, step_s = span.spec.timeline.log.requests.times, span.model.step_s
             ttft, ends = run.waited["ttft"].wait * step_s, times + run.waited["latency"].wait * step_s
-            by_stage = [
-                (own.sum() * OUTPUT_TOKENS / (ends[own].max() - times[own].min()), np.quantile(ttft[own], 0.9), ttft[own].mean(), own.sum())
-                for own in (stages == stage for stage in range(1, len(STAGES)))
-            ]  # fmt: skip
+            by_stage = []
+            for own in (stages == stage for stage in range(1, len(STAGES))):
+                rate = own.sum() * OUTPUT_TOKENS / (ends[own].max() - times[own].min())
+                by_stage.append((rate, np.quantile(ttft[own], 0.9), ttft[own].mean(), own.sum()))
             *figures, counts = np.array(by_stage).T
             hits = run.by_step["prefix_hits"].sum() / run.by_step["prefix_queries"].sum()
             rows.append([figures[0].mean(), *(np.average(each, weights=counts) for each in figures[1:]), hits])
@@ -118,7 +119,8 @@ def growth(logs: list[Path], folder: Path) -> None:
         built = _mooncake(path, "eval.routing=prefix", "split=all", "compile=true")
         read = time.process_time()
         event_metrics(built, 8)
-        assert isinstance(span := built.scored, Span) and span.scoring.engine
+        span = built.scored
+        assert isinstance(span, Span) and span.scoring.engine
         spent = f"{read - start:.2f} s | {time.process_time() - read:.2f} s"
         engine = span.scoring.engine(span.model, span.numbers_of_draw(0), "prefix", 1, np.random.default_rng())
         caches = engine._replicas.caches  # type: ignore[attr-defined]

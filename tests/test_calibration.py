@@ -2,7 +2,6 @@ import dataclasses
 import itertools
 import json
 import re
-import re
 import shlex
 import subprocess
 from pathlib import Path
@@ -124,7 +123,10 @@ def test_a_profile_fitted_to_the_engine_predicts_other_shapes(cli):
 
 @pytest.mark.parametrize("told_by", ["column", "key"])
 def test_tokens_that_hit_the_cache_in_a_benchmark_do_not_make_the_profile_faster(cli, told_by):
-    rows, names = [], "input_tokens,output_tokens,request_rate,ttft_ms,tpot_ms" + ",cached_tokens" * (told_by == "column")
+    rows, names = (
+        [],
+        "input_tokens,output_tokens,request_rate,ttft_ms,tpot_ms" + ",cached_tokens" * (told_by == "column"),
+    )
     for (prompt, output), rate in itertools.product([(512, 256), (2048, 512), (8192, 128)], (0.2, 1, 2)):
         times, cached = np.random.default_rng(0).exponential(1 / rate, 600).cumsum(), prompt * 3 // 4
         got = serve(TRUTH, times, *(np.full(600, each) for each in (prompt, output, cached)))

@@ -182,7 +182,7 @@ def test_the_fluid_model_follows_the_hits_of_each_router_and_of_a_fleet_that_chu
         span = built.variant(eval={"routing": routing}).scored
         events = found[routing, len(sizes)] = simulate_events(span, Sizes(sizes), built.settings.eval).metrics
         fluid = score(span, Sizes(sizes)).metrics
-        assert fluid["prefix_hit_rate"] == pytest.approx(events["prefix_hit_rate"], abs=0.12), (routing, sizes)
+        assert fluid["prefix_hit_rate"] == pytest.approx(events["prefix_hit_rate"], abs=0.08), (routing, sizes)
         assert fluid["ttft_p50_s"] == pytest.approx(events["ttft_p50_s"], rel=0.2), (routing, sizes)
         assert fluid["return_mean"] <= span.bound()
     blind, churning, steady = (found[key]["prefix_hit_rate"] for key in (("random", 1), ("prefix", 12), ("prefix", 1)))

@@ -57,7 +57,9 @@ class BlockHashes:
         found = pl.concat(self._found).unique("key", maintain_order=True).with_row_index()
 
         def index(keys: pl.Series) -> np.ndarray:
-            joined = pl.DataFrame({"key": keys}).join(found.select("key", "index"), "key", "left", maintain_order="left")
+            joined = pl.DataFrame({"key": keys}).join(
+                found.select("key", "index"), "key", "left", maintain_order="left"
+            )
             return joined["index"].cast(pl.Int64).fill_null(-1).to_numpy()
 
         return Blocks(index(pl.Series(last)), index(found["parent"]), found["depth"].cast(pl.Int64).to_numpy())

@@ -65,8 +65,10 @@ class CacheState(NamedTuple):
     prompts: Prompts  # those of the queue
 
     @classmethod
-    def cold(cls, params: CacheParams) -> "CacheState":
-        return cls(0.0, 0.0, {f"gone_{index}": 0.0 for index in range(len(params.distances))}, params.usual)
+    def initial(cls, params: CacheParams, first_request: Tensor | None) -> "CacheState":
+        """Start cold. At the start of a log nothing earlier is reusable, so empty caches miss no more than full ones."""
+        fill = 0.0 if first_request is None else (first_request == 0).double()
+        return cls(fill, fill, {f"gone_{index}": 0.0 for index in range(len(params.distances))}, params.usual)
 
     def resized(self, params: CacheParams, had: Tensor, broken: Tensor, ready: Tensor) -> "CacheState":
         """Return the state when `broken` replicas are lost or fail, the newest are released, and cold ones join."""

@@ -7,6 +7,7 @@ The queue is float64, so that no request is lost to rounding. A replica's batch 
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -146,7 +147,7 @@ class Llm(Service):
             clients = Clients(full_like(gpus, self.initial_load(params, start)[1]), full_like(gpus, 0.0))
         speed, cache = 1 / gauges.tpot_s, None
         if usual.cache is not None:
-            cache = tree_map(lambda value: full_like(gpus, value), CacheState.cold(usual.cache))
+            cache = tree_map(partial(full_like, gpus), CacheState.initial(usual.cache, start.first_request))
         optional = queues, clients, cache
         return LlmState(queued, tokens, _queued(long), running, speed, waiting, batch * ready, gauges, *optional)
 
