@@ -36,6 +36,8 @@ class Caches(NamedTuple):
     entries: np.ndarray  # ENTRY [replicas, most entries]
     buckets: np.ndarray  # int32 [replicas, a power of two] the first entry for each hash
     counted: np.ndarray  # the prompt tokens that hit, and all that were looked up, since the last report
+    # It is empty where there is no tree. Its length is part of its type, so that engine is compiled with no cache.
+    has_tree: tuple[bool, ...]
 
     @classmethod
     def empty(cls, tree: PrefixTree, replicas: int, cache_tokens: int, copies: int = 1) -> "Caches":
@@ -45,7 +47,7 @@ class Caches(NamedTuple):
         size = shape[0] * most * (ENTRY.itemsize + 8)
         require_memory(size, torch.device("cpu"), "the replicas' prefix caches", "lower env.max_gpus")
         buckets = np.zeros((shape[0], 1 << most.bit_length()), np.int32)
-        return cls(*tree, np.zeros(shape[0], TABLE), np.zeros(shape, ENTRY), buckets, np.zeros(2))
+        return cls(*tree, np.zeros(shape[0], TABLE), np.zeros(shape, ENTRY), buckets, np.zeros(2), (True,) * bool(shape[0]))
 
 
 @compiled_apart

@@ -66,7 +66,7 @@ class CacheState(NamedTuple):
 
     @classmethod
     def initial(cls, params: CacheParams, first_request: Tensor | None) -> "CacheState":
-        """Start cold. At the start of a log nothing earlier is reusable, so empty caches miss no more than full ones."""
+        """Start cold. A log's first requests repeat nothing earlier, so there empty caches act as full ones."""
         fill = 0.0 if first_request is None else (first_request == 0).double()
         return cls(fill, fill, {f"gone_{index}": 0.0 for index in range(len(params.distances))}, params.usual)
 

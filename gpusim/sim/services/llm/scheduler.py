@@ -216,7 +216,7 @@ def _prefill(costs: Costs, replicas: Replicas, index: int, requests: Requests, n
 @compiled
 def has_tree(replicas: Replicas) -> bool:
     """Return whether the load says which prompts begin alike, so that each replica has a cache of its own."""
-    return len(replicas.caches.ends) > 0
+    return len(replicas.caches.has_tree) > 0
 
 
 @compiled
