@@ -7,9 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gpusim.evaluation.events import simulate_events
-from gpusim.evaluation.scores import score
-from tests.fleet_cases import both_simulations, plain_p95, routed_queue, stable_queue
+from tests.fleet_cases import both_models, both_simulations, plain_p95, routed_queue, stable_queue
 from tests.helpers import policy_named, problem
 
 STEPS_S = {"inference": (15, 5, 1), "batch": (300, 60)}
@@ -94,8 +92,8 @@ def autoscaled_fleets(_: Path) -> None:
     for title, (rule, keys) in AUTOSCALED.items():
         built = problem(*BASE, *keys.split(), "compile=true")
         policy = policy_named(built, rule)
-        runs = score(built.scored, policy), simulate_events(built.scored, policy, built.settings.eval)
-        cells = (" / ".join(format(run.metrics[key], form) for run in runs) for key, form in COMPARED.items())
+        runs = both_models(built, policy)
+        cells = (" / ".join(format(run[key], form) for run in runs) for key, form in COMPARED.items())
         print(f"| {title} | {' | '.join(cells)} |", flush=True)
 
 

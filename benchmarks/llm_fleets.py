@@ -10,12 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from gpusim.autoscalers.catalogue import build, resolve
-from gpusim.evaluation.events import simulate_events
 from gpusim.evaluation.problem import Problem
-from gpusim.evaluation.scores import score
 from gpusim.settings.profile import profile_yaml
 from gpusim.settings.rules import HpaSettings, Metric
 from gpusim.sim.services.fleet import ROUTINGS
+from tests.fleet_cases import both_models
 from tests.helpers import problem
 from tests.llm_cases import PROFILES, event_metrics, fluid_metrics
 
@@ -89,9 +88,8 @@ def _scaled(built: Problem, utilisation: float) -> tuple[dict[str, float], dict[
     service = built.spec.model.service
     target = service.slots * service.share_of_slots(built.spec.nominal, utilisation)
     policy = build([resolve(HpaSettings(metric=Metric(target=target)), built.spec)], built.spec)
-    events = simulate_events(built.scored, policy, built.settings.eval)
-    assert events is not None
-    return score(built.scored, policy).metrics, events.metrics
+    fluid, events = both_models(built, policy)
+    return fluid, events
 
 
 def autoscaled(logs: list[Path], folder: Path) -> None:
@@ -103,8 +101,8 @@ def autoscaled(logs: list[Path], folder: Path) -> None:
             fluid, events = _scaled(built.variant(eval={"routing": routing}), utilisation)
             keys = ("gpu_hours", "ttft_p95_s", "ttft_p99_s", "tpot_p95_s")
             rows[routing].append([fluid[key] / events[key] - 1 for key in keys])
-    for routing, errors in rows.items():
-        _row(routing, np.array(errors))
+    for name, errors in rows.items():
+        _row(name, np.array(errors))
 
 
 def losses(logs: list[Path], folder: Path) -> None:

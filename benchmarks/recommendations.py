@@ -27,7 +27,7 @@ class Row(NamedTuple):
 def service(path: Path, days: int, rate: float) -> tuple[np.ndarray, np.ndarray]:
     """Return each bin's rate and CV, with gaps filled. The days before the last have this mean `rate`."""
     table = pl.read_csv(path, has_header=path.read_text()[0].isalpha(), columns=[0, 1, 2], infer_schema_length=None)
-    _, rates, cvs = table.cast(float).to_numpy()[: days * DAY_BINS].T
+    _, rates, cvs = table.cast(pl.Float64).to_numpy()[: days * DAY_BINS].T
     known = np.flatnonzero((rates > 0) & (cvs > 0))
     rates, cvs = (np.interp(np.arange(len(rates)), known, each[known]) for each in (rates, cvs))
     return rates * (rate / rates[:-DAY_BINS].mean()), cvs

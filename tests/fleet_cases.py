@@ -111,3 +111,8 @@ def simulated_history(path, overrides, every=4, columns=("replicas", "queue")):
     series = {"replicas": lines["requested"], "ready": lines["ready"], "queue": np.append(0, lines["queue"][:-1])}
     pl.DataFrame({"time_s": lines["time_s"]} | {name: series[name] for name in columns})[::every].write_csv(path)
     return f"observed={path}"
+
+
+def both_models(built, policy):
+    """The metrics of the fluid model, and of the event simulation."""
+    return score(built.scored, policy).metrics, simulate_events(built.scored, policy, built.settings.eval).metrics

@@ -22,7 +22,7 @@ def test_a_new_service_gets_columns_for_its_own_latency_and_gauge():
     assert (cells["p95 first frame"], cells["disk usage"]) == ("2.50 s", "37%")
     assert "p95 wait" not in cells and "KV cache" not in cells
     assert "p95 first frame is 2.50 s" in " ".join(with_verdict(summary)["verdict"])
-    assert frontier(summary)["layout"]["xaxis"]["title"]["text"] == "p95 first frame (ms)"
+    assert frontier(summary)["layout"]["xaxis"]["title"]["text"] == "p95 first frame (ms), in the fluid model"
 
 
 @pytest.mark.parametrize("path", SUMMARIES, ids=lambda path: path.parent.name)

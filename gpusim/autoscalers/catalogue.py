@@ -94,23 +94,27 @@ def with_upper_limit(rule: R, most: int, spec: EnvSpec) -> R:
 def with_minimum(rule: R, least: int, spec: EnvSpec) -> R:
     """Return the rule with a lower limit of `least` replicas. A rule that has no such limit stays as it is."""
     if key := SIZE_KEYS.get(type(rule)):
-        return dataclasses.replace(rule, **{key: least})
+        return _with(rule, key, least)
     keys = autoscaler_of(rule).limits
-    return rule if keys is None else dataclasses.replace(rule, **{keys.lower_key: math.ceil(least / keys.unit(spec))})
+    return rule if keys is None else _with(rule, keys.lower_key, math.ceil(least / keys.unit(spec)))
 
 
 def at_least(rule: R, least: int, spec: EnvSpec) -> R:
     """Return the nearest settings that never have fewer than `least` replicas."""
     if key := SIZE_KEYS.get(type(rule)):
-        return dataclasses.replace(rule, **{key: max(least, getattr(rule, key))})
+        return _with(rule, key, max(least, getattr(rule, key)))
     low, high = limits(rule, spec)
     if high < least and (keys := autoscaler_of(rule).limits):  # A search of Slurm's settings may lower the upper limit.
-        rule = dataclasses.replace(rule, **{keys.upper_key: math.ceil(least / keys.unit(spec))})
+        rule = _with(rule, keys.upper_key, math.ceil(least / keys.unit(spec)))
     return with_minimum(rule, least, spec) if low < least else rule
 
 
+def _with(rule: R, key: str, value: Any) -> R:
+    return dataclasses.replace(rule, **{key: value})
+
+
 def _with_default(rule: R, key: str, value: Any) -> R:
-    return dataclasses.replace(rule, **{key: value}) if getattr(rule, key) is None else rule
+    return _with(rule, key, value) if getattr(rule, key) is None else rule
 
 
 def usable_share(rule: RuleSettings, spec: EnvSpec) -> float:

@@ -195,7 +195,8 @@ def _evidence(inputs: Inputs, choice: Choice, advance: Advance) -> dict[str, Any
         return found
     searched = choice.tuned.get(name_of(chosen.rule), chosen) if choice.policy == "current" else chosen
     chosen = dataclasses.replace(chosen, space=searched.space)
-    found["worlds"] = worlds = evidence.fresh_worlds(problem, chosen) | {"wanted": problem.settings.tune.confidence}
+    worlds = evidence.fresh_worlds(problem, chosen)
+    found["worlds"] = worlds | {"wanted": problem.settings.tune.confidence}
     found["confidence"] = sum(worlds["holds"]) / len(worlds["holds"])
     advance(0.4)
     found |= {"sensitivity": evidence.sensitivity(problem, chosen)}

@@ -127,7 +127,8 @@ def worlds(summary: Summary) -> Figure:
         for name, (mask, colour, symbol) in groups.items()
         if mask.any()
     ]
-    layout = new_layout(wording.input_name(key), "late requests / allowed") | {"height": 300, "showlegend": True}
+    layout = new_layout(wording.input_name(key), "late requests / allowed")
+    layout |= {"height": 300, "showlegend": True}
     top = math.log1p(1.5 * max(1.0, lateness.max()))
     layout["xaxis"] |= {"tickformat": ".0%"} if key == "capacity" else {"ticksuffix": wording.input_value(key, 0)[1:]}
     layout["yaxis"] |= WAIT_AXIS | {"range": [-0.05 * top, top]}

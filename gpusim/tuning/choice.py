@@ -73,7 +73,8 @@ def confirm(problem: Problem, found: Found, advance: Advance = ignore) -> Tuned:
     costs, waits = np.array([(each.get("cost_per_30_days", each["cost"]), each[p95]) for each in metrics]).T
     frontier = [(float(costs[index]), float(waits[index])) for index in pareto_front(costs, waits, len(costs))]
 
-    fit, status, loss = metrics[0] | events, SloStatus.FULLY, [-metrics[0]["return_mean"]]
+    fit: Metrics = metrics[0] | events
+    status, loss = SloStatus.FULLY, [-metrics[0]["return_mean"]]
     if problem.slo:
         loss, final = [fit["cost"] + fit.get("unserved_cost", 0)], final_metrics(fit)
         if not final["meets_objective"] or None in events.values():

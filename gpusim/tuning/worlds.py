@@ -126,7 +126,8 @@ class Judge:
         while needed is None or high - low > 1:
             rungs = sorted({*np.linspace(low, high, WIDTH + 2)[1:].round().astype(int).tolist()} - {low})
             shares = self.shares([ladder[rung] for rung in rungs])
-            if needed is None and (needed := min(self.confidence, max(shares))) < 0:
+            needed = min(self.confidence, max(shares)) if needed is None else needed
+            if needed < 0:
                 return high
             high = next(rung for rung, share in zip(rungs, shares, strict=True) if share >= needed - 1e-9)
             low = max([low, *(rung for rung in rungs if rung < high)])

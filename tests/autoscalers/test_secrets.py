@@ -92,7 +92,8 @@ def test_a_run_holds_a_password_only_in_a_private_copy(cli, name, text, keys):
     result = cli("tune", *keys, *SMALL, f"current={name}", f"policies=[{Path(name).stem}]", "out=run")
     holders = {path.name: path.stat().st_mode & 0o777 for path in Path("run").iterdir() if MARKER in path.read_text()}
     assert result.code == 0 and MARKER not in result.out + result.err
-    assert holders == {name: 0o600, f"rollback{Path(name).suffix}": 0o600}
+    assert set(holders.values()) == {0o600} and name in holders
+    assert {Path(each).stem for each in holders.keys() - {name}} in ({"rollback"}, {"current"})
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from gpusim.sim.state import initial_state
 from gpusim.sim.step import step
 from gpusim.workloads.bursts import draw_counts
 from tests.event_simulation import routed_fleet
-from tests.fleet_cases import routed_queue, write_jobs
+from tests.fleet_cases import both_models, routed_queue, write_jobs
 from tests.helpers import policy_named, problem, static
 
 STEP_S = 15
@@ -27,10 +27,6 @@ STEP_S = 15
 def follow(sizes):
     schedule = torch.as_tensor(sizes)
     return lambda obs: schedule[obs["time_step"].clamp_max(len(sizes) - 1)] - obs["active_gpus"]
-
-
-def both(built, policy):
-    return score(built.scored, policy).metrics, simulate_events(built.scored, policy, built.settings.eval).metrics
 
 
 def steady(*overrides):
@@ -77,7 +73,7 @@ def test_a_backlog_stays_on_its_replica_in_both_models(swinging, routing):
     runs = [
         routed_fleet(list(zip(times, durations, strict=True)), sizes, STEP_S, 4, routing, seed=n)[0] for n in range(3)
     ]
-    fluid, events = both(make(f"eval.routing={routing}", "env.grace_s=1e9"), follow(sizes))
+    fluid, events = both_models(make(f"eval.routing={routing}", "env.grace_s=1e9"), follow(sizes))
     assert events["wait_mean_s"] == pytest.approx(np.mean(runs), rel=0.15)
     assert fluid["wait_mean_s"] == pytest.approx(np.mean(runs), rel=0.25)
 
@@ -189,7 +185,7 @@ def test_a_failure_drops_the_running_requests_and_costs_a_start(routing):
         "env.initial_gpus=8",
         f"eval.routing={routing}",
     )
-    fluid, events = both(built, static(8))
+    fluid, events = both_models(built, static(8))
     ready = simulate_events(built.scored, static(8), built.settings.eval).timeline["ready"]
     assert ready.mean() == pytest.approx(8 * 1800 / (1800 + 180), rel=0.01)
     assert fluid["gpu_hours"] == pytest.approx(8 * 48)
@@ -208,7 +204,7 @@ def test_the_grace_period_drops_the_requests_that_outlast_it(routing):
         "compile=false",
     )
     sizes = np.tile(np.repeat([200, 100], 48), 3)
-    for metrics in both(steady(*keys, f"eval.routing={routing}", "env.initial_gpus=200"), follow(sizes)):
+    for metrics in both_models(steady(*keys, f"eval.routing={routing}", "env.initial_gpus=200"), follow(sizes)):
         assert metrics["dropped"] == pytest.approx(3 * 600 * 7 / 8, rel=0.1)
         assert metrics["gpu_hours"] == pytest.approx((sizes.sum() * STEP_S + 3 * 100 * 30) / 3600, rel=0.005)
 
@@ -217,7 +213,7 @@ def test_the_grace_period_drops_the_requests_that_outlast_it(routing):
 def test_clients_cancel_what_outlasts_their_timeout(routing):
     keys = ("workload.days=0.2", "env.job_arrival_rate=2", "workload.duration_s=10", "workload.durations=exponential")
     idle = steady(*keys, "env.timeout_s=20", "env.retries=1", f"eval.routing={routing}", "env.initial_gpus=8")
-    for metrics in both(idle, static(8)):
+    for metrics in both_models(idle, static(8)):
         assert metrics["dropped"] / metrics["arrivals"] == pytest.approx(np.exp(-2), rel=0.05)
     # At twice the capacity, every request of one length is cancelled while it runs.
     overloaded = steady(
@@ -228,7 +224,7 @@ def test_clients_cancel_what_outlasts_their_timeout(routing):
         f"eval.routing={routing}",
         "env.initial_gpus=1",
     )
-    for metrics in both(overloaded, static(1)):
+    for metrics in both_models(overloaded, static(1)):
         assert metrics["dropped"] / metrics["arrivals"] > 0.98
 
 
@@ -251,7 +247,7 @@ def test_a_sampled_gauge_varies_as_the_occupancy_of_a_queue_without_waits():
 def test_the_two_models_agree_on_an_autoscaled_fleet(keys):
     fleet = ("workload.days=1", "env.job_arrival_rate=8", "workload.duration_s=8", "env.slots_per_gpu=8")
     built = steady("workload=bursts", *fleet, *keys)
-    fluid, events = both(built, policy_named(built, "hpa"))
+    fluid, events = both_models(built, policy_named(built, "hpa"))
     assert fluid["cost"] == pytest.approx(events["cost"], rel=0.03)
     assert fluid["wait_p99_s"] == pytest.approx(events["wait_p99_s"], rel=0.25)
 
@@ -260,7 +256,7 @@ def paused(*keys):
     """Six replicas serve 3 requests a second, except in steps 10 to 21 of 72."""
     fleet = ("env.min_gpus=0", "env.initial_gpus=6", "env.cold_start_s=0", "env.slots_per_gpu=8", "compile=false")
     built = steady(f"workload.days={72 * STEP_S / 86_400}", "env.job_arrival_rate=3", *fleet, *keys)
-    return both(built, follow(np.repeat([6, 0, 6], [10, 12, 50])))
+    return both_models(built, follow(np.repeat([6, 0, 6], [10, 12, 50])))
 
 
 def test_replicas_that_start_together_share_the_backlog_of_an_outage():
@@ -277,7 +273,7 @@ def test_clients_give_up_in_an_outage_after_their_last_try():
 
 def test_a_full_replica_refuses_requests_as_erlang_b_says():
     keys = ("env.job_arrival_rate=6", "env.slots_per_gpu=4", "env.initial_gpus=6", "env.queue_limit=0")
-    for metrics in both(steady("workload.days=0.015", "compile=false", *keys), static(6)):
+    for metrics in both_models(steady("workload.days=0.015", "compile=false", *keys), static(6)):
         refused = stats.poisson.pmf(4, 2) / stats.poisson.cdf(4, 2)
         assert metrics["dropped"] / metrics["arrivals"] == pytest.approx(refused, rel=0.2)
 
@@ -286,7 +282,7 @@ def test_releasing_a_replica_does_not_spare_its_queue_the_penalty():
     """One replica is swamped, and is then replaced. The penalty is 1 a second."""
     keys = ("workload.days=0.005", "env.job_arrival_rate=24", "env.min_gpus=0", "env.initial_gpus=1", "env.grace_s=1e9")
     built = steady(*keys, "env.cold_start_s=0", "env.wait_hour_penalty=3600", "compile=false")
-    fluid, events = both(built, follow([1] * 10 + [0, 20]))
+    fluid, events = both_models(built, follow([1] * 10 + [0, 20]))
     assert fluid["return_mean"] == pytest.approx(events["return_mean"], rel=0.15)
 
 

@@ -82,10 +82,11 @@ def send(
         for (share, _), retrying in zip(strata, clients.retrying.values(), strict=True)
     ]
     sent = [(each.sum(0), duration * params.slowdown) for each, (_, duration) in zip(counts, strata, strict=True)]
-    waits, whole, cut = [], backlog - capacity, sum(count for count, _ in sent)
-    for count, duration in (*sent, (0.0, 0.0)):
-        waits.append((whole + cut * timeout) / (capacity + cut + TINY))
+    whole, cut = backlog - capacity, reduce(torch.add, (count for count, _ in sent))
+    waits = [(whole + cut * timeout) / (capacity + cut + TINY)]
+    for count, duration in sent:
         whole, cut = whole + count * duration, cut - count
+        waits.append((whole + cut * timeout) / (capacity + cut + TINY))
     time_left = torch.where(is_up, clamp(timeout - clamp(reduce(torch.minimum, waits), low=0), low=0), timeout)
     work = reduce(torch.add, (count * torch.minimum(duration, time_left) for count, duration in sent))
     patience = timeout * len(counts[0])

@@ -90,7 +90,8 @@ def expire(
     running = torch.minimum(waiting * in_prefill / clamp(1 - in_prefill, low=0.01), admitted)
     cancelled = waiting + running
     # If every try fails with the same chance, the tries in the queue are a geometric series.
-    chance, last, tries = cancelled / (waiting + admitted + NEGLIGIBLE), torch.ones_like(queued), 1.0
+    chance = cancelled / (waiting + admitted + NEGLIGIBLE)
+    last = tries = torch.ones_like(queued)
     for _ in range(retries):
         last = last * chance
         tries = tries + last

@@ -348,7 +348,7 @@ def _single(tree: Any) -> Any:
 
 
 def _less_queued(state: LlmState, share: Tensor) -> LlmState:
-    return LlmState(*map_tensors((1 - share).mul, state[:3]), *state[3:])
+    return LlmState._make((*map_tensors((1 - share).mul, state[:3]), *state[3:]))
 
 
 def _queued(long: dict[str, Outputs]) -> dict[str, Outputs]:
