@@ -155,7 +155,7 @@ def test_reports_are_self_contained_and_keep_names_as_text(cli):
 def test_dropping_hopeless_candidates_costs_next_to_nothing(objective, monkeypatch):
     count = 512
     load = ("env=inference", "workload=bursts", "workload.days=3.5", "env.step_s=60", f"tune.candidates={count}")
-    built = problem(*load, f"slo.p95_wait_s={objective}", "compile=true", "eval.replay=false", "tune.worlds=10")
+    built = problem(*load, f"slo.p95_wait_s={objective}", "compile=true", "eval.replay=false")
     base, run, sizes = resolve(PredictiveSettings(), built.spec), trials.rollout, []
 
     def counted(scenario, policy, wanted, candidates, advance):
