@@ -47,7 +47,9 @@ class Caches(NamedTuple):
         size = shape[0] * most * (ENTRY.itemsize + 8)
         require_memory(size, torch.device("cpu"), "the replicas' prefix caches", "lower env.max_gpus")
         buckets = np.zeros((shape[0], 1 << most.bit_length()), np.int32)
-        return cls(*tree, np.zeros(shape[0], TABLE), np.zeros(shape, ENTRY), buckets, np.zeros(2), (True,) * bool(shape[0]))
+        return cls(
+            *tree, np.zeros(shape[0], TABLE), np.zeros(shape, ENTRY), buckets, np.zeros(2), (True,) * bool(shape[0])
+        )
 
 
 @compiled_apart
