@@ -100,7 +100,8 @@ class Lookup(NamedTuple):
         """Return the state after each replica has `admitted` requests, which decode so many tokens each."""
         prompts = self.state.prompts
         added = admitted * (prompts.whole_tokens - prompts.hit_tokens + decoded) / self.cache_tokens
-        return CacheState(*(clamp(fill + added, high=1) for fill in self.state[:2]), self.state.gone, prompts)
+        mean, oldest = (clamp(fill + added, high=1) for fill in self.state[:2])
+        return CacheState(mean, oldest, self.state.gone, prompts)
 
 
 def warm_prompts(timings: Timings, prompts: np.ndarray, reusable: np.ndarray) -> WarmPrompts:
