@@ -182,6 +182,7 @@ def preset_changes(path: Path) -> dict[str, Any]:
         elif not entry.startswith("base"):
             changes |= preset_changes(path.with_stem(entry))
     groups = content if "@package _global_" in text else {path.parent.name: content}
+    changes |= {key: groups.pop(key) for key in list(groups) if not isinstance(groups[key], dict)}
     return changes | {f"{group}.{key}": value for group, keys in groups.items() for key, value in keys.items()}
 
 

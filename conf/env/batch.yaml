@@ -3,6 +3,8 @@
 defaults:
   - override /workload: daily
 
+assumed: [env.cold_start_s]
+
 env:
   preset: batch
   kind: batch

@@ -4,6 +4,8 @@ defaults:
   - override /workload: daily
   - override /agent: bptt
 
+assumed: [env.cold_start_s, env.slots_per_gpu]
+
 env:
   preset: inference
   kind: inference

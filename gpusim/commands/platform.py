@@ -31,10 +31,14 @@ def fill_settings(typed: RunSettings) -> Filled:
     env, routing, platform = settings.env, settings.eval.routing, source.platform if source else SERVICE
     if source is not None:
         env = _with_replica(env, source, f"{typed.current}")
+    assumed = set(settings.assumed)
     if env.kind in SERVING:
+        if env.metric_delay_s is None:
+            assumed.add("env.metric_delay_s")
         env = platform.fill(env)
         routing = routings_of(platform, env)[0] if routing == "auto" else routing
-    settings = dataclasses.replace(settings, env=env, eval=dataclasses.replace(settings.eval, routing=routing))
+    scoring = dataclasses.replace(settings.eval, routing=routing)
+    settings = dataclasses.replace(settings, env=env, eval=scoring, assumed=tuple(sorted(assumed)))
     if source is None or not (taken := filled_keys(typed, settings)):
         return Filled(settings, current, None)
     keys = " ".join(f"{key}={value if isinstance(value, str) else f'{value:g}'}" for key, value in taken.items())

@@ -82,6 +82,11 @@ class Problem:
         """Return whether the load is a function, which the settings cannot name."""
         return self.spec.workload.shape is not None and self.settings.workload.plugin is None
 
+    @property
+    def assumed(self) -> tuple[str, ...]:
+        """Return the keys that were neither given nor measured. For a built-in load, the preset counts as given."""
+        return self.settings.assumed if self.spec.workload.is_own else ()
+
     def buying(self, purchase: Purchase | None) -> Self:
         """Return the same arrivals, with this reservation and spot share."""
         return self if purchase == self.purchase else self.replace(purchase=purchase)

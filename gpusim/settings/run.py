@@ -14,6 +14,7 @@ from gpusim.settings.rules import Measured, Rules, Signal
 from gpusim.settings.workload import WorkloadSettings
 
 Limit = Annotated[int, Field(ge=1, le=2**31)]
+Assumable = Literal["env.cold_start_s", "env.metric_delay_s", "env.slots_per_gpu"]
 LATENCIES = {"ttft": "TTFT", "tpot": "TPOT", "wait": "wait"}  # An SLO can limit these. Reports show the values.
 
 
@@ -118,6 +119,9 @@ class RunSettings:
     benchmarks: str | None = None  #: File, folder or pattern of the benchmarks that `calibrate` fits.
     #: Signal that the metrics in `current` measure, or one for each metric, where their names do not say.
     current_signal: Measured | tuple[Measured, ...] | None = None
+    #: Keys whose values are guesses. A preset lists its own, and a key leaves the list when it is given or measured. On
+    #: your own traffic, `tune` covers a wide range of an assumed time, and asks for assumed slots.
+    assumed: tuple[Assumable, ...] = ()
 
     env: EnvSettings = field(default_factory=EnvSettings)
     workload: WorkloadSettings = field(default_factory=WorkloadSettings)

@@ -121,7 +121,7 @@ def holds_run(folder: Path, settings: RunSettings, command: str) -> bool:
     """Return whether this command wrote `folder` with these settings, whatever it filled in for the unset keys."""
 
     def comparable(settings: RunSettings) -> object:
-        return plain_settings(dataclasses.replace(settings, out=None, resume=None, fail_on_miss=False))
+        return plain_settings(dataclasses.replace(settings, out=None, resume=None, fail_on_miss=False, assumed=()))
 
     try:
         stored = pydantic.TypeAdapter(RunSettings).validate_python(read_config(folder))

@@ -39,7 +39,7 @@ Inputs = dict[str, Uncertain]  # The keys are fields of `Conditions`.
 
 def uncertain_inputs(problem: Problem) -> Inputs:
     """Return the inputs that differ between worlds. The classic model is known exactly, and has only the margin."""
-    spec, given, margin = problem.spec, problem.settings.env, problem.settings.tune.margin
+    spec, margin = problem.spec, problem.settings.tune.margin
     inputs = {"capacity": Uncertain("capacity", 1.0, (1.0, 1 - margin))}
     if not isinstance(problem, SpanProblem) or spec.timeline is None:
         return inputs
@@ -54,10 +54,10 @@ def uncertain_inputs(problem: Problem) -> Inputs:
         factors = tuple(each / cv for each in ASSUMED_CVS) if line.is_cv_assumed else BURSTINESS
         inputs["burstiness"] = Uncertain("workload.arrival_cv", cv, factors, line.is_cv_assumed)
     if steps := spec.env.cold_start_steps:
-        is_assumed = given.cold_start_s is None
+        is_assumed = "env.cold_start_s" in problem.assumed
         factors = ASSUMED_COLD_START if is_assumed else COLD_START
         inputs["cold_start"] = Uncertain("env.cold_start_s", steps * step_s, factors, is_assumed)
-    if (steps := spec.env.metric_delay_steps) and given.metric_delay_s is None:
+    if (steps := spec.env.metric_delay_steps) and "env.metric_delay_s" in problem.assumed:
         inputs["metric_delay"] = Uncertain("env.metric_delay_s", steps * step_s, ASSUMED_DELAY, True)
     return inputs
 

@@ -32,5 +32,10 @@ class Workload:
         return cls(settings, trace=read_trace(settings))
 
     @property
+    def is_own(self) -> bool:
+        """Return whether the load is the user's own, from a file or from a function."""
+        return self.trace is not None or self.shape is not None
+
+    @property
     def is_steady(self) -> bool:
         return self.settings.kind == "poisson" and self.shape is None

@@ -4,8 +4,9 @@ import copy
 import dataclasses
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from gpusim.commands.config.messages import GROUPS, explain, explain_invalid
 from gpusim.common.errors import GpusimError
 from gpusim.common.plugins import make_importable
 from gpusim.settings.agent import AGENTS, BufferSettings, OffPolicySettings, OwnAgentSettings
+from gpusim.settings.env import PRESET_VERSIONS
 from gpusim.settings.run import RunSettings
 
 _PACKAGE = Path(__file__).resolve().parents[2]
@@ -91,7 +93,18 @@ def validate(config: DictConfig | dict[str, Any]) -> RunSettings:
 def _settings(prepared: list[str], config_dir: str | None) -> RunSettings:
     with _own_hydra():
         config = _with_plain_values(prepared) if config_dir is None else None
-        return validate(config or hydra.compose("config", [*prepared, *_search_path(config_dir)]))
+        settings = validate(config or hydra.compose("config", [*prepared, *_search_path(config_dir)]))
+    given = {each.partition("=")[0].lstrip("+") for each in prepared}
+    if config_dir is not None and settings.assumed and settings.env.preset in PRESET_VERSIONS:
+        shipped = compose([f"env={settings.env.preset}"])  # The user's own file gives what it changes.
+        given |= {key for key in settings.assumed if attrgetter(key)(settings) != attrgetter(key)(shipped)}
+    return with_given(settings, given)
+
+
+def with_given(settings: RunSettings, given: Collection[str]) -> RunSettings:
+    """Return the settings with the given keys no longer assumed, unless the list itself is given."""
+    assumed = tuple(key for key in settings.assumed if key not in given or "assumed" in given)
+    return dataclasses.replace(settings, assumed=assumed)
 
 
 def _with_plain_values(prepared: list[str]) -> dict[str, Any] | None:

@@ -7,7 +7,10 @@ from gpusim.common.errors import GpusimError
 from gpusim.settings.run import RunSettings
 from gpusim.storage.folders import UNSET, left_unset, plain_settings, stored_settings
 
-INHERITED = ("env", "workload", "slo", "eval", "rules", "tune", "seed", "current", "current_signal", "observed")
+INHERITED = (
+    *("env", "workload", "slo", "eval", "rules", "tune"),
+    *("seed", "assumed", "current", "current_signal", "observed"),
+)
 _OF_MONITORING = ("env.metric_delay_s", "env.gauges")
 
 
@@ -40,7 +43,7 @@ def settings_from_earlier(
     for key, value in given.items():
         if key.partition(".")[0] in INHERITED and key not in ("env", "workload"):
             put(merged, key, value)
-    return config.validate(merged)
+    return config.with_given(config.validate(merged), given)
 
 
 def put(settings: dict[str, Any], key: str, value: Any) -> None:

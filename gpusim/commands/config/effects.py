@@ -32,7 +32,7 @@ READERS = {
     "agent.* buffer buffer.* train.* resume": "train",
     "eval.routing current current_signal": _SIMULATING,
     "slo.* eval.* split": _CHOOSING,
-    "rules.* tune.* plugins plugins.*": _CHOOSING,
+    "rules.* tune.* assumed plugins plugins.*": _CHOOSING,
     "policies": "train compare tune",
     "run": "compare tune check export make_env make_evaluator adapters",
     "fail_on_miss": "compare tune",
