@@ -3,7 +3,7 @@
 defaults:
   - override /workload: daily
 
-assumed: [env.cold_start_s]
+assumed: [env.cold_start_s, env.max_gpus, env.gpu_hour_price]
 
 env:
   preset: batch

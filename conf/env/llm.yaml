@@ -4,7 +4,7 @@ defaults:
   - override /workload: daily
   - override /agent: bptt
 
-assumed: [env.cold_start_s]
+assumed: [env.cold_start_s, env.min_gpus, env.max_gpus, env.gpu_hour_price]
 
 env:
   preset: llm

@@ -55,6 +55,7 @@ class Manifest:
     workload: Workload = NO_WORKLOAD
     platform: Platform = SERVICE
     place: FieldPath = ()  # the path of the autoscaler in a YAML file
+    left_out: Sequence[str] = ()  # Each names a metric or a trigger that cannot be simulated, and says why.
 
     @property
     def suffix(self) -> str:
@@ -143,9 +144,8 @@ def _interpret(text: str, reader: MetricReader) -> Manifest:
     if ignored and found.lists_unread:
         notes.append(f"not simulated: {', '.join(dict.fromkeys(ignored))}")
     notes = list(map(_one_line, notes))
-    return Manifest(
-        found.paused or found.rule, found, target, notes, text, removed, None, workload, platform, match.part.path
-    )
+    rule, left_out = found.paused or found.rule, list(map(_one_line, reader.left_out))
+    return Manifest(rule, found, target, notes, text, removed, None, workload, platform, match.part.path, left_out)
 
 
 def _only_autoscaler(documents: list[Fields]) -> tuple[Fields, Match]:

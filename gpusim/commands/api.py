@@ -13,6 +13,7 @@ from gpusim.commands.config.effects import require_effect
 from gpusim.commands.config.resume import is_resume, resumed_settings
 from gpusim.commands.evaluator import Evaluator
 from gpusim.commands.platform import fill_settings
+from gpusim.commands.questions import problem_of
 from gpusim.common.errors import GpusimError, log
 from gpusim.common.progress import ignore
 from gpusim.evaluation.problem import Problem
@@ -151,8 +152,8 @@ def aggregate(runs: PathLike) -> dict[str, Any]:
 
 
 def _problem(caller: str, given: dict[str, Any], overrides: Sequence[str], workload: OwnWorkload) -> Problem:
-    filled = fill_settings(_settings(caller, given, overrides, workload))
-    problem = Problem.of(filled.settings, workload)
+    filled = fill_settings(_settings(caller, given, overrides, workload), workload)
+    problem = problem_of(filled, workload)
     for note in filter(None, (filled.note, *problem.spec.notes)):
         log.warning(note)
     return problem

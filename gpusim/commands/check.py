@@ -10,6 +10,7 @@ from gpusim.autoscalers.catalogue import autoscaler_of, build
 from gpusim.commands.inputs import inputs_of, read_inputs
 from gpusim.commands.platform import fill_settings, routings_of
 from gpusim.commands.policies import finish, resolve_policies
+from gpusim.commands.questions import problem_of
 from gpusim.commands.result import Result, in_run_folder
 from gpusim.commands.scoring import score_policies
 from gpusim.common.errors import GpusimError
@@ -44,8 +45,9 @@ def _check(settings: RunSettings, workload: OwnWorkload, lock: RunFolderLock) ->
         raise GpusimError("there is no history to check against; add observed=FILE, with a time and replicas")
     if settings.current is None:
         raise GpusimError("there is no policy to simulate; add current=FILE, the YAML of the autoscaler that ran")
-    filled = fill_settings(settings)
-    problem = Problem.of(dataclasses.replace(filled.settings, split="all"), workload)
+    filled = fill_settings(settings, workload)
+    whole = filled._replace(settings=dataclasses.replace(filled.settings, split="all"))
+    problem = problem_of(whole, workload, advises=True)
     if not isinstance(problem, SpanProblem) or problem.spec.varying:
         raise GpusimError(
             "check takes one real fleet; choose env=inference, llm or batch, with no list or range in env."
@@ -173,6 +175,7 @@ def _conclusions(problem: Problem, found: Fit) -> tuple[dict[str, Any], dict[str
     }
     fields = [*["duration"] * service.scales_capacity, *["slots"] * service.has_adjustable_slots, "cold_start"]
     given = {"slots": env.slots_per_gpu, "metric_delay": env.metric_delay_steps}  # These stay unless ruled out.
+    is_guess = {"metric_delay": "env.metric_delay_s" in problem.assumed}  # Once it is identified, it is none.
     same_slots = [best, *(point for point in found.plausible if point.slots == best.slots)]
     fitted, ranges, unidentified = {}, {}, []
     for field in (*fields, *["metric_delay"] * (env.kind in SERVING)):
@@ -186,7 +189,8 @@ def _conclusions(problem: Problem, found: Fit) -> tuple[dict[str, Any], dict[str
         if not is_narrow or high == found.searched[field][1] or (field, value) == ("cold_start", 0):
             unidentified.append(key)
         # Where a given value is ruled out, the best is offered even if many would fit.
-        if value != given[field] if field in given else key not in unidentified:
+        is_news = field not in given or is_guess.get(field)
+        if value != given.get(field, value) or (is_news and key not in unidentified):
             fitted[key] = _rounded(value * unit)
     return fitted, ranges, unidentified
 

@@ -9,6 +9,7 @@ from gpusim.autoscalers import catalogue
 from gpusim.autoscalers.caveats import caveats
 from gpusim.autoscalers.reading import Manifest
 from gpusim.commands.platform import fill_settings, read_for
+from gpusim.commands.questions import problem_of
 from gpusim.common.errors import as_argument, log
 from gpusim.evaluation.optimum.exact import Optimum, solve
 from gpusim.evaluation.optimum.queue import NoExactSolution
@@ -62,10 +63,10 @@ class Inputs:
         return self.resolved(dataclasses.replace(rule, starting_pods=phase) if isinstance(rule, HpaSettings) else rule)
 
 
-def read_inputs(settings: RunSettings, workload: Workload | OwnWorkload) -> Inputs:
-    """Read the user's manifest and the load, and build the fleet that they describe."""
-    filled = fill_settings(settings)
-    return inputs_of(Problem.of(filled.settings, workload), filled.current, filled.note)
+def read_inputs(settings: RunSettings, workload: Workload | OwnWorkload, advises: bool = False) -> Inputs:
+    """Read the user's manifest and the load, and build the fleet. A command that `advises` guesses no fact."""
+    filled = fill_settings(settings, workload)
+    return inputs_of(problem_of(filled, workload, advises), filled.current, filled.note)
 
 
 def inputs_of(problem: Problem, manifest: Manifest | None = None, note: str | None = None) -> Inputs:

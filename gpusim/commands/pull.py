@@ -28,7 +28,7 @@ KEYS = {
     "gpus_per_replica": ("env.gpus_per_replica", "llm inference", 1024),
     "tokens_in_sigma": ("workload.tokens_in_sigma", "llm", 3),
     "tokens_out_sigma": ("workload.tokens_out_sigma", "llm", 3),
-    "kv_cache_tokens": ("calibrate.kv_cache_tokens", "llm", 2**31),
+    "kv_cache_tokens": ("env.kv_cache_tokens", "llm", 2**31),
     "duration_s": ("workload.duration_s", "inference", 1e9),
     "duration_sigma": ("workload.duration_sigma", "inference", 10),
 }
@@ -76,6 +76,9 @@ class PullResult:
         limits = [f"calibrate.{key}={found[key]}" for key in ("kv_cache_tokens", "gpus_per_replica") if key in found]
         fleet = f"{as_argument('run', self.folder)} current=AUTOSCALER.yaml "
         fleet += "env.profile=profile.yaml" if is_llm else "env.slots_per_gpu=SLOTS"
+        asked = {"duration_s": "workload.duration_s=SECONDS", "gpus_per_replica": "env.gpus_per_replica=GPUS"}
+        asked |= {name: f"workload.{name}=MEAN" for name in ("tokens_in", "tokens_out")}
+        fleet += "".join(f" {key}" for name, key in asked.items() if name in self.summary["missing"])
         return [
             *[f"  gpusim calibrate benchmarks=FOLDER {shlex.join([*limits, 'out=profile.yaml'])}"] * is_llm,
             *[f"  gpusim check {fleet}"] * ("most_replicas" in found),
@@ -113,6 +116,7 @@ def pull(settings: RunSettings, always_save: bool = False) -> PullResult:
 def _keys(found: dict[str, float], kind: str) -> dict[str, Any]:
     """Return the keys in which the fleet differs from the preset. The files' paths are relative to the folder."""
     keys: dict[str, Any] = {"workload.path": LOAD, "workload.values": "count", "workload.gaps": "interpolate"}
+    keys["workload.zeros_are_gaps"] = False  # A step in a gap has no row, so a zero was measured.
     keys |= {"observed": HISTORY} if "most_replicas" in found else {}
     keys |= {
         key: min(found[name], most) for name, (key, kinds, most) in KEYS.items() if name in found and kind in kinds

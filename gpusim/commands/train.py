@@ -7,10 +7,10 @@ from pathlib import Path
 from gpusim.commands.inputs import inputs_of
 from gpusim.commands.platform import fill_settings
 from gpusim.commands.policies import TRIVIAL, Contender, baselines, finish, resolve_policies
+from gpusim.commands.questions import problem_of
 from gpusim.commands.result import TrainResult, in_run_folder
 from gpusim.commands.scoring import score_policies
 from gpusim.common.errors import GpusimError
-from gpusim.evaluation.problem import Problem
 from gpusim.report.verdict import with_verdict
 from gpusim.rl.policy import policy_from_saved
 from gpusim.rl.training import Training
@@ -40,8 +40,8 @@ def train(settings: RunSettings, workload: OwnWorkload = None, always_save: bool
 def _train(settings: RunSettings, workload: OwnWorkload, lock: RunFolderLock) -> TrainResult | None:
     saved = load_checkpoint(settings.resume) if settings.resume and _has_results(settings.resume) else None
     with joined(settings.device) as ranks:
-        filled = fill_settings(settings)
-        problem = Problem.of(filled.settings, workload)
+        filled = fill_settings(settings, workload)
+        problem = problem_of(filled, workload)
         if ranks.rank > 0:
             Training(problem, None, saved, ranks).run(None)
             return None

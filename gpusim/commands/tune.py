@@ -63,7 +63,7 @@ def _tune(settings: RunSettings, workload: OwnWorkload, lock: RunFolderLock) -> 
 def _read(settings: RunSettings, workload: OwnWorkload) -> Inputs:
     if settings.policies == () or any(name.removesuffix(TUNED) not in RULES for name in settings.policies or ()):
         raise GpusimError(f"only rules can be tuned; list policies= from {', '.join(RULES)}")
-    return read_inputs(settings, workload)
+    return read_inputs(settings, workload, advises=True)
 
 
 def _plan(inputs: Inputs) -> Plan:
@@ -138,6 +138,7 @@ def _report(
     summary, contents = score_policies(inputs, contenders, simulated)
     if file in plan.private and file.endswith(".conf") and isinstance(chosen.rule, SlurmSettings):
         inputs.warn(POWER_UP if chosen.rule.min_nodes else None)
+    price = inputs.settings.env.gpu_hour_price
     with progress("confidence") as shown:
         summary["recommended"] = {
             "policy": choice.policy,
@@ -152,6 +153,7 @@ def _report(
             "best_saving_on_fit_days": choice.saving,
             "profile": inputs.settings.env.profile,
             "routing": inputs.problem.spec.routing,
+            "assumed_gpu_hour_price": price if "env.gpu_hour_price" in inputs.problem.assumed else None,
             **_evidence(inputs, choice, shown.advance),
         }
     if signals := _ranked_signals(choice.tuned):

@@ -204,11 +204,17 @@ class SpanProblem(Problem):
         )
         return days, min(max(1, round(len(self._part(self.settings.split)) / steps)), MOST_DAYS)
 
+    @property
+    def over_limit(self) -> float:
+        """Return the share of the scored span in which the load needs more than the most GPUs, unless it is slight."""
+        model, work = self.spec.model, self.scored.offered_work[self.scored.warm_up :]
+        share = float((work > model.supply.max_gpus * model.service.slots).double().mean())
+        return share * (share > 0.05)
+
     def caveats(self) -> list[str]:
-        model, line, notes = self.spec.model, self.spec.timeline, []
+        line, notes = self.spec.timeline, []
         assert line is not None
-        work, most = self.scored.offered_work[self.scored.warm_up :], model.supply.max_gpus
-        if (over := float((work > most * model.service.slots).double().mean())) > 0.05:
+        if over := self.over_limit:
             notes.append(
                 f"the load needs more than env.max_gpus={self.settings.env.gpu_limit} for {over:.0%} of the scored "
                 "span; raise it unless that limit is real"

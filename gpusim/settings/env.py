@@ -96,6 +96,8 @@ class EnvSettings:
     max_num_seqs: Count | None = None
     #: vLLM's `--max-num-batched-tokens` on `llm`. If unset, it is what `current` says, or the profile's.
     max_num_batched_tokens: Count | None = None
+    #: Tokens that a replica's KV cache holds on `llm`. If unset, it is the profile's.
+    kv_cache_tokens: Count | None = None
     #: GPUs in a replica. If unset, it is what `current` asks for, or the profile's, or 1.
     gpus_per_replica: Count | None = None
     min_gpus: Whole = 0  #: Fewest GPUs that a fleet may have.

@@ -35,7 +35,9 @@ LIMITS = {
         2**24, "in vLLM by default 2048 on an A100 or under 70 GiB, 16384 from 160 GiB, and otherwise 8192"
     ),
 }
-ENGINE_LIMITS = ("max_num_seqs", "max_num_batched_tokens")  # The keys of `env` with these names replace the profile's.
+# The keys of `env` with these names replace the profile's.
+ENGINE_LIMITS = ("max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens")
+_NULLS = ("null", "~", "")
 
 
 @settings
@@ -60,8 +62,13 @@ def shipped_profiles() -> list[str]:
     return sorted(path.stem for path in SHIPPED.glob("*.yaml"))
 
 
-def read_profile(name: str) -> Profile:
-    """Read a profile from a file, or a shipped one by name. Keys that only describe its origin are ignored."""
+def unstated_limits(name: str) -> list[str]:
+    """Return the limits of a server that a profile leaves open or leaves out."""
+    _, stored = _open(name)
+    return [key for key in LIMITS if stored.get(key, "") in _NULLS]
+
+
+def _open(name: str) -> tuple[Path, dict[str, str]]:
     path = SHIPPED / f"{name}.yaml" if name in shipped_profiles() else Path(name).expanduser()
     if not path.is_file() or path.stat().st_size > MAX_BYTES:
         raise GpusimError(
@@ -71,11 +78,21 @@ def read_profile(name: str) -> Profile:
     if not re.fullmatch(r"[0-9]{1,9}", version := stored.get("version", "")):
         raise GpusimError(f"{path} is not YAML with a version; write it with `gpusim calibrate`")
     check_version(path, int(version), VERSION)
+    return path, stored
+
+
+def read_profile(name: str, limits: dict[str, int] | None = None) -> Profile:
+    """Read a profile from a file, or a shipped one by name. `limits` fill in those that it does not state.
+
+    Keys that only describe its origin are ignored.
+    """
+    path, stored = _open(name)
+    stored |= {key: str(value) for key, value in (limits or {}).items() if stored.get(key, "") in _NULLS}
     known = {field.name for field in dataclasses.fields(Profile)}
     for key in (key for key in stored if key not in known):
         if meant := difflib.get_close_matches(key[:50].lower().replace("-", "_"), known, 1, 0.85):
             raise GpusimError(f"{path}: {repr(key[:50])[1:-1]} is no key of a profile; write {meant[0]}")
-    if unknown := [key for key in LIMITS if stored.get(key) in ("null", "~", "")]:
+    if unknown := [key for key in LIMITS if stored.get(key) in _NULLS]:
         raise GpusimError(f"{path} {how_to_complete(unknown)}")
     try:
         profile = pydantic.TypeAdapter(Profile).validate_python({key: stored[key] for key in known & set(stored)})

@@ -14,7 +14,9 @@ from gpusim.settings.rules import Measured, Rules, Signal
 from gpusim.settings.workload import WorkloadSettings
 
 Limit = Annotated[int, Field(ge=1, le=2**31)]
-Assumable = Literal["env.cold_start_s", "env.metric_delay_s", "env.slots_per_gpu"]
+Assumable = Literal[
+    "env.cold_start_s", "env.metric_delay_s", "env.slots_per_gpu", "env.min_gpus", "env.max_gpus", "env.gpu_hour_price"
+]
 LATENCIES = {"ttft": "TTFT", "tpot": "TPOT", "wait": "wait"}  # An SLO can limit these. Reports show the values.
 
 
@@ -119,8 +121,10 @@ class RunSettings:
     benchmarks: str | None = None  #: File, folder or pattern of the benchmarks that `calibrate` fits.
     #: Signal that the metrics in `current` measure, or one for each metric, where their names do not say.
     current_signal: Measured | tuple[Measured, ...] | None = None
+    #: Whether `tune` and `check` go on where `current` has triggers that cannot be simulated, and leave those out.
+    current_in_part: bool = False
     #: Keys whose values are guesses. A preset lists its own, and a key leaves the list when it is given or measured. On
-    #: your own traffic, `tune` covers a wide range of an assumed time, and asks for assumed slots.
+    #: your own traffic, `current` replaces what it can, and `tune` covers a wide range of a time and asks for slots.
     assumed: tuple[Assumable, ...] = ()
 
     env: EnvSettings = field(default_factory=EnvSettings)

@@ -78,8 +78,10 @@ class WorkloadSettings:
     series: str | None = None  #: Series to sum: a name, a pattern with `*`, or labels such as `job=api,zone=a`.
     #: Seconds in the intervals that rows are pooled into. Counts add up, and rates are averaged.
     bin_s: Positive | None = None
-    gaps: Literal["zero", "interpolate"] | None = None  #: How gaps in the load are filled.
-    zeros_are_gaps: bool = False  #: Whether zeros are outages of the monitoring, and so count as gaps.
+    gaps: Literal["zero", "interpolate"] | None = None  #: How gaps in the load are filled. If unset, gpusim asks.
+    #: Whether zeros are outages of the monitoring, and so count as gaps. If unset, `tune` and `check` ask where busy
+    #: traffic stops at once.
+    zeros_are_gaps: bool | None = None
 
     def __post_init__(self) -> None:
         if self.kind == "trace" and not self.path:

@@ -21,6 +21,7 @@ UNSET = {"eval.routing": "auto"} | {
     f"env.{key}": None
     for key in ("metric_delay_s", "gauges", "grace_s", "gpus_per_replica", "gpus_per_node", *ENGINE_LIMITS)
 }
+_FILLED = (*UNSET, "env.slots_per_gpu", "env.min_gpus", "env.max_gpus")  # It replaces these where they are assumed.
 FLEET_KEYS = {
     "env": (
         "step_s",
@@ -66,24 +67,26 @@ def write_config(
 
 
 def filled_keys(typed: RunSettings, filled: RunSettings) -> dict[str, Any]:
-    """Return the values of the keys that are unset in `typed`, and not in `filled`."""
-    values = {key: attrgetter(key)(filled) for key in UNSET}
-    return {key: value for key, value in values.items() if attrgetter(key)(typed) == UNSET[key] != value}
+    """Return the values of the keys that are unset or assumed in `typed`, and not in `filled`."""
+    keys = [key for key in _FILLED if _is_open(typed, key) and attrgetter(key)(filled) != UNSET.get(key)]
+    return {key: attrgetter(key)(filled) for key in keys if key in UNSET or key not in filled.assumed}
+
+
+def _is_open(settings: RunSettings, key: str) -> bool:
+    return bool(attrgetter(key)(settings) == UNSET[key]) if key in UNSET else key in settings.assumed
 
 
 def left_unset(run: str | Path) -> list[str]:
     """Return the keys whose stored values the run's command did not give."""
     stored = _read_config_file(run).get("left_unset")
-    return [key for key in UNSET if isinstance(stored, list) and key in stored]
+    return [key for key in _FILLED if isinstance(stored, list) and key in stored]
 
 
 def with_stored_fleet(settings: RunSettings, run: str | Path) -> RunSettings:
     """Return the settings with the values that the run filled in."""
     stored = read_config(run)
     values = {key: stored[group].get(name) for key in left_unset(run) for group, name in [key.split(".")]}
-    return _with_values(
-        settings, {key: value for key, value in values.items() if attrgetter(key)(settings) == UNSET[key]}
-    )
+    return _with_values(settings, {key: value for key, value in values.items() if _is_open(settings, key)})
 
 
 def _with_values(settings: RunSettings, values: dict[str, Any]) -> RunSettings:

@@ -20,6 +20,8 @@ def config_from_v1(stored: dict[str, Any]) -> dict[str, Any]:
     if not all(isinstance(group, dict) for group in (env, workload, evaluation)):
         return stored  # Validation names what is wrong.
     env, workload, evaluation = (dict(stored[group]) for group in ("env", "workload", "eval"))
+    if not workload.get("path"):  # Its default was false, which is now an answer.
+        workload.pop("zeros_are_gaps", None)
     if env.get("kind", "classic") == "classic":
         env.pop("metric_delay_s", None)
         evaluation.pop("routing", None)

@@ -5,7 +5,7 @@ import datetime
 import hashlib
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -99,6 +99,14 @@ class Bins:
         return Bins(np.append(self.edges, time_s), counts, cvs=cvs)
 
 
+class Question(NamedTuple):
+    """The reader had to guess at something that the file cannot show."""
+
+    text: str  # It names the key that answers it.
+    keys: tuple[str, ...]  # Any of these keys of `workload` answers it.
+    is_for_all: bool = False  # Every simulation needs the answer, and not only `tune` and `check`.
+
+
 @dataclasses.dataclass(frozen=True)
 class Trace:
     """A trace is a traffic file that has been read. `gpusim.read_trace` returns one."""
@@ -109,6 +117,7 @@ class Trace:
     settings: WorkloadSettings  # the settings that the file was read with
     origin_s: float = 0.0  # the first row's own time, if the file has no dates
     tokens: dict[str, Bins] = dataclasses.field(default_factory=dict)  # tokens_in and tokens_out beside the intervals
+    questions: tuple[Question, ...] = ()  # the questions that the settings leave open
 
     @property
     def arrival_cvs(self) -> np.ndarray | None:

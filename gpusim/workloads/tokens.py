@@ -70,27 +70,32 @@ class TokenWork(NamedTuple):
     classes: tuple[PromptSums, ...]  # the prompts by class, for the tail of TTFT, which long prompts decide
 
 
+def given_tokens(workload: Workload, timeline: Timeline, step_s: float, key: str) -> float | np.ndarray | None:
+    """Return the mean of `key` from the settings or the trace's counters, or else each request's count from the log."""
+    mean: float | None = getattr(workload.settings, key)
+    if mean is None and workload.trace is not None:
+        mean = workload.trace.mean_tokens(key, timeline.fit_steps * step_s)
+    return mean if mean or timeline.log is None else getattr(timeline.log.requests, key)
+
+
 def request_tokens(workload: Workload, timeline: Timeline, step_s: float, most: int) -> Tokens:
     """Return the tokens of each request. A request with more than `most` tokens in all is cut to that length."""
     settings, log, columns, notes = workload.settings, timeline.log, [], []
     rows, fit_rows = (POOL, POOL) if log is None else (len(log.times), log.fit_rows)
     for stream, (key, built_in) in enumerate(BUILT_IN.items()):
-        mean, sigma = getattr(settings, key), getattr(settings, f"{key}_sigma")
-        if mean is None and workload.trace is not None:
-            mean = workload.trace.mean_tokens(key, timeline.fit_steps * step_s)
-        logged = None if log is None or mean else getattr(log.requests, key)
-        if logged is None:
+        given, sigma = given_tokens(workload, timeline, step_s, key), getattr(settings, f"{key}_sigma")
+        if not isinstance(given, np.ndarray):
             seed = (abs(settings.shape_seed), 4, stream)
             parts = {(*seed, 0): fit_rows, (*seed, 1): rows - fit_rows}
-            logged = sample_sizes("lognormal", mean or built_in, sigma, parts)
-            if workload.trace is not None and mean is None:
+            if workload.trace is not None and given is None:
                 fix = f"set workload.{key}" + f", or workload.{key}_column" * (log is not None)
                 notes.append(
                     f"the trace gives no {key} for most requests, so a mean of {built_in:,.0f} is assumed; {fix}"
                 )
+            given = sample_sizes("lognormal", given or built_in, sigma, parts)
         elif log is not None and len(patched := log.requests.imputed.get(key, ())):
             notes.append(f"{len(patched):,} request(s) have no valid {key}, and took the median")
-        columns.append(logged)
+        columns.append(given)
     counts = np.stack(columns, 1).round().astype(np.int64).clip(1)
     if too_long := int((counts.sum(1) > most).sum()):
         text = f"{too_long:,} of {rows:,} requests have more than the {most:,} tokens that the profile's cache holds"

@@ -9,7 +9,7 @@ from gpusim.storage.folders import UNSET, left_unset, plain_settings, stored_set
 
 INHERITED = (
     *("env", "workload", "slo", "eval", "rules", "tune"),
-    *("seed", "assumed", "current", "current_signal", "observed"),
+    *("seed", "assumed", "current", "current_signal", "current_in_part", "observed"),
 )
 _OF_MONITORING = ("env.metric_delay_s", "env.gauges")
 

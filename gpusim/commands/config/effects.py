@@ -30,7 +30,7 @@ READERS = {
     "agent.shaping": "train make_env adapters",
     "agent.discount": "train make_env",
     "agent.* buffer buffer.* train.* resume": "train",
-    "eval.routing current current_signal": _SIMULATING,
+    "eval.routing current current_signal current_in_part": _SIMULATING,
     "slo.* eval.* split": _CHOOSING,
     "rules.* tune.* assumed plugins plugins.*": _CHOOSING,
     "policies": "train compare tune",
@@ -133,7 +133,7 @@ NEEDS = (
     Need("eval.replay_requests", "with an SLO or eval.replay=true", _simulates_events, "eval.replay"),
     Need("tune.margin", "with an SLO, such as slo.p95_wait_s=5", lambda s: not s.tune.margin or limits_of(vars(s.slo))),
     Need("tune.confidence", "with an SLO and a tune.margin above 0", _has_worlds, "tune.margin"),
-    Need("tune.min_saving tune.lower_minimum", "with current=FILE", lambda s: s.current),
+    Need("tune.min_saving tune.lower_minimum current_in_part", "with current=FILE", lambda s: s.current),
     Need("agent.reach", "with agent.anchor=true", lambda s: s.agent.anchor, "agent.anchor"),
     Need(
         "agent.discount agent.shaping", "to agents other than bptt and bc", lambda s: s.agent.name not in ("bptt", "bc")

@@ -30,5 +30,6 @@ def read_trace(settings: WorkloadSettings) -> Trace:
             bins, tokens = read_intervals(table, columns, settings, findings)
         else:
             bins = as_bins(requests := read_events(table, columns, settings, findings))
-        summary = {"path": str(path), **describe(requests or bins, bins, tokens, findings)}
-    return Trace(bins, requests, summary, settings, findings.origin_s, tokens)
+        summary = {"path": str(path), **describe(requests or bins, bins, tokens, settings, findings)}
+    open_questions = (each for each in findings.questions if all(getattr(settings, key) is None for key in each.keys))
+    return Trace(bins, requests, summary, settings, findings.origin_s, tokens, tuple(dict.fromkeys(open_questions)))

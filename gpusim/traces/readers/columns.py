@@ -131,7 +131,8 @@ def _since_arrival(
         return {}
     if name := next(iter(table.like(known.LATENCY, is_time=True)), sizes.get("duration")):
         return {"since_arrival": name}
-    findings.warn(f"'{time}' is taken for the arrival, though it is named like an end; export the start too")
+    fix = f"export the start too, or add {as_argument('workload.time_column', time)}"
+    findings.ask(f"'{time}' is taken for the arrival, though it is named like an end; {fix}", "time_column")
     return {}
 
 
@@ -182,7 +183,8 @@ def _report_unused(
             findings.warn(f"'{name}' is not used; if a column holds each job's GPUs in all, add workload.gpus_column=")
         elif re.fullmatch(known.MODEL, " ".join(parts)) and cells.n_unique() > 1 and settings.where is None:
             fix = as_argument("workload.where", f"{name}={str(cells[0])[:60]}")
-            findings.warn(f"the rows of {cells.n_unique()} models count as one load; for one of them, add {fix}")
+            fix = f"for one of them, add {fix}, or add {as_argument('workload.where', f'{name}=*')} for all"
+            findings.ask(f"the rows of {cells.n_unique()} models count as one load; {fix}", "where", "series")
 
 
 def _identifies_requests(cells: pl.Series) -> bool:

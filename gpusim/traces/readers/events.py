@@ -4,7 +4,7 @@ import contextlib
 
 import numpy as np
 
-from gpusim.common.errors import GpusimError
+from gpusim.common.errors import GpusimError, as_argument
 from gpusim.settings.workload import WorkloadSettings
 from gpusim.traces.readers.columns import Columns
 from gpusim.traces.readers.findings import ROW, Findings, named_rows
@@ -147,9 +147,8 @@ def _check_unit(
         start, end = parser.names[0], parser.names[-1]
         findings.detected |= {"start_column": start, "end_column": end}
         if not is_named(start, START):
-            findings.warn(
-                f"durations run from '{start}' to '{end}', and so include any wait; a start column avoids that"
-            )
+            fix = f"export a start column, or add {as_argument('workload.end_column', end)} if nothing waited"
+            findings.ask(f"durations run from '{start}' to '{end}', and so include any wait; {fix}", "end_column")
         return
     if not parser.has_bare_number:
         return
@@ -164,9 +163,7 @@ def _check_unit(
     if is_request and "gpus" not in columns.sizes and median > LONG_REQUEST_S:
         raise GpusimError(f"'{parser.name}' has a median of {median:g}, which is long for a request in seconds; {fix}")
     if settings.time_unit is None:
-        findings.warn(
-            f"'{parser.name}' is read as seconds, with a median of {median}; if not, add workload.duration_unit"
-        )
+        findings.ask(f"'{parser.name}' is read as seconds, with a median of {median}; {fix}", "duration_unit")
 
 
 def _warn_about_early_rows(rows: Rows, findings: Findings) -> None:

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from gpusim.traces.trace import Question
+
 ROW = "__row"  # This column numbers the lines of a text file, or the records of any other file.
 
 
@@ -43,6 +45,7 @@ class Findings:
     joins: list[int] = field(default_factory=list)  # the rows at which a further export begins
     gaps: list[tuple[float, float]] = field(default_factory=list)  # each gap's start and length, in seconds
     notes: list[str] = field(default_factory=list)
+    questions: list[Question] = field(default_factory=list)
 
     def drop(self, rows: np.ndarray, reason: str, warn: bool = True) -> None:
         """Record that these rows were dropped. They have been loaded, and so are already counted as read."""
@@ -73,6 +76,11 @@ class Findings:
     def warn(self, note: str) -> None:
         if (note := " ".join(note.split())) not in self.notes:
             self.notes.append(note)
+
+    def ask(self, note: str, *keys: str, is_for_all: bool = False) -> None:
+        """Warn of a guess. Unless one of these keys of `workload` is set, it is a question too."""
+        self.warn(note)
+        self.questions.append(Question(" ".join(note.split()), keys, is_for_all))
 
     @property
     def warnings(self) -> list[str]:

@@ -130,13 +130,13 @@ def _warn_of_missing_pages(last_page: Record, pages: int, records: int, findings
     sizes = {key: each for key, each in fields.items() if type(each) is int and each < 2**63}
     all_pages = next((sizes[key] for key in ("totalpages", "pages", "numpages", "pagecount") if key in sizes), 0)
     all_records = next((sizes[key] for key in ("total", "totalcount", "totalitems") if key in sizes), 0)
-    fix = "fetch every page, and join them with cat"
+    fix = "fetch every page, and join them with cat, or add workload.gaps=zero if the file is whole"
     if all_pages > pages:
-        findings.warn(f"{all_pages - pages:,} of {all_pages:,} pages are missing; {fix}")
+        findings.ask(f"{all_pages - pages:,} of {all_pages:,} pages are missing; {fix}", "gaps")
     elif any(is_named(path[-1], _NEXT_PAGE) and each for path, each in _leaves(last_page)):
-        findings.warn(f"the last response says that there is a further page; {fix}")
+        findings.ask(f"the last response says that there is a further page; {fix}", "gaps")
     elif all_records > records:
-        findings.warn(f"the response gives a total of {all_records:,}, but has {records:,} records; {fix}")
+        findings.ask(f"the response gives a total of {all_records:,}, but has {records:,} records; {fix}", "gaps")
 
 
 def _inner_records(value: Record, is_alone: bool) -> Iterable[Record] | None:

@@ -33,7 +33,8 @@ def checked(table: Table, settings: WorkloadSettings, findings: Findings) -> Tab
     if settings.time_column is None and not {"eligible", "submit"} & has:
         if "start" not in has:
             raise GpusimError("has no Submit column; add Submit and Eligible to sacct's --format")
-        findings.warn("there is no Submit column, so jobs arrive when they started; add it to sacct's --format")
+        fix = "add it to sacct's --format, or add workload.time_column=Start"
+        findings.ask(f"there is no Submit column, so jobs arrive when they started; {fix}", "time_column")
     has_length = {"elapsed", "elapsedraw"} & has or {"start", "end"} <= has
     if settings.duration_s is None and settings.duration_column is None and not has_length:
         raise GpusimError("has no Elapsed column; add it to sacct's --format, or set workload.duration_s")
@@ -54,7 +55,8 @@ def _is_step(table: Table, findings: Findings) -> pl.Expr:
         is_unclear = (text(length) == text(length).shift()).mean() > 0.25 if length else is_step
     if table.sample.select(is_unclear).item():
         raise GpusimError("has no JobID to tell jobs from their steps; add it to sacct's --format, or use sacct -X")
-    findings.warn("there is no JobID, so the steps that srun starts count as jobs; add it, or use sacct -X")
+    fix = "add it, or add workload.id_column=none if the file is from sacct -X"
+    findings.ask(f"there is no JobID, so the steps that srun starts count as jobs; {fix}", "id_column")
     return is_step
 
 

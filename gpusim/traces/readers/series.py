@@ -79,14 +79,17 @@ def choose_series(
             f"holds the metrics {_listed(metrics)}, which may count the same requests; "
             "add workload.series= with one of them, or 'workload.series=*' to sum them"
         )
-    # A hosted API's usage table names a `model` too, but that is one customer's demand.
-    labels = [(key, text) for title in kept for key, text in _labels(title).items() if is_prometheus or key != "model"]
+    labels = [(key, text) for title in kept for key, text in _labels(title).items()]
     models = [f"{key}={text}" for key, text in labels if is_named(key, MODEL, is_time=False)]
     if len({each.partition("=")[0] for each in models}) < len(set(models)) and not sums_all:
-        raise GpusimError(
+        several = (
             f"holds several models ({_listed(models)}), and each has a fleet of its own; "
             f"add {as_argument('workload.series', models[0])}, or 'workload.series=*' if one fleet serves them all"
         )
+        # A hosted API's usage table names a `model` too, but that is one customer's demand.
+        if is_prometheus or not all(each.startswith("model=") for each in models):
+            raise GpusimError(several)
+        findings.ask(f"the file {several}")
     return reasons
 
 

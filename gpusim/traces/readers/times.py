@@ -209,9 +209,8 @@ def _check_zones(rows: Rows, parser: Times, findings: Findings) -> None:
         steps = (rows[TIME][back] - rows[TIME][back + 1]) / 1e6
         if 0 < len(back) <= 2 and ((steps >= 1800) & (steps <= 3600)).all():
             row = rows[ROW][back[0] + 1]
-            findings.warn(
-                f"row {row} goes back by about an hour; if daylight saving ended there, add workload.time_zone"
-            )
+            fix = "if daylight saving ended there, add workload.time_zone=ZONE, and otherwise =UTC"
+            findings.ask(f"row {row} goes back by about an hour; {fix}", "time_zone")
 
 
 def _to_utc(times: np.ndarray, is_local: np.ndarray, labels: np.ndarray | None, zone: str) -> None:

@@ -43,7 +43,8 @@ MOST_GPUS = 100_000
 def profile_of(env: EnvSettings) -> Profile:
     limits = {key: value for key in ENGINE_LIMITS if (value := getattr(env, key)) is not None}
     require_possible(limits, "env.")
-    return dataclasses.replace(read_profile(env.profile or DEFAULT_PROFILE), **limits)
+    gpus = {"gpus_per_replica": env.gpus_per_replica} if env.gpus_per_replica else {}
+    return dataclasses.replace(read_profile(env.profile or DEFAULT_PROFILE, limits | gpus), **limits)
 
 
 def resolve(env: EnvSettings) -> EnvSettings:
