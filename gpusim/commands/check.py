@@ -16,7 +16,7 @@ from gpusim.commands.scoring import score_policies
 from gpusim.common.errors import GpusimError
 from gpusim.common.progress import part_of, progress
 from gpusim.evaluation.problem import Problem, SpanProblem
-from gpusim.fitting.fleet import CLEARLY_WORSE, FREE, Fit, Observed, fit
+from gpusim.fitting.fleet import CLEARLY_WORSE, FREE, WIDEST_RATIO, Fit, Observed, fit, rough_loss
 from gpusim.fitting.simulation import Fleets, Simulation
 from gpusim.report.check import check_verdict
 from gpusim.settings.platform import SERVING
@@ -30,8 +30,9 @@ if TYPE_CHECKING:
     from gpusim.traces.readers.history import History
 
 FEWEST_STEPS, MOST_FITTED_STEPS = 20, 40_000
+OTHER_CVS = (1.0, 1.3, 3.0)
 FINEST_STEP_S, ENOUGH_STEPS = 5.0, 200
-WIDEST_RATIO, WIDEST_STEPS, WIDEST_DELAY_S = 1.5, 8, 60.0  # A plausible range that is wider does not identify a value.
+WIDEST_STEPS, WIDEST_DELAY_S = 8, 60.0  # A plausible range that is wider does not identify a value.
 
 
 def check(settings: RunSettings, workload: OwnWorkload = None, always_save: bool = False) -> Result:
@@ -73,6 +74,8 @@ def _check(settings: RunSettings, workload: OwnWorkload, lock: RunFolderLock) ->
     routings = routings_of(inputs.current.platform, problem.spec.env) if is_open else (problem.spec.routing,)
     recent, fits = _on_steps(history, problem, MOST_FITTED_STEPS), {}
     with progress("fitting") as shown:
+        cv = _closer_cv(problem, rule, recent)
+        as_given, problem = problem, problem if cv is None else problem.variant(workload={"arrival_cv": cv})
         for routing in routings:  # Under the wrong one, the fit would make up for it with another duration.
             own = problem.variant(eval={"routing": routing})
             fits[routing] = fit(own, build([rule], own.spec), recent, part_of(shown.advance, 1 / len(routings)))
@@ -80,7 +83,7 @@ def _check(settings: RunSettings, workload: OwnWorkload, lock: RunFolderLock) ->
     fitted, ranges, unidentified = _conclusions(problem, found := fits[routing])
     fitted |= {"eval.routing": routing} if routing != routings[0] else {}
     real = _held(history, observed.steps, step_s)
-    given, after = (_trajectory(each, rule, observed, found) for each in (problem, _with_keys(problem, fitted)))
+    given, after = (_trajectory(each, rule, observed, found) for each in (as_given, _with_keys(problem, fitted)))
 
     summary, contents = score_policies(inputs, finish(pending))
     summary["check"] = {
@@ -90,6 +93,7 @@ def _check(settings: RunSettings, workload: OwnWorkload, lock: RunFolderLock) ->
         "observed_gpu_hours": float(real["replicas"].sum()) * problem.spec.model.gpu_hours,
         **_errors(given, real),
         "fitted": fitted,
+        "fitted_with_arrival_cv": cv,
         "ranges": ranges,
         "unidentified": unidentified,
         "after_fit": _errors(after, real),
@@ -112,6 +116,18 @@ def _fitting_step_s(problem: Problem, rule: RuleSettings, history: "History") ->
     wanted_s = min(controller.loop_s, span_s / ENOUGH_STEPS)
     parts = min(math.ceil(step_s / max(wanted_s, FINEST_STEP_S)), MOST_FITTED_STEPS * step_s // max(span_s, step_s))
     return step_s / max(1, parts)
+
+
+def _closer_cv(problem: Problem, rule: RuleSettings, observed: Observed) -> float | None:
+    """Return a CV of the arrivals that fits clearly better than the assumed one, if there is one.
+
+    Under a wrong CV, the fit would make up for it with other slots. A history is too coarse to measure it for `tune`.
+    """
+    if problem.spec.timeline is None or not problem.spec.timeline.is_cv_assumed:
+        return None
+    fleets = {None: problem} | {cv: problem.variant(workload={"arrival_cv": cv}) for cv in OTHER_CVS}
+    losses = {cv: rough_loss(own, build([rule], own.spec), observed) for cv, own in fleets.items()}
+    return min(losses, key=lambda cv: losses[cv] + CLEARLY_WORSE * (cv is not None))
 
 
 def _on_steps(history: "History", problem: Problem, most: int | None) -> Observed:

@@ -21,6 +21,7 @@ LONGEST_COLD_START_S = 900.0  # The search goes up to this, or to three times th
 LONGEST_DELAY_S = 120.0  # The search goes up to this, or to twice the given metric delay.
 FREE, GUIDED = 0, 1  # A `Simulation` makes these two runs.
 ROUNDS = 6
+WIDEST_RATIO = 1.5  # Values that fit and differ by more than this factor do not identify a setting.
 AT_ONCE = 2**22  # One run holds at most this many rows times candidates.
 
 
@@ -52,9 +53,8 @@ def fit(problem: Problem, policy: RulePolicy, observed: Observed, advance: Advan
     """Fit the fleet. The slots and the metric delay are changed only if the history rules the given ones out."""
     env, can_scale = problem.spec.env, problem.spec.model.service.scales_capacity
     given = Point(1.0, env.slots_per_gpu, env.cold_start_steps, env.metric_delay_steps)
-    longest = min(MAX_COLD_START_STEPS, max(3 * given.cold_start, round(LONGEST_COLD_START_S / env.step_s), 8))
+    longest, latest = _longest(given, env.step_s)
     cold_starts = _whole(np.append(np.linspace(0, longest**0.5, 14) ** 2, given.cold_start))
-    latest = min(MAX_DELAY_STEPS, max(2 * given.metric_delay, round(LONGEST_DELAY_S / env.step_s), 2))
     delays = _whole(np.append(np.linspace(0, latest, 13) if env.kind in SERVING else [], given.metric_delay))
     search = _Search(problem, policy, observed, given, longest, delays[-1])
 
@@ -98,12 +98,31 @@ def fit(problem: Problem, policy: RulePolicy, observed: Observed, advance: Advan
         if search.best() == best or any(point.slots == given.slots for point in search.plausible()):
             break
         chosen = with_best_delay(descend(search.best().slots, search.best().metric_delay))
+    allowed = {point.slots for point in search.plausible()}
+    if given.slots not in allowed and max(allowed) > WIDEST_RATIO * min(allowed):  # The least change is the safest.
+        chosen = search.best(min(allowed, key=lambda slots: abs(slots - given.slots)))
     searched = {
         name: (min(values), max(values))
         for name, values in zip(Point._fields, zip(*search.points, strict=True), strict=True)
     }
     best, counts_ready = search.best(chosen.slots, chosen.metric_delay), search.counts_ready()
     return Fit(best, search.plausible(), counts_ready, searched, _loss(search.points[best][int(counts_ready)]))
+
+
+def rough_loss(problem: Problem, policy: RulePolicy, observed: Observed) -> float:
+    """Return the loss with only the duration fitted, which is enough to choose between kinds of arrivals."""
+    env, can_scale = problem.spec.env, problem.spec.model.service.scales_capacity
+    given = Point(1.0, env.slots_per_gpu, env.cold_start_steps, env.metric_delay_steps)
+    search = _Search(problem, policy, observed, given, *_longest(given, env.step_s))
+    for spread in (16, 1.3) * can_scale:
+        search.add((search.best().duration * each, *given[1:]) for each in np.geomspace(1 / spread, spread, 16))
+    return _loss(search.points[search.best()][int(search.counts_ready())])
+
+
+def _longest(given: Point, step_s: float) -> tuple[int, int]:
+    """Return the longest cold start and metric delay that are searched, in steps."""
+    start = min(MAX_COLD_START_STEPS, max(3 * given.cold_start, round(LONGEST_COLD_START_S / step_s), 8))
+    return start, min(MAX_DELAY_STEPS, max(2 * given.metric_delay, round(LONGEST_DELAY_S / step_s), 2))
 
 
 class _Search:

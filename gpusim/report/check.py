@@ -24,11 +24,13 @@ def check_verdict(summary: Summary) -> list[str]:
     sentences = [f"With the settings as given, over {duration(check['span_s'])}, {_match(check)}."]
     if check["replicas_are"] == "ready":
         sentences.append("The history's replicas are taken as the ready ones, without those that are starting.")
+    if cv := check["fitted_with_arrival_cv"]:
+        sentences.append(f"The fit takes the arrivals' CV as {cv:g}, which is closer, but is no measurement of it.")
     for key, (low, high) in check["ranges"].items():
         (name, unit), span = NAMES[key], f"{low:g} to {high:g}{NAMES[key][1]}"
         sure = f" ({span} would fit too)" * (low < high)
         if key in check["unidentified"]:
-            used = f", and {check['fitted'][key]:g} fits best" if key in check["fitted"] else ", so it stays as given"
+            used = f", and {check['fitted'][key]:g} is offered" if key in check["fitted"] else ", so it stays as given"
             sentences.append(f"The history cannot identify {name}: {span} would fit{used}. {_remedy(key, check)}")
         elif key in check["fitted"]:
             sentences.append(f"It puts {name} at {check['fitted'][key]:g}{unit}{sure}.")

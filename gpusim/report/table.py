@@ -83,6 +83,7 @@ def _by_bill(summary: Summary, policies: Policies, wide: bool) -> list[Column]:
     hourly, hourly_title = wording.lead(summary)[0], wording.lead_text(summary)
     has_windows = slo is not None and slo["every_s"] not in (None, 3600 * is_span)
     may_go_broke = not is_span or _any_has(policies, "out_of_budget_share")
+    has_hours = all("worst_hour_wait_s" in metrics for metrics in policies.values())
 
     def change_in_bill(metrics: Metrics) -> str:
         return "" if metrics is base else f"{bill(metrics) / bill(base) - 1:+,.1%}"
@@ -97,7 +98,7 @@ def _by_bill(summary: Summary, policies: Policies, wide: bool) -> list[Column]:
             for rank in (95, 99)
             for name in names
         ),
-        (f"worst hour's {hourly_title}", is_span, lambda p: latency(p, hourly, "worst_hour_{}_s")),
+        (f"worst hour's {hourly_title}", has_hours, lambda p: latency(p, hourly, "worst_hour_{}_s")),
         ("hours missed", is_span and slo is not None, lambda p: missed(p, "hours")),
         ("windows missed", has_windows, lambda p: missed(p, "windows")),
         ("late", slo is not None and (wide or not is_span), lambda p: f"{p['late_share']:.1%}"),
