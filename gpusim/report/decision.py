@@ -26,12 +26,25 @@ class Decision(NamedTuple):
         return [self.headline, *self.attention, *facts, *offered, *self.limits, *self.evidence]
 
     def as_text(self, diff: str | None) -> str:
-        """Return the lines for a terminal. The price of each offer, and the evidence, are left to the page."""
-        offered = [f"{offer.change} would {offer.gain}." for offer in self.offers[:TERMINAL_OFFERS]]
-        rows = {title: [" ".join(each)] for title, each in self.facts.items()} | {"Also": offered}
+        """Return the lines for a terminal, with one for each part of the diff. The evidence is left to the page."""
+        changes = [f"{place}: {', '.join(lines)}" for place, lines in hunks(diff) if self.action == "change"]
+        offered = " ".join(f"{offer.change} would {offer.gain}." for offer in self.offers[:TERMINAL_OFFERS])
+        rows = {"Change": changes} | {title: [" ".join(each)] for title, each in self.facts.items()}
+        rows |= {"Also": [offered] * bool(offered)}
         lines = [f"{title * (not at):12}{line}" for title, each in rows.items() for at, line in enumerate(each)]
-        change = f"\n{diff}" if diff and self.action == "change" else ""
-        return "\n".join([self.headline, *self.attention, change, *lines])
+        return "\n".join([self.headline, *self.attention, *lines])
+
+
+def hunks(diff: str | None) -> list[tuple[str, list[str]]]:
+    """Return each place that a diff changes, with its lines. The names of the two files are left out."""
+    found: list[tuple[str, list[str]]] = []
+    for line in (diff or "").splitlines()[2:]:
+        if line.startswith("@@"):
+            found.append((line.strip("@ "), []))
+        else:
+            found = found or [("the file", [])]
+            found[-1][1].append(f"{line[0]} {line[1:].strip()}")
+    return found
 
 
 def decide(summary: Summary) -> Decision:
@@ -54,6 +67,7 @@ def decide(summary: Summary) -> Decision:
     }
     if rejected := choice["rejected_by_replay"]:
         waits.append(f"The event simulation rejected {rejected} other setting(s) that the fluid model had passed.")
+    waits[0] = f"For the recommendation, {waits[0].replace('Its', 'the', 1).replace(' its ', ' the ')}"
     facts = {title: each for title, each in facts.items() if each}
     return Decision(action, headline, attention + _doubts(summary), facts, offers(summary), _limits(summary), waits)
 
@@ -87,10 +101,11 @@ def _conclusion(summary: Summary) -> tuple[Action, str, list[str]]:
         other += ", which misses the SLO"
     elif reference == "current" and saving is None:
         why = ["Your current policy is not safe to keep: it misses the SLO on the fit days, or in too many worlds."]
+    step = f"Apply the tuned {choice['file']}" if choice["diff"] else f"Run {what}"
     if name == reference:
         return "change", f"Run {what}, for {money(summary, bill(both[name]))}.", why
     gain = f"saves {money(summary, saved)} against" if saved > 0 else f"adds {money(summary, -saved)} to the bill of"
-    return "change", f"Run {what}: it {gain if saved else 'costs the same as'} {other}.", why
+    return "change", f"{step}: it {gain if saved else 'costs the same as'} {other}.", why
 
 
 def _doubts(summary: Summary) -> list[str]:
@@ -107,7 +122,8 @@ def _confidence(summary: Summary) -> list[str]:
     if not choice["worlds"]:
         return ["It was tried on no other fleet than the one described, since tune.margin is 0."]
     holds = choice["worlds"]["holds"]
-    return [f"The SLO holds in {choice['confidence']:.0%} of {len(holds)} possible fleets that the search did not see."]
+    fleets = f"{sum(holds)} of {len(holds)} possible fleets that the search did not see"
+    return [f"It is {choice['confidence']:.0%}: the SLO holds in {fleets}."]
 
 
 def _assumed(summary: Summary) -> list[str]:
@@ -117,7 +133,9 @@ def _assumed(summary: Summary) -> list[str]:
         + f" (tried from {input_range(key, each)})" * bool(choice["worlds"])
         for key, each in choice["assumed"].items()
     ]
-    return [f"It is assumed that {', and '.join(parts)}."] if parts else []
+    if (price := choice.get("assumed_gpu_hour_price")) is not None:
+        parts.append(f"env.gpu_hour_price is {price:g}")
+    return [f"{'; '.join(parts)}."] if parts else []
 
 
 def _roll_back(summary: Summary) -> list[str]:

@@ -11,7 +11,7 @@ from gpusim.common import __version__
 from gpusim.report import charts, table
 from gpusim.report.calibration import fit_chart
 from gpusim.report.check import trajectories_chart
-from gpusim.report.decision import decide
+from gpusim.report.decision import decide, hunks
 from gpusim.report.seeds import CAPTION, seed_charts, seed_rows
 from gpusim.report.wording import duration, latencies, number
 from gpusim.traces.trace import Bins
@@ -32,6 +32,7 @@ def results_page(
         figures["curves"] = charts.learning_curves(curves, summary["optimum"])
     if recommended:
         values = {"decision": decide(summary), "stress": table.stress_table(summary), "inputs": None}
+        values["hunks"] = hunks(recommended["diff"])
     if recommended.get("worlds"):
         figures["worlds"], values["inputs"] = charts.worlds(summary), table.input_table(summary)
     shown = latencies(summary) if hourly else []

@@ -66,7 +66,7 @@ def input_table(summary: Summary) -> Table:
         at = choice["sensitivity"]["breaks_at"][key]
         cells = [wording.input_value(key, ends["value"]), wording.input_range(key, ends)]
         name = wording.input_name(key) + ", assumed" * (key in choice["assumed"])
-        rows.append([name, *cells, "holds" if at is None else wording.input_value(key, at)])
+        rows.append([name, *cells, "never" if at is None else wording.input_value(key, at)])
     return Table("Each input is moved alone on the fit days, in the fluid model, until it is three times worse.", rows)
 
 
@@ -90,7 +90,7 @@ def _by_bill(summary: Summary, policies: Policies, wide: bool) -> list[Column]:
 
     return [
         ("per 30 days", is_span, lambda p: number(p["cost_per_30_days"])),
-        ("GPU cost", wide or not is_span, lambda p: number(p["cost"])),
+        ("GPU cost", not is_span, lambda p: number(p["cost"])),
         (f"vs {reference}", len(policies) > 1 and bool(base and bill(base)), change_in_bill),
         ("SLO", slo is not None, lambda p: "meets" if p["meets_objective"] else "misses"),
         *(
@@ -111,7 +111,7 @@ def _by_bill(summary: Summary, policies: Policies, wide: bool) -> list[Column]:
         ("out of budget", may_go_broke, lambda p: f"{p['out_of_budget_share']:.0%}"),
         ("unserved", wide or not is_span, lambda p: number(p["unfinished"])),
         _charge_column(summary, policies, wide),
-        ("scalings", wide, lambda p: number(p["scaling_actions"])),
+        ("scalings", wide, lambda p: f"{p['scaling_actions']:,.0f}"),
     ]
 
 
@@ -146,7 +146,7 @@ def _by_return(summary: Summary, wide: bool) -> list[Column]:
         ("out of budget", may_go_broke, lambda p: f"{p['out_of_budget_share']:.0%}"),
         ("unserved", True, lambda p: number(p["unfinished"])),
         _charge_column(summary, policies, wide),
-        ("scalings", wide, lambda p: number(p["scaling_actions"])),
+        ("scalings", wide, lambda p: f"{p['scaling_actions']:,.0f}"),
     ]
 
 
@@ -159,7 +159,8 @@ def _gauge_column(key: str, wanted: bool) -> Column:
 
 
 def _charge_column(summary: Summary, policies: Policies, wide: bool) -> Column:
-    wanted = any(wording.unserved_charge(summary, p) > LEAST_CHARGE * bill(p) * (not wide) for p in policies.values())
+    least = LEAST_CHARGE / (100 if wide else 1)
+    wanted = any(wording.unserved_charge(summary, p) > least * bill(p) for p in policies.values())
     title = f"unserved charge {wording.period(summary)}" if wide else "unserved charge"
     return title, wanted, lambda p: number(wording.unserved_charge(summary, p))
 

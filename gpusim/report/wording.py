@@ -34,7 +34,7 @@ def percent(share: float) -> str:
 
 
 def in_one_model(summary: Summary, names: Iterable[str]) -> dict[str, Metrics]:
-    """Return metrics that can be compared: the event simulation's if it ran for all under an SLO, or the fluid model's."""
+    """Return metrics of one model: the event simulation if it ran for all under an SLO, or else the fluid model."""
     policies = {name: summary["policies"][name] for name in names}
     if summary.get("objective") and all(metrics.get("replay") for metrics in policies.values()):
         return {name: metrics["replay"] for name, metrics in policies.items()}
