@@ -87,7 +87,9 @@ def _conclusion(summary: Summary) -> tuple[Action, str, list[str]]:
         return "wait", f"Deploy nothing yet: {what} met the SLO on the fit days, but misses it on {days}.", [fix]
     if summary["scored"]["is_too_short"]:
         span = wording.duration(summary["scored"]["span_s"])
-        return "wait", f"Only {span} was scored, too little to act on.", [f"The best is {what}."]
+        fails = summary["reference"] == "current" and meets(summary["policies"]["current"]) is False
+        found = ["Your current policy misses the SLO there."] * fails + [f"The best is {what}."]
+        return "wait", f"Only {span} was scored, too little to act on.", found
     if name == "current":
         reason = "no tuned setting beat it on the fit days"
         if saving and saving > 0:
