@@ -18,6 +18,7 @@ spec:
   metrics: [{type: Pods, pods: {metric: {name: requests_in_flight}, target: {type: AverageValue, averageValue: 11}}}]
 """
 BINS, BIN_S = 288, 600
+GIVEN = ("workload.duration_s=2", "env.slots_per_gpu=16", "env.gpus_per_replica=1")
 
 
 def main() -> None:
@@ -39,7 +40,7 @@ def main() -> None:
                 for duration_s, cold_start_s in hidden:
                     truth = [f"workload.duration_s={duration_s}", f"env.cold_start_s={cold_start_s}"]
                     history = simulated_history("fleet.csv", [*common, *truth], columns=columns)
-                    result = gpusim.check(overrides=[*common, "workload.duration_s=2", history])
+                    result = gpusim.check(overrides=[*common, *GIVEN, history])
                     found = result.summary["check"]["fitted"]
                     durations.append(abs(found.get("workload.duration_s", 2) / duration_s - 1))
                     off = found.get("env.cold_start_s", np.nan) - cold_start_s
