@@ -17,13 +17,14 @@ spec:
   maxReplicas: 60
   metrics: [{type: Pods, pods: {metric: {name: requests_in_flight}, target: {type: AverageValue, averageValue: 11}}}]
 """
+REPLICA = ("env.slots_per_gpu=16", "env.gpus_per_replica=1")
 
 
 def test_hidden_settings_are_recovered_from_a_simulated_history(cli):
     rates = np.random.default_rng(0).choice([15, 25, 60], 36)
     Path("load.csv").write_text("time_s,rps\n" + "".join(f"{900 * row},{rate}\n" for row, rate in enumerate(rates)))
     Path("hpa.yaml").write_text(HPA)
-    common = ("workload.path=load.csv", "current=hpa.yaml")
+    common = ("workload.path=load.csv", "current=hpa.yaml", "env.metric_delay_s=30", *REPLICA)
     history = simulated_history("fleet.csv", [*common, "workload.duration_s=3.2", "env.cold_start_s=90"], every=2)
     result = cli("check", *common, history, "workload.duration_s=2", "out=checked")
     check = json.loads(Path("checked/summary.json").read_text())["check"]
@@ -42,7 +43,7 @@ def test_a_metric_delay_is_recovered_though_the_step_is_too_coarse(cli):
     Path("load.csv").write_text("time_s,rps\n" + "".join(f"{600 * row},{rate}\n" for row, rate in enumerate(rates)))
     Path("hpa.yaml").write_text(HPA)
     common = ["workload.path=load.csv", "current=hpa.yaml", "workload.duration_s=3", "workload.arrival_cv=1"]
-    common += ["env.cold_start_s=60", "eval.routing=shared"]
+    common += ["env.cold_start_s=60", "eval.routing=shared", *REPLICA]
     history = simulated_history("fleet.csv", [*common, "env.metric_delay_s=90"], every=1)
     fitted = gpusim.check(overrides=[*common, history, "env.step_s=120"]).summary["check"]["fitted"]
     assert fitted["env.metric_delay_s"] == pytest.approx(90, abs=15)
@@ -54,6 +55,7 @@ def test_an_engine_that_is_slower_than_its_profile_is_found_out(cli):
     Path("load.csv").write_text("time_s,rps\n" + "".join(f"{600 * row},{rate}\n" for row, rate in enumerate(rates)))
     Path("hpa.yaml").write_text(HPA)
     common = ("workload.path=load.csv", "current=hpa.yaml", "env.step_s=30", "env.cold_start_s=60")
+    common += ("env.profile=llama-8b", "workload.tokens_in=1000", "workload.tokens_out=200")
     history = simulated_history("fleet.csv", [*common, "env=llm", "workload.duration_scale=1.3"], every=2)
     check = cli.summary("check", "env=llm", *common, history)["check"]
     assert check["fitted"]["workload.duration_scale"] == pytest.approx(1.3, rel=0.07)
@@ -65,7 +67,7 @@ def test_a_fixed_fleet_with_no_queue_identifies_nothing(cli):
     Path("fixed.yaml").write_text("kind: Deployment\nspec: {replicas: 6}")
     Path("fleet.csv").write_text("time_s,replicas\n0,8\n600,8\n")
     files = ["workload.path=load.csv", "workload.duration_s=2", "current=fixed.yaml", "observed=fleet.csv"]
-    summary = gpusim.check(overrides=files).summary
+    summary = gpusim.check(overrides=[*files, *REPLICA]).summary
     assert summary["check"]["gpu_hours_error"] == pytest.approx(6 / 8 - 1)
     assert (summary["check"]["fitted"], len(summary["check"]["unidentified"])) == ({}, 4)
     assert "poor fit" in summary["verdict"][-2]
@@ -111,5 +113,6 @@ def test_a_history_that_cannot_be_used_is_refused_before_any_work(cli, text, mes
     Path("hpa.yaml").write_text(HPA)
     if text:
         Path("fleet.csv").write_text(text)
-    assert message in cli.error("check", "workload.path=load.csv", "current=hpa.yaml", "observed=fleet.csv", "out=a")
+    fleet = ("workload.path=load.csv", "workload.duration_s=2", *REPLICA, "current=hpa.yaml")
+    assert message in cli.error("check", *fleet, "observed=fleet.csv", "out=a")
     assert not Path("a").exists()

@@ -2,6 +2,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -114,18 +115,28 @@ def test_a_run_folder_cannot_name_code_to_run(cli, folder):
     assert not Path("code-ran").exists()
 
 
-def test_the_walk_through_ends_in_a_cheaper_manifest(cli):
-    page = Path("short.md")
-    tutorial = (ROOT / "docs/tutorials/walkthrough.md").read_text()
-    page.write_text(tutorial.replace("4 * 1440", "360").replace("% 500", "% 100"))
-    follow(page)
-    trace, check, tune, compare = commands(page)
-    assert cli(*trace).code == 0
+def short_walk_through():
+    """Return the first tutorial with six hours in place of four days."""
+    text = (ROOT / "docs/tutorials/walkthrough.md").read_text().replace("4 * 1440", "360").replace("% 500", "% 100")
+    (page := Path("short.md")).write_text(text.replace("pull.days=4", "pull.days=0.25"))
+    return page
+
+
+def walk_through_from_the_pulled_folder(cli, page):
+    _, check, tune, compare = commands(page)
     fitted = dict(key.split("=") for key in cli(*check).out.splitlines()[-1].split()[3:])
-    assert float(fitted["workload.duration_s"]) == pytest.approx(2.4, rel=0.1)
-    assert cli(*tune, "tune.candidates=32").code == 0
-    before, after = cli.summary(*compare)["policies"].values()
+    assert float(fitted["workload.duration_s"]) == pytest.approx(2.4, rel=0.1) and "env.slots_per_gpu" not in fitted
+    assert cli(*tune, "tune.candidates=32", "tune.worlds=8").out.startswith("Apply the tuned hpa.yaml: it saves")
+    assert "minReplicas: 4  # one for each zone" in Path("runs/tuned/hpa.yaml").read_text()
+    before, after = cli.summary(*compare[:-1])["policies"].values()
     assert after["cost"] < before["cost"] and after["replay"]["meets_objective"]
+
+
+def test_the_walk_through_ends_in_a_cheaper_manifest(cli):
+    """The folder is what the tutorial's pull wrote. test_kubernetes.py runs all of it against the real programs."""
+    shutil.copytree(ROOT / "tests/data/walkthrough", "ocr")
+    Path("hpa.yaml").write_text(blocks(page := short_walk_through(), "yaml")[0])
+    walk_through_from_the_pulled_folder(cli, page)
 
 
 def test_the_llm_walk_through_ends_in_a_diff_that_holds_in_every_hour(cli):

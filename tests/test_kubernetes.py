@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 
 from tests.autoscalers.test_manifest_cases import CASES, LOAD
+from tests.pull.test_real_prometheus import serving
+from tests.test_docs import commands, follow, short_walk_through, walk_through_from_the_pulled_folder
 
 
 def free_port():
@@ -80,3 +82,17 @@ def test_the_tuned_hpa_replaces_the_user_s_own(cli, kubectl, source):
 
     Path("typo.yaml").write_text(Path("run/hpa.yaml").read_text().replace("periodSeconds", "period"))
     assert apply("typo.yaml").returncode != 0
+
+
+@pytest.mark.skipif("GPUSIM_UPSTREAM" not in os.environ, reason="run `make upstream-check`")
+def test_the_first_tutorial_goes_from_a_pull_to_an_applied_diff_and_back(cli, kubectl):
+    def applied(path):
+        assert kubectl("apply", "--validate=strict", f"--filename={path}").returncode == 0
+        return json.loads(kubectl("get", "hpa", "ocr", "--output=json").stdout)["spec"]
+
+    follow(page := short_walk_through())
+    with serving(Path("samples.txt").resolve()) as url:
+        assert cli(*commands(page)[0], f"pull.url={url}").code == 0
+    walk_through_from_the_pulled_folder(cli, page)
+    before, tuned, restored = map(applied, ("hpa.yaml", "runs/tuned/hpa.yaml", "runs/tuned/rollback.yaml"))
+    assert tuned["metrics"] != before["metrics"] and restored == before

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import time
 import urllib.request
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -37,25 +38,29 @@ spec:
 """
 
 
-@pytest.fixture(scope="module")
-def url(tmp_path_factory):
-    """Start a server whose limit on samples is so low that the larger queries need several pages."""
-    folder = tmp_path_factory.mktemp("prometheus")
-    (folder / "samples").write_text(fleet.open_metrics())
-    (folder / "prometheus.yml").write_text("{}")
-    backfill = [PROGRAMS / "promtool", "tsdb", "create-blocks-from", "openmetrics", "samples", "data"]
-    subprocess.run(backfill, cwd=folder, check=True, capture_output=True)
+@contextmanager
+def serving(samples, *flags):
+    """Serve a file of samples on the loopback interface, and yield the address."""
+    backfill = [PROGRAMS / "promtool", "tsdb", "create-blocks-from", "openmetrics", samples.name, "data"]
+    subprocess.run(backfill, cwd=samples.parent, check=True, capture_output=True)
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    flags = [f"--web.listen-address={address}", "--config.file=prometheus.yml", "--storage.tsdb.path=data"]
-    flags += ["--storage.tsdb.retention.time=100y", "--query.max-samples=1500", "--log.level=error"]
-    with subprocess.Popen([PROGRAMS / "prometheus", *flags], cwd=folder) as server:
+    flags += (f"--web.listen-address={address}", f"--config.file={os.devnull}", "--storage.tsdb.path=data")
+    with subprocess.Popen([PROGRAMS / "prometheus", *flags, "--log.level=error"], cwd=samples.parent) as server:
         try:
             while server.poll() is None and not is_ready(address):
                 time.sleep(0.1)
             yield f"http://{address}"
         finally:
             server.kill()
+
+
+@pytest.fixture(scope="module")
+def url(tmp_path_factory):
+    """Start a server whose limit on samples is so low that the larger queries need several pages."""
+    (samples := tmp_path_factory.mktemp("prometheus") / "samples").write_text(fleet.open_metrics())
+    with serving(samples, "--storage.tsdb.retention.time=100y", "--query.max-samples=1500") as address:
+        yield address
 
 
 def is_ready(address):
@@ -120,6 +125,7 @@ def test_an_outage_is_interpolated_and_a_fleet_of_no_pods_has_no_load(pulled):
     )
     assert bins.counts_between(np.add(fleet.EMPTY, [60, -120])) == 0
     assert (env.settings.env.cold_start_s, env.settings.env.gpus_per_replica) == (180, fleet.GPUS)
+    assert env.settings.env.kv_cache_tokens == fleet.CACHE and "env.cold_start_s" not in env.settings.assumed
 
 
 def test_the_history_counts_the_ready_replicas(pulled):
@@ -136,7 +142,7 @@ def test_check_and_tune_take_a_folder_that_has_moved(url, tmp_path, capsys, monk
     assert "gpusim tune run=first" in capsys.readouterr().out
     shutil.move("first", "moved")
     Path("hpa.yaml").write_text(HPA)
-    keys = ["run=moved", "current=hpa.yaml", "compile=false", "eval.draws=1", "env.step_s=60"]
+    keys = ["run=moved", "current=hpa.yaml", "compile=false", "eval.draws=1", "env.step_s=60", "env.slots_per_gpu=16"]
     assert gpusim.check(overrides=keys).summary["check"]["series"] == ["replicas", "latency", "queue"]
     tuned = gpusim.tune(overrides=[*keys, "tune.candidates=4", "policies=[static]"], out="tuned")
     stored = yaml.safe_load((tuned.folder / "config.yaml").read_text())["workload"]

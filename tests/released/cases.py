@@ -102,6 +102,7 @@ def as_released(arguments):
     if not {"env=inference", "env=llm", "env=batch", "tune"} & set(arguments):
         return []
     keys = [*IDEAL, *["eval.routing=least_busy"] * ("env=llm" in arguments), "env.gauges=mean"]
+    keys += ["env.slots_per_gpu=16", "env.gpus_per_replica=1"] * ("tune" in arguments)
     return without(
         keys, *["env.gauges"] * ("env=batch" in arguments), *(each.split("=")[0] + "=" for each in arguments)
     )

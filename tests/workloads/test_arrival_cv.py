@@ -63,7 +63,8 @@ def test_a_pooled_test_row_does_not_move_the_fit_part(read):
 
 def test_the_digest_covers_the_column_only_where_it_is_used(read):
     def digest(contents, *overrides):
-        return gpusim.make_env("inference", 1, "cpu", overrides=overrides, workload=read(contents)).spec.trace_digest
+        trace = read(contents, gaps="zero")
+        return gpusim.make_env("inference", 1, "cpu", overrides=overrides, workload=trace).spec.trace_digest
 
     plain, changed = "time_s,rps\n0,1\n60,3\n120,0\n240,2\n300,2\n", RATES.replace("0,1,2", "0,1,3")
     assert digest(RATES) != digest(changed)

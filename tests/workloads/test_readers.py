@@ -326,4 +326,6 @@ def test_the_trace_command_prints_json_and_every_command_repeats_its_warnings(cl
     assert description["gaps"]["longest"] == [{"start_s": 40, "length_s": 10}]
     assert description["zero_runs"]["longest"] == [{"start_s": 10, "length_s": 20}]
     assert len(result.err.splitlines()) == 2
-    assert result.err in cli("compare", "workload.path=läst, (1).csv", "env.max_steps=5", "policies=[static]").err
+    load = ("workload.path=läst, (1).csv", "workload.gaps=interpolate")
+    assert "1 gap(s)" in (warnings := cli("trace", *load).err)
+    assert warnings in cli("compare", *load, "env.max_steps=5", "policies=[static]").err

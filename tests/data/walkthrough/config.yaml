@@ -1,0 +1,288 @@
+format_version: 2
+command: pull
+seed: 0
+device: auto
+compile: auto
+out: ocr
+resume: null
+run: null
+runs: null
+split: test
+policies: null
+fail_on_miss: false
+plugins: {}
+current: null
+observed: fleet.csv
+benchmarks: null
+current_signal: null
+current_in_part: false
+assumed:
+- env.cold_start_s
+- env.slots_per_gpu
+- env.min_gpus
+- env.max_gpus
+- env.gpu_hour_price
+env:
+  preset: inference
+  kind: inference
+  num_envs: 512
+  sampler: torch
+  step_s: 15.0
+  max_steps: null
+  window_s: 7200.0
+  initial_budget: null
+  job_arrival_rate: 100.0
+  regime_rates: null
+  regime_transitions: null
+  regime_visible: true
+  cold_start_s: 180.0
+  cold_start_sigma: null
+  metric_delay_s: null
+  gauges: null
+  grace_s: null
+  timeout_s: null
+  retries: 0
+  replica_mtbf_s: null
+  slots_per_gpu: 16
+  profile: null
+  max_num_seqs: null
+  max_num_batched_tokens: null
+  kv_cache_tokens: null
+  gpus_per_replica: null
+  min_gpus: 1
+  max_gpus: 256
+  initial_gpus: null
+  queue_limit: null
+  drop_wait_s: 300.0
+  job_revenue: 0.0
+  gpu_hour_price: 2.5
+  wait_hour_penalty: 0.5
+  gpu_step_price: 2.5
+  wait_step_penalty: 1.0
+  reserved_gpus: 0
+  reserved_hour_price: null
+  spot_share: 0.0
+  spot_hour_price: null
+  spot_trace:
+    path: null
+    scale: 1.0
+    time_column: null
+    time_unit: null
+    date_order: null
+    time_zone: null
+    decimal: null
+    value_column: null
+  spot_notice_s: 0.0
+  spot_fallback: false
+  gpus_per_node: null
+  node_start_s: 0.0
+  node_idle_s: 0.0
+workload:
+  kind: trace
+  scale: 1.0
+  test_days: null
+  arrival_cv: null
+  days: 7.0
+  shape_seed: 0
+  daily_swing: 0.6
+  weekend_dip: 0.3
+  peak: 3.0
+  every_s: 7200.0
+  lasts_s: 600.0
+  plugin: null
+  duration_s: 2.4
+  duration_scale: 1.0
+  durations: null
+  duration_sigma: 1.0
+  job_gpus: null
+  tokens_in: null
+  tokens_out: null
+  tokens_in_sigma: 0.8
+  tokens_out_sigma: 0.8
+  path: load.csv
+  where: null
+  id_column: null
+  time_column: null
+  time_unit: null
+  date_order: null
+  time_zone: null
+  decimal: null
+  duration_column: null
+  duration_unit: null
+  end_column: null
+  gpus_column: null
+  tokens_in_column: null
+  tokens_out_column: null
+  tokens_in_per_s: null
+  tokens_out_per_s: null
+  value_column: null
+  arrival_cv_column: null
+  values: count
+  series: null
+  bin_s: null
+  gaps: interpolate
+  zeros_are_gaps: false
+buffer:
+  capacity: 512
+  plugin: null
+agent:
+  hidden:
+  - 32
+  - 32
+  reach: 1.0
+  anchor: true
+  shaping: true
+  discount: null
+  learning_rate: 0.01
+  final_learning_rate_share: 0.02
+  name: bptt
+  window: 4
+  tail: 3
+  load_spread: 4.0
+train:
+  total_steps: 20000000
+  max_seconds: null
+  log_lines: 20
+  checkpoint_s: 30.0
+  demonstrations: null
+eval:
+  seed: null
+  episodes: 16384
+  draws: 4
+  warm_up_s: null
+  replay: auto
+  routing: auto
+  replay_requests: 30000000
+slo:
+  p95_wait_s: null
+  p99_wait_s: null
+  p95_ttft_s: null
+  p99_ttft_s: null
+  p95_tpot_s: null
+  p99_tpot_s: null
+  every_s: null
+  miss_share: 0.0
+rules:
+  static:
+    gpus: null
+  queue:
+    extra_gpus: null
+  hpa:
+    min_replicas: null
+    max_replicas: null
+    metric:
+      signal: concurrency
+      type: AverageValue
+      aggregate: sum
+      target: null
+      activation_threshold: 0.0
+      activation_signal: null
+      schedule: null
+      query: null
+      query_signal: null
+      query_is_share: false
+    other_metrics: []
+    behavior: null
+    starting_pods: Running
+  keda:
+    min_replica_count: null
+    max_replica_count: null
+    idle_replica_count: null
+    polling_interval: 30
+    cooldown_period: 300
+    initial_cooldown_period: 0
+    metric:
+      signal: concurrency
+      type: AverageValue
+      aggregate: sum
+      target: null
+      activation_threshold: 0.0
+      activation_signal: null
+      schedule: null
+      query: null
+      query_signal: null
+      query_is_share: false
+    other_metrics: []
+    behavior: null
+  kpa:
+    min_scale: null
+    max_scale: null
+    metric: concurrency
+    target: null
+    container_concurrency: 0
+    target_utilization_percentage: 70.0
+    window: 60.0
+    panic_window_percentage: 10.0
+    panic_threshold_percentage: 200.0
+    scale_down_delay: 0.0
+    activation_scale: 1
+    scale_to_zero_pod_retention_period: 0.0
+    max_scale_up_rate: 1000.0
+    max_scale_down_rate: 2.0
+    enable_scale_to_zero: true
+    scale_to_zero_grace_period: 30.0
+  ray_serve:
+    min_replicas: null
+    max_replicas: null
+    target_ongoing_requests: null
+    upscale_delay_s: 30.0
+    downscale_delay_s: 600.0
+    downscale_to_zero_delay_s: null
+    look_back_period_s: 30.0
+    aggregation_function: mean
+    upscaling_factor: 1.0
+    downscaling_factor: 1.0
+    max_ongoing_requests: null
+  slurm:
+    suspend_time: 600
+    min_nodes: null
+    max_nodes: null
+    resume_timeout: 2100
+    suspend_timeout: 120
+    resume_rate: 0
+    suspend_rate: 0
+    spare_nodes: 0
+  predictive:
+    min_gpus: null
+    smoothing_s: 30.0
+    trend_s: 900.0
+    trend_share: 0.5
+    headroom: 0.15
+    spare_gpus: 0.0
+    backlog_s: 600.0
+    release_s: 300.0
+tune:
+  candidates: 1024
+  margin: 0.1
+  worlds: 50
+  confidence: 0.9
+  min_saving: 0.05
+  lower_minimum: false
+  signals: []
+record:
+  policy: optimal
+  steps: 512
+calibrate:
+  max_num_seqs: null
+  max_num_batched_tokens: null
+  kv_cache_tokens: null
+  gpus_per_replica: null
+pull:
+  url: http://127.0.0.1:39155
+  selector: '{app="ocr"}'
+  days: 0.25
+  end: null
+  step_s: 60
+  gaps: null
+  one_fleet: false
+  timeout_s: 60.0
+  queries:
+    requests: work_seconds_count$selector
+    tokens_in: null
+    tokens_out: null
+    duration_s: sum(rate(work_seconds_sum$selector[$window])) / sum(rate(work_seconds_count$selector[$window]))
+    replicas: replicas$selector
+    queue: null
+    latency_s: null
+    start_s: null
+    prefix_hit_rate: null
