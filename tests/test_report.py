@@ -48,7 +48,7 @@ def test_the_stored_runs_of_a_release_are_aggregated(release):
 def test_a_percentage_compares_real_bills_and_unserved_work_stands_apart(cli):
     """One GPU costs 2.5 x 720 in 30 days, and serves 8 of the 44 requests a second. Six are needed."""
     Path("one.yaml").write_text("kind: Deployment\nspec: {replicas: 1}")
-    keys = ["env=inference", "workload=poisson", "workload.days=0.15", "env.job_arrival_rate=44", "eval.warm_up_s=0"]
+    keys = ["env=inference", "workload=poisson", "workload.days=0.15", "env.job_arrival_rate=44", "eval.warm_up_s=600"]
     keys += [*IDEAL, "slo.p95_wait_s=5", "eval.draws=1", "eval.replay=false", "current=one.yaml"]
     tuned = cli("tune", *keys, "tune.margin=0", "policies=[static]", "out=a").out
     compared = cli("compare", *keys, "rules.static.gpus=6", "policies=[current,static]", "out=b").out

@@ -1,6 +1,7 @@
 """Hold the simulation of the current policy against the real fleet's history, and fit what the settings got wrong."""
 
 import dataclasses
+import itertools
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -74,16 +75,16 @@ def _check(settings: RunSettings, workload: OwnWorkload, lock: RunFolderLock) ->
     routings = routings_of(inputs.current.platform, problem.spec.env) if is_open else (problem.spec.routing,)
     recent, fits = _on_steps(history, problem, MOST_FITTED_STEPS), {}
     with progress("fitting") as shown:
-        cv = _closer_cv(problem, rule, recent)
-        as_given, problem = problem, problem if cv is None else problem.variant(workload={"arrival_cv": cv})
-        for routing in routings:  # Under the wrong one, the fit would make up for it with another duration.
-            own = problem.variant(eval={"routing": routing})
-            fits[routing] = fit(own, build([rule], own.spec), recent, part_of(shown.advance, 1 / len(routings)))
-    routing = min(routings, key=lambda each: fits[each].loss + CLEARLY_WORSE * (each != routings[0]))
-    fitted, ranges, unidentified = _conclusions(problem, found := fits[routing])
+        choices = list(itertools.product(routings, dict.fromkeys([None, _closer_cv(problem, rule, recent)])))
+        for routing, cv in choices:  # Under a wrong one, the fit would make up for it with another duration or slots.
+            own = _with_cv(problem, cv).variant(eval={"routing": routing})
+            fits[routing, cv] = fit(own, build([rule], own.spec), recent, part_of(shown.advance, 1 / len(choices)))
+    routing, cv = min(choices, key=lambda each: fits[each].loss + CLEARLY_WORSE * (each != choices[0]))
+    fitted, ranges, unidentified = _conclusions(problem, found := fits[routing, cv])
     fitted |= {"eval.routing": routing} if routing != routings[0] else {}
     real = _held(history, observed.steps, step_s)
-    given, after = (_trajectory(each, rule, observed, found) for each in (as_given, _with_keys(problem, fitted)))
+    fleets = problem, _with_keys(_with_cv(problem, cv), fitted)
+    given, after = (_trajectory(each, rule, observed, found) for each in fleets)
 
     summary, contents = score_policies(inputs, finish(pending))
     summary["check"] = {
@@ -119,15 +120,16 @@ def _fitting_step_s(problem: Problem, rule: RuleSettings, history: "History") ->
 
 
 def _closer_cv(problem: Problem, rule: RuleSettings, observed: Observed) -> float | None:
-    """Return a CV of the arrivals that fits clearly better than the assumed one, if there is one.
-
-    Under a wrong CV, the fit would make up for it with other slots. A history is too coarse to measure it for `tune`.
-    """
+    """Return a CV of the arrivals that seems to fit better than the assumed one. It is too rough to pass to `tune`."""
     if problem.spec.timeline is None or not problem.spec.timeline.is_cv_assumed:
         return None
-    fleets = {None: problem} | {cv: problem.variant(workload={"arrival_cv": cv}) for cv in OTHER_CVS}
+    fleets = {cv: _with_cv(problem, cv) for cv in (None, *OTHER_CVS)}
     losses = {cv: rough_loss(own, build([rule], own.spec), observed) for cv, own in fleets.items()}
     return min(losses, key=lambda cv: losses[cv] + CLEARLY_WORSE * (cv is not None))
+
+
+def _with_cv(problem: Problem, cv: float | None) -> Problem:
+    return problem if cv is None else problem.variant(workload={"arrival_cv": cv})
 
 
 def _on_steps(history: "History", problem: Problem, most: int | None) -> Observed:

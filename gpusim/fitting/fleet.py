@@ -110,12 +110,16 @@ def fit(problem: Problem, policy: RulePolicy, observed: Observed, advance: Advan
 
 
 def rough_loss(problem: Problem, policy: RulePolicy, observed: Observed) -> float:
-    """Return the loss with only the duration fitted, which is enough to choose between kinds of arrivals."""
+    """Return the loss after a coarse search of the duration and the cold start alone."""
     env, can_scale = problem.spec.env, problem.spec.model.service.scales_capacity
     given = Point(1.0, env.slots_per_gpu, env.cold_start_steps, env.metric_delay_steps)
-    search = _Search(problem, policy, observed, given, *_longest(given, env.step_s))
-    for spread in (16, 1.3) * can_scale:
-        search.add((search.best().duration * each, *given[1:]) for each in np.geomspace(1 / spread, spread, 16))
+    longest, latest = _longest(given, env.step_s)
+    search = _Search(problem, policy, observed, given, longest, latest)
+    for spread in (16, 1.3):
+        best, factors = search.best(), np.geomspace(1 / spread, spread, 16) if can_scale else []
+        search.add(best._replace(duration=best.duration * each) for each in factors)
+        best = search.best()
+        search.add(best._replace(cold_start=each) for each in _whole(np.linspace(0, longest**0.5, 14) ** 2))
     return _loss(search.points[search.best()][int(search.counts_ready())])
 
 

@@ -143,6 +143,7 @@ def test_check_and_tune_take_a_folder_that_has_moved(url, tmp_path, capsys, monk
     shutil.move("first", "moved")
     Path("hpa.yaml").write_text(HPA)
     keys = ["run=moved", "current=hpa.yaml", "compile=false", "eval.draws=1", "env.step_s=60", "env.slots_per_gpu=16"]
+    keys += ["workload.arrival_cv=1"]
     assert gpusim.check(overrides=keys).summary["check"]["series"] == ["replicas", "latency", "queue"]
     tuned = gpusim.tune(overrides=[*keys, "tune.candidates=4", "policies=[static]"], out="tuned")
     stored = yaml.safe_load((tuned.folder / "config.yaml").read_text())["workload"]
