@@ -17,6 +17,7 @@ from gpusim.runtime.kernels.llvm_source import PADDING, source
 
 UNROLLED_ROWS = 8
 LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8  # The clusters of a tile fill a vector.
+SCAN_LANES = 16  # A step is a long chain of operations. With two narrow vectors, one works while the other waits.
 STREAMED_CLUSTERS = 2**15  # From here on, the results of a step outgrow the cache.
 STREAMED_LANES = 16  # A store that bypasses the cache should fill a line of it.
 THREAD_WORK = 2**21  # Another thread is worth waking for this many scalar operations.
@@ -25,7 +26,7 @@ _LIBRARIES = itertools.count()  # Each loaded kernel needs a name of its own.
 
 
 def scan_launcher(program: Program, device: torch.device) -> "CpuLauncher":
-    return CpuLauncher(program, LANES)
+    return CpuLauncher(program, SCAN_LANES)
 
 
 def map_launcher(program: Program, device: torch.device, clusters: int, first_result: int) -> "CpuLauncher":

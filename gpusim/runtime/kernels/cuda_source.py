@@ -31,6 +31,7 @@ extern "C" __global__ void __launch_bounds__({block}) kernel(const Launch launch
 
 def source(program: Program) -> str:
     lines = [f"{_TYPES[dtype]} variable{place};" for place, dtype in enumerate(program.variables)]
+    lines += [f"char* rows{each.place} = launch.scratch + {each.place} * clusters;" for each in program.swapped]
     _print(program.body, lines, {})
     return _KERNEL.format(tensors=program.tensors, block=BLOCK, body="\n".join(lines))
 
@@ -43,6 +44,9 @@ def _print(statements: list[Op | Loop], lines: list[str], names: dict[Op | Loop,
             lines.append(f"for (long long {name} = 0; {name} < {each.count or 'launch.steps'}; {name}++) {{")
             _print(each.body, lines, names)
             lines.append("}")
+        elif each.name == "swap":
+            one, other = (f"rows{memory.place}" for memory in each.detail)
+            lines.append(f"char* const {name} = {one}; {one} = {other}; {other} = {name};")
         elif each.name == "store":
             only_once = "if (cluster == 0) " * (each.detail[0].space == "shared")
             lines.append(f"{only_once}{_element(each, each.args[1:], names)} = {names[each.args[0]]};")
@@ -77,6 +81,7 @@ def _element(op: Op, own_row: tuple[Op, ...], names: dict[Op | Loop, str]) -> st
     terms += [names[each] for each in own_row]
     column = {"inputs": " * launch.period + column", "shared": ""}.get(space, " * clusters + cluster")
     start = f"(launch.scratch + {place} * clusters)" if space == "scratch" else f"launch.tensors[{place}]"
+    start = f"rows{place}" if op.detail[0] in op.program.swapped else start
     element = f"(({_TYPES[dtype]}*){start})[({' + '.join(terms)}){column}]"
     # The read-only path tells the compiler that no store changes the value, so it can load early.
     is_given = op.name == "load" and space != "scratch" and dtype != torch.bool

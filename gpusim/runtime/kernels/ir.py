@@ -16,8 +16,8 @@ COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": "
 OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "shl": "<<", "shr": ">>"}
 OPERATORS |= {"and": "&", "or": "|", "xor": "^"}
 FUNCTIONS = ("floor", "ceil", "trunc", "rint", "sqrt", "fabs", "fma")  # C and LLVM have the same names for these.
-# The other operations are constant, cast, bitcast, neg, select, load and store. The CPU also has total, the sum of a
-# value over the clusters of a tile.
+# The other operations are constant, cast, bitcast, neg, select, load, store and swap. The CPU also has total, the sum
+# of a value over the clusters of a tile.
 
 
 class Unsupported(Exception):
@@ -82,7 +82,7 @@ class Op:
     args: tuple["Op", ...]
     depth: int  # It lies inside this many loops.
     # A constant has its value here. A load or a store has its memory and its row, and may add an int32 last argument
-    # to that row.
+    # to that row. A swap has its two memories.
     detail: Any = None
 
     def apply(self, name: str, *others: "Op | float") -> "Op":
@@ -126,6 +126,7 @@ class Program:
         self.tensors = 0  # A launch passes this many.
         self.variables: list[torch.dtype] = []
         self.scratch_bytes = 0  # Each cluster needs this much.
+        self.swapped: list[Memory] = []  # These scratch memories change their places as the program runs.
         self._blocks = [self.body]
         self._made: dict[object, Op] = {}
 
@@ -163,6 +164,11 @@ class Program:
 
     def store(self, memory: Memory, row: Row, value: Op, *own_row: Op) -> None:
         self._in_order("store", memory, row, (value, *own_row))
+
+    def swap(self, one: Memory, other: Memory) -> None:
+        """Let two scratch memories of equal size change places, which is quicker than a copy."""
+        self.swapped += [one, other]
+        self._blocks[-1].append(Op(self, "swap", one.dtype, (), len(self._blocks) - 1, (one, other)))
 
     @contextmanager
     def loop(self, count: int | None) -> Iterator[Row]:

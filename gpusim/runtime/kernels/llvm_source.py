@@ -91,6 +91,8 @@ class _Printer:
             self.lines.append(f"%{name}.at = getelementptr i64, ptr %launch, i64 {place}")
             self.lines.append(f"%{name} = load {'i64' if name in _HEADER else 'ptr'}, ptr %{name}.at")
         self.lines += [f"%variable{place} = alloca {self.vector(each)}" for place, each in enumerate(program.variables)]
+        for place in (each.place for each in program.swapped):
+            self.lines += [f"%offset{place} = alloca i64", f"store i64 {place * lanes}, ptr %offset{place}"]
         self.lines += [f"%counter{place} = alloca i64" for place in range(self.counters)]
         return "\n".join(self.declarations) + _KERNEL.format(
             header="\n".join(self.lines + before),
@@ -130,6 +132,10 @@ class _Printer:
                 self.loop(each)
             elif each.name == "store":
                 self.store(each)
+            elif each.name == "swap":
+                cells = [f"%offset{memory.place}" for memory in each.detail]
+                offsets = [self.let(f"load i64, ptr {cell}") for cell in reversed(cells)]
+                self.lines += [f"store i64 {offset}, ptr {cell}" for offset, cell in zip(offsets, cells, strict=True)]
             elif each.name == "constant":
                 is_float = each.dtype.is_floating_point
                 value = f"0x{struct.pack('>d', float.fromhex(each.detail)).hex()}" if is_float else each.detail
@@ -184,7 +190,9 @@ class _Printer:
         for loop, factor in row.terms:
             number = self.let(f"add nsw i64 {number}, {self.let(f'mul nsw i64 {self.names[loop]}, {factor}')}")
         if memory.space == "scratch":
-            start = self.let(f"getelementptr i8, ptr %own_scratch, i64 {memory.place * self.lanes}")
+            is_swapped = memory in self.program.swapped
+            offset = self.let(f"load i64, ptr %offset{memory.place}") if is_swapped else memory.place * self.lanes
+            start = self.let(f"getelementptr i8, ptr %own_scratch, i64 {offset}")
         layouts = {"clusters": ("%clusters", "%first"), "inputs": ("%width", "%column"), "scratch": (self.lanes, 0)}
         stride, column = ("%padded_row", "%first") if self.is_padded(memory) else layouts.get(memory.space, (1, 0))
         start = self.let(f"getelementptr {element}, ptr {start}, i64 {self.let(f'mul nsw i64 {number}, {stride}')}")

@@ -58,6 +58,7 @@ def lower_scan(trace: Trace, unrolled: int, carried: int, by_step: int) -> Lower
     program, rows, values, carry = lowering.program, lowering.rows, lowering.values, trace.arguments[:carried]
     cells = [_Carried(rows, values[node]) for node in carry]
     lowering.hoist({*carry, *trace.arguments[len(trace.arguments) - by_step :]})
+    lasting_bytes = program.scratch_bytes  # Each step writes the scratch after this anew.
     with program.loop(None) as step:
         values |= {node: cell.read() for node, cell in zip(carry, cells, strict=True)}
         for node in trace.arguments[len(trace.arguments) - by_step :]:
@@ -71,8 +72,10 @@ def lower_scan(trace: Trace, unrolled: int, carried: int, by_step: int) -> Lower
         own = {cell.memory for cell in cells if cell.memory}
         new = [values[node] for _, _, node in changed]
         new = [each if each.memory and each.memory not in own else rows.kept(each) for each in new]
-        for (cell, _, _), value in zip(changed, new, strict=True):
-            cell.write(value)
+        memories = [each.memory for each in new]
+        for (cell, _, _), value, memory in zip(changed, new, memories, strict=True):
+            is_fresh = memory is not None and memory.space == "scratch" and memory.place >= lasting_bytes
+            cell.write(value, may_take=is_fresh and memories.count(memory) == 1)
     values |= {node: cell.read() for node, cell in zip(carry, cells, strict=True)}
     lowering.written.clear()
     finals = [lowering.write(node) for node in carry]
@@ -162,10 +165,13 @@ class _Carried:
         pairs = zip(rows.each(self.shape), self.variables, strict=True)
         return rows.built(self.shape, self.dtype, ((index, rows.program.load(each, Row())) for index, each in pairs))
 
-    def write(self, value: Value) -> None:
+    def write(self, value: Value, may_take: bool = False) -> None:
+        """Replace the tensor. If it `may_take` the value's memory, it leaves its own there."""
         if (value.shape, value.dtype) != (self.shape, self.dtype):
             raise Unsupported("the carry changes its shape or its type")
-        if self.memory is not None:
+        if self.memory is not None and value.memory is not None and may_take:
+            self.rows.program.swap(self.memory, value.memory)
+        elif self.memory is not None:
             self.rows.write(self.memory, value)
         for index, variable in zip(self.rows.each(self.shape) if self.variables else (), self.variables, strict=True):
             self.rows.program.store(variable, Row(), value.at(index))
