@@ -61,14 +61,15 @@ def rollout(
 
     carry, constants = _first_carry(scenario, policy, recorded, batch), (policy.settings, policy.limited(params))
     tally, inherited = _Tally(scenario, recorded, carry.running), None
+    longest = scenario.piece_steps(clusters, recorded.late_counts or recorded.waits or recorded.timeline)
     if scenario.warm_up:
         warm = carry._replace(state=carry.state._replace(budget=carry.state.budget + math.inf))  # A warm-up is free.
-        for arrivals in _pieces(scenario, clusters, is_warm_up=True):
+        for arrivals in _pieces(scenario, longest, is_warm_up=True):
             warm, _ = scan(warm, constants, arrivals, batch)
         inherited = measure(scenario.model, params, warm.state)["queue_size"].double()
         totals = carry.totals | {"bad_actions": warm.totals["bad_actions"]}
         carry = Carry(warm.state._replace(budget=carry.state.budget), warm.memory, carry.running, totals)
-    for arrivals in _pieces(scenario, clusters, is_warm_up=False):
+    for arrivals in _pieces(scenario, longest, is_warm_up=False):
         carry, record = scan(carry, constants, arrivals, batch)
         tally.add(record, arrivals)
         advance(len(arrivals.jobs) / scenario.steps)
@@ -111,8 +112,7 @@ def _first_carry(scenario: Scenario, policy: RulePolicy, recorded: Recorded, bat
     return Carry(state, memory, torch.ones_like(state.total_reward), totals)
 
 
-def _pieces(scenario: Scenario, clusters: int, is_warm_up: bool) -> Iterator[Arrivals]:
-    longest = scenario.piece_steps(clusters)
+def _pieces(scenario: Scenario, longest: int, is_warm_up: bool) -> Iterator[Arrivals]:
     for first, block in scenario.blocks():
         if (first < 0) == is_warm_up:
             yield from (block.at(slice(start, start + longest)) for start in range(0, len(block.jobs), longest))

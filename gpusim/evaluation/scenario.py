@@ -110,7 +110,7 @@ class Scenario:
             cursor, arrivals = demand.draw(cursor, rate, steps, self.part, generator)
             yield first, arrivals if factor is None else scaled(arrivals, factor)
 
-    def piece_steps(self, clusters: int) -> int:
+    def piece_steps(self, clusters: int, is_tallied: bool) -> int:
         """Return the steps to scan at a time. After each piece, a rollout checks whether every episode has ended."""
         return 2 * self.unroll
 
@@ -183,8 +183,10 @@ class Span(Scenario):
             yield -self.warm_up, self.arrivals.at(slice(self.warm_up))
         yield 0, self.arrivals.at(slice(self.warm_up, None))
 
-    def piece_steps(self, clusters: int) -> int:
+    def piece_steps(self, clusters: int, is_tallied: bool) -> int:
         """Return long pieces for a few clusters, since each piece costs hundreds of launches to tally."""
+        if not is_tallied:  # Only the progress bar needs pieces then.
+            return max(BLOCK_STEPS, 8 * BLOCK_ELEMENTS // max(clusters, BLOCK_STEPS))
         steps = max(min(BLOCK_STEPS, max(32, 2 * BLOCK_ELEMENTS // clusters)), FEWEST_PIECE_ELEMENTS // clusters)
         if self.scoring.setbacks is None:
             return steps

@@ -90,18 +90,23 @@ class LateCounter:
         self._now, lookahead = self._now + len(history.jobs), self._waits.lookahead(self._limit)
         if lookahead >= self._steps:  # The run ends before any wait can grow that long.
             return
-        if self._undecided is not None:
-            history = map_tensors(lambda *pair: torch.cat(pair), self._undecided, history)
-        decided = max(0, len(history.jobs) - lookahead)
-        if decided:
-            self._tally("late", self._waits.count_late(history, self._limit), self._now - len(history.jobs))
-        self._undecided = map_tensors(lambda each: each[decided:], history)
+        first, earlier = self._now - len(history.jobs), self._undecided
+        if earlier is not None:  # Only the seam is joined, since a copy of the whole block would take long.
+            seam = map_tensors(lambda old, new: torch.cat([old, new[:lookahead]]), earlier, history)
+            self._decide(seam, first - len(earlier.jobs), lookahead)
+        if earlier is None or len(history.jobs) > lookahead:
+            self._decide(history, first, lookahead)
 
     def add_setbacks(self, setbacks: Setbacks) -> None:
         limit = self._limit + 1e-9
         turns_late = ((setbacks.before <= limit) & (setbacks.after > limit)).double()
         for length, totals in self._counts.items():
             totals.late.index_put_((setbacks.arrival // length, setbacks.cluster), turns_late, accumulate=True)
+
+    def _decide(self, history: QueueHistory, first_step: int, lookahead: int) -> None:
+        if decided := max(0, len(history.jobs) - lookahead):
+            self._tally("late", self._waits.count_late(history, self._limit), first_step)
+        self._undecided = map_tensors(lambda each: each[decided:].clone(), history)
 
     def _tally(self, field: str, counts: Tensor, first_step: int) -> None:
         for length, totals in self._counts.items():

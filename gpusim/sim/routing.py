@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gpusim.settings.env import Routing
-from gpusim.sim.tensors import clamp, full_like
+from gpusim.sim.tensors import at_most, clamp, full_like
 
 TINY = 1e-9
 
@@ -48,8 +48,8 @@ class Routed(NamedTuple):
 
 def released_share(queues: Queues, ready: Tensor) -> Tensor:
     """Return the share of the backlog that leaves with released replicas. The newest go first, and they hold none."""
-    released = torch.where(queues.holders > ready, queues.holders - ready, 0.0)  # An empty fleet gets no slope.
-    return released.float() / torch.where(released > 0, queues.holders, 1.0).float()
+    beyond = (queues.holders - ready).float()  # An empty fleet gets no slope below.
+    return torch.where(beyond > 0, beyond, 0.0) / torch.where(beyond > 0, queues.holders.float(), 1.0)
 
 
 def route(picks: Picks, queues: Queues, backlog: Tensor, arriving: Tensor, ready: Tensor, capacity: Tensor) -> Routed:
@@ -58,7 +58,7 @@ def route(picks: Picks, queues: Queues, backlog: Tensor, arriving: Tensor, ready
     Only some arrivals meet the backlog, but a step's waits are tallied as one cohort. So whole steps take turns to meet
     it, as often as that share says.
     """
-    holders = torch.where(queues.holders > 0, torch.minimum(queues.holders, ready), ready)
+    holders = torch.where(queues.holders > 0, at_most(queues.holders, ready), ready)
     others, part = ready - holders, holders.float() / (ready.float() + TINY)
     share = part * (picks.one.float() + picks.two.float() * part)
     held = clamp(backlog + share * arriving - holders * capacity, low=0)
@@ -70,7 +70,7 @@ def route(picks: Picks, queues: Queues, backlog: Tensor, arriving: Tensor, ready
     held, fresh, total = held.float(), fresh.float(), left.float()  # Single precision divides several times faster.
     held_depth, fresh_depth = held / (holders.float() + TINY), fresh / (others.float() + TINY)
     per_depth = (held + fresh + TINY) / (held * held_depth + fresh * fresh_depth + TINY)
-    holders = torch.where(is_even, ready, torch.minimum((total * per_depth).double(), ready))
+    holders = torch.where(is_even, ready, at_most((total * per_depth).double(), ready))
     credit = queues.credit + torch.where(is_even, 1.0, torch.lerp(fresh_depth, held_depth, share) * per_depth).detach()
     meets = (credit >= 1).double()
     return Routed(left, Queues(holders, credit - meets), meets * (total / clamp(holders.float(), low=1)))

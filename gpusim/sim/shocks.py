@@ -21,8 +21,8 @@ def start_luck(shock: Tensor) -> Tensor:
 
 
 def gauge_noise(shock: Tensor) -> Tensor:
-    """Return a float64 number that is nearly standard normal, from the sum of the shock's other three bytes."""
-    return ((((shock >> 8) & 0xFF) + ((shock >> 16) & 0xFF) + ((shock >> 24) & 0xFF)).double() - 382.5) * (1 / 128)
+    """Return a float32 number that is nearly standard normal, from the sum of the shock's other three bytes."""
+    return ((((shock >> 8) & 0xFF) + ((shock >> 16) & 0xFF) + ((shock >> 24) & 0xFF)).float() - 382.5) * (1 / 128)
 
 
 def failure_luck(shock: Tensor) -> Tensor:

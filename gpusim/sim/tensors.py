@@ -10,6 +10,11 @@ def clamp(values: Tensor, low: float | None = None, high: float | None = None) -
     return torch.where(clamped == values, values, clamped) if values.requires_grad else clamped
 
 
+def at_most(values: Tensor, high: Tensor) -> Tensor:
+    """Do the work of `torch.minimum`, with its slopes. Without them a kernel needs no test for NaN."""
+    return torch.minimum(values, high) if values.requires_grad or high.requires_grad else values.clamp_max(high)
+
+
 def full_like(clusters: Tensor, value: float | Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
     """Return `value` once for each cluster."""
     if isinstance(value, Tensor):

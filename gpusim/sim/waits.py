@@ -188,11 +188,15 @@ class FluidWaits(Waits):
         if whole:
             total = history.capacity.cumsum(0)
             in_time = in_time + (total[whole:-1] - total[:rows])
-        time_left = limit - limit * history.backlog[:rows] / in_time.clamp_min(WORK_EPSILON)
+        # A search spends much of its time here, so this works in place.
+        time_left = (
+            torch.div(history.backlog[:rows], in_time.clamp_min_(WORK_EPSILON), out=in_time).sub_(1).mul_(-limit)
+        )
         if history.delay is None:
             return history.jobs[:rows] * (time_left < 0)
-        delayed_past = map_tensors(lambda each: each[:rows], history.delay).tail(time_left)
-        return history.jobs[:rows] * torch.where(time_left < 0, 1.0, delayed_past)
+        delayed_past = map_tensors(lambda each: each[:rows], history.delay).tail(time_left := time_left.float())
+        late = torch.maximum(delayed_past, time_left.sign_().neg_(), out=delayed_past)  # With no time left it is 1.
+        return in_time.copy_(late).mul_(history.jobs[:rows])
 
     def _start(self, cohorts: _Cohorts, done: Tensor, history: QueueHistory) -> tuple[Tensor, Tensor]:
         step = torch.searchsorted(done, cohorts.level - WORK_EPSILON)

@@ -95,6 +95,8 @@ class Op:
     def to(self, dtype: torch.dtype) -> "Op":
         if dtype == self.dtype:
             return self
+        if self.name == "trunc" and dtype != torch.bool and not dtype.is_floating_point:  # The cast truncates anyway.
+            return self.args[0].to(dtype)
         return self.apply("ne", 0) if dtype == torch.bool else self.program.pure("cast", dtype, (self,))
 
     def bits_as(self, dtype: torch.dtype) -> "Op":

@@ -28,7 +28,7 @@ def advance_varied_starts(
     x = score.clamp(-1, 1)
     share = torch.where(mean > 0, (0.5 + x * (15 - x * x * (10 - 3 * x * x)) / 16) * (rows > 0), 1.0)
     exact = clamp(wanted - ready_within[-1], low=0) * share
-    return push(torch.minimum(ready_within[1:] + as_count(exact, (exact + luck).floor(), wanted), wanted), wanted)
+    return push(torch.minimum(ready_within[1:] + as_count(exact, (exact + luck).trunc(), wanted), wanted), wanted)
 
 
 def start_range(mean: int, sigma: float) -> tuple[int, int]:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gpusim.runtime import Runtime
 from gpusim.runtime.scan import Scan
+from gpusim.runtime.trees import map_tensors
 from gpusim.sim.delays import Delay
 from gpusim.sim.params import Params, Value
 from gpusim.sim.routing import Picks, Queues, released_share, route
@@ -15,9 +16,9 @@ from gpusim.sim.service import Served, Service
 from gpusim.sim.services.inference import timeouts
 from gpusim.sim.services.inference.sampling import Sample, Sampling
 from gpusim.sim.services.inference.shape import NEGLIGIBLE, RequestShape
-from gpusim.sim.services.inference.short_waits import CENTRING, Imbalance, ShortWaits
+from gpusim.sim.services.inference.short_waits import CENTRING, Imbalance, Noise, ShortWaits
 from gpusim.sim.supply import Fleet
-from gpusim.sim.tensors import clamp, full_like
+from gpusim.sim.tensors import at_most, clamp, full_like
 from gpusim.workloads.demand import Arrivals, EpisodeStart
 
 
@@ -103,18 +104,19 @@ class Fluid(Service):
 
         queues, uneven, ahead = state.queues, state.uneven, None
         if queues is None:
-            busy = torch.minimum(backlog + offered, capacity)
+            busy = at_most(backlog + offered, capacity)
             backlog = backlog + offered - busy
         else:
             left, queues, ahead = route(picks, queues, backlog, clamp(offered - of_draining, low=0), ready, slots)
-            busy, backlog = torch.minimum(clamp(backlog + offered - left, low=0), capacity), left
-        noise = short_waits.noise_of(arrivals.dispersion)
-        delay = short_waits.delay(noise, offered, busy, capacity, params.slowdown)
-        if uneven is not None and ahead is not None:
-            spare = slots * ((capacity - busy).float() / clamp(capacity.float(), low=NEGLIGIBLE))
-            delay, uneven = imbalance.delay(delay, noise, uneven, spare, slots, ready, params.slowdown)
+            busy, backlog = at_most(clamp(backlog + offered - left, low=0), capacity), left
+        if uneven is None or ahead is None:
+            noise = short_waits.noise_of(arrivals.dispersion)
+            delay = short_waits.delay(noise, offered, busy, capacity, params.slowdown)
+        else:
+            given = short_waits, imbalance, arrivals.dispersion, offered, busy, capacity, slots, ready, params.slowdown
+            noise, delay, uneven = _routed_delay(uneven, *map_tensors(Tensor.float, given))
             ahead = clamp(ahead - CENTRING * uneven, low=0)
-        work, short_queue = busy, busy * per_job * delay.chance * delay.mean  # This is Little's law.
+        work, short_queue = busy, busy * per_job * (delay.chance * delay.mean)  # This is Little's law.
 
         if self.queue_limit is not None:
             refused = clamp(backlog / mean - self.queue_limit, low=0)
@@ -128,8 +130,8 @@ class Fluid(Service):
         queued = backlog * per_job + short_queue
         waiting, clients, sample = queued, state.clients, state.sample
         if sample is not None and arrivals.noise is not None:
-            count, variance = clamp(ready, low=1) if self.is_routed else torch.ones_like(ready), busy * noise.burstiness
-            sample = sampling.draw(sample, arrivals.noise, busy, variance, short_queue, delay.chance, count)
+            count = clamp(ready.float(), low=1) if self.is_routed else torch.ones_like(ready)
+            sample = sampling.draw(sample, arrivals.noise, busy, noise.burstiness, short_queue, delay.chance, count)
         if clients is not None:
             clients, useful, given_up, retrying, delay = timeouts.settle(
                 params, strata, clients, tries, delay, ready > 0
@@ -143,7 +145,9 @@ class Fluid(Service):
             speed = torch.where(ready > 0, first_ready * slots, 0.0)
             history = speed, torch.where(ready > 0, first_ready * ahead, ahead), speed
         draining, work = torch.where(draining > NEGLIGIBLE, draining, 0.0), work + departed.work
-        state = FluidState(backlog, busy, in_flight, draining, short_queue, queues, uneven, first_ready, clients, sample)
+        state = FluidState(
+            backlog, busy, in_flight, draining, short_queue, queues, uneven, first_ready, clients, sample
+        )
         return state, Served(
             work * per_job,
             waiting + departed.waiting + dropped * self.drop_wait,
@@ -164,6 +168,16 @@ class Fluid(Service):
             "busy_slots": busy,
             "ready_gpus": fleet.ready,
         }
+
+
+def _routed_delay(
+    uneven: Tensor, short_waits: ShortWaits, imbalance: Imbalance, dispersion: Tensor | None, *load: Tensor
+) -> tuple[Noise, Delay, Tensor]:
+    """Return the noise, the delay and the new `uneven`. All is in single precision, which has far quicker roots."""
+    (offered, busy, capacity, slots, ready, slowdown), noise = load, short_waits.noise_of(dispersion)
+    pooled = short_waits.delay(noise, offered, busy, capacity, slowdown)
+    spare = slots * ((capacity - busy) / clamp(capacity, low=NEGLIGIBLE))
+    return noise, *imbalance.delay(pooled, noise, uneven, spare, slots, ready, slowdown)
 
 
 def _after_departures(
@@ -188,12 +202,12 @@ def _after_departures(
             backlog, queues = backlog * (1 - share), queues._replace(holders=queues.holders * (1 - share))
     released = clamp(was_ready - fleet.ready, low=0)
     # Some of the busy slots are on replicas that were released earlier.
-    running = released * (state.busy_slots / clamp(serving, low=1)).minimum(slots)
+    running = released * at_most(state.busy_slots / clamp(serving, low=1), slots)
     dropped, work = dropped + running * shape.killed, work - running * (shape.killed_work * params.slowdown)
     if queues is not None:
         share = released_share(queues, fleet.ready)
         leaving, holders = backlog * share, share * queues.holders
-        in_time = torch.minimum(leaving, holders * (clamp(params.grace - mean, low=0) * slots))
+        in_time = at_most(leaving, holders * (clamp(params.grace - mean, low=0) * slots))
         backlog, dropped, work = backlog - leaving, dropped + (leaving - in_time) * (1 / mean), work + in_time
         for_queues = in_time * (1 / slots)
         waiting = in_time * (0.5 / mean) * for_queues / (holders + NEGLIGIBLE)

@@ -8,7 +8,7 @@ from torch import Tensor
 from gpusim.runtime.trees import map_tensors
 from gpusim.sim.services.inference.shape import RequestShape
 from gpusim.sim.services.inference.short_waits import seen_in_steps
-from gpusim.sim.tensors import clamp
+from gpusim.sim.tensors import at_most, clamp
 
 LARGEST_VARIATION = 6.0  # Wilson and Hilferty's formula for a gamma variable holds up to this squared CV.
 
@@ -40,21 +40,19 @@ class Sampling(NamedTuple):
         last: Sample,
         noise: Tensor,
         busy: Tensor,
-        variance: Tensor,
+        burstiness: Tensor,
         waiting: Tensor,
         chance: Tensor,
         queues: Tensor,
     ) -> Sample:
         """Return a sample around the means `busy` and `waiting`.
 
-        The occupancy has this whole `variance`, until all slots are taken. Each of the `queues` is empty but for this
-        `chance`, so their sum is taken as gamma distributed.
+        The occupancy's variance is `burstiness` times its mean, until all slots are taken. Each of the `queues` is
+        empty but for this `chance`, so their sum is taken as gamma distributed.
         """
-        unseen, memory, noise, mean, variance, chance = map_tensors(
-            Tensor.float, (*self, noise, busy, variance, chance)
-        )
+        unseen, memory, mean, burstiness, chance = map_tensors(Tensor.float, (*self, busy, burstiness, chance))
         score = last.score * memory + noise * (1 - memory * memory).sqrt()
-        deviation = ((variance * unseen + 1e-12).sqrt() * (1 - chance)).minimum(mean)
+        deviation = at_most((mean * (burstiness * unseen) + 1e-12).sqrt() * (1 - chance), mean)
         ninth = (2 - chance) / (chance * queues.float()).maximum((2 - chance) * (1 / LARGEST_VARIATION)) * (1 / 9)
         root = clamp(1 - ninth + score * ninth.sqrt(), low=0)
         return Sample(clamp(busy + score * deviation, low=0), waiting * (root * root * root), score)

@@ -15,7 +15,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpusim.runtime.trees import map_tensors
 from gpusim.settings.env import Routing
 from gpusim.sim.delays import Delay
 from gpusim.sim.tensors import clamp
@@ -105,21 +104,18 @@ class Imbalance(NamedTuple):
         `queue`, `spare` and `slots` describe the mean replica. In a steady state, the queue times the idle slots is
         Kingman's constant. A step solves that for its end, so that the queue never overshoots.
         """
-        own, noise, queue, spare, slots, ready, slowdown = map_tensors(  # Single precision has far quicker roots.
-            Tensor.float, (self, noise, queue, spare, slots, ready, slowdown)
-        )
         each = 1 / torch.where(ready > 1, ready, 1.0)  # At one replica, the root below would have an endless slope.
         others, per_slot = 1 - each, noise.occupancy * each
-        per_deviation = ((slots - spare * 0.5) * (per_slot + own.occupancy * others) + own.spread * others).rsqrt()
-        constant, left = (
-            erlang_c((spare * per_deviation).clamp(0, MOST_DEVIATIONS)) * (own.drift * slowdown * slots / 2) * others,
-            spare - queue,
+        per_deviation = ((slots - spare * 0.5) * (per_slot + self.occupancy * others) + self.spread * others).rsqrt()
+        constant = (
+            (self.drift * slowdown * slots / 2) * others / _rarity((spare * per_deviation).clamp(0, MOST_DEVIATIONS))
         )
+        left = spare - queue
         larger = ((left * left + 4 * constant + 1e-12).sqrt() + left.abs()) * 0.5  # This form loses no digits.
         queue = torch.where(left > 0, constant / larger, larger)
-        chance = erlang_c(((left + queue) * per_deviation).clamp(0, MOST_DEVIATIONS))
-        longer = queue / (chance * slots) + own.commitment * slowdown * others
-        return Delay(chance.double(), pooled.mean + longer), queue
+        rarity = _rarity(((left + queue) * per_deviation).clamp(0, MOST_DEVIATIONS))
+        longer = queue * rarity * (1 / slots) + self.commitment * slowdown * others
+        return Delay(1 / rarity, pooled.mean + longer), queue
 
 
 def seen_in_steps(durations: np.ndarray) -> float:
@@ -129,8 +125,12 @@ def seen_in_steps(durations: np.ndarray) -> float:
 
 def erlang_c(beta: Tensor) -> Tensor:
     """Return the chance that all slots are busy, when the spare ones are `beta` deviations of the occupancy."""
+    return 1 / _rarity(beta)
+
+
+def _rarity(beta: Tensor) -> Tensor:
     root = 1 + beta * (ERLANG_LINEAR + ERLANG_CUBIC * beta * beta)
-    return 1 / (root * root)
+    return root * root
 
 
 def dispersion_within_steps(log: RequestLog) -> float:
