@@ -29,6 +29,11 @@ TTFT_S, TPOT_S = 2.0, 0.05  # The KEDA runs count a request as attained within t
 KEDA_COLD_START_S, RAY_COLD_START_S = 128, 90
 TIMEOUT_S = {"knee-8192x256": 60, "knee-2048x2048": 157}  # The other runs' clients give up after 311 s.
 RAY_RUNS = {"steady-2": "short", "steady-1": "short", "eager-1": "short", "eager-2": "short", "zero-1": "long"}
+RAY_SETTINGS = {
+    "Defaults": (),
+    "Equal starts": ("env.cold_start_sigma=0",),
+    "Equal starts, step of 1 s": ("env.cold_start_sigma=0", "env.step_s=1"),
+}
 RAY_ROW_S = 5  # A history has a row this often.
 Row = Sequence[object]
 
@@ -102,7 +107,7 @@ def ray_run(folder: Path, name: str, seed: int, *overrides: str) -> np.ndarray:
     config, log = folder / f"{name.partition('-')[0]}.yaml", folder / f"{RAY_RUNS[name]}.csv"
     (deployment,) = yaml.safe_load(config.read_text())["applications"][0]["deployments"]
     keys = ["env=inference", f"current={config}", f"env.slots_per_gpu={deployment['max_ongoing_requests']}"]
-    keys += [f"env.cold_start_s={RAY_COLD_START_S}", f"seed={seed}", "env.min_gpus=0"]
+    keys += [f"env.cold_start_s={RAY_COLD_START_S}", f"seed={seed}"]
     run = simulate(log, [*keys, f"env.initial_gpus={deployment['autoscaling_config']['min_replicas']}", *overrides])
     waits = np.pad(run.seconds["wait"], (0, len(pl.read_csv(log)) - len(run.seconds["wait"])))
     return np.array([*run.replica_seconds(), np.quantile(waits, 0.95), run.fluid.metrics["wait_p95_s"]])
@@ -115,9 +120,9 @@ def ray_serve(folder: Path, seeds: int, scratch: Path, overrides: list[str]) -> 
             seconds = pl.read_csv(folder / f"{name}-observed.csv")["replicas"].sum() * RAY_ROW_S
             wait = np.quantile(pl.read_csv(folder / f"{name}-requests.csv")["wait_s"], 0.95)
             rows.append([f"`{config}`", f"Real, run {name[-1]}", f"{seconds:,}", "", f"{wait:.1f}", ""])
-        for step_s in (15, 1):
-            own = np.array([ray_run(folder, name, seed, f"env.step_s={step_s}", *overrides) for seed in range(seeds)])
-            rows.append(["", f"Step of {step_s} s", *spreads(own[:, :2], ",.0f"), *spreads(own[:, 2:], ".1f")])
+        for source, keys in RAY_SETTINGS.items():
+            own = np.array([ray_run(folder, name, seed, *keys, *overrides) for seed in range(seeds)])
+            rows.append(["", source, *spreads(own[:, :2], ",.0f"), *spreads(own[:, 2:], ".1f")])
     show(["Config", "Source", "Replica-seconds", "Fluid model", "p95 wait, s", "Fluid model"], rows)
 
 
@@ -146,6 +151,8 @@ def staircase(folder: Path, seeds: int, scratch: Path, overrides: list[str]) -> 
 def splitwise(folder: Path, seeds: int, scratch: Path, overrides: list[str]) -> None:
     """Fit a profile's five times to all batches but one, and predict that one."""
     table, rows = pl.read_csv(folder / "perf_model.csv.gz"), list[Row]()
+    # These batches are recorded as many times quicker than ones of half their size, so they cannot have run whole.
+    table = table.filter((pl.col("tensor_parallel") > 2) | (pl.col("batch_size") < 64))
     for (model, gpu), own in table.group_by("model", "hardware", maintain_order=True):
         errors = []
         for server in own.partition_by("tensor_parallel"):

@@ -164,13 +164,17 @@ class _Search:
         """Return the points that do not lose to the best by two standard errors, block by block."""
         reading = int(self.counts_ready())
         best = self.points[self.best()][reading]
+        # Luck moves a scaling as a whole, so replicas alone give no more evidence than one block for each size held.
+        sizes_held = 1 + np.count_nonzero(np.diff(self.observed.series["replicas"]))
+        independent = min(best.shape[1], sizes_held if len(self.observed.series) == 1 else BLOCKS)
+        clearly_worse = CLEARLY_WORSE * best.shape[1] / independent
 
         def is_plausible(errors: np.ndarray) -> bool:
             by_block = np.log((errors[0] + NOISE_FLOOR) / (best[0] + NOISE_FLOOR))
             by_block += ((errors - best) / (best.mean(1, keepdims=True) + NOISE_FLOOR))[1:].sum(0)
-            is_within_noise = by_block.mean() <= 2 * by_block.std() / np.sqrt(len(by_block))
+            is_within_noise = by_block.mean() <= 2 * by_block.std() / np.sqrt(independent)
             worse = _loss(errors) - _loss(best)
-            return bool(worse <= TOO_CLOSE or (is_within_noise and worse <= CLEARLY_WORSE))
+            return bool(worse <= TOO_CLOSE or (is_within_noise and worse <= clearly_worse))
 
         return [point for point, errors in self.points.items() if is_plausible(errors[reading])]
 
