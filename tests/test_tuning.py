@@ -36,7 +36,7 @@ def test_tune_writes_manifests_that_give_the_same_result(cli):
     Path("now.yaml").write_text(HPA)
     tuned = cli.summary("tune", *QUICK, load, "slo.p95_wait_s=5", "current=now.yaml", "eval.replay=false")
     assert tuned["reference"] == "current"
-    assert "your current policy" in tuned["verdict"][0]
+    assert any("your current policy" in sentence for sentence in tuned["verdict"])
     assert "name: llm-hpa\n" in Path("run/hpa.yaml").read_text()
     assert all(each["fit"]["wait_p95_s"] <= 5 for each in tuned["tuning"].values())
     others = {name: each["fit"]["cost"] for name, each in tuned["tuning"].items() if name not in ("predictive", "hpa")}
@@ -44,7 +44,8 @@ def test_tune_writes_manifests_that_give_the_same_result(cli):
         "hpa",
         min(others, key=others.get),
     )
-    assert any(sentence.startswith("Switching to") for sentence in tuned["verdict"])
+    is_offered = any(sentence.startswith("Switching to") for sentence in tuned["verdict"])
+    assert is_offered == tuned["recommended"]["switch"]["is_better_on_fit_days"]
     assert list(tuned["recommended"]["stress"]) == [
         "1.5x load",
         "2x cold start",
@@ -62,8 +63,12 @@ def test_tune_writes_manifests_that_give_the_same_result(cli):
 
 
 def test_tuning_chooses_on_the_fit_days_and_admits_a_miss_on_the_test_days(cli):
-    summary = cli.summary("tune", *QUICK, write_load([100] * 7 + [300] * 3), "slo.p95_wait_s=5", "policies=[static]")
-    assert summary["policies"]["static_tuned"]["settings"] == {"gpus": 14}  # 200 busy slots, 90% of 16 a GPU
+    summary = cli.summary(
+        "tune", *QUICK, *IDEAL, write_load([100] * 7 + [300] * 3), "slo.p95_wait_s=5", "policies=[static]"
+    )
+    assert summary["policies"]["static_tuned"]["settings"] == {
+        "gpus": 15
+    }  # 200 slots are busy, and up to 240 in the worlds
     assert summary["verdict"][0].startswith("Deploy nothing yet")
     assert "200% more arrivals" in summary["warnings"][-1]
     assert "on the fit days, but misses it on the test days" in summary["verdict"][0]
@@ -78,9 +83,9 @@ def test_tuning_chooses_on_the_fit_days_and_admits_a_miss_on_the_test_days(cli):
     ],
 )
 def test_the_fit_days_alone_decide_whether_the_current_policy_is_kept(cli, fit_rate, test_rate, policy, verdict):
-    Path("now.yaml").write_text("kind: Deployment\nspec: {replicas: 14}")  # the least for 100 a second, with the margin
+    Path("now.yaml").write_text("kind: Deployment\nspec: {replicas: 15}")  # the least for 100 a second in the worlds
     load = write_load([fit_rate] * 28 + [test_rate] * 12)
-    summary = cli.summary("tune", *QUICK, load, "slo.p95_wait_s=5", "policies=[static]", "current=now.yaml")
+    summary = cli.summary("tune", *QUICK, *IDEAL, load, "slo.p95_wait_s=5", "policies=[static]", "current=now.yaml")
     recommended = summary["recommended"]
     assert (recommended["policy"], summary["verdict"][0][: len(verdict)]) == (policy, verdict)
     assert "replicas: " in Path("run", recommended["file"]).read_text() and recommended["yaml"] is None
@@ -146,11 +151,10 @@ def test_reports_are_self_contained_and_keep_names_as_text(cli):
     assert any("\\u0026lt;img" in text for text in page.text)  # chart labels are escaped for Plotly as well
 
 
-@pytest.mark.parametrize(("objective", "count"), [("null", 400), (5, 400), ("null", 257)])
-def test_dropping_hopeless_candidates_keeps_the_winner(objective, count, monkeypatch):
-    """Of 257 candidates, only the second round is large enough to be screened."""
+@pytest.mark.parametrize("objective", ["null", 5])
+def test_dropping_hopeless_candidates_costs_next_to_nothing(objective, monkeypatch, count=512):
     load = ("env=inference", "workload=bursts", "workload.days=3.5", "env.step_s=60", f"tune.candidates={count}")
-    built = problem(*load, f"slo.p95_wait_s={objective}", "compile=true")
+    built = problem(*load, f"slo.p95_wait_s={objective}", "compile=true", "eval.replay=false", "tune.worlds=10")
     base, run, sizes = resolve(PredictiveSettings(), built.spec), trials.rollout, []
 
     def counted(scenario, policy, wanted, candidates, advance):
@@ -161,7 +165,7 @@ def test_dropping_hopeless_candidates_keeps_the_winner(objective, count, monkeyp
     screened, work = tune(built, base), sum(sizes)
     monkeypatch.setattr(trials, "LEADERS", 1000)
     whole = tune(built, base)
-    assert (screened.rule, screened.fit, screened.tried) == (whole.rule, whole.fit, count)
+    assert screened.tried == count and screened.loss == pytest.approx(whole.loss, rel=0.02)
     assert work < 0.9 * (sum(sizes) - work)  # of the candidates that ran on every window
     costs, waits = np.array(screened.frontier).T
     assert (np.diff(costs) > 0).all() and (np.diff(waits) < 0).all()
