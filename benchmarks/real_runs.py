@@ -107,7 +107,7 @@ def ray_run(folder: Path, name: str, seed: int, *overrides: str) -> np.ndarray:
     config, log = folder / f"{name.partition('-')[0]}.yaml", folder / f"{RAY_RUNS[name]}.csv"
     (deployment,) = yaml.safe_load(config.read_text())["applications"][0]["deployments"]
     keys = ["env=inference", f"current={config}", f"env.slots_per_gpu={deployment['max_ongoing_requests']}"]
-    keys += [f"env.cold_start_s={RAY_COLD_START_S}", f"seed={seed}"]
+    keys += [f"env.cold_start_s={RAY_COLD_START_S}", "env.min_gpus=0", f"seed={seed}"]
     run = simulate(log, [*keys, f"env.initial_gpus={deployment['autoscaling_config']['min_replicas']}", *overrides])
     waits = np.pad(run.seconds["wait"], (0, len(pl.read_csv(log)) - len(run.seconds["wait"])))
     return np.array([*run.replica_seconds(), np.quantile(waits, 0.95), run.fluid.metrics["wait_p95_s"]])
@@ -156,7 +156,9 @@ def splitwise(folder: Path, seeds: int, scratch: Path, overrides: list[str]) -> 
     for (model, gpu), own in table.group_by("model", "hardware", maintain_order=True):
         errors = []
         for server in own.partition_by("tensor_parallel"):
-            times = server.group_by("prompt_size", "batch_size", "token_size").agg(pl.median("prompt_time", "token_time"))
+            times = server.group_by("prompt_size", "batch_size", "token_size").agg(
+                pl.median("prompt_time", "token_time")
+            )
             prompt, batch, output, *measured = times.to_numpy().T
             one, zero = np.ones_like(batch), np.zeros_like(batch)
             prefill = np.stack([one, zero, zero, batch * prompt, batch * prompt**2], 1)
