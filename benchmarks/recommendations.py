@@ -11,6 +11,9 @@ import polars as pl
 
 import gpusim
 from gpusim.common.errors import log
+from gpusim.evaluation.events import simulate_events
+from gpusim.policy import Policy
+from tests.helpers import policy_named, problem, static
 
 BIN_S, DAY_BINS, WARM_UP_BINS = 600, 144, 12
 DURATION_S, COLD_START_S = 8.0, 180.0
@@ -57,37 +60,24 @@ def judge(rates: np.ndarray, cvs: np.ndarray, overrides: list[str], folder: Path
 
     last = slice(-DAY_BINS - WARM_UP_BINS, None)
     pl.DataFrame({"time_s": request_times(rates[last], cvs[last])}).write_parquet(folder / "log.parquet")
-    trace = gpusim.read_trace(folder / "log.parquet")
-    real = [
-        f"workload.duration_s={LONGER * DURATION_S}",
-        f"env.cold_start_s={SLOWER * COLD_START_S}",
-        "workload.test_days=1",
-    ]
-    real += [
-        *FLEET,
-        "eval.draws=1",
-        "eval.replay_requests=1_000_000_000",
-        *(each for each in overrides if each.startswith("slo.")),
-    ]
+    real = [f"workload.duration_s={LONGER * DURATION_S}", f"env.cold_start_s={SLOWER * COLD_START_S}", *FLEET]
+    real += ["workload.test_days=1", "eval.draws=1", "eval.replay_requests=1_000_000_000", "compile=true"]
+    real += [each for each in overrides if each.startswith("slo.")]
+    built = problem("env=inference", f"workload.path={folder}/log.parquet", *real)
 
-    def simulated(*keys: str) -> dict[str, Any]:
-        (metrics,) = gpusim.compare("inference", [*real, *keys], workload=trace).summary["policies"].values()
-        return dict(metrics["replay"])
-
-    def fixed(size: int) -> dict[str, Any]:
-        return simulated("policies=[static]", f"rules.static.gpus={size}")
+    def simulated(policy: Policy) -> dict[str, Any]:
+        score = simulate_events(built.scored, policy, built.settings.eval)
+        assert score is not None
+        return score.metrics
 
     too_few, enough = 0, 16
-    while not fixed(enough)["meets_objective"] and enough < 4096:
+    while not simulated(static(enough))["meets_objective"] and enough < 4096:
         too_few, enough = enough, 2 * enough
     while enough - too_few > 1:
         middle = (too_few + enough) // 2
-        too_few, enough = (too_few, middle) if fixed(middle)["meets_objective"] else (middle, enough)
-    return Row(
-        tuned.summary["recommended"]["confidence"],
-        simulated(f"policies=[{folder}/tuned/hpa.yaml]"),
-        fixed(enough)["cost"],
-    )
+        too_few, enough = (too_few, middle) if simulated(static(middle))["meets_objective"] else (middle, enough)
+    recommended = simulated(policy_named(built, f"{folder}/tuned/hpa.yaml"))
+    return Row(tuned.summary["recommended"]["confidence"], recommended, simulated(static(enough))["cost"])
 
 
 def main() -> None:
