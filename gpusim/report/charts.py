@@ -93,11 +93,11 @@ def hours(hourly: dict[str, np.ndarray], summary: Summary, policy: str, latency:
     layout = new_layout(f"hours, in {model}", f"{title} ({unit})")
     layout |= {"height": 280, "showlegend": True}
     limit = limits(summary).get((latency, rank), 0) * scale
-    top = math.log1p(1.5 * max(1.0, limit, np.nanmax(waits)))
+    top = 1.2 * math.log1p(max(1.0, limit, np.nanmax(waits)))  # This leaves room for the limit's label.
     layout["xaxis"]["range"] = [0, len(waits)]
     layout["yaxis"] |= WAIT_AXIS | {"range": [-0.05 * top, top]}
     if (latency, rank) in limits(summary):
-        mark = {"text": f"{limit:g} {unit}", "textposition": "end", "yanchor": "bottom"}
+        mark = {"text": f"{limit:,g} {unit}", "textposition": "end", "yanchor": "bottom"}
         layout["shapes"] = [_limit_line("y", "x", limit, mark)]
     return {"data": traces, "layout": layout}
 

@@ -96,6 +96,8 @@ class EnvSettings:
     max_num_seqs: Count | None = None
     #: vLLM's `--max-num-batched-tokens` on `llm`. If unset, it is what `current` says, or the profile's.
     max_num_batched_tokens: Count | None = None
+    #: Tokens that a replica's KV cache holds on `llm`. If unset, it is the profile's.
+    kv_cache_tokens: Count | None = None
     #: Whether each replica of `llm` caches prefixes, as vLLM does by default. If unset, it does, unless `current` has
     #: `--no-enable-prefix-caching`. Only a load with prefixes or a `workload.prefix_hit_rate` gets hits.
     prefix_caching: bool | None = None
