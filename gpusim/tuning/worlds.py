@@ -17,7 +17,7 @@ from gpusim.evaluation.scenario import Scenario
 from gpusim.runtime import derive_seed
 from gpusim.settings.rules import RuleSettings
 from gpusim.tuning.trials import rollouts
-from gpusim.tuning.uncertainty import harsh, harshest, uncertain_inputs
+from gpusim.tuning.uncertainty import MODEL_ERROR, harsh, harshest, uncertain_inputs
 
 MOST_ARRIVALS = 2**20  # One batch keeps the arrivals of at most this many steps times draws.
 WIDTH = 4  # A step of the search along a ladder tries this many rungs.
@@ -35,6 +35,7 @@ class Worlds:
     def __init__(self, periods: Scenario, chosen: np.ndarray, conditions: Conditions, longest: Conditions) -> None:
         """Build a world from each row of `chosen` [worlds, per], which lists draws of `periods`, and its conditions."""
         self.conditions, (self.count, self.per), self._batches = conditions, chosen.shape, []
+        self.model_error = np.ones(self.count)  # Each world has this many times the fluid model's late requests.
         batches = -(-chosen.size * (periods.warm_up + periods.steps) // MOST_ARRIVALS)
         for rows in np.array_split(np.arange(self.count), min(batches, self.count)):
             origins = None if periods.origins is None else periods.origins[chosen[rows].flatten()]
@@ -48,12 +49,15 @@ class Worlds:
         """Draw worlds that cover each input's range evenly, and take each fit day equally often."""
         inputs, seed, (periods, per) = uncertain_inputs(problem), problem.settings.eval_seed, problem.periods()
         rng = np.random.default_rng(seed := derive_seed(seed, f"worlds/{purpose}"))
-        quantiles = qmc.LatinHypercube(len(inputs), seed=rng).random(count).T
+        error, *quantiles = qmc.LatinHypercube(1 + len(inputs), seed=rng).random(count).T
         conditions = Conditions(
             **{name: each.at(own) for (name, each), own in zip(inputs.items(), quantiles, strict=True)}
         )
         chosen = rng.permutation(np.resize(rng.permutation(periods.draws), count * per)).reshape(count, per)
-        return cls(dataclasses.replace(periods, seed=seed), chosen, conditions, harshest(inputs))
+        worlds = cls(dataclasses.replace(periods, seed=seed), chosen, conditions, harshest(inputs))
+        if problem.spec.model.service.scales_capacity:  # The other services follow every job.
+            worlds.model_error = np.interp(error, (0, 1), MODEL_ERROR)
+        return worlds
 
     def outcomes(self, rules: Sequence[RuleSettings], space: Sequence[RuleSettings]) -> Outcomes:
         columns = []
@@ -68,7 +72,8 @@ class Worlds:
                 )
             columns.append(torch.cat(rows, 1).unflatten(1, (len(rules), -1)))
         holds, lateness, cost = torch.cat(columns, 2).cpu().numpy()
-        return Outcomes(holds > 0, lateness, cost)
+        lateness = lateness * self.model_error
+        return Outcomes((holds > 0) & (lateness <= 1 + 1e-9), lateness, cost)
 
 
 class Grounds(NamedTuple):
