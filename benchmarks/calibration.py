@@ -22,7 +22,6 @@ RTX_4090 = "casys-kaist/LLMServingSim 5daddb2, MIT; vLLM 0.19 on one RTX 4090"
 SHIPPED_MODEL, COUNTS = ("meta-llama/Llama-3.1-70B", "fp8"), {1: "one", 2: "two", 4: "four"}
 SHIPPED_SERVERS = {("h100", 2), ("h100", 4), ("h200", 1), ("h200", 2), ("b200", 1), ("b200", 2)}
 LARGE_GPU_LIMITS = {"b200": {"max_num_batched_tokens": 16_384}}  # This is vLLM's default from 160 GiB.
-NEVER_FULL = "No run filled the cache, so kv_cache_tokens is the most that one held. The real cache is larger."
 
 
 def on_other_shapes(folder: Path) -> dict[str, np.ndarray]:
@@ -75,7 +74,7 @@ def calibrated(benchmarks: Path | pl.DataFrame, **limits: int) -> tuple[str, dic
         found = read_benchmarks(str(benchmarks))
     fit, _ = fit_measurements(found, found.limits | limits)
     about = {key: each for key, each in describe(fit, found).items() if each is not None}
-    about |= {} if fit.fills_cache else {"caution": NEVER_FULL}
+    about |= {} if fit.fills_cache else {"cache_is_a_minimum": True}  # It is the most that a run held.
     return profile_yaml(fit.profile, about), about["held_out_error"]
 
 

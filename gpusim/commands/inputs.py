@@ -25,6 +25,7 @@ class Inputs:
     problem: Problem
     current: Manifest | None = None  # the user's own autoscaler, with its rule resolved
     warnings: list[str] = dataclasses.field(default_factory=list)  # All that `warn` has logged go into the summary.
+    shown: set[str] = dataclasses.field(default_factory=set)  # The fleets of one command log each warning once.
 
     @property
     def settings(self) -> RunSettings:
@@ -49,7 +50,9 @@ class Inputs:
         for warning in warnings:
             if warning and warning not in self.warnings:
                 self.warnings.append(warning)
-                log.warning(warning)
+                if warning not in self.shown:
+                    self.shown.add(warning)
+                    log.warning(warning)
 
     def resolved(self, rule: RuleSettings) -> RuleSettings:
         """Fill in the rule's settings that follow the env, and warn of what it cannot do there."""
@@ -69,9 +72,11 @@ def read_inputs(settings: RunSettings, workload: Workload | OwnWorkload, advises
     return inputs_of(problem_of(filled, workload, advises), filled.current, filled.note)
 
 
-def inputs_of(problem: Problem, manifest: Manifest | None = None, note: str | None = None) -> Inputs:
+def inputs_of(
+    problem: Problem, manifest: Manifest | None = None, note: str | None = None, shown: set[str] | None = None
+) -> Inputs:
     """Return the inputs of a fleet that is already built. The user's manifest is read, unless it is given."""
-    inputs, path = Inputs(problem), problem.settings.current
+    inputs, path = Inputs(problem, shown=set() if shown is None else shown), problem.settings.current
     inputs.warn(note)
     return inputs if path is None else dataclasses.replace(inputs, current=manifest_at(inputs, path, manifest))
 

@@ -53,6 +53,7 @@ class Contender:
     entry: RuleSettings | Policy
     tuned: Tuned | None = None
     curve: Curve | None = None  # the learning curve of a saved run
+    problem: Problem | None = None  # It is set for a policy that runs on another fleet than the rest.
 
     @property
     def space(self) -> Sequence[RuleSettings]:

@@ -100,7 +100,7 @@ def in_run_folder(settings: RunSettings, command: str, always_save: bool, work: 
     with RunFolderLock(settings, command, always_save) as lock:
         result = work(lock)
         if result is not None:
-            result._config = settings, lock.filled
+            result._config = lock.settings, lock.filled
             if lock.folder is not None:
                 write_result(result, lock.folder)
     return result

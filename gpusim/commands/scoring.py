@@ -34,19 +34,20 @@ def score_policies(
     """
     problem, scores = inputs.problem, dict[str, Score]()
     with progress("scoring") as shown:
-        purchases = {
-            name: each.tuned.purchase if each.tuned else purchase_for(problem, each.policy(problem.spec))
-            for name, each in contenders.items()
-        }
-        problems = {purchase: problem.buying(purchase) for purchase in purchases.values()}
-        for purchase, own in problems.items():
-            sharing = {name: each for name, each in contenders.items() if purchases[name] == purchase}
+        keys = {}
+        for name, each in contenders.items():
+            fleet = each.problem or problem
+            keys[name] = fleet, each.tuned.purchase if each.tuned else purchase_for(fleet, each.policy(fleet.spec))
+        problems = {key: key[0].buying(key[1]) for key in keys.values()}
+        for key, own in problems.items():
+            sharing = {name: each for name, each in contenders.items() if keys[name] == key}
             scores |= _score(own, sharing, part_of(shown.advance, len(sharing) / len(contenders)))
         scores = {name: scores[name] for name in contenders}
     if "current" in scores and inputs.current is not None:
-        stuck = stuck_at_limit(inputs.current.rule, scores["current"].timeline["requested"], problem.spec)
-        inputs.warn(stuck and f"the current policy {stuck}")
-    runs = {name: (problems[purchases[name]], contenders[name], scores[name]) for name in simulated or contenders}
+        rule, spec = contenders["current"].entry, keys["current"][0].spec
+        stuck = isinstance(rule, RuleSettings) and stuck_at_limit(rule, scores["current"].timeline["requested"], spec)
+        inputs.warn(f"the current policy {stuck}" if stuck else None)
+    runs = {name: (problems[keys[name]], contenders[name], scores[name]) for name in simulated or contenders}
     events = _simulate(inputs, runs) if problem.simulates_events else {}
     with progress("hindsight bound") as shown:
         bound = problem.scored.bound(shown.advance)
@@ -55,7 +56,7 @@ def score_policies(
     summary = summarise(problem.scored, scores, inputs.optimum, bound, reference)
     for name, each in contenders.items():
         summary["policies"][name]["settings"] = _settings_of(each.entry)
-        if chosen := _chosen_purchase(problems[purchases[name]]):
+        if chosen := _chosen_purchase(problems[keys[name]]):
             summary["policies"][name]["purchase"] = chosen
     for name, score in events.items():
         summary["policies"][name]["replay"] = score and score.metrics

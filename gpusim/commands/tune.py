@@ -1,6 +1,7 @@
 """Tune each autoscaler, and recommend one. Every choice is made on the fit part, so the test part stays a test."""
 
 import dataclasses
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from gpusim.autoscalers.catalogue import name_of
 from gpusim.autoscalers.slurm.manifest import POWER_UP
 from gpusim.autoscalers.token_signals import TOKEN_SIGNALS, has_token_signals
 from gpusim.autoscalers.writing import write_manifest
+from gpusim.commands.fleets import Best, Fleet, close_to_best, describe, has_choice, read_fleets
 from gpusim.commands.inputs import Inputs, read_inputs
 from gpusim.commands.policies import BY_SIGNAL, RULES, TUNED, Contender, Pending, finish, kept_minimum, resolve_policies
 from gpusim.commands.result import Result, in_run_folder
@@ -18,7 +20,7 @@ from gpusim.common.progress import Advance, progress
 from gpusim.evaluation.feasibility import why_impossible
 from gpusim.evaluation.scenario import Span
 from gpusim.report.verdict import with_verdict
-from gpusim.settings.rules import SlurmSettings
+from gpusim.settings.rules import RuleSettings, SlurmSettings
 from gpusim.settings.run import RunSettings
 from gpusim.storage.folder_lock import RunFolderLock
 from gpusim.tuning import evidence
@@ -52,7 +54,11 @@ def tune(settings: RunSettings, workload: OwnWorkload = None, always_save: bool 
 
 
 def _tune(settings: RunSettings, workload: OwnWorkload, lock: RunFolderLock) -> Result:
-    inputs = _read(settings, workload)
+    if settings.policies == () or any(name.removesuffix(TUNED) not in RULES for name in settings.policies or ()):
+        raise GpusimError(f"only rules can be tuned; list policies= from {', '.join(RULES)}")
+    if has_choice(settings):
+        return _tune_fleets(read_fleets(settings, workload), lock)
+    inputs = read_inputs(settings, workload, advises=True)
     plan = _plan(inputs)
     lock.open(python_workload=inputs.problem.has_python_workload, filled=inputs.settings)
     contenders = finish(plan.pending)  # This searches each system, and confirms its best in the event simulation.
@@ -60,10 +66,49 @@ def _tune(settings: RunSettings, workload: OwnWorkload, lock: RunFolderLock) -> 
     return _report(inputs, plan, contenders, choice, _write(inputs, choice))
 
 
-def _read(settings: RunSettings, workload: OwnWorkload) -> Inputs:
-    if settings.policies == () or any(name.removesuffix(TUNED) not in RULES for name in settings.policies or ()):
-        raise GpusimError(f"only rules can be tuned; list policies= from {', '.join(RULES)}")
-    return read_inputs(settings, workload, advises=True)
+def _tune_fleets(fleets: list[Fleet], lock: RunFolderLock) -> Result:
+    """Search every fleet with a few systems, and the best with all. The current policy stays on today's fleet."""
+    inputs = {fleet: fleet.inputs for fleet in fleets if fleet.inputs}
+    plans = {fleet: _plan(own) for fleet, own in inputs.items() if not fleet.refusal}
+    python_workload = next(iter(inputs.values())).problem.has_python_workload
+    lock.open(python_workload=python_workload)
+    found = {fleet: dict[str, Contender]() for fleet in plans}
+
+    def search(fleet: Fleet, names: Iterable[str]) -> Best:
+        found[fleet] |= finish({name: plans[fleet].pending[name] for name in names if name not in found[fleet]})
+        choice = _choose(dataclasses.replace(inputs[fleet], current=None), plans[fleet], found[fleet])
+        return Best(choice.policy, choice.chosen)
+
+    bests = {fleet: search(fleet, _first_searches(plan)) for fleet, plan in plans.items()}
+    if not any(plan.own_system for plan in plans.values()):
+        bests |= {fleet: search(fleet, plans[fleet].pending) for fleet in close_to_best(bests)}
+    today = next((fleet for fleet in inputs if fleet.is_today), None)
+
+    def finished(fleet: Fleet) -> tuple[dict[str, Contender], Choice]:
+        search(fleet, plans[fleet].pending)
+        contenders = {name: found[fleet][name] for name in plans[fleet].pending}
+        if today is not None and (current := inputs[today].current) is not None:
+            contenders["current"] = Contender(current.rule, problem=inputs[today].problem)
+        return contenders, _choose(inputs[fleet], plans[fleet], contenders)
+
+    contenders, choice = finished(chosen := min(bests, key=lambda fleet: bests[fleet].tuned.rank))
+    if choice.policy == "current" and today in plans and today is not chosen:
+        saving = choice.saving
+        contenders, choice = finished(chosen := today)
+        choice = choice._replace(saving=saving)
+    lock.settle_on(chosen.settings, python_workload, inputs[chosen].settings)
+    manifests = _write(inputs[chosen], choice)
+    return _report(inputs[chosen], plans[chosen], contenders, choice, manifests, describe(fleets, bests, chosen))
+
+
+def _first_searches(plan: Plan) -> list[str]:
+    """Return the searches that rank the fleets: that of the user's own system, or else a fixed fleet and one scaler."""
+    if plan.own_system:
+        return [plan.own_system + TUNED]
+    tuned = [name for name in plan.pending if name.endswith(TUNED)]
+    deployable = [name for name in tuned if name.removesuffix(TUNED) in DEPLOYABLE] or tuned
+    scalers = sorted((name for name in deployable if name != "static_tuned"), key=lambda name: name != "keda_tuned")
+    return [*scalers[:1], *(name for name in deployable if name == "static_tuned")]
 
 
 def _plan(inputs: Inputs) -> Plan:
@@ -94,8 +139,9 @@ def _choose(inputs: Inputs, plan: Plan, contenders: dict[str, Contender]) -> Cho
     """Choose the best deployable system. The current policy stays if it holds and little is to be saved."""
     problem, options = inputs.problem, {}
     if inputs.current is not None:
-        purchase = purchase_for(problem, contenders["current"].policy(problem.spec))
-        options["current"] = try_one(problem.buying(purchase), inputs.current.rule)
+        rule, fleet = contenders["current"].entry, contenders["current"].problem or problem
+        assert isinstance(rule, RuleSettings)
+        options["current"] = try_one(fleet.buying(purchase_for(fleet, contenders["current"].policy(fleet.spec))), rule)
     tuned = {name.removesuffix(TUNED): each.tuned for name, each in contenders.items() if each.tuned}
     systems = [name for name in tuned if plan.own_system in (None, name)]
     deployable = [name for name in systems if name in DEPLOYABLE or name in BY_SIGNAL]
@@ -128,7 +174,12 @@ def _write(inputs: Inputs, choice: Choice) -> dict[str, str]:
 
 
 def _report(
-    inputs: Inputs, plan: Plan, contenders: dict[str, Contender], choice: Choice, manifests: dict[str, str]
+    inputs: Inputs,
+    plan: Plan,
+    contenders: dict[str, Contender],
+    choice: Choice,
+    manifests: dict[str, str],
+    fleets: list[dict[str, Any]] | None = None,
 ) -> Result:
     """Score every policy on the test part, and gather the evidence for the recommendation."""
     scored, chosen, file = inputs.problem.scored, choice.chosen, _file_of(inputs, choice.policy.removesuffix(TUNED))
@@ -158,6 +209,8 @@ def _report(
         }
     if signals := _ranked_signals(choice.tuned):
         summary["signals"] = signals
+    if fleets:
+        summary["fleets"] = fleets
     return Result(with_verdict(summary), dataclasses.replace(contents, manifests=manifests, modes=plan.private))
 
 

@@ -19,7 +19,7 @@ _TICKS = [0, *(digit * 10**power for power in range(9) for digit in (1, 3))]
 WAIT_AXIS = {"tickvals": np.log1p(_TICKS).tolist(), "ticktext": [f"{tick:,}" for tick in _TICKS]}  # log(1 + wait) ticks
 
 
-def _unit(latency: str) -> tuple[str, float]:
+def unit_of(latency: str) -> tuple[str, float]:
     """Return the unit that a latency is drawn in, and how many of it make a second. The axis shows little below 1."""
     return ("s", 1) if latency == "wait" else ("ms", 1000)
 
@@ -30,7 +30,7 @@ def frontier(summary: Summary) -> Figure:
     The searches ran in the fluid model, so beside their lines the markers come from it too.
     """
     per_episode, (latency, _) = summary["scored"]["per"] == "episode", lead(summary)
-    (unit, scale), label = _unit(latency), f"p95 {title_of(latency)}"
+    (unit, scale), label = unit_of(latency), f"p95 {title_of(latency)}"
     limit_s, key = limits(summary).get((latency, 95)), f"{latency}_p95_s"
     limit = None if limit_s is None else limit_s * scale
     cost_key = "cost" if per_episode else "cost_per_30_days"
@@ -64,15 +64,19 @@ def frontier(summary: Summary) -> Figure:
     layout["xaxis"] |= WAIT_AXIS | {"range": [-0.03 * right, right]}
     layout["yaxis"] |= {"range": [min(shown) - margin, max(shown) + margin]}
     if limit is not None:
-        mark = {"text": "SLO", "textposition": "end", "textangle": 0, "xanchor": "left", "yanchor": "top"}
-        layout["shapes"] = [_limit_line("x", "y", limit, mark)]
+        layout["shapes"] = [slo_line(limit)]
     return {"data": traces, "layout": layout}
+
+
+def slo_line(limit: float) -> dict[str, Any]:
+    mark = {"text": "SLO", "textposition": "end", "textangle": 0, "xanchor": "left", "yanchor": "top"}
+    return _limit_line("x", "y", limit, mark)
 
 
 def hours(hourly: dict[str, np.ndarray], summary: Summary, policy: str, latency: str) -> Figure:
     """Draw a marker for each hour's latency, except for hours that a sampled event simulation left out."""
     rank, slo = next((rank for name, rank in limits(summary) if name == latency), 95), summary["objective"]
-    (unit, scale), title = _unit(latency), f"p{rank} {title_of(latency)}"
+    (unit, scale), title = unit_of(latency), f"p{rank} {title_of(latency)}"
     waits = hourly[f"{latency}_s"] * scale
     misses = hourly["excess_late"] > 0 if slo else np.zeros(len(waits), bool)
     groups = {"within the SLO" if slo else "hour": (~misses, COLOURS[0]), "over a limit": (misses, COLOURS[7])}

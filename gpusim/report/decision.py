@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 from gpusim.evaluation import final_metrics
-from gpusim.report import sentences, wording
+from gpusim.report import fleets, sentences, wording
 from gpusim.report.offers import Offer, offers
 from gpusim.report.wording import Summary, bill, input_name, input_range, input_value, meets, money, scored_days
 
@@ -51,6 +51,8 @@ def decide(summary: Summary) -> Decision:
     choice, slo = summary["recommended"], summary["objective"]
     name = choice["policy"]
     action, headline, attention = _conclusion(summary)
+    if action != "wait" and (move := fleets.move(summary)):
+        action, headline = "change", f"{move} {headline}"
     waits, outcome = sentences.waits(summary, name), []
     if slo is not None:
         found = final_metrics(summary["policies"][name])
@@ -58,6 +60,7 @@ def decide(summary: Summary) -> Decision:
         outcome = [f"It {verb} the SLO, {wording.slo_text(slo)}, on {scored_days(summary)}."]
         outcome += [waits.pop()] if found.get("hours_missed") and len(waits) > 1 else []
     facts = {
+        "Fleet": fleets.reasons(summary),
         "Bill": sentences.costs(summary, name, summary["reference"]),
         "Purchase": sentences.purchases(summary, name),
         "SLO": outcome,

@@ -6,10 +6,11 @@ from gpusim.report.wording import Summary, bill, in_one_model, input_name, input
 
 CHANGES = {  # Each kind of offer has a name and a price.
     "minimum": ("A lower minimum", "It gives up the reserve that your minimum keeps, as against the loss of a zone."),
-    "router": ("A router that picks the least busy replica", "It is one more service to deploy and to run."),
+    "router": ("A router that picks {value}", "It is one more service to deploy and to run."),
     "start": ("A start of {value}", "It takes work on the image, on loading the weights, or on warm nodes."),
     "measure": ("Measuring {name}", "It takes a measurement, and pays only if that comes to about {value}."),
 }
+ROUTERS = {"least_busy": "the least busy replica", "prefix": "a replica by its prefix cache"}
 
 
 class Offer(NamedTuple):
@@ -25,6 +26,8 @@ def offers(summary: Summary) -> list[Offer]:
 def _estimated(offer: dict[str, Any]) -> Offer:
     key, value = offer["key"], offer["value"]
     words = {"name": input_name(key), "value": value if isinstance(value, bool | str) else input_value(key, value)}
+    if offer["change"] == "router":
+        words["value"], key, value = ROUTERS[value], "tune.routers", f"[{value}]"
     change, price = (each.format(**words) for each in CHANGES[offer["change"]])
     given = f"{value:g}" if isinstance(value, float) else str(value).lower()
     step = f"Give the result as {key}." if offer["change"] == "measure" else f"Tune again with {key}={given}."

@@ -12,6 +12,7 @@ from gpusim.report import charts, table
 from gpusim.report.calibration import fit_chart
 from gpusim.report.check import trajectories_chart
 from gpusim.report.decision import decide, hunks
+from gpusim.report.fleets import fleet_chart, fleet_table
 from gpusim.report.seeds import CAPTION, seed_charts, seed_rows
 from gpusim.report.wording import duration, latencies, number
 from gpusim.traces.trace import Bins
@@ -35,6 +36,8 @@ def results_page(
         values["hunks"] = hunks(recommended["diff"])
     if recommended.get("worlds"):
         figures["worlds"], values["inputs"] = charts.worlds(summary), table.input_table(summary)
+    if "fleets" in summary:
+        figures["fleets"], values["fleets"] = fleet_chart(summary), fleet_table(summary)
     shown = latencies(summary) if hourly else []
     return _render(
         "tuning.html" if recommended else "results.html",

@@ -68,6 +68,11 @@ def unstated_limits(name: str) -> list[str]:
     return [key for key in LIMITS if stored.get(key, "") in _NULLS]
 
 
+def is_cache_a_minimum(name: str) -> bool:
+    """Return whether a profile says that its server's cache is larger than `kv_cache_tokens`."""
+    return _open(name)[1].get("cache_is_a_minimum") == "true"
+
+
 def _open(name: str) -> tuple[Path, dict[str, str]]:
     path = SHIPPED / f"{name}.yaml" if name in shipped_profiles() else Path(name).expanduser()
     if not path.is_file() or path.stat().st_size > MAX_BYTES:

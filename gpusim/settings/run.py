@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from gpusim.settings.agent import AgentSettings, BufferSettings, DQNSettings
-from gpusim.settings.env import EnvSettings, Routing
+from gpusim.settings.env import MAX_PRICE, EnvSettings, Routing
 from gpusim.settings.fields import Count, NonNegative, Plugin, Positive, Whole, settings
 from gpusim.settings.pull import PullSettings
 from gpusim.settings.rules import Measured, Rules, Signal
@@ -85,6 +85,20 @@ class TuneSettings:
     min_saving: Annotated[float, Field(ge=0, le=1)] = 0.05
     lower_minimum: bool = False  #: Whether the minimum size in `current` may be lowered.
     signals: tuple[Signal, ...] | Literal["all"] = ()  #: Signals to compare. KEDA is tuned on each of them too.
+    #: Serving profiles to choose among, such as one for each type of GPU. Any `env.profile` is today's, and joins them.
+    profiles: tuple[str, ...] = ()
+    #: Price of one GPU for an hour, for each of `tune.profiles`. If unset, all have `env.gpu_hour_price`.
+    gpu_hour_prices: tuple[Annotated[float, Field(ge=0, le=MAX_PRICE)], ...] = ()
+    #: Mean seconds that a replica takes to start, for each of `tune.profiles`. If unset, all have `env.cold_start_s`.
+    cold_starts_s: tuple[NonNegative, ...] = ()
+    routers: tuple[Routing, ...] = ()  #: Values of `eval.routing` to choose among. Today's routing joins them.
+
+    def __post_init__(self) -> None:
+        for key in ("gpu_hour_prices", "cold_starts_s"):
+            if len(getattr(self, key)) not in (0, len(self.profiles)):
+                raise ValueError(f"give tune.{key} one entry for each of the {len(self.profiles)} in tune.profiles")
+        if len(set(self.profiles)) < len(self.profiles):
+            raise ValueError("a profile is listed twice in tune.profiles; list each once")
 
 
 @settings

@@ -38,6 +38,7 @@ class Scoring:
     baselines: tuple[str, ...]  # An agent is compared with these rules by default.
     validation_episodes: int  # Each point of a learning curve takes this many.
     drop_wait: float = 0.0  # A dropped job counts as having waited this many steps. It is 0 if none can be dropped.
+    has_prefixes: bool = False  # The load says which prompts begin alike, so a router can follow the caches.
     has_exact_optimum: bool = False  # `gpusim.evaluation.optimum` solves these dynamics.
     assumptions: dict[str, str] = field(default_factory=dict)  # These rows add to or replace those of the report.
 

@@ -75,6 +75,12 @@ class RunFolderLock(ExitStack):
         folders.write_config(self.folder, self.settings, self.command, python_workload, self.filled)
         return self.folder
 
+    def settle_on(self, settings: RunSettings, python_workload: bool, filled: RunSettings) -> None:
+        """Write the settings of the fleet that the run has chosen, so that `run=` goes on with that fleet."""
+        self.settings, self.filled = settings, filled
+        if self.folder is not None:
+            folders.write_config(self.folder, settings, self.command, python_workload, filled)
+
     def set_aside(self, names: tuple[str, ...]) -> None:
         """Move these files, in this order, out of the way of a run that continues in their folder."""
         if self.folder is None or not self._resumes_in_place:

@@ -166,6 +166,10 @@ def plain_settings(settings: RunSettings) -> dict[str, Any]:
     ):
         if group[key] is not None:  # An absolute path lets the run resume from any folder.
             group[key] = str(Path(group[key]).expanduser().resolve())
+    plain["tune"]["profiles"] = [
+        name if name in shipped_profiles() else str(Path(name).expanduser().resolve())
+        for name in settings.tune.profiles
+    ]
     return plain
 
 

@@ -113,10 +113,9 @@ def offers(problem: Problem, chosen: Tuned, floor: int) -> list[dict[str, Any]]:
     found: list[tuple[str, str, Any, float]] = []
     if floor > max(1, spec.model.supply.min_gpus):
         found += [("minimum", "tune.lower_minimum", True, 1 - _cost_below(problem, chosen, floor) / own.cost)]
-    if spec.routing in ("random", "round_robin", "two_choices"):
-        found += [
-            ("router", "eval.routing", "least_busy", saving(usual, problem.variant(eval={"routing": "least_busy"})))
-        ]
+    better = "prefix" if spec.scoring.has_prefixes else "least_busy"
+    if spec.routing not in ("shared", "prefix", better) and not problem.settings.tune.routers:  # Those were tuned.
+        found += [("router", "eval.routing", better, saving(usual, problem.variant(eval={"routing": better})))]
     if (start := inputs.get("cold_start")) and spec.env.cold_start_steps > 1:
         found += [("start", start.key, start.value / 2, saving(usual._replace(cold_start=usual.cold_start / 2)))]
     for name, each in inputs.items():

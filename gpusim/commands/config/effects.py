@@ -32,6 +32,7 @@ READERS = {
     "agent.* buffer buffer.* train.* resume": "train",
     "eval.routing current current_signal current_in_part": _SIMULATING,
     "slo.* eval.* split": _CHOOSING,
+    "tune.profiles tune.gpu_hour_prices tune.cold_starts_s tune.routers": "tune",
     "rules.* tune.* assumed plugins plugins.*": _CHOOSING,
     "policies": "train compare tune",
     "run": "compare tune check export make_env make_evaluator adapters",
@@ -145,6 +146,8 @@ NEEDS = (
     Need("eval.replay_requests", "with an SLO or eval.replay=true", _simulates_events, "eval.replay"),
     Need("tune.margin", "with an SLO, such as slo.p95_wait_s=5", lambda s: not s.tune.margin or limits_of(vars(s.slo))),
     Need("tune.confidence", "with an SLO and a tune.margin above 0", _has_worlds, "tune.margin"),
+    Need("tune.profiles", *_on("llm")),
+    Need("tune.routers", *_on(*SERVING)),
     Need("tune.min_saving tune.lower_minimum current_in_part", "with current=FILE", lambda s: s.current),
     Need("agent.reach", "with agent.anchor=true", lambda s: s.agent.anchor, "agent.anchor"),
     Need(

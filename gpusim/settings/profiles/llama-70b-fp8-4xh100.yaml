@@ -20,5 +20,5 @@ held_out_error:
     points: 15
     median: 0.0299
     worst: 0.0863
-caution: No run filled the cache, so kv_cache_tokens is the most that one held. The real cache is larger.
+cache_is_a_minimum: true
 measurements: ai-dynamo/aiconfigurator 095f58a, Apache-2.0; Llama-3.1-70B in FP8 on vLLM, on four H100

@@ -113,6 +113,7 @@ def build(env: EnvSettings, workload: Workload, routing: Routing, device: torch.
         requests=RequestSource(durations, np.ones(len(durations), np.int64), timeline, tokens.counts, caching.columns),
         engine=partial(_engine, profile, env.retries, caching.tree, math.ceil(workload.settings.scale)),
         drop_wait=service.drop_wait,
+        has_prefixes=len(caching.tree.ends) > 0,
     )
     if timeline.log is None:
         demand = build_demand(timeline, device, draw_work=TokenPool.of(tokens, device).draw)
