@@ -19,6 +19,7 @@ IDEAL = (
     "env.grace_s=1e9",
     "env.cold_start_sigma=0",
 )
+FACTS = ("workload.duration_s=2", "env.slots_per_gpu=16", "env.gpus_per_replica=1")  # `tune` and `check` ask for these.
 
 
 def problem(*overrides):

@@ -25,6 +25,7 @@ def test_hidden_settings_are_recovered_from_a_simulated_history(cli):
     Path("load.csv").write_text("time_s,rps\n" + "".join(f"{900 * row},{rate}\n" for row, rate in enumerate(rates)))
     Path("hpa.yaml").write_text(HPA)
     common = ("workload.path=load.csv", "current=hpa.yaml", "env.metric_delay_s=30", *REPLICA)
+    common += ("workload.arrival_cv=1.9",)
     history = simulated_history("fleet.csv", [*common, "workload.duration_s=3.2", "env.cold_start_s=90"], every=2)
     result = cli("check", *common, history, "workload.duration_s=2", "out=checked")
     check = json.loads(Path("checked/summary.json").read_text())["check"]
@@ -39,10 +40,10 @@ def test_hidden_settings_are_recovered_from_a_simulated_history(cli):
 
 
 def test_smoother_arrivals_than_are_assumed_are_not_taken_for_shorter_requests(cli):
-    rates = 60 - 40 * np.cos(np.arange(120) / 20)
+    rates = 60 - 40 * np.cos(np.arange(50) / 10)
     Path("load.csv").write_text("time_s,rps\n" + "".join(f"{60 * row},{rate:.1f}\n" for row, rate in enumerate(rates)))
     Path("hpa.yaml").write_text(HPA.replace("11", "6"))
-    common = ["workload.path=load.csv", "current=hpa.yaml", "workload.duration_s=2.4", *REPLICA]
+    common = ["workload.path=load.csv", "current=hpa.yaml", "workload.duration_s=2.4", "compile=false", *REPLICA]
     history = simulated_history("fleet.csv", [*common, "workload.arrival_cv=1"])
     check = gpusim.check(overrides=[*common, history]).summary["check"]
     assert check["fitted_with_arrival_cv"] < 1.5 and "workload.arrival_cv" not in check["fitted"]
@@ -66,7 +67,7 @@ def test_an_engine_that_is_slower_than_its_profile_is_found_out(cli):
     Path("load.csv").write_text("time_s,rps\n" + "".join(f"{600 * row},{rate}\n" for row, rate in enumerate(rates)))
     Path("hpa.yaml").write_text(HPA)
     common = ("workload.path=load.csv", "current=hpa.yaml", "env.step_s=30", "env.cold_start_s=60")
-    common += ("env.profile=llama-8b", "workload.tokens_in=1000", "workload.tokens_out=200")
+    common += ("env.profile=llama-8b", "workload.tokens_in=1000", "workload.tokens_out=200", "workload.arrival_cv=1.9")
     history = simulated_history("fleet.csv", [*common, "env=llm", "workload.duration_scale=1.3"], every=2)
     check = cli.summary("check", "env=llm", *common, history)["check"]
     assert check["fitted"]["workload.duration_scale"] == pytest.approx(1.3, rel=0.07)

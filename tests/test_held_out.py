@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import gpusim
-from tests.helpers import for_scoring, problem, without
+from tests.helpers import FACTS, for_scoring, problem, without
 
 SMALL = ["device=cpu", "tune.candidates=8", "eval.draws=1", "env.num_envs=8", "agent.hidden=[8]", "train.log_lines=1"]
 SMALL += ["eval.episodes=64", "eval.warm_up_s=300"]
@@ -35,13 +35,13 @@ def rates_with_a_gap_at_the_split(test_seed):
 
 CASES = {
     "requests": ("inference", request_log, ["agent=bptt", "agent.window=1", "agent.tail=1", "env.slots_per_gpu=2"]),
-    "jobs": ("batch", request_log, ["env.step_s=30", "env.cold_start_s=60", "env.window_s=900"]),
+    "jobs": ("batch", request_log, ["env.step_s=30", "env.cold_start_s=60", "env.window_s=900", "env.max_gpus=128"]),
     "sampled durations": (
         "inference",
         lambda seed: request_log(seed, with_durations=False),
         ["agent=td3", "workload.duration_s=30", "workload.durations=lognormal", "env.slots_per_gpu=2"],
     ),
-    "rates": ("inference", rates_with_a_gap_at_the_split, ["agent=dqn", "workload.gaps=interpolate"]),
+    "rates": ("inference", rates_with_a_gap_at_the_split, ["agent=dqn", "workload.gaps=interpolate", *FACTS]),
     "classic": ("easy", request_log, ["env.step_s=10", "env.max_steps=20"]),
 }
 
@@ -51,6 +51,7 @@ def test_another_test_part_changes_no_setting_weight_or_recommendation(cli, case
     env, contents, own = CASES[case]
     Path("now.yaml").write_text("kind: Deployment\nspec: {replicas: 14}")
     overrides, choices, weights, scores = [*SMALL, *own, "workload.path=load.csv"], [], [], []
+    overrides += ["env.gpus_per_replica=1"] * (env == "inference")
     overrides = without(overrides, "eval.warm_up_s") if env == "easy" else overrides
     for test_seed in (1, 3):
         Path("load.csv").write_text(contents(test_seed))

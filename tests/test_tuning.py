@@ -14,7 +14,7 @@ from gpusim.settings.rules import PredictiveSettings, StaticSettings
 from gpusim.tuning import trials
 from gpusim.tuning.worlds import grounds_of
 from tests.autoscalers.test_manifests import HPA
-from tests.helpers import IDEAL, problem, static, tune
+from tests.helpers import FACTS, IDEAL, problem, static, tune
 
 QUICK = (
     "device=cpu",
@@ -23,6 +23,7 @@ QUICK = (
     "env.step_s=30",
     "eval.warm_up_s=300",
     "env.cold_start_s=60",
+    *FACTS,
 )
 
 
@@ -34,7 +35,8 @@ def write_load(rates, name="load.csv"):
 def test_tune_writes_manifests_that_give_the_same_result(cli):
     load = write_load([100 + 60 * math.sin(index / 2) for index in range(20)])
     Path("now.yaml").write_text(HPA)
-    tuned = cli.summary("tune", *QUICK, load, "slo.p95_wait_s=5", "current=now.yaml", "eval.replay=false")
+    own = ("current=now.yaml", "current_in_part=true")  # It has a metric of CPU too.
+    tuned = cli.summary("tune", *QUICK, load, "slo.p95_wait_s=5", *own, "eval.replay=false")
     assert tuned["reference"] == "current"
     assert any("your current policy" in sentence for sentence in tuned["verdict"])
     assert "name: llm-hpa\n" in Path("run/hpa.yaml").read_text()
@@ -79,7 +81,7 @@ def test_tuning_chooses_on_the_fit_days_and_admits_a_miss_on_the_test_days(cli):
     [
         (100, 100, "current", "Keep your current policy"),
         (100, 200, "current", "Deploy nothing yet: your current policy met"),
-        (150, 100, "static_tuned", "Run static"),  # only hindsight would keep the current policy
+        (150, 100, "static_tuned", "Apply the tuned"),  # only hindsight would keep the current policy
     ],
 )
 def test_the_fit_days_alone_decide_whether_the_current_policy_is_kept(cli, fit_rate, test_rate, policy, verdict):

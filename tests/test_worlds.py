@@ -14,11 +14,10 @@ from gpusim.settings.rules import StaticSettings
 from gpusim.tuning import evidence
 from gpusim.tuning.choice import SloStatus, _first_passing
 from gpusim.tuning.uncertainty import uncertain_inputs
-from tests.helpers import IDEAL, problem, static, tune
+from tests.helpers import FACTS, IDEAL, problem, static, tune
 from tests.test_tuning import QUICK, write_load
 
 STEADY = ("env=inference", "workload=poisson", "workload.days=0.15", "eval.warm_up_s=300", "slo.p95_wait_s=5")
-FACTS = ("workload.duration_s=2", "env.slots_per_gpu=16", "env.gpus_per_replica=1")
 
 
 def needed_gpus(built):

@@ -95,7 +95,7 @@ def test_the_grace_ends_when_the_pod_is_killed_or_vllm_aborts(tmp_path, containe
 
 
 def test_a_typed_key_wins_and_the_note_lists_the_others(tmp_path):
-    settings, _, note = filled(tmp_path, RAY % "", "eval.routing=random", "env.grace_s=99")
+    settings, *_, note = filled(tmp_path, RAY % "", "eval.routing=random", "env.grace_s=99")
     assert fleet_of(settings) == ("random", 0, "mean", 99)
     assert "behind Ray Serve, with env.metric_delay_s=0 env.gauges=mean;" in note
 
