@@ -18,8 +18,8 @@ import yaml
 
 from gpusim.storage.checkpoints import load_checkpoint
 
-FLEET = ("device=cpu", "compile=false", "workload.path=load.csv", "eval.draws=1")
-FLEET += ("workload.duration_s=2", "env.slots_per_gpu=16", "env.gpus_per_replica=1")
+FACTS = ("workload.duration_s=2", "env.slots_per_gpu=16", "env.gpus_per_replica=1")
+FLEET = ("device=cpu", "compile=false", "workload.path=load.csv", "eval.draws=1", *FACTS)
 TRAIN = (
     *("train", "device=cpu", "compile=false", "env.num_envs=32", "agent.hidden=[16]", "eval.episodes=64"),
     *("train.log_lines=2", "train.checkpoint_s=0", "train.total_steps=3200", "policies=[]"),

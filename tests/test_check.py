@@ -39,17 +39,6 @@ def test_hidden_settings_are_recovered_from_a_simulated_history(cli):
     assert "simulated, fitted" in Path("checked/report.html").read_text()
 
 
-def test_smoother_arrivals_than_are_assumed_are_not_taken_for_shorter_requests(cli):
-    rates = 60 - 40 * np.cos(np.arange(50) / 10)
-    Path("load.csv").write_text("time_s,rps\n" + "".join(f"{60 * row},{rate:.1f}\n" for row, rate in enumerate(rates)))
-    Path("hpa.yaml").write_text(HPA.replace("11", "6"))
-    common = ["workload.path=load.csv", "current=hpa.yaml", "workload.duration_s=2.4", "compile=false", *REPLICA]
-    history = simulated_history("fleet.csv", [*common, "workload.arrival_cv=1"])
-    check = gpusim.check(overrides=[*common, history]).summary["check"]
-    assert check["fitted_with_arrival_cv"] < 1.5 and "workload.arrival_cv" not in check["fitted"]
-    assert check["fitted"]["workload.duration_s"] == pytest.approx(2.4, rel=0.05)
-
-
 def test_a_metric_delay_is_recovered_though_the_step_is_too_coarse(cli):
     rates = np.random.default_rng(0).choice([15, 25, 60], 12)
     Path("load.csv").write_text("time_s,rps\n" + "".join(f"{600 * row},{rate}\n" for row, rate in enumerate(rates)))

@@ -125,7 +125,9 @@ def short_walk_through():
 def walk_through_from_the_pulled_folder(cli, page):
     _, check, tune, compare = commands(page)
     fitted = dict(key.split("=") for key in cli(*check).out.splitlines()[-1].split()[3:])
-    assert float(fitted["workload.duration_s"]) == pytest.approx(2.4, rel=0.1) and "env.slots_per_gpu" not in fitted
+    # The arrivals are smoother than is assumed, and a fit under the assumed CV finds shorter requests.
+    assert float(fitted["workload.duration_s"]) == pytest.approx(2.4, rel=0.05)
+    assert not {"env.slots_per_gpu", "workload.arrival_cv"} & fitted.keys()
     assert cli(*tune, "tune.candidates=32", "tune.worlds=8").out.startswith("Apply the tuned hpa.yaml: it saves")
     assert "minReplicas: 4  # one for each zone" in Path("runs/tuned/hpa.yaml").read_text()
     before, after = cli.summary(*compare[:-1])["policies"].values()

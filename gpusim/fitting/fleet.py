@@ -116,7 +116,7 @@ def rough_loss(problem: Problem, policy: RulePolicy, observed: Observed) -> floa
     longest, latest = _longest(given, env.step_s)
     search = _Search(problem, policy, observed, given, longest, latest)
     for spread in (16, 1.3):
-        best, factors = search.best(), np.geomspace(1 / spread, spread, 16) if can_scale else []
+        best, factors = search.best(), np.geomspace(1 / spread, spread, 16 * can_scale)
         search.add(best._replace(duration=best.duration * each) for each in factors)
         best = search.best()
         search.add(best._replace(cold_start=each) for each in _whole(np.linspace(0, longest**0.5, 14) ** 2))

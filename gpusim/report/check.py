@@ -30,7 +30,7 @@ def check_verdict(summary: Summary) -> list[str]:
         (name, unit), span = NAMES[key], f"{low:g} to {high:g}{NAMES[key][1]}"
         sure = f" ({span} would fit too)" * (low < high)
         if key in check["unidentified"]:
-            used = f", and {check['fitted'][key]:g} is offered" if key in check["fitted"] else ", so it is left as it is"
+            used = f", and {check['fitted'][key]:g} is offered" if key in check["fitted"] else ", so it is not changed"
             sentences.append(f"The history cannot identify {name}: {span} would fit{used}. {_remedy(key, check)}")
         elif key in check["fitted"]:
             sentences.append(f"It puts {name} at {check['fitted'][key]:g}{unit}{sure}.")
