@@ -43,7 +43,7 @@ def hunks(diff: str | None) -> list[tuple[str, list[str]]]:
             found.append((line.strip("@ "), []))
         else:
             found = found or [("the file", [])]
-            found[-1][1].append(f"{line[0]} {line[1:].strip()}")
+            found[-1][1].append(f"{line[:1]} {line[1:].strip()}")
     return found
 
 
