@@ -17,7 +17,9 @@ from gpusim.sim.services import resolve_routing
 from gpusim.tuning.choice import SloStatus, Tuned
 from gpusim.workloads.workload import OwnWorkload, Workload
 
-CLOSE = 0.1  # A fleet whose first searches come within this share of the lowest bill gets all of the searches.
+SCREENING_SHARE, FEWEST_SCREENED = 1 / 8, 64  # A screening tries this share of the candidates, if that is this many.
+# A fleet goes on to whole searches, and then to those of all systems, if its bill is within these shares of the lowest.
+NEAR, CLOSE = 0.25, 0.1
 STATUSES = {SloStatus.FULLY: "holds", SloStatus.ON_FIT_DAYS: "holds_on_fit_days", SloStatus.NOT: "misses"}
 
 
@@ -118,14 +120,21 @@ def _cautions(settings: RunSettings, usable: list[Inputs]) -> Iterator[str]:
         yield "with no block hashes or conversations in the load, prefix routing is the same as least_busy"
 
 
-def close_to_best(bests: dict[Fleet, Best]) -> list[Fleet]:
-    """Return the fleets that a search of another autoscaler might make the best."""
+def for_screening(inputs: Inputs) -> Inputs | None:
+    """Return the same fleet with smaller searches, unless the whole ones are small."""
+    candidates = round(inputs.settings.tune.candidates * SCREENING_SHARE)
+    if candidates < FEWEST_SCREENED:
+        return None
+    return dataclasses.replace(inputs, problem=inputs.problem.variant(tune={"candidates": candidates}))
+
+
+def within(share: float, bests: dict[Fleet, Best]) -> list[Fleet]:
+    """Return the fleets whose bill is at most this share above that of the best. If none holds, all are returned."""
     first = min((each.tuned for each in bests.values()), key=lambda tuned: tuned.rank)
     if first.status != SloStatus.FULLY:
         return list(bests)
-    return [
-        fleet for fleet, each in bests.items() if each.tuned.loss[-1] <= first.loss[-1] + CLOSE * abs(first.loss[-1])
-    ]
+    most = first.loss[-1] + share * abs(first.loss[-1])
+    return [fleet for fleet, each in bests.items() if each.tuned.loss[-1] <= most]
 
 
 def describe(fleets: list[Fleet], bests: dict[Fleet, Best], chosen: Fleet) -> list[dict[str, Any]]:
@@ -143,6 +152,7 @@ def describe(fleets: list[Fleet], bests: dict[Fleet, Best], chosen: Fleet) -> li
                 "status": STATUSES[best.tuned.status] if best else "impossible",
                 "refusal": fleet.refusal,
                 "policy": best and best.policy,
+                "tried": best and best.tuned.tried,
                 "fit": best and best.tuned.fit,
                 "frontier": best and best.tuned.frontier,
             }

@@ -9,7 +9,7 @@ from gpusim.autoscalers.catalogue import name_of
 from gpusim.autoscalers.slurm.manifest import POWER_UP
 from gpusim.autoscalers.token_signals import TOKEN_SIGNALS, has_token_signals
 from gpusim.autoscalers.writing import write_manifest
-from gpusim.commands.fleets import Best, Fleet, close_to_best, describe, has_choice, read_fleets
+from gpusim.commands.fleets import CLOSE, NEAR, Best, Fleet, describe, for_screening, has_choice, read_fleets, within
 from gpusim.commands.inputs import Inputs, read_inputs
 from gpusim.commands.policies import BY_SIGNAL, RULES, TUNED, Contender, Pending, finish, kept_minimum, resolve_policies
 from gpusim.commands.result import Result, in_run_folder
@@ -67,7 +67,7 @@ def _tune(settings: RunSettings, workload: OwnWorkload, lock: RunFolderLock) -> 
 
 
 def _tune_fleets(fleets: list[Fleet], lock: RunFolderLock) -> Result:
-    """Search every fleet with a few systems, and the best with all. The current policy stays on today's fleet."""
+    """Search the fleets in ever larger rounds, of ever fewer fleets. The current policy stays on today's fleet."""
     inputs = {fleet: fleet.inputs for fleet in fleets if fleet.inputs}
     plans = {fleet: _plan(own) for fleet, own in inputs.items() if not fleet.refusal}
     python_workload = next(iter(inputs.values())).problem.has_python_workload
@@ -76,22 +76,24 @@ def _tune_fleets(fleets: list[Fleet], lock: RunFolderLock) -> Result:
 
     def search(fleet: Fleet, names: Iterable[str]) -> Best:
         found[fleet] |= finish({name: plans[fleet].pending[name] for name in names if name not in found[fleet]})
-        choice = _choose(dataclasses.replace(inputs[fleet], current=None), plans[fleet], found[fleet])
-        return Best(choice.policy, choice.chosen)
+        return _best(inputs[fleet], plans[fleet], found[fleet])
 
-    bests = {fleet: search(fleet, _first_searches(plan)) for fleet, plan in plans.items()}
+    screened = {fleet: own for fleet in plans if len(plans) > 1 and (own := for_screening(inputs[fleet]))}
+    bests = {fleet: _screen(own) for fleet, own in screened.items()}
+    whole = {fleet: search(fleet, _first_searches(plans[fleet])) for fleet in (within(NEAR, bests) if bests else plans)}
     if not any(plan.own_system for plan in plans.values()):
-        bests |= {fleet: search(fleet, plans[fleet].pending) for fleet in close_to_best(bests)}
+        whole |= {fleet: search(fleet, plans[fleet].pending) for fleet in within(CLOSE, whole)}
+    bests |= whole
     today = next((fleet for fleet in inputs if fleet.is_today), None)
 
     def finished(fleet: Fleet) -> tuple[dict[str, Contender], Choice]:
-        search(fleet, plans[fleet].pending)
+        bests[fleet] = search(fleet, plans[fleet].pending)
         contenders = {name: found[fleet][name] for name in plans[fleet].pending}
         if today is not None and (current := inputs[today].current) is not None:
             contenders["current"] = Contender(current.rule, problem=inputs[today].problem)
         return contenders, _choose(inputs[fleet], plans[fleet], contenders)
 
-    contenders, choice = finished(chosen := min(bests, key=lambda fleet: bests[fleet].tuned.rank))
+    contenders, choice = finished(chosen := min(whole, key=lambda fleet: whole[fleet].tuned.rank))
     if choice.policy == "current" and today in plans and today is not chosen:
         saving = choice.saving
         contenders, choice = finished(chosen := today)
@@ -99,6 +101,15 @@ def _tune_fleets(fleets: list[Fleet], lock: RunFolderLock) -> Result:
     lock.settle_on(chosen.settings, python_workload, inputs[chosen].settings)
     manifests = _write(inputs[chosen], choice)
     return _report(inputs[chosen], plans[chosen], contenders, choice, manifests, describe(fleets, bests, chosen))
+
+
+def _screen(inputs: Inputs) -> Best:
+    plan = _plan(inputs)
+    return _best(inputs, plan, finish({name: plan.pending[name] for name in _first_searches(plan)}))
+
+
+def _best(inputs: Inputs, plan: Plan, contenders: dict[str, Contender]) -> Best:
+    return Best(*_choose(dataclasses.replace(inputs, current=None), plan, contenders)[:2])
 
 
 def _first_searches(plan: Plan) -> list[str]:

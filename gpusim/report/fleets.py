@@ -58,7 +58,9 @@ def reasons(summary: Summary) -> list[str]:
             "misses": "no setting met the SLO",
         }
         found.append(f"With {named(row)}, {why[row['status']]}.")
-    return found + ["The tuned file changes only the autoscaler, so set up that fleet first."] * (not chosen["is_today"])
+    return found + ["The tuned file changes only the autoscaler, so set up that fleet first."] * (
+        not chosen["is_today"]
+    )
 
 
 def fleet_table(summary: Summary) -> Table:

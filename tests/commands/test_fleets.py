@@ -72,6 +72,13 @@ def test_the_current_policy_stays_on_todays_fleet(cli, files, price, profile, po
     assert summary["recommended"]["best_saving_on_fit_days"] == pytest.approx(1 - price / 5, abs=0.01)
 
 
+def test_a_fleet_that_is_far_dearer_in_a_screening_gets_no_whole_search(cli, files, monkeypatch):
+    monkeypatch.setattr("gpusim.commands.fleets.FEWEST_SCREENED", 4)
+    lists = ("tune.profiles=[fast.yaml,half.yaml]", "tune.gpu_hour_prices=[9,1]", "tune.candidates=32")
+    rows = cli.summary("tune", *QUICK[:-1], *SLO, *lists, "policies=[hpa]")["fleets"]
+    assert [(row["profile"], row["tried"]) for row in rows] == [("half.yaml", 32), ("fast.yaml", 4)]
+
+
 def test_a_prefix_router_wins_where_documents_are_asked_about_again(cli, files):
     times, _, outputs = requests(6, 300)
     hashes = [[row * 7 % 61] * 12 + [1000 + row] for row in range(len(times))]
