@@ -92,7 +92,7 @@ def keda(folder: Path, seeds: int, scratch: Path, overrides: list[str]) -> None:
         errors = 100 * (np.array([run.replica_seconds() for run, _ in results]) / seconds - 1)
         fleet = ["Fixed", "", ""] if str(name).startswith("knee") else [f"{seconds:,}", *spreads(errors, "+.1f")]
         overall = f"{real['attainment'].to_numpy() @ weights:.3f}", *spreads(shares @ weights, ".3f")
-        runs.append([f"`{name}`" + "\\*" * real["router_saturated"].max(), *fleet, *overall])
+        runs.append([f"`{name}`" + "\\*" * (1 in real["router_saturated"]), *fleet, *overall])
         for phase, own, text in zip(real.iter_rows(named=True), shares.mean(0), spreads(shares, ".3f"), strict=True):
             if abs(own - phase["attainment"]) > 0.04:
                 when = f"{phase['start_s']:,} to {phase['end_s']:,}" + "\\*" * phase["router_saturated"]
