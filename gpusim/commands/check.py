@@ -1,6 +1,7 @@
 """Hold the simulation of the current policy against the real fleet's history, and fit what the settings got wrong."""
 
 import dataclasses
+import itertools
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -10,12 +11,13 @@ from gpusim.autoscalers.catalogue import autoscaler_of, build
 from gpusim.commands.inputs import inputs_of, read_inputs
 from gpusim.commands.platform import fill_settings, routings_of
 from gpusim.commands.policies import finish, resolve_policies
+from gpusim.commands.questions import problem_of
 from gpusim.commands.result import Result, in_run_folder
 from gpusim.commands.scoring import score_policies
 from gpusim.common.errors import GpusimError
 from gpusim.common.progress import part_of, progress
 from gpusim.evaluation.problem import Problem, SpanProblem
-from gpusim.fitting.fleet import CLEARLY_WORSE, FREE, Fit, Observed, fit
+from gpusim.fitting.fleet import CLEARLY_WORSE, FREE, WIDEST_RATIO, Fit, Observed, fit, rough_loss
 from gpusim.fitting.simulation import Fleets, Simulation
 from gpusim.report.check import check_verdict
 from gpusim.settings.platform import SERVING
@@ -29,8 +31,9 @@ if TYPE_CHECKING:
     from gpusim.traces.readers.history import History
 
 FEWEST_STEPS, MOST_FITTED_STEPS = 20, 40_000
+OTHER_CVS = (1.0, 1.3, 3.0)
 FINEST_STEP_S, ENOUGH_STEPS = 5.0, 200
-WIDEST_RATIO, WIDEST_STEPS, WIDEST_DELAY_S = 1.5, 8, 60.0  # A plausible range that is wider does not identify a value.
+WIDEST_STEPS, WIDEST_DELAY_S = 8, 60.0  # A plausible range that is wider does not identify a value.
 
 
 def check(settings: RunSettings, workload: OwnWorkload = None, always_save: bool = False) -> Result:
@@ -44,8 +47,9 @@ def _check(settings: RunSettings, workload: OwnWorkload, lock: RunFolderLock) ->
         raise GpusimError("there is no history to check against; add observed=FILE, with a time and replicas")
     if settings.current is None:
         raise GpusimError("there is no policy to simulate; add current=FILE, the YAML of the autoscaler that ran")
-    filled = fill_settings(settings)
-    problem = Problem.of(dataclasses.replace(filled.settings, split="all"), workload)
+    filled = fill_settings(settings, workload)
+    whole = filled._replace(settings=dataclasses.replace(filled.settings, split="all"))
+    problem = problem_of(whole, workload, advises=True)
     if not isinstance(problem, SpanProblem) or problem.spec.varying:
         raise GpusimError(
             "check takes one real fleet; choose env=inference, llm or batch, with no list or range in env."
@@ -71,14 +75,16 @@ def _check(settings: RunSettings, workload: OwnWorkload, lock: RunFolderLock) ->
     routings = routings_of(inputs.current.platform, problem.spec.env) if is_open else (problem.spec.routing,)
     recent, fits = _on_steps(history, problem, MOST_FITTED_STEPS), {}
     with progress("fitting") as shown:
-        for routing in routings:  # Under the wrong one, the fit would make up for it with another duration.
-            own = problem.variant(eval={"routing": routing})
-            fits[routing] = fit(own, build([rule], own.spec), recent, part_of(shown.advance, 1 / len(routings)))
-    routing = min(routings, key=lambda each: fits[each].loss + CLEARLY_WORSE * (each != routings[0]))
-    fitted, ranges, unidentified = _conclusions(problem, found := fits[routing])
+        choices = list(itertools.product(routings, dict.fromkeys([None, _closer_cv(problem, rule, recent)])))
+        for routing, cv in choices:  # Under a wrong one, the fit would make up for it with another duration or slots.
+            own = _with_cv(problem, cv).variant(eval={"routing": routing})
+            fits[routing, cv] = fit(own, build([rule], own.spec), recent, part_of(shown.advance, 1 / len(choices)))
+    routing, cv = min(choices, key=lambda each: fits[each].loss + CLEARLY_WORSE * (each != choices[0]))
+    fitted, ranges, unidentified = _conclusions(problem, found := fits[routing, cv])
     fitted |= {"eval.routing": routing} if routing != routings[0] else {}
     real = _held(history, observed.steps, step_s)
-    given, after = (_trajectory(each, rule, observed, found) for each in (problem, _with_keys(problem, fitted)))
+    fleets = problem, _with_keys(_with_cv(problem, cv), fitted)
+    given, after = (_trajectory(each, rule, observed, found) for each in fleets)
 
     summary, contents = score_policies(inputs, finish(pending))
     summary["check"] = {
@@ -88,6 +94,7 @@ def _check(settings: RunSettings, workload: OwnWorkload, lock: RunFolderLock) ->
         "observed_gpu_hours": float(real["replicas"].sum()) * problem.spec.model.gpu_hours,
         **_errors(given, real),
         "fitted": fitted,
+        "fitted_with_arrival_cv": cv,
         "ranges": ranges,
         "unidentified": unidentified,
         "after_fit": _errors(after, real),
@@ -110,6 +117,19 @@ def _fitting_step_s(problem: Problem, rule: RuleSettings, history: "History") ->
     wanted_s = min(controller.loop_s, span_s / ENOUGH_STEPS)
     parts = min(math.ceil(step_s / max(wanted_s, FINEST_STEP_S)), MOST_FITTED_STEPS * step_s // max(span_s, step_s))
     return step_s / max(1, parts)
+
+
+def _closer_cv(problem: Problem, rule: RuleSettings, observed: Observed) -> float | None:
+    """Return a CV of the arrivals that seems to fit better than the assumed one. It is too rough to pass to `tune`."""
+    if problem.spec.timeline is None or not problem.spec.timeline.is_cv_assumed:
+        return None
+    fleets = {cv: _with_cv(problem, cv) for cv in (None, *OTHER_CVS)}
+    losses = {cv: rough_loss(own, build([rule], own.spec), observed) for cv, own in fleets.items()}
+    return min(losses, key=lambda cv: losses[cv] + CLEARLY_WORSE * (cv is not None))
+
+
+def _with_cv(problem: Problem, cv: float | None) -> Problem:
+    return problem if cv is None else problem.variant(workload={"arrival_cv": cv})
 
 
 def _on_steps(history: "History", problem: Problem, most: int | None) -> Observed:
@@ -173,6 +193,7 @@ def _conclusions(problem: Problem, found: Fit) -> tuple[dict[str, Any], dict[str
     }
     fields = [*["duration"] * service.scales_capacity, *["slots"] * service.has_adjustable_slots, "cold_start"]
     given = {"slots": env.slots_per_gpu, "metric_delay": env.metric_delay_steps}  # These stay unless ruled out.
+    is_guess = {"metric_delay": "env.metric_delay_s" in problem.assumed}  # Once it is identified, it is none.
     same_slots = [best, *(point for point in found.plausible if point.slots == best.slots)]
     fitted, ranges, unidentified = {}, {}, []
     for field in (*fields, *["metric_delay"] * (env.kind in SERVING)):
@@ -186,7 +207,8 @@ def _conclusions(problem: Problem, found: Fit) -> tuple[dict[str, Any], dict[str
         if not is_narrow or high == found.searched[field][1] or (field, value) == ("cold_start", 0):
             unidentified.append(key)
         # Where a given value is ruled out, the best is offered even if many would fit.
-        if value != given[field] if field in given else key not in unidentified:
+        is_news = field not in given or is_guess.get(field)
+        if value != given.get(field, value) or (is_news and key not in unidentified):
             fitted[key] = _rounded(value * unit)
     return fitted, ranges, unidentified
 

@@ -16,6 +16,8 @@ COLD_START, ASSUMED_COLD_START, ASSUMED_DELAY = (0.85, 1.0, 1.3), (0.4, 1.0, 2.0
 # These are the CVs of the 65 public services in ServeGen, between their published quartiles and 90th percentile.
 ASSUMED_CVS = tuple(np.interp(np.linspace(0, 1, 21), (0, 0.25, 0.5, 0.75, 0.9, 1), (0.9, 1.04, 1.15, 1.86, 3.65, 4.5)))
 MOST_GROWTH = 2.0
+# A search favours settings on which the fluid model errs kindly. Their events have this many times its late requests.
+MODEL_ERROR = (1.0, 1.4)
 # A search ranks settings in one harsh world. An assumed input is far out there, since it alone can break a setting.
 HARSH_QUANTILE, HARSH_ASSUMED_QUANTILE = 0.75, 0.85
 
@@ -39,7 +41,7 @@ Inputs = dict[str, Uncertain]  # The keys are fields of `Conditions`.
 
 def uncertain_inputs(problem: Problem) -> Inputs:
     """Return the inputs that differ between worlds. The classic model is known exactly, and has only the margin."""
-    spec, given, margin = problem.spec, problem.settings.env, problem.settings.tune.margin
+    spec, margin = problem.spec, problem.settings.tune.margin
     inputs = {"capacity": Uncertain("capacity", 1.0, (1.0, 1 - margin))}
     if not isinstance(problem, SpanProblem) or spec.timeline is None:
         return inputs
@@ -54,10 +56,10 @@ def uncertain_inputs(problem: Problem) -> Inputs:
         factors = tuple(each / cv for each in ASSUMED_CVS) if line.is_cv_assumed else BURSTINESS
         inputs["burstiness"] = Uncertain("workload.arrival_cv", cv, factors, line.is_cv_assumed)
     if steps := spec.env.cold_start_steps:
-        is_assumed = given.cold_start_s is None
+        is_assumed = "env.cold_start_s" in problem.assumed
         factors = ASSUMED_COLD_START if is_assumed else COLD_START
         inputs["cold_start"] = Uncertain("env.cold_start_s", steps * step_s, factors, is_assumed)
-    if (steps := spec.env.metric_delay_steps) and given.metric_delay_s is None:
+    if (steps := spec.env.metric_delay_steps) and "env.metric_delay_s" in problem.assumed:
         inputs["metric_delay"] = Uncertain("env.metric_delay_s", steps * step_s, ASSUMED_DELAY, True)
     return inputs
 
