@@ -79,7 +79,7 @@ def keda_run(folder: Path, name: str, seed: int, scratch: Path, *overrides: str)
     run = simulate(write_log(scratch / "keda.csv", np.concatenate(times), *tokens), keys)
     is_attained = (run.seconds["ttft"] <= TTFT_S) & (run.seconds["tpot"] <= TPOT_S)
     assert len(is_attained) == len(mixes)
-    return run, np.array([each.mean() for each in np.split(is_attained, phases["sent"].cum_sum()[:-1])])
+    return run, np.array([each.mean() for each in np.split(is_attained, phases["sent"].to_numpy().cumsum()[:-1])])
 
 
 def keda(folder: Path, seeds: int, scratch: Path, overrides: list[str]) -> None:
