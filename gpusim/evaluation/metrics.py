@@ -31,7 +31,7 @@ class Latencies(Protocol):
 @dataclass(frozen=True)
 class Rollout:
     params: Params  # the numbers of the fleets that were run
-    totals: dict[str, Tensor]  # [draws] or [candidates, draws] for the return, the work and `names_of_totals`
+    totals: dict[str, Tensor]  # [draws] or [candidates, draws] for the sums and last values of `scored_step`
     late: list[LateCounts]  # the counts for each target of the SLO
     latencies: Mapping[str, Latencies]  # It is empty unless waits were recorded.
     timeline: dict[str, Tensor]  # [steps, candidates] for the first draw, or empty

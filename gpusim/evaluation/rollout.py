@@ -20,7 +20,7 @@ from gpusim.runtime.memory import require_memory
 from gpusim.runtime.scan import Scan
 from gpusim.runtime.trees import map_tensors
 from gpusim.sim.params import HOUR_S
-from gpusim.sim.state import initial_state, measure
+from gpusim.sim.state import initial_state
 from gpusim.sim.waits import Waits
 from gpusim.workloads.demand import Arrivals
 
@@ -66,7 +66,7 @@ def rollout(
         warm = carry._replace(state=carry.state._replace(budget=carry.state.budget + math.inf))  # A warm-up is free.
         for arrivals in _pieces(scenario, longest, is_warm_up=True):
             warm, _ = scan(warm, constants, arrivals, batch)
-        inherited = measure(scenario.model, params, warm.state)["queue_size"].double()
+        inherited = warm.totals["unfinished"]
         totals = carry.totals | {"bad_actions": warm.totals["bad_actions"]}
         carry = Carry(warm.state._replace(budget=carry.state.budget), warm.memory, carry.running, totals)
     for arrivals in _pieces(scenario, longest, is_warm_up=False):
@@ -101,13 +101,20 @@ def _scan_for(scenario: Scenario, policy: RulePolicy, recorded: Recorded, batch:
     unroll = scenario.unroll if recorded == RETURNS and not rule.reads_features else 1
     key = tree_structure(policy.settings), rule.is_pure or batch  # Only a kernel serves every batch.
     static = rule, scenario.model, recorded
-    return Scan.shared(scenario.runtime, scored_step, *static, is_pure=rule.is_pure, unroll=unroll, key=key)
+    return Scan.shared(
+        scenario.runtime, scored_step, *static, is_pure=rule.is_pure, key=key, unroll=unroll, reads=_read
+    )
+
+
+def _read(carry: Carry) -> tuple[Tensor, Totals]:
+    """Return all that a rollout reads of the carry. The rest of it only goes back into the scan."""
+    return carry.running, carry.totals
 
 
 def _first_carry(scenario: Scenario, policy: RulePolicy, recorded: Recorded, batch: tuple[int, ...]) -> Carry:
     model, params = scenario.model, scenario.params
     state, memory = loop.start(model, params, policy, initial_state(model, params, batch, scenario.start))
-    names = ["return", "bad_actions", *["work"] * (recorded.totals or scenario.charges_unserved)]
+    names = ["return", "bad_actions", *["work", "unfinished"] * (recorded.totals or scenario.charges_unserved)]
     totals = {name: torch.zeros_like(state.total_reward) for name in names + names_of_totals(model) * recorded.totals}
     return Carry(state, memory, torch.ones_like(state.total_reward), totals)
 

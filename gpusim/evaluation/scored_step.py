@@ -44,10 +44,10 @@ class Record(NamedTuple):
 
 
 def names_of_totals(model: Model) -> list[str]:
-    """Return the totals that metrics need besides the return and the work. The last two are as an episode ends."""
+    """Return the totals that metrics need besides the return, the work and the unfinished jobs."""
     gauges, purchases = model.service.gauges, Purchases._fields * model.supply.itemises
     sums = ["steps", "arrivals", "dropped", "billed_gpus", "cost", "waiting", "scaling_actions"]
-    return [*sums, *purchases, *gauges, *["ready_gpus"] * bool(gauges), "unfinished", "out_of_budget"]
+    return [*sums, *purchases, *gauges, *["ready_gpus"] * bool(gauges), "out_of_budget"]
 
 
 def scored_step(
@@ -61,12 +61,16 @@ def scored_step(
     def while_running(value: Tensor) -> Tensor:
         return value * running if can_end else value.double()
 
+    def at_the_end(name: str, value: Tensor) -> Tensor:
+        return torch.where(running > 0, value.double(), carry.totals[name]) if can_end else value.double()
+
     totals, added, queue, dropped, point = dict(carry.totals), {"return": reward}, None, None, None
     if is_bad is not None:
         added["bad_actions"] = is_bad
     if "work" in totals:
         after = measure(model, params, state)
         added["work"] = after["busy_slots"] if served.work is None else served.work
+        totals["unfinished"] = at_the_end("unfinished", after["queue_size"])
     if recorded.totals:
         added |= {"steps": running, "arrivals": state.incoming_jobs, "billed_gpus": bill.gpus, "cost": bill.cost}
         added["waiting"] = served.waiting
@@ -77,8 +81,7 @@ def scored_step(
             added |= {name: after[name] * after["ready_gpus"], "ready_gpus": after["ready_gpus"]}
         if served.dropped is not None:
             added["dropped"] = served.dropped
-        for name, last in (("unfinished", after["queue_size"]), ("out_of_budget", is_broke(params, state.budget))):
-            totals[name] = torch.where(running > 0, last.double(), totals[name]) if can_end else last.double()
+        totals["out_of_budget"] = at_the_end("out_of_budget", is_broke(params, state.budget))
     for name, value in added.items():
         totals[name] = totals[name] + while_running(value)
     if recorded.late_counts:

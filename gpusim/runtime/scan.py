@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from gpusim.runtime import Runtime
 from gpusim.runtime.budget import CompileBudget
 from gpusim.runtime.compiling import compiled
-from gpusim.runtime.kernels.kernel import scan_kernel
+from gpusim.runtime.kernels.kernel import Reads, scan_kernel
 from gpusim.runtime.trees import map_tensors, tensors_in
 
 Carry = TypeVar("Carry")
@@ -42,10 +42,14 @@ class Scan:
 
     A body `is_pure` if each cluster's results depend on that cluster's arguments alone. It then becomes one kernel,
     which serves every batch. Any other body goes through torch.compile, `unroll` steps to a call.
+
+    If the caller `reads` only a part of the carry, a kernel does not update what that part and the outputs never need.
     """
 
-    def __init__(self, runtime: Runtime, body: Body[Any], *, is_pure: bool, unroll: int = 1) -> None:
-        self.runtime, self.body, self.unroll = runtime, body, unroll
+    def __init__(
+        self, runtime: Runtime, body: Body[Any], *, is_pure: bool, unroll: int = 1, reads: Reads | None = None
+    ) -> None:
+        self.runtime, self.body, self.unroll, self.reads = runtime, body, unroll, reads
         self._eager: Run = partial(scan, body)
         self._compiled: Run | None = None
         self.budget = CompileBudget(runtime.compile)  # Callers announce each run to it.
@@ -55,11 +59,11 @@ class Scan:
 
     @classmethod
     def shared(
-        cls, runtime: Runtime, body: Callable[..., Any], *static: Any, is_pure: bool, unroll: int = 1, key: Any = None
+        cls, runtime: Runtime, body: Callable[..., Any], *static: Any, is_pure: bool, key: Any = None, **options: Any
     ) -> "Scan":
         """Return the runtime's scan of `body` with these leading arguments, so that equal ones compile once."""
-        build = partial(cls, runtime, partial(body, *static), is_pure=is_pure, unroll=unroll)
-        return runtime.cached((body, static, unroll, key), build)
+        build = partial(cls, runtime, partial(body, *static), is_pure=is_pure, **options)
+        return runtime.cached((body, static, key, *options.items()), build)
 
     def __call__(self, carry: Carry, constants: Any, inputs: Any, batch: tuple[int, ...]) -> tuple[Carry, Any]:
         """Run the steps. Every tensor is one number, or ends in axes that broadcast against the `batch` of clusters."""
@@ -68,7 +72,7 @@ class Scan:
         return self._without_kernel(carry, constants, inputs, batch)
 
     def _build_kernel(self) -> Callable[..., tuple[Any, Any]]:
-        kernel = scan_kernel(self.body)
+        kernel = scan_kernel(self.body, self.reads)
 
         def run(carry: Any, constants: Any, inputs: Any, batch: tuple[int, ...]) -> tuple[Any, Any]:
             # Candidates share their inputs, which are then not copied for each.

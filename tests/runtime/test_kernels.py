@@ -99,6 +99,17 @@ def test_a_scan_shares_its_inputs_among_clusters(clusters, period, rows, device)
     torch.testing.assert_close(scan_kernel(swap_and_shift)(carry, scale, values), expected, rtol=0, atol=0)
 
 
+def test_a_scan_updates_only_what_is_read_or_is_needed_in_some_later_step(device):
+    def relay(carry, _, value):
+        first, second, third, shown, unread = carry
+        return (first + value, first, second, shown + 1, unread + third), shown
+
+    carry, values = tuple(torch.zeros(5, 20, device=device)), torch.ones(7, 20, device=device)
+    result, outputs = scan_kernel(relay, lambda carry: carry[2])(carry, None, values)
+    assert [each.unique().tolist() for each in result] == [[7], [6], [5], [7], [0]]
+    assert outputs[:, 0].tolist() == list(range(7))
+
+
 @pytest.mark.cuda
 def test_a_small_scan_runs_on_the_cpu_and_returns_to_its_device(monkeypatch):
     monkeypatch.setattr(kernel, "FEWEST_CUDA_CLUSTERS", 128)

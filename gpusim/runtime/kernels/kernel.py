@@ -11,11 +11,12 @@ from torch import Tensor
 from gpusim.runtime.kernels.ir import Unsupported
 from gpusim.runtime.kernels.lowering import Lowered, lower_map, lower_scan
 from gpusim.runtime.kernels.pool import Pool
-from gpusim.runtime.kernels.tracing import Trace, repeated, trace
+from gpusim.runtime.kernels.tracing import Trace, repeated, trace, without_unread
 from gpusim.runtime.trees import flatten, map_tensors, rebuilder, tensors_in
 
 CPU = torch.device("cpu")
 FEWEST_CUDA_CLUSTERS = 128  # A thread of a GPU is slower than a core, so a smaller scan runs on the CPU.
+Reads = Callable[[Any], Any]  # It picks some tensors from a scan's carry.
 
 
 class Launcher(Protocol):
@@ -83,17 +84,25 @@ class ScanKernel(Kernel):
     """
 
     def __init__(
-        self, body: Callable[..., Any], arguments: tuple[Any, Any, Any], device: torch.device, launcher: Any = None
+        self,
+        body: Callable[..., Any],
+        arguments: tuple[Any, Any, Any],
+        device: torch.device,
+        launcher: Any = None,
+        reads: Reads | None = None,
     ) -> None:
-        """`launcher` builds one from a program, in place of the back end's choice."""
+        """`launcher` builds one from a program, in place of the back end's choice. `Scan` describes `reads`."""
         carry, constants, inputs = arguments
         traced = trace(body, (carry, constants, map_tensors(lambda steps: steps[0], inputs)))
-        target, by_step = backend(device), len(tensors_in(inputs))
-        lowered = lower_scan(traced, target.UNROLLED_ROWS, len(tensors_in(carry)), by_step)
+        target, by_step, carried = backend(device), len(tensors_in(inputs)), tensors_in(carry)
+        if reads is not None:
+            read = set(map(id, tensors_in(reads(carry))))
+            traced = without_unread(traced, len(carried), {at for at, each in enumerate(carried) if id(each) in read})
+        lowered = lower_scan(traced, target.UNROLLED_ROWS, len(carried), by_step)
         built = launcher(lowered.program) if launcher else target.scan_launcher(lowered.program, device)
         super().__init__(traced, lowered, built, device)
-        examples = [node.example for node in traced.arguments]
-        require_agreement(self(examples[:-by_step], [each[None] for each in examples[-by_step:]]), traced.result)
+        examples, expected = ([node.example for node in nodes] for nodes in (traced.arguments, traced.results))
+        require_agreement(self(examples[:-by_step], [each[None] for each in examples[-by_step:]]), expected)
 
     def __call__(self, fixed: list[Tensor], inputs: list[Tensor]) -> Any:
         """`fixed` are the tensors of the carry and of the constants."""
@@ -141,7 +150,7 @@ def for_each_layout(build: Callable[[tuple[Any, ...]], Callable[[list[Tensor]], 
     return call
 
 
-def scan_kernel(body: Callable[..., Any]) -> Callable[..., Any]:
+def scan_kernel(body: Callable[..., Any], reads: Reads | None = None) -> Callable[..., Any]:
     """Return `scan` of this body as a kernel, which is built at the first call with each layout of rows."""
     kernels: dict[object, ScanKernel] = {}
 
@@ -151,7 +160,7 @@ def scan_kernel(body: Callable[..., Any]) -> Callable[..., Any]:
         rows = [(len(each), each[:-1]) if isinstance(each, torch.Size) else each for each in fixed_layout]
         rows += [each[1:-1] if isinstance(each, torch.Size) else each for each in input_layout]
         if (key := (device, *rows)) not in kernels:
-            kernels[key] = ScanKernel(body, (carry, constants, inputs), device)
+            kernels[key] = ScanKernel(body, (carry, constants, inputs), device, reads=reads)
         return kernels[key](fixed, by_step)
 
     return call

@@ -80,6 +80,20 @@ def record(function: Callable[..., Any], arguments: tuple[Any, ...], clusters: i
     return Trace(clusters, nodes[: len(examples)], [each for each in nodes if each in needed], results, result)
 
 
+def without_unread(traced: Trace, carried: int, read: set[int]) -> Trace:
+    """Return a step of a scan that updates only what its outputs, or the `read` places of its carry, ever depend on."""
+    live, needed = read | set(range(carried, len(traced.results))), set[Node]()
+    while fresh := {traced.results[place] for place in live} - needed:
+        needed |= fresh
+        for node in reversed(traced.nodes):
+            needed.update(node.inputs if node in needed else ())
+        live |= {place for place in range(carried) if traced.arguments[place] in needed}
+    for node in traced.nodes:
+        node.users = [user for user in node.users if user in needed]
+    results = [node if place in live else traced.arguments[place] for place, node in enumerate(traced.results)]
+    return traced._replace(nodes=[node for node in traced.nodes if node in needed], results=results)
+
+
 def repeated(tensor: Tensor, columns: int) -> Tensor:
     """Return a copy whose last axis is cut or repeated to this length. One shared number stays as it is."""
     if not tensor.dim():
