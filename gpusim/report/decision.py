@@ -1,5 +1,6 @@
 """The decision that `tune` comes to, in the parts that the terminal, the page and the verdict share."""
 
+import math
 from typing import Literal, NamedTuple
 
 from gpusim.evaluation import final_metrics
@@ -112,9 +113,12 @@ def _conclusion(summary: Summary) -> tuple[Action, str, list[str]]:
 
 def _doubts(summary: Summary) -> list[str]:
     choice = summary["recommended"]
-    if not choice["worlds"] or not meets(choice["fit"]) or choice["confidence"] >= choice["worlds"]["wanted"] - 1e-9:
+    if not choice["worlds"] or not meets(choice["fit"]):
         return []
-    return [f"The confidence is only {choice['confidence']:.0%}, below the {choice['worlds']['wanted']:.0%} wanted."]
+    wanted, count = choice["worlds"]["wanted"], len(choice["worlds"]["holds"])
+    if choice["confidence"] >= wanted - 2 * math.sqrt(wanted * (1 - wanted) / count):  # Chance explains that much.
+        return []
+    return [f"The confidence is only {choice['confidence']:.0%}, below the {wanted:.0%} wanted."]
 
 
 def _confidence(summary: Summary) -> list[str]:
