@@ -1,6 +1,5 @@
 """Measure the event simulation's requests a second under HPA, with the time to draw them and to tally them."""
 
-import dataclasses
 import statistics
 import time
 
@@ -23,10 +22,10 @@ def main() -> None:
         policy = build([inputs_of(problem).resolved(problem.settings.rules.hpa)], problem.spec)
         requests = problem.scored.first_draw_counts.sum()
         for routing in ROUTINGS:
-            settings, seconds = dataclasses.replace(problem.settings.eval, routing=routing), []  # type: ignore[arg-type]
+            span, seconds = problem.variant(eval={"routing": routing}).scored, []
             for _ in range(1 + ROUNDS):  # The first round compiles.
                 started = time.perf_counter()
-                simulate_events(problem.scored, policy, settings)
+                simulate_events(span, policy, problem.settings.eval)
                 seconds.append(time.perf_counter() - started)
             cells.append(f"{requests / statistics.median(seconds[1:]) / 1e6:.1f}")
         print(f"| {rate} | {' | '.join(cells)} |", flush=True)
