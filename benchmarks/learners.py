@@ -10,14 +10,11 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-
-import torch
-from torch import Tensor
+from typing import Any
 
 import gpusim
-from gpusim.sim.service import Observation
 
-BASELINES = ("random", "constant", "static", "queue")
+BASELINES = ("base_stock", "constant", "queue", "static", "random")
 
 
 def share_of_optimum(options: argparse.Namespace, agent: str, preset: str, seed: int) -> float:
@@ -34,31 +31,19 @@ def share_of_optimum(options: argparse.Namespace, agent: str, preset: str, seed:
         threads = str(max(1, (os.cpu_count() or 1) // options.jobs))
         command = [sys.executable, "-m", "gpusim", "train", *settings, "policies=[]"]
         subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": threads}, check=True, capture_output=True)
-    share: float = json.loads((out / "summary.json").read_text())["policies"][agent]["share_of_optimum"]
+    share = share_of(json.loads((out / "summary.json").read_text()), agent)
     print(f"{agent} {preset} seed {seed}: {share:.2%}", file=sys.stderr)
     return share
 
 
 def baseline_shares(preset: str) -> dict[str, float]:
     summary = gpusim.compare(preset, [f"policies=[{','.join(BASELINES)}]"]).summary
-    shares = {f"`{name}`": metrics["share_of_optimum"] for name, metrics in summary["policies"].items()}
-    return shares | {"The best linear rule": best_linear_return(preset) / summary["optimum"]}
+    return {f"`{name}`": share_of(summary, name) for name in summary["policies"]}
 
 
-def best_linear_return(preset: str) -> float:
-    """Return the best return of 1,001 rules `a x queue + b x rate + c`. The rule is chosen on other episodes."""
-    grid = torch.cartesian_prod(torch.linspace(0, 1, 11), torch.linspace(0.25, 1.75, 7), torch.arange(-2.0, 11))
-
-    def returns(rules: Tensor, seed: int, episodes: int) -> Tensor:
-        a, b, c = rules.T[..., None]
-
-        def policy(obs: Observation) -> Tensor:
-            return (a * obs["queue_size"] + b * obs["expected_jobs"] + c).round() - obs["active_gpus"]
-
-        overrides = [f"eval.episodes={episodes}", "compile=false"]
-        return gpusim.make_evaluator(preset, "cpu", seed, overrides).returns(policy, len(rules)).mean(1)
-
-    return float(returns(grid[returns(grid, 1, 512).argmax(), None], 0, 16_384))
+def share_of(summary: dict[str, Any], policy: str) -> float:
+    """Return the share of the optimum, with any hidden regime made visible."""
+    return float(summary["policies"][policy]["return_mean"] / (summary["optimum"] or summary["visible_optimum"]))
 
 
 def main() -> None:

@@ -64,6 +64,8 @@ def test_a_resume_may_repeat_one_key_of_several_that_need_each_other(cli):
 def test_a_changed_preset_is_not_the_benchmarks_task(cli):
     keys = ["compare", "env=easy", "eval.episodes=8", "env.num_envs=3", "policies=[queue]", "rules.queue.extra_gpus=1"]
     assert cli.summary(*keys, out="plain/a")["task"] == {"name": "easy", "version": 1}
-    assert cli.summary(*keys, "env.gpu_step_price=0.1", out="cheap/a")["task"]["changed"] == ["env.gpu_step_price"]
+    task = cli.summary(*keys, "env.gpu_step_price=0.1", out="cheap/a")["task"]
+    assert task == {"name": None, "version": 1, "preset": "easy", "changed": ["env.gpu_step_price"]}
+    assert [gpusim.aggregate(folder)["groups"][0]["task"] for folder in ("plain", "cheap")] == ["easy", None]
     plain, cheap = (" ".join(gpusim.aggregate(folder)["warnings"]) for folder in ("plain", "cheap"))
     assert "env.gpu_step_price are not the benchmark's task" in cheap and "benchmark" not in plain

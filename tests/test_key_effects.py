@@ -33,7 +33,7 @@ OTHER_VALUES = {
 }
 NAMES = {"env.preset", "env.kind", "workload.kind", "workload.plugin", "workload.path", "env.spot_trace.path"}
 KEYS = [key for key in dict.fromkeys(all_keys()) if _matches(key, "env.* workload.*") and not _matches(key, EFFORT)]
-CASES = [(preset, None) for preset in PRESET_VERSIONS]
+CASES = [(preset, None) for preset in PRESET_VERSIONS if not preset.endswith("_hidden")]
 CASES += [("inference", shape) for shape in ("poisson", "bursts", "steps", "spikes", "trace")] + [("easy", "bursts")]
 
 

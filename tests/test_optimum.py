@@ -109,12 +109,6 @@ def test_regimes_and_a_cold_start_match_brute_force(steps, rates, transitions, c
     assert solve(built.spec, "cpu").value == pytest.approx(expected, abs=1e-6)
 
 
-def test_a_hidden_regime_has_the_visible_optimum_as_its_bound(cli):
-    hidden = ("env=surge", "env.regime_visible=false", "eval.episodes=256", "policies=[constant]")
-    summary = cli.summary("compare", *hidden)
-    assert (summary["optimum"], summary["bound"]) == (None, pytest.approx(757.752, abs=5e-4))
-
-
 def test_a_queue_that_is_never_worth_serving_has_a_closed_form():
     built = problem("env.job_revenue=0", "env.wait_step_penalty=0.001", "env.max_steps=300", "env.initial_budget=1e9")
     assert solve(built.spec, "cpu").value == pytest.approx(-0.001 * 5 * 300 * 301 / 2)

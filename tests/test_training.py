@@ -35,7 +35,7 @@ def test_a_run_leaves_its_files_and_the_seed_sets_its_metrics(cli):
     )
     assert first == again
     assert first["policies"]["dqn"] != other["policies"]["dqn"]
-    assert list(first["policies"]) == ["dqn", "random", "constant", "static", "queue", "optimal"]
+    assert list(first["policies"]) == ["dqn", "random", "constant", "static", "queue", "base_stock", "optimal"]
     assert (first["optimum"], first["bound"]) == (pytest.approx(628.676, abs=1e-3), None)
     assert yaml.safe_load(Path("a/config.yaml").read_text())["env"]["job_arrival_rate"] == 5
     assert len(EventAccumulator("a").Reload().Scalars("validation/share_of_optimum")) == 3

@@ -153,7 +153,7 @@ def _first(info: Arrays) -> Arrays:
 
 for _name, _version in PRESET_VERSIONS.items():
     gymnasium.register(
-        f"gpusim/{_name.title()}-v{_version - 1}",  # Presets count their versions from 1, and Gymnasium from 0.
+        f"gpusim/{_name.title().replace('_', '')}-v{_version - 1}",  # Gymnasium counts versions from 0.
         f"{__name__}:GymEnv",
         vector_entry_point=f"{__name__}:GymVectorEnv",
         kwargs={"name": _name},

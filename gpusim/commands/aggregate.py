@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpusim.commands.config import validate
-from gpusim.commands.config.tasks import AGENTS_OWN, changed_keys
+from gpusim.commands.config.tasks import AGENTS_OWN, task_of
 from gpusim.common.errors import GpusimError, log
 from gpusim.common.files import check_version, write_text
 from gpusim.evaluation.seeds import estimate
@@ -32,12 +32,14 @@ class Run(NamedTuple):
     seed: int
     settings: dict[str, Any]  # the run's settings, by dotted key
     summary: dict[str, Any]
+    task: str | None  # It is None if the run changed its preset.
 
     @property
     def best_possible(self) -> float | None:
-        """Return the exact optimum, or for a hidden regime its upper bound, if that is positive."""
-        summary = self.summary
-        best = summary["optimum"] or (summary["bound"] if summary["scored"]["per"] == "episode" else None)
+        """Return the exact optimum, with any hidden regime made visible, if that is positive."""
+        summary = self.summary  # Release 0.1.0 stored the visible optimum as the bound.
+        visible = summary.get("visible_optimum", summary["bound"] if summary["scored"]["per"] == "episode" else None)
+        best = summary["optimum"] or visible
         return best if best and best > 0 else None
 
 
@@ -82,14 +84,15 @@ def _finished_runs(root: Path, warnings: list[str]) -> Iterator[Run]:
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
             raise GpusimError(f"{file} is damaged; copy it again, or move its run out of {root}") from None
         stored = folders.read_config(path.parent)
-        stored.pop("python_workload", None)
+        has_python_workload = bool(stored.pop("python_workload", None))
         settings = dict(_flattened(folders.plain_settings(valid := validate(stored))))  # Validation adds new keys.
         compared = {key: value for key, value in settings.items() if key not in IGNORED}
-        task = summary.get("task") or {}
-        if changed := ", ".join(changed_keys(valid)):
-            warning = f"runs that change {changed} are not the benchmark's task {valid.env.preset}"
+        task, version = task_of(valid, has_python_workload), (summary.get("task") or {}).get("version", 1)
+        if changed := ", ".join(task.get("changed", ())):
+            warning = f"runs that change {changed} are not the benchmark's task {task['preset']}"
             warnings += [warning] * (warning not in warnings)
-        yield Run(path.parent, settings["seed"], compared | {"env.version": task.get("version", 1)}, summary)
+        compared |= {"env.preset": task.get("preset", task["name"]), "env.version": version}
+        yield Run(path.parent, settings["seed"], compared, summary, task["name"])
 
 
 def _flattened(node: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -130,6 +133,7 @@ def _group(settings: dict[str, Any], runs: list[Run], root: Path) -> dict[str, A
             policies[name] = {"return": _statistics(returns), "share_of_optimum": shares}
     return {
         "settings": settings,
+        "task": runs[0].task,
         "seeds": [run.seed for run in runs],
         "runs": [str(run.folder.relative_to(root)) for run in runs],
         "agent": agent,

@@ -11,9 +11,10 @@ from gpusim.autoscalers.reading import Manifest
 from gpusim.commands.platform import fill_settings, read_for
 from gpusim.commands.questions import problem_of
 from gpusim.common.errors import as_argument, log
-from gpusim.evaluation.optimum.exact import Optimum, solve
+from gpusim.evaluation.optimum.exact import Optimum, bayes, solve
 from gpusim.evaluation.optimum.queue import NoExactSolution
 from gpusim.evaluation.problem import Problem
+from gpusim.policy import Policy
 from gpusim.settings.rules import HpaSettings, RuleSettings, SlurmSettings
 from gpusim.settings.run import RunSettings
 from gpusim.storage.folders import changed_fleet_keys
@@ -38,6 +39,13 @@ class Inputs:
     def solution(self) -> Optimum | NoExactSolution:
         try:
             return solve(self.problem.spec, self.problem.runtime.device)
+        except NoExactSolution as reason:
+            return reason
+
+    @cached_property
+    def bayes(self) -> Policy | NoExactSolution:
+        try:
+            return bayes(self.problem.spec, self.problem.runtime.device)
         except NoExactSolution as reason:
             return reason
 

@@ -18,6 +18,7 @@ from gpusim.common.errors import GpusimError, as_argument
 from gpusim.common.files import CHECKPOINT
 from gpusim.common.plugins import instantiate
 from gpusim.common.progress import Advance, part_of, progress
+from gpusim.evaluation.base_stock import best_base_stock
 from gpusim.evaluation.feasibility import why_impossible
 from gpusim.evaluation.optimum.queue import NoExactSolution
 from gpusim.evaluation.problem import Problem
@@ -43,7 +44,8 @@ RULES = tuple(catalogue.NAMES.values())
 TUNED = "_tuned"
 BY_SIGNAL: dict[str, Signal] = {f"keda_on_{signal}": signal for signal in get_args(Signal)}  # They exist only tuned.
 TRIVIAL = ("random", "constant")
-BUILT_IN = (*RULES, *(name + TUNED for name in (*RULES, *BY_SIGNAL)), *TRIVIAL, "optimal", "current")
+YARDSTICKS = ("base_stock", "bayes", "optimal")  # They exist on the classic model alone.
+BUILT_IN = (*RULES, *(name + TUNED for name in (*RULES, *BY_SIGNAL)), *TRIVIAL, *YARDSTICKS, "current")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +70,9 @@ Pending = Callable[[Advance], Contender]  # It does the long work that a policy 
 
 def baselines(inputs: Inputs) -> tuple[str, ...]:
     rules = inputs.problem.spec.scoring.baselines
-    return (*["current"] * bool(inputs.current), *rules, *["optimal"] * (inputs.optimum is not None))
+    solved = {"bayes": inputs.bayes, "optimal": inputs.solution}
+    best = (name for name, policy in solved.items() if not isinstance(policy, NoExactSolution))
+    return (*["current"] * bool(inputs.current), *rules, *best)
 
 
 def resolve_policies(inputs: Inputs, names: Sequence[str]) -> dict[str, Pending]:
@@ -116,6 +120,10 @@ def resolve_policy(inputs: Inputs, name: str) -> Pending:
             return lambda advance: Contender(best_constant(problem.fit, codec))
         seed = derive_seed(inputs.settings.eval_seed, "random")
         return lambda advance: Contender(RandomPolicy(codec, seed, problem.runtime.device))
+    if name == "base_stock":
+        if name not in problem.spec.scoring.baselines:
+            raise GpusimError("base_stock is for the classic model; on a fleet, compare with predictive_tuned")
+        return lambda advance: Contender(best_base_stock(problem.fit))
     loaded = _load(inputs, name)
     return lambda advance: loaded
 
@@ -166,10 +174,10 @@ def _keda_on(inputs: Inputs, signal: Signal) -> KedaSettings:
 def _load(inputs: Inputs, name: str) -> Contender:
     if name in inputs.settings.plugins:
         return Contender(_plugin(inputs, name))
-    if name == "optimal":
-        if isinstance(inputs.solution, NoExactSolution):
-            raise inputs.solution
-        return Contender(inputs.solution)
+    if name in ("optimal", "bayes"):
+        if isinstance(solved := inputs.solution if name == "optimal" else inputs.bayes, NoExactSolution):
+            raise solved
+        return Contender(solved)
     if name == "current":
         if inputs.current is None:
             raise GpusimError("there is no current policy; add current=FILE, your autoscaler's YAML")
@@ -194,7 +202,7 @@ def _plugin(inputs: Inputs, name: str) -> Policy:
 def _saved_run(inputs: Inputs, name: str) -> Contender:
     if not Path(name).expanduser().exists():
         raise GpusimError(
-            f"'{name}' is neither a run folder nor one of {', '.join(RULES + TRIVIAL)}, optimal; check the name"
+            f"'{name}' is neither a run folder nor one of {', '.join(RULES + TRIVIAL + YARDSTICKS)}; check the name"
         )
     problem, saved = inputs.problem, load_checkpoint(name)
     policy = policy_from_saved(saved["policy"], problem.runtime.device, own_network(saved["policy"], problem))

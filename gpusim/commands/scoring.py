@@ -6,13 +6,14 @@ from typing import Any
 
 from gpusim.autoscalers import catalogue
 from gpusim.autoscalers.caveats import stuck_at_limit
-from gpusim.commands.config.tasks import changed_keys
+from gpusim.commands.config.tasks import task_of
 from gpusim.commands.inputs import Inputs
 from gpusim.commands.policies import TUNED, Contender
 from gpusim.commands.result import Contents
 from gpusim.common.progress import Advance, part_of, progress
+from gpusim.evaluation.base_stock import BaseStockPolicy
 from gpusim.evaluation.events import simulate_events
-from gpusim.evaluation.optimum.exact import upper_bound
+from gpusim.evaluation.optimum.exact import hidden_bounds
 from gpusim.evaluation.problem import Problem
 from gpusim.evaluation.scenario import Span
 from gpusim.evaluation.scores import Score, score_all
@@ -20,7 +21,6 @@ from gpusim.policy import Policy
 from gpusim.policy.trivial import ConstantPolicy
 from gpusim.report.assumptions import assumptions
 from gpusim.report.summary import summarise
-from gpusim.settings.env import PRESET_VERSIONS
 from gpusim.settings.rules import RuleSettings
 from gpusim.tuning.purchasing import purchase_for
 
@@ -51,18 +51,17 @@ def score_policies(
     with progress("hindsight bound") as shown:
         bound = problem.scored.bound(shown.advance)
     reference = "current" if "current" in scores else next(iter(scores))
-    bound = upper_bound(problem.spec) if bound is None else bound
-    summary = summarise(problem.scored, scores, inputs.optimum, bound, reference)
+    hidden = hidden_bounds(problem.spec)
+    summary = summarise(problem.scored, scores, inputs.optimum, hidden.bound if hidden else bound, reference)
+    if hidden:
+        summary["visible_optimum"] = hidden.visible_optimum
     for name, each in contenders.items():
         summary["policies"][name]["settings"] = _settings_of(each.entry)
         if chosen := _chosen_purchase(problems[purchases[name]]):
             summary["policies"][name]["purchase"] = chosen
     for name, score in events.items():
         summary["policies"][name]["replay"] = score and score.metrics
-    preset = problem.settings.env.preset
-    summary["task"] = {"name": preset, "version": PRESET_VERSIONS.get(str(preset))}
-    if changed := changed_keys(problem.settings):
-        summary["task"]["changed"] = changed
+    summary["task"] = task_of(problem.settings, problem.has_python_workload)
     summary["scored"] |= {"split": problem.settings.split, "is_too_short": problem.too_short() is not None}
     summary["objective"] = dataclasses.asdict(problem.settings.slo) if problem.slo else None
     summary["tuning"] = {
@@ -122,4 +121,6 @@ def _chosen_purchase(problem: Problem) -> dict[str, float]:
 def _settings_of(entry: RuleSettings | Policy) -> dict[str, Any] | None:
     if isinstance(entry, ConstantPolicy):
         return {"action": round(float(entry.settings), 6)}
+    if isinstance(entry, BaseStockPolicy):
+        return entry.describe()
     return dataclasses.asdict(entry) if isinstance(entry, RuleSettings) else None

@@ -9,18 +9,21 @@ from gpusim.report.table import aligned
 from gpusim.report.wording import number
 
 CAPTION = "Interquartile means over seeds, with 95% bootstrap intervals."
+YARDSTICKS = ("base_stock", "bayes")
 
 
 def seed_rows(results: dict[str, Any]) -> list[list[str]]:
     """Return a header, a row for each policy that is shown, and a row for each agent that ran on every task."""
-    rows = [["settings", "policy", "seeds", "return", "of optimum"]]
+    rows = [["settings", "policy", "seeds", "return", "of optimum", *YARDSTICKS]]
     for group, name, metrics in _shown(results):
         cells = [_estimate(metrics["return"], number), _estimate(metrics["share_of_optimum"], "{:.1%}".format)]
-        rows.append([_name(group), name, str(len(group["seeds"])), *cells])
+        rows.append([_name(group), name, str(len(group["seeds"])), *cells, *_yardsticks(group)])
     for row in results["across_tasks"]:
         title = f"all {row['tasks']} tasks {_name(row) if row['settings'] else ''}".strip()
-        rows.append([title, row["agent"], "", "", _estimate(row["share_of_optimum"], "{:.1%}".format)])
-    return rows if any(row[-1] for row in rows[1:]) else [row[:-1] for row in rows]
+        share = _estimate(row["share_of_optimum"], "{:.1%}".format)
+        rows.append([title, row["agent"], "", "", share, *[""] * len(YARDSTICKS)])
+    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    return [list(row) for row in zip(*columns, strict=True)]
 
 
 def seeds_text(results: dict[str, Any]) -> str:
@@ -59,6 +62,16 @@ def _shown(results: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str, dict[
             yield group, name, group["policies"][name]
 
 
+def _yardsticks(group: dict[str, Any]) -> Iterator[str]:
+    """Yield the cells that stand beside an agent: shares of the optimum, or returns where there is none."""
+    for name in YARDSTICKS:
+        if not group["agent"] or (metrics := group["policies"].get(name)) is None:
+            yield ""
+        else:
+            share = metrics["share_of_optimum"]
+            yield f"{share['iqm']:.1%}" if share else number(metrics["return"]["iqm"])
+
+
 def _bounds(estimates: list[dict[str, Any]]) -> tuple[list[float], list[float], list[float]]:
     """Return the lower ends, the means and the upper ends. An estimate from one seed has an interval of no width."""
     lows, highs = zip(*(each["ci95"] or [each["iqm"]] * 2 for each in estimates), strict=True)
@@ -82,6 +95,8 @@ def _band(group: dict[str, Any], index: int) -> list[dict[str, Any]]:
 def _name(group: dict[str, Any]) -> str:
     keys = {"env.preset": "env", "agent.name": "agent"}
     shown = {key: value if isinstance(value, str) else json.dumps(value) for key, value in group["settings"].items()}
+    if "env.preset" in shown and group["settings"]["env.preset"] and not group.get("task", True):
+        shown["env.preset"] += " (changed)"
     return " ".join(f"{keys.get(key, key)}={value}" for key, value in shown.items()) or "all runs"
 
 

@@ -183,6 +183,8 @@ def _caption(summary: Summary) -> str:
     if summary["bound"] is not None:
         kind = "Upper" if scored["per"] == "episode" else "Hindsight"
         text += f" {kind} bound: {number(summary['bound'])}."
+    if "visible_optimum" in summary:
+        text += f" Optimum with the regime visible: {summary['visible_optimum']:,.3f}."
     return text
 
 

@@ -152,6 +152,10 @@ class EnvSpec:
         """Return whether two runs of one policy from one place on the timeline can differ."""
         return self.demand.is_random or self.model.has_shocks or bool(self.varying)
 
+    @property
+    def hides_regime(self) -> bool:
+        return isinstance(self.demand, RegimeDemand) and not self.demand.is_visible
+
     def start(self, clusters: int, origins: Tensor | None, generator: torch.Generator) -> tuple[Cursor, EpisodeStart]:
         """Draw the start of an episode in each cluster, as `Demand.init` does, and the seed of its shocks."""
         cursor, start = self.demand.init(clusters, origins, generator)

@@ -71,6 +71,7 @@ def test_classic_episodes_are_the_same_bit_for_bit(case):
 def test_commands_give_the_same_metrics(stored, name):
     summary = stored.summary(*cases.COMMANDS[name], *cases.as_released(cases.COMMANDS[name]), *cases.COMMON)
     del summary["task"]["version"], ANSWERS["summaries"][name]["task"]["version"]
+    summary["task"]["name"] = summary["task"]["name"] or summary["task"]["preset"]  # The changelog gives this step.
     assert_still_holds(summary, ANSWERS["summaries"][name], name)
 
 

@@ -1,19 +1,28 @@
 """A preset is a benchmark's task only for as long as its fleet and its load are unchanged."""
 
+from typing import Any
+
 from gpusim.commands.config import compose
 from gpusim.settings.env import PRESET_VERSIONS
 from gpusim.settings.platform import SERVICE, SERVING
 from gpusim.settings.run import RunSettings
 
 AGENTS_OWN = ("env.num_envs", "env.sampler")  # These keys belong to the agent, and not to the task.
+HIDDEN = "_hidden"
 
 
-def changed_keys(settings: RunSettings) -> list[str]:
-    """Return the keys in which the task differs from the shipped preset that it started from."""
-    if settings.env.preset not in PRESET_VERSIONS:
-        return []
-    shipped = _task_keys(compose([f"env={settings.env.preset}"]))
-    return [key for key, value in _task_keys(settings).items() if value != shipped.get(key) and key not in AGENTS_OWN]
+def task_of(settings: RunSettings, has_python_workload: bool = False) -> dict[str, Any]:
+    """Return the `task` of a summary. A shipped preset that was changed has no name, unless it became another."""
+    preset = settings.env.preset
+    if preset not in PRESET_VERSIONS:
+        return {"name": preset, "version": None}
+    twin = preset.removesuffix(HIDDEN) + HIDDEN * (not settings.env.regime_visible)
+    name = twin if twin in PRESET_VERSIONS else preset
+    shipped, ignored = _task_keys(compose([f"env={name}"])), (*AGENTS_OWN, "env.preset")
+    changed = [key for key, value in _task_keys(settings).items() if value != shipped.get(key) and key not in ignored]
+    if changed := changed + ["workload"] * has_python_workload:
+        return {"name": None, "version": PRESET_VERSIONS[name], "preset": name, "changed": changed}
+    return {"name": name, "version": PRESET_VERSIONS[name]}
 
 
 def _task_keys(settings: RunSettings) -> dict[str, object]:

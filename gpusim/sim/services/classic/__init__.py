@@ -22,7 +22,7 @@ from gpusim.workloads.workload import Workload
 SCORING = Scoring(
     description="The classic model: a job takes one step on one slot, and running out of budget ends the episode.",
     latencies={"wait": JobWaits},
-    baselines=("static", "queue"),
+    baselines=("static", "queue", "base_stock"),
     validation_episodes=2048,
     has_exact_optimum=True,
 )
