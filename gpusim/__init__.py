@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         make_policy,
         pull,
         read_trace,
+        score,
         train,
         tune,
     )
@@ -61,12 +62,13 @@ __all__ = [
     "make_policy",
     "pull",
     "read_trace",
+    "score",
     "train",
     "tune",
 ]
 
 _HOMES = {
-    "commands.api": "aggregate check compare make_env make_evaluator make_policy pull read_trace train tune",
+    "commands.api": "aggregate check compare make_env make_evaluator make_policy pull read_trace score train tune",
     "commands.evaluator": "Evaluator",
     "common.errors": "GpusimError",
     "rl.agents.baseline": "LinearFeatureBaseline calculate_gae_advantages",

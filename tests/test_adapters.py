@@ -10,11 +10,14 @@ import torch
 from gymnasium.utils.env_checker import check_env
 from gymnasium.vector import AutoresetMode
 from stable_baselines3.common import env_checker
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from torchrl.collectors import Collector
 from torchrl.envs import SerialEnv, StepCounter, TransformedEnv, check_env_specs
 
 import gpusim
 import gpusim.adapters.gymnasium
+from gpusim.adapters.sb3 import SB3VecEnv
 from gpusim.adapters.torchrl import TorchRLEnv
 
 
@@ -95,9 +98,10 @@ def test_a_reset_can_leave_some_clusters_running():
     assert (after["expected_jobs"] == before["expected_jobs"]).tolist() == [False, True]
 
 
-@pytest.mark.parametrize("library", ["gymnasium", "torchrl"])
+@pytest.mark.parametrize("library", ["gymnasium", "torchrl", "sb3"])
 def test_a_missing_library_names_its_extra(library, monkeypatch):
-    for name in [name for name in sys.modules if name.partition(".")[0] == library]:
+    package = {"sb3": "stable_baselines3"}.get(library, library)
+    for name in [name for name in sys.modules if name.partition(".")[0] == package]:
         monkeypatch.setitem(sys.modules, name, None)
     monkeypatch.delitem(sys.modules, f"gpusim.adapters.{library}")
     with pytest.raises(ModuleNotFoundError, match=rf"pip install 'gpusim\[{library}\]'"):
@@ -141,3 +145,47 @@ def test_a_pickled_env_continues(name):
     copy = pickle.loads(pickle.dumps(env))
     for _ in range(10):
         assert (env.step(torch.ones(2))[0] == copy.step(torch.ones(2))[0]).all()
+
+
+@pytest.mark.parametrize(("name", "discrete"), [("hard", False), ("inference", True)])
+def test_the_sb3_env_acts_as_sb3s_own_vectoriser_does(name, discrete):
+    ours = SB3VecEnv(name, 1, discrete, short(name))
+    single = gpusim.adapters.gymnasium.GymEnv(name, overrides=short(name), discrete=discrete)
+    theirs = DummyVecEnv([lambda: Monitor(single)])
+    assert (ours.seed(3), ours.action_space) == (theirs.seed(3), theirs.action_space)
+    np.testing.assert_array_equal(ours.reset(), theirs.reset())
+    for step in range(14):
+        actions = np.array([step] if discrete else [[step / 7 - 1]])
+        (*outcome, (info,)), (*their_outcome, (their_info,)) = ours.step(actions), theirs.step(actions)
+        assert ("episode" in info) == (step % 7 == 6)
+        if episode := their_info.pop("episode", None):
+            assert info.pop("episode") == pytest.approx({"r": episode["r"], "l": 7}, abs=1e-4)
+        np.testing.assert_equal([*outcome, info], [*their_outcome, their_info])
+
+
+def test_discrete_actions_are_evenly_spaced_fleet_sizes_in_every_adapter():
+    keys, sizes = ["agent.anchor=false", "compile=false"], np.arange(25)
+    envs = gymnasium.make_vec("gpusim/Surge-v0", 25, overrides=keys, discrete=True)
+    envs.reset(seed=0)
+    assert envs.single_action_space.n == 25 and envs.step(sizes)[4]["active_gpus"].tolist() == sizes.tolist()
+    for bad in (sizes + 1, sizes / 2, sizes[1:]):
+        with pytest.raises(gpusim.GpusimError, match="from 0 to 24"):
+            envs.step(bad)
+    env = TorchRLEnv(gpusim.make_env("surge", 25, "cpu", overrides=keys), discrete=True)
+    check_env_specs(env)
+    stepped = env.step(env.reset().set("action", torch.as_tensor(sizes)))
+    assert stepped["next", "active_gpus"].tolist() == sizes.tolist()
+    obs = gpusim.make_env("surge", 25, "cpu").reset()
+    for adapter in (envs, env):
+        assert (adapter.policy(lambda features: sizes)(obs) + obs["active_gpus"]).tolist() == sizes.tolist()
+
+
+def test_an_sb3_model_is_scored_through_its_normaliser():
+    envs = SB3VecEnv("surge", 8, overrides=["compile=false"])
+    normalised = VecNormalize(envs)
+    model = stable_baselines3.PPO("MlpPolicy", normalised, n_steps=8, n_epochs=1, seed=0, device="cpu").learn(64)
+    model.policy.action_net.weight.data *= 100  # A new network's actions are too small to move the fleet.
+    obs = gpusim.make_env("surge", 64, "cpu", 0).step(torch.ones(64))[0]
+    by_hand = envs.policy(lambda features: model.predict(normalised.normalize_obs(features), deterministic=True)[0])
+    assert torch.equal(envs.policy(model)(obs), by_hand(obs))
+    assert not torch.equal(envs.policy(model.policy)(obs), by_hand(obs))

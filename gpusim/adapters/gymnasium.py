@@ -1,23 +1,24 @@
 """Gymnasium's `Env` and `VectorEnv`. Importing this module registers an id, such as `gpusim/Easy-v0`, per preset."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from gpusim.adapters import FEATURE_LIMIT, frames
-from gpusim.adapters.terms import codec_of, reward_of
+from gpusim.adapters.terms import Terms
 from gpusim.commands.api import make_env
 from gpusim.common.errors import GpusimError, needs_extra
+from gpusim.policy import Policy
 from gpusim.settings.env import PRESET_VERSIONS
 from gpusim.sim.service import ready_gpus
 from gpusim.workloads.shapes import Shape
 
 with needs_extra("gymnasium"):
     import gymnasium
-    from gymnasium.spaces import Box
+    from gymnasium.spaces import Box, Discrete
     from gymnasium.vector import AutoresetMode, VectorEnv
     from gymnasium.vector.utils import batch_space
 
@@ -41,6 +42,7 @@ class GymVectorEnv(VectorEnv):
         workload: Shape | None = None,
         render_mode: str | None = None,
         autoreset_mode: str | AutoresetMode = AutoresetMode.SAME_STEP,
+        discrete: bool = False,
     ) -> None:
         if render_mode not in (None, "rgb_array"):
             raise GpusimError(f"render_mode={render_mode!r} is not supported; use 'rgb_array'")
@@ -48,11 +50,11 @@ class GymVectorEnv(VectorEnv):
             raise GpusimError(f"autoreset_mode={autoreset_mode!r} is not supported; use 'SameStep' or 'NextStep'")
         self.metadata = self.metadata | {"autoreset_mode": AutoresetMode(autoreset_mode)}
         self.num_envs, self._env = num_envs, make_env(name, num_envs, device, overrides=overrides, workload=workload)
-        self._codec, self._obs = codec_of(self._env), self._env.get_observations()
+        self._terms, self._obs = Terms(self._env, discrete), self._env.get_observations()
         self._ended = np.zeros(num_envs, bool)  # Under NextStep, the next step of these clusters is a reset.
         self.render_mode, self._history = render_mode, deque[np.ndarray](maxlen=frames.STEPS)
         self.single_observation_space = Box(-FEATURE_LIMIT, FEATURE_LIMIT, self._obs["policy"].shape[1:])
-        self.single_action_space = Box(-1.0, 1.0, (1,))
+        self.single_action_space = Box(-1.0, 1.0, (1,)) if self._terms.levels is None else Discrete(self._terms.levels)
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
 
@@ -67,11 +69,8 @@ class GymVectorEnv(VectorEnv):
         return self._observe(self._obs.where(self._tensor(self._ended), obs) if self._ended.any() else obs)
 
     def step(self, actions: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
-        actions = np.array(actions, np.float32)
-        if actions.size != self.num_envs or not np.isfinite(actions).all():
-            raise GpusimError(f"got actions of shape {actions.shape}; pass {self.num_envs} finite number(s) in [-1, 1]")
-        obs, *outcome, extras = self._env.step(self._codec.decode(self._obs, self._tensor(actions.reshape(-1, 1))))
-        outcome[0] = reward_of(self._env, self._obs, outcome[0], extras["final_obs"])
+        obs, *outcome, extras = self._env.step(self._terms.deltas(self._obs, self._checked(actions)))
+        outcome[0] = self._terms.reward(self._obs, outcome[0], extras["final_obs"])
         reward, done, truncated = (_array(each) for each in (*outcome, extras["time_outs"]))
         finals: dict[str, Any] = {}
         if self.metadata["autoreset_mode"] == AutoresetMode.NEXT_STEP:
@@ -93,6 +92,21 @@ class GymVectorEnv(VectorEnv):
             return None
         history, ages = np.stack(self._history, 1), _array(self._obs["time_step"])
         return tuple(frames.draw(steps[-1 - age :]) for steps, age in zip(history, ages, strict=True))
+
+    def policy(self, actor: Callable[[np.ndarray], Any]) -> Policy:
+        """Return a policy for `gpusim.score`. `actor` maps features [rows, F] to an action for each row.
+
+        An actor with a memory needs `reset(starts)`, which is told before every call which rows start an episode.
+        """
+        return self._terms.policy(actor, _array)
+
+    def _checked(self, actions: Any) -> torch.Tensor:
+        actions, levels = np.array(actions, np.float32), self._terms.levels
+        is_valid = np.isfinite(actions) if levels is None else np.isin(actions, np.arange(levels))
+        if actions.size != self.num_envs or not is_valid.all():
+            wanted = "finite number(s) in [-1, 1]" if levels is None else f"whole number(s) from 0 to {levels - 1}"
+            raise GpusimError(f"got actions of shape {actions.shape}; pass {self.num_envs} {wanted}")
+        return self._tensor(actions)
 
     def _observe(self, obs: Any) -> tuple[np.ndarray, Arrays]:
         self._obs = obs
@@ -140,6 +154,10 @@ class GymEnv(gymnasium.Env):
     def render(self) -> Any:
         pictures = self._batch.render()
         return pictures and pictures[0]
+
+    def policy(self, actor: Callable[[np.ndarray], Any]) -> Policy:
+        """Return a policy for `gpusim.score`, as `GymVectorEnv.policy` does. The actor is shown batches."""
+        return self._batch.policy(actor)
 
 
 def _array(values: torch.Tensor) -> np.ndarray:

@@ -10,6 +10,7 @@ import numpy as np
 
 from gpusim.commands.config import validate
 from gpusim.commands.config.tasks import AGENTS_OWN, task_of
+from gpusim.commands.score import NAME as SCORED
 from gpusim.common.errors import GpusimError, log
 from gpusim.common.files import check_version, write_text
 from gpusim.evaluation.seeds import estimate
@@ -33,6 +34,11 @@ class Run(NamedTuple):
     settings: dict[str, Any]  # the run's settings, by dotted key
     summary: dict[str, Any]
     task: str | None  # It is None if the run changed its preset.
+
+    @property
+    def agent(self) -> str | None:
+        """Return the policy that the run is about: a trained agent, or one that `gpusim.score` was given."""
+        return SCORED if "label" in self.summary else self.summary.get("agent")
 
     @property
     def best_possible(self) -> float | None:
@@ -92,6 +98,8 @@ def _finished_runs(root: Path, warnings: list[str]) -> Iterator[Run]:
             warning = f"runs that change {changed} are not the benchmark's task {task['preset']}"
             warnings += [warning] * (warning not in warnings)
         compared |= {"env.preset": task.get("preset", task["name"]), "env.version": version}
+        if "label" in summary:  # The second key keeps a label apart from an agent of gpusim's with the same name.
+            compared |= {"agent.name": summary["label"], "agent.is_external": True}
         yield Run(path.parent, settings["seed"], compared, summary, task["name"])
 
 
@@ -125,7 +133,7 @@ def _one_per_seed(runs: list[Run], warnings: list[str]) -> list[Run]:
 
 
 def _group(settings: dict[str, Any], runs: list[Run], root: Path) -> dict[str, Any]:
-    best, agent, policies = runs[0].best_possible, runs[0].summary.get("agent"), {}
+    best, agent, policies = runs[0].best_possible, runs[0].agent, {}
     for name in runs[0].summary["policies"]:
         if all(name in run.summary["policies"] for run in runs):
             returns = [run.summary["policies"][name]["return_mean"] for run in runs]

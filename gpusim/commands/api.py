@@ -103,6 +103,27 @@ def compare(
     return compare(_settings("compare", {"env": name, "out": out}, overrides, workload), workload)
 
 
+def score(
+    policy: Policy,
+    env: str,
+    overrides: Sequence[str] = (),
+    *,
+    label: str = "policy",
+    workload: OwnWorkload = None,
+    out: PathLike | None = None,
+) -> "Result":
+    """Score `policy(obs)` under the benchmark's protocol, as `compare` would. The result names it `policy`.
+
+    For `aggregate`, `label` names the algorithm, and the override `seed=` says which training run this is.
+    """
+    from gpusim.commands.score import PROTOCOL_SEED, score
+
+    if not isinstance(env, str):
+        raise GpusimError("score takes the name of an env, such as 'surge'; give its other keys as overrides")
+    given = {"env": env, "out": out, "eval.seed": PROTOCOL_SEED}
+    return score(policy, label, _settings("compare", given, overrides, workload), workload)
+
+
 def tune(
     name: str = "inference", overrides: Sequence[str] = (), *, workload: OwnWorkload = None, out: PathLike | None = None
 ) -> "Result":

@@ -1,6 +1,5 @@
 """Scoring from Python."""
 
-import copy
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,7 +9,7 @@ from gpusim.evaluation.rollout import METRICS, RETURNS, rollout
 from gpusim.evaluation.scenario import Scenario
 from gpusim.evaluation.scores import scores_of
 from gpusim.policy import Policy
-from gpusim.rl.policy import LearnedPolicy
+from gpusim.rl.policy import LearnedPolicy, fitted_to
 
 
 class Evaluator:
@@ -35,10 +34,8 @@ class Evaluator:
         return [score.metrics for score in scores_of(self._scenario, result)]
 
     def _for_this_fleet(self, policy: Policy) -> Policy:
-        """Return a learned policy as `compare` would load it. The copy shares its weights."""
-        if not isinstance(policy, LearnedPolicy) or policy.codec.kind != self._scenario.spec.kind:
+        if (fitted := fitted_to(policy, self._scenario.spec)) is policy:
             return policy
-        if policy not in self._fitted:
-            self._fitted[policy] = copy.copy(policy)
-        self._fitted[policy].codec = policy.codec.fitted_to(self._scenario.spec)
+        assert isinstance(policy, LearnedPolicy) and isinstance(fitted, LearnedPolicy)
+        self._fitted.setdefault(policy, fitted).codec = fitted.codec
         return self._fitted[policy]

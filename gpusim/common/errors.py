@@ -18,11 +18,12 @@ def as_argument(key: str, value: object) -> str:
 
 
 @contextmanager
-def needs_extra(name: str) -> Iterator[None]:
+def needs_extra(extra: str, package: str | None = None) -> Iterator[None]:
     """Wrap the imports of an optional package, so that a failure names the extra to install."""
+    name = package or extra
     try:
         yield
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] != name:
             raise
-        raise ModuleNotFoundError(f"this needs {name}; run: pip install 'gpusim[{name}]'", name=name) from None
+        raise ModuleNotFoundError(f"this needs {name}; run: pip install 'gpusim[{extra}]'", name=name) from None

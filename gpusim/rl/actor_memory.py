@@ -14,7 +14,7 @@ ROWS, EARLIER_STEPS = 64, 3  # These are the sizes of the trial's batch and of i
 _MODULE_KEYS = set(vars(nn.Module())) - {"_buffers"}
 
 
-def takes_resets(actor: nn.Module) -> bool:
+def takes_resets(actor: object) -> bool:
     """Return whether the actor has a method `reset` that takes a mask."""
     try:
         inspect.signature(getattr(actor, "reset", None)).bind(None)  # type: ignore[arg-type]

@@ -1,5 +1,6 @@
 """A trained policy: a network over the features, and the codec that turns its output into GPUs."""
 
+import copy
 import dataclasses
 from pathlib import Path
 from typing import Any, Literal
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from gpusim.common.errors import GpusimError
+from gpusim.policy import Policy
 from gpusim.policy.codec import Codec
 from gpusim.rl.actor_memory import has_memory, takes_resets
 from gpusim.rl.cnn import network
@@ -16,6 +18,7 @@ from gpusim.rl.history import History, with_view
 from gpusim.runtime import resolve_device
 from gpusim.settings.agent import Encoder
 from gpusim.sim.service import Observation, require_observation
+from gpusim.sim.spec import EnvSpec
 from gpusim.storage.checkpoints import load_checkpoint
 
 
@@ -122,6 +125,15 @@ class LearnedPolicy(nn.Module):
             "codec": dataclasses.asdict(self.codec),
             "weights": self.actor.state_dict(),
         }
+
+
+def fitted_to(policy: Policy, spec: EnvSpec) -> Policy:
+    """Return a learned policy as `compare` would load it for this env, and any other as it is. Weights are shared."""
+    if not isinstance(policy, LearnedPolicy) or policy.codec.kind != spec.kind:
+        return policy
+    fitted = copy.copy(policy)
+    fitted.codec = policy.codec.fitted_to(spec)
+    return fitted
 
 
 def load_policy(
