@@ -78,6 +78,19 @@ def test_back_propagation_through_the_fluid_stays_on_the_device(env):
         assert learner.advance(0.5) == 8 * 16
 
 
+@pytest.mark.parametrize(
+    "overrides",
+    [["env=tide_hidden", "slo.p95_wait_s=2"], ["env=llm", "slo.p95_ttft_s=1", "env.cold_start_s={low:0,high:60}"]],
+    ids=" ".join,
+)
+def test_the_critics_features_and_the_cost_stay_on_the_device(overrides):
+    env = problem("device=meta", "env.num_envs=8", *overrides).make_env(for_user=True)
+    with NoTensorsFromTheHost(), OnlyOnDevice():
+        for _ in range(2):
+            obs, *_, extras = env.step(env.episode_length_buf)
+    assert obs["critic"].is_meta and extras["cost"].is_meta
+
+
 @pytest.mark.parametrize("system", SYSTEMS)
 def test_autoscalers_stay_on_the_device(system):
     built = problem("env=inference", "device=meta", "env.num_envs=8", "env.step_s=5")

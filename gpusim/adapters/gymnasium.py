@@ -73,18 +73,26 @@ class GymVectorEnv(VectorEnv):
         outcome[0] = self._terms.reward(self._obs, outcome[0], extras["final_obs"])
         reward, done, truncated = (_array(each) for each in (*outcome, extras["time_outs"]))
         finals: dict[str, Any] = {}
+        cost = {"cost": _array(extras["cost"]), "_cost": np.ones_like(done)} if "cost" in extras else {}
         if self.metadata["autoreset_mode"] == AutoresetMode.NEXT_STEP:
             obs = extras["final_obs"]
             if self._ended.any():  # The step that these clusters took is thrown away.
                 ended = self._tensor(self._ended)
                 obs = self._env.reset(where=ended).where(ended, obs)
                 reward[self._ended] = done[self._ended] = truncated[self._ended] = 0
+                if cost:
+                    cost["cost"][self._ended] = 0
             self._ended = done.copy()
         elif done.any():
             final_features, final_info = self._split(extras["final_obs"])
-            finals = {"final_obs": final_features, "_final_obs": done, "final_info": final_info, "_final_info": done}
+            finals = {
+                "final_obs": final_features,
+                "_final_obs": done,
+                "final_info": final_info | cost,
+                "_final_info": done,
+            }
         features, measurements = self._observe(obs)
-        return features, reward, done & ~truncated, truncated, measurements | finals
+        return features, reward, done & ~truncated, truncated, measurements | cost | finals
 
     def render(self) -> tuple[np.ndarray, ...] | None:
         """Return a picture for each cluster, which shows the last 100 steps of its episode."""

@@ -31,6 +31,8 @@ class TorchRLEnv(EnvBase):
         self._clusters, self._terms, self._obs = env, Terms(env, discrete), env.get_observations()
         specs = {name: Unbounded(each.shape, device, each.dtype) for name, each in self._obs.exclude("policy").items()}
         specs["observation"] = Bounded(-FEATURE_LIMIT, FEATURE_LIMIT, self._obs["policy"].shape, device)
+        if env.latency_limit is not None:
+            specs["cost"] = Unbounded((count, 1), device)
         self.observation_spec = Composite(specs, shape=(count,), device=device)
         levels = self._terms.levels
         self.action_spec = Categorical(levels, (count,), device) if levels else Bounded(-1.0, 1.0, (count, 1), device)
@@ -48,7 +50,10 @@ class TorchRLEnv(EnvBase):
     def _reset(self, tensordict: TensorDictBase | None = None, **unused: Any) -> TensorDict:
         chosen = None if tensordict is None else tensordict.get("_reset", None)
         self._obs = self._clusters.reset(where=None if chosen is None else chosen.reshape(-1))
-        return self._packed(self._obs)
+        packed = self._packed(self._obs)
+        return (
+            packed if self._clusters.latency_limit is None else packed.set("cost", self.observation_spec["cost"].zero())
+        )
 
     def _step(self, tensordict: TensorDictBase) -> TensorDict:
         before = self._obs
@@ -56,6 +61,8 @@ class TorchRLEnv(EnvBase):
         reward = self._terms.reward(before, reward, extras["final_obs"])
         truncated = extras["time_outs"]
         outcome = {"reward": reward, "done": done, "terminated": done & ~truncated, "truncated": truncated}
+        if "cost" in extras:
+            outcome["cost"] = extras["cost"]
         return self._packed(extras["final_obs"]).update({name: each[:, None] for name, each in outcome.items()})
 
     def _set_seed(self, seed: int | None) -> None:

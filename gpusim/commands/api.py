@@ -47,7 +47,7 @@ def make_env(
     arrival rate then, in any unit.
     """
     given = {"env": name, "env.num_envs": num_envs, "device": device, "seed": seed}
-    env = _problem("make_env", given, overrides, workload).make_env()
+    env = _problem("make_env", given, overrides, workload).make_env(for_user=True)
     env.is_seeded = seed is not None or any(override.startswith("seed=") for override in overrides)
     env.overrides = config.parse_overrides(overrides)
     return env

@@ -20,7 +20,7 @@ def record(settings: RunSettings) -> tuple[Path, int]:
     inputs.warn(*problem.spec.notes)
     require_memory(transitions * BYTES_PER_TRANSITION, problem.runtime.device, "the recording", "lower record.steps")
     policy = resolve_policy(inputs, settings.record.policy)(ignore).policy(problem.spec)
-    demonstrations = Demonstrations.record(problem.make_env(), policy, settings.record.steps)
+    demonstrations = Demonstrations.record(problem.make_env(for_user=True), policy, settings.record.steps)
     path.parent.mkdir(parents=True, exist_ok=True)
     demonstrations.save(path, is_new=True)
     return path, transitions

@@ -12,6 +12,7 @@ from gpusim.evaluation.scenario import Purchase, Scenario, Span
 from gpusim.evaluation.slo import slo_of, window_steps
 from gpusim.runtime import Runtime, derive_seed
 from gpusim.settings.run import RunSettings
+from gpusim.sim.critic import shows_critic
 from gpusim.sim.env import ClusterEnv
 from gpusim.sim.params import HOUR_S
 from gpusim.sim.scoring import SpanScoring
@@ -91,9 +92,12 @@ class Problem:
         """Return the same arrivals, with this reservation and spot share."""
         return self if purchase == self.purchase else self.replace(purchase=purchase)
 
-    def make_env(self, runtime: Runtime | None = None) -> ClusterEnv:
-        settings = self.settings
-        return ClusterEnv(self.spec, settings.env.num_envs, runtime or self.runtime, settings.seed, settings)
+    def make_env(self, runtime: Runtime | None = None, for_user: bool = False) -> ClusterEnv:
+        """Build the env. Only a user's own code reads the critic's features and the cost, so only it pays for them."""
+        settings, has_critic = self.settings, for_user and shows_critic(self.spec)
+        limit = (self.slo[0].latency, self.slo[0].limit_s) if for_user and self.slo else None
+        runtime = runtime or self.runtime
+        return ClusterEnv(self.spec, settings.env.num_envs, runtime, settings.seed, settings, has_critic, limit)
 
     @cached_property
     def scored(self) -> Scenario:

@@ -119,4 +119,4 @@ def own_network(saved: dict[str, Any], problem: Problem) -> nn.Module | None:
     if saved["architecture"] is not None or not isinstance(agent, OwnAgentSettings):
         return None
     settings = replace(problem.settings, buffer=BufferSettings(capacity=1), train=TrainSettings())
-    return build_learner(AgentEnv.of(problem.make_env(), agent), settings).policy.actor
+    return build_learner(AgentEnv.of(problem.make_env(for_user=True), agent), settings).policy.actor

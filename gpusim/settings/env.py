@@ -60,6 +60,9 @@ class EnvSettings:
     num_envs: Count = 512  #: Clusters that are stepped at once.
     #: Poisson sampler. `table` is several times faster, but serves only a finite set of rates.
     sampler: Literal["torch", "table"] = "torch"
+    #: Whether observations have the key `critic`. With `auto`, they do under a hidden regime, and in a fleet with
+    #: settings that differ by cluster. The built-in agents never read it.
+    critic: bool | Literal["auto"] = "auto"
 
     step_s: Positive = 1.0  #: Seconds in a step. The classic model uses it only to bin a trace.
     max_steps: PerCluster | None = None  #: Steps in an episode. If unset, `env.window_s` sets the length.

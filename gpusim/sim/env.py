@@ -14,6 +14,8 @@ from gpusim.runtime import Runtime
 from gpusim.runtime.memory import require_memory
 from gpusim.runtime.trees import from_named_tensors, map_tensors, named_tensors, tree_where
 from gpusim.settings.run import RunSettings
+from gpusim.sim.critic import critic_features
+from gpusim.sim.lateness import Lateness
 from gpusim.sim.params import Params
 from gpusim.sim.source import Draws, Restart, Source
 from gpusim.sim.spec import EnvSpec
@@ -58,14 +60,24 @@ class ClusterEnv(VecEnv):
     max_episode_length: int
 
     def __init__(
-        self, spec: EnvSpec, num_envs: int, runtime: Runtime, seed: int = 0, settings: RunSettings | None = None
+        self,
+        spec: EnvSpec,
+        num_envs: int,
+        runtime: Runtime,
+        seed: int = 0,
+        settings: RunSettings | None = None,
+        has_critic: bool = False,
+        latency_limit: tuple[str, float] | None = None,
     ) -> None:
+        """`has_critic` adds `obs["critic"]`. `latency_limit`, a latency and its seconds, adds `extras["cost"]`."""
         size = spec.model.working_bytes * num_envs
         require_memory(size, runtime.device, f"env.num_envs={num_envs}", "use fewer clusters")
         self.spec, self.num_envs, self.runtime, self.device = spec, num_envs, runtime, runtime.device
         self.settings = settings  # `make_policy` reads the settings that the env was made from.
         self.is_seeded = True  # It is false if the seed is only the default, which parallel workers would share.
         self.overrides: dict[str, Any] = {}  # The caller typed these keys, unlike those that come from a preset.
+        self.has_critic, self.latency_limit = has_critic, latency_limit
+        self._lateness = None if latency_limit is None else Lateness(spec, *latency_limit)
         self._batch_size = torch.Size([num_envs])
         self.max_episode_length = spec.longest_episode
         self.cfg = {"num_envs": num_envs, "seed": seed}
@@ -86,12 +98,15 @@ class ClusterEnv(VecEnv):
             self._source = Source(self.spec, self.num_envs, self.runtime.generator(seed, "env"))
         episodes = self._new_episodes(self.spec.listed, self._source.restart(), self.num_envs)
         if where is not None:
-            episodes = tree_where(self.per_cluster(where, "the mask's values") > 0, episodes, self._carry.episodes)
+            where = self.per_cluster(where, "the mask's values") > 0
+            episodes = tree_where(where, episodes, self._carry.episodes)
+        if self._lateness is not None:
+            self._lateness.forget(where)
         self._carry = _Carry(episodes, self._carry.saw_bad_input, self._source.new_stream())
         return self.get_observations()
 
     def get_observations(self) -> TensorDict:
-        return self.pack(observe(self.spec.model, self.params, self.episodes.state))
+        return self.pack(self._observe(self.params, self.episodes.state, self.episodes.cursor))
 
     def step(
         self, actions: Tensor, arrivals: Tensor | None = None
@@ -104,7 +119,7 @@ class ClusterEnv(VecEnv):
 
         Returns:
             obs, reward [num_envs], done [num_envs], and extras: `final_obs` (before any reset), `time_outs`,
-            `jobs_processed`, `total_reward` (the episode's so far) and `log`.
+            `jobs_processed`, `total_reward` (the episode's so far), `log`, and under an SLO `cost`.
         """
         actions = self.per_cluster(actions, "actions")
         if arrivals is None:
@@ -128,8 +143,11 @@ class ClusterEnv(VecEnv):
 
         `advance` stands in for `transition`, so that a wrapper can compile its own work into the same kernel.
         """
-        advance = advance or self._advance
+        advance, drawn = advance or self._advance, self._carry.episodes.drawn
         self._carry, obs, reward, done, extras = advance(self._carry, actions, draws, self._constants)
+        if self._lateness is not None:
+            params = self.spec.params._replace(**self.spec.listed, **drawn)
+            extras["cost"] = self._lateness.count(params, extras.pop("record"), done)
         final = extras["final_obs"]
         extras["log"] = {  # The logger of rsl_rl takes the means, so that a step need not.
             "Cluster/queue_size": final["queue_size"],
@@ -194,13 +212,16 @@ class ClusterEnv(VecEnv):
             self.step(wanted - obs["active_gpus"])
             self._carry = self._carry._replace(episodes=tree_where(is_behind, self.episodes, before))
             obs = self.get_observations()
+            if self._lateness is not None:  # The steps that were undone would stay in its window.
+                self._lateness.forget()
 
     def state_dict(self) -> dict[str, Any]:
         self.raise_if_bad_input()
         # A captured iteration of training overwrites these tensors.
         state, source = map_tensors(Tensor.clone, named_tensors(self._carry.episodes)), self._source.state_dict()
         stream = self._carry.stream and torch.stack(self._carry.stream)
-        return {"version": STATE_VERSION, "state": state, "stream": stream, "source": source}
+        late = {} if self._lateness is None else {"undecided": self._lateness.undecided}
+        return {"version": STATE_VERSION, "state": state, "stream": stream, "source": source, **late}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         saved = saved if "version" in saved else env_from_v1(saved)
@@ -215,12 +236,14 @@ class ClusterEnv(VecEnv):
         stream = None if saved["stream"] is None else Stream(*saved["stream"].to(self.device))
         self._carry = _Carry(episodes, self._carry.saw_bad_input, stream)
         self._source.load_state_dict(saved["source"])
+        if self._lateness is not None:
+            self._lateness.restore([each.to(self.device) for each in saved.get("undecided", [])])
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the compiled code, which cannot be pickled and is built again."""
         arguments = (self.spec, self.num_envs, self.runtime, self.cfg["seed"], self.settings)
         return {
-            "arguments": arguments,
+            "arguments": (*arguments, self.has_critic, self.latency_limit),
             "state": self.state_dict(),
             "is_seeded": self.is_seeded,
             "overrides": self.overrides,
@@ -245,15 +268,23 @@ class ClusterEnv(VecEnv):
         done, time_out = episode_ends(model, params, state.time_step, state.budget)
         fresh = self._new_episodes(constants.listed, restart, len(done))
         episodes = tree_where(done, fresh, Episodes(state, cursor, drawn))
-        extras = {
-            "final_obs": observe(model, params, state),
+        extras: dict[str, Any] = {
+            "final_obs": self._observe(params, state, cursor),
             "time_outs": time_out,
             "jobs_processed": outcome.served.jobs,
             "total_reward": state.total_reward,
         }
+        if self._lateness is not None:
+            extras["record"] = self._lateness.record(outcome.served, state.incoming_jobs, arrivals)
         carry = _Carry(episodes, carry.saw_bad_input | ~is_finite(actions), stream)
-        obs = observe(model, params._replace(**episodes.drawn), episodes.state)
+        obs = self._observe(params._replace(**episodes.drawn), episodes.state, episodes.cursor)
         return carry, obs, outcome.reward.float(), done, extras
+
+    def _observe(self, params: Params, state: State, cursor: Cursor) -> dict[str, Tensor]:
+        obs = observe(self.spec.model, params, state)
+        if self.has_critic:
+            obs["critic"] = critic_features(self.spec, params, state, cursor, obs["policy"])
+        return obs
 
     def _draw_from_table(self, stream: Stream, cursor: Cursor, numbers: Tensor) -> tuple[Cursor, Arrivals]:
         table, timeline = self.spec.table, self.spec.timeline

@@ -32,6 +32,8 @@ def config_from_v1(stored: dict[str, Any]) -> dict[str, Any]:
         # Only the event simulation had routing, so agents trained without it.
         if "routing" not in evaluation or stored.get("command", "train") == "train":
             evaluation["routing"] = "least_busy" if env["kind"] == "llm" else "shared"
+    if (stored.get("agent") or {}).get("plugin"):  # A user's own learner may have stored whole observations.
+        env["critic"] = False
     return stored | {"env": env, "workload": workload, "eval": evaluation}
 
 

@@ -63,7 +63,7 @@ def test_a_hidden_regime_gives_the_same_arrivals(sampler):
 
 @pytest.mark.parametrize(("is_visible", "clusters_differ"), [(False, False), (True, True)])
 def test_a_hidden_regime_shows_only_through_arrivals(is_visible, clusters_differ):
-    env = make_env("tide", 64, "cpu", 0, ["compile=false", f"env.regime_visible={is_visible}"])
+    env = make_env("tide", 64, "cpu", 0, ["compile=false", f"env.regime_visible={is_visible}", "env.critic=false"])
     task, obs, shown = AgentEnv(env), env.reset(), []
     for jobs in range(30):
         deltas = task.codec.decode(obs, torch.full((64, 1), 0.3))

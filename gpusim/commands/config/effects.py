@@ -16,7 +16,7 @@ from gpusim.settings.run import RunSettings, limits_of
 from gpusim.settings.workload import READING_KEYS
 
 # These keys say how much work is done, and where. One list of them may serve every env and command.
-EFFORT = "seed device compile env.num_envs env.sampler eval.episodes eval.draws tune.candidates tune.worlds"
+EFFORT = "seed device compile env.num_envs env.sampler env.critic eval.episodes eval.draws tune.candidates tune.worlds"
 
 # An env from `make_env` serves `make_policy`, and so reads what tuning reads. `make_evaluator` takes the same keys.
 _CHOOSING = "train compare tune check record make_env make_evaluator"
@@ -31,6 +31,7 @@ READERS = {
     "agent.discount": "train make_env",
     "agent.* buffer buffer.* train.* resume": "train",
     "eval.routing current current_signal current_in_part": _SIMULATING,
+    "slo.p*": _SIMULATING,
     "slo.* eval.* split": _CHOOSING,
     "rules.* tune.* assumed plugins plugins.*": _CHOOSING,
     "policies": "train compare tune",

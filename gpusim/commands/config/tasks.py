@@ -7,7 +7,7 @@ from gpusim.settings.env import PRESET_VERSIONS
 from gpusim.settings.platform import SERVICE, SERVING
 from gpusim.settings.run import RunSettings
 
-AGENTS_OWN = ("env.num_envs", "env.sampler")  # These keys belong to the agent, and not to the task.
+AGENTS_OWN = ("env.num_envs", "env.sampler", "env.critic")  # These keys belong to the agent, and not to the task.
 HIDDEN = "_hidden"
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from gpusim.common.errors import GpusimError, as_argument, log
 from gpusim.common.files import atomic_write, check_version
@@ -90,9 +91,9 @@ class Demonstrations:
             if prefix and not given:
                 return {}
             obs = _complete(env.spec, given)
-            if missing := [name for key, name in names.items() if key not in obs]:
+            if missing := [name for key, name in names.items() if key not in (*obs, "critic")]:
                 raise GpusimError(f"{path} lacks {', '.join(missing)}; add them, or use the env it was recorded on")
-            return {key: obs[key].to(like.dtype) for key, like in example.items()}
+            return {key: obs[key].to(like.dtype) for key, like in example.items() if key in obs}
 
         outcomes = {name: tensor(name).float() for name in _OUTCOMES if name in arrays}
         return cls(group(""), tensor("actions").float(), group("next_"), outcomes)
@@ -101,7 +102,7 @@ class Demonstrations:
         """Return the arguments of `add_bulk` in the env's terms: whole observations, GPU deltas and its own rewards."""
 
         def whole(obs: dict[str, Tensor]) -> dict[str, Tensor] | None:
-            return obs | {"policy": _features(env.spec, obs)} if obs else None
+            return _with_critic(env, obs | {"policy": _features(env.spec, obs)}, obs) if obs else None
 
         return self._flat(whole(self.obs), self.actions[..., None], whole(self.next_obs), self.outcomes.get("rewards"))
 
@@ -110,11 +111,11 @@ class Demonstrations:
         spec, actions = task.env.spec, task.codec.encode(self.obs, self.actions)
         if (beyond := float((actions.abs() > 1.001).float().mean())) > 0.01:
             log.warning(f"{beyond:.0%} of the demonstrated actions are beyond agent.reach and were clipped; raise it")
-        next_obs, rewards = None, None
+        obs, next_obs, rewards = _with_critic(task.env, {"policy": _features(spec, self.obs)}, self.obs), None, None
         if self.has_outcomes:
-            next_obs = {"policy": _features(spec, self.next_obs)}
+            next_obs = _with_critic(task.env, {"policy": _features(spec, self.next_obs)}, self.next_obs)
             rewards = task.shape_reward(self.obs, self.outcomes["rewards"], self.next_obs)
-        return self._flat({"policy": _features(spec, self.obs)}, actions.clamp(-1, 1), next_obs, rewards)
+        return self._flat(obs, actions.clamp(-1, 1), next_obs, rewards)
 
     def _flat(self, obs: Any, actions: Tensor, next_obs: Any, rewards: Tensor | None) -> dict[str, Any]:
         """Lay the clusters end to end. Each ends in a time-out, so that no return runs from one into the next."""
@@ -142,6 +143,14 @@ def _name(prefix: str, key: str) -> str:
 
 def _features(spec: EnvSpec, obs: Observation) -> Tensor:
     return features(spec.model, spec.params._replace(**spec.listed), obs)
+
+
+def _with_critic(env: ClusterEnv, obs: dict[str, Tensor], recorded: Observation) -> dict[str, Tensor]:
+    """Add the critic's features, if the env shows them. Those that were hidden and not recorded are 0."""
+    if not env.has_critic:
+        return obs
+    hidden = env.get_observations()["critic"].shape[-1] - obs["policy"].shape[-1]
+    return obs | {"critic": recorded["critic"] if "critic" in recorded else pad(obs["policy"], (0, hidden))}
 
 
 def _complete(spec: EnvSpec, logged: dict[str, Tensor]) -> dict[str, Tensor]:

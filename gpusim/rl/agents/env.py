@@ -121,9 +121,12 @@ def _unshaped(obs: Observation, reward: Tensor, next_obs: Observation) -> Tensor
 
 def _features_of(obs: TensorDict) -> TensorDict:
     features: dict[Any, Any] = {"policy": obs["policy"]}
+    if (critic := obs.get("critic", None)) is not None:
+        features["critic"] = critic
     return TensorDict._new_unsafe(features, batch_size=obs.batch_size, device=obs.device, nested=False)
 
 
 def _transposed(obs: Observation) -> dict[str, Tensor]:
     """Return the measurements with their axes swapped. A compiled function takes the axis of clusters last."""
-    return {name: value.T if value.dim() == 2 else value for name, value in obs.items() if name != "policy"}
+    measured = ((name, value) for name, value in obs.items() if name not in ("policy", "critic"))
+    return {name: value.T if value.dim() == 2 else value for name, value in measured}

@@ -42,7 +42,9 @@ class ReplayLearner:
     def warm_start(self, demonstrations: Demonstrations) -> None:
         """Fill the buffer, fit the values to it, and pull the policy towards the demonstrated actions."""
         agent, settings = self.agent, self.agent.settings
-        self.buffer.add_bulk(**demonstrations.for_agent(self.task))
+        fields = demonstrations.for_agent(self.task)
+        features = {name: fields[name] and {"policy": fields[name]["policy"]} for name in ("obs", "next_obs")}
+        self.buffer.add_bulk(**fields | features)
         for _ in range(settings.warm_start_updates):
             if demonstrations.has_outcomes:
                 agent.learn_from(self.buffer, self.task.discount, 1, settings.n_steps)
