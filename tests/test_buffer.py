@@ -43,6 +43,19 @@ def expected_td(rows, index, env, discount, n_steps):
     return total, -number, 0.0 if number % 3 == 0 and number % 6 else discount**taken
 
 
+def expected_sequence(rows, index, env, length):
+    """Each step's id, action, reward, next id, done, time-out and mask."""
+    steps = []
+    for row in rows[index : index + length]:
+        if not row["complete"] or row["write"] != rows[index]["write"]:
+            break
+        number = row["ids"][env]
+        steps.append((number, number + 0.5, 2 * number, -number, number % 3 == 0, number % 6 == 0, True))
+        if number % 3 == 0:
+            break
+    return (*steps, *[(0,) * 7] * (length - len(steps)))
+
+
 operations = st.one_of(
     st.tuples(st.just("add"), st.just(1), st.sampled_from([True, True, True, False])),
     st.tuples(st.just("bulk"), st.integers(0, 7), st.sampled_from([True, True, False])),
@@ -99,7 +112,15 @@ def test_matches_a_plain_list(envs, capacity, n_steps, script):
                 strict=True,
             )
             assert set(got) == {(n, *expected_td(rows, *place, 0.5, n_steps)) for n, place in usable.items()}
+            drawn = buffer.sample_sequences(400, length := 2 * n_steps - 1)
+            keys = (("obs", "id"), "actions", "rewards", ("next_obs", "id"), "dones", "time_outs", "mask")
+            got = torch.stack([drawn[key].view(400, length).float() for key in keys], -1).unique(dim=0).tolist()
+            expected = {expected_sequence(rows, *place, length) for place in usable.values()}
+            assert {tuple(map(tuple, each)) for each in got} == expected
+            assert drawn.shape == (400, length) and torch.equal(drawn["obs", "x"][..., 1], drawn["obs", "id"].float())
         else:
+            with pytest.raises(GpusimError, match=r"empty|no row"):
+                buffer.sample_sequences(1, 2)
             with pytest.raises(GpusimError, match=r"empty|no row"):
                 buffer.sample_td(1, 0.5)
 

@@ -67,6 +67,7 @@ def test_step_add_sample_and_update_stay_on_the_device(overrides):
         for progress in (0.0, 0.1, 0.2, 0.3, 0.4, 0.5):
             learner.advance(progress)
         learner.buffer.sample(4)
+        learner.buffer.sample_sequences(4, 3)
     assert learner.agent.updates > 0
 
 

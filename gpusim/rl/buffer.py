@@ -157,10 +157,7 @@ class ReplayBuffer(RolloutStorage):
         """Sample n-step transitions. They stop at an episode's end, at the cursor and at a gap between two writes."""
         if n_steps < 1:
             raise GpusimError(f"n_steps must be at least 1, not {n_steps}")
-        self._require_rows(batch_size)
-        if self._size == len(self._incomplete_rows):
-            raise GpusimError("no row in the buffer has both a reward and a next observation; add them to learn values")
-        envs, first = self.num_envs, self._draw(batch_size, only_complete=True)
+        envs, first = self.num_envs, self._draw_complete(batch_size)
 
         last, returns = first, self._gather("rewards", first)
         weight = torch.full_like(returns, discount)
@@ -173,6 +170,27 @@ class ReplayBuffer(RolloutStorage):
         terminal = self._gather("dones", last) & ~self._gather("time_outs", last)
         obs, next_obs = self._gather_obs("obs", first), self._gather_obs("next_obs", last)
         return TDBatch(obs, self._gather("actions", first), returns, next_obs, weight.masked_fill(terminal, 0.0))
+
+    def sample_sequences(self, batch_size: int, length: int) -> TensorDict:
+        """Sample consecutive steps of single envs, as a TensorDict [batch_size, length].
+
+        A sequence starts at any transition that `sample_td` could draw, and stops where an n-step return would. `mask`
+        [batch_size, length] is true for its steps, and every field is 0 after them. The other keys are `obs`,
+        `actions`, `rewards`, `next_obs`, `dones` and `time_outs`, with a step's shapes as in `sample`.
+        """
+        if length < 1:
+            raise GpusimError(f"length must be at least 1, not {length}")
+        envs, first = self.num_envs, self._draw_complete(batch_size)
+        offsets = torch.arange(length, device=first.device) * envs
+        index = ((first[:, None] + offsets) % (self.capacity * envs)).flatten()
+        fields = {name: self._gather(name, index).unflatten(0, (batch_size, length)) for name in self._fields}
+        is_last = (fields["dones"] | fields["time_outs"])[..., 0]
+        is_last |= ~self._continues.index_select(0, index // envs).view_as(is_last)
+        mask = is_last.cumsum(1) == is_last  # No earlier step was the last.
+        for field in fields.values():
+            field.masked_fill_(~mask.view(*mask.shape, *[1] * (field.dim() - 2)), 0)
+        groups = {group: {key: fields.pop(f"{group}.{key}") for key in self._keys} for group in ("obs", "next_obs")}
+        return TensorDict({**groups, **fields, "mask": mask}, mask.shape, mask.device)
 
     def update_priorities(self, td_errors: Tensor) -> None:
         """Take the TD errors of the last sample. A uniform buffer ignores them."""
@@ -307,6 +325,12 @@ class ReplayBuffer(RolloutStorage):
             raise GpusimError("the buffer is empty; add a transition before sampling")
         if batch_size < 1:
             raise GpusimError(f"batch_size must be at least 1, not {batch_size}")
+
+    def _draw_complete(self, batch_size: int) -> Tensor:
+        self._require_rows(batch_size)
+        if self._size == len(self._incomplete_rows):
+            raise GpusimError("no row in the buffer has both a reward and a next observation; add them to learn values")
+        return self._draw(batch_size, only_complete=True)
 
     def _draw(self, batch_size: int, only_complete: bool) -> Tensor:
         """Draw int64 indices [B] into the flattened [capacity, num_envs]."""

@@ -18,6 +18,7 @@ from gpusim.rl.agents.env import AgentEnv
 from gpusim.rl.agents.learner import Learner, seeded_weights
 from gpusim.rl.agents.mbmpo.learner import MBMPOLearner
 from gpusim.rl.agents.off_policy import OffPolicyAgent
+from gpusim.rl.agents.offline import OfflineLearner
 from gpusim.rl.agents.pg import PGLearner
 from gpusim.rl.agents.ppo import PPOLearner
 from gpusim.rl.agents.replay_learner import ReplayLearner
@@ -56,6 +57,8 @@ def _check(task: AgentEnv, settings: RunSettings) -> None:
         raise GpusimError(f"agent={agent.name} cannot use demonstrations; choose dqn, td3, sac or bc")
     if path is not None and isinstance(agent, OffPolicySettings) and agent.encoder == "cnn":
         raise GpusimError("agent.encoder=cnn cannot use demonstrations; remove one of the two")
+    if path is None and isinstance(agent, OffPolicySettings) and agent.offline:
+        raise GpusimError("agent.offline learns from a file; add train.demonstrations=FILE (see `gpusim record`)")
     if settings.buffer.plugin is not None and not isinstance(agent, OffPolicySettings):
         raise GpusimError(f"agent={agent.name} replays nothing; remove the buffer, or choose dqn, td3 or sac")
     if task.runtime.ranks.size > 1 and not isinstance(agent, DQNSettings | TD3Settings | SACSettings):
@@ -99,6 +102,9 @@ def _build(task: AgentEnv, settings: RunSettings, resuming: bool) -> Learner:
             if not isinstance(getattr(own, "deployed", None), nn.Module):
                 raise GpusimError(f"{agent.name} has no actor; set self.actor to a module from features to actions")
             off_policy = own.to(task.device)
+    if agent.offline:
+        assert path is not None
+        return OfflineLearner(task, off_policy, settings.buffer, Demonstrations.load(Path(path), task.env))
     learner = ReplayLearner(task, off_policy, settings.buffer)
     if path is not None and not resuming:
         learner.warm_start(Demonstrations.load(Path(path), task.env))

@@ -37,6 +37,9 @@ class OffPolicySettings(LearnerSettings):
     target_rate: Share = 0.05  #: Share of the way to the online networks that the targets move in an update.
     random_share: Share = 0.002  #: Share of the run that is spent on uniform actions before learning starts.
     warm_start_updates: Whole = 500  #: Updates on `train.demonstrations` before the run starts.
+    offline: bool = False  #: Whether the agent learns from `train.demonstrations` alone, and never steps the env.
+    #: Weight of the cloning step that follows each offline update, and keeps the policy near the data.
+    cloning_weight: NonNegative = 8.0
 
 
 @settings
@@ -46,6 +49,7 @@ class DQNSettings(OffPolicySettings):
     #: Chance of a random action at the start of the run: in each cold start, or each step if there is none.
     initial_epsilon: Share = 0.3
     final_epsilon: Share = 0.05  #: Chance of a random action at the end of the run.
+    cloning_weight: NonNegative = 1.0  # A cross-entropy has larger gradients than the others' squared error.
 
 
 @settings

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from gpusim import DQN, GpusimError, ReplayBuffer, load_demonstrations, make_env
+from gpusim import DQN, GpusimError, ReplayBuffer, load_demonstrations, load_policy, make_env, make_policy
 from gpusim.evaluation.optimum.exact import solve
 from gpusim.evaluation.rollout import RETURNS, rollout
 from gpusim.rl.agents.demonstrations import Demonstrations
@@ -44,6 +44,29 @@ def test_every_learner_solves_a_trivial_task(agent, device, optimal_file):
 def test_demonstrations_warm_start_an_agent(agent, optimal_file):
     overrides = (f"agent={agent}", f"train.demonstrations={optimal_file}", "agent.warm_start_updates=200")
     assert share_of_optimum(Training(problem(*TRIVIAL, *SMALL, *overrides))) > 0.85
+
+
+@pytest.mark.parametrize("agent", ["dqn", "td3"])
+def test_an_offline_agent_beats_the_random_policy_that_it_learns_from(agent, tmp_path):
+    env = make_env("easy", 64, "cpu", 0, [*TRIVIAL[1:], f"agent={agent}", "compile=false"])
+    recorded = Demonstrations.record(env, make_policy("random", env), 100)
+    recorded.save(tmp_path / "random.npz")
+    keys = (f"agent={agent}", "agent.offline=true", f"train.demonstrations={tmp_path / 'random.npz'}")
+    training = trained(*TRIVIAL, *SMALL, *keys, "agent.batch_size=128", "train.total_steps=50_000")
+    assert 5 * recorded.outcomes["rewards"].mean() < 0 and share_of_optimum(training) > 0.85
+    assert not training.env.episode_length_buf.any() and not training.env.episodes.state.incoming_jobs.any()
+
+
+def test_an_offline_run_resumes_exactly_and_needs_a_file_with_rewards(cli, optimal_file):
+    keys = ("train", *TRIVIAL[:-1], "eval.episodes=64", "policies=[]", "agent.offline=true", "train.log_lines=1")
+    run = (*keys, f"train.demonstrations={optimal_file}", "agent.final_learning_rate_share=1", "agent.batch_size=16")
+    whole = cli.summary(*run, "train.total_steps=256", out="whole")
+    cli.summary(*run, "train.total_steps=128", out="half")
+    assert cli.summary("train", "resume=half", "train.total_steps=256", out="half") == whole
+    torch.testing.assert_close(*(load_policy(name).state_dict() for name in ("whole", "half")), rtol=0, atol=0)
+    assert "add train.demonstrations" in cli.error(*keys)
+    np.savez("bare.npz", **{name: each for name, each in np.load(optimal_file).items() if name != "rewards"})
+    assert "no rewards" in cli.error(*keys, "train.demonstrations=bare.npz")
 
 
 def test_recut_demonstrations_never_join_two_clusters(optimal_file):

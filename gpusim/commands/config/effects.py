@@ -81,6 +81,10 @@ def _draws_shapes(s: RunSettings) -> bool:
     return draws_sizes or s.workload.kind == "bursts"
 
 
+def _is_offline(s: RunSettings) -> bool:
+    return isinstance(s.agent, OffPolicySettings) and s.agent.offline
+
+
 def _has_worlds(s: RunSettings) -> object:
     return s.tune.margin and limits_of(vars(s.slo))
 
@@ -140,6 +144,12 @@ NEEDS = (
         "agent.discount agent.shaping", "to agents other than bptt and bc", lambda s: s.agent.name not in ("bptt", "bc")
     ),
     Need("agent.warm_start_updates", "with train.demonstrations", lambda s: s.train.demonstrations),
+    Need("agent.cloning_weight", "with agent.offline=true", _is_offline, "agent.offline"),
+    Need(
+        "buffer.capacity agent.warm_start_updates agent.random_share agent.*_epsilon agent.stddev agent.*scale*",
+        "to an agent that steps the env, and not with agent.offline=true",
+        lambda s: not _is_offline(s),
+    ),
     Need("agent.final_scale", "without agent.scale_schedule", lambda s: not getattr(s.agent, "scale_schedule", None)),
     Need(
         "buffer buffer.*", "to off-policy agents, such as agent=dqn", lambda s: isinstance(s.agent, OffPolicySettings)

@@ -58,7 +58,8 @@ class CompiledAgent(OffPolicyAgent):
             optimiser.scale_rate(learning_rate_share(self.settings, progress))
 
     def imitate(self, features: Tensor, actions: Tensor) -> None:
-        self.optimiser.minimise(self.actor.cloning_loss(features, actions))
+        weight = self.settings.cloning_weight if self.settings.offline else 1.0
+        self.optimiser.minimise(weight * self.actor.cloning_loss(features, actions))
 
     def metrics(self) -> dict[str, Tensor]:
         return {"learning_rate": self.optimiser.learning_rate}

@@ -67,7 +67,7 @@ class OffPolicyAgent(nn.Module, ABC):
         """Follow the share of the run that is done. The learner calls this before each round of updates."""
 
     def imitate(self, features: Tensor, actions: Tensor) -> None:
-        """Take one step towards demonstrated actions, during a warm start."""
+        """Take one step towards demonstrated actions, during a warm start or offline learning."""
 
     def metrics(self) -> dict[str, Tensor]:
         """Return the scalars to log besides the loss."""

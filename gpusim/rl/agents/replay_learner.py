@@ -33,7 +33,7 @@ class ReplayLearner:
                 inputs = self._forecaster.follow(task.measurements, inputs)
             for optimiser in agent.optimisers:  # Equal first weights and equal gradients keep the ranks equal.
                 optimiser.ranks = task.runtime.ranks
-        self.buffer = _build_buffer(task, buffer, {"policy": inputs})
+        self.buffer = build_buffer(task, buffer, {"policy": inputs})
         self._captured: Iteration | None = None
         if isinstance(agent, CompiledAgent) and self._forecaster is None and task.runtime.has_graphs:
             captured = partial(CapturedIteration, self._iteration, task, agent, self.buffer)
@@ -42,9 +42,7 @@ class ReplayLearner:
     def warm_start(self, demonstrations: Demonstrations) -> None:
         """Fill the buffer, fit the values to it, and pull the policy towards the demonstrated actions."""
         agent, settings = self.agent, self.agent.settings
-        fields = demonstrations.for_agent(self.task)
-        features = {name: fields[name] and {"policy": fields[name]["policy"]} for name in ("obs", "next_obs")}
-        self.buffer.add_bulk(**fields | features)
+        fill(self.buffer, self.task, demonstrations)
         for _ in range(settings.warm_start_updates):
             if demonstrations.has_outcomes:
                 agent.learn_from(self.buffer, self.task.discount, 1, settings.n_steps)
@@ -111,11 +109,18 @@ class ReplayLearner:
         self._features = saved["obs"]["policy"].to(self.task.device)
 
 
-def _build_buffer(task: AgentEnv, settings: BufferSettings, example: dict[str, Tensor]) -> ReplayBuffer:
+def build_buffer(task: AgentEnv, settings: BufferSettings, example: dict[str, Tensor]) -> ReplayBuffer:
     """Build the buffer that the settings name. It is seeded afterwards, so that a subclass need not take a seed."""
-    arguments = (task.num_envs, settings.capacity, example, (1,), task.device)
+    arguments = (len(example["policy"]), settings.capacity, example, (1,), task.device)
     buffer = ReplayBuffer(*arguments) if settings.plugin is None else construct(settings.plugin, *arguments)
     if not isinstance(buffer, ReplayBuffer):
         raise GpusimError(f"buffer._target_ gives a {type(buffer).__name__}; name a subclass of gpusim.ReplayBuffer")
     buffer.generator.manual_seed(task.runtime.seed_for(task.seed, "buffer"))
     return buffer
+
+
+def fill(buffer: ReplayBuffer, task: AgentEnv, demonstrations: Demonstrations) -> None:
+    """Add demonstrations to a learner's buffer, which holds the policy's features alone."""
+    fields = demonstrations.for_agent(task)
+    features = {name: fields[name] and {"policy": fields[name]["policy"]} for name in ("obs", "next_obs")}
+    buffer.add_bulk(**fields | features)
