@@ -95,7 +95,7 @@ class _Predictor:
     def reset(self, starts: np.ndarray) -> None:
         self._starts, self._state = starts, None if starts.all() else self._state
 
-    def __call__(self, features: np.ndarray) -> np.ndarray:
+    def __call__(self, features: Any) -> np.ndarray:
         features = features if self._normaliser is None else self._normaliser.normalize_obs(features)
         actions, self._state = self._model.predict(features, self._state, self._starts, deterministic=True)
         return actions

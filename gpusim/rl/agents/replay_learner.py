@@ -122,5 +122,6 @@ def build_buffer(task: AgentEnv, settings: BufferSettings, example: dict[str, Te
 def fill(buffer: ReplayBuffer, task: AgentEnv, demonstrations: Demonstrations) -> None:
     """Add demonstrations to a learner's buffer, which holds the policy's features alone."""
     fields = demonstrations.for_agent(task)
-    features = {name: fields[name] and {"policy": fields[name]["policy"]} for name in ("obs", "next_obs")}
-    buffer.add_bulk(**fields | features)
+    for name in ("obs", "next_obs"):
+        fields[name] = fields[name] and {"policy": fields[name]["policy"]}
+    buffer.add_bulk(**fields)
