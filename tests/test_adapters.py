@@ -154,13 +154,16 @@ def test_the_sb3_env_acts_as_sb3s_own_vectoriser_does(name, discrete):
     theirs = DummyVecEnv([lambda: Monitor(single)])
     assert (ours.seed(3), ours.action_space) == (theirs.seed(3), theirs.action_space)
     np.testing.assert_array_equal(ours.reset(), theirs.reset())
-    for step in range(14):
+    for step in range(7):
         actions = np.array([step] if discrete else [[step / 7 - 1]])
         (*outcome, (info,)), (*their_outcome, (their_info,)) = ours.step(actions), theirs.step(actions)
-        assert ("episode" in info) == (step % 7 == 6)
+        assert ("episode" in info) == (step == 6)
         if episode := their_info.pop("episode", None):
             assert info.pop("episode") == pytest.approx({"r": episode["r"], "l": 7}, abs=1e-4)
+            del outcome[0], their_outcome[0]  # Their reset starts another random stream.
         np.testing.assert_equal([*outcome, info], [*their_outcome, their_info])
+    _, rewards, _, infos = zip(*(ours.step(actions) for _ in range(7)), strict=True)
+    assert infos[-1][0]["episode"] == pytest.approx({"r": np.sum(rewards), "l": 7}, abs=1e-3)
 
 
 def test_discrete_actions_are_evenly_spaced_fleet_sizes_in_every_adapter():

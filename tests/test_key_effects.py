@@ -107,7 +107,7 @@ def test_a_trace_refuses_another_arrival_rate(tmp_path):
         gpusim.make_env("inference", overrides=[f"workload.path={tmp_path}/load.csv", "env.job_arrival_rate=[1,9]"])
 
 
-@pytest.mark.parametrize("override", ["slo.miss_share=0.1", "rules.static.gpus=3", "agent.discount=0.5", "split=all"])
+@pytest.mark.parametrize("override", ["eval.seed=3", "rules.static.gpus=3", "agent.discount=0.5", "split=all"])
 def test_adapters_refuse_the_keys_of_scoring_and_training(override):
     adapters = [pytest.importorskip(f"gpusim.adapters.{name}") for name in ("gymnasium", "torchrl")]
     with pytest.raises(gpusim.GpusimError, match="not for adapters"):
