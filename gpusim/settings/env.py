@@ -26,7 +26,8 @@ MAX_REGIMES = 32
 FOREVER_S = 1e9  # A grace period of this length never ends.
 MAX_PRICE = 1e15  # Rewards are float32, and learners square them.
 # A preset's version rises whenever the same seed and actions would give other arrivals, observations or rewards.
-PRESET_VERSIONS = dict.fromkeys(("easy", "medium", "hard", "surge", "tide"), 1) | {"inference": 3, "llm": 2, "batch": 2}
+PRESET_VERSIONS = dict.fromkeys(("easy", "medium", "hard", "surge", "tide", "surge_hidden", "tide_hidden"), 1)
+PRESET_VERSIONS |= {"inference": 3, "llm": 2, "batch": 2}
 Routing = Literal["shared", "least_busy", "random", "round_robin", "two_choices"]
 
 
@@ -59,6 +60,9 @@ class EnvSettings:
     num_envs: Count = 512  #: Clusters that are stepped at once.
     #: Poisson sampler. `table` is several times faster, but serves only a finite set of rates.
     sampler: Literal["torch", "table"] = "torch"
+    #: Whether observations have the key `critic`. With `auto`, they do under a hidden regime, and in a fleet with
+    #: settings that differ by cluster. The built-in agents never read it.
+    critic: bool | Literal["auto"] = "auto"
 
     step_s: Positive = 1.0  #: Seconds in a step. The classic model uses it only to bin a trace.
     max_steps: PerCluster | None = None  #: Steps in an episode. If unset, `env.window_s` sets the length.

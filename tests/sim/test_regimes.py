@@ -18,6 +18,8 @@ DIGESTS = {
     ("hard", 1): "b66c85006613",
     ("surge", 1): "a279d88429c2",
     ("tide", 1): "91b97525c1e6",
+    ("surge_hidden", 1): "a279d88429c2",
+    ("tide_hidden", 1): "91b97525c1e6",
     ("inference", 2): "bd8e9fa99167",
     ("llm", 1): "20cd5042d2b1",
     ("batch", 1): "78ebf3e9b402",
@@ -61,7 +63,7 @@ def test_a_hidden_regime_gives_the_same_arrivals(sampler):
 
 @pytest.mark.parametrize(("is_visible", "clusters_differ"), [(False, False), (True, True)])
 def test_a_hidden_regime_shows_only_through_arrivals(is_visible, clusters_differ):
-    env = make_env("tide", 64, "cpu", 0, ["compile=false", f"env.regime_visible={is_visible}"])
+    env = make_env("tide", 64, "cpu", 0, ["compile=false", f"env.regime_visible={is_visible}", "env.critic=false"])
     task, obs, shown = AgentEnv(env), env.reset(), []
     for jobs in range(30):
         deltas = task.codec.decode(obs, torch.full((64, 1), 0.3))
@@ -110,6 +112,9 @@ def test_the_ideal_fleet_behaves_as_the_earlier_version_did(preset, version):
         (["env=surge", "env.regime_transitions=[[0.5,0.4],[0,1]]"], "sum to 1"),
         (["env=surge", "workload=bursts"], "sets the load"),
         (["env=surge", "env.regime_visible=false", "policies=[optimal]"], "hidden regime"),
+        (["env=easy", "policies=[bayes]"], "this env has none"),
+        (["env=tide_hidden", "env.initial_budget=100", "policies=[bayes]"], "leave `bayes` out"),
+        (["env=inference", "workload.days=0.1", "policies=[base_stock]"], "classic model"),
         (["env=easy", "env.regime_visible=false"], "no regime to hide"),
         (["env=batch", "env.regime_rates=[1]", "env.regime_transitions=[[1]]"], "classic model"),
     ],

@@ -16,7 +16,7 @@ from gpusim.settings.run import RunSettings, limits_of
 from gpusim.settings.workload import READING_KEYS
 
 # These keys say how much work is done, and where. One list of them may serve every env and command.
-EFFORT = "seed device compile env.num_envs env.sampler eval.episodes eval.draws tune.candidates tune.worlds"
+EFFORT = "seed device compile env.num_envs env.sampler env.critic eval.episodes eval.draws tune.candidates tune.worlds"
 
 # An env from `make_env` serves `make_policy`, and so reads what tuning reads. `make_evaluator` takes the same keys.
 _CHOOSING = "train compare tune check record make_env make_evaluator"
@@ -31,6 +31,7 @@ READERS = {
     "agent.discount": "train make_env",
     "agent.* buffer buffer.* train.* resume": "train",
     "eval.routing current current_signal current_in_part": _SIMULATING,
+    "slo.p*": _SIMULATING,
     "slo.* eval.* split": _CHOOSING,
     "rules.* tune.* assumed plugins plugins.*": _CHOOSING,
     "policies": "train compare tune",
@@ -78,6 +79,10 @@ def _is_lognormal(s: RunSettings) -> bool:
 def _draws_shapes(s: RunSettings) -> bool:
     draws_sizes = s.env.kind not in ("classic", "inference") or s.workload.durations not in (None, "fixed")
     return draws_sizes or s.workload.kind == "bursts"
+
+
+def _is_offline(s: RunSettings) -> bool:
+    return isinstance(s.agent, OffPolicySettings) and s.agent.offline
 
 
 def _has_worlds(s: RunSettings) -> object:
@@ -139,6 +144,12 @@ NEEDS = (
         "agent.discount agent.shaping", "to agents other than bptt and bc", lambda s: s.agent.name not in ("bptt", "bc")
     ),
     Need("agent.warm_start_updates", "with train.demonstrations", lambda s: s.train.demonstrations),
+    Need("agent.cloning_weight", "with agent.offline=true", _is_offline, "agent.offline"),
+    Need(
+        "buffer.capacity agent.warm_start_updates agent.random_share agent.*_epsilon agent.stddev agent.*scale*",
+        "to an agent that steps the env, and not with agent.offline=true",
+        lambda s: not _is_offline(s),
+    ),
     Need("agent.final_scale", "without agent.scale_schedule", lambda s: not getattr(s.agent, "scale_schedule", None)),
     Need(
         "buffer buffer.*", "to off-policy agents, such as agent=dqn", lambda s: isinstance(s.agent, OffPolicySettings)
