@@ -74,7 +74,8 @@ def _engines(settings: RunSettings) -> Iterator[tuple[RunSettings, bool]]:
     tune, env, listed = settings.tune, settings.env, []
     columns = (tune.profiles, tune.gpu_hour_prices, tune.cold_starts_s)
     for name, price, start_s in itertools.zip_longest(*columns):
-        keys = {key: each for key, each in (("gpu_hour_price", price), ("cold_start_s", start_s)) if each is not None}
+        given = {"gpu_hour_price": price, "cold_start_s": start_s}
+        keys: dict[str, Any] = {key: each for key, each in given.items() if each is not None}
         assumed = tuple(key for key in settings.assumed if key.removeprefix("env.") not in keys)
         is_own = env.profile is not None and _place(name) == _place(env.profile)
         if not is_own:

@@ -276,6 +276,6 @@ def test_what_cannot_work_is_refused_before_any_search(cli, overrides, message):
 def test_one_window_of_long_prompts_makes_an_objective_for_every_window_impossible(cli):
     times, prompts, outputs = requests(1, 6000)
     write_log("log.csv", times, np.where((times > 2000) & (times < 2100), 30_000, prompts), outputs)
-    common = ("env=llm", "workload.path=log.csv", "slo.p95_ttft_s=1", "policies=[static]")
+    common = ("env=llm", "env.profile=llama-8b", "workload.path=log.csv", "slo.p95_ttft_s=1", "policies=[static]")
     assert "in some windows" in cli.error("tune", *common, "slo.every_s=600")
     assert why_impossible(problem(*common)) is None
