@@ -47,8 +47,8 @@ def read_fleets(settings: RunSettings, given: OwnWorkload) -> list[Fleet]:
     tune, env, shown = settings.tune, settings.env, set[str]()
     if tune.profiles and (env.reserved_gpus or env.spot_share):
         raise GpusimError("reservations and spot have the prices of one type of GPU; remove them, or tune.profiles")
-    for router in tune.routers:
-        resolve_routing(env.kind, router)
+    for listed in tune.routers:
+        resolve_routing(env.kind, listed)
     engines, fleets = list(_engines(settings)), []
     workload = Workload.open(settings.workload, given)
     for engine, is_own in engines:

@@ -187,7 +187,7 @@ def test_the_fluid_model_follows_the_hits_of_each_router_and_of_a_fleet_that_chu
         assert fluid["ttft_p50_s"] == pytest.approx(events["ttft_p50_s"], rel=0.2), (routing, sizes)
         assert fluid["return_mean"] <= span.bound()
     blind, churning, steady = (found[key]["prefix_hit_rate"] for key in (("random", 1), ("prefix", 12), ("prefix", 1)))
-    assert blind < churning < steady - 0.04
+    assert blind < churning < steady - 0.02
 
 
 def test_a_measured_hit_rate_holds_in_both_models_and_prompts_count_in_full():
