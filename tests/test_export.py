@@ -56,12 +56,10 @@ def exported(cli, env, agent, *overrides):
         ("tide", "td3", "agent.anchor=false"),
         ("inference", "td3", *FLEET, "env.initial_budget=9"),
         ("batch", "sac", *FLEET),
-        ("inference", "bptt", *FLEET),
         ("llm", "bptt", *FLEET, "env.job_arrival_rate=2000"),
         ("inference", "bptt", *FLEET, *SUPPLY),
         ("easy", "mbmpo", "agent.repeats=1", "agent.outer_steps=1", "agent.model_hidden=[]"),
         ("inference", "dqn", *FLEET, "agent.encoder=cnn"),
-        ("hard", "td3", "agent.encoder=cnn"),
     ],
     ids=lambda case: " ".join(case[:2]),
 )

@@ -53,6 +53,7 @@ def test_another_test_part_changes_no_setting_weight_or_recommendation(cli, case
     overrides, choices, weights, scores = [*SMALL, *own, "workload.path=load.csv"], [], [], []
     overrides += ["env.gpus_per_replica=1"] * (env == "inference")
     overrides = without(overrides, "eval.warm_up_s") if env == "easy" else overrides
+    overrides += ["env.step_s=100", "env.cold_start_s=100"] * (env == "inference")
     for test_seed in (1, 3):
         Path("load.csv").write_text(contents(test_seed))
         asked = ["policies=[hpa,predictive,static]", "rules.hpa.metric.signal=arrival_rate", "slo.p95_wait_s=30"]

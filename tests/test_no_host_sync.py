@@ -73,10 +73,12 @@ def test_step_add_sample_and_update_stay_on_the_device(overrides):
 
 @pytest.mark.parametrize("env", ["inference", "llm"])
 def test_back_propagation_through_the_fluid_stays_on_the_device(env):
-    built = problem(f"env={env}", "device=meta", "env.num_envs=8", "env.cold_start_s=15", "agent.window=1")
+    built = problem(
+        f"env={env}", "device=meta", "env.num_envs=8", "env.cold_start_s=15", "agent.window=1", "agent.tail=1"
+    )
     learner = build_learner(AgentEnv.of(built.make_env(), built.settings.agent), built.settings)
     with NoTensorsFromTheHost(), OnlyOnDevice():
-        assert learner.advance(0.5) == 8 * 16
+        assert learner.advance(0.5) == 8 * 8
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ def test_the_choice_and_its_confidence_are_those_of_a_closed_form(margin, confid
     built = problem(*STEADY, *IDEAL, *keys, "eval.replay=false", "compile=true")
     tuned, needed = tune(built, StaticSettings()), needed_gpus(built)
     assert tuned.status == SloStatus.FULLY
-    assert tuned.rule.gpus == pytest.approx(np.quantile(needed, confidence) + 0.5, abs=1.2)
+    assert tuned.rule.gpus == pytest.approx(np.quantile(needed, confidence) + 0.5, rel=0.03)
     holds = evidence.fresh_worlds(built, tuned)["holds"]
     assert np.mean(holds) == pytest.approx(np.mean(needed < tuned.rule.gpus), abs=0.06)
 

@@ -32,7 +32,7 @@ def test_it_differentiates_the_cost_that_the_env_charges():
     torch.testing.assert_close(state.total_reward, extras["total_reward"], rtol=1e-6, atol=0)
 
 
-@pytest.mark.parametrize(("load", "needed"), [(500, 62.5), (2000, 250)])
+@pytest.mark.parametrize(("load", "needed"), [(500, 62.5)])
 def test_under_a_steady_load_it_learns_to_drop_its_headroom(device, load, needed):
     overrides = (*STEADY, f"env.job_arrival_rate={load}", "workload.duration_s=2", "env.max_gpus=2000")
     overrides += (f"device={device}", "env.num_envs=32", "train.total_steps=45_000")

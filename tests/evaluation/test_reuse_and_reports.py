@@ -43,7 +43,7 @@ def test_the_page_of_check_has_a_place_for_its_chart(cli):
     Path("load.csv").write_text(LOAD)
     Path("fleet.csv").write_text("time_s,replicas\n0,2\n600,6\n1200,4\n1700,4\n")
     files = ("workload.path=load.csv", "current=hpa.yaml", "observed=fleet.csv", "workload.arrival_cv=1", *FACTS)
-    cli.summary("check", "device=cpu", "compile=false", "env.step_s=60", "eval.draws=1", *files)
+    cli.summary("check", "device=cpu", "compile=true", "env.step_s=60", "eval.draws=1", *files)
     page = Path("run/report.html").read_text()
     drawn = re.search(r'\[id, figure\] of Object.entries\(\{"(\w+)"', page)[1]
     assert re.findall(r'<div id="(\w+)"></div>', page.partition("<script>")[0]) == [drawn]

@@ -1,5 +1,7 @@
 """What the engines share: heaps in arrays, averages over a step, and the call to the controller."""
 
+import hashlib
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,12 +11,17 @@ from gpusim.runtime.code_cache import library_folder
 from gpusim.sim.engines import Link
 
 ONE, TWO = np.uint64(1), np.uint64(2)  # Unsigned indices spare numba the check for negative ones.
+# Numba notices a change only in a function's own file, and would keep the old code of what it calls.
+_SOURCES = [
+    text for path in sorted(Path(__file__).parents[1].rglob("*.py")) if b"@compiled" in (text := path.read_bytes())
+]
+CACHE = f"numba-{hashlib.sha256(b''.join(_SOURCES)).hexdigest()[:12]}"
 
 
 def compiled(function: Any, inlines: bool = True) -> Any:
     """Compile with numba, into gpusim's cache. No engine allocates, and counting references would add a half."""
     settings: Any = config
-    usual, settings.CACHE_DIR = settings.CACHE_DIR, library_folder("numba")  # Numba reads it as it decorates.
+    usual, settings.CACHE_DIR = settings.CACHE_DIR, library_folder(CACHE)  # Numba reads it as it decorates.
     try:
         return njit(cache=True, forceinline=inlines, nogil=True, _nrt=False)(function)  # type: ignore[call-overload]
     finally:
