@@ -80,12 +80,13 @@ def hpa_settings(clock: Clock, azure_trace: Path) -> Rates:
     from tests.autoscalers.scalar import ScalarHpa
     from tests.event_simulation import simulate
     from tests.fleet_cases import write_jobs
+    from tests.helpers import IDEAL  # SimPy simulates that fleet.
 
     table = polars.read_csv(azure_trace, try_parse_dates=True)
     times = (table["TIMESTAMP"] - table["TIMESTAMP"][0]).dt.total_microseconds().to_numpy() / 1e6
     durations = (table["ContextTokens"] / 5000 + table["GeneratedTokens"] / 40).to_numpy()
     jobs = (times, durations, np.ones(len(times)))
-    overrides = ["env=inference", f"device={clock.device}", "split=all", "compile=true"]
+    overrides = ["env=inference", f"device={clock.device}", "split=all", "compile=true", *IDEAL]
     with tempfile.TemporaryDirectory() as folder:
         problem = Problem.of(compose([*overrides, f"workload.path={write_jobs(Path(folder, 'jobs.csv'), jobs)}"]))
     rules = _hpa_targets(problem.spec, SETTINGS)
