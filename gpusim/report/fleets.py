@@ -1,11 +1,11 @@
 """The fleets that `tune` chose among: why each lost, and their cost against their latency on the fit days."""
 
 import math
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 
-from gpusim.evaluation import final_metrics
 from gpusim.report import charts
 from gpusim.report.table import Table
 from gpusim.report.wording import Summary, bill, latencies, latency, lead, limits, money, number, percent, title_of
@@ -25,7 +25,10 @@ def name_of(summary: Summary, row: Row) -> str:
     router = f"{row['routing']} routing"
     if len(profiles) == 1 and (len(routings) > 1 or row["profile"] is None):
         return router
-    return row["profile"] + f" behind {router}" * (len(routings) > 1)
+    are_distinct = len({PurePath(each).name for each in profiles}) == len(profiles)
+    return (PurePath(row["profile"]).name if are_distinct else str(row["profile"])) + f" behind {router}" * (
+        len(routings) > 1
+    )
 
 
 def move(summary: Summary) -> str | None:
@@ -45,7 +48,7 @@ def reasons(summary: Summary) -> list[str]:
         return name_of(summary, row) + " (today's)" * row["is_today"]
 
     least = bill(chosen["fit"])
-    found = [f"Tuned on the fit days, {named(chosen)} costs {money(summary, least)}."]
+    found = [f"Tuned on the fit days, {named(chosen)} costs {money(summary, least)} in the fluid model."]
     for row in (row for row in rows if row is not chosen):
         if row["refusal"]:
             found.append(f"For {named(row)}, {row['refusal'].partition('; ')[0]}.")
@@ -64,20 +67,20 @@ def reasons(summary: Summary) -> list[str]:
 
 
 def fleet_table(summary: Summary) -> Table:
-    names = latencies(summary)
-    has_hits = any(row["fit"] and row["fit"].get("prefix_hit_rate") for row in summary["fleets"])
+    names, fits = latencies(summary), [row["fit"] for row in summary["fleets"] if row["fit"]]
+    has_hits, has_events = any(fit.get("prefix_hit_rate") for fit in fits), all(fit.get("replay") for fit in fits)
     header = ["fleet", "policy", "cost per 30 days", *(f"p95 {title_of(name)}" for name in names)]
     header += [*["prefix hits"] * has_hits, *["SLO"] * bool(summary["objective"])]
     rows = [header]
     for row in summary["fleets"]:
         cells = [""] * len(header)
         if row["fit"]:
-            metrics = final_metrics(row["fit"])
-            cells = [row["policy"], number(bill(row["fit"])), *(latency(metrics, name, "{}_p95_s") for name in names)]
+            metrics = row["fit"]["replay"] if has_events else row["fit"]
+            cells = [row["policy"], number(bill(metrics)), *(latency(metrics, name, "{}_p95_s") for name in names)]
             cells += [f"{metrics.get('prefix_hit_rate', 0):.0%}"] * has_hits
         outcome = [OUTCOMES[row["status"]]] * bool(summary["objective"])
         rows.append([name_of(summary, row), *cells[: len(header) - 1 - len(outcome)], *outcome])
-    return Table("The fit days. Costs are the fluid model's, and the rest the event simulation's where it ran.", rows)
+    return Table(f"The fit days, in the {'event simulation' if has_events else 'fluid model'}.", rows)
 
 
 def fleet_chart(summary: Summary) -> charts.Figure:

@@ -55,7 +55,7 @@ class Worlds:
         )
         chosen = rng.permutation(np.resize(rng.permutation(periods.draws), count * per)).reshape(count, per)
         worlds = cls(dataclasses.replace(periods, seed=seed), chosen, conditions, harshest(inputs))
-        if problem.spec.model.service.scales_capacity:  # The other services follow every job.
+        if problem.spec.model.service.has_adjustable_slots:  # The error was measured on requests that hold a slot.
             worlds.model_error = np.interp(error, (0, 1), MODEL_ERROR)
         return worlds
 
