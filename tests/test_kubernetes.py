@@ -80,7 +80,7 @@ def test_the_tuned_hpa_replaces_the_user_s_own(cli, kubectl, source):
     again = cli.summary("compare", "run=run", "policies=[stored.json]", out="again")["policies"]["stored.json"]
     assert again["cost"] == summary["policies"]["hpa_tuned"]["cost"] < summary["policies"]["current"]["cost"]
 
-    Path("typo.yaml").write_text(Path("run/hpa.yaml").read_text().replace("periodSeconds", "period"))
+    Path("typo.yaml").write_text(Path("run/hpa.yaml").read_text().replace("minReplicas", "fewestReplicas"))
     assert apply("typo.yaml").returncode != 0
 
 
