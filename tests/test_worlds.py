@@ -158,3 +158,8 @@ def test_a_pipeline_can_refuse_a_manifest_that_would_miss(cli, gpus, status):
     keys = (*STEADY, *IDEAL, "eval.draws=1", "eval.replay=false", "policies=[new.yaml]", "out=run")
     assert cli("compare", *keys, "fail_on_miss=true").code == status
     assert Path("run/summary.json").is_file()
+
+
+def test_free_gpus_leave_nothing_to_offer():
+    built = problem(*STEADY, *IDEAL, "env.gpu_hour_price=0", "eval.replay=false", "tune.worlds=4", "compile=true")
+    assert evidence.offers(built, tune(built, StaticSettings()), floor=4) == []

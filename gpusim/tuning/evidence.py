@@ -101,6 +101,8 @@ def offers(problem: Problem, chosen: Tuned, floor: int) -> list[dict[str, Any]]:
     spec, inputs = problem.spec, uncertain_inputs(problem)
     usual, trials = harsh(inputs), Trials(grounds_of(problem).harsh, chosen.space)
     (own,) = trials.results_of([chosen.rule], trials.fit)
+    if not own.cost:
+        return []
 
     def saving(conditions: Conditions, fleet: Problem = problem, is_same_fleet: bool = False) -> float:
         same, *others = trials.results_of(
@@ -122,7 +124,7 @@ def offers(problem: Problem, chosen: Tuned, floor: int) -> list[dict[str, Any]]:
         if each.is_assumed:
             measured = usual._replace(**{name: (typical := float(each.at(0.5)))})
             found += [("measure", each.key, float(f"{each.value * typical:.3g}"), saving(measured, is_same_fleet=True))]
-    worthwhile = sorted((each for each in found if own.cost and each[-1] >= LEAST_OFFER), key=lambda each: -each[-1])
+    worthwhile = sorted((each for each in found if each[-1] >= LEAST_OFFER), key=lambda each: -each[-1])
     return [dict(zip(("change", "key", "value", "saving"), each, strict=True)) for each in worthwhile]
 
 
@@ -132,7 +134,7 @@ def _cost_below(problem: Problem, chosen: Tuned, floor: int) -> float:
     minima = np.unique(np.linspace(least, floor, MINIMA).round().astype(int)).tolist()
     lowered = [catalogue.with_minimum(chosen.rule, each, problem.spec) for each in minima]
     lowered += [catalogue.with_minimum(each, least, problem.spec) for each in chosen.ladder]
-    trials.run(list(dict.fromkeys([chosen.rule, *lowered]))[:LEADERS])
+    trials.run(list(dict.fromkeys([chosen.rule, *lowered]))[:LEADERS])  # Screening more could drop the chosen rule.
     best = cheapest_holding(trials, judge := Judge(problem, chosen.space))
     return trials.results[best if judge.shares([trials.rules[best]])[0] >= judge.confidence - 1e-9 else 0].cost
 
