@@ -16,7 +16,8 @@ COLD_START, ASSUMED_COLD_START, ASSUMED_DELAY = (0.85, 1.0, 1.3), (0.4, 1.0, 2.0
 # These are the CVs of the 65 public services in ServeGen, between their published quartiles and 90th percentile.
 ASSUMED_CVS = tuple(np.interp(np.linspace(0, 1, 21), (0, 0.25, 0.5, 0.75, 0.9, 1), (0.9, 1.04, 1.15, 1.86, 3.65, 4.5)))
 MOST_GROWTH = 2.0
-# A search favours settings on which the fluid model errs kindly. Their events have this many times its late requests.
+# A search favours settings for which the fluid model counts too few late requests. The event simulation counts more, by
+# a factor in this range.
 MODEL_ERROR = (1.0, 1.4)
 # A search ranks settings in one harsh world. An assumed input is far out there, since it alone can break a setting.
 HARSH_QUANTILE, HARSH_ASSUMED_QUANTILE = 0.75, 0.85
