@@ -218,7 +218,7 @@ class ReplayBuffer(RolloutStorage):
                 "the saved buffer has other envs, keys or shapes, or is of another class; build one alike"
             )
         self.step, self._size = step, size
-        self._copy_cursor()
+        self._copy_cursor(is_needed=True)  # `write_step` reads it on any device.
         for name, field in self._stored().items():
             field[: self._size].copy_(saved["rows"][name])
         self._incomplete_rows, self._newest_may_continue = set(saved["incomplete_rows"]), saved["newest_may_continue"]
@@ -312,8 +312,8 @@ class ReplayBuffer(RolloutStorage):
             is_same &= (left == found).reshape(self.num_envs, -1).all(1, keepdim=True)
         return (is_same | self.dones[row] | self.time_outs[row]).all()
 
-    def _copy_cursor(self) -> None:
-        if self._size_is_on_device:
+    def _copy_cursor(self, is_needed: bool = False) -> None:
+        if is_needed or self._size_is_on_device:
             for copy, value in zip(self._cursor, ((self.step - 1) % self.capacity, self.step, self._size), strict=True):
                 copy.fill_(value)
 

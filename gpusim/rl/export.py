@@ -19,13 +19,13 @@ from gpusim.sim.state import features
 
 VERSION = 1
 LARGEST = 2.0**40  # A measurement this large is an error, since no real count comes near it.
-HISTORY = "history"
-MEMORIES = ("load_averages", HISTORY)  # These inputs are the previous call's outputs.
+HISTORY, GRU_STATE = "history", "gru_state"
+MEMORIES = ("load_averages", HISTORY, GRU_STATE)  # These inputs are the previous call's outputs.
 
 
 def input_names(policy: LearnedPolicy, model: Model) -> list[str]:
     """Return the names of the file's inputs: first the measurements, and then the memories."""
-    return model.view.onnx_inputs + [HISTORY] * (policy.history is not None)
+    return model.view.onnx_inputs + [HISTORY] * (policy.history is not None) + [GRU_STATE] * (policy.gru is not None)
 
 
 class _Deployed(nn.Module):
@@ -46,6 +46,9 @@ class _Deployed(nn.Module):
             is_first = is_first | ~usable[HISTORY]
             obs[HISTORY] = history.remember(obs[HISTORY], policy.codec.anchor.load_and_queue(obs), is_first)
             seen = history.with_view(obs[HISTORY], seen)
+        if policy.gru is not None:
+            state = obs[GRU_STATE] = policy.gru(seen, torch.where(is_first[:, None], 0.0, obs[GRU_STATE]))
+            seen = policy.gru.with_forecasts(seen, state)
         wanted = policy.codec.wanted_gpus(obs, policy.actions(seen))
 
         # On a bad measurement the fleet holds its size, as far as that is known, and the memory stays as it was.
@@ -60,7 +63,9 @@ class _Deployed(nn.Module):
 
 
 def _is_usable(name: str, values: Tensor) -> Tensor:
-    """Return whether each cluster's values are valid. NaN never is, and only a budget may be negative or huge."""
+    """Return whether each cluster's values are valid. NaN never is, and only a budget may be huge."""
+    if name == GRU_STATE:
+        return (values.abs() < 1.001).all(1)  # A GRU's state lies in [-1, 1], but for rounding.
     fits = values.abs() < torch.inf if name == "current_budget" else (values >= 0) & (values < LARGEST)
     return fits if fits.dim() == 1 else fits.flatten(1).all(1)
 
@@ -78,6 +83,8 @@ def export_onnx(policy: LearnedPolicy, env: ClusterEnv, path: Path, trained_step
     outputs = ["wanted_gpus", *(f"next_{name}" for name in MEMORIES if name in names)]
     shapes = {name: values.shape[1:] for name, values in env.get_observations().items()}
     shapes[HISTORY] = torch.Size([history.STEPS, history.CHANNELS])
+    if policy.gru is not None:
+        shapes[GRU_STATE] = torch.Size([policy.gru.width])
     example = [torch.ones(5, *shapes[name]) for name in names]
 
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # The exporter would list missing optional packages.

@@ -21,6 +21,7 @@ from gpusim.rl.agents.off_policy import OffPolicyAgent
 from gpusim.rl.agents.offline import OfflineLearner
 from gpusim.rl.agents.pg import PGLearner
 from gpusim.rl.agents.ppo import PPOLearner
+from gpusim.rl.agents.recurrent import RecurrentLearner
 from gpusim.rl.agents.replay_learner import ReplayLearner
 from gpusim.rl.agents.sac import SACAgent
 from gpusim.rl.agents.td3 import TD3Agent
@@ -30,6 +31,7 @@ from gpusim.settings.agent import (
     BPTTSettings,
     BufferSettings,
     DQNSettings,
+    EncoderSettings,
     MBMPOSettings,
     OffPolicySettings,
     OwnAgentSettings,
@@ -37,6 +39,7 @@ from gpusim.settings.agent import (
     PPOSettings,
     SACSettings,
     TD3Settings,
+    has_privileged_critic,
 )
 from gpusim.settings.run import RunSettings, TrainSettings
 
@@ -47,16 +50,28 @@ def build_learner(task: AgentEnv, settings: RunSettings, resuming: bool = False)
     _check(task, settings)
     plugin = getattr(settings.agent, "plugin", None) or settings.buffer.plugin
     if plugin and not plugin["_target_"].startswith("gpusim."):
-        return OwnLearner(task, plugin["_target_"], partial(_build, task, settings, resuming))
+        return OwnLearner(task, plugin["_target_"], partial(_with_encoder, task, settings, resuming))
+    return _with_encoder(task, settings, resuming)
+
+
+def _with_encoder(task: AgentEnv, settings: RunSettings, resuming: bool) -> Learner:
+    if isinstance(settings.agent, EncoderSettings) and settings.agent.encoder == "gru":
+        return RecurrentLearner(task.env, settings.agent, partial(_build, settings=settings, resuming=resuming))
     return _build(task, settings, resuming)
 
 
 def _check(task: AgentEnv, settings: RunSettings) -> None:
     agent, path = settings.agent, settings.train.demonstrations
+    is_privileged = has_privileged_critic(agent)
+    plain = " agent.privileged_critic=false" * is_privileged
     if path is not None and not isinstance(agent, OffPolicySettings | BCSettings):
         raise GpusimError(f"agent={agent.name} cannot use demonstrations; choose dqn, td3, sac or bc")
-    if path is not None and isinstance(agent, OffPolicySettings) and agent.encoder == "cnn":
-        raise GpusimError("agent.encoder=cnn cannot use demonstrations; remove one of the two")
+    if path is not None and isinstance(agent, OffPolicySettings) and agent.encoder != "mlp":
+        raise GpusimError(f"agent.encoder={agent.encoder} cannot use demonstrations; set agent.encoder=mlp{plain}")
+    if path is not None and is_privileged:
+        raise GpusimError("demonstrations lack the critic's features; set agent.privileged_critic=false")
+    if is_privileged and not task.num_privileged:
+        raise GpusimError("this env shows a critic no more than a policy; set agent.privileged_critic=false")
     if path is None and isinstance(agent, OffPolicySettings) and agent.offline:
         raise GpusimError("agent.offline learns from a file; add train.demonstrations=FILE (see `gpusim record`)")
     if settings.buffer.plugin is not None and not isinstance(agent, OffPolicySettings):

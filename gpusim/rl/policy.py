@@ -14,6 +14,7 @@ from gpusim.policy import Policy
 from gpusim.policy.codec import Codec
 from gpusim.rl.actor_memory import has_memory, takes_resets
 from gpusim.rl.cnn import network
+from gpusim.rl.gru import GRUState, LoadGRU
 from gpusim.rl.history import History, with_view
 from gpusim.runtime import resolve_device
 from gpusim.settings.agent import Encoder
@@ -64,18 +65,19 @@ class Actor(nn.Module):
 
 
 class LearnedPolicy(nn.Module):
-    """`policy(obs)` gives the GPUs that each cluster should add. With a history CNN, show it every step in order."""
+    """`policy(obs)` gives the GPUs that each cluster should add. With a CNN or a GRU, show it every step in order."""
 
-    def __init__(self, actor: nn.Module, codec: Codec, num_features: int) -> None:
+    def __init__(self, actor: nn.Module, codec: Codec, num_features: int, gru: LoadGRU | None = None) -> None:
         """Wrap `actor`, which is an `Actor` or any module of the user's own from features to actions.
 
         A module with a memory needs `reset(starts)`, which gets a bool [rows] before every call. It is true for the
-        clusters whose episode starts.
+        clusters whose episode starts. With a `gru`, the actor gets its forecasts after the features.
         """
         super().__init__()
         self.actor, self.codec, self.num_features = actor, codec, num_features
         self.architecture = actor.architecture if isinstance(actor, Actor) else None
         self.history = History() if self.architecture and self.architecture.encoder == "cnn" else None
+        self.gru, self._gru_state = gru, GRUState()
         self.has_memory = self.architecture is None and has_memory(actor, num_features)
         self._resets_actor = takes_resets(actor)
         if self.has_memory and not self._resets_actor:
@@ -94,6 +96,8 @@ class LearnedPolicy(nn.Module):
             self.to(features.device)
         if self.history is not None:
             features = with_view(self.history.follow(obs, self.codec.anchor), features)
+        if self.gru is not None:
+            features = self.gru.with_forecasts(features, self._gru_state.follow(self.gru, features, obs["time_step"]))
         if self._resets_actor:
             self.actor.reset(obs["time_step"].reshape(-1) == 0)  # type: ignore[operator]
         return self.codec.decode(obs, self.actions(features))
@@ -124,6 +128,7 @@ class LearnedPolicy(nn.Module):
             "num_features": self.num_features,
             "codec": dataclasses.asdict(self.codec),
             "weights": self.actor.state_dict(),
+            **({} if self.gru is None else {"gru": {"width": self.gru.width, "weights": self.gru.state_dict()}}),
         }
 
 
@@ -150,9 +155,11 @@ def load_policy(
 def policy_from_saved(
     saved: dict[str, Any], device: str | torch.device = "cpu", actor: nn.Module | None = None
 ) -> LearnedPolicy:
+    gru = None
     if saved["architecture"] is not None:
         with torch.device("meta"):  # Drawing initial weights would advance the caller's random stream.
             actor = Actor(Architecture(**saved["architecture"]))
+            gru = LoadGRU(saved["num_features"], saved["gru"]["width"]) if "gru" in saved else None
     elif actor is None:
         raise GpusimError(
             "the run's agent has a network of its own, and a run holds no code; repeat the --config-dir and agent= "
@@ -160,7 +167,9 @@ def policy_from_saved(
         )
     try:
         actor.load_state_dict(saved["weights"], assign=True)
+        if gru is not None:
+            gru.load_state_dict(saved["gru"]["weights"], assign=True)
     except RuntimeError:
         raise GpusimError("the actor has other layers than the run's; build it with the run's settings") from None
-    policy = LearnedPolicy(actor, Codec.from_saved(saved["codec"]).without_limits(), saved["num_features"])
+    policy = LearnedPolicy(actor, Codec.from_saved(saved["codec"]).without_limits(), saved["num_features"], gru)
     return policy.to(resolve_device(device)).requires_grad_(False).eval()

@@ -24,7 +24,7 @@ from gpusim.rl.learners import build_learner
 from gpusim.runtime import Runtime
 from gpusim.runtime.ranks import ALONE, Ranks
 from gpusim.runtime.threads import threads_for
-from gpusim.settings.agent import OwnAgentSettings
+from gpusim.settings.agent import OwnAgentSettings, has_privileged_critic
 from gpusim.storage.checkpoints import save_checkpoint
 from gpusim.storage.curve import CURVE, Curve, curve_csv
 
@@ -51,7 +51,8 @@ class Training:
         if self.settings.max_seconds is not None:
             iterations = self.settings.max_seconds / EAGER_S_PER_ITERATION
         self.runtime = Runtime(problem.runtime.device, settings.compile, ranks).expecting_calls(iterations)
-        self.env = problem.make_env(self.runtime, for_user=isinstance(settings.agent, OwnAgentSettings))
+        reads_critic = isinstance(settings.agent, OwnAgentSettings) or has_privileged_critic(settings.agent)
+        self.env = problem.make_env(self.runtime, for_user=reads_critic)
         self.learner = build_learner(AgentEnv.of(self.env, settings.agent), settings, resuming=saved is not None)
         self.progress = Progress()
         self.last_checkpoint: dict[str, Any] = {}

@@ -6,7 +6,7 @@ from pydantic import Discriminator, Tag
 
 from gpusim.settings.fields import Count, NonNegative, Plugin, Positive, Share, Whole, settings
 
-Encoder = Literal["mlp", "cnn"]
+Encoder = Literal["mlp", "cnn", "gru"]
 
 
 @settings
@@ -29,8 +29,16 @@ class LearnerSettings:
 
 
 @settings
-class OffPolicySettings(LearnerSettings):
-    encoder: Encoder = "mlp"  #: Encoder of the features. `cnn` also reads the recent history of the load.
+class EncoderSettings(LearnerSettings):
+    #: Encoder of the features. `cnn` also reads the recent history of the load, and `gru` is recurrent.
+    encoder: Encoder = "mlp"
+    gru_width: Count = 16  #: Size of the GRU's state.
+    gru_updates: Count = 1200  #: Updates of the GRU in a run. It gets at most one for each step of all clusters.
+    gru_learning_rate: Positive = 3e-2  #: Learning rate of the GRU at the start. It falls over its updates.
+
+
+@settings
+class OffPolicySettings(EncoderSettings):
     batch_size: Count = 512  #: Transitions in one update.
     updates_per_step: Count = 4  #: Updates after each step of all clusters.
     n_steps: Count = 1  #: Steps in an n-step return.
@@ -55,6 +63,7 @@ class DQNSettings(OffPolicySettings):
 @settings
 class TD3Settings(OffPolicySettings):
     name: Literal["td3"] = "td3"  #: Name of the agent. `agent=` sets it.
+    privileged_critic: bool = False  #: Whether the critic also sees `obs["critic"]`, which the actor never does.
     stddev: NonNegative = 0.4  #: Standard deviation of the exploration noise, before it is scaled.
     final_scale: NonNegative = 0.25  #: Scale of the exploration noise at the end of the run.
     #: Points `[share of the run, scale]` that replace the linear fall of the noise's scale.
@@ -66,14 +75,17 @@ class TD3Settings(OffPolicySettings):
 @settings
 class SACSettings(OffPolicySettings):
     name: Literal["sac"] = "sac"  #: Name of the agent. `agent=` sets it.
+    privileged_critic: bool = False  #: Whether the critic also sees `obs["critic"]`, which the actor never does.
     initial_temperature: Positive = 0.05  #: Temperature at the start. It then tracks the target entropy.
     initial_entropy: float = 0.0  #: Target entropy at the start of the run.
     final_entropy: float = -1.5  #: Target entropy at the end of the run.
 
 
 @settings
-class PPOSettings(LearnerSettings):
+class PPOSettings(EncoderSettings):
     name: Literal["ppo"] = "ppo"  #: Name of the agent. `agent=` sets it.
+    encoder: Literal["mlp", "gru"] = "mlp"  #: Encoder of the features. `gru` is recurrent.
+    privileged_critic: bool = False  #: Whether the critic also sees `obs["critic"]`, which the actor never does.
     rollout_steps: Count = 16  #: Steps that each cluster takes between updates.
     epochs: Count = 4  #: Passes over each rollout.
     minibatches: Count = 4  #: Minibatches in each pass over a rollout.
@@ -137,7 +149,11 @@ class OwnAgentSettings(OffPolicySettings):
 
     name: str  #: Name of your own agent in tables. `agent._target_` sets it to the class's name.
     plugin: Plugin  #: Your own agent's class and its arguments. Set it with `agent._target_`.
-    encoder: Literal["mlp"] = "mlp"  #: Encoder of the features. Your own agent cannot use the history CNN.
+    encoder: Literal["mlp"] = "mlp"  #: Encoder of the features. Your own agent cannot use the CNN or the GRU.
+
+
+def has_privileged_critic(agent: LearnerSettings) -> bool:
+    return getattr(agent, "privileged_critic", False)
 
 
 def _tag(agent: Any) -> Any:

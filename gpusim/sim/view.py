@@ -24,6 +24,9 @@ class Anchor(Protocol):
     def load_and_queue(self, obs: Observation) -> Tensor:
         """Return the load and the queue in GPUs [*B, 2], for a policy that keeps a history."""
 
+    def level(self, obs: Observation) -> Tensor:
+        """Return the load in GPUs [*B] that the anchor expects, from which a policy's forecasts are measured."""
+
 
 class AgentView(Protocol):
     """A view is a frozen dataclass. Subclass this to inherit the defaults, those of features with no memory."""

@@ -24,6 +24,7 @@ class CompiledAgent(OffPolicyAgent):
     optimiser: Adam  # the actor's optimiser
     exploration_level: Tensor  # epsilon or the noise's deviation, as a tensor so that a CUDA graph can follow it
     update_cycle = 1  # The kinds of update repeat after this many updates.
+    num_privileged = 0  # The features end in this many columns that only the critics may see.
 
     def __init__(self, env: AgentEnv | Spaces, settings: OffPolicySettings) -> None:
         super().__init__(env, settings)
@@ -35,6 +36,10 @@ class CompiledAgent(OffPolicyAgent):
         """Compile `function`. An agent's functions are compiled all or none, since they share most of the cost."""
         saving_s = CUDA_SAVING_S if self.runtime.device.type == "cuda" else CPU_SAVING_S
         return self.runtime.compile_fn(function, eager_s=saving_s, is_network=True)
+
+    def visible(self, features: Tensor) -> Tensor:
+        """Return the columns of the features that the actor may see."""
+        return features[:, : -self.num_privileged] if self.num_privileged else features
 
     def explore(self, features: Tensor, progress: float) -> Tensor:
         if progress < self.settings.random_share:
@@ -51,7 +56,7 @@ class CompiledAgent(OffPolicyAgent):
 
     def _act(self, features: Tensor, *noise: Tensor) -> Tensor:
         """Do the pure part of `explore`. Random numbers and schedules stay outside the compiled function."""
-        return self.actor(features)
+        return self.actor(self.visible(features))
 
     def follow_schedules(self, progress: float) -> None:
         for optimiser in self.optimisers:

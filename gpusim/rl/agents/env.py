@@ -25,6 +25,7 @@ class AgentEnv(VecEnv):
     """
 
     num_actions = 1
+    memory: Any = None  # A subclass keeps here the tensors that each step replaces, so that a snapshot has them.
 
     def __init__(
         self,
@@ -51,6 +52,8 @@ class AgentEnv(VecEnv):
         self.discount = 1 - 1 / horizon if discount is None else discount
         self._seen = env.episodes, env.get_observations()
         self.num_features, self.levels = self.measurements["policy"].shape[-1], self.codec.levels
+        # The critic's features end in this many columns that no policy may see.
+        self.num_privileged = self.measurements.get("critic", self.measurements["policy"]).shape[-1] - self.num_features
         self._advance = env.runtime.compile_fn(self._transition, eager_s=env.eager_step_s + 7e-4, is_pure=True)
 
     @classmethod
@@ -66,13 +69,13 @@ class AgentEnv(VecEnv):
         return self._seen[1]
 
     @property
-    def snapshot(self) -> tuple[Any, dict[str, Tensor]]:
-        """Return `ClusterEnv.snapshot` together with the current observation."""
-        return self.env.snapshot, dict(self.measurements)
+    def snapshot(self) -> tuple[Any, dict[str, Tensor], Any]:
+        """Return `ClusterEnv.snapshot` together with the current observation and the memory."""
+        return self.env.snapshot, dict(self.measurements), self.memory
 
     @snapshot.setter
-    def snapshot(self, snapshot: tuple[Any, dict[str, Tensor]]) -> None:
-        self.env.snapshot, measurements = snapshot
+    def snapshot(self, snapshot: tuple[Any, dict[str, Tensor], Any]) -> None:
+        self.env.snapshot, measurements, self.memory = snapshot
         self._seen = self.env.episodes, self.env.pack(dict(measurements))
 
     def get_observations(self) -> TensorDict:

@@ -32,9 +32,9 @@ class Forecaster(nn.Module):
         """Add `obs` to the history, and return the network's input."""
         return with_view(self._history.follow(obs, self._anchor), features)
 
-    def peek(self, final_obs: Observation) -> Tensor:
+    def peek(self, final_obs: Observation, features: Tensor) -> Tensor:
         """Return the network's input for an observation that a reset may replace, and leave the history as it is."""
-        return with_view(self._history.after(final_obs, self._anchor), final_obs["policy"])
+        return with_view(self._history.after(final_obs, self._anchor), features)
 
     def fit(self) -> Tensor:
         """Take one gradient step on every cluster whose episode is older than the horizon, and return the loss."""

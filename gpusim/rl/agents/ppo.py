@@ -70,7 +70,7 @@ def _runner_config(task: AgentEnv, settings: PPOSettings) -> dict[str, Any]:
         "num_steps_per_env": settings.rollout_steps,
         "save_interval": 1,
         "check_for_nan": False,  # The training loop checks.
-        "obs_groups": {"actor": ["policy"], "critic": ["policy"]},
+        "obs_groups": {"actor": ["policy"], "critic": ["policy", *["critic"] * settings.privileged_critic]},
         "actor": network | {"distribution_cfg": distribution},
         "critic": dict(network),
         "algorithm": {

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from rsl_rl.storage import RolloutStorage
+from tensordict import TensorDict
 from torch import Tensor
 
 from gpusim.common.errors import GpusimError
@@ -24,7 +25,7 @@ from gpusim.sim.source import Draws
 class ReplayLearner:
     def __init__(self, task: AgentEnv, agent: OffPolicyAgent, buffer: BufferSettings) -> None:
         self.task, self.agent, self.policy = task, agent, task.policy(agent.deployed)
-        self._features = inputs = task.measurements["policy"]
+        self._features = inputs = self._features_of(task.get_observations())
         self._td_errors = self._forecast_loss = torch.zeros((), device=task.device)
         self._forecaster = None
         if isinstance(agent, CompiledAgent):
@@ -85,11 +86,17 @@ class ReplayLearner:
 
     def _step(self, inputs: Tensor, actions: Tensor, draws: Draws) -> tuple[Tensor, RolloutStorage.Transition]:
         obs, reward, done, extras = self.task.step_with(actions, draws)
-        step, final, forecaster = RolloutStorage.Transition(), extras["final_measurements"], self._forecaster
+        step, final = RolloutStorage.Transition(), self._features_of(extras["final_obs"])
+        if self._forecaster is not None:
+            final = self._forecaster.peek(extras["final_measurements"], final)
         step.observations, step.actions, step.rewards, step.dones = {"policy": inputs}, actions, reward, done
-        step.next_observations = {"policy": final["policy"] if forecaster is None else forecaster.peek(final)}
-        step.time_outs = extras["time_outs"]
-        return obs["policy"], step
+        step.next_observations, step.time_outs = {"policy": final}, extras["time_outs"]
+        return self._features_of(obs), step
+
+    def _features_of(self, obs: TensorDict) -> Tensor:
+        """Return the policy's features, followed by any that only the agent's critics see."""
+        count = self.agent.num_privileged if isinstance(self.agent, CompiledAgent) else 0
+        return torch.cat([obs["policy"], obs["critic"][:, -count:]], 1) if count else obs["policy"]
 
     def _learn(self) -> Tensor:
         settings = self.agent.settings

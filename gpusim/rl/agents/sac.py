@@ -23,9 +23,10 @@ class SACAgent(CompiledAgent):
     def __init__(self, env: AgentEnv, settings: SACSettings) -> None:
         super().__init__(env, settings)
         device = env.runtime.device
+        self.num_privileged = env.num_privileged if settings.privileged_critic else 0
         with seeded_weights(env.seed):
             self.actor = Actor(Architecture(env.num_features, 2, settings.hidden, "tanh", settings.encoder)).to(device)
-            self.critics = TwinCritics(env.num_features, settings, device)
+            self.critics = TwinCritics(env.num_features + self.num_privileged, settings, device)
         self.log_temperature = nn.Parameter(torch.full((), math.log(settings.initial_temperature), device=device))
         self.register_buffer("target_entropy", torch.full((), settings.initial_entropy, device=device))
         self.optimiser = Adam(self.actor.parameters(), settings.learning_rate / 2)
@@ -40,7 +41,7 @@ class SACAgent(CompiledAgent):
 
     def sample(self, features: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Return actions [B, 1] from the squashed Gaussian, and their log-probabilities [B, 1]."""
-        mean, spread = self.actor.network(features).chunk(2, 1)
+        mean, spread = self.actor.network(self.visible(features)).chunk(2, 1)
         log_stddev = 3 * spread.tanh() - 2
         unsquashed = mean + log_stddev.exp() * noise
         log_slope = 2 * (math.log(2) - unsquashed - functional.softplus(-2 * unsquashed))  # This is log(1 - tanh^2).

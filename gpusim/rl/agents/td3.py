@@ -22,9 +22,10 @@ class TD3Agent(CompiledAgent):
     def __init__(self, env: AgentEnv, settings: TD3Settings) -> None:
         super().__init__(env, settings)
         device = env.runtime.device
+        self.num_privileged = env.num_privileged if settings.privileged_critic else 0
         with seeded_weights(env.seed):
             self.actor = Actor(Architecture(env.num_features, 1, settings.hidden, "tanh", settings.encoder)).to(device)
-            self.critics = TwinCritics(env.num_features, settings, device)
+            self.critics = TwinCritics(env.num_features + self.num_privileged, settings, device)
         self.target_actor = copy.deepcopy(self.actor).requires_grad_(False)
         self.optimiser = Adam(self.actor.parameters(), settings.learning_rate / 2)
         self.update_cycle = settings.policy_delay
@@ -50,12 +51,13 @@ class TD3Agent(CompiledAgent):
 
     def _critic_step(self, batch: Batch, noise: Tensor) -> Tensor:
         with torch.no_grad():
-            smoothed = self.target_actor(batch.next_features) + noise.clamp(-2.5, 2.5) * self.settings.target_noise
+            greedy = self.target_actor(self.visible(batch.next_features))
+            smoothed = greedy + noise.clamp(-2.5, 2.5) * self.settings.target_noise
         return self.critics.fit(batch, smoothed.clamp(-1, 1))
 
     def _full_step(self, batch: Batch, noise: Tensor) -> Tensor:
         td_errors = self._critic_step(batch, noise)
-        unsquashed = self.actor.network(batch.features)
+        unsquashed = self.actor.network(self.visible(batch.features))
         value = self.critics(batch.features, unsquashed.tanh()).mean()
         self.optimiser.minimise(SATURATION_PENALTY * unsquashed.square().mean() - value)
         polyak_update(self.target_actor, self.actor, self.settings.target_rate)

@@ -60,6 +60,9 @@ class LoadAnchor:
     def load_and_queue(self, obs: Observation) -> Tensor:
         return torch.stack([obs["load_averages"][..., 0], obs["waiting_slots"].float() / self.slots], -1)
 
+    def level(self, obs: Observation) -> Tensor:
+        return obs["load_averages"][..., 0]
+
 
 @dataclass(frozen=True)
 class FleetView(AgentView):

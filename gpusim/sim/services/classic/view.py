@@ -30,6 +30,9 @@ class QueueAnchor:
     def load_and_queue(self, obs: Observation) -> Tensor:
         return torch.stack([obs["incoming_jobs"], obs["queue_size"]], -1).float() / self.slots
 
+    def level(self, obs: Observation) -> Tensor:
+        return obs["expected_jobs"] / self.slots
+
 
 @dataclass(frozen=True)
 class ClassicView(AgentView):
