@@ -1,3 +1,3 @@
 # @package _global_
 defaults:
-  - td3-tide
+  - td3-surge_hidden
