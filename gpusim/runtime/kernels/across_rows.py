@@ -44,6 +44,12 @@ def _slice_backward(rows: Rows, shape: Any, dtype: torch.dtype, part: Value, _: 
     return _cat(rows, shape, dtype, [zeros(start), part, zeros(shape[axis] - end)], axis)
 
 
+def _select_backward(rows: Rows, shape: Any, dtype: torch.dtype, part: Value, _: Any, axis: int, row: int) -> Value:
+    row, sizes = row % shape[axis], tuple(1 if at == axis % len(shape) else size for at, size in enumerate(shape))
+    kept = Value(sizes, dtype, lambda index: part.at(index[:axis] + index[axis:][1:]))
+    return _slice_backward(rows, shape, dtype, kept, None, axis, row, row + 1)
+
+
 def _gather(rows: Rows, shape: Any, dtype: torch.dtype, source: Value, axis: int, chosen: Value) -> Value:
     count = _count_rows(rows, source, axis)
     if rows.is_short(source.shape):
@@ -128,6 +134,8 @@ def _reduce(name: str, rows: Rows, shape: Any, dtype: torch.dtype, source: Value
 def _product(rows: Rows, shape: Any, dtype: torch.dtype, *operands: Value) -> Value:
     """Return [..., clusters, inner] @ [..., inner, columns], plus the bias that may come first."""
     *bias, left, right = operands
+    if not bias and shape[-1] == rows.clusters != shape[-2]:  # Autograd transposes a product to suit the strides.
+        return _transposed(_product(rows, _swapped(shape), dtype, _transposed(right), _transposed(left)))
     if left.shape[-2] != rows.clusters or rows.clusters in right.shape:
         raise Unsupported("a kernel multiplies only a cluster's rows by shared weights")
 
@@ -148,6 +156,14 @@ def _product(rows: Rows, shape: Any, dtype: torch.dtype, *operands: Value) -> Va
                 yield from block(lead, columns)
 
     return rows.built(shape, dtype, elements())
+
+
+def _transposed(value: Value) -> Value:
+    return Value(_swapped(value.shape), value.dtype, lambda index: value.at(_swapped(index)))
+
+
+def _swapped(axes: Sequence[Any]) -> tuple[Any, ...]:
+    return (*axes[:-2], axes[-1], axes[-2])
 
 
 def blocks(program: Program, count: int, width: int) -> Iterator[list[Row]]:
@@ -171,6 +187,7 @@ ACROSS_ROWS: dict[str, Callable[..., Value]] = {
     "cat": _cat,
     "stack": _stack,
     "slice_backward": _slice_backward,
+    "select_backward": _select_backward,
     "gather": _gather,
     "scatter": partial(_scatter, False),
     "scatter_add": partial(_scatter, True),

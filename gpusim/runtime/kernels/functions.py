@@ -55,6 +55,10 @@ def _absolute(value: Op) -> Op:
     return value.apply("fabs") if value.dtype.is_floating_point else where(value < 0, -value, value)
 
 
+def _sign(value: Op) -> Op:
+    return where(value > 0, value.like(1), where(value < 0, value.like(-1), 0))
+
+
 def _rounding(name: str) -> Callable[[Op], Op]:
     return lambda value: value.apply(name) if value.dtype.is_floating_point else value
 
@@ -142,7 +146,8 @@ ELEMENTWISE: dict[str, Callable[..., Op]] = {
     "bitwise_not": Op.__invert__,
     "round": _rounding("rint"),
     "abs": _absolute,
-    "sign": lambda value: where(value > 0, value.like(1), where(value < 0, value.like(-1), 0)),
+    **dict.fromkeys(("sign", "sgn"), _sign),
+    "logical_and": binary("and"),
     "minimum": lambda left, right: _first_if(left < right, left, right),
     "maximum": lambda left, right: _first_if(left > right, left, right),
     "clamp_min": at_least,

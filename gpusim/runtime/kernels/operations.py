@@ -1,6 +1,8 @@
 """This module lowers each traced torch operation to operations on one cluster's rows."""
 
 from collections.abc import Callable
+from functools import reduce
+from operator import mul
 from typing import Any
 
 import torch
@@ -45,13 +47,15 @@ def _elementwise(rows: Rows, node: Node, args: list[Any]) -> Callable[[Index], O
         function, types = binary(name), [torch.promote_types(dtype, torch.int16)] * 2
     elif name == "where":
         function, types[0] = where, torch.bool
+    elif name == "masked_fill":
+        function, types[1] = lambda value, mask, fill: where(mask, fill, value), torch.bool
     elif name == "clamp":
         function = _clamp
     elif name == "round" and "decimals" in options:
         scale = 10.0 ** options.pop("decimals")
         function = lambda value: (value * scale).apply("rint") / scale  # noqa: E731
-    elif name == "pow" and args[1] in (1, 2):
-        function = lambda value, _: value if args[1] == 1 else value * value  # noqa: E731
+    elif name == "pow" and args[1] in (1, 2, 3):
+        function = lambda value, _: reduce(mul, [value] * int(args[1]))  # noqa: E731
     elif name in ELEMENTWISE and len(args) <= MAX_OPERANDS.get(name, 2):
         function = ELEMENTWISE[name]
     else:

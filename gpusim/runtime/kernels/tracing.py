@@ -15,6 +15,7 @@ from gpusim.runtime.trees import map_tensors, tensors_in
 FEWEST_CLUSTERS, CLUSTER_MULTIPLE = 176, 16
 FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
 FILLS_WITH_VALUE = ("full", "full_like", "new_full", "scalar_tensor")
+FINISHING = ("masked_fill_", "logical_and_")  # Autograd's formulas apply these in place, to their own results.
 aten = torch.ops.aten
 
 
@@ -120,7 +121,10 @@ class _Recorder(TorchDispatchMode):
             raise Unsupported(f"{name} draws random numbers")
         if any(isinstance(each, Tensor) and self.node_of(each).name != "captured" for each in kwargs.values()):
             raise Unsupported(f"{name} takes a tensor by keyword")
-        if func._schema.is_mutable:
+        if name in FINISHING and self._is_unread(nodes[0]):
+            self.nodes[id(nodes[0])] = self.nodes.pop(id(args[0]))  # The old value keeps a node of its own.
+            name = name.removesuffix("_")
+        elif func._schema.is_mutable:
             if not (isinstance(nodes[0], list) and all(each.name == "captured" for each in nodes[0])):
                 raise Unsupported(f"{name} changes a tensor in place, as only an optimiser's step may")
             self._add(Node(name, torch.empty(0), func, nodes, kwargs, is_mutation=True))
@@ -153,6 +157,11 @@ class _Recorder(TorchDispatchMode):
             operand_type = torch.result_type(*args) if name in COMPARISONS else None
             self._add(Node(name, result, func, nodes, kwargs, operand_type=operand_type))
         return result
+
+    def _is_unread(self, node: Node) -> bool:
+        """Return whether the call made this tensor and has not used it yet, so that nothing else sees a change."""
+        is_own = node.operation is not None and node.example._base is None
+        return is_own and not any(node in each.inputs for each in self.nodes.values())
 
     def _add(self, node: Node) -> None:
         self.nodes.setdefault(id(node.example), node)
