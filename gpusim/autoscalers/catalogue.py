@@ -11,6 +11,7 @@ from gpusim.autoscalers.hpa import HPA
 from gpusim.autoscalers.keda import KEDA
 from gpusim.autoscalers.kpa import KPA
 from gpusim.autoscalers.predictive import PREDICTIVE
+from gpusim.autoscalers.pretrained import PRETRAINED
 from gpusim.autoscalers.ray_serve import RAY_SERVE
 from gpusim.autoscalers.simple import QUEUE, STATIC
 from gpusim.autoscalers.slurm import SLURM
@@ -24,7 +25,7 @@ SIZE_KEYS = {StaticSettings: "gpus", PredictiveSettings: "min_gpus"}  # These ho
 R = TypeVar("R", bound=RuleSettings)
 
 # A YAML document belongs to the first of these that recognises it. For example, an HPA may have Knative's annotations.
-AUTOSCALERS: tuple[Autoscaler[Any], ...] = (HPA, KEDA, SLURM, KPA, STATIC, RAY_SERVE, PREDICTIVE, QUEUE)
+AUTOSCALERS: tuple[Autoscaler[Any], ...] = (HPA, KEDA, SLURM, KPA, STATIC, RAY_SERVE, PREDICTIVE, PRETRAINED, QUEUE)
 NAMES: dict[type, str] = {field.type: field.name for field in dataclasses.fields(Rules)}  # type: ignore[misc]
 _BY_SETTINGS = {each.settings: each for each in AUTOSCALERS}
 

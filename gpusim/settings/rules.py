@@ -178,6 +178,14 @@ class PredictiveSettings:
 
 
 @settings
+class PretrainedSettings:
+    min_replicas: Replicas | None = None  #: Fewest replicas. If unset, it follows `env.min_gpus`.
+    max_replicas: Replicas | None = None  #: Most replicas. If unset, it follows `env.max_gpus`.
+    #: Extra capacity, as a share of the size that the network chooses.
+    headroom: Annotated[float, Field(gt=-1, le=100)] = 0.0
+
+
+@settings
 class SlurmSettings:
     """The defaults are those of AWS ParallelCluster."""
 
@@ -200,6 +208,7 @@ RuleSettings = (
     | KpaSettings
     | RayServeSettings
     | PredictiveSettings
+    | PretrainedSettings
 )
 
 
@@ -213,6 +222,7 @@ class Rules:
     ray_serve: RayServeSettings = field(default_factory=RayServeSettings)
     slurm: SlurmSettings = field(default_factory=SlurmSettings)
     predictive: PredictiveSettings = field(default_factory=PredictiveSettings)
+    pretrained: PretrainedSettings = field(default_factory=PretrainedSettings)
 
     def __post_init__(self) -> None:
         if not all(metric.is_plain for metric in self.hpa.metrics):
