@@ -13,6 +13,7 @@ from gpusim.autoscalers.batched import BatchedSettings
 from gpusim.autoscalers.descriptor import Autoscaler, Limits
 from gpusim.autoscalers.gauge import through_gauge
 from gpusim.autoscalers.pretrained.features import Facts
+from gpusim.autoscalers.pretrained.history import PastLoad
 from gpusim.autoscalers.pretrained.rule import Pretrained, PretrainedBatch
 from gpusim.autoscalers.spaces import Point
 from gpusim.common.errors import GpusimError
@@ -45,14 +46,16 @@ def build(batch: BatchedSettings[PretrainedSettings], spec: EnvSpec) -> RulePoli
         batch.tensor(lambda each: 1 + each.headroom, torch.float32),
         batch.tensor(lambda each: each.min_replicas, torch.float32),
         batch.tensor(lambda each: each.max_replicas, torch.float32),
+        batch.tensor(lambda each: 0, torch.int32),
     )
-    return through_gauge(RulePolicy(Pretrained(shipped_network), settings), spec.model.step_s)
+    return through_gauge(RulePolicy(Pretrained(shipped_network, PastLoad.of(spec)), settings), spec.model.step_s)
 
 
-def _checked(rule: PretrainedSettings, spec: EnvSpec) -> PretrainedSettings:
+def _with_defaults(rule: PretrainedSettings, spec: EnvSpec) -> PretrainedSettings:
     if spec.kind != "inference":
         raise GpusimError("pretrained was trained for env=inference alone; here compare with predictive_tuned")
-    return rule
+    least = spec.model.supply.min_gpus if rule.min_replicas is None else rule.min_replicas
+    return replace(rule, min_replicas=max(1, least))
 
 
 def _space(base: PretrainedSettings, point: Point) -> PretrainedSettings:
@@ -60,5 +63,5 @@ def _space(base: PretrainedSettings, point: Point) -> PretrainedSettings:
 
 
 PRETRAINED = Autoscaler(
-    PretrainedSettings, build, limits=Limits("min_replicas", "max_replicas"), with_defaults=_checked, space=_space
+    PretrainedSettings, build, limits=Limits("min_replicas", "max_replicas"), with_defaults=_with_defaults, space=_space
 )

@@ -1,0 +1,1 @@
+"""The recipe of the `pretrained` policy. `python -m pretraining FOLDER` runs it."""
