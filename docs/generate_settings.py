@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_ori
 import yaml
 
 from gpusim.settings.agent import AGENTS, OwnAgentSettings
-from gpusim.settings.fields import Column, PerCluster, Plugin
+from gpusim.settings.fields import Column, PerCluster, Plugin, PositiveOrRange
 from gpusim.settings.rules import Measured, Signal
 from gpusim.settings.run import RunSettings
 
@@ -62,6 +62,7 @@ SECTIONS = {
 
 NAMED_TYPES = [
     (PerCluster, "per-cluster number"),
+    (PositiveOrRange, "number > 0, or `{low, high}`"),
     (Plugin, "`_target_` and its arguments"),
     (Signal, "[signal](autoscalers.md#signals)"),
     (Measured, "[measured signal](manifests.md#queries)"),

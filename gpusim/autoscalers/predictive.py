@@ -12,7 +12,7 @@ from gpusim.autoscalers.descriptor import Autoscaler
 from gpusim.autoscalers.spaces import Point
 from gpusim.policy.rule import Rule, RulePolicy
 from gpusim.settings.rules import PredictiveSettings
-from gpusim.sim.service import Observation, Service, waiting_slots
+from gpusim.sim.service import Observation, Service, mean_work, waiting_slots
 from gpusim.sim.spec import EnvSpec
 
 IDLE_GPUS = 0.01  # A size below this counts as zero, since a smoothed load never quite reaches zero.
@@ -52,7 +52,8 @@ class Predictive(Rule):
         level = torch.lerp(memory.level, self._load(settings, obs), settings.level_rate)
         trend = torch.lerp(memory.trend, level - memory.level, settings.trend_rate)
         forecast = level + settings.lead * trend
-        wanted = forecast * settings.factor + settings.spare_gpus + waiting * settings.gpus_per_waiting
+        for_queue = waiting * settings.gpus_per_waiting * (mean_work(settings.job_work, obs) / settings.job_work)
+        wanted = forecast * settings.factor + settings.spare_gpus + for_queue
         # The fleet grows at once, and shrinks slowly.
         size = torch.maximum(wanted, torch.lerp(memory.size, wanted, settings.release_rate))
         gpus = torch.maximum((size - IDLE_GPUS).ceil(), torch.maximum(settings.min_gpus, (waiting > 0).double()))

@@ -16,6 +16,7 @@ from gpusim.common.files import check_version, write_text
 from gpusim.evaluation.seeds import estimate
 from gpusim.report import summary as summary_format
 from gpusim.report.page import aggregate_page
+from gpusim.report.services import RATIOS
 from gpusim.storage import folders
 from gpusim.storage.curve import CURVE, read_curve
 
@@ -98,6 +99,8 @@ def _finished_runs(root: Path, warnings: list[str]) -> Iterator[Run]:
             warning = f"runs that change {changed} are not the benchmark's task {task['preset']}"
             warnings += [warning] * (warning not in warnings)
         compared |= {"env.preset": task.get("preset", task["name"]), "env.version": version}
+        if task["name"]:  # A task's files may lie anywhere.
+            compared["workload.paths"] = None
         if "label" in summary:  # The second key keeps a label apart from an agent of gpusim's with the same name.
             compared |= {"agent.name": summary["label"], "agent.is_external": True}
         yield Run(path.parent, settings["seed"], compared, summary, task["name"])
@@ -139,6 +142,7 @@ def _group(settings: dict[str, Any], runs: list[Run], root: Path) -> dict[str, A
             returns = [run.summary["policies"][name]["return_mean"] for run in runs]
             shares = None if best is None else _statistics([each / best for each in returns])
             policies[name] = {"return": _statistics(returns), "share_of_optimum": shares}
+            policies[name] |= _over_services([run.summary["policies"][name] for run in runs])
     return {
         "settings": settings,
         "task": runs[0].task,
@@ -147,6 +151,15 @@ def _group(settings: dict[str, Any], runs: list[Run], root: Path) -> dict[str, A
         "agent": agent,
         "policies": policies,
         "curve": _curve(runs, best),
+    }
+
+
+def _over_services(by_seed: list[dict[str, Any]]) -> dict[str, Any]:
+    """Return the statistics of each median and worst ratio that every seed has."""
+    return {
+        key: {each: _statistics([metrics[key][each] for metrics in by_seed]) for each in ("median", "worst")}
+        for key in RATIOS
+        if all(metrics.get(key) for metrics in by_seed)
     }
 
 
@@ -172,6 +185,7 @@ def _across_tasks(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
         settings = group["settings"].items()
         return json.dumps({k: v for k, v in settings if (k.startswith(TASK_KEYS) and k not in AGENTS_OWN) == of_task})
 
+    groups = [group for group in groups if group["task"] != "servegen"]  # It has no optimum, and is reported apart.
     tasks, by_agent = {part(group, True) for group in groups}, defaultdict(list)
     for group in groups:
         if group["agent"] and (shares := group["policies"][group["agent"]]["share_of_optimum"]):

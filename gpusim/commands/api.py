@@ -188,7 +188,9 @@ def _settings(caller: str, given: dict[str, Any], overrides: Sequence[str], work
     overrides = [*(f"{key}={value}" for key, value in given.items() if value is not None), *overrides]
     settings = as_run = _compose(overrides, workload, may_resume=caller == "train")
     if callable(workload):  # A function takes the place of a shape, as a plug-in does.
-        shape = dataclasses.replace(settings.workload, kind="poisson", path=None, plugin={"_target_": "workload"})
+        shape = dataclasses.replace(
+            settings.workload, kind="poisson", path=None, paths=None, plugin={"_target_": "workload"}
+        )
         as_run = dataclasses.replace(settings, workload=shape)
     if settings.fail_on_miss and caller in ("compare", "tune"):
         raise GpusimError("fail_on_miss sets the exit status of a command; remove it, and read the result's `misses`")

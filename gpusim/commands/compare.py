@@ -1,9 +1,9 @@
 """Score rules, the optimum and saved runs on the same arrivals."""
 
 from gpusim.commands.inputs import read_inputs
-from gpusim.commands.policies import baselines, finish, resolve_policies
+from gpusim.commands.policies import baselines
 from gpusim.commands.result import Result, in_run_folder
-from gpusim.commands.scoring import score_policies
+from gpusim.commands.services import plan_scoring
 from gpusim.common.errors import GpusimError
 from gpusim.report.verdict import with_verdict
 from gpusim.settings.run import RunSettings
@@ -19,7 +19,7 @@ def _compare(settings: RunSettings, workload: OwnWorkload, lock: RunFolderLock) 
     if settings.policies == ():
         raise GpusimError("there is nothing to compare; list some, as in 'policies=[static,optimal]'")
     inputs = read_inputs(settings, workload)
-    pending = resolve_policies(inputs, settings.policies or baselines(inputs))
+    scoring = plan_scoring(inputs, settings.policies or baselines(inputs))
     lock.open(python_workload=inputs.problem.has_python_workload, filled=inputs.settings)
-    summary, contents = score_policies(inputs, finish(pending))
+    summary, contents = scoring({})
     return Result(with_verdict(summary), contents)

@@ -10,6 +10,7 @@ from gpusim.rl.export import export_onnx, input_names
 from gpusim.rl.learners import own_network
 from gpusim.rl.policy import policy_from_saved
 from gpusim.settings.env import SpotTraceSettings
+from gpusim.settings.fields import Range
 from gpusim.settings.run import EvalSettings, RunSettings, SloSettings
 from gpusim.settings.workload import WorkloadSettings
 from gpusim.sim.services import kind_named
@@ -45,7 +46,9 @@ def _without_trace(settings: RunSettings, codec: dict[str, Any]) -> Problem:
     load = WorkloadSettings(days=STAND_IN_STEPS * env.step_s / DAY_S)
 
     def steady(duration_steps: float) -> Problem:
-        sizes: dict[str, Any] = {"duration_s": duration_steps * env.step_s, "durations": "fixed", "job_gpus": (1,)}
+        seconds = duration_steps * env.step_s
+        duration = Range(seconds, seconds) if codec["anchor"].get("duration_steps") else seconds
+        sizes: dict[str, Any] = {"duration_s": duration, "durations": "fixed", "job_gpus": (1,)}
         sized = load if kind_named(env.kind).service.is_episodic else dataclasses.replace(load, **sizes)
         return Problem.of(dataclasses.replace(settings, env=env, workload=sized))
 

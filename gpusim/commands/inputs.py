@@ -27,6 +27,7 @@ class Inputs:
     current: Manifest | None = None  # the user's own autoscaler, with its rule resolved
     warnings: list[str] = dataclasses.field(default_factory=list)  # All that `warn` has logged go into the summary.
     shown: set[str] = dataclasses.field(default_factory=set)  # The fleets of one command log each warning once.
+    is_held_out: bool = False  # This is one of many services. Their warnings are merged, and only then logged.
 
     @property
     def settings(self) -> RunSettings:
@@ -58,7 +59,7 @@ class Inputs:
         for warning in warnings:
             if warning and warning not in self.warnings:
                 self.warnings.append(warning)
-                if warning not in self.shown:
+                if warning not in self.shown and not self.is_held_out:
                     self.shown.add(warning)
                     log.warning(warning)
 

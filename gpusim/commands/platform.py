@@ -39,7 +39,7 @@ def fill_settings(typed: RunSettings, workload: Workload | OwnWorkload = None) -
     assumed, is_own = set(settings.assumed), workload.is_own if isinstance(workload, Workload) else workload is not None
     if source is not None:
         env = _with_replica(env, source, f"{typed.current}")
-        if env.kind in SERVING and (is_own or typed.workload.path or typed.workload.plugin):
+        if env.kind in SERVING and (is_own or typed.workload.kind == "trace" or typed.workload.plugin):
             stated = _stated(env, source, typed)
             env, assumed = dataclasses.replace(env, **stated), assumed - {f"env.{key}" for key in stated}
     if env.kind in SERVING:

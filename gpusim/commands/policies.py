@@ -13,7 +13,7 @@ from gpusim.autoscalers.slurm.rule import why_no_node_wakes
 from gpusim.autoscalers.spaces import default_target
 from gpusim.autoscalers.token_signals import TOKEN_SIGNALS, has_token_signals
 from gpusim.commands.inputs import Inputs, manifest_at
-from gpusim.commands.overlap import trained_seconds
+from gpusim.commands.overlap import trained_on_service, trained_seconds
 from gpusim.common.errors import GpusimError, as_argument
 from gpusim.common.files import CHECKPOINT
 from gpusim.common.plugins import instantiate
@@ -44,6 +44,7 @@ RULES = tuple(catalogue.NAMES.values())
 TUNED = "_tuned"
 BY_SIGNAL: dict[str, Signal] = {f"keda_on_{signal}": signal for signal in get_args(Signal)}  # They exist only tuned.
 TRIVIAL = ("random", "constant")
+SERVICE_BASELINES = ("hpa", "hpa_tuned", "predictive_tuned")  # Over many services, each gets its own search.
 YARDSTICKS = ("base_stock", "bayes", "optimal")  # They exist on the classic model alone.
 BUILT_IN = (*RULES, *(name + TUNED for name in (*RULES, *BY_SIGNAL)), *TRIVIAL, *YARDSTICKS, "current")
 
@@ -70,7 +71,7 @@ Pending = Callable[[Advance], Contender]  # It does the long work that a policy 
 
 
 def baselines(inputs: Inputs) -> tuple[str, ...]:
-    rules = inputs.problem.spec.scoring.baselines
+    rules = SERVICE_BASELINES if inputs.settings.workload.paths else inputs.problem.spec.scoring.baselines
     solved = {"bayes": inputs.bayes, "optimal": inputs.solution}
     best = (name for name, policy in solved.items() if not isinstance(policy, NoExactSolution))
     return (*["current"] * bool(inputs.current), *rules, *best)
@@ -219,4 +220,6 @@ def _saved_run(inputs: Inputs, name: str) -> Contender:
             f"{name} trained on {duration(seconds)} of the days that it is scored on, which flatters it; "
             "score it on later days, with split=test and no more workload.test_days than it held out"
         )
+    elif inputs.is_held_out and trained_on_service(saved, problem.spec.workload.trace):
+        inputs.warn(f"{name} trained on the fit days of this service, which is therefore not held out from it")
     return Contender(policy, curve=saved["progress"]["curve"])

@@ -40,6 +40,8 @@ def problem_of(filled: Filled, workload: Workload | OwnWorkload, advises: bool =
         resolve_routing(settings.env.kind, settings.eval.routing)
         workload = Workload.open(settings.workload, workload)
     asked = workload.trace.questions if workload.trace and not settings.resume else ()
+    for name, (trace, _) in workload.members.items() if not settings.resume else ():
+        _ask([f"{name}: {each.text}" for each in trace.questions if each.is_for_all], filled, None)
     _ask([each.text for each in asked if advises or each.is_for_all], filled, workload if advises else None)
     problem = Problem.of(settings, workload)
     if advises and "env.max_gpus" in problem.assumed and isinstance(problem, SpanProblem) and problem.over_limit:

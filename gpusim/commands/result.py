@@ -11,7 +11,8 @@ import numpy as np
 
 from gpusim.common.files import ANYONE, write_text
 from gpusim.report.decision import decide
-from gpusim.report.page import check_page, results_page
+from gpusim.report.page import check_page, results_page, services_page
+from gpusim.report.services import services_text
 from gpusim.report.table import as_text
 from gpusim.report.timeline import timeline_columns, timeline_csv
 from gpusim.report.verdict import misses
@@ -84,7 +85,8 @@ class Result:
     def __repr__(self) -> str:
         if choice := self.summary.get("recommended"):
             return decide(self.summary).as_text(choice["diff"])
-        return "\n".join([*self.summary["verdict"], *([] if "check" in self.summary else ["", as_text(self.summary)])])
+        tables = services_text if "services" in self.summary else as_text
+        return "\n".join([*self.summary["verdict"], *([] if "check" in self.summary else ["", tables(self.summary)])])
 
 
 class TrainResult(Result):
@@ -112,9 +114,13 @@ def write_result(result: Result, folder: Path) -> None:
     common = contents.assumptions, contents.settings.env.step_s
     if contents.trajectories is not None:
         page = check_page(summary, contents.trajectories, *common)
+    elif "services" in summary:
+        page = services_page(summary, contents.curves, contents.assumptions)
     else:
         page = results_page(summary, contents.timelines, contents.hourly, contents.curves, *common)
-    files = contents.manifests | {"timeline.csv": timeline_csv(contents.timelines), "report.html": page}
+    files = contents.manifests | {"report.html": page}
+    if "services" not in summary:
+        files["timeline.csv"] = timeline_csv(contents.timelines)
     if isinstance(result, TrainResult):
         files[CURVE] = curve_csv(result.curve)
     for name, text in (files | {"summary.json": json.dumps(summary, indent=2) + "\n"}).items():

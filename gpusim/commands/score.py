@@ -1,9 +1,9 @@
 """Score a policy from Python under the benchmark's protocol, beside the yardsticks."""
 
 from gpusim.commands.inputs import read_inputs
-from gpusim.commands.policies import TRIVIAL, Contender, baselines, finish, resolve_policies
+from gpusim.commands.policies import TRIVIAL, baselines
 from gpusim.commands.result import Result, in_run_folder
-from gpusim.commands.scoring import score_policies
+from gpusim.commands.services import plan_scoring
 from gpusim.common.errors import GpusimError
 from gpusim.policy import Policy
 from gpusim.report.verdict import with_verdict
@@ -30,9 +30,9 @@ def score(policy: Policy, label: str, settings: RunSettings, workload: OwnWorklo
     def work(lock: RunFolderLock) -> Result:
         inputs = read_inputs(settings, workload)
         others = (*TRIVIAL, *baselines(inputs)) if settings.policies is None else settings.policies
-        pending, own = resolve_policies(inputs, others), Contender(fitted_to(policy, inputs.problem.spec))
+        scoring = plan_scoring(inputs, others)
         lock.open(python_workload=inputs.problem.has_python_workload, filled=inputs.settings)
-        summary, contents = score_policies(inputs, {NAME: own} | finish(pending))
+        summary, contents = scoring({NAME: fitted_to(policy, inputs.problem.spec)})
         return Result(with_verdict(summary | {"label": label}), contents)
 
     return in_run_folder(settings, "compare", False, work)

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from gpusim.commands.inputs import inputs_of
 from gpusim.commands.platform import fill_settings
-from gpusim.commands.policies import TRIVIAL, Contender, baselines, finish, resolve_policies
+from gpusim.commands.policies import TRIVIAL, baselines
 from gpusim.commands.questions import problem_of
 from gpusim.commands.result import TrainResult, in_run_folder
-from gpusim.commands.scoring import score_policies
+from gpusim.commands.services import plan_scoring
 from gpusim.common.errors import GpusimError
 from gpusim.report.verdict import with_verdict
 from gpusim.rl.policy import policy_from_saved
@@ -49,7 +49,7 @@ def _train(settings: RunSettings, workload: OwnWorkload, lock: RunFolderLock) ->
         others = (*TRIVIAL, *baselines(inputs)) if settings.policies is None else settings.policies
         if agent in others:
             raise GpusimError(f"the agent has the name of the policy {agent}; give it another agent.name")
-        pending = resolve_policies(inputs, others)
+        scoring = plan_scoring(inputs, others)
         if settings.split == "all" and problem.spec.timeline is not None:
             inputs.warn(f"with split=all, {agent} is scored on the days that it trains on too, which flatters it")
         training = Training(problem, inputs.optimum, saved, ranks)
@@ -58,7 +58,7 @@ def _train(settings: RunSettings, workload: OwnWorkload, lock: RunFolderLock) ->
         if not training.run(folder):
             raise Stopped(folder)
 
-    summary, contents = score_policies(inputs, {agent: Contender(training.learner.policy.eval())} | finish(pending))
+    summary, contents = scoring({agent: training.learner.policy.eval()})
     summary, curve = summary | {"agent": agent, "steps": training.progress.steps}, training.progress.curve
     contents = dataclasses.replace(contents, curves={agent: curve}, checkpoint=training.last_checkpoint)
     saved_policy, actor = copy.deepcopy((training.last_checkpoint["policy"], training.learner.policy.actor))

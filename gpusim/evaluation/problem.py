@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 
@@ -11,6 +11,7 @@ from gpusim.common.errors import GpusimError
 from gpusim.evaluation.scenario import Purchase, Scenario, Span
 from gpusim.evaluation.slo import slo_of, window_steps
 from gpusim.runtime import Runtime, derive_seed
+from gpusim.settings.fields import Range
 from gpusim.settings.run import RunSettings
 from gpusim.sim.critic import shows_critic
 from gpusim.sim.env import ClusterEnv
@@ -18,6 +19,7 @@ from gpusim.sim.params import HOUR_S
 from gpusim.sim.scoring import SpanScoring
 from gpusim.sim.services import build_spec, resolve_env, resolve_routing
 from gpusim.sim.spec import EnvSpec
+from gpusim.workloads.pool import alone
 from gpusim.workloads.shapes import DAY_S
 from gpusim.workloads.workload import OwnWorkload, Workload
 
@@ -26,6 +28,8 @@ MOST_WINDOWS, SHORTEST_WINDOW_S = 16, 6 * 3600
 SCREENED_WINDOWS = 8  # With this many windows or more, a search can drop candidates after a few of them.
 MOST_DAYS = 4  # A world has at most this many days.
 FEWEST_COLD_STARTS, FEWEST_REQUESTS = 10, 200  # A scored span needs these, and an hour, to mean something.
+# Each scored service keeps one value of each of these ranges, from a Halton sequence in this base.
+FLEET_RANGES = {"workload.scale": 2, "workload.duration_s": 3, "env.cold_start_s": 5, "env.metric_delay_s": 7}
 
 
 class Problem:
@@ -62,7 +66,8 @@ class Problem:
 
     @staticmethod
     def of_spec(settings: RunSettings, runtime: Runtime, spec: EnvSpec) -> "Problem":
-        return (SpanProblem if isinstance(spec.scoring, SpanScoring) else Problem)(settings, runtime, spec, None)
+        kind = SpanProblem if isinstance(spec.scoring, SpanScoring) else Problem
+        return (PoolProblem if spec.workload.members else kind)(settings, runtime, spec, None)
 
     def replace(self, **changes: Any) -> Self:
         """Return the problem with another `spec`, `purchase` or `settings`, which must leave the fleet as it is."""
@@ -258,3 +263,47 @@ class SpanProblem(Problem):
     def _warm_up_steps(self) -> int:
         given = self.settings.eval.warm_up_s
         return round((self._scoring.warm_up_s if given is None else given) / self.spec.model.step_s)
+
+
+class PoolProblem(SpanProblem):
+    """Agents train on many services at once, and each held-out service is scored as a problem of its own."""
+
+    @cached_property
+    def services(self) -> dict[str, Problem]:
+        """Return the problems of the held-out services, or with `split=all` of every service."""
+        members = self.spec.workload.members.items()
+        names = [name for name, each in members if each.is_held_out or self.settings.split == "all"]
+        return {name: self._service(name, index) for index, name in enumerate(names)}
+
+    def _service(self, name: str, index: int) -> Problem:
+        """Return one service on one fleet. It keeps the pool's model, so that agents see what they saw in training."""
+        pool, workload = self.spec, alone(self.spec.workload, name, self.spec.env)
+        groups: dict[str, Any] = {"workload": workload.settings, "env": self.settings.env}
+        for key, base in FLEET_RANGES.items():
+            group, field = key.split(".")
+            if isinstance(span := getattr(groups[group], field), Range):
+                value = float(f"{span.low + _halton(index + 1, base) * (span.high - span.low):.3g}")
+                value = min(max(value, span.low), span.high)
+                is_observed = field == "duration_s" and workload.trace and workload.trace.requests is None
+                groups[group] = dataclasses.replace(
+                    groups[group], **{field: Range(value, value) if is_observed else value}
+                )
+        settings, workload = dataclasses.replace(self.settings, **groups), Workload(groups["workload"], workload.trace)
+        spec = build_spec(settings.env, workload, pool.routing, pool.device)
+        longest = {"cold_start": pool.model.supply.replica_start, "metric_delay": pool.model.metric_delay}
+        spec = spec.with_room_for(**{key: steps for key, steps in longest.items() if key in pool.varying})
+        view = dataclasses.replace(spec.model.view, cold_start=pool.cold_start)  # type: ignore[type-var]
+        spec = dataclasses.replace(spec, model=dataclasses.replace(spec.model, view=view))
+        return Problem.of_spec(settings, self.runtime, spec)
+
+    @cached_property
+    def scored(self) -> NoReturn:
+        raise GpusimError("an evaluator scores one service; use workload.path, or score many with gpusim.score")
+
+    def sample(self, split: str, in_one_run: bool = False) -> NoReturn:
+        raise GpusimError("this policy is fitted to one service; use workload.path, or list it in policies=")
+
+
+def _halton(index: int, base: int) -> float:
+    """Return the digits of `index`, mirrored at the point. Such numbers spread evenly from 0 to 1."""
+    return (index % base + _halton(index // base, base)) / base if index else 0.0

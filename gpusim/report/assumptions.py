@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpusim.evaluation.problem import Problem
+from gpusim.evaluation.problem import PoolProblem, Problem
 from gpusim.report.wording import duration
 from gpusim.settings.env import EnvSettings
 from gpusim.settings.fields import PerCluster, extremes
@@ -20,20 +20,26 @@ ROUTINGS = {
 
 
 def assumptions(problem: Problem) -> dict[str, str]:
-    settings, scored = problem.settings, problem.scored
+    settings, is_pool = problem.settings, isinstance(problem, PoolProblem)
+    scored = (next(iter(problem.services.values())) if isinstance(problem, PoolProblem) else problem).scored
     env, workload, model = problem.spec.env, settings.workload, problem.spec.model
     shape = f"built-in '{workload.kind}'" if problem.spec.workload.shape is None else "your own shape"
     shape = shape if workload.plugin is None else workload.plugin["_target_"]
     source = workload.path or f"{shape} at a mean rate of {_shown(env.job_arrival_rate)}"
+    if is_pool:
+        source = f"{len(problem.spec.workload.members)} services from {', '.join(workload.path_list)}"
+        source += "" if workload.mean_rate is None else f", each brought to {workload.mean_rate:g} requests a second"
     if env.regime_rates is not None:
         source = f"regimes with rates of {', '.join(f'{rate:g}' for rate in env.regime_rates)} a step"
     price = _by_step_or_hour(env.gpu_step_price, env.gpu_hour_price, "GPU")
     penalty = _by_step_or_hour(env.wait_step_penalty, env.wait_hour_penalty, "waiting job")
     sizes = f"{env.min_gpus} to {env.max_gpus or 'any number of'}"
+    work = extremes(problem.spec.ranges.get("job_work", problem.spec.nominal.job_work))
+    seconds = " to ".join(dict.fromkeys(f"{each * env.step_s:,.3g}" for each in work))
     rows = {
         "Model": problem.spec.scoring.description,
-        "Load": source + (f", scaled {workload.scale:g}x" if workload.scale != 1 else ""),
-        "Durations": f"a mean of {problem.spec.nominal.job_work * env.step_s:,.3g} slot-seconds",
+        "Load": source + (f", scaled {_shown(workload.scale)}x" if workload.scale != 1 else ""),
+        "Durations": f"a mean of {seconds} slot-seconds",
         "Fleet": f"{sizes} GPUs, in replicas of {model.supply.replica_gpus} GPU(s) and {model.service.slots} slot(s)",
         **problem.spec.scoring.assumptions,
         "Time": f"{env.step_s:g} s a step; {_shown(env.cold_start_s)} s cold start, in whole steps and billed"
@@ -47,7 +53,9 @@ def assumptions(problem: Problem) -> dict[str, str]:
         part = "the last 30%" if workload.test_days is None else f"the last {workload.test_days:g} days"
         test_part = f"{part}, after {duration(scored.warm_up * env.step_s)} of warm-up"
         span = test_part if settings.split == "test" else "the whole span, fit part included"
-        rows["Scored on"] = f"{span}. Dropped and unfinished work is charged at twice the GPU price."
+        rows["Scored on"] = (
+            f"{'in each service, ' * is_pool}{span}. Dropped and unfinished work is charged at twice the GPU price."
+        )
         age = f"{'up to ' * ('metric_delay' in problem.spec.varying)}{env.metric_delay_steps * env.step_s:g} s"
         gauges = ", and gauges are samples of one moment" * model.service.samples_gauges
         rows["Metrics"] = f"Controllers see measurements that are {age} old{gauges}"

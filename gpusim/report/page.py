@@ -14,6 +14,7 @@ from gpusim.report.check import trajectories_chart
 from gpusim.report.decision import decide, hunks
 from gpusim.report.fleets import fleet_chart, fleet_table
 from gpusim.report.seeds import CAPTION, seed_charts, seed_rows
+from gpusim.report.services import ratio_chart, service_tables
 from gpusim.report.wording import duration, latencies, number
 from gpusim.traces.trace import Bins
 
@@ -52,6 +53,12 @@ def results_page(
         assumptions=assumptions,
         **values,
     )
+
+
+def services_page(summary: dict[str, Any], curves: dict[str, Any], assumptions: dict[str, str]) -> str:
+    figures = ratio_chart(summary) | ({"curves": charts.learning_curves(curves, None)} if curves else {})
+    values = {"verdict": summary["verdict"], "tables": service_tables(summary, wide=True), "assumptions": assumptions}
+    return _render("services.html", figures, summary["warnings"], **values)
 
 
 def check_page(

@@ -5,23 +5,27 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpusim.report.charts import COLOURS, Figure, as_label, new_layout
+from gpusim.report.services import RATIOS
 from gpusim.report.table import aligned
 from gpusim.report.wording import number
 
 CAPTION = "Interquartile means over seeds, with 95% bootstrap intervals."
 YARDSTICKS = ("base_stock", "bayes")
+OVER_SERVICES = [(key, each) for key in RATIOS for each in ("median", "worst")]
 
 
 def seed_rows(results: dict[str, Any]) -> list[list[str]]:
     """Return a header, a row for each policy that is shown, and a row for each agent that ran on every task."""
     rows = [["settings", "policy", "seeds", "return", "of optimum", *YARDSTICKS]]
+    rows[0] += [f"{each} {RATIOS[key]}" for key, each in OVER_SERVICES]
     for group, name, metrics in _shown(results):
         cells = [_estimate(metrics["return"], number), _estimate(metrics["share_of_optimum"], "{:.1%}".format)]
-        rows.append([_name(group), name, str(len(group["seeds"])), *cells, *_yardsticks(group)])
+        ratios = (_estimate(metrics.get(key, {}).get(each), "{:.2f}".format) for key, each in OVER_SERVICES)
+        rows.append([_name(group), name, str(len(group["seeds"])), *cells, *_yardsticks(group), *ratios])
     for row in results["across_tasks"]:
         title = f"all {row['tasks']} tasks {_name(row) if row['settings'] else ''}".strip()
         share = _estimate(row["share_of_optimum"], "{:.1%}".format)
-        rows.append([title, row["agent"], "", "", share, *[""] * len(YARDSTICKS)])
+        rows.append([title, row["agent"], "", "", share, *[""] * (len(YARDSTICKS) + len(OVER_SERVICES))])
     columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
     return [list(row) for row in zip(*columns, strict=True)]
 

@@ -2,16 +2,21 @@
 
 from gpusim.report import sentences
 from gpusim.report.decision import decide
+from gpusim.report.services import services_verdict
 from gpusim.report.wording import Summary, bill, in_one_model, lead, meets, number, scored_days, slo_text
 
 
 def with_verdict(summary: Summary) -> Summary:
+    if "services" in summary:
+        return summary | {"verdict": services_verdict(summary)}
     return summary | {"verdict": decide(summary).sentences() if "recommended" in summary else _of_comparison(summary)}
 
 
 def misses(summary: Summary) -> list[str]:
     """Return the policies that miss the SLO. Of `tune` only the recommendation counts, and on the fit days too."""
     policies = summary["policies"]
+    if "services" in summary:
+        return [name for name, metrics in policies.items() if metrics["services_missed"]]
     if choice := summary.get("recommended"):
         return [choice["policy"]] * (False in (meets(choice["fit"]), meets(policies[choice["policy"]])))
     return [name for name, metrics in policies.items() if meets(metrics) is False]

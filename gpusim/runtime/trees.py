@@ -33,7 +33,7 @@ def tree_where(mask: Tensor, chosen: T, other: T) -> T:
 
 
 def named_tensors(tree: Any) -> dict[str, Tensor]:
-    """Return a flat dict for saving. A tensor's name is its field's, prefixed by any dict key, and must be unique."""
+    """Return a flat dict for saving. A tensor's name is its field's, or its path from a dict key on, and is unique."""
     named: dict[str, Tensor] = {}
     for path, leaf in tree_flatten_with_path(tree)[0]:
         if isinstance(leaf, Tensor):
@@ -51,9 +51,8 @@ def from_named_tensors(saved: Mapping[str, Tensor], like: T) -> T:
 
 
 def _name(path: KeyPath) -> str:
-    last: Any = path[-1]
-    above = [f"{each.key}_" for each in path[:-1] if isinstance(each, MappingKey)]
-    return "".join(above) + str(last.name if hasattr(last, "name") else last.key)
+    first_key = next((at for at, each in enumerate(path) if isinstance(each, MappingKey)), -1)
+    return "_".join(str(each).strip(".[]'") for each in path[first_key:])
 
 
 # The functions below serve compiled calls. torch's own would take longer than a step of a few thousand clusters.

@@ -27,7 +27,7 @@ FOREVER_S = 1e9  # A grace period of this length never ends.
 MAX_PRICE = 1e15  # Rewards are float32, and learners square them.
 # A preset's version rises whenever the same seed and actions would give other arrivals, observations or rewards.
 PRESET_VERSIONS = dict.fromkeys(("easy", "medium", "hard", "surge", "tide", "surge_hidden", "tide_hidden"), 1)
-PRESET_VERSIONS |= {"inference": 3, "llm": 2, "batch": 2}
+PRESET_VERSIONS |= {"inference": 3, "llm": 2, "batch": 2, "servegen": 1}
 Routing = Literal["shared", "least_busy", "random", "round_robin", "two_choices", "prefix"]
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import statistics
 from typing import Annotated, Any, Literal, TypeVar, dataclass_transform
 
 import pydantic
@@ -55,6 +56,19 @@ def _per_cluster(value: Any) -> "float | tuple[float, ...] | Range":
 PerCluster = Annotated[float | tuple[float, ...] | Range, PlainValidator(_per_cluster)]
 
 
+def _positive_or_range(value: Any) -> "float | Range":
+    try:
+        found = _per_cluster(value)
+    except ValueError:
+        found = ()
+    if isinstance(found, tuple) or not 0 < extremes(found)[0] <= extremes(found)[1] <= LARGEST:
+        raise ValueError("give a finite number above 0, or {low:A,high:B} with A no more than B")
+    return found
+
+
+PositiveOrRange = Annotated[float | Range, PlainValidator(_positive_or_range)]
+
+
 def _plugin(node: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(node.get("_target_"), str):
         raise ValueError("name a class, as in _target_: module.Class")
@@ -68,6 +82,13 @@ def extremes(value: PerCluster) -> tuple[float, float]:
     if isinstance(value, Range):
         return value.low, value.high
     return (min(value), max(value)) if isinstance(value, tuple) else (value, value)
+
+
+def typical(value: PerCluster) -> float:
+    """Return the middle of a range, or the mean of a list."""
+    if isinstance(value, Range):
+        return (value.low + value.high) / 2
+    return statistics.fmean(value) if isinstance(value, tuple) else value
 
 
 def scaled(value: PerCluster, factor: float) -> PerCluster:

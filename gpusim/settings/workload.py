@@ -1,10 +1,23 @@
 """The `workload` group."""
 
+from dataclasses import replace
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from gpusim.settings.fields import Column, Count, NonNegative, Plugin, Positive, Share, TimeUnit, settings
+from gpusim.settings.fields import (
+    Column,
+    Count,
+    NonNegative,
+    Plugin,
+    Positive,
+    PositiveOrRange,
+    Share,
+    TimeUnit,
+    extremes,
+    settings,
+    typical,
+)
 
 Tokens = Annotated[float, Field(ge=1, le=1e8)]
 Scale = Annotated[float, Field(ge=1e-9, le=1e9)]
@@ -23,7 +36,8 @@ READING_KEYS = {
 class WorkloadSettings:
     #: Shape of the load, or `trace` for a file. `workload=` sets it.
     kind: Literal["poisson", "daily", "bursts", "steps", "spikes", "trace"] = "poisson"
-    scale: Positive = 1.0  #: Factor on the load. It repeats or skips a log's requests evenly.
+    #: Factor on the load. It repeats or skips a log's requests evenly. Any other load takes a range too.
+    scale: PositiveOrRange = 1.0
     test_days: NonNegative | None = None  #: Days at the end that form the test part. If unset, it is the last 30%.
 
     #: Coefficient of variation of the gaps between a fleet's arrivals, where these are drawn from rates. 1 is Poisson.
@@ -38,8 +52,9 @@ class WorkloadSettings:
     lasts_s: Positive = 600.0  #: Mean length of a burst, or time constant of a spike, in seconds.
     plugin: Plugin | None = None  #: Your own function of time, in place of the shape of `workload.kind`.
 
-    #: Mean seconds that a job runs. It replaces a trace's own durations. If neither says, the service chooses.
-    duration_s: Scale | None = None
+    #: Mean seconds that a job runs. It replaces a trace's own durations. If neither says, the service chooses. On
+    #: `inference`, any load but a request log takes a range too.
+    duration_s: PositiveOrRange | None = None
     duration_scale: Scale = 1.0  #: Factor on every duration, a trace's own too, and on a profile's times.
     #: Distribution of drawn durations. If unset, it is `fixed`, except for the built-in load of `batch`.
     durations: Literal["fixed", "exponential", "lognormal"] | None = None
@@ -60,6 +75,18 @@ class WorkloadSettings:
     prefix_block_tokens: Annotated[int, Field(ge=1, le=2**20)] | None = None
 
     path: str | None = None  #: Traffic file. Setting it chooses `workload=trace`.
+    #: Traffic files of many services, as a folder, a pattern such as `logs/**/*.csv`, or a list of these and of files.
+    #: Each training episode draws a service, and policies are scored on those that are held out.
+    paths: str | tuple[str, ...] | None = None
+    #: Files of `workload.paths` to use, in this order, each by the end of its path. `a|b` takes `b` where there is no
+    #: `a`. If unset, all are used, in the order of their paths.
+    services: tuple[str, ...] | None = None
+    #: Names or patterns of the services that are scored and never trained on. If unset, they are every fourth, from
+    #: the third on, or the last of two.
+    held_out: tuple[str, ...] | None = None
+    #: Requests a second to which each service of `workload.paths` is scaled, as the mean of its fit part, before
+    #: `workload.scale`. If unset, each keeps its size.
+    mean_rate: Scale | None = None
     #: Rows that are load, such as `path=/v1/*,model=a|b,status<500`. A bare value may stand in any column.
     where: Annotated[str, Field(max_length=10_000)] | None = None
     id_column: Column | None = None  #: Column of ids. Rows with one id are one request. `none` counts every row.
@@ -95,10 +122,17 @@ class WorkloadSettings:
     zeros_are_gaps: bool | None = None
 
     def __post_init__(self) -> None:
-        if self.kind == "trace" and not self.path:
+        if self.kind == "trace" and not (self.path or self.paths):
             raise ValueError("workload=trace needs a file; add workload.path=FILE")
-        if self.kind != "trace" and self.path:
-            raise ValueError(f"workload={self.kind} reads no file; use workload=trace or remove workload.path")
+        if self.kind != "trace" and (self.path or self.paths):
+            key = "workload.path" + "s" * bool(self.paths)
+            raise ValueError(f"workload={self.kind} reads no file; use workload=trace or remove {key}")
+        if self.path and self.paths:
+            raise ValueError("the load is one workload.path or many workload.paths; set one of the two to null")
+        if () in (self.services, self.held_out) or "" in self.path_list:
+            raise ValueError("workload.paths, services or held_out is empty; name a file, or set it to null")
+        if self.duration_s and not 1e-9 <= extremes(self.duration_s)[0] <= extremes(self.duration_s)[1] <= 1e9:
+            raise ValueError("workload.duration_s is out of range; keep it from 1e-9 to 1e9")
         if self.kind == "trace" and self.plugin:
             raise ValueError("a load comes from a file or from workload.plugin; remove one of the two")
         if (self.tokens_in_per_s is None) != (self.tokens_out_per_s is None):
@@ -107,3 +141,19 @@ class WorkloadSettings:
             raise ValueError("prefixes come from one column; remove workload.prefix_column or conversation_column")
         if self.job_gpus == ():
             raise ValueError("workload.job_gpus is empty; list the job sizes, as in [1,1,2,8]")
+
+    @property
+    def path_list(self) -> tuple[str, ...]:
+        return (self.paths,) if isinstance(self.paths, str) and self.paths else tuple(self.paths or ())
+
+    @property
+    def mean_scale(self) -> float:
+        return typical(self.scale)
+
+    @property
+    def mean_duration_s(self) -> float | None:
+        return None if self.duration_s is None else typical(self.duration_s)
+
+    def for_file(self, path: str) -> "WorkloadSettings":
+        """Return the settings of one file of `paths`."""
+        return replace(self, path=path, paths=None, services=None, held_out=None, mean_rate=None)

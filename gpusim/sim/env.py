@@ -35,7 +35,7 @@ class Episodes(NamedTuple):
 
     state: State
     cursor: Cursor
-    drawn: dict[str, Tensor]  # float64 [clusters] this episode's value of each parameter that is given as a range
+    drawn: dict[str, Any]  # this episode's values, as in `Restart`
 
 
 class _Carry(NamedTuple):

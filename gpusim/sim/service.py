@@ -89,7 +89,7 @@ class Service(ABC):
 
     def load(self, job_work: Value, obs: Observation) -> Tensor:
         """Return the GPUs that the measured load asks for, if the mean job needs `job_work` slot-steps."""
-        return obs["incoming_jobs"] * (job_work * (1 / self.slots))
+        return obs["incoming_jobs"] * (mean_work(job_work, obs) * (1 / self.slots))
 
     def waiting_work(self, job_work: Any) -> Any:
         """Return the GPU-steps that each waiting slot needs, beyond what `load` counts."""
@@ -122,6 +122,11 @@ class Service(ABC):
 def require_observation(obs: object) -> None:
     if isinstance(obs, Tensor) or not hasattr(obs, "keys"):
         raise GpusimError("a policy takes the whole observation; pass the TensorDict that the env returned")
+
+
+def mean_work(job_work: Value, obs: Observation) -> Value:
+    """Return the slot-steps of the mean job. An observation shows them where they differ by cluster."""
+    return obs.get("duration_steps", job_work)
 
 
 def ready_gpus(obs: Observation) -> Tensor:

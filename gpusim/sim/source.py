@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gpusim.runtime.trees import map_tensors
 from gpusim.sim.spec import EnvSpec
-from gpusim.workloads.demand import Arrivals, Cursor, EpisodeStart
+from gpusim.workloads.demand import Arrivals, Cursor, DrawnDemand, EpisodeStart
 from gpusim.workloads.poisson_table import Stream
 
 BLOCK_ELEMENTS = 2**20
@@ -19,7 +19,7 @@ class Restart(NamedTuple):
 
     cursor: Cursor
     start: EpisodeStart
-    drawn: dict[str, Tensor]  # float64 [clusters] values of the parameters that are given as ranges
+    drawn: dict[str, Any]  # These fields of `Params` follow from ranges. Each leaf is float64 [clusters].
 
 
 class Draws(NamedTuple):
@@ -36,6 +36,7 @@ class Source:
     def __init__(self, spec: EnvSpec, clusters: int, generator: torch.Generator) -> None:
         self.spec, self.clusters, self.generator, self.device = spec, clusters, generator, spec.device
         self._part = range(0) if spec.timeline is None else spec.timeline.part("fit")
+        self._bounds = spec.demand.bounds if isinstance(spec.demand, DrawnDemand) else None
         self._rate = spec.listed.get("arrival_rate", spec.params.arrival_rate).expand(clusters)
         self._block = torch.empty((0, clusters), dtype=torch.int32, device=self.device)  # Arrivals are drawn ahead.
         self._used = 0  # This many rows of the block have been handed out.
@@ -64,7 +65,11 @@ class Source:
         spec, origins = self.spec, None
         if self._fixed is not None:
             return self._fixed
-        if self._part:
+        if (bounds := self._bounds) is not None:  # Each service is as likely as any other, whatever its length.
+            number = torch.randint(2**62, (self.clusters,), generator=self.generator, device=self.device)
+            trace, place = number % (len(bounds) - 1), number // (len(bounds) - 1)
+            origins = bounds[trace] + place % (bounds.diff() - spec.longest_episode + 1)[trace]
+        elif self._part:
             starts = max(1, len(self._part) - spec.longest_episode + 1)
             origins = torch.randint(starts, (self.clusters,), generator=self.generator, device=self.device)
         cursor, start = spec.start(self.clusters, origins, self.generator)

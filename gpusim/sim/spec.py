@@ -1,27 +1,28 @@
 """Everything that defines an env, built from settings in seconds and hours."""
 
 import math
-import statistics
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from gpusim.common.errors import GpusimError
+from gpusim.runtime.trees import map_tensors
 from gpusim.settings.env import FOREVER_S, EnvSettings, Routing
-from gpusim.settings.fields import PerCluster, Range, extremes, scaled
+from gpusim.settings.fields import PerCluster, Range, extremes, scaled, typical
 from gpusim.sim.model import Model
 from gpusim.sim.params import HOUR_S, Params, as_tensors
 from gpusim.sim.scoring import Scoring
 from gpusim.sim.service import Service
 from gpusim.sim.supply import INITIAL_UTILISATION, Supply
 from gpusim.sim.view import AgentView, Anchor
-from gpusim.workloads.demand import Cursor, Demand, EpisodeStart
+from gpusim.workloads.demand import Cursor, Demand, DrawnDemand, EpisodeStart, SteadyDemand
 from gpusim.workloads.poisson_table import PoissonTable
 from gpusim.workloads.regimes import RegimeDemand
 from gpusim.workloads.timeline import Timeline
@@ -44,6 +45,8 @@ class Parts:
     max_steps: PerCluster
     job_work: float = 1.0
     service_params: Any = None  # This becomes `Params.service`, and is a tree of plain numbers.
+    # Where the duration is a range, these are the last two fields at each of its evenly spaced values.
+    by_duration: tuple[tuple[float, Any], ...] = ()
     rate_steps: float  # A step lasts this long, in the unit of time of env.job_arrival_rate.
     backlog_steps: float  # The arrivals of this many steps must fit in a 32-bit count.
     mean_rate: float | None = None  # These arrivals a step take the place of env.job_arrival_rate.
@@ -83,6 +86,7 @@ class EnvSpec:
     nominal: Params[float]  # A list counts here as its mean, and a range as its middle.
     lists: dict[str, tuple[float, ...]]  # These parameters have an entry for each cluster.
     ranges: dict[str, Range]  # These parameters are drawn at each reset.
+    by_duration: dict[str, Any]  # `Parts.by_duration` as fields of `Params`, whose leaves are float64 [durations]
     fixed_delays: frozenset[str]  # These delays are the model's longest in every cluster, and None in `params`.
     cold_start: int  # A replica on a new node takes this many steps to start, on average in the slowest cluster.
     longest_episode: int
@@ -109,7 +113,7 @@ class EnvSpec:
                 f"a per-cluster list has {min(counts)} entries for {env.num_envs} clusters; match env.num_envs"
             )
         ranges = {name: value for name, value in values.items() if isinstance(value, Range)}
-        nominal = Params(**{name: _typical(value) for name, value in values.items()}, service=parts.service_params)
+        nominal = Params(**{name: typical(value) for name, value in values.items()}, service=parts.service_params)
         if env.reserved_gpus == "auto":
             nominal = nominal._replace(reserved_gpus=_first_reservation(parts, nominal))
         has_budget = env.initial_budget is not None
@@ -122,6 +126,7 @@ class EnvSpec:
             nominal=nominal,
             lists=lists,
             ranges=ranges,
+            by_duration=_as_table(parts.by_duration, device),
             fixed_delays=frozenset({"cold_start", "metric_delay"} - {*lists, *ranges}),
             cold_start=env.start_steps,
             longest_episode=int(extremes(parts.max_steps)[1]),
@@ -164,12 +169,16 @@ class EnvSpec:
         seed = torch.randint(2**30, (clusters,), generator=generator, device=self.device, dtype=torch.int32)
         return cursor, start._replace(seed=seed)
 
-    def draw_ranges(self, count: int, generator: torch.Generator) -> dict[str, Tensor]:
-        drawn = {}
+    def draw_ranges(self, count: int, generator: torch.Generator) -> dict[str, Any]:
+        """Draw the fields of `Params` that are ranges. A duration comes with all numbers that follow from it."""
+        drawn: dict[str, Any] = {}
         for name, span in self.ranges.items():
             uniform = torch.rand(count, generator=generator, device=self.device, dtype=torch.float64)
             if name == "max_steps":
                 drawn[name] = (span.low + uniform * (span.high + 1 - span.low)).floor()
+            elif name == "job_work":
+                rows = (uniform * len(self.by_duration[name])).long()
+                drawn |= map_tensors(partial(torch.take, index=rows), self.by_duration)
             else:
                 drawn[name] = span.low + uniform * (span.high - span.low)
         return drawn
@@ -210,7 +219,7 @@ class EnvSpec:
             peak = float(self.demand.chain.rates.max())
         elif self.timeline is not None:
             peak *= float(self.timeline.profile[: self.timeline.fit_steps].max())
-        return peak * self.nominal.job_work / self.model.service.slots
+        return peak * self.highest("job_work") / self.model.service.slots
 
     @property
     def load_signature(self) -> str:
@@ -221,7 +230,7 @@ class EnvSpec:
     def trace_digest(self) -> str | None:
         """Return a hash of the trace. It covers the file's own CVs only where the arrivals are drawn with them."""
         if (trace := self.workload.trace) is None:
-            return None
+            return self.workload.members_digest if self.workload.members else None
         dispersion = None if self.timeline is None else self.timeline.dispersion
         if trace.arrival_cvs is None or dispersion is None or self.workload.settings.arrival_cv is not None:
             return trace.digest
@@ -234,18 +243,36 @@ class EnvSpec:
             raise GpusimError(
                 "the profile or the spot trace has changed since the run began; restore it, or start anew"
             )
-        if own != saved or digest not in (None, self.trace_digest):
+        if own == saved and digest in (None, self.trace_digest):
+            return
+        if self.workload.members:
             raise GpusimError(
-                "the trace has changed since the run began, or is read differently; give the original as "
-                "workload.path=FILE, name its columns as they were read then, or start a new run"
+                "a trace was changed, added or removed since the run began, or is read differently; give the "
+                "originals as workload.paths=, or start a new run"
             )
+        raise GpusimError(
+            "the trace has changed since the run began, or is read differently; give the original as "
+            "workload.path=FILE, name its columns as they were read then, or start a new run"
+        )
 
 
 def _values_in_steps(parts: Parts, env: EnvSettings, workload: Workload) -> dict[str, PerCluster]:
     """Return the fields of `Params`. Ranges are drawn in this order."""
-    rate = scaled(env.job_arrival_rate, workload.settings.scale * parts.rate_steps)
+    rate = scaled(env.job_arrival_rate, workload.settings.mean_scale * parts.rate_steps)
     for given in (parts.mean_rate, None if parts.timeline is None else parts.timeline.mean_rate):
         rate = rate if given is None else given
+    if isinstance(scale := workload.settings.scale, Range):
+        if not isinstance(parts.demand, DrawnDemand | SteadyDemand) or isinstance(rate, tuple | Range):
+            raise GpusimError(
+                "a range of workload.scale needs one rate to draw arrivals at, and no request log, regimes, or list "
+                "or range of rates; give one number"
+            )
+        rate = scaled(scale, rate / typical(scale))
+    job_work: PerCluster = parts.job_work
+    if isinstance(workload.settings.duration_s, Range):
+        if not parts.by_duration:
+            raise GpusimError("a range of workload.duration_s needs env=inference, and no request log; give one number")
+        job_work = Range(parts.by_duration[0][0], parts.by_duration[-1][0])
     hours = env.step_s / HOUR_S
     price = env.gpu_step_price if env.gpu_hour_price is None else scaled(env.gpu_hour_price, hours)
     penalty = env.wait_step_penalty if env.wait_hour_penalty is None else scaled(env.wait_hour_penalty, hours)
@@ -254,7 +281,7 @@ def _values_in_steps(parts: Parts, env: EnvSettings, workload: Workload) -> dict
         "max_steps": parts.max_steps,
         "initial_budget": env.initial_budget or math.inf,
         "arrival_rate": rate,
-        "job_work": parts.job_work,
+        "job_work": job_work,
         "job_revenue": env.job_revenue,
         "gpu_price": scaled(price, env.replica_gpus),
         "wait_penalty": penalty,
@@ -272,10 +299,11 @@ def _values_in_steps(parts: Parts, env: EnvSettings, workload: Workload) -> dict
     }
 
 
-def _typical(value: PerCluster) -> float:
-    if isinstance(value, Range):
-        return (value.low + value.high) / 2
-    return statistics.fmean(value) if isinstance(value, tuple) else value
+def _as_table(rows: tuple[tuple[float, Any], ...], device: torch.device) -> dict[str, Any]:
+    if not rows:
+        return {}
+    job_work, service = tree_map(lambda *column: torch.tensor(column, dtype=torch.float64, device=device), *rows)
+    return {"job_work": job_work, "service": service}
 
 
 def _first_reservation(parts: Parts, params: Params[float]) -> float:
@@ -294,8 +322,8 @@ def _rate_table(parts: Parts, rate: PerCluster, device: torch.device) -> Poisson
     line = parts.timeline
     if isinstance(rate, Range) or not parts.demand.is_plain_poisson or (line and isinstance(rate, tuple)):
         raise GpusimError(
-            "env.sampler=table needs Poisson arrivals (workload.arrival_cv=1) of equal size, at a finite set of rates; "
-            "use env.sampler=torch"
+            "env.sampler=table needs Poisson arrivals (workload.arrival_cv=1) of equal size, at a finite set of rates, "
+            "from one load; use env.sampler=torch"
         )
     if isinstance(parts.demand, RegimeDemand):
         return PoissonTable.of(torch.as_tensor(parts.demand.chain.rates), device)

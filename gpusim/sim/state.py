@@ -65,6 +65,7 @@ def measure(model: Model, params: Params, state: State) -> dict[str, Tensor]:
         "incoming_jobs": state.incoming_jobs,
         **model.service.measure(params, state.service, fleet),
         **model.supply.observe(params, state.supply),
+        **({"duration_steps": full_like(state.time_step, params.job_work)} if model.view.shows_duration else {}),
     }
 
 

@@ -29,6 +29,7 @@ class AgentView(Protocol):
     """A view is a frozen dataclass. Subclass this to inherit the defaults, those of features with no memory."""
 
     feature_params: ClassVar[tuple[str, ...]]  # The features depend on these fields of `Params`.
+    shows_duration: bool = False  # Durations differ by cluster, and so are observed as `duration_steps`.
 
     @property
     def onnx_inputs(self) -> list[str]: ...

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -166,6 +167,10 @@ def plain_settings(settings: RunSettings) -> dict[str, Any]:
     ):
         if group[key] is not None:  # An absolute path lets the run resume from any folder.
             group[key] = str(Path(group[key]).expanduser().resolve())
+    if settings.workload.paths:
+        plain["workload"]["paths"] = [
+            os.path.normpath(Path(each).expanduser().absolute()) for each in settings.workload.path_list
+        ]
     plain["tune"]["profiles"] = [
         name if name in shipped_profiles() else str(Path(name).expanduser().resolve())
         for name in settings.tune.profiles

@@ -47,7 +47,7 @@ def uncertain_inputs(problem: Problem) -> Inputs:
     if not isinstance(problem, SpanProblem) or spec.timeline is None:
         return inputs
     line, workload, step_s = spec.timeline, spec.workload.settings, spec.model.step_s
-    inputs["load"] = Uncertain("workload.scale", workload.scale, (*LOAD[:-1], LOAD[-1] * _growth(problem)))
+    inputs["load"] = Uncertain("workload.scale", workload.mean_scale, (*LOAD[:-1], LOAD[-1] * _growth(problem)))
     is_measured = line.log is not None and line.log.requests.durations is not None and workload.duration_s is None
     factors = MEASURED_DURATION if is_measured and not spec.model.service.slows_under_load else DURATION
     inputs["duration"] = Uncertain("workload.duration_scale", workload.duration_scale, factors)

@@ -87,11 +87,12 @@ class DrawnDemand:
     draw_work: DrawWork | None
     pool: int | None  # the size of the pool of requests, in which each episode starts at a random place
     burstiness: Tensor | float = 1.0  # a factor on the CV, perhaps for each cluster
+    bounds: Tensor | None = None  # as in `Timeline`
     is_random = True
 
     @property
     def is_plain_poisson(self) -> bool:
-        return self.draw_work is None and self.dispersion is None
+        return self.draw_work is None and self.dispersion is None and self.bounds is None
 
     def init(self, clusters: int, origins: Tensor | None, generator: torch.Generator) -> tuple[Cursor, EpisodeStart]:
         assert origins is not None
@@ -103,7 +104,8 @@ class DrawnDemand:
     def draw(
         self, cursor: Cursor, rate: Tensor, steps: int, part: range, generator: torch.Generator
     ) -> tuple[Cursor, Arrivals]:
-        cursor, positions = next_positions(cursor, steps, part)
+        bounds = self.bounds
+        cursor, positions = next_positions(cursor, steps, part) if bounds is None else _within(cursor, steps, bounds)
         mean, dispersion = rate * self.profile[positions], None
         if self.dispersion is None:
             jobs = SeededPoisson(mean, generator).sample().int()
@@ -147,7 +149,8 @@ def build_demand(
     profile = torch.as_tensor(timeline.profile, device=device)
     if timeline.log is None:
         dispersion = None if timeline.dispersion is None else torch.as_tensor(timeline.dispersion, device=device)
-        return DrawnDemand(profile, dispersion, draw_work, pool)
+        bounds = None if timeline.bounds is None else torch.as_tensor(timeline.bounds, device=device)
+        return DrawnDemand(profile, dispersion, draw_work, pool, bounds=bounds)
     counts = torch.as_tensor(timeline.log.counts, device=device).long()
     arrivals = Arrivals(counts.int(), work, None if offered is None else torch.as_tensor(offered, device=device))
     return LoggedDemand(profile, arrivals, counts.cumsum(0) - counts)
@@ -161,3 +164,13 @@ def next_positions(cursor: Cursor, steps: int, part: range) -> tuple[Cursor, Ten
         positions = positions + torch.arange(steps, device=positions.device)[:, None]
     positions = (positions - part.start) % len(part) + part.start if part.start else positions % len(part)
     return Cursor(cursor.position + steps), positions
+
+
+def _within(cursor: Cursor, steps: int, bounds: Tensor) -> tuple[Cursor, Tensor]:
+    """Do as `next_positions` does in a pool, where each cluster wraps around at the end of its own trace."""
+    assert cursor.position is not None
+    trace = torch.bucketize(cursor.position, bounds[1:-1], right=True)
+    first, stop = bounds[trace], bounds[trace + 1]
+    ahead = torch.arange(steps + 1, device=bounds.device)[:, None]
+    positions = first + (cursor.position - first + ahead) % (stop - first)
+    return Cursor(positions[-1]), positions[:-1]

@@ -83,7 +83,7 @@ def request_prefixes(
     reusable *= ((prompts - 1) // tree.block * tree.block / reusable.sum(0).clip(1)).clip(max=1)
     skips = "workload.scale skips requests that later ones repeat, so the prefix cache hits less than it would"
     prefixes = Prefixes(tree, np.stack([nodes, replies, np.zeros_like(none)], 1), reusable, source)
-    return prefixes if len(tree.ends) else None, [skips] * (settings.scale < 1)
+    return prefixes if len(tree.ends) else None, [skips] * (settings.mean_scale < 1)
 
 
 def _measured_hits(rate: float, prompts: np.ndarray, fit_rows: int, seed: int) -> np.ndarray:

@@ -37,8 +37,9 @@ def request_sizes(workload: Workload, timeline: Timeline, built_in: BuiltInSizes
     if durations is None:
         family = settings.durations or (built_in.durations if settings.duration_s is None else "fixed")
         parts = {(abs(settings.shape_seed), 1): fit_rows, (abs(settings.shape_seed), 3): rows - fit_rows}
-        durations = sample_sizes(family, settings.duration_s or built_in.duration_s, settings.duration_sigma, parts)
-        if workload.trace is not None and settings.duration_s is None:
+        mean_s = settings.mean_duration_s or built_in.duration_s
+        durations = sample_sizes(family, mean_s, settings.duration_sigma, parts)
+        if workload.has_files and settings.duration_s is None:
             assumed = f"a mean of {built_in.duration_s:,.0f} s is assumed"
             notes.append(f"the trace gives no durations, so {assumed}; set workload.duration_s")
     if gpus is None:

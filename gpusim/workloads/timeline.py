@@ -13,10 +13,9 @@ from gpusim.settings.env import EnvSettings
 from gpusim.settings.workload import WorkloadSettings
 from gpusim.traces.trace import Bins, Requests
 from gpusim.workloads.shapes import DAY_S, custom_rate, relative_rate
-from gpusim.workloads.workload import Workload
+from gpusim.workloads.workload import TEST_SHARE, Workload
 
 MAX_STEPS = 50_000_000
-TEST_SHARE = 0.3
 INITIAL_WINDOW_S = 60.0  # A log's first fleet is sized for the mean load of this time plus three cold starts.
 
 
@@ -41,6 +40,12 @@ class Timeline:
     # [steps] the squared CV of the gaps between drawn arrivals, or None if they are Poisson or come from a log
     dispersion: np.ndarray | None = None
     is_cv_assumed: bool = False  # Neither the settings nor the trace gave the dispersion.
+    bounds: np.ndarray | None = None  # int64 [traces + 1] the steps at which the traces of a pool begin and end
+
+    @property
+    def shortest_fit(self) -> int:
+        """Return the steps of the fit part, or of the shortest one in a pool."""
+        return self.fit_steps if self.bounds is None else int(np.diff(self.bounds).min())
 
     def part(self, name: str) -> range:
         steps = len(self.profile)
@@ -54,6 +59,8 @@ class Timeline:
 
 def build_timeline(workload: Workload, env: EnvSettings) -> Timeline:
     settings, trace = workload.settings, workload.trace
+    if workload.members:
+        raise GpusimError("workload.paths is for services; choose env=inference or env=llm, or use workload.path")
     if trace is not None and trace.requests is not None:
         return _from_requests(trace.requests, settings, env)
     if trace is not None:
@@ -77,10 +84,10 @@ def _from_bins(bins: Bins, settings: WorkloadSettings, step_s: float) -> Timelin
     steps = _steps_in(bins.span_s, step_s)
     fit_steps = count_fit_steps(steps, settings.test_days, step_s)
     edges = np.arange(steps + 1) * step_s
-    rates = bins.counts_between(edges) * settings.scale
+    rates = bins.counts_between(edges) * settings.mean_scale
     read_rate = _mean_rate(rates, fit_steps)
     if fit_steps < steps and bins.known_before and (known := bins.known_before(fit_steps * step_s)):
-        rates[:fit_steps] = known.counts_between(edges[: fit_steps + 1]) * settings.scale
+        rates[:fit_steps] = known.counts_between(edges[: fit_steps + 1]) * settings.mean_scale
     mean = _mean_rate(rates, fit_steps)
     return Timeline(rates / mean, fit_steps, mean, read_rate=read_rate)
 
@@ -88,7 +95,7 @@ def _from_bins(bins: Bins, settings: WorkloadSettings, step_s: float) -> Timelin
 def _from_requests(requests: Requests, settings: WorkloadSettings, env: EnvSettings) -> Timeline:
     times = requests.times / env.step_s + 1e-9  # The margin makes 0.3 / 0.1 fall in step 3.
     steps = _steps_in((math.floor(times[-1]) + 1) * env.step_s, env.step_s)
-    copies = np.diff(np.floor(np.arange(len(times) + 1) * settings.scale + 1e-9)).astype(np.int64)
+    copies = np.diff(np.floor(np.arange(len(times) + 1) * settings.mean_scale + 1e-9)).astype(np.int64)
     counts = np.bincount(times.astype(np.int64), copies, steps)
     fit_steps = count_fit_steps(steps, settings.test_days, env.step_s)
     mean, fit_rows = _mean_rate(counts, fit_steps), int(np.searchsorted(times, fit_steps))

@@ -105,7 +105,7 @@ def request_tokens(workload: Workload, timeline: Timeline, step_s: float, most: 
         if not isinstance(given, np.ndarray):
             seed = (abs(settings.shape_seed), 4, stream)
             parts = {(*seed, 0): fit_rows, (*seed, 1): rows - fit_rows}
-            if workload.trace is not None and given is None:
+            if workload.has_files and given is None:
                 fix = f"set workload.{key}" + f", or workload.{key}_column" * (log is not None)
                 notes.append(
                     f"the trace gives no {key} for most requests, so a mean of {built_in:,.0f} is assumed; {fix}"

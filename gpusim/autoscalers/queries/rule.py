@@ -102,7 +102,8 @@ class WithQueries(Rule):
         if name == "completion_rate":
             if "completions_per_s" in obs:
                 return obs["completions_per_s"]
-            return obs["busy_slots"].double() / settings.duration_s
+            duration_s = obs["duration_steps"] * settings.step_s if "duration_steps" in obs else settings.duration_s
+            return obs["busy_slots"].double() / duration_s
         if name == "gpu_busy":
             return busy_percent(obs["busy_slots"].double(), ready_gpus(obs).double(), self.inner.slots)
         if name == "wait_squares":

@@ -34,12 +34,13 @@ CONF_DIR = next(path for path in (_PACKAGE / "conf", _PACKAGE.parent / "conf") i
 # Values of these keys are the user's own text, such as "load (1).csv", and never Hydra syntax.
 _TEXT_KEY = re.compile(
     r"out|resume|runs?|current|observed|benchmarks|record\.policy|train\.demonstrations|env\.profile"
-    r"|(workload|env\.spot_trace)\.(path|series|where|\w+_column)|pull\.(url|selector|end|queries\.\w+)"
+    r"|(workload|env\.spot_trace)\.(paths?|series|where|\w+_column)|pull\.(url|selector|end|queries\.\w+)"
 )
 _LIST = re.compile(r"\[([^][]*)\]")
 _ITEM = re.compile(r"""'[^']*'|"[^"]*"|[^,\s](?:\\.|[^,])*""")
 _SWEEP_SYNTAX = re.compile(r"^(choice|range|glob|sort|shuffle|interval|tag|str|int)\(|\$\{")
-_IMPLIED = {"workload.path": "workload=trace", "agent._target_": "agent=base"}
+_LIST_KEYS = ("policies", "workload.paths", "workload.services", "workload.held_out")
+_IMPLIED = {"workload.path": "workload=trace", "workload.paths": "workload=trace", "agent._target_": "agent=base"}
 
 
 def compose(overrides: Sequence[str] = (), config_dir: str | None = None) -> RunSettings:
@@ -67,7 +68,7 @@ def prepare(overrides: Sequence[str], sweep: bool = False) -> list[str]:
         key, equals, value = override.partition("=")
         if not equals and not key.startswith("~"):
             raise GpusimError(f"cannot read '{override}'; write settings as key=value, such as env=medium")
-        if key == "policies":
+        if key == "policies" or (key in _LIST_KEYS and value.startswith("[") and value.endswith("]")):
             override = f"{key}={_LIST.sub(lambda found: f'[{_quoted_items(found[1])}]', value)}"
         elif _TEXT_KEY.fullmatch(key) and not _is_plain(key, value):
             if not (sweep and ("," in value or "${" in value)):
@@ -76,7 +77,8 @@ def prepare(overrides: Sequence[str], sweep: bool = False) -> list[str]:
                 override = f"{key}={_quoted_items(value, key)}"
         prepared.append(f"++{override}" if key in ("agent._target_", "buffer._target_") else override)
     keys = {override.partition("=")[0].lstrip("+") for override in overrides}
-    return [choice for key, choice in _IMPLIED.items() if key in keys and key.partition(".")[0] not in keys] + prepared
+    implied = (choice for key, choice in _IMPLIED.items() if key in keys and key.partition(".")[0] not in keys)
+    return [*dict.fromkeys(implied), *prepared]
 
 
 def validate(config: DictConfig | dict[str, Any]) -> RunSettings:

@@ -39,7 +39,7 @@ def settings_from_earlier(
     for key in set(left_unset(given["run"])) & set(refilled):
         put(merged, key, UNSET[key])
     if "workload" in given:
-        merged["workload"] |= {key: new["workload"][key] for key in ("kind", "path", "plugin")}
+        merged["workload"] |= {key: new["workload"][key] for key in ("kind", "path", "paths", "plugin")}
     for key, value in given.items():
         if key.partition(".")[0] in INHERITED and key not in ("env", "workload"):
             put(merged, key, value)

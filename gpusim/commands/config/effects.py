@@ -68,6 +68,10 @@ def _is_fleet(s: RunSettings) -> bool:
     return s.env.kind != "classic"
 
 
+def _has_files(s: RunSettings) -> bool:
+    return s.workload.kind == "trace"
+
+
 def _has_timeline(s: RunSettings) -> object:
     return _is_fleet(s) or s.workload.kind != "poisson" or s.workload.plugin
 
@@ -124,8 +128,9 @@ NEEDS = (
         "with env.spot_trace.path",
         lambda s: s.env.spot_trace.path,
     ),
-    Need(" ".join(f"workload.{key}" for key in READING_KEYS), "with workload.path", lambda s: s.workload.path),
-    Need("workload.days", "without workload.path", lambda s: not s.workload.path),
+    Need(" ".join(f"workload.{key}" for key in READING_KEYS), "with workload.path", _has_files),
+    Need("workload.services workload.held_out workload.mean_rate", "with workload.paths", lambda s: s.workload.paths),
+    Need("workload.days", "without workload.path", lambda s: not _has_files(s)),
     Need("workload.days workload.test_days", "to a load that changes, such as workload=daily", _has_timeline),
     Need("workload.daily_swing workload.weekend_dip", *_with_shape("daily")),
     Need("workload.peak workload.every_s", *_with_shape("bursts", "steps", "spikes")),
@@ -146,7 +151,7 @@ NEEDS = (
     Need(
         "workload.prefix_block_tokens workload.prefix_column workload.conversation_column",
         "with workload.path, and without workload.prefix_hit_rate",
-        lambda s: s.workload.path and s.workload.prefix_hit_rate is None,
+        lambda s: _has_files(s) and s.workload.prefix_hit_rate is None,
     ),
     Need("eval.replay_requests", "with an SLO or eval.replay=true", _simulates_events, "eval.replay"),
     Need("tune.margin", "with an SLO, such as slo.p95_wait_s=5", lambda s: not s.tune.margin or limits_of(vars(s.slo))),
@@ -177,6 +182,8 @@ def require_effect(command: str, typed: Mapping[str, Any], jobs: Sequence[RunSet
     if any(isinstance(job.agent, OwnAgentSettings) for job in jobs):  # Any command may need the user's own class.
         typed = {key: value for key, value in typed.items() if not key.lstrip("+").startswith("agent")}
     require_reader(command, typed)
+    if command in ("tune", "check", "trace") and any(job.workload.paths for job in jobs):
+        raise GpusimError(f"{command} is for one service; name its file as workload.path, in place of workload.paths")
     if command in ("compare", "tune") and any(job.fail_on_miss and not limits_of(vars(job.slo)) for job in jobs):
         raise GpusimError("fail_on_miss needs an SLO to miss; add one, such as slo.p95_wait_s=5")
     for key in _claims(typed):

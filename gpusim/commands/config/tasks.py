@@ -18,7 +18,9 @@ def task_of(settings: RunSettings, has_python_workload: bool = False) -> dict[st
         return {"name": preset, "version": None}
     twin = preset.removesuffix(HIDDEN) + HIDDEN * (not settings.env.regime_visible)
     name = twin if twin in PRESET_VERSIONS else preset
-    shipped, ignored = _task_keys(compose([f"env={name}"])), (*AGENTS_OWN, "env.preset")
+    shipped, ignored = _task_keys(compose([f"env={name}"])), {*AGENTS_OWN, "env.preset"}
+    if shipped["workload.services"]:  # The task names its services, wherever their files lie.
+        ignored.add("workload.paths")
     changed = [key for key, value in _task_keys(settings).items() if value != shipped.get(key) and key not in ignored]
     if changed := changed + ["workload"] * has_python_workload:
         return {"name": None, "version": PRESET_VERSIONS[name], "preset": name, "changed": changed}

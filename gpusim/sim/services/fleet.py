@@ -13,7 +13,7 @@ from gpusim.settings.env import EnvSettings, Routing
 from gpusim.settings.fields import extremes
 from gpusim.settings.platform import SERVICE, with_defaults
 from gpusim.sim.params import Params, cost_unit
-from gpusim.sim.service import Observation, Service
+from gpusim.sim.service import Observation, Service, mean_work
 from gpusim.sim.spec import Parts
 from gpusim.sim.supply.building import fleet_supply
 from gpusim.sim.view import AgentView, Shaping, headroom_unit, symlog
@@ -50,12 +50,16 @@ class LoadAnchor:
 
     slots: int
     queue_gpus: float  # Each waiting slot adds this many GPUs.
+    duration_steps: float | None = None  # `queue_gpus` is for requests of this length, and follows an observed one.
     required_key: ClassVar[str] = "load_averages"
 
     def locate(self, obs: Observation, reach: float) -> tuple[Tensor, Tensor]:
         load = obs["load_averages"][..., 0]
         unit = headroom_unit(load)
-        return load + 0.5 * unit + obs["waiting_slots"].float() * self.queue_gpus, reach * unit
+        for_queue = obs["waiting_slots"].float() * self.queue_gpus
+        if self.duration_steps is not None and "duration_steps" in obs:
+            for_queue = for_queue * (obs["duration_steps"].float() * (1 / self.duration_steps))
+        return load + 0.5 * unit + for_queue, reach * unit
 
     def load_and_queue(self, obs: Observation) -> Tensor:
         return torch.stack([obs["load_averages"][..., 0], obs["waiting_slots"].float() / self.slots], -1)
@@ -73,6 +77,7 @@ class FleetView(AgentView):
     cold_start: int
     has_budget: bool
     supply_keys: tuple[str, ...]  # The supply adds these keys to the observation.
+    shows_duration: bool = False
 
     feature_params: ClassVar[tuple[str, ...]] = ("initial_budget",)
     load_input: ClassVar[str] = "incoming_jobs"  # An exported policy needs this measurement for the load.
@@ -80,10 +85,12 @@ class FleetView(AgentView):
     @property
     def onnx_inputs(self) -> list[str]:
         measured = ["active_gpus", "ready_gpus", "waiting_slots", self.load_input]
+        measured += ["duration_steps"] * self.shows_duration
         return [*measured, *["current_budget"] * self.has_budget, *self.supply_keys, "load_averages"]
 
     def anchor(self, params: Params[float]) -> LoadAnchor:
-        return LoadAnchor(self.service.slots, self._queue_gpus(params))
+        duration = params.job_work if self.shows_duration else None
+        return LoadAnchor(self.service.slots, self._queue_gpus(params.job_work), duration)
 
     def init_averages(self, params: Params, obs: Observation) -> Tensor:
         """Return the first averages. They are never all zeros, which an exported policy takes for its first call."""
@@ -100,7 +107,8 @@ class FleetView(AgentView):
     def features(self, params: Params, obs: Observation) -> list[Tensor]:
         load, *slower, volatility = obs["load_averages"].unbind(-1)
         per_unit = 1 / headroom_unit(load)
-        per_waiting = per_unit if self.service.holds_gpus else per_unit * self._queue_gpus(params).float()
+        queue_gpus = self._queue_gpus(mean_work(params.job_work, obs))
+        per_waiting = per_unit if self.service.holds_gpus else per_unit * queue_gpus.float()
         columns = [
             *((average - load) * per_unit for average in slower),
             (obs["active_gpus"] - load) * per_unit,
@@ -153,9 +161,9 @@ class FleetView(AgentView):
     def _rate(self, horizon: float) -> float:
         return -math.expm1(-1 / (horizon * max(self.cold_start, 4)))
 
-    def _queue_gpus(self, params: Params[Any]) -> Any:
+    def _queue_gpus(self, job_work: Any) -> Any:
         """Return the GPUs that would clear one waiting slot in four cold starts."""
-        return self.service.waiting_work(params.job_work) / (4 * max(self.cold_start, 1))
+        return self.service.waiting_work(job_work) / (4 * max(self.cold_start, 1))
 
 
 def fleet_parts(
@@ -173,13 +181,15 @@ def fleet_parts(
     supply, about_supply = fleet_supply(env, len(timeline.profile), service.holds_gpus, device)
     if supply.market is not None and supply.market.most_gpus is not None:
         files = hashlib.sha256(supply.market.most_gpus.tobytes()).hexdigest() + files
-    fits = extremes(env.episode_steps)[1] <= timeline.fit_steps
+    fits = extremes(env.episode_steps)[1] <= timeline.shortest_fit
     return Parts(
         service=service,
         supply=supply,
-        view=view(service, env.start_steps, env.initial_budget is not None, supply.observed),
+        view=view(
+            service, env.start_steps, env.initial_budget is not None, supply.observed, bool(own.get("by_duration"))
+        ),
         timeline=timeline,
-        max_steps=env.episode_steps if fits else float(timeline.fit_steps),
+        max_steps=env.episode_steps if fits else float(timeline.shortest_fit),
         rate_steps=env.step_s,
         backlog_steps=float(timeline.profile.sum()) if service.holds_gpus else 10,  # Only whole jobs queue as counts.
         files=files,

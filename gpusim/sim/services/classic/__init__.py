@@ -64,7 +64,7 @@ def build(env: EnvSettings, workload: Workload, routing: Routing, device: torch.
 
 def _with_regimes(parts: Parts, env: EnvSettings, workload: Workload, device: torch.device) -> Parts:
     """Let the arrival rate follow a Markov chain, as in `surge` and `tide`."""
-    chain = Chain(np.array(env.regime_rates) * workload.settings.scale, np.array(env.regime_transitions))
+    chain = Chain(np.array(env.regime_rates) * workload.settings.mean_scale, np.array(env.regime_transitions))
     demand, mean_rate = RegimeDemand(chain, env.regime_visible, device), chain.mean_rate(int(parts.backlog_steps))
     shown, has_cold_start = len(chain.rates) if env.regime_visible else 0, env.cold_start_steps > 0
     description = f"The classic model, with an arrival rate that follows a {'visible' if shown else 'hidden'} regime."

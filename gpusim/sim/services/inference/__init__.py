@@ -8,6 +8,7 @@ import torch
 from gpusim.common.errors import GpusimError
 from gpusim.common.progress import Advance
 from gpusim.settings.env import FOREVER_S, EnvSettings, Routing
+from gpusim.settings.fields import Range, typical
 from gpusim.sim.engines import Engine
 from gpusim.sim.model import Model
 from gpusim.sim.params import Params
@@ -21,31 +22,36 @@ from gpusim.sim.services.inference.short_waits import Imbalance, ShortWaits, dis
 from gpusim.sim.services.inference.timeouts import strata_of
 from gpusim.sim.spec import Kind, Parts
 from gpusim.sim.waits import FluidWaits
-from gpusim.workloads.bursts import with_bursts
 from gpusim.workloads.demand import build_demand
+from gpusim.workloads.pool import serving_timeline
 from gpusim.workloads.requests import RequestSource
 from gpusim.workloads.sizes import BuiltInSizes, request_sizes
-from gpusim.workloads.timeline import MAX_STEPS, RequestLog, build_timeline
+from gpusim.workloads.timeline import MAX_STEPS, RequestLog
 from gpusim.workloads.workload import Workload
 
 BUILT_IN = BuiltInSizes(duration_s=2.0)
 COARSE_STEP_RATIO = 1.15
+DURATIONS = 65  # A range of durations is drawn from this many evenly spaced values.
 
 
 def build(env: EnvSettings, workload: Workload, routing: Routing, device: torch.device) -> Parts:
-    timeline, notes = with_bursts(build_timeline(workload, env), workload, env.step_s)
+    timeline, notes = serving_timeline(workload, env)
     sizes = request_sizes(workload, timeline, BUILT_IN)
-    durations, notes, offered, dispersion = sizes.durations_s / env.step_s, [*notes, *sizes.notes], None, 1.0
+    durations, notes, offered, dispersion = sizes.durations_s / env.step_s, [*notes, *sizes.notes], None, None
     if (fit := durations[: sizes.fit_rows]).max() <= 0:
         raise GpusimError("every request in the fit part lasts 0 s; check workload.duration_column, or set duration_s")
-    assert env.grace_s is not None
-    shape = RequestShape.of(fit, env.slots_per_gpu, env.grace_s / env.step_s)
     if timeline.log is not None:
         offered, dispersion = _work_by_step(timeline.log, durations), dispersion_within_steps(timeline.log)
         notes += _coarse_step_notes(timeline.log, durations.mean(), env.step_s)
 
-    short_waits = ShortWaits.of(fit, dispersion, shape.drawn_variance if offered is None else None)
-    strata = () if env.timeout_s is None else strata_of(fit, env.timeout_s / env.step_s)
+    numbers, by_duration = _numbers(env, routing, fit, dispersion), []
+    if isinstance(given := workload.settings.duration_s, Range) and timeline.log is None:
+        for factor in np.unique(np.linspace(given.low, given.high, DURATIONS)) / typical(given):
+            own = _numbers(env, routing, fit * factor, None)
+            by_duration.append((own.shape.mean, own._replace(shape=own.shape._replace(stretch=float(factor)))))
+
+    assert env.grace_s is not None
+    shape = numbers.shape
     service = Fluid(
         slots=env.slots_per_gpu,
         queue_limit=env.queue_limit,
@@ -77,14 +83,24 @@ def build(env: EnvSettings, workload: Workload, routing: Routing, device: torch.
         scoring=scoring,
         demand=demand,
         job_work=shape.mean,
-        service_params=FluidParams(
-            shape=shape,
-            short_waits=short_waits,
-            sampling=Sampling.of(fit, shape if offered is None else None),
-            picks=Picks.of(routing),
-            imbalance=Imbalance.of(routing, fit, env.slots_per_gpu),
-            strata=strata,
-        ),
+        service_params=numbers,
+        by_duration=tuple(by_duration),
+    )
+
+
+def _numbers(env: EnvSettings, routing: Routing, durations: np.ndarray, dispersion: float | None) -> FluidParams:
+    """Return all that follows from the durations. Only a request log has a `dispersion` within its steps."""
+    assert env.grace_s is not None
+    shape, is_drawn = RequestShape.of(durations, env.slots_per_gpu, env.grace_s / env.step_s), dispersion is None
+    return FluidParams(
+        shape=shape,
+        short_waits=ShortWaits.of(durations, 1.0, shape.drawn_variance)
+        if dispersion is None
+        else ShortWaits.of(durations, dispersion),
+        sampling=Sampling.of(durations, shape if is_drawn else None),
+        picks=Picks.of(routing),
+        imbalance=Imbalance.of(routing, durations, env.slots_per_gpu),
+        strata=() if env.timeout_s is None else strata_of(durations, env.timeout_s / env.step_s),
     )
 
 

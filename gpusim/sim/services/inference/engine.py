@@ -52,7 +52,7 @@ class RequestEngine:
         fix = "lower env.max_gpus or env.slots_per_gpu"
         require_memory(8 * slots * most, torch.device("cpu"), "simulating every slot", fix)
         # Slots are whole, so the rest of a loss of capacity slows the requests.
-        self._slowdown, self._rng = params.slowdown * slots / usable, rng
+        self._slowdown, self._rng = params.slowdown * params.service.shape.stretch * slots / usable, rng
         self._ledger = Ledger.empty(params.timeout, service.retries or 0, steps)
         self._fleet = _Fleet(
             routing=code,

@@ -26,6 +26,7 @@ class RequestShape(NamedTuple):
     billed_drain: Any  # the share of the draining time that falls within the grace
     killed: Any  # the share of running requests that outlast the grace
     killed_work: Any  # the work of those requests, done or not, for each running request
+    stretch: Any = 1.0  # These requests are this many times as long as those that the demand draws.
 
     @classmethod
     def of(cls, durations: np.ndarray, slots: int, grace: float) -> "RequestShape":
@@ -63,7 +64,7 @@ class RequestShape(NamedTuple):
         """Spread each request's work over its duration. Return the work due later, and that due in this step."""
         if arrivals.offered is not None:
             return in_flight, arrivals.offered
-        work = arrivals.jobs.double() * self.mean if arrivals.work is None else arrivals.work
+        work = arrivals.jobs.double() * self.mean if arrivals.work is None else arrivals.work * self.stretch
         later = work * (1 - self.first_share) + in_flight * (1 - self.later_share)
         later = torch.where(later > NEGLIGIBLE * self.mean, later, 0.0)
         return later, work + in_flight - later

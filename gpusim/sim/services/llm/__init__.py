@@ -32,10 +32,10 @@ from gpusim.sim.services.llm.model import Llm, LlmParams
 from gpusim.sim.services.llm.spread import Clumps, spread_of
 from gpusim.sim.spec import Kind, Parts
 from gpusim.sim.waits import FirstTokens, FluidWaits, LaterTokens, QueueHistory
-from gpusim.workloads.bursts import with_bursts
 from gpusim.workloads.demand import Arrivals, EpisodeStart, build_demand
+from gpusim.workloads.pool import serving_timeline
 from gpusim.workloads.requests import RequestSource
-from gpusim.workloads.timeline import Timeline, build_timeline
+from gpusim.workloads.timeline import Timeline
 from gpusim.workloads.tokens import TokenPool, TokenSums, mean_work, request_tokens, work_by_step
 from gpusim.workloads.workload import Workload
 
@@ -70,7 +70,7 @@ def resolve(env: EnvSettings) -> EnvSettings:
 
 def build(env: EnvSettings, workload: Workload, routing: Routing, device: torch.device) -> Parts:
     profile = profile_of(env).slowed(workload.settings.duration_scale)
-    timeline, notes = with_bursts(build_timeline(workload, env), workload, env.step_s)
+    timeline, notes = serving_timeline(workload, env)
     tokens = request_tokens(workload, timeline, env.step_s, profile.kv_cache_tokens)
     caching = with_caching(env, workload, timeline, profile, tokens, routing)
     tokens, replica, best, requests = caching.tokens, caching.replica, caching.best_replica, caching.warm_requests
@@ -88,7 +88,7 @@ def build(env: EnvSettings, workload: Workload, routing: Routing, device: torch.
     )
     job_work = service.slots * (replica.work_s(replica.mean) / env.step_s)
     lag = math.ceil(job_work)  # A request's work is due after as many steps as it takes on a full replica.
-    if env.profile is None and workload.trace is not None:
+    if env.profile is None and workload.has_files:
         notes.append(f"the engine is the shipped {DEFAULT_PROFILE}; fit your own env.profile with `gpusim calibrate`")
     durations = best.work_s(requests) * (service.slots / env.step_s)
     prompt = tokens.counts[: tokens.fit_rows, 0].mean()
@@ -111,7 +111,7 @@ def build(env: EnvSettings, workload: Workload, routing: Routing, device: torch.
         offered_work=partial(_offered_work, service, lag),
         bounds=partial(_bounds, lag),
         requests=RequestSource(durations, np.ones(len(durations), np.int64), timeline, tokens.counts, caching.columns),
-        engine=partial(_engine, profile, env.retries, caching.tree, math.ceil(workload.settings.scale)),
+        engine=partial(_engine, profile, env.retries, caching.tree, math.ceil(workload.settings.mean_scale)),
         drop_wait=service.drop_wait,
         has_prefixes=len(caching.tree.ends) > 0,
     )

@@ -48,7 +48,7 @@ def with_caching(
     if not env.prefix_caching:
         return Caching(tokens, cold, cold, requests, "It is turned off.")
     settings, size = workload.settings, profile.kv_cache_tokens
-    distances = class_distances(tokens.counts[:fit_rows], size, settings.scale)
+    distances = class_distances(tokens.counts[:fit_rows], size, settings.mean_scale)
     prefixes, notes = request_prefixes(settings, log, tokens.counts, fit_rows, distances)
     tokens = tokens._replace(notes=(*tokens.notes, *notes))
     if prefixes is None:

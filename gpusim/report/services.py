@@ -1,0 +1,158 @@
+"""Results over many services: each policy's cost as a ratio, for each service and as the median and the worst."""
+
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+from gpusim.evaluation import Metrics
+from gpusim.report import charts
+from gpusim.report.table import Table, aligned
+from gpusim.report.wording import Summary, duration, meets, number, scored_days, slo_text
+
+BASELINE = "hpa_tuned"
+OVER_BOUND, OVER_BASELINE = "cost_over_bound", f"cost_over_{BASELINE}"
+RATIOS = {OVER_BOUND: "/ bound", OVER_BASELINE: f"/ {BASELINE}"}
+OF_ALL = ("version", "gpusim", "reference", "objective")  # These keys of a summary are the same for every service.
+Model = Callable[[Metrics], Metrics | None]  # It picks one simulation's figures from those of a policy.
+MODELS: dict[str, Model] = {"the fluid model": lambda p: p, "the event simulation": lambda p: p.get("replay")}
+
+
+def summarise_services(summaries: dict[str, Summary]) -> Summary:
+    """Return the summary of all services, from the summary of each."""
+    first, dropped = next(iter(summaries.values())), (*OF_ALL, "task", "tuning", "optimum")
+    services = {
+        name: {key: value for key, value in each.items() if key not in dropped} for name, each in summaries.items()
+    }
+    for service in services.values():
+        for model in MODELS.values():
+            _add_ratios(service, model, first["objective"] is not None)
+    policies = {}
+    for name in first["policies"]:
+        fluid = [service["policies"][name] for service in services.values()]
+        missed = [service for service, metrics in zip(services, fluid, strict=True) if meets(metrics) is False]
+        policies[name] = _over_services(fluid) | {"services_missed": missed if first["objective"] else None}
+        if "replay" in fluid[0]:
+            events = [metrics["replay"] for metrics in fluid]
+            policies[name]["replay"] = _over_services(events) if all(events) else None
+    scored = first["scored"] | {
+        "span_s": statistics.fmean(each["scored"]["span_s"] for each in services.values()),
+        "is_too_short": any(each["scored"]["is_too_short"] for each in services.values()),
+    }
+    bound = statistics.fmean(each["bound"] for each in services.values())
+    totals = {"policies": policies, "optimum": None, "bound": bound, "scored": scored, "services": services}
+    return {key: first[key] for key in OF_ALL} | totals
+
+
+def _add_ratios(service: Summary, model: Model, has_slo: bool) -> None:
+    """Add each policy's ratios. Under an SLO waiting has no price, and the bound, which prices it, says nothing."""
+
+    def cost(metrics: Metrics | None) -> float | None:
+        return metrics and (metrics["cost"] + metrics["unserved_cost"] if has_slo else -metrics["return_mean"])  # type: ignore[return-value]
+
+    baseline = cost(model(service["policies"].get(BASELINE, {})))
+    for fluid in service["policies"].values():
+        if (metrics := model(fluid)) and (own := cost(metrics)) is not None:
+            bound = -service["bound"] if metrics is fluid and not has_slo else None  # It bounds the fluid model alone.
+            metrics |= {key: own / unit if unit else None for key, unit in zip(RATIOS, (bound, baseline), strict=True)}
+
+
+def _over_services(by_service: list[Metrics]) -> dict[str, Any]:
+    found: dict[str, Any] = {"return_mean": statistics.fmean(each["return_mean"] for each in by_service)}
+    for key in RATIOS:
+        ratios = [each[key] for each in by_service]
+        found[key] = None if None in ratios else {"median": statistics.median(ratios), "worst": max(ratios)}
+    return found
+
+
+def services_verdict(summary: Summary) -> list[str]:
+    policies, slo, count = summary["policies"], summary["objective"], len(summary["services"])
+    model = _deciding_model(summary)
+    figures = {name: MODELS[model](metrics) or {} for name, metrics in policies.items()}
+    key = next((key for key in RATIOS if all(each[key] for each in figures.values())), None)
+
+    def rank(name: str) -> tuple[int, float]:
+        return len(policies[name]["services_missed"] or ()), figures[name][key]["median"] if key else -figures[name][
+            "return_mean"
+        ]
+
+    best, services = (
+        min(policies, key=rank),
+        f"{count} {'held-out ' * (summary['scored']['split'] == 'test')}service(s)",
+    )
+    if slo:
+        found = [f"{best} has {slo_text(slo)} in {count - rank(best)[0]} of {services}, and no policy has it in more."]
+    else:
+        found = [f"{best} has the lowest {'median' if key else 'mean'} cost over {services}."]
+    agent = summary.get("agent", "policy" if "label" in summary else None)
+    for name in dict.fromkeys(filter(None, (best, agent))):
+        for each, title in (
+            (OVER_BOUND, "the hindsight bound"),
+            (OVER_BASELINE, "an HPA that is tuned for each service"),
+        ):
+            if (ratio := figures[name][each]) and (name, each) != (BASELINE, OVER_BASELINE):
+                times = f"{ratio['median']:.2f} times as much in the median, and {ratio['worst']:.2f} times at worst"
+                found.append(f"Against {title}, {name} costs {times}, in {model}.")
+    if agent not in (None, best):
+        found.append(f"The {'learned' if 'agent' in summary else 'scored'} policy, {agent}, loses to {best}.")
+    return found
+
+
+def _deciding_model(summary: Summary) -> str:
+    fluid, events = MODELS
+    return events if summary["objective"] and all(map(MODELS[events], summary["policies"].values())) else fluid
+
+
+def service_tables(summary: Summary, wide: bool = False) -> list[Table]:
+    """Return a table for each model and ratio, with a row for each service and a column for each policy."""
+    tables, names = [], list(summary["policies"])
+    what = "GPU cost" if summary["objective"] else "GPU cost and penalty for waiting"
+    units = {OVER_BOUND: "the hindsight bound", OVER_BASELINE: f"that of {BASELINE}, which is tuned for each service"}
+    for model, pick in MODELS.items():
+        rows = {name: [pick(each["policies"][key]) for key in names] for name, each in summary["services"].items()}
+        totals = [pick(summary["policies"][name]) or {} for name in names]
+        keys = [key for key in RATIOS if any(each and each[key] for row in rows.values() for each in row)]
+        where = f"on {scored_days(summary)} in {model}"
+        misses = f" A * marks a miss of {slo_text(summary['objective'])}." if summary["objective"] else ""
+        for key in keys or [None] * (any(totals) and bool(summary["objective"] or model != next(iter(MODELS)))):
+            cells = [[name, *(_cell(each, key) for each in row)] for name, row in rows.items()]
+            for end in ("median", "worst") if key else ():
+                cells.append([end, *(f"{each[key][end]:.2f}" if each.get(key) else "" for each in totals)])
+            caption = f"{what} over {units[key]}, {where}." if key else f"GPU cost {where}."
+            tables.append(Table(caption + misses, [["service", *names], *cells]))
+    return [*tables, _fleet_table(summary)] if wide else tables
+
+
+def _cell(metrics: Metrics | None, key: str | None) -> str:
+    if metrics is None or (key and metrics[key] is None):
+        return ""
+    return (f"{metrics[key]:.2f}" if key else number(metrics["cost"])) + "*" * (metrics["meets_objective"] is False)
+
+
+def _fleet_table(summary: Summary) -> Table:
+    keys = [key for key in next(iter(summary["services"].values()))["keys"] if key != "workload.path"]
+    rows = [["service", *keys, "scored for", "bound"]]
+    for name, each in summary["services"].items():
+        values = ("" if each["keys"][key] is None else f"{each['keys'][key]:g}" for key in keys)
+        rows.append([name, *values, duration(each["scored"]["span_s"]), number(each["bound"])])
+    return Table("The fleet that each service is scored on.", rows)
+
+
+def services_text(summary: Summary) -> str:
+    return "\n\n".join(f"{aligned(table.rows)}\n{table.caption}" for table in service_tables(summary))
+
+
+def ratio_chart(summary: Summary) -> dict[str, charts.Figure]:
+    """Draw a marker for each service and policy. There is no chart where there is no ratio."""
+    model, services, traces = _deciding_model(summary), summary["services"], []
+    totals = [MODELS[model](metrics) or {} for metrics in summary["policies"].values()]
+    if (key := next((key for key in reversed(RATIOS) if all(each[key] for each in totals)), None)) is None:
+        return {}
+    for index, name in enumerate(summary["policies"]):
+        ratios = [(MODELS[model](each["policies"][name]) or {})[key] for each in services.values()]
+        marker = {"color": charts.COLOURS[index % len(charts.COLOURS)], "size": 10}
+        place = {"x": ratios, "y": list(map(charts.as_label, services))}
+        traces.append(place | {"name": charts.as_label(name), "mode": "markers", "marker": marker})
+    layout = charts.new_layout(f"cost {RATIOS[key]}, in {model}", "") | {"showlegend": True}
+    layout["xaxis"]["type"], layout["height"] = "log", 160 + 28 * len(services)
+    layout["yaxis"] |= {"autorange": "reversed", "type": "category"}
+    return {"ratios": {"data": traces, "layout": layout}}
