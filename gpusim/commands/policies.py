@@ -27,6 +27,7 @@ from gpusim.policy import Policy
 from gpusim.policy.codec import Codec
 from gpusim.policy.trivial import RandomPolicy
 from gpusim.report.wording import duration
+from gpusim.rl.frozen import frozen
 from gpusim.rl.learners import own_network
 from gpusim.rl.policy import policy_from_saved
 from gpusim.runtime import derive_seed
@@ -75,6 +76,13 @@ def baselines(inputs: Inputs) -> tuple[str, ...]:
     solved = {"bayes": inputs.bayes, "optimal": inputs.solution}
     best = (name for name, policy in solved.items() if not isinstance(policy, NoExactSolution))
     return (*["current"] * bool(inputs.current), *rules, *best)
+
+
+def beside_agent(inputs: Inputs) -> tuple[str, ...]:
+    """Return the policies that an agent is scored beside. Over many services, `random` would take most of the time."""
+    if inputs.settings.policies is not None:
+        return inputs.settings.policies
+    return (*(("constant",) if inputs.settings.workload.paths else TRIVIAL), *baselines(inputs))
 
 
 def resolve_policies(inputs: Inputs, names: Sequence[str]) -> dict[str, Pending]:
@@ -222,4 +230,4 @@ def _saved_run(inputs: Inputs, name: str) -> Contender:
         )
     elif inputs.is_held_out and trained_on_service(saved, problem.spec.workload.trace):
         inputs.warn(f"{name} trained on the fit days of this service, which is therefore not held out from it")
-    return Contender(policy, curve=saved["progress"]["curve"])
+    return Contender(frozen(policy) if inputs.is_held_out else policy, curve=saved["progress"]["curve"])

@@ -1,7 +1,7 @@
 """Score a policy from Python under the benchmark's protocol, beside the yardsticks."""
 
 from gpusim.commands.inputs import read_inputs
-from gpusim.commands.policies import TRIVIAL, baselines
+from gpusim.commands.policies import beside_agent
 from gpusim.commands.result import Result, in_run_folder
 from gpusim.commands.services import plan_scoring
 from gpusim.common.errors import GpusimError
@@ -29,7 +29,7 @@ def score(policy: Policy, label: str, settings: RunSettings, workload: OwnWorklo
 
     def work(lock: RunFolderLock) -> Result:
         inputs = read_inputs(settings, workload)
-        others = (*TRIVIAL, *baselines(inputs)) if settings.policies is None else settings.policies
+        others = beside_agent(inputs)
         scoring = plan_scoring(inputs, others)
         lock.open(python_workload=inputs.problem.has_python_workload, filled=inputs.settings)
         summary, contents = scoring({NAME: fitted_to(policy, inputs.problem.spec)})

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gpusim.commands.inputs import inputs_of
 from gpusim.commands.platform import fill_settings
-from gpusim.commands.policies import TRIVIAL, baselines
+from gpusim.commands.policies import beside_agent
 from gpusim.commands.questions import problem_of
 from gpusim.commands.result import TrainResult, in_run_folder
 from gpusim.commands.services import plan_scoring
@@ -46,7 +46,7 @@ def _train(settings: RunSettings, workload: OwnWorkload, lock: RunFolderLock) ->
             Training(problem, None, saved, ranks).run(None)
             return None
         inputs, agent = inputs_of(problem, filled.current, filled.note), settings.agent.name
-        others = (*TRIVIAL, *baselines(inputs)) if settings.policies is None else settings.policies
+        others = beside_agent(inputs)
         if agent in others:
             raise GpusimError(f"the agent has the name of the policy {agent}; give it another agent.name")
         scoring = plan_scoring(inputs, others)
