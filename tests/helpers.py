@@ -8,6 +8,7 @@ from gpusim.common.progress import ignore
 from gpusim.evaluation.problem import Problem
 from gpusim.policy.rule import RulePolicy
 from gpusim.rl.training import Training
+from gpusim.settings.env import PRESET_VERSIONS
 from gpusim.settings.workload import WorkloadSettings
 from gpusim.tuning.choice import confirm
 from gpusim.tuning.search import search
@@ -19,6 +20,7 @@ IDEAL = (
     "env.grace_s=1e9",
     "env.cold_start_sigma=0",
 )
+PRESETS = [name for name in PRESET_VERSIONS if name != "servegen"]  # These need no files.
 FACTS = ("workload.duration_s=2", "env.slots_per_gpu=16", "env.gpus_per_replica=1")  # `tune` and `check` ask for these.
 
 

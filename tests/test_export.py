@@ -54,7 +54,7 @@ def exported(cli, env, agent, *overrides):
         ("easy", "pg", "env.cold_start_s=2", "env.job_arrival_rate={low:1,high:20}"),
         ("hard", "ppo"),
         ("tide", "td3", "agent.anchor=false"),
-        ("inference", "td3", *FLEET, "env.initial_budget=9"),
+        ("inference", "td3", *FLEET, "env.initial_budget=9", "workload.duration_s={low:1,high:5}"),
         ("batch", "sac", *FLEET),
         ("llm", "bptt", *FLEET, "env.job_arrival_rate=2000"),
         ("inference", "bptt", *FLEET, *SUPPLY),

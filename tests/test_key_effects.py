@@ -13,9 +13,9 @@ from gpusim.commands.config.earlier import put
 from gpusim.commands.config.effects import EFFORT, NEEDS, READERS, _matches, require_effect
 from gpusim.commands.config.messages import all_keys
 from gpusim.evaluation.problem import Problem
-from gpusim.settings.env import PRESET_VERSIONS
 from gpusim.settings.workload import READING_KEYS
 from gpusim.storage.folders import plain_settings
+from tests.helpers import PRESETS
 
 OTHER_VALUES = {
     "env.regime_rates": [1, 2, 3, 4, 5],
@@ -34,8 +34,9 @@ OTHER_VALUES = {
     "workload.test_days": 0.02,
 }
 NAMES = {"env.preset", "env.kind", "workload.kind", "workload.plugin", "workload.path", "env.spot_trace.path"}
+NAMES |= {"workload.paths"}
 KEYS = [key for key in dict.fromkeys(all_keys()) if _matches(key, "env.* workload.*") and not _matches(key, EFFORT)]
-CASES = [(preset, None) for preset in PRESET_VERSIONS if not preset.endswith("_hidden")]
+CASES = [(preset, None) for preset in PRESETS if not preset.endswith("_hidden")]
 CASES += [("inference", shape) for shape in ("poisson", "bursts", "steps", "spikes", "trace")] + [("easy", "bursts")]
 
 

@@ -94,6 +94,16 @@ def test_the_critics_features_and_the_cost_stay_on_the_device(overrides):
     assert obs["critic"].is_meta and extras["cost"].is_meta
 
 
+def test_many_traces_and_fleets_stay_on_the_device(tmp_path):
+    for rate in (1, 2, 3):
+        (tmp_path / f"{rate}.csv").write_text("time_s,rps\n" + "".join(f"{60 * row},{rate}\n" for row in range(9)))
+    ranges = "workload.scale={low:1,high:2}", "workload.duration_s={low:1,high:2}"
+    env = problem("env=inference", "device=meta", "env.num_envs=8", f"workload.paths={tmp_path}", *ranges).make_env()
+    with NoTensorsFromTheHost(), OnlyOnDevice():
+        obs, *_ = env.step(env.episode_length_buf)
+    assert obs["duration_steps"].is_meta
+
+
 @pytest.mark.parametrize("system", SYSTEMS)
 def test_autoscalers_stay_on_the_device(system):
     built = problem("env=inference", "device=meta", "env.num_envs=8", "env.step_s=5")

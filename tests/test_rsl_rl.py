@@ -7,8 +7,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import gpusim
 from gpusim.rl.training import Training
-from gpusim.settings.env import PRESET_VERSIONS
-from tests.helpers import problem
+from tests.helpers import PRESETS, problem
 
 SAC = {"batch_size": 16, "num_updates": 1, "num_warmup_transitions": 8, "replay_buffer_capacity": 256}
 RUNNERS = {
@@ -18,7 +17,7 @@ RUNNERS = {
 
 
 @pytest.mark.parametrize("algorithm", RUNNERS)
-@pytest.mark.parametrize("preset", PRESET_VERSIONS)
+@pytest.mark.parametrize("preset", PRESETS)
 def test_the_runners_train_on_every_preset(preset, algorithm, tmp_path, device):
     runner_class, distribution, critic, sizes = RUNNERS[algorithm]
     config = {

@@ -185,7 +185,8 @@ def _across_tasks(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
         settings = group["settings"].items()
         return json.dumps({k: v for k, v in settings if (k.startswith(TASK_KEYS) and k not in AGENTS_OWN) == of_task})
 
-    groups = [group for group in groups if group["task"] != "servegen"]  # It has no optimum, and is reported apart.
+    # Runs over many services have ratios in place of an optimum, and are reported apart.
+    groups = [each for each in groups if not any(RATIOS.keys() & metrics for metrics in each["policies"].values())]
     tasks, by_agent = {part(group, True) for group in groups}, defaultdict(list)
     for group in groups:
         if group["agent"] and (shares := group["policies"][group["agent"]]["share_of_optimum"]):

@@ -42,8 +42,6 @@ def _plan_services(inputs: Inputs, pool: PoolProblem, names: Sequence[str]) -> S
 
     def scoring(own: Mapping[str, Policy]) -> tuple[dict[str, Any], Contents]:
         summaries = {}
-        if own:  # Only a policy of the caller's may have met the other services.
-            inputs.warn(*pool.spec.notes)
         with progress("services") as shown:
             for name, each in services.items():
                 shown.note, spec = name, each.problem.spec

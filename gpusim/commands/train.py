@@ -49,6 +49,7 @@ def _train(settings: RunSettings, workload: OwnWorkload, lock: RunFolderLock) ->
         others = beside_agent(inputs)
         if agent in others:
             raise GpusimError(f"the agent has the name of the policy {agent}; give it another agent.name")
+        inputs.warn(*problem.spec.notes)
         scoring = plan_scoring(inputs, others)
         if settings.split == "all" and problem.spec.timeline is not None:
             inputs.warn(f"with split=all, {agent} is scored on the days that it trains on too, which flatters it")

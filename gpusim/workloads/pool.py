@@ -51,7 +51,7 @@ def alone(workload: Workload, name: str, env: EnvSettings) -> Workload:
     if settings.mean_rate is not None:
         rate = build_timeline(Workload(dataclasses.replace(own, scale=1.0), trace), env).mean_rate
         assert rate is not None
-        factor = float(f"{settings.mean_rate * env.step_s / rate:.4g}")  # A file's rounding does not move this.
+        factor = float(f"{settings.mean_rate * env.step_s / rate:.4g}")  # Four digits are easy to type again.
         own = dataclasses.replace(own, scale=scaled(settings.scale, factor))  # type: ignore[arg-type]
     return Workload(own, trace)
 
@@ -96,6 +96,6 @@ def _as_rates(workload: Workload, env: EnvSettings) -> Workload:
         return workload
     times, end_s = trace.requests.times[: line.log.fit_rows], line.fit_steps * env.step_s
     edges = np.linspace(0, end_s, max(1, round(end_s / LOG_BIN_S)) + 1)
-    cvs = np.full(len(edges) - 1, measured_cv(times, np.zeros(len(times), bool)), float)
+    cvs = np.full(len(edges) - 1, measured_cv(times, np.zeros_like(times[1:], bool)), float)
     rates = dataclasses.replace(trace, bins=Bins(edges, np.histogram(times, edges)[0], cvs=cvs), requests=None)
     return Workload(dataclasses.replace(settings, test_days=0.0), rates)

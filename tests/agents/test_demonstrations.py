@@ -8,14 +8,14 @@ import torch
 
 import gpusim
 from gpusim.rl.agents.demonstrations import Demonstrations
-from gpusim.settings.env import PRESET_VERSIONS
+from tests.helpers import PRESETS
 
 
 def make_env(name):
     return gpusim.make_env(name, 2, "cpu", overrides=["compile=false"])
 
 
-@pytest.mark.parametrize("name", PRESET_VERSIONS)
+@pytest.mark.parametrize("name", PRESETS)
 def test_a_recording_reads_back_as_it_was_made(tmp_path, name):
     env = make_env(name)
     recorded = Demonstrations.record(env, gpusim.make_policy("random", env), 20)

@@ -18,11 +18,10 @@ from gpusim.rl.training import Training
 from gpusim.runtime import Runtime, graphs
 from gpusim.runtime.budget import CompileBudget
 from gpusim.runtime.kernels.kernel import map_kernel
-from gpusim.settings.env import PRESET_VERSIONS
 from gpusim.settings.rules import QueueSettings, StaticSettings
 from tests import recorded_graphs
 from tests.agents.test_captured import CASES, SMALL, advanced
-from tests.helpers import problem, without
+from tests.helpers import PRESETS, problem, without
 from tests.host_driver import HostDriver
 from tests.runtime.test_kernels import TABLE, arguments, every_operation
 from tests.test_no_host_sync import MISHAPS, SUPPLY
@@ -56,8 +55,9 @@ def test_every_operation(use_cuda, rows):
     assert_equal(map_kernel(function)(*arguments(CLUSTERS, rows)), on_cpu)
 
 
-ENVS = [(name,) for name in PRESET_VERSIONS] + [(name, *SUPPLY) for name in ("inference", "batch", "llm")]
+ENVS = [(name,) for name in PRESETS] + [(name, *SUPPLY) for name in ("inference", "batch", "llm")]
 ENVS += [("inference", *MISHAPS), ("inference", *MISHAPS, *SUPPLY, "eval.routing=shared")]
+ENVS += [("inference", *MISHAPS, "workload.duration_s={low:1,high:30}", "workload.scale={low:0.5,high:2}")]
 
 
 @cases(("hard", "env.sampler=table"), [*ENVS, ("tide", "env.sampler=table")])

@@ -7,7 +7,7 @@ from scipy import stats
 
 from gpusim import AgentEnv, make_env
 from gpusim.settings.env import PRESET_VERSIONS
-from tests.helpers import IDEAL
+from tests.helpers import IDEAL, PRESETS
 
 TIDE = np.array([[0.9, 0.1, 0, 0], [0, 0.6, 0.4, 0], [0, 0, 0.85, 0.15], [0.3, 0, 0, 0.7]])
 RATES = np.array([2, 6, 14, 6])
@@ -95,7 +95,7 @@ def digest_of(preset, *overrides):
     return digest.hexdigest()[:12]
 
 
-@pytest.mark.parametrize("preset", PRESET_VERSIONS)
+@pytest.mark.parametrize("preset", PRESETS)
 def test_a_preset_behaves_as_its_version_says(preset):
     assert digest_of(preset) == DIGESTS[preset, PRESET_VERSIONS[preset]]
 

@@ -39,7 +39,7 @@ _TEXT_KEY = re.compile(
 _LIST = re.compile(r"\[([^][]*)\]")
 _ITEM = re.compile(r"""'[^']*'|"[^"]*"|[^,\s](?:\\.|[^,])*""")
 _SWEEP_SYNTAX = re.compile(r"^(choice|range|glob|sort|shuffle|interval|tag|str|int)\(|\$\{")
-_LIST_KEYS = ("policies", "workload.paths", "workload.services", "workload.held_out")
+_FILE_LISTS = ("workload.paths", "workload.services", "workload.held_out")
 _IMPLIED = {"workload.path": "workload=trace", "workload.paths": "workload=trace", "agent._target_": "agent=base"}
 
 
@@ -68,7 +68,10 @@ def prepare(overrides: Sequence[str], sweep: bool = False) -> list[str]:
         key, equals, value = override.partition("=")
         if not equals and not key.startswith("~"):
             raise GpusimError(f"cannot read '{override}'; write settings as key=value, such as env=medium")
-        if key == "policies" or (key in _LIST_KEYS and value.startswith("[") and value.endswith("]")):
+        is_list = key in _FILE_LISTS and value.startswith("[") and value.endswith("]")
+        if is_list and not sweep:  # A pattern may have brackets of its own.
+            override = f"{key}=[{_quoted_items(value[1:-1])}]"
+        elif key == "policies" or is_list:
             override = f"{key}={_LIST.sub(lambda found: f'[{_quoted_items(found[1])}]', value)}"
         elif _TEXT_KEY.fullmatch(key) and not _is_plain(key, value):
             if not (sweep and ("," in value or "${" in value)):

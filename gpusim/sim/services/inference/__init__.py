@@ -91,13 +91,14 @@ def build(env: EnvSettings, workload: Workload, routing: Routing, device: torch.
 def _numbers(env: EnvSettings, routing: Routing, durations: np.ndarray, dispersion: float | None) -> FluidParams:
     """Return all that follows from the durations. Only a request log has a `dispersion` within its steps."""
     assert env.grace_s is not None
-    shape, is_drawn = RequestShape.of(durations, env.slots_per_gpu, env.grace_s / env.step_s), dispersion is None
+    shape = RequestShape.of(durations, env.slots_per_gpu, env.grace_s / env.step_s)
+    drawn = shape if dispersion is None else None
     return FluidParams(
         shape=shape,
-        short_waits=ShortWaits.of(durations, 1.0, shape.drawn_variance)
-        if dispersion is None
-        else ShortWaits.of(durations, dispersion),
-        sampling=Sampling.of(durations, shape if is_drawn else None),
+        short_waits=ShortWaits.of(
+            durations, 1.0 if dispersion is None else dispersion, drawn.drawn_variance if drawn else None
+        ),
+        sampling=Sampling.of(durations, drawn),
         picks=Picks.of(routing),
         imbalance=Imbalance.of(routing, durations, env.slots_per_gpu),
         strata=() if env.timeout_s is None else strata_of(durations, env.timeout_s / env.step_s),
