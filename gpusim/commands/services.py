@@ -38,7 +38,8 @@ def _plan_services(inputs: Inputs, pool: PoolProblem, names: Sequence[str]) -> S
     services = {name: _inputs_of(inputs, problem) for name, problem in pool.services.items()}
     plans = {name: plan_scoring(each, names) for name, each in services.items()}
     early = {name: list(each.warnings) for name, each in services.items()}
-    inputs.warn(*split_notes(pool.spec.workload), *merged_notes(early))
+    unsaid = {name: [each for each in notes if each not in inputs.warnings] for name, notes in early.items()}
+    inputs.warn(*split_notes(pool.spec.workload), *merged_notes(unsaid))
 
     def scoring(own: Mapping[str, Policy]) -> tuple[dict[str, Any], Contents]:
         summaries = {}

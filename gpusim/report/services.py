@@ -12,6 +12,7 @@ from gpusim.report.wording import Summary, duration, meets, number, scored_days,
 BASELINE = "hpa_tuned"
 OVER_BOUND, OVER_BASELINE = "cost_over_bound", f"cost_over_{BASELINE}"
 RATIOS = {OVER_BOUND: "/ bound", OVER_BASELINE: f"/ {BASELINE}"}
+TITLES = {OVER_BOUND: "the hindsight bound", OVER_BASELINE: "an HPA that is tuned for each service"}
 OF_ALL = ("version", "gpusim", "reference", "objective")  # These keys of a summary are the same for every service.
 Model = Callable[[Metrics], Metrics | None]  # It picks one simulation's figures from those of a policy.
 MODELS: dict[str, Model] = {"the fluid model": lambda p: p, "the event simulation": lambda p: p.get("replay")}
@@ -47,7 +48,9 @@ def _add_ratios(service: Summary, model: Model, has_slo: bool) -> None:
     """Add each policy's ratios. Under an SLO waiting has no price, and the bound, which prices it, says nothing."""
 
     def cost(metrics: Metrics | None) -> float | None:
-        return metrics and (metrics["cost"] + metrics["unserved_cost"] if has_slo else -metrics["return_mean"])  # type: ignore[return-value]
+        if not metrics:
+            return None
+        return float(metrics["cost"] + metrics["unserved_cost"] if has_slo else -metrics["return_mean"])
 
     baseline = cost(model(service["policies"].get(BASELINE, {})))
     for fluid in service["policies"].values():
@@ -85,10 +88,7 @@ def services_verdict(summary: Summary) -> list[str]:
         found = [f"{best} has the lowest {'median' if key else 'mean'} cost over {services}."]
     agent = summary.get("agent", "policy" if "label" in summary else None)
     for name in dict.fromkeys(filter(None, (best, agent))):
-        for each, title in (
-            (OVER_BOUND, "the hindsight bound"),
-            (OVER_BASELINE, "an HPA that is tuned for each service"),
-        ):
+        for each, title in TITLES.items():
             if (ratio := figures[name][each]) and (name, each) != (BASELINE, OVER_BASELINE):
                 times = f"{ratio['median']:.2f} times as much in the median, and {ratio['worst']:.2f} times at worst"
                 found.append(f"Against {title}, {name} costs {times}, in {model}.")
@@ -103,23 +103,28 @@ def _deciding_model(summary: Summary) -> str:
 
 
 def service_tables(summary: Summary, wide: bool = False) -> list[Table]:
-    """Return a table for each model and ratio, with a row for each service and a column for each policy."""
-    tables, names = [], list(summary["policies"])
-    what = "GPU cost" if summary["objective"] else "GPU cost and penalty for waiting"
-    units = {OVER_BOUND: "the hindsight bound", OVER_BASELINE: f"that of {BASELINE}, which is tuned for each service"}
+    """Return a table for each model and ratio. Where a model has no ratio, its table has the costs themselves."""
+    tables = []
     for model, pick in MODELS.items():
-        rows = {name: [pick(each["policies"][key]) for key in names] for name, each in summary["services"].items()}
-        totals = [pick(summary["policies"][name]) or {} for name in names]
-        keys = [key for key in RATIOS if any(each and each[key] for row in rows.values() for each in row)]
-        where = f"on {scored_days(summary)} in {model}"
-        misses = f" A * marks a miss of {slo_text(summary['objective'])}." if summary["objective"] else ""
-        for key in keys or [None] * (any(totals) and bool(summary["objective"] or model != next(iter(MODELS)))):
-            cells = [[name, *(_cell(each, key) for each in row)] for name, row in rows.items()]
-            for end in ("median", "worst") if key else ():
-                cells.append([end, *(f"{each[key][end]:.2f}" if each.get(key) else "" for each in totals)])
-            caption = f"{what} over {units[key]}, {where}." if key else f"GPU cost {where}."
-            tables.append(Table(caption + misses, [["service", *names], *cells]))
+        figures = [pick(metrics) for each in summary["services"].values() for metrics in each["policies"].values()]
+        keys: list[str | None] = [key for key in RATIOS if any(each and each[key] for each in figures)]
+        tables += [_table(summary, model, key) for key in keys or [None] if any(figures)]
     return [*tables, _fleet_table(summary)] if wide else tables
+
+
+def _table(summary: Summary, model: str, key: str | None) -> Table:
+    """Return a row for each service, and a column for each policy."""
+    pick, slo = MODELS[model], summary["objective"]
+    rows = [["service", *summary["policies"]]]
+    for name, service in summary["services"].items():
+        rows.append([name, *(_cell(pick(metrics), key) for metrics in service["policies"].values())])
+    caption = "GPU cost" if slo or key is None else "GPU cost and penalty for waiting"
+    if key is not None:
+        totals = [(pick(metrics) or {}).get(key) for metrics in summary["policies"].values()]
+        rows += [[end, *(f"{each[end]:.2f}" if each else "" for each in totals)] for end in ("median", "worst")]
+        caption += f" against {TITLES[key]},"
+    caption += f" on {scored_days(summary)} in {model}."
+    return Table(caption + (f" A * marks a miss of {slo_text(slo)}." if slo else ""), rows)
 
 
 def _cell(metrics: Metrics | None, key: str | None) -> str:
@@ -152,7 +157,8 @@ def ratio_chart(summary: Summary) -> dict[str, charts.Figure]:
         marker = {"color": charts.COLOURS[index % len(charts.COLOURS)], "size": 10}
         place = {"x": ratios, "y": list(map(charts.as_label, services))}
         traces.append(place | {"name": charts.as_label(name), "mode": "markers", "marker": marker})
-    layout = charts.new_layout(f"cost {RATIOS[key]}, in {model}", "") | {"showlegend": True}
-    layout["xaxis"]["type"], layout["height"] = "log", 160 + 28 * len(services)
+    layout = charts.new_layout(f"cost {RATIOS[key]}, in {model}", "")
+    layout |= {"showlegend": True, "height": 160 + 28 * len(services)}
+    layout["xaxis"]["type"] = "log"
     layout["yaxis"] |= {"autorange": "reversed", "type": "category"}
     return {"ratios": {"data": traces, "layout": layout}}
