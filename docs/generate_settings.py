@@ -51,6 +51,8 @@ SECTIONS = {
     "each limit is read from the benchmark files.",
     "pull.": "These keys control [`gpusim pull`](../how-to/pull.md).",
     "pull.queries.": "These keys hold [your own PromQL](../how-to/pull.md#use-your-own-queries), in place of vLLM's.",
+    "serve.": "These keys control [`gpusim serve`](serve.md), and the manifests that `gpusim export` writes for it.",
+    "serve.queries.": "These keys hold [your own PromQL](serve.md#measurements), in place of the defaults.",
     "rules.": "These keys configure gpusim's own [rules](autoscalers.md).",
     "rules.hpa.": "These keys configure Kubernetes' Horizontal Pod Autoscaler.",
     "rules.keda.": "These keys configure a KEDA ScaledObject and the HPA that it creates.",

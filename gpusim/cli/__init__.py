@@ -31,7 +31,11 @@ COMMANDS = {
     ),
     "aggregate": ("Sum up a sweep's runs over their seeds.", "runs=runs/sweep"),
     "trace": ("Print what is read from a traffic file, as JSON.", "workload.path=load.csv"),
-    "export": ("Write a run's policy as one ONNX file.", "run=runs/a"),
+    "serve": (
+        "Run a policy on a live fleet, and offer its replicas as a gauge.",
+        """run=runs/a serve.prometheus=http://prometheus:9090 'serve.selector={namespace="chat"}' serve.port=9100""",
+    ),
+    "export": ("Write a run's policy as one ONNX file, or the manifests that serve a policy.", "run=runs/a"),
     "record": ("Record a policy's steps as a demonstration file.", "env=medium record.policy=optimal out=optimal.npz"),
     "doctor": ("Check that torch, the device and the compiler work.", "device=cuda"),
 }

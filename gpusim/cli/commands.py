@@ -5,9 +5,10 @@ import json
 import os
 import shlex
 import shutil
+import signal
 import sys
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,7 @@ from gpusim.report.decision import decide
 from gpusim.report.verdict import misses
 from gpusim.settings.agent import OwnAgentSettings
 from gpusim.settings.run import RunSettings
+from gpusim.settings.serve import ServeSettings
 from gpusim.storage.folder_lock import RunFolderLock, continued, lock_run_folder
 from gpusim.storage.folders import stored_settings
 
@@ -113,7 +115,24 @@ def trace(settings: RunSettings) -> None:
     print(as_json(trace(settings)))
 
 
+def serve(settings: RunSettings) -> None:
+    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)  # As process 1 of a pod, it would ignore it.
+    try:
+        with suppress(KeyboardInterrupt):
+            from gpusim.commands.serve import serve
+
+            serve(settings, print)
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+
+
 def export(settings: RunSettings) -> None:
+    if settings.serve != ServeSettings():
+        path = new_file(settings.out or "serve.yaml")
+        from gpusim.commands.serve import export_manifests
+
+        print(*export_manifests(settings, path), sep="\n")
+        return
     if settings.run is None:
         raise GpusimError("there is nothing to export; add run=FOLDER, which `gpusim train` wrote")
     run = Path(settings.run).expanduser()

@@ -27,18 +27,26 @@ def launch(command: str, arguments: list[str]) -> int:
     parser.add_argument("--config-dir", "-cd")
     parser.add_argument("--multirun", "-m", action="store_true")
     options = parser.parse_intermixed_args(arguments)
-    inherits = command in ("compare", "tune", "check") and names_earlier_run(options.overrides)
-    if command in ("tune", "check") and not inherits and not any(each.startswith("env=") for each in options.overrides):
+    serves = command == "serve" or (
+        command == "export" and any(each.startswith("serve.") for each in options.overrides)
+    )
+    is_on_fleet = serves or command in ("tune", "check")
+    inherits = (is_on_fleet or command == "compare") and names_earlier_run(options.overrides)
+    if is_on_fleet and not inherits and not any(each.startswith("env=") for each in options.overrides):
         options.overrides.insert(0, "env=inference")
     if options.multirun:
+        if serves:
+            raise GpusimError("one process serves one fleet; remove --multirun")
         if inherits:
             raise GpusimError("a sweep cannot take its settings from an earlier run; give the keys in place of run=")
         return sweep(command, options.overrides, options.config_dir)
     resumes = is_resume(options.overrides)
     if resumes and command != "train":
         raise GpusimError("only `gpusim train` can resume; remove resume=")
-    compose = resumed_settings if resumes else settings_from_earlier if inherits else config.compose
-    settings = compose(options.overrides, options.config_dir)
+    if inherits:  # A live fleet brings its own load.
+        settings = settings_from_earlier(options.overrides, options.config_dir, has_workload=serves)
+    else:
+        settings = (resumed_settings if resumes else config.compose)(options.overrides, options.config_dir)
     if options.cfg:
         print(settings_yaml(settings), end="")
         return 0

@@ -23,7 +23,7 @@ def export(run: str, trained_with: RunSettings, path: Path) -> list[str]:
     """Write the file, and return the names of its inputs."""
     saved = load_checkpoint(run)
     has_trace = trained_with.workload.kind == "trace"
-    problem = _without_trace(trained_with, saved["policy"]["codec"]) if has_trace else Problem.of(trained_with)
+    problem = without_trace(trained_with, saved["policy"]["codec"]) if has_trace else Problem.of(trained_with)
     policy = policy_from_saved(saved["policy"], actor=own_network(saved["policy"], problem))
     policy.codec = Codec.from_saved(saved["policy"]["codec"])  # No env stands behind the file to keep the limits.
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -31,7 +31,7 @@ def export(run: str, trained_with: RunSettings, path: Path) -> list[str]:
     return input_names(policy, problem.spec.model)
 
 
-def _without_trace(settings: RunSettings, codec: dict[str, Any]) -> Problem:
+def without_trace(settings: RunSettings, codec: dict[str, Any]) -> Problem:
     """Return the same fleet under a steady load.
 
     All that a policy takes from a trace is how much work a request is, and how many fill a replica. The anchor in

@@ -15,7 +15,7 @@ from gpusim.common.progress import progress
 from gpusim.settings.run import RunSettings
 from gpusim.storage.folder_lock import RunFolderLock
 from gpusim.traces.prometheus.measures import measure
-from gpusim.traces.prometheus.source import Source, iso
+from gpusim.traces.prometheus.source import Days, iso
 from gpusim.traces.prometheus.steps import Steps, read_steps
 
 SUMMARY, VERSION = "pull.json", 1
@@ -90,7 +90,7 @@ class PullResult:
 def pull(settings: RunSettings, always_save: bool = False) -> PullResult:
     if settings.env.preset not in ("medium", "llm", "inference"):  # The first is the default of every command.
         raise GpusimError("pull reads a fleet that serves requests; choose env=llm or env=inference, or neither")
-    source = Source(settings.pull)
+    source = Days(settings.pull)
     with RunFolderLock(settings, "pull", always_save) as lock:
         with progress("reading") as shown:
             steps = read_steps(source, shown.advance)
@@ -130,7 +130,7 @@ def _keys(found: dict[str, float], kind: str) -> dict[str, Any]:
     return keys
 
 
-def _summary(source: Source, steps: Steps, found: dict[str, float], kind: str) -> dict[str, Any]:
+def _summary(source: Days, steps: Steps, found: dict[str, float], kind: str) -> dict[str, Any]:
     step_s, times = source.step_s, steps.times
     bounds = np.flatnonzero(np.diff(np.isnan(steps.columns["requests"]), prepend=False, append=False)).reshape(-1, 2)
     warnings = [f"Prometheus warned: {note}" for note in source.client.warnings]

@@ -25,6 +25,7 @@ FACTS = {
     "vllm:request_success_total",
     "env.slots_per_gpu": "N, the requests that a replica runs at once: the concurrency at which a load test of one "
     "replica starts to queue",
+    "env.cold_start_s": "SECONDS, the mean time from a pod's creation until it is ready: `gpusim pull` measures it",
     "env.profile": "FILE, the engine's speed and its cache size: `gpusim calibrate` fits it to benchmarks of a replica",
     "env.gpus_per_replica": "N, the GPUs of a replica: its pod's limit of nvidia.com/gpu",
     "env.gpus_per_node": "N, the GPUs of a node: its Gres in `scontrol show node`",
@@ -48,6 +49,13 @@ def problem_of(filled: Filled, workload: Workload | OwnWorkload, advises: bool =
             "the most that you can get"
         )
     return problem
+
+
+def require_stated(filled: Filled, workload: Workload) -> None:
+    """Ask for what a policy must know of a live fleet. No range covers a guess here, and no load is built in."""
+    guessed = [key for key in _missing(filled, workload) if key != "env.gpus_per_replica"]
+    guessed += ["env.cold_start_s"] * ("env.cold_start_s" in filled.settings.assumed)
+    _ask([f"add {key}={FACTS[key]}" for key in guessed], filled, None)
 
 
 def _ask(questions: list[str], filled: Filled, workload: Workload | None) -> None:

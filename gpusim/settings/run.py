@@ -11,6 +11,7 @@ from gpusim.settings.env import MAX_PRICE, EnvSettings, Routing
 from gpusim.settings.fields import Count, NonNegative, Plugin, Positive, Whole, settings
 from gpusim.settings.pull import PullSettings
 from gpusim.settings.rules import Measured, Rules, Signal
+from gpusim.settings.serve import ServeSettings
 from gpusim.settings.workload import WorkloadSettings
 
 Limit = Annotated[int, Field(ge=1, le=2**31)]
@@ -126,7 +127,7 @@ class RunSettings:
     #: folder under `runs/`.
     out: str | None = None
     resume: str | None = None  #: Run folder whose training is continued.
-    run: str | None = None  #: Run folder to export, or to take the fleet, the traffic and the SLO from.
+    run: str | None = None  #: Run folder to export or serve, or to take the fleet, the traffic and the SLO from.
     runs: str | None = None  #: Folder of the runs that `aggregate` summarises.
     split: Literal["test", "all"] = "test"  #: Part of the load that is scored.
     policies: tuple[str, ...] | None = None  #: Names of the policies to score. If unset, the command chooses.
@@ -156,6 +157,7 @@ class RunSettings:
     record: RecordSettings = field(default_factory=RecordSettings)
     calibrate: CalibrateSettings = field(default_factory=CalibrateSettings)
     pull: PullSettings = field(default_factory=PullSettings)
+    serve: ServeSettings = field(default_factory=ServeSettings)
 
     @property
     def eval_seed(self) -> int:

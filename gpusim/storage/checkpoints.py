@@ -1,5 +1,6 @@
 """This module saves checkpoints, and loads them without running any code from them."""
 
+import io
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,13 @@ def save_checkpoint(run: Path, contents: dict[str, Any]) -> None:
             torch.save({"format": CHECKPOINT_FORMAT, "version": CHECKPOINT_VERSION, **contents}, file)
         except RuntimeError as error:  # On a full disk, torch fails again as it closes the archive.
             raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+
+
+def policy_alone(saved: dict[str, Any]) -> bytes:
+    """Return a checkpoint that holds only the policy. A weight is copied, since it may be a view of a larger tensor."""
+    policy = saved["policy"] | {"weights": {name: each.clone() for name, each in saved["policy"]["weights"].items()}}
+    torch.save({"format": CHECKPOINT_FORMAT, "version": CHECKPOINT_VERSION, "policy": policy}, file := io.BytesIO())
+    return file.getvalue()
 
 
 def load_checkpoint(run: str | Path) -> dict[str, Any]:

@@ -35,6 +35,7 @@ CONF_DIR = next(path for path in (_PACKAGE / "conf", _PACKAGE.parent / "conf") i
 _TEXT_KEY = re.compile(
     r"out|resume|runs?|current|observed|benchmarks|record\.policy|train\.demonstrations|env\.profile"
     r"|(workload|env\.spot_trace)\.(path|series|where|\w+_column)|pull\.(url|selector|end|queries\.\w+)"
+    r"|serve\.(policy|prometheus|selector|deployment|namespace|host|image|queries\.\w+)"
 )
 _LIST = re.compile(r"\[([^][]*)\]")
 _ITEM = re.compile(r"""'[^']*'|"[^"]*"|[^,\s](?:\\.|[^,])*""")

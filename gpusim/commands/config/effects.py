@@ -13,6 +13,7 @@ from gpusim.settings.agent import OffPolicySettings, OwnAgentSettings
 from gpusim.settings.env import FOREVER_S
 from gpusim.settings.platform import SERVING
 from gpusim.settings.run import RunSettings, limits_of
+from gpusim.settings.serve import ServeSettings
 from gpusim.settings.workload import READING_KEYS
 
 # These keys say how much work is done, and where. One list of them may serve every env and command.
@@ -21,27 +22,32 @@ EFFORT = "seed device compile env.num_envs env.sampler env.critic eval.episodes 
 # An env from `make_env` serves `make_policy`, and so reads what tuning reads. `make_evaluator` takes the same keys.
 _CHOOSING = "train compare tune check record make_env make_evaluator"
 _SIMULATING = f"{_CHOOSING} adapters"
+# `serve` takes the whole description of a fleet, so that the keys can be copied to it. So does the export of it.
+_SERVING = "serve export"
 # The first pattern that a key matches lists the commands and functions that read it.
 READERS = {
-    "env": f"{_SIMULATING} pull",
-    "env.*": _SIMULATING,
-    "workload workload.*": f"{_SIMULATING} trace export",
+    "env": f"{_SIMULATING} {_SERVING} pull",
+    "env.* current current_signal": f"{_SIMULATING} {_SERVING}",
+    "workload workload.*": f"{_SIMULATING} {_SERVING} trace",
     "agent agent.reach agent.anchor": f"{_CHOOSING} adapters export",
     "agent.shaping": "train make_env adapters",
     "agent.discount": "train make_env",
     "agent.* buffer buffer.* train.* resume": "train",
-    "eval.routing current current_signal current_in_part": _SIMULATING,
+    "eval.routing current_in_part": _SIMULATING,
     "slo.p*": _SIMULATING,
     "slo.* eval.* split": _CHOOSING,
     "tune.profiles tune.gpu_hour_prices tune.cold_starts_s tune.routers": "tune",
+    "rules.pretrained.*": f"{_CHOOSING} {_SERVING}",
     "rules.* tune.* assumed plugins plugins.*": _CHOOSING,
     "policies": "train compare tune",
-    "run": "compare tune check export make_env make_evaluator adapters",
+    "run": "compare tune check serve export make_env make_evaluator adapters",
     "fail_on_miss": "compare tune",
     "observed": "check",
     "record.*": "record",
     "calibrate.* benchmarks": "calibrate",
     "pull.*": "pull",
+    "serve.image serve.fallback_replicas": "export",
+    "serve.*": _SERVING,
     "runs": "aggregate",
     "out": "train compare tune check record trace export calibrate aggregate pull",
 }
@@ -204,6 +210,10 @@ def _why_unused(command: str, key: str, typed: Iterable[str], settings: RunSetti
         return None
     if command == "trace":  # It takes the whole description of a load, so that the keys can be copied to it.
         return None
+    if command == "export" and _matches(key, "env env.* current* rules.*") and settings.serve == ServeSettings():
+        return "an ONNX file holds the fleet of its run"
+    if command in _SERVING.split() and key.startswith("rules.") and settings.serve.policy != "pretrained":
+        return "it applies only with serve.policy=pretrained"
     for need in NEEDS:
         if _matches(key, need.keys) and need.switch not in typed and not need.holds(settings):
             return f"it applies only {need.only}"

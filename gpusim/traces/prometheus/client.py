@@ -38,15 +38,19 @@ class QueryError(GpusimError):
     """The server works, but it did not answer this query."""
 
 
+class Unavailable(GpusimError):
+    """The server does not answer now. Nothing shows that a setting is wrong."""
+
+
 class _TooLarge(QueryError):
     """A shorter range may succeed."""
 
 
-class _TooSlow(_TooLarge):
+class _TooSlow(_TooLarge, Unavailable):
     """The server or the client ran out of time."""
 
 
-class _Busy(GpusimError):
+class _Busy(Unavailable):
     """The same request may succeed later."""
 
 
@@ -102,7 +106,7 @@ class Client:
             with response:
                 return response.status, _body(response, time.monotonic() + self.timeout_s)
         except urllib.error.URLError as error:
-            raise GpusimError(f"cannot reach {self.url} ({self._plain(error.reason)}); check {self._key}") from None
+            raise Unavailable(f"cannot reach {self.url} ({self._plain(error.reason)}); check {self._key}") from None
         except TimeoutError:
             raise _TooSlow(f"{self.url} did not answer within {self.timeout_s:g} s; {self._for_time}") from None
         except (OSError, EOFError, zlib.error, http.client.HTTPException) as error:

@@ -9,14 +9,14 @@ from gpusim.traces.prometheus import queries
 from gpusim.traces.prometheus.client import Series
 from gpusim.traces.prometheus.pods import Pods
 from gpusim.traces.prometheus.processes import replica_of
-from gpusim.traces.prometheus.source import SHORTEST_WINDOW_S, Source, window_of
+from gpusim.traces.prometheus.source import SHORTEST_WINDOW_S, Days, window_of
 from gpusim.traces.prometheus.steps import Steps
 
 FEWEST_STARTS = 3  # Fewer starts do not show their spread.
 WINDOWS, LONGEST_WINDOW_S = 48, 3600
 
 
-def measure(source: Source, steps: Steps) -> dict[str, float]:
+def measure(source: Days, steps: Steps) -> dict[str, float]:
     """Return each measure that the server has the series for."""
     times, columns, pods = _windows(source, steps), steps.columns, Pods(source, steps.servers)
     requests = np.nansum(columns["requests"])
@@ -58,7 +58,7 @@ def measure(source: Source, steps: Steps) -> dict[str, float]:
     return {name: _rounded(value) for name, value in found.items() if value is not None}
 
 
-def _windows(source: Source, steps: Steps) -> np.ndarray:
+def _windows(source: Days, steps: Steps) -> np.ndarray:
     """Return the ends of long windows that cover the steps. Means need no finer ones."""
     first, last = int(steps.times[0]), int(steps.times[-1]) + source.step_s
     length = min(max(SHORTEST_WINDOW_S, (last - first) // WINDOWS), LONGEST_WINDOW_S)
@@ -82,7 +82,7 @@ def _sigma(buckets: list[Series]) -> float | None:
     return math.sqrt(max(0.0, shares @ ((middles - shares @ middles) ** 2 - np.diff(edges) ** 2 / 12)))
 
 
-def _cache_tokens(source: Source, servers: list[Series], times: np.ndarray) -> int | None:
+def _cache_tokens(source: Days, servers: list[Series], times: np.ndarray) -> int | None:
     """Return the KV cache of the server that ran last. vLLM gives it in the labels of a series with no model name."""
     matchers = [each for each in source.matchers if not re.match(r"(model_name|finished_reason)\W", each)]
     own, window_s = {replica_of(each.labels) for each in servers}, window_of(times)

@@ -20,10 +20,10 @@ class Totals(NamedTuple):
 
 def at_scrape_times(values: list[Series], stamps: list[Series], step_s: int) -> list[Series]:
     """Move each step's last sample to the time of its scrape. A step in which a process ended has no such time."""
-    known, moved = {_key(each.labels): each for each in stamps}, []
+    known, moved = {key_of(each.labels): each for each in stamps}, []
     for each in values:
         times = each.times - step_s / 2
-        if (own := known.get(_key(each.labels))) is not None:
+        if (own := known.get(key_of(each.labels))) is not None:
             scraped = own.values[np.searchsorted(own.times, each.times).clip(max=len(own.times) - 1)]
             times = np.where((each.times - step_s <= scraped) & (scraped <= each.times), scraped, times)
         is_new = np.append(True, np.diff(times) > 0)
@@ -38,8 +38,13 @@ def increases(counters: list[Series], edges: np.ndarray) -> Totals:
         times, total = _without_resets(counter, step_s)
         span = slice(max(0, np.searchsorted(edges, times[0]) - 1), np.searchsorted(edges, times[-1]) + 1)
         counts[span.start : span.stop - 1] += np.diff(np.interp(edges[span], times, total))
-        is_seen |= _within(counter.times, ~_is_long(counter.times, step_s), edges)
+        is_seen |= is_scraped(counter, edges, step_s)
     return Totals(counts, is_seen[1:] & is_seen[:-1])
+
+
+def is_scraped(process: Series, times: np.ndarray, step_s: float) -> np.ndarray:
+    """Return whether each time lies between two of the process's samples, with no gap between them."""
+    return _within(process.times, ~_is_long(process.times, step_s), times)
 
 
 def replicas(counters: list[Series], times: np.ndarray, step_s: int) -> np.ndarray:
@@ -62,6 +67,10 @@ def levels(gauges: list[Series], times: np.ndarray) -> np.ndarray:
 def replica_of(labels: Labels) -> tuple[str, ...]:
     """Return what tells one replica from another. A replica may run several engines."""
     return labels.get("cluster", ""), labels.get("namespace", ""), labels.get("pod") or labels.get("instance", "")
+
+
+def key_of(labels: Labels) -> tuple[tuple[str, str], ...]:
+    return tuple(sorted(labels.items()))
 
 
 def _without_resets(counter: Series, step_s: float) -> tuple[np.ndarray, np.ndarray]:
@@ -89,7 +98,3 @@ def _is_long(times: np.ndarray, step_s: float) -> np.ndarray:
 def _within(samples: np.ndarray, is_chosen: np.ndarray, times: np.ndarray) -> np.ndarray:
     """Return whether each time lies in one of the chosen intervals between the samples."""
     return np.r_[False, is_chosen, False][np.searchsorted(samples, times, side="right")]
-
-
-def _key(labels: Labels) -> tuple[tuple[str, str], ...]:
-    return tuple(sorted(labels.items()))

@@ -51,6 +51,18 @@ KUBERNETES = {
     "ready_pods": "sum(last_over_time(kube_pod_status_ready$selector[$window]))"
     " or 0 * count(last_over_time(kube_node_info[$window]))",
 }
+# These take the selector of the fleet's Deployment or StatefulSet, and are given for each of the two kinds.
+WORKLOAD = {
+    name: {
+        kind: f"max by (cluster, namespace, {kind}) (last_over_time(kube_{kind}_{series}$selector[$window]))"
+        for kind, series in (("deployment", of_deployment), ("statefulset", of_statefulset))
+    }
+    for name, of_deployment, of_statefulset in (
+        ("replicas", "spec_replicas", "replicas"),
+        ("ready_replicas", "status_replicas_ready", "status_replicas_ready"),
+    )
+}
+FAILED_SCRAPES = "up$selector == 0"
 
 
 def matchers_of(selector: str, key: str = "pull.selector") -> list[str]:
@@ -64,6 +76,12 @@ def matchers_of(selector: str, key: str = "pull.selector") -> list[str]:
         found.append("".join(matcher.groups()))
         at = matcher.end()
     return found
+
+
+def namespace_of(matchers: list[str]) -> str | None:
+    """Return the namespace that the matchers select by its name, if they do."""
+    found = (re.fullmatch(r"""namespace=["'`]([a-z0-9-]+)["'`]""", each) for each in matchers)
+    return next((each[1] for each in found if each), None)
 
 
 def equals(label: str, value: str) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 
 from gpusim.common.errors import GpusimError, as_argument
 from gpusim.settings.pull import PullSettings
+from gpusim.settings.serve import ServeSettings
 from gpusim.traces.prometheus import processes, queries
 from gpusim.traces.prometheus.client import Client, QueryError, Series
 from gpusim.traces.trace import unix_time
@@ -22,23 +23,80 @@ SCRAPER_LABELS = ("job", "service", "endpoint", "prometheus", "prometheus_replic
 
 
 class Source:
-    def __init__(self, settings: PullSettings) -> None:
-        if settings.url is None:
-            raise GpusimError("there is no Prometheus to read; add pull.url=http://HOST:PORT")
-        self.settings, self.step_s, self.edges = settings, settings.step_s, _edges(settings)
-        self.client, self.matchers = Client(settings.url, settings.timeout_s), queries.matchers_of(settings.selector)
+    """`url_key` is the setting that holds the address. Errors name the other settings of its group."""
+
+    def __init__(self, settings: PullSettings | ServeSettings, url: str | None, url_key: str, step_s: int) -> None:
+        if url is None:
+            raise GpusimError(f"there is no Prometheus to read; add {url_key}=http://HOST:PORT")
+        self.group, self.step_s, self._is_one_fleet = url_key.partition(".")[0], step_s, settings.one_fleet
+        self.client = Client(url, settings.timeout_s, url_key)
+        self.matchers = queries.matchers_of(settings.selector, f"{self.group}.selector")
         self.own = {name: query for name, query in vars(settings.queries).items() if query}
         # With no selector, vLLM's series may be those of another service than the user's own query counts.
         self.queries = (queries.VLLM if self.matchers or "requests" not in self.own else {}) | self.own
+
+    def ask(self, name: str, query: str, times: np.ndarray, window_s: int, matchers: list[str]) -> list[Series]:
+        """Run a query. An error names the setting that the query came from."""
+        try:
+            return self.client.range(queries.filled(query, matchers, window_s), times)
+        except QueryError as error:
+            raise type(error)(f"{f'{self.group}.queries.{name}: ' * (name in self.own)}{error}") from None
+
+    def samples(
+        self, name: str, times: np.ndarray, stamps: list[Series] | None = None
+    ) -> tuple[list[Series], list[Series]]:
+        """Return a bare metric's samples for each process, and the times of its scrapes, which others can share."""
+        metric, step_s = self.queries[name].strip(), self.step_s
+        query = f"sum without (finished_reason) (last_over_time({metric}[$window]))"
+        values = self.ask(name, query, times, step_s, self.matchers)
+        if stamps is None:
+            query = f"max without (finished_reason) (timestamp({metric}))"
+            stamps = self.ask(name, query, times, step_s, self.matchers) if values else []
+        return processes.at_scrape_times(values, stamps, step_s), stamps
+
+    def require_one_fleet(self, found: list[Series]) -> None:
+        for label in FLEET_LABELS * (not self._is_one_fleet):
+            if len(values := sorted({each.labels[label] for each in found if label in each.labels})) > 1:
+                raise GpusimError(
+                    f"the series differ in {label} ({_listed(values)}), and each may have a fleet of its own; "
+                    f"use {self._narrowed(label, values[0])}, or add {self.group}.one_fleet=true to add them up"
+                )
+
+    def require_one_scraper(self, found: list[Series]) -> None:
+        by_process: dict[object, list[Series]] = {}
+        for each in found:
+            if (replica := processes.replica_of(each.labels))[-1]:
+                rest = {key: text for key, text in each.labels.items() if key not in (*SCRAPER_LABELS, "instance")}
+                by_process.setdefault((replica, *sorted(rest.items())), []).append(each)
+        for first, other in ((first, other) for first, *others in by_process.values() for other in others):
+            differing = [label for label in SCRAPER_LABELS if first.labels.get(label) != other.labels.get(label)]
+            if differing and processes.is_scraped(first, other.times, self.step_s).sum() > 5:
+                values = [each.labels.get(differing[0], "") for each in (first, other)]
+                raise GpusimError(
+                    f"a pod is scraped twice, with {differing[0]} {_listed(values)}, so its requests would count "
+                    f"twice; add {differing[0]}= with one of them to {self.group}.selector"
+                )
+
+    def _narrowed(self, label: str, value: str) -> str:
+        matchers = [*self.matchers, queries.equals(label, "".join(filter(str.isprintable, value[:200])))]
+        return as_argument(f"{self.group}.selector", "{" + ",".join(matchers) + "}")
+
+
+class Days(Source):
+    """The source of `pull`, which reads the steps between `edges`."""
+
+    def __init__(self, settings: PullSettings) -> None:
+        super().__init__(settings, settings.url, "pull.url", settings.step_s)
+        self.settings, self.edges = settings, _edges(settings)
         self.failures: dict[str, str] = {}  # the server's answer to each optional query that it refused
 
     def ask(self, name: str, query: str, times: np.ndarray, window_s: int, matchers: list[str]) -> list[Series]:
         """Run a query. Only the load and the user's own queries must succeed."""
         try:
-            return self.client.range(queries.filled(query, matchers, window_s), times)
+            return super().ask(name, query, times, window_s, matchers)
         except QueryError as error:
             if name in self.own or name == "requests":
-                raise GpusimError(f"{f'pull.queries.{name}: ' * (name in self.own)}{error}") from None
+                raise
             self.failures[name] = str(error)
             return []
 
@@ -59,32 +117,19 @@ class Source:
             raise GpusimError(f"the query for {name} gives negative values; check pull.queries.{name}")
         return values
 
-    def samples(self, name: str, stamps: list[Series] | None = None) -> tuple[list[Series], list[Series]]:
-        """Return a bare metric's samples for each process, and the times of its scrapes, which others can share."""
-        metric, step_s = self.queries[name].strip(), self.step_s
-        times = np.arange(self.edges[0] - 2 * step_s, self.edges[-1] + 2 * step_s, step_s)
-        query = f"sum without (finished_reason) (last_over_time({metric}[$window]))"
-        values = self.ask(name, query, times, step_s, self.matchers)
-        if stamps is None:
-            query = f"max without (finished_reason) (timestamp({metric}))"
-            stamps = self.ask(name, query, times, step_s, self.matchers) if values else []
-        self.require_one_fleet(values)
-        _require_one_scraper(values)
-        return processes.at_scrape_times(values, stamps, step_s), stamps
+    def all_samples(self, name: str, stamps: list[Series] | None = None) -> tuple[list[Series], list[Series]]:
+        """Return `samples` for all the days, if they can be added up."""
+        times = np.arange(self.edges[0] - 2 * self.step_s, self.edges[-1] + 2 * self.step_s, self.step_s)
+        found, stamps = self.samples(name, times, stamps)
+        self.require_one_fleet(found)
+        self.require_one_scraper(found)
+        return found, stamps
 
     def require_one_fleet_at_end(self) -> None:
         """Ask about several fleets before days of them are read."""
         if queries.is_counter(query := self.queries["requests"]):
             query = f"count by ({', '.join(FLEET_LABELS)}) ({query})"
             self.require_one_fleet(self.ask("requests", query, self.edges[-1:], self.step_s, self.matchers))
-
-    def require_one_fleet(self, found: list[Series]) -> None:
-        for label in FLEET_LABELS * (not self.settings.one_fleet):
-            if len(values := sorted({each.labels[label] for each in found if label in each.labels})) > 1:
-                raise GpusimError(
-                    f"the series differ in {label} ({_listed(values)}), and each may have a fleet of its own; "
-                    f"use {_narrowed(self.matchers, label, values[0])}, or add pull.one_fleet=true to add them up"
-                )
 
 
 def window_of(times: np.ndarray) -> int:
@@ -104,27 +149,6 @@ def summed(found: list[Series], times: np.ndarray) -> tuple[np.ndarray, np.ndarr
 
 def iso(unix_s: float) -> str:
     return datetime.datetime.fromtimestamp(unix_s, datetime.UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-
-
-def _require_one_scraper(found: list[Series]) -> None:
-    by_process: dict[object, list[Series]] = {}
-    for each in found:
-        if (replica := processes.replica_of(each.labels))[-1]:
-            rest = {key: text for key, text in each.labels.items() if key not in (*SCRAPER_LABELS, "instance")}
-            by_process.setdefault((replica, *sorted(rest.items())), []).append(each)
-    for first, *others in by_process.values():
-        for other in (other for other in others if np.isin(other.times, first.times).sum() > 5):
-            for label in (label for label in SCRAPER_LABELS if first.labels.get(label) != other.labels.get(label)):
-                values = [each.labels.get(label, "") for each in (first, other)]
-                raise GpusimError(
-                    f"a pod is scraped twice, with {label} {_listed(values)}, so its requests would count twice; "
-                    f"add {label}= with one of them to pull.selector"
-                )
-
-
-def _narrowed(matchers: list[str], label: str, value: str) -> str:
-    printable = "".join(filter(str.isprintable, value[:200]))
-    return as_argument("pull.selector", "{" + ",".join([*matchers, queries.equals(label, printable)]) + "}")
 
 
 def _listed(values: list[str]) -> str:

@@ -9,7 +9,7 @@ from gpusim.common.progress import Advance
 from gpusim.traces.prometheus import processes, queries
 from gpusim.traces.prometheus.client import Series
 from gpusim.traces.prometheus.pods import Pods
-from gpusim.traces.prometheus.source import FEWEST_STEPS, SHORTEST_WINDOW_S, Source, iso
+from gpusim.traces.prometheus.source import FEWEST_STEPS, SHORTEST_WINDOW_S, Days, iso
 
 MOST_GAPS = 0.15  # If a larger share of the time has no data, the fleet may have been scaled to zero.
 
@@ -20,11 +20,13 @@ class Steps(NamedTuple):
     servers: list[Series]  # vLLM's request counters
 
 
-def read_steps(source: Source, advance: Advance) -> Steps:
+def read_steps(source: Days, advance: Advance) -> Steps:
     """Read the steps from the first to the last one whose load is known."""
     edges, is_vllm = source.edges, "requests" not in source.own
     source.require_one_fleet_at_end()
-    servers, stamps = source.samples("requests" if is_vllm else "running") if "running" in source.queries else ([], [])
+    servers, stamps = (
+        source.all_samples("requests" if is_vllm else "running") if "running" in source.queries else ([], [])
+    )
     advance(0.3)
     if is_vllm:
         counts, is_seen = processes.increases(servers, edges)
@@ -59,13 +61,13 @@ def read_steps(source: Source, advance: Advance) -> Steps:
     return Steps(edges[span], {name: each for name, each in columns.items() if not np.isnan(each).all()}, servers)
 
 
-def _arrivals(source: Source, finished: np.ndarray, stamps: list[Series]) -> np.ndarray:
+def _arrivals(source: Days, finished: np.ndarray, stamps: list[Series]) -> np.ndarray:
     """vLLM counts a request when it ends, which hides a peak that queued. Adding those in progress gives arrivals."""
-    gauges = [each for name in ("running", "waiting") for each in source.samples(name, stamps)[0]]
+    gauges = [each for name in ("running", "waiting") for each in source.all_samples(name, stamps)[0]]
     return np.diff(np.maximum.accumulate(np.append(0, finished.cumsum()) + processes.levels(gauges, source.edges)))
 
 
-def _known(source: Source, servers: list[Series], is_seen: np.ndarray) -> np.ndarray:
+def _known(source: Days, servers: list[Series], is_seen: np.ndarray) -> np.ndarray:
     """Return the steps whose load is known. With no pod scraped, it is known only if no pod was there to scrape."""
     is_unknown = _widened(~is_seen, 1)  # Beside a gap, only some of the pods have been scraped.
     if is_unknown.any():
@@ -78,10 +80,10 @@ def _widened(mask: np.ndarray, steps: int) -> np.ndarray:
     return np.convolve(mask, np.ones(2 * steps + 1))[steps:-steps] > 0
 
 
-def _counts(source: Source, name: str, stamps: list[Series] | None) -> np.ndarray:
+def _counts(source: Days, name: str, stamps: list[Series] | None) -> np.ndarray:
     """Return the count in each step, from a bare counter or from a query of rates."""
     if queries.is_counter(source.queries[name]):
-        counters, _ = source.samples(name, stamps)
+        counters, _ = source.all_samples(name, stamps)
         counts, is_seen = processes.increases(counters, source.edges)
         is_known = ~_widened(~is_seen, 1) if name in source.own else np.full(len(counts), bool(counters))
         is_known |= (counts > 0) & (source.settings.gaps == "zero")
@@ -93,7 +95,7 @@ def _counts(source: Source, name: str, stamps: list[Series] | None) -> np.ndarra
     return rates * source.step_s
 
 
-def _why_nothing(source: Source, known: int) -> str:
+def _why_nothing(source: Days, known: int) -> str:
     span = f"from {iso(source.edges[0])} to {iso(source.edges[-1])}"
     if known >= FEWEST_STEPS:
         return f"the fleet had no request {span}; check pull.selector, pull.days and pull.end"

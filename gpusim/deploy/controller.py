@@ -1,0 +1,98 @@
+"""The controller shows a policy the ticks of a live fleet, as the simulation shows it steps."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from gpusim.common.errors import GpusimError
+from gpusim.policy import Policy
+from gpusim.policy.rule import as_rule
+from gpusim.sim.spec import EnvSpec
+from gpusim.sim.state import features
+from gpusim.sim.step import whole_gpus
+from gpusim.traces.prometheus.client import PAGE_POINTS
+from gpusim.traces.prometheus.live import LiveFleet, Ticks
+from gpusim.workloads.shapes import DAY_S
+
+ABSURD = 100  # A load or a fleet of this many times the largest fleet is an error of measurement.
+PAGE_TICKS = PAGE_POINTS - 100  # A page of ticks and the samples before it usually fit in one answer.
+
+
+class Decision(NamedTuple):
+    tick: int  # Unix seconds
+    desired: int
+    replicas: int  # the replicas that were ready or starting
+
+
+class Controller:
+    """Ticks are the multiples of the step. The policy sees each tick once and in order, unless it is unusable."""
+
+    def __init__(self, policy: Policy, spec: EnvSpec, fleet: LiveFleet, history_s: float) -> None:
+        self.policy, self.spec, self.fleet = as_rule(policy), spec, fleet
+        self.step_s = fleet.source.step_s
+        self._history_s = math.ceil(history_s / self.step_s) * self.step_s
+        self.last_tick, self.steps = 0, 0  # the last tick that was read, and the ticks that the policy has seen
+        self._arrivals = math.nan
+        self._averages: torch.Tensor | None = None
+
+    def decide(self, tick: int) -> Decision:
+        """Catch up with the ticks since the last call, and decide. An error says why there is no decision."""
+        newest = self.fleet.read(np.array([tick]), is_checked=True)
+        missed = np.arange(max(self.last_tick + self.step_s, tick - self._history_s), tick, self.step_s)
+        for start in range(0, len(missed), PAGE_TICKS):
+            page = missed[start : start + PAGE_TICKS]
+            for measured in map(Ticks._make, zip(*self.fleet.read(page), strict=True)):
+                if self._why_unusable(measured) is None:
+                    self._act(measured)
+            self.last_tick = int(page[-1])
+        self.last_tick, measured = tick, Ticks._make(each[0] for each in newest)
+        if reason := self._why_unusable(measured):
+            raise GpusimError(reason)
+        if (desired := self._act(measured)) is None:
+            raise GpusimError("the policy gave a NaN or infinite action; check it, or train it again")
+        return Decision(tick, desired, round(measured.replicas))
+
+    def _why_unusable(self, measured: Ticks) -> str | None:
+        most, own = self.spec.model.supply.max_gpus, self.fleet.source.own
+        served = most * self.spec.model.service.slots / self.spec.nominal.job_work  # by the largest fleet, in a step
+        for name, value, limit, key in (
+            ("requests", measured.fewest_arrivals, ABSURD * served, "serve.selector"),
+            ("queue", measured.queue, served * DAY_S / self.step_s, "serve.selector"),
+            ("replicas", measured.replicas, ABSURD * most, "serve.deployment and kube-state-metrics"),
+            ("ready_replicas", measured.ready_replicas, ABSURD * most, "serve.deployment and kube-state-metrics"),
+        ):
+            source = f"serve.queries.{name}" if name in own else f"{key}, or add serve.queries.{name}"
+            if math.isnan(value):
+                return f"the measurement of {name} is missing or stale; check the scrapes, {source}"
+            if not 0 <= value <= min(limit, 2**30):
+                return f"the measurement of {name} is negative, or far beyond env.max_gpus; check {source}"
+        if math.isnan(self._arrivals) and measured.fewest_arrivals < measured.most_arrivals:
+            return "some replicas have been scraped too few times; wait"
+        return None
+
+    @torch.no_grad()
+    def _act(self, measured: Ticks) -> int | None:
+        """Show the policy one step, and return the replicas that it wants."""
+        # Where the samples leave the arrivals open, they have changed as little as they can have.
+        self._arrivals = min(np.fmax(self._arrivals, measured.fewest_arrivals), measured.most_arrivals)
+        model, params, replicas = self.spec.model, self.spec.params, round(measured.replicas)
+        counts = {"time_step": self.steps, "active_gpus": replicas}
+        counts["ready_gpus"] = min(round(measured.ready_replicas), replicas)
+        obs = {name: torch.tensor([count], dtype=torch.int32) for name, count in counts.items()}
+        for name, value in (("incoming_jobs", self._arrivals), ("waiting_slots", measured.queue)):
+            obs[name] = torch.tensor([value], dtype=torch.float64)
+        obs["queue_size"] = obs["waiting_slots"]
+        if model.supply.has_reservation:
+            obs["reserved_gpus"] = (params.reserved_gpus / model.supply.replica_gpus)[None]
+        if self.policy.reads_features:
+            view, old = model.view, self._averages
+            self._averages = view.init_averages(params, obs) if old is None else view.update_averages(params, old, obs)
+            assert self._averages is not None
+            obs["load_averages"] = self._averages.movedim(0, -1)
+            obs["policy"] = features(model, params, obs)
+        action, self.steps = self.policy(obs), self.steps + 1
+        if not action.isfinite().all():
+            return None
+        return min(max(replicas + int(whole_gpus(model, action)), model.supply.min_gpus), model.supply.max_gpus)
