@@ -36,7 +36,7 @@ gpu-check:
 upstream-check: .venv/.installed $(UPSTREAM)/.installed
 	GPUSIM_UPSTREAM=$(abspath $(UPSTREAM)) GPUSIM_SLURM=$(abspath $(UPSTREAM))/debian \
 	GPUSIM_KUBERNETES=$(abspath $(UPSTREAM))/conda/bin GPUSIM_FUZZ_ROUNDS=2000 $(BIN)/python -m pytest \
-	tests/test_kubernetes.py tests/pull/test_real_prometheus.py \
+	tests/test_kubernetes.py tests/pull/test_real_prometheus.py tests/serve \
 	$(addprefix tests/autoscalers/test_,programs.py slurmctld.py fuzz_manifests.py) $(ARGS)
 
 $(UPSTREAM)/.installed: .ci/install_upstream .ci/install_slurm

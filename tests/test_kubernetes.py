@@ -12,6 +12,8 @@ import pytest
 
 from tests.autoscalers.test_manifest_cases import CASES, LOAD
 from tests.pull.test_real_prometheus import serving
+from tests.serve import fleets
+from tests.serve.test_manifests import LIVE, PRETRAINED
 from tests.test_docs import commands, follow, short_walk_through, walk_through_from_the_pulled_folder
 
 
@@ -96,3 +98,34 @@ def test_the_first_tutorial_goes_from_a_pull_to_an_applied_diff_and_back(cli, ku
     walk_through_from_the_pulled_folder(cli, page)
     before, tuned, restored = map(applied, ("hpa.yaml", "runs/tuned/hpa.yaml", "runs/tuned/rollback.yaml"))
     assert tuned["metrics"] != before["metrics"] and restored == before
+
+
+@pytest.mark.skipif("GPUSIM_UPSTREAM" not in os.environ, reason="run `make upstream-check`")
+def test_the_manifests_of_serve_pass_a_strict_dry_run(cli, kubectl):
+    def applied(path, *options):
+        return kubectl(
+            "apply", "--server-side", "--dry-run=server", "--validate=strict", f"--filename={path}", *options
+        )
+
+    fleets.write_run("run", encoder="cnn")
+    assert cli("export", "run=run", *LIVE, "serve.image=gpusim:mine", "out=run.yaml").code == 0
+    assert cli("export", *PRETRAINED, "env.min_gpus=0", "out=placeholders.yaml").code == 0
+    assert kubectl("create", "namespace", "chat").returncode == 0
+    assert kubectl("label", "namespace", "chat", "pod-security.kubernetes.io/warn=restricted").returncode == 0
+
+    definition = [
+        Path(os.environ["GPUSIM_UPSTREAM"], "conda/bin/python"),
+        "-I",
+        Path(__file__).with_name("keda_crd.py"),
+    ]
+    Path("crd.json").write_bytes(subprocess.run(definition, check=True, capture_output=True).stdout)
+    assert (created := kubectl("create", "--filename=crd.json")).returncode == 0, created.stderr
+    assert kubectl("wait", "--for=condition=Established", "crd/scaledobjects.keda.sh").returncode == 0
+    for path, objects in (("run.yaml", 4), ("placeholders.yaml", 3)):
+        result = applied(path)
+        assert (result.returncode, result.stderr, len(result.stdout.splitlines())) == (0, "", objects)
+    shadow = applied("run.yaml", "--selector=app.kubernetes.io/component=policy").stdout
+    assert [line.partition("/")[0] for line in shadow.splitlines()] == ["configmap", "deployment.apps", "service"]
+    for right, wrong in (("failureThreshold", "failures"), ("currentReplicasIfHigher", "up"), ("tcpSocket", "tcp")):
+        Path("typo.yaml").write_text(Path("run.yaml").read_text().replace(right, wrong))
+        assert applied("typo.yaml").returncode != 0

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from gpusim.policy.rule import Rule, RulePolicy
+from gpusim.settings.rules import Behavior, KedaSettings, Metric, ScalingPolicy, ScalingRules
 from gpusim.sim.service import Observation
 from gpusim.sim.tensors import delay_line, push
 
-DELAY_S = 15.0  # On average the gauge waits half a scrape interval, and then half a sync period of the HPA.
+SCRAPE_S = SYNC_S = 15  # Prometheus scrapes the gauge this often, and KEDA and its HPA read it this often.
+DELAY_S = (SCRAPE_S + SYNC_S) / 2  # On average the gauge waits half of each.
 TOLERANCE = 0.1  # An HPA ignores a gauge that is within this share of the current replicas.
 
 
@@ -26,6 +28,7 @@ class ThroughGauge(Rule):
 
     rule: Rule
     delay: int
+    wakes_one: bool  # KEDA starts one replica from zero, and a step ends before the HPA can add the others.
     reads_features: bool
     is_pure: bool
 
@@ -40,6 +43,8 @@ class ThroughGauge(Rule):
         current = obs["active_gpus"].float()
         offered = push(memory.offered[1:], current + delta)
         change = offered[0] - current
+        if self.wakes_one:
+            change = torch.where(current == 0, change.clamp_max(1), change)
         return torch.where(change.abs() <= TOLERANCE * current, 0.0, change), GaugeMemory(own, offered)
 
 
@@ -48,5 +53,26 @@ def delay_steps(step_s: float) -> int:
 
 
 def through_gauge(policy: RulePolicy, step_s: float) -> RulePolicy:
-    rule = ThroughGauge(policy.rule, delay_steps(step_s), policy.rule.reads_features, policy.rule.is_pure)
+    own = policy.rule
+    rule = ThroughGauge(own, delay_steps(step_s), step_s <= SYNC_S, own.reads_features, own.is_pure)
     return RulePolicy(rule, policy.settings, policy.capacity)
+
+
+def behind_gauge(policy: RulePolicy) -> RulePolicy:
+    """Undo `through_gauge`, and return the policy whose sizes the gauge offers."""
+    assert isinstance(policy.rule, ThroughGauge)
+    return RulePolicy(policy.rule.rule, policy.settings, policy.capacity)
+
+
+def keda_settings(least: int, most: int) -> KedaSettings:
+    """Return the ScaledObject that `ThroughGauge` describes. It has no window, no cooldown and no limit on the rate."""
+    whole_fleet = ScalingPolicy(type="Pods", value=most, period_seconds=SYNC_S)
+    at_once = ScalingRules(stabilization_window_seconds=0, tolerance=TOLERANCE, policies=(whole_fleet,))
+    return KedaSettings(
+        min_replica_count=least,
+        max_replica_count=most,
+        polling_interval=SYNC_S,
+        cooldown_period=0,
+        metric=Metric(target=1),
+        behavior=Behavior(scale_up=at_once, scale_down=at_once),
+    )

@@ -33,13 +33,13 @@ def gauge_labels(namespace: str | None, deployment: str | None) -> dict[str, str
     return {"fleet": f"{namespace}/{deployment}" if namespace else deployment} if deployment else {}
 
 
-def stated_keys(spec: EnvSpec) -> dict[str, float]:
+def stated_keys(spec: EnvSpec) -> dict[str, Any]:
     """Return all that a policy is told of its fleet, as the keys of `env=inference`."""
     model, numbers, gpus = spec.model, spec.nominal, spec.model.supply.replica_gpus
-    keys = {
+    keys: dict[str, Any] = {
         "workload.duration_s": numbers.job_work * model.step_s,
         "env.slots_per_gpu": model.service.slots,
-        "env.cold_start_s": spec.env.longest_cold_start_s + spec.env.node_start_s,
+        "env.cold_start_s": spec.env.longest_cold_start_s,
         "env.step_s": model.step_s,
         "env.metric_delay_s": spec.env.metric_delay_steps * model.step_s,
         "env.gpus_per_replica": gpus,
@@ -48,6 +48,10 @@ def stated_keys(spec: EnvSpec) -> dict[str, float]:
         "env.gpu_hour_price": numbers.gpu_price / gpus * HOUR_S / model.step_s,
         "env.wait_hour_penalty": numbers.wait_penalty * HOUR_S / model.step_s,
     }
+    if spec.kind == "inference":
+        keys["eval.routing"] = spec.routing
+    if spec.env.node_start_s:
+        keys["env.node_start_s"] = spec.env.node_start_s
     if numbers.reserved_gpus:
         keys |= {"env.reserved_gpus": numbers.reserved_gpus, "env.reserved_hour_price": spec.env.reserved_hour_price}
     return keys
@@ -64,10 +68,10 @@ def as_arguments(keys: dict[str, Any]) -> list[str]:
 
 
 def write_served(
-    policy: PretrainedSettings | bytes, spec: EnvSpec, target: Target | None = None, serve: ServeSettings | None = None
+    policy: PretrainedSettings | bytes, target: Target, spec: EnvSpec, serve: ServeSettings | None = None
 ) -> str:
     """Return the manifests that run a policy on `target`. It is the resolved `pretrained`, or a checkpoint's bytes."""
-    target, serve = target or Target(), serve or ServeSettings()
+    serve = serve or ServeSettings()
     matchers = queries.matchers_of(serve.selector, "serve.selector")
     namespace = serve.namespace or target.namespace or queries.namespace_of(matchers)
     target = dataclasses.replace(
@@ -81,7 +85,8 @@ def write_served(
             raise GpusimError("the policy is too large for a ConfigMap; train one with a smaller agent.hidden")
         own: dict[str, Any] = {"serve.policy": f"{POLICY_FOLDER}/{CHECKPOINT}"}
     else:
-        least, most = LIMITS(policy)
+        assert policy.min_replicas is not None and policy.max_replicas is not None
+        least, most = max(least, policy.min_replicas), min(most, policy.max_replicas)
         own = {"serve.policy": "pretrained", **{f"rules.pretrained.{key}": each for key, each in vars(policy).items()}}
     keys = own | stated_keys(spec) | _serve_keys(serve, target, least)
     header = [
@@ -109,7 +114,7 @@ def _serve_keys(serve: ServeSettings, target: Target, least: int) -> dict[str, A
         **{f"queries.{name}": query for name, query in vars(serve.queries).items()},
     }
     if not serve.queries.requests and not serve.selector:
-        meaning = "the labels of vLLM's series; for another server, add serve.queries.requests and serve.queries.queue"
+        meaning = "the labels of vLLM's series; for another server, add serve.queries"
         keys["selector"] = Placeholder(f'{{namespace="{target.namespace}"}}', meaning)
     if not serve.queries.requests and not least:
         keys["queries.requests"] = Placeholder("gateway_requests_total", "a count of arrivals that needs no replica")

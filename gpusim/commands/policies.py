@@ -8,6 +8,7 @@ from typing import get_args
 from torch import Tensor
 
 from gpusim.autoscalers import catalogue
+from gpusim.autoscalers.gauge import through_gauge
 from gpusim.autoscalers.queries.vllm import metric_on
 from gpusim.autoscalers.slurm.rule import why_no_node_wakes
 from gpusim.autoscalers.spaces import default_target
@@ -25,6 +26,7 @@ from gpusim.evaluation.problem import Problem
 from gpusim.evaluation.rollout import require_scoring_memory
 from gpusim.policy import Policy
 from gpusim.policy.codec import Codec
+from gpusim.policy.rule import as_rule
 from gpusim.policy.trivial import RandomPolicy
 from gpusim.report.wording import duration
 from gpusim.rl.learners import own_network
@@ -42,6 +44,7 @@ from gpusim.tuning.search import OneNumber, best_constant, best_number, search
 
 RULES = tuple(catalogue.NAMES.values())
 TUNED = "_tuned"
+SERVED = "serve:"  # Before a run folder, this stands for its policy as KEDA applies it from `gpusim serve`.
 BY_SIGNAL: dict[str, Signal] = {f"keda_on_{signal}": signal for signal in get_args(Signal)}  # They exist only tuned.
 TRIVIAL = ("random", "constant")
 YARDSTICKS = ("base_stock", "bayes", "optimal")  # They exist on the classic model alone.
@@ -185,6 +188,9 @@ def _load(inputs: Inputs, name: str) -> Contender:
         return Contender(inputs.current.rule)
     if Path(name).suffix.lower() in (".yaml", ".yml", ".json", ".conf"):
         return Contender(manifest_at(inputs, name).rule)
+    if name.startswith(SERVED) and not Path(name).exists():
+        run = _saved_run(inputs, name.removeprefix(SERVED))
+        return Contender(through_gauge(as_rule(run.policy(inputs.problem.spec)), inputs.problem.spec.model.step_s))
     return _saved_run(inputs, name)
 
 

@@ -1,7 +1,7 @@
 """The controller shows a policy the ticks of a live fleet, as the simulation shows it steps."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -35,6 +35,7 @@ class Controller:
         self._history_s = math.ceil(history_s / self.step_s) * self.step_s
         self.last_tick, self.steps = 0, 0  # the last tick that was read, and the ticks that the policy has seen
         self._arrivals = math.nan
+        self._memory: Any = None
         self._averages: torch.Tensor | None = None
 
     def decide(self, tick: int) -> Decision:
@@ -60,6 +61,7 @@ class Controller:
         for name, value, limit, key in (
             ("requests", measured.fewest_arrivals, ABSURD * served, "serve.selector"),
             ("queue", measured.queue, served * DAY_S / self.step_s, "serve.selector"),
+            ("running", measured.running, ABSURD * most * self.spec.model.service.slots, "serve.selector"),
             ("replicas", measured.replicas, ABSURD * most, "serve.deployment and kube-state-metrics"),
             ("ready_replicas", measured.ready_replicas, ABSURD * most, "serve.deployment and kube-state-metrics"),
         ):
@@ -81,9 +83,8 @@ class Controller:
         counts = {"time_step": self.steps, "active_gpus": replicas}
         counts["ready_gpus"] = min(round(measured.ready_replicas), replicas)
         obs = {name: torch.tensor([count], dtype=torch.int32) for name, count in counts.items()}
-        for name, value in (("incoming_jobs", self._arrivals), ("waiting_slots", measured.queue)):
-            obs[name] = torch.tensor([value], dtype=torch.float64)
-        obs["queue_size"] = obs["waiting_slots"]
+        amounts = {"incoming_jobs": self._arrivals, "waiting_slots": measured.queue, "busy_slots": measured.running}
+        obs |= {name: torch.tensor([amount], dtype=torch.float64) for name, amount in amounts.items()}
         if model.supply.has_reservation:
             obs["reserved_gpus"] = (params.reserved_gpus / model.supply.replica_gpus)[None]
         if self.policy.reads_features:
@@ -92,7 +93,9 @@ class Controller:
             assert self._averages is not None
             obs["load_averages"] = self._averages.movedim(0, -1)
             obs["policy"] = features(model, params, obs)
-        action, self.steps = self.policy(obs), self.steps + 1
+        rule, settings = self.policy.rule, self.policy.settings
+        action, self._memory = rule.act(settings, self._memory if self.steps else rule.init(settings, obs), obs)
+        self.steps += 1
         if not action.isfinite().all():
             return None
         return min(max(replicas + int(whole_gpus(model, action)), model.supply.min_gpus), model.supply.max_gpus)

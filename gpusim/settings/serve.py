@@ -17,6 +17,7 @@ class LiveQuerySettings:
 
     requests: Text | None = None  #: Arrivals a second, or the bare name of a counter that ends in `_total` or `_count`.
     queue: Text | None = None  #: Requests that wait.
+    running: Text | None = None  #: Requests that run, for `pretrained`.
     replicas: Text | None = None  #: Replicas that are ready or starting.
     ready_replicas: Text | None = None  #: Replicas that are ready.
 

@@ -43,16 +43,26 @@ def serving(samples, *flags):
     """Serve a file of samples on the loopback interface, and yield the address."""
     backfill = [PROGRAMS / "promtool", "tsdb", "create-blocks-from", "openmetrics", samples.name, "data"]
     subprocess.run(backfill, cwd=samples.parent, check=True, capture_output=True)
+    with running(samples.parent, free_address(), f"--config.file={os.devnull}", *flags) as url:
+        yield url
+
+
+def free_address():
     with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    flags += (f"--web.listen-address={address}", f"--config.file={os.devnull}", "--storage.tsdb.path=data")
-    with subprocess.Popen([PROGRAMS / "prometheus", *flags, "--log.level=error"], cwd=samples.parent) as server:
+        return f"127.0.0.1:{free.getsockname()[1]}"
+
+
+@contextmanager
+def running(folder, address, *flags):
+    flags += (f"--web.listen-address={address}", "--storage.tsdb.path=data", "--log.level=error")
+    with subprocess.Popen([PROGRAMS / "prometheus", *flags], cwd=folder) as server:
         try:
             while server.poll() is None and not is_ready(address):
                 time.sleep(0.1)
+            assert server.poll() is None
             yield f"http://{address}"
         finally:
-            server.kill()
+            server.terminate()
 
 
 @pytest.fixture(scope="module")

@@ -54,7 +54,7 @@ def lines_of(samples, unit=1, first_s=0, last_s=np.inf):
 
 
 def answer(samples, query, times):
-    """Imitate Prometheus for the queries that `serve` sends. `make upstream-check` runs the same tests on a real one."""
+    """Imitate Prometheus for the queries that `serve` sends. `make upstream-check` also runs a real one."""
     name, selector, window_s = re.search(r"([\w:]+)\{(.*?)\}(?:\[(\d+)s)?", query).groups()
     matchers, found = re.findall(r'(\w+)=~?"(.*?)"', selector.replace("\\\\", "\\")), []
     for each in samples:
@@ -77,7 +77,10 @@ def write_run(folder, *keys, encoder="mlp"):
         weight.normal_(0, 0.3, generator=generator)
     Path(folder).mkdir()
     write_config(Path(folder), settings, "train", False, env.settings)
-    save_checkpoint(Path(folder), {"policy": LearnedPolicy(actor, Codec.of(env.spec), features).to_saved()})
+    policy = LearnedPolicy(actor, Codec.of(env.spec), features).to_saved()
+    save_checkpoint(
+        Path(folder), {"policy": policy, "progress": {"steps": settings.train.total_steps, "curve": []}, "load": ""}
+    )
 
 
 def controller(*keys):
@@ -89,23 +92,29 @@ def controller(*keys):
 
 
 def simulated(env, policy, steps, start_s):
-    """Let the policy scale the env. Return the size that it wanted in each step, and the samples of that fleet."""
+    """Let the policy scale the env through the gauge. Return the gauge in each step, and the samples of that fleet."""
     step_s, delay = int(env.spec.model.step_s), env.spec.model.metric_delay
-    obs, seen, wanted = env.reset(), [], []
+    rule, obs, seen, wanted = policy.rule, env.reset(), [], []
+    memory = rule.init(policy.settings, obs)
     for _ in range(steps + delay):
-        seen.append([float(obs[key]) for key in ("incoming_jobs", "waiting_slots", "active_gpus", "ready_gpus")])
-        obs = env.step(policy(obs))[0]
-        wanted.append(int(obs["active_gpus"]))
-    arrivals, waiting, replicas, ready = np.array(seen).T
+        keys = ("incoming_jobs", "waiting_slots", "busy_slots", "active_gpus", "ready_gpus")
+        seen.append([float(obs[key]) for key in keys])
+        action, memory = rule.act(policy.settings, memory, obs)
+        obs = env.step(action)[0]
+        wanted.append(min(max(int(memory.offered[-1]), env.spec.model.supply.min_gpus), env.spec.model.supply.max_gpus))
+    arrivals, waiting, busy, replicas, ready = np.array(seen).T
 
     # A measurement is of the step that ended `delay` steps before the policy saw it.
     ends = start_s + (np.arange(-1, steps + delay) - delay) * step_s
     pods, samples = np.append([ready[0]] * delay, ready[:steps]), []
+    # The first pod holds all requests in progress, and gets enough of the arrivals that its counter never falls.
+    shares = np.maximum(arrivals / pods, np.diff(busy + waiting, prepend=busy[0] + waiting[0]) + 1e-3)
+    shares = shares, (arrivals - shares) / (pods - 1).clip(1)
     for slot in range(int(pods.max())):
         for first, stop in np.flatnonzero(np.diff(pods > slot, prepend=False, append=False)).reshape(-1, 2):
-            arrived = np.append(0, (arrivals / pods)[first:stop].cumsum()) + 1e6 * (first == 0)
-            queue = np.append(0, waiting[first:stop]) * (slot == 0)
-            finished = np.minimum.accumulate((arrived - queue)[::-1])[::-1]
-            running = (arrived - queue - finished).clip(0)
-            samples += pod(f"{slot}x{first}"[-5:], ends[first : stop + 1], finished, running, queue)
+            arrived = np.append(0, shares[slot > 0][first:stop].cumsum()) + 1e6 * (first == 0)
+            running, queue = (np.append(each[0], each[first:stop]) * (slot == 0) for each in (busy, waiting))
+            rows = np.array([arrived - running - queue, running, queue])
+            rows = np.c_[rows, rows[:, -1]] if stop < len(pods) else rows  # A released pod is scraped as it drains.
+            samples += pod(f"{slot}x{first}"[-5:], ends[first : first + rows.shape[1]], *rows)
     return wanted[:steps], samples + deployment(ends[delay + 1 :], replicas[:steps], ready[:steps])

@@ -49,19 +49,24 @@ def read(url, ticks=TICKS, **settings):
 
 
 @pytest.mark.parametrize(
-    ("encoder", "keys"),
+    ("kind", "keys"),
     [
+        ("pretrained", ("eval.routing=least_busy", "rules.pretrained.headroom=0.3", "env.wait_hour_penalty=2")),
         ("mlp", ("env.reserved_gpus=4", "env.reserved_hour_price=1", "env.max_gpus=24")),
-        ("mlp", ("env=llm", "env.job_arrival_rate=1000", "env.gpus_per_replica=2", "env.metric_delay_s=0")),
+        ("mlp", ("env=llm", "env.job_arrival_rate=300", "env.gpus_per_replica=2", "env.metric_delay_s=0")),
         ("cnn", ("workload.duration_s=3", "env.step_s=30")),
     ],
 )
-def test_a_run_decides_as_in_the_simulation_before_and_after_a_restart(prometheus, encoder, keys):
-    fleets.write_run("run", *SURGES, *keys, encoder=encoder)
+def test_decisions_are_those_of_the_simulation_before_and_after_a_restart(prometheus, kind, keys):
     env = gpusim.make_env("inference", 1, "cpu", 0, ["compile=false", *SURGES, *keys])
-    wanted, samples = fleets.simulated(env, gpusim.load_policy("run"), 40, START)
-    ticks, arguments = START + np.arange(40) * int(env.spec.model.step_s), ("run=run", CHAT)
-    arguments += (f"serve.prometheus={prometheus(samples)}",)
+    if kind == "pretrained":
+        name, arguments = kind, ("serve.policy=pretrained", *FACTS, *keys, CHAT)
+    else:
+        name, arguments = "serve:run", ("run=run", CHAT)
+        fleets.write_run("run", *SURGES, *keys, encoder=kind)
+    wanted, samples = fleets.simulated(env, gpusim.make_policy(name, env), 40, START)
+    ticks = START + np.arange(40) * int(env.spec.model.step_s)
+    arguments += (f"serve.prometheus={prometheus(samples)}", "serve.history_s=1500")
     first, restarted = controller(*arguments), controller(*arguments)
     decided = [first.decide(tick).desired for tick in ticks[:12]] + [restarted.decide(t).desired for t in ticks[30:]]
     assert decided == wanted[:12] + wanted[30:] and len(set(decided)) > 3
@@ -92,10 +97,10 @@ def test_churn_resets_and_missed_scrapes_do_not_move_the_load(prometheus):
         samples += pod(str(index), SECONDS[is_scraped], counted[is_scraped])
     url, seen = prometheus(samples), []
     served = controller("serve.policy=pretrained", *FACTS, f"serve.prometheus={url}", CHAT, "serve.history_s=60")
-    act, served.policy.rule = served.policy.rule.act, Recording(seen)
+    served.policy.rule = Recording(seen)
     for tick in TICKS:
         served.decide(tick)
-    assert act and np.array(seen) == pytest.approx(900, rel=0.15)
+    assert np.array(seen) == pytest.approx(900, rel=0.05)
     assert np.median(seen) == pytest.approx(900)
     whole = read(url)
     for index in range(0, len(TICKS), 7):
@@ -184,7 +189,8 @@ def test_a_gateway_s_counter_wakes_a_fleet_from_zero(prometheus):
 def test_the_window_of_an_own_rate_is_centred_on_the_measured_step(prometheus):
     times, elapsed = SECONDS[::5], SECONDS[::5] - SECONDS[0]
     samples = [Samples("hits_total", {}, times, elapsed**2 / 2), Samples("size", {}, times, elapsed)]
-    own = LiveQuerySettings(requests="rate(hits_total[$window])", queue="size", replicas="size", ready_replicas="2")
+    sizes = {"queue": "size", "running": "1", "replicas": "size", "ready_replicas": "2"}
+    own = LiveQuerySettings(requests="rate(hits_total[$window])", **sizes)
     ticks, now = read(prometheus(samples), queries=own), TICKS - SECONDS[0]
     np.testing.assert_allclose(ticks.fewest_arrivals / 15, now - 37.5, atol=2.5)
-    np.testing.assert_array_equal(np.array(ticks[2:]), [now - 30, now, 0 * now + 2])
+    np.testing.assert_array_equal(np.array(ticks[2:]), [now - 30, 0 * now + 1, now, 0 * now + 2])

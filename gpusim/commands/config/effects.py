@@ -27,13 +27,13 @@ _SERVING = "serve export"
 # The first pattern that a key matches lists the commands and functions that read it.
 READERS = {
     "env": f"{_SIMULATING} {_SERVING} pull",
-    "env.* current current_signal": f"{_SIMULATING} {_SERVING}",
+    "env.* eval.routing current current_signal": f"{_SIMULATING} {_SERVING}",
     "workload workload.*": f"{_SIMULATING} {_SERVING} trace",
     "agent agent.reach agent.anchor": f"{_CHOOSING} adapters export",
     "agent.shaping": "train make_env adapters",
     "agent.discount": "train make_env",
     "agent.* buffer buffer.* train.* resume": "train",
-    "eval.routing current_in_part": _SIMULATING,
+    "current_in_part": _SIMULATING,
     "slo.p*": _SIMULATING,
     "slo.* eval.* split": _CHOOSING,
     "tune.profiles tune.gpu_hour_prices tune.cold_starts_s tune.routers": "tune",
@@ -210,7 +210,7 @@ def _why_unused(command: str, key: str, typed: Iterable[str], settings: RunSetti
         return None
     if command == "trace":  # It takes the whole description of a load, so that the keys can be copied to it.
         return None
-    if command == "export" and _matches(key, "env env.* current* rules.*") and settings.serve == ServeSettings():
+    if command == "export" and _matches(key, "env env.* eval.* current*") and settings.serve == ServeSettings():
         return "an ONNX file holds the fleet of its run"
     if command in _SERVING.split() and key.startswith("rules.") and settings.serve.policy != "pretrained":
         return "it applies only with serve.policy=pretrained"

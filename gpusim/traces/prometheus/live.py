@@ -29,6 +29,7 @@ class Ticks(NamedTuple):
     fewest_arrivals: np.ndarray
     most_arrivals: np.ndarray
     queue: np.ndarray  # the requests that waited at the end of the measured step
+    running: np.ndarray  # the requests that ran then, or 0 if the policy does not read them
     replicas: np.ndarray  # the replicas that are ready or starting at the tick itself
     ready_replicas: np.ndarray
 
@@ -39,6 +40,7 @@ class _Scraped(NamedTuple):
     arrivals: np.ndarray  # the arrivals that were counted in the measured step
     unplaced: np.ndarray  # the arrivals before a process's first sample, which may have fallen in that step
     queue: np.ndarray
+    running: np.ndarray
     fresh: np.ndarray  # the replicas whose last sample is not stale
     measured: np.ndarray  # those of them with no unplaced arrivals
     failing: np.ndarray  # the replicas that were scraped lately, and whose scrapes now fail
@@ -47,7 +49,7 @@ class _Scraped(NamedTuple):
 class LiveFleet:
     """The measured step of a tick ends `delay_s` before it, as in the simulation."""
 
-    def __init__(self, settings: ServeSettings, step_s: int, delay_s: int) -> None:
+    def __init__(self, settings: ServeSettings, step_s: int, delay_s: int, reads_running: bool = True) -> None:
         self.source = source = Source(settings, settings.prometheus, "serve.prometheus", step_s)
         self.delay_s, self.deployment = delay_s, settings.deployment
         self.namespace = settings.namespace or queries.namespace_of(source.matchers)
@@ -56,46 +58,45 @@ class LiveFleet:
         for name in ("replicas", "ready_replicas"):
             if not (self.is_vllm or self.deployment or name in source.own):
                 raise GpusimError(f"only vLLM's series name their pods; add serve.deployment, or serve.queries.{name}")
-        if "queue" not in source.queries:
-            raise GpusimError("the policy needs the requests that wait; add serve.queries.queue")
+        self._gauges = ("queue", "running")[: 1 + reads_running]
+        if missing := [f"serve.queries.{name}" for name in self._gauges if name not in source.queries]:
+            raise GpusimError(f"without serve.selector, vLLM's series are not read; add {' and '.join(missing)}")
 
     def read(self, ticks: np.ndarray, is_checked: bool = False) -> Ticks:
         """Read consecutive multiples of the step. With `is_checked`, refuse series that are not those of one fleet."""
-        step_s, delay = self.source.step_s, self.delay_s // self.source.step_s
+        step_s, delay, own = self.source.step_s, self.delay_s // self.source.step_s, self.source.own
         times = np.arange(ticks[0] - LOOK_BACK * self.stale_s, ticks[-1] + 1, step_s)
-        now, then = slice(-len(ticks), None), slice(-len(ticks) - delay, len(times) - delay)
+        # These are the ticks, and the ends and the starts of their measured steps.
+        now, then, before = (slice(-len(ticks) - lag, len(times) - lag) for lag in (0, delay, delay + 1))
         counters, stamps = self._counters(times, is_checked)
         replicas, ready = (self._size(name, counters, times, is_checked) for name in queries.WORKLOAD)
-        has_counter = queries.is_counter(self.source.queries["requests"])
-        failed = self._failed(counters, ticks) if not self.is_vllm or np.isnan(ready[now]).any() else {}
-        scraped = self._scraped(counters, stamps, failed, times, ticks)
+        is_counted = np.isnan(ready[now]) | (not self.is_vllm)  # Only the exporters show how many there should be.
+        scraped = self._scraped(
+            counters, stamps, self._failed(counters, ticks) if is_counted.any() else {}, times, ticks
+        )
+        exporters = scraped.fresh + scraped.failing
+        found = _of_whole_fleet(scraped, *(np.where(is_counted, exporters, ready[at]) for at in (before, then, now)))
 
-        # Unscraped replicas take their share of the load too. A replica that is ready now may not have been then.
-        fewest = most = exporters = scraped.fresh + scraped.failing
-        if self.is_vllm:
-            fewest = np.fmax(np.minimum(ready[then], ready[now]), np.where(np.isnan(ready[now]), exporters, 0))
-            fewest, most = np.maximum(fewest, scraped.fresh), np.fmax(np.maximum(fewest, scraped.fresh), ready[now])
-        is_covered = (scraped.measured > 0) & (scraped.measured >= LEAST_COVERAGE * fewest)
-        per_replica = np.where(is_covered, 1 / scraped.fresh.clip(1), np.nan)
-        arrivals = scraped.arrivals * per_replica * fewest, (scraped.arrivals + scraped.unplaced) * per_replica * most
-        if not has_counter:  # The middle of this window is that of the measured step.
-            arrivals = (self._values("requests", times, self.delay_s + self.stale_s, is_checked)[now] * step_s,) * 2
-
-        queue = np.where(is_covered, scraped.queue, np.nan)
-        if not self.is_vllm or "queue" in self.source.own:
-            queue = self._values("queue", times, self.stale_s, is_checked)[then]
-            queue[np.isnan(queue) & (ready[then] * ready[now] == 0)] = 0  # With no replica, none exports its queue.
-        replicas, ready = replicas[now], ready[now]
+        if not queries.is_counter(self.source.queries["requests"]):  # This window's middle is the measured step's.
+            rates = self._values("requests", times, self.delay_s + self.stale_s, is_checked)
+            found["fewest_arrivals"] = found["most_arrivals"] = rates[now] * step_s
+        for name in ("queue", "running"):
+            if name not in self._gauges:
+                found[name] = np.zeros(len(ticks))
+            elif name in own or not self.is_vllm:
+                level = self._values(name, times, self.stale_s, is_checked)[then]
+                found[name] = np.where(np.isnan(level) & (ready[then] * ready[now] == 0), 0, level)  # None exports it.
+        found |= {"ready_replicas": ready[now], "replicas": replicas[now]}
         if self.is_vllm and not self.deployment:
-            self.has_counted_pods = "replicas" not in self.source.own and bool(np.isnan(replicas[-1]))
-            ready = ready if "ready_replicas" in self.source.own else np.where(np.isnan(ready), exporters, ready)
-            replicas = replicas if "replicas" in self.source.own else np.where(np.isnan(replicas), ready, replicas)
-        return Ticks(*(each.round(6) for each in (*arrivals, queue, replicas, ready)))
+            self.has_counted_pods = "replicas" not in own and bool(np.isnan(replicas[-1]))
+            for name in {"ready_replicas", "replicas"} - own.keys():
+                found[name] = np.where(np.isnan(found[name]), exporters, found[name])
+        return Ticks(**{name: values.round(6) for name, values in found.items()})
 
     def _counters(self, times: np.ndarray, is_checked: bool) -> tuple[list[Series], list[Series]]:
         if not queries.is_counter(self.source.queries["requests"]):
             return [], []
-        counters, stamps = self.source.samples("requests", times)
+        counters, stamps = self.source.samples("requests", self.source.queries["requests"], times)
         if is_checked:
             self.source.require_one_fleet(counters)
             self.source.require_one_scraper(counters)
@@ -149,10 +150,10 @@ class LiveFleet:
         ticks: np.ndarray,
     ) -> _Scraped:
         """Add up the processes. vLLM counts a request when it ends, so adding those in progress gives arrivals."""
-        gauges = [
-            {processes.key_of(each.labels): each for each in self.source.samples(name, times, stamps)[0]}
-            for name in ("waiting", "running") * bool(self.is_vllm and counters)
-        ]
+        gauges = []
+        for name in ("waiting", "running") * bool(self.is_vllm and counters):
+            found, _ = self.source.samples("vllm", queries.VLLM[name], times, stamps)
+            gauges.append({processes.key_of(each.labels): each for each in found})
         by_replica: dict[tuple[str, ...], list[_Scraped]] = {}
         for counter in counters:
             own = [counter, *(gauge.get(processes.key_of(counter.labels)) for gauge in gauges)]
@@ -168,7 +169,7 @@ class LiveFleet:
         return _Scraped(*total)
 
     def _process(self, times: np.ndarray, values: np.ndarray, is_failing: np.ndarray, ticks: np.ndarray) -> _Scraped:
-        """Measure one process, whose `values` are its counter and then any gauges, starting with the queue."""
+        """Measure one process, whose `values` are its counter, and for vLLM its waiting and running requests."""
         oldest_s, arrived = ticks - LOOK_BACK * self.stale_s, values.sum(0)
         first = np.searchsorted(times, oldest_s, side="right").clip(max=len(times) - 1)
         last_s = np.append(-np.inf, times)[np.searchsorted(times, ticks, side="right")]
@@ -181,10 +182,24 @@ class LiveFleet:
         is_reset, is_new = np.diff(values[0]) < 0, times[first] > end_s - self.source.step_s
         counted = within_step(np.diff(arrived) * ~is_reset)
         unplaced = within_step(arrived[1:] * is_reset) + arrived[first] * is_new
-        queue = np.interp(end_s, times, values[1]) * (times[first] <= end_s) if len(values) > 1 else 0
+        levels = [np.interp(end_s, times, each) * (times[first] <= end_s) for each in values[1:]] or [0, 0]
         is_fresh = last_s > ticks - self.stale_s
-        kept = (np.where(is_fresh, each, 0) for each in (counted, unplaced, queue, 1, unplaced == 0))
+        kept = (np.where(is_fresh, each, 0) for each in (counted, unplaced, *levels, 1, unplaced == 0))
         return _Scraped._make([*kept, is_failing & (last_s > oldest_s)])
+
+
+def _of_whole_fleet(scraped: _Scraped, before: np.ndarray, then: np.ndarray, now: np.ndarray) -> dict[str, np.ndarray]:
+    """Give unmeasured replicas their share of the load. The counts of ready ones lag, and so give only bounds."""
+    fewest = np.fmax(scraped.fresh, np.minimum(then, now))
+    most = np.fmax.reduce([scraped.fresh, before, then, now])
+    known = np.where((scraped.measured > 0) & (scraped.measured >= LEAST_COVERAGE * fewest), 1, np.nan)
+    factor = known * fewest / scraped.fresh.clip(1)
+    return {
+        "fewest_arrivals": scraped.arrivals * factor,
+        "most_arrivals": (scraped.arrivals + scraped.unplaced) * known * most / scraped.measured.clip(1),
+        "queue": scraped.queue * known,  # A replica that is too new to be scraped has no queue yet.
+        "running": scraped.running * factor,
+    }
 
 
 def _common_samples(found: list[Series | None]) -> tuple[np.ndarray, np.ndarray]:

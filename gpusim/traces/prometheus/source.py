@@ -43,10 +43,10 @@ class Source:
             raise type(error)(f"{f'{self.group}.queries.{name}: ' * (name in self.own)}{error}") from None
 
     def samples(
-        self, name: str, times: np.ndarray, stamps: list[Series] | None = None
+        self, name: str, metric: str, times: np.ndarray, stamps: list[Series] | None = None
     ) -> tuple[list[Series], list[Series]]:
         """Return a bare metric's samples for each process, and the times of its scrapes, which others can share."""
-        metric, step_s = self.queries[name].strip(), self.step_s
+        metric, step_s = metric.strip(), self.step_s
         query = f"sum without (finished_reason) (last_over_time({metric}[$window]))"
         values = self.ask(name, query, times, step_s, self.matchers)
         if stamps is None:
@@ -120,7 +120,7 @@ class Days(Source):
     def all_samples(self, name: str, stamps: list[Series] | None = None) -> tuple[list[Series], list[Series]]:
         """Return `samples` for all the days, if they can be added up."""
         times = np.arange(self.edges[0] - 2 * self.step_s, self.edges[-1] + 2 * self.step_s, self.step_s)
-        found, stamps = self.samples(name, times, stamps)
+        found, stamps = self.samples(name, self.queries[name], times, stamps)
         self.require_one_fleet(found)
         self.require_one_scraper(found)
         return found, stamps
