@@ -33,14 +33,18 @@ class Controller:
         self.policy, self.spec, self.fleet = as_rule(policy), spec, fleet
         self.step_s = fleet.source.step_s
         self._history_s = math.ceil(history_s / self.step_s) * self.step_s
-        self.last_tick, self.steps = 0, 0  # the last tick that was read, and the ticks that the policy has seen
-        self._arrivals = math.nan
+        self.last_tick, self.steps = 0, 0  # the last tick that was taken in, and the ticks that the policy has seen
+        self.has_read = False  # Prometheus has answered, and showed no setting to be wrong.
+        self._arrivals = 0.0
         self._memory: Any = None
         self._averages: torch.Tensor | None = None
 
     def decide(self, tick: int) -> Decision:
         """Catch up with the ticks since the last call, and decide. An error says why there is no decision."""
-        newest = self.fleet.read(np.array([tick]), is_checked=True)
+        newest = Ticks._make(each[0] for each in self.fleet.read(np.array([tick]), is_checked=True))
+        self.has_read = True
+        if reason := self._why_unusable(newest):  # The tick is read again later, when its samples may have arrived.
+            raise GpusimError(reason)
         missed = np.arange(max(self.last_tick + self.step_s, tick - self._history_s), tick, self.step_s)
         for start in range(0, len(missed), PAGE_TICKS):
             page = missed[start : start + PAGE_TICKS]
@@ -48,12 +52,11 @@ class Controller:
                 if self._why_unusable(measured) is None:
                     self._act(measured)
             self.last_tick = int(page[-1])
-        self.last_tick, measured = tick, Ticks._make(each[0] for each in newest)
-        if reason := self._why_unusable(measured):
-            raise GpusimError(reason)
-        if (desired := self._act(measured)) is None:
-            raise GpusimError("the policy gave a NaN or infinite action; check it, or train it again")
-        return Decision(tick, desired, round(measured.replicas))
+        self.last_tick = tick
+        if (desired := self._act(newest)) is None:
+            cause = "the policy gave a NaN or infinite action; check it, or train it again"
+            raise GpusimError(cause if self.steps else "some replicas have been scraped too few times; wait")
+        return Decision(tick, desired, round(newest.replicas))
 
     def _why_unusable(self, measured: Ticks) -> str | None:
         most, own = self.spec.model.supply.max_gpus, self.fleet.source.own
@@ -70,15 +73,15 @@ class Controller:
                 return f"the measurement of {name} is missing or stale; check the scrapes, {source}"
             if not 0 <= value <= min(limit, 2**30):
                 return f"the measurement of {name} is negative, or far beyond env.max_gpus; check {source}"
-        if math.isnan(self._arrivals) and measured.fewest_arrivals < measured.most_arrivals:
-            return "some replicas have been scraped too few times; wait"
         return None
 
     @torch.no_grad()
     def _act(self, measured: Ticks) -> int | None:
-        """Show the policy one step, and return the replicas that it wants."""
+        """Show the policy one step, and return the replicas that it wants. Its memory starts from exact arrivals."""
+        if not self.steps and measured.fewest_arrivals < measured.most_arrivals:
+            return None
         # Where the samples leave the arrivals open, they have changed as little as they can have.
-        self._arrivals = min(np.fmax(self._arrivals, measured.fewest_arrivals), measured.most_arrivals)
+        self._arrivals = min(max(self._arrivals, measured.fewest_arrivals), measured.most_arrivals)
         model, params, replicas = self.spec.model, self.spec.params, round(measured.replicas)
         counts = {"time_step": self.steps, "active_gpus": replicas}
         counts["ready_gpus"] = min(round(measured.ready_replicas), replicas)

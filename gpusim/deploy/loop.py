@@ -35,7 +35,7 @@ def run(controller: Controller, settings: ServeSettings, say: Callable[[str], ob
         try:
             decision = controller.decide(tick)
         except GpusimError as error:
-            if not controller.last_tick and not isinstance(error, Unavailable):
+            if not controller.has_read and not isinstance(error, Unavailable):
                 raise
             warn(f"no number is offered, since {error}")
             return None

@@ -110,6 +110,7 @@ def simulated(env, policy, steps, start_s):
     # The first pod holds all requests in progress, and gets enough of the arrivals that its counter never falls.
     shares = np.maximum(arrivals / pods, np.diff(busy + waiting, prepend=busy[0] + waiting[0]) + 1e-3)
     shares = shares, (arrivals - shares) / (pods - 1).clip(1)
+    assert (shares[1][:steps] >= 0).all(), "the noise of the gauges is more than any counter can give"
     for slot in range(int(pods.max())):
         for first, stop in np.flatnonzero(np.diff(pods > slot, prepend=False, append=False)).reshape(-1, 2):
             arrived = np.append(0, shares[slot > 0][first:stop].cumsum()) + 1e6 * (first == 0)

@@ -73,6 +73,17 @@ def test_decisions_are_those_of_the_simulation_before_and_after_a_restart(promet
     assert first.decide(ticks[-1]).desired == wanted[-1]  # It catches up with the ticks that it missed.
 
 
+def test_samples_that_arrive_late_still_reach_the_memory(monkeypatch):
+    samples = []
+    monkeypatch.setattr(Client, "range", lambda _, query, times: fleets.answer(samples, query, times))
+    served = controller("serve.policy=pretrained", *FACTS, "serve.prometheus=http://127.0.0.1:1", CHAT)
+    with pytest.raises(GpusimError, match="missing or stale"):
+        served.decide(START)
+    samples += steady("a", first_s=-300)
+    served.decide(START + 15)
+    assert served.steps == len(range(-300 + 45, 16, 15))
+
+
 def test_the_measured_step_ends_one_delay_before_the_tick(prometheus):
     """The rate is t requests a second, and those of the last five seconds wait."""
     times, elapsed = SECONDS[::5], SECONDS[::5] - SECONDS[0]

@@ -21,11 +21,14 @@ from tests.pull.test_real_prometheus import free_address, running
 from tests.serve import fleets
 from tests.serve.fleets import CHAT
 from tests.serve.test_manifests import arguments_of, exported
+from tests.test_docs import ROOT, commands, follow
 
 pytestmark = pytest.mark.skipif("GPUSIM_UPSTREAM" not in os.environ, reason="run `make upstream-check`")
 STEPS = 400
-FLEET = ("env.step_s=1", "env.metric_delay_s=2", "env.cold_start_s=5", "env.slots_per_gpu=16", "workload.duration_s=1")
-LOAD = ("workload=spikes", "workload.days=0.02", "workload.every_s=24", "workload.lasts_s=12", "env.max_steps=500")
+FLEET = ("env.step_s=1", "env.metric_delay_s=2", "env.cold_start_s=5", "env.slots_per_gpu=4")
+# At so short a step, the noise of a sampled gauge is more than a counter can follow.
+FLEET += ("workload.duration_s=0.25", "env.gauges=mean")
+LOAD = ("workload.path=load.csv", "env.max_steps=500")
 
 
 @contextmanager
@@ -75,6 +78,7 @@ def until(condition):
 
 @pytest.mark.parametrize("policy", ["pretrained", "serve:run"])
 def test_serve_decides_as_the_simulation_through_an_outage_and_a_restart(cli, policy):
+    Path("load.csv").write_text("time_s,rps\n" + "".join(f"{4 * row},{20 + row % 7 * 30}\n" for row in range(400)))
     fleets.write_run("run", *FLEET, *LOAD, encoder="cnn")
     env = gpusim.make_env("inference", 1, "cpu", 0, ["compile=false", *FLEET, *LOAD])
     wanted, samples = fleets.simulated(env, gpusim.make_policy(policy, env), STEPS, 0)
@@ -117,3 +121,24 @@ def test_serve_decides_as_the_simulation_through_an_outage_and_a_restart(cli, po
                 with served(arguments):
                     watch(10)
     assert decided == {step: wanted[step] for step in decided} and len(set(decided.values())) > 2
+
+
+def test_the_tutorial_goes_from_compare_to_a_gauge_and_its_manifests(cli):
+    text, (prometheus, fleet, address) = (
+        (ROOT / "docs/tutorials/shadow-mode.md").read_text(),
+        [free_address() for _ in "abc"],
+    )
+    for port, free in (("9090", prometheus), ("8000", fleet), ("9100", address)):
+        text = text.replace(port, free.partition(":")[2])
+    (page := Path("page.md")).write_text(text.replace("scrape_interval: 15s", "scrape_interval: 2s"))
+    follow(page)
+    compare, serve, export = commands(page)
+    assert cli(*compare, "workload.days=0.5", "tune.candidates=8").code == 0
+    with subprocess.Popen([sys.executable, "fleet.py"]) as exporter:
+        try:
+            with running(".", prometheus, "--config.file=prometheus.yml"), served(serve[1:]):
+                until(lambda: scrape(address))
+                assert 10 < scrape(address)["gpusim_desired_replicas"] < 30  # The load keeps 12.5 replicas busy.
+        finally:
+            exporter.kill()
+    assert exported(cli, *export[1:]).keys() == {"Deployment", "Service", "ScaledObject"}
