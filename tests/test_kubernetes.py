@@ -113,6 +113,9 @@ def test_the_manifests_of_serve_pass_a_strict_dry_run(cli, kubectl):
     assert kubectl("create", "namespace", "chat").returncode == 0
     assert kubectl("label", "namespace", "chat", "pod-security.kubernetes.io/warn=restricted").returncode == 0
 
+    shadow = applied("run.yaml", "--selector=app.kubernetes.io/component=policy").stdout  # It needs no KEDA.
+    assert [line.partition("/")[0] for line in shadow.splitlines()] == ["configmap", "deployment.apps", "service"]
+
     definition = [
         Path(os.environ["GPUSIM_UPSTREAM"], "conda/bin/python"),
         "-I",
@@ -124,8 +127,6 @@ def test_the_manifests_of_serve_pass_a_strict_dry_run(cli, kubectl):
     for path, objects in (("run.yaml", 4), ("placeholders.yaml", 3)):
         result = applied(path)
         assert (result.returncode, result.stderr, len(result.stdout.splitlines())) == (0, "", objects)
-    shadow = applied("run.yaml", "--selector=app.kubernetes.io/component=policy").stdout
-    assert [line.partition("/")[0] for line in shadow.splitlines()] == ["configmap", "deployment.apps", "service"]
     for right, wrong in (("failureThreshold", "failures"), ("currentReplicasIfHigher", "up"), ("tcpSocket", "tcp")):
         Path("typo.yaml").write_text(Path("run.yaml").read_text().replace(right, wrong))
         assert applied("typo.yaml").returncode != 0

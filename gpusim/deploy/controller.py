@@ -17,6 +17,7 @@ from gpusim.traces.prometheus.live import LiveFleet, Ticks
 from gpusim.workloads.shapes import DAY_S
 
 ABSURD = 100  # A load or a fleet of this many times the largest fleet is an error of measurement.
+FROZEN = 20  # If this many requests should have ended in a step and no counter moved, the series are frozen.
 PAGE_TICKS = PAGE_POINTS - 100  # A page of ticks and the samples before it usually fit in one answer.
 
 
@@ -65,14 +66,17 @@ class Controller:
             ("requests", measured.fewest_arrivals, ABSURD * served, "serve.selector"),
             ("queue", measured.queue, served * DAY_S / self.step_s, "serve.selector"),
             ("running", measured.running, ABSURD * most * self.spec.model.service.slots, "serve.selector"),
-            ("replicas", measured.replicas, ABSURD * most, "serve.deployment and kube-state-metrics"),
-            ("ready_replicas", measured.ready_replicas, ABSURD * most, "serve.deployment and kube-state-metrics"),
+            ("replicas", measured.replicas, ABSURD * most, "kube-state-metrics for serve.deployment"),
+            ("ready_replicas", measured.ready_replicas, ABSURD * most, "kube-state-metrics for serve.deployment"),
         ):
             source = f"serve.queries.{name}" if name in own else f"{key}, or add serve.queries.{name}"
             if math.isnan(value):
-                return f"the measurement of {name} is missing or stale; check the scrapes, {source}"
+                return f"the measurement of {name} is missing or stale; check the scrapes and {source}"
             if not 0 <= value <= min(limit, 2**30):
                 return f"the measurement of {name} is negative, or far beyond env.max_gpus; check {source}"
+        due = measured.running / self.spec.nominal.job_work
+        if due >= FROZEN and measured.finished == measured.most_arrivals == 0:
+            return "many requests run, and yet none arrives or ends, so the series look frozen; check the servers"
         return None
 
     @torch.no_grad()

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from gpusim.common.errors import GpusimError
 from gpusim.common.files import CHECKPOINT, atomic_write, check_version
@@ -25,7 +26,7 @@ def save_checkpoint(run: Path, contents: dict[str, Any]) -> None:
 
 def policy_alone(saved: dict[str, Any]) -> bytes:
     """Return a checkpoint that holds only the policy. A weight is copied, since it may be a view of a larger tensor."""
-    policy = saved["policy"] | {"weights": {name: each.clone() for name, each in saved["policy"]["weights"].items()}}
+    policy = tree_map_only(torch.Tensor, torch.clone, saved["policy"])
     torch.save({"format": CHECKPOINT_FORMAT, "version": CHECKPOINT_VERSION, "policy": policy}, file := io.BytesIO())
     return file.getvalue()
 

@@ -153,6 +153,7 @@ def spoilt(series, value):
         (spoilt(2, -5), "requests is missing"),
         (spoilt(0, 1e15), "requests is negative, or far beyond"),
         (spoilt(0, 7), "requests is missing"),
+        (pod("a", SECONDS[::30], (SECONDS[::30] - SECONDS[0]).clip(max=1110), running=9), "look frozen"),
     ],
 )
 def test_bad_measurements_give_no_number_and_leave_the_memory_alone(prometheus, samples, reason):
@@ -204,4 +205,4 @@ def test_the_window_of_an_own_rate_is_centred_on_the_measured_step(prometheus):
     own = LiveQuerySettings(requests="rate(hits_total[$window])", **sizes)
     ticks, now = read(prometheus(samples), queries=own), TICKS - SECONDS[0]
     np.testing.assert_allclose(ticks.fewest_arrivals / 15, now - 37.5, atol=2.5)
-    np.testing.assert_array_equal(np.array(ticks[2:]), [now - 30, 0 * now + 1, now, 0 * now + 2])
+    np.testing.assert_array_equal(np.array(ticks[3:]), [now - 30, 0 * now + 1, now, 0 * now + 2])

@@ -40,7 +40,9 @@ def exporting(samples):
             self.send_response(200)
             self.send_header("Content-Type", "text/plain; version=0.0.4")
             self.end_headers()
-            self.wfile.write(fleets.lines_of(samples, 1000, time.time() - 60, time.time() + 3).encode())
+            # The two series of replicas come last. They run ahead, since a tick reads them without the delay.
+            for part, ahead_s in ((samples[:-2], 1), (samples[-2:], 5)):
+                self.wfile.write(fleets.lines_of(part, 1000, time.time() - 60, time.time() + ahead_s).encode())
 
         def log_message(self, *arguments):
             pass
@@ -106,14 +108,14 @@ def test_serve_decides_as_the_simulation_through_an_outage_and_a_restart(cli, po
     with exporting([each._replace(times=each.times + start) for each in samples]) as fleet:
         job = {"scrape_interval": "1s", "honor_labels": True}
         jobs = [job | {"job_name": each, "static_configs": [{"targets": [each]}]} for each in (fleet, address)]
-        Path("prometheus.yml").write_text(yaml.safe_dump({"scrape_configs": jobs}))
+        Path("prometheus.yaml").write_text(yaml.safe_dump({"scrape_configs": jobs}))
         with ExitStack() as first:
             first.enter_context(served(arguments))
             until(lambda: scrape(address) == {})  # It starts although Prometheus is down.
-            with running(".", prometheus, "--config.file=prometheus.yml"):
+            with running(".", prometheus, "--config.file=prometheus.yaml"):
                 watch(10)
             until(lambda: scrape(address) == {})
-            with running(".", prometheus, "--config.file=prometheus.yml"):
+            with running(".", prometheus, "--config.file=prometheus.yaml"):
                 watch(5)
                 until(lambda: keda_reads() == [wanted[int(time.time()) - start - 1]])
                 first.close()
@@ -136,7 +138,7 @@ def test_the_tutorial_goes_from_compare_to_a_gauge_and_its_manifests(cli):
     assert cli(*compare, "workload.days=0.5", "tune.candidates=8").code == 0
     with subprocess.Popen([sys.executable, "fleet.py"]) as exporter:
         try:
-            with running(".", prometheus, "--config.file=prometheus.yml"), served(serve[1:]):
+            with running(".", prometheus, "--config.file=prometheus.yaml"), served(serve[1:]):
                 until(lambda: scrape(address))
                 assert 10 < scrape(address)["gpusim_desired_replicas"] < 30  # The load keeps 12.5 replicas busy.
         finally:

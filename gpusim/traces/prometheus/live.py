@@ -28,8 +28,9 @@ class Ticks(NamedTuple):
     # The arrivals in the measured step lie between these two. They differ while replicas are too new to be measured.
     fewest_arrivals: np.ndarray
     most_arrivals: np.ndarray
+    finished: np.ndarray  # the requests that ended in that step, which only vLLM's series show
     queue: np.ndarray  # the requests that waited at the end of the measured step
-    running: np.ndarray  # the requests that ran then, or 0 if the policy does not read them
+    running: np.ndarray  # the requests that ran then, or 0 if they would need a query and the policy does not read them
     replicas: np.ndarray  # the replicas that are ready or starting at the tick itself
     ready_replicas: np.ndarray
 
@@ -39,6 +40,7 @@ class _Scraped(NamedTuple):
 
     arrivals: np.ndarray  # the arrivals that were counted in the measured step
     unplaced: np.ndarray  # the arrivals before a process's first sample, which may have fallen in that step
+    finished: np.ndarray
     queue: np.ndarray
     running: np.ndarray
     fresh: np.ndarray  # the replicas whose last sample is not stale
@@ -80,12 +82,11 @@ class LiveFleet:
         if not queries.is_counter(self.source.queries["requests"]):  # This window's middle is the measured step's.
             rates = self._values("requests", times, self.delay_s + self.stale_s, is_checked)
             found["fewest_arrivals"] = found["most_arrivals"] = rates[now] * step_s
-        for name in ("queue", "running"):
-            if name not in self._gauges:
-                found[name] = np.zeros(len(ticks))
-            elif name in own or not self.is_vllm:
-                level = self._values(name, times, self.stale_s, is_checked)[then]
-                found[name] = np.where(np.isnan(level) & (ready[then] * ready[now] == 0), 0, level)  # None exports it.
+        if not self.is_vllm:
+            found |= {"finished": np.full(len(ticks), np.nan), "running": np.zeros(len(ticks))}
+        for name in (name for name in self._gauges if name in own or not self.is_vllm):
+            level = self._values(name, times, self.stale_s, is_checked)[then]
+            found[name] = np.where(np.isnan(level) & (ready[then] * ready[now] == 0), 0, level)  # No replica has it.
         found |= {"ready_replicas": ready[now], "replicas": replicas[now]}
         if self.is_vllm and not self.deployment:
             self.has_counted_pods = "replicas" not in own and bool(np.isnan(replicas[-1]))
@@ -180,11 +181,11 @@ class LiveFleet:
             return np.diff(np.interp(edges, times, np.append(0, rises.clip(0, 2**32).cumsum())), axis=0)[0]
 
         is_reset, is_new = np.diff(values[0]) < 0, times[first] > end_s - self.source.step_s
-        counted = within_step(np.diff(arrived) * ~is_reset)
+        counted, finished = within_step(np.diff(arrived) * ~is_reset), within_step(np.diff(values[0]))
         unplaced = within_step(arrived[1:] * is_reset) + arrived[first] * is_new
         levels = [np.interp(end_s, times, each) * (times[first] <= end_s) for each in values[1:]] or [0, 0]
         is_fresh = last_s > ticks - self.stale_s
-        kept = (np.where(is_fresh, each, 0) for each in (counted, unplaced, *levels, 1, unplaced == 0))
+        kept = (np.where(is_fresh, each, 0) for each in (counted, unplaced, finished, *levels, 1, unplaced == 0))
         return _Scraped._make([*kept, is_failing & (last_s > oldest_s)])
 
 
@@ -197,6 +198,7 @@ def _of_whole_fleet(scraped: _Scraped, before: np.ndarray, then: np.ndarray, now
     return {
         "fewest_arrivals": scraped.arrivals * factor,
         "most_arrivals": (scraped.arrivals + scraped.unplaced) * known * most / scraped.measured.clip(1),
+        "finished": scraped.finished * factor,
         "queue": scraped.queue * known,  # A replica that is too new to be scraped has no queue yet.
         "running": scraped.running * factor,
     }
