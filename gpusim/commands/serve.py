@@ -99,6 +99,7 @@ def load_served(settings: RunSettings) -> Served:
     if saved:
         return _run_on(saved, keys, settings, target)
     rule, spec = inputs.resolved(settings.rules.pretrained), _problem(keys, settings).spec
+    assert isinstance(rule, PretrainedSettings)
     policy, history_s = behind_gauge(catalogue.build([rule], spec)), HISTORY_HORIZONS * LONG_HOURS * HOUR_S
     least = max(catalogue.limits(rule, spec)[0], spec.model.supply.min_gpus)
     return Served(policy, rule, spec, least, history_s, target)

@@ -42,14 +42,14 @@ class Controller:
 
     def decide(self, tick: int) -> Decision:
         """Catch up with the ticks since the last call, and decide. An error says why there is no decision."""
-        newest = Ticks._make(each[0] for each in self.fleet.read(np.array([tick]), is_checked=True))
+        (newest,) = self._read(np.array([tick]), is_checked=True)
         self.has_read = True
         if reason := self._why_unusable(newest):  # The tick is read again later, when its samples may have arrived.
             raise GpusimError(reason)
         missed = np.arange(max(self.last_tick + self.step_s, tick - self._history_s), tick, self.step_s)
         for start in range(0, len(missed), PAGE_TICKS):
             page = missed[start : start + PAGE_TICKS]
-            for measured in map(Ticks._make, zip(*self.fleet.read(page), strict=True)):
+            for measured in self._read(page):
                 if self._why_unusable(measured) is None:
                     self._act(measured)
             self.last_tick = int(page[-1])
@@ -59,7 +59,10 @@ class Controller:
             raise GpusimError(cause if self.steps else "some replicas have been scraped too few times; wait")
         return Decision(tick, desired, round(newest.replicas))
 
-    def _why_unusable(self, measured: Ticks) -> str | None:
+    def _read(self, ticks: np.ndarray, is_checked: bool = False) -> list[Ticks[float]]:
+        return [Ticks(*row) for row in np.transpose(self.fleet.read(ticks, is_checked)).tolist()]
+
+    def _why_unusable(self, measured: Ticks[float]) -> str | None:
         most, own = self.spec.model.supply.max_gpus, self.fleet.source.own
         served = most * self.spec.model.service.slots / self.spec.nominal.job_work  # by the largest fleet, in a step
         for name, value, limit, key in (
@@ -80,7 +83,7 @@ class Controller:
         return None
 
     @torch.no_grad()
-    def _act(self, measured: Ticks) -> int | None:
+    def _act(self, measured: Ticks[float]) -> int | None:
         """Show the policy one step, and return the replicas that it wants. Its memory starts from exact arrivals."""
         if not self.steps and measured.fewest_arrivals < measured.most_arrivals:
             return None

@@ -6,7 +6,7 @@ restart therefore gives what reading each at its own time gave.
 
 import functools
 import re
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -20,19 +20,20 @@ LEAST_COVERAGE = 0.5  # The load is unknown unless this share of the replicas ha
 LOOK_BACK = 8  # A tick uses the samples of this many times the age at which a sample is stale.
 # A pod's name starts with that of its owner.
 _OWNER = {"deployment": re.compile(r"(.+)-[^-]+-[^-]{5}"), "statefulset": re.compile(r"(.+)-\d+")}
+N = TypeVar("N")
 
 
-class Ticks(NamedTuple):
-    """Each field is [ticks], with NaN where it is unknown."""
+class Ticks(NamedTuple, Generic[N]):
+    """Each field is one tick's number or an array [ticks], with NaN where it is unknown."""
 
     # The arrivals in the measured step lie between these two. They differ while replicas are too new to be measured.
-    fewest_arrivals: np.ndarray
-    most_arrivals: np.ndarray
-    finished: np.ndarray  # the requests that ended in that step, which only vLLM's series show
-    queue: np.ndarray  # the requests that waited at the end of the measured step
-    running: np.ndarray  # the requests that ran then, or 0 if they would need a query and the policy does not read them
-    replicas: np.ndarray  # the replicas that are ready or starting at the tick itself
-    ready_replicas: np.ndarray
+    fewest_arrivals: N
+    most_arrivals: N
+    finished: N  # the requests that ended in that step, which only vLLM's series show
+    queue: N  # the requests that waited at the end of the measured step
+    running: N  # the requests that ran then, or 0 if they would need a query and the policy does not read them
+    replicas: N  # the replicas that are ready or starting at the tick itself
+    ready_replicas: N
 
 
 class _Scraped(NamedTuple):
@@ -64,7 +65,7 @@ class LiveFleet:
         if missing := [f"serve.queries.{name}" for name in self._gauges if name not in source.queries]:
             raise GpusimError(f"without serve.selector, vLLM's series are not read; add {' and '.join(missing)}")
 
-    def read(self, ticks: np.ndarray, is_checked: bool = False) -> Ticks:
+    def read(self, ticks: np.ndarray, is_checked: bool = False) -> Ticks[np.ndarray]:
         """Read consecutive multiples of the step. With `is_checked`, refuse series that are not those of one fleet."""
         step_s, delay, own = self.source.step_s, self.delay_s // self.source.step_s, self.source.own
         times = np.arange(ticks[0] - LOOK_BACK * self.stale_s, ticks[-1] + 1, step_s)
@@ -73,9 +74,8 @@ class LiveFleet:
         counters, stamps = self._counters(times, is_checked)
         replicas, ready = (self._size(name, counters, times, is_checked) for name in queries.WORKLOAD)
         is_counted = np.isnan(ready[now]) | (not self.is_vllm)  # Only the exporters show how many there should be.
-        scraped = self._scraped(
-            counters, stamps, self._failed(counters, ticks) if is_counted.any() else {}, times, ticks
-        )
+        failed = self._failed(counters, ticks) if is_counted.any() else {}
+        scraped = self._scraped(counters, stamps, failed, times, ticks)
         exporters = scraped.fresh + scraped.failing
         found = _of_whole_fleet(scraped, *(np.where(is_counted, exporters, ready[at]) for at in (before, then, now)))
 
