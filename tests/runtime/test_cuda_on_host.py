@@ -96,7 +96,7 @@ def test_the_scan_of_every_rule(use_cuda, case):
             if system in numbered
             else [settings_at(base, each, spec, 32) for each in points]
         )
-        policy = catalogue.build(rules, spec).starting_at(scenario.origins)
+        policy = catalogue.build(rules, spec).starting_at(scenario.origins, scenario.runtime)
         scan, carry = (each(scenario, policy, EVERYTHING, (9, 5)) for each in (_scan_for, _first_carry))
         arrivals = next(scenario.blocks())[1].at(slice(60))
         return scan(carry, (policy.settings, policy.limited(scenario.params)), arrivals, (9, 5))

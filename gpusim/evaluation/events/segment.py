@@ -131,7 +131,10 @@ def _controller(span: Span, policy: RulePolicy, steps: range, gpus: int | None, 
     limits = torch.tensor([[span.warm_up - steps.start], [len(steps)]], dtype=torch.int32)
     state, constants = map_tensors(
         lambda each: each.to(runtime.device),
-        (initial_state(first, params, (1,), start), Constants(policy.starting_at(origin).settings, params, *limits)),
+        (
+            initial_state(first, params, (1,), start),
+            Constants(policy.starting_at(origin, span.runtime).settings, params, *limits),
+        ),
     )
     model = replace(model, supply=model.supply.to(runtime.device))
     state, memory = loop.start(model, constants.params, RulePolicy(rule, constants.settings), state)
