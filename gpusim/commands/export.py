@@ -10,6 +10,7 @@ from gpusim.rl.export import export_onnx, input_names
 from gpusim.rl.learners import own_network
 from gpusim.rl.policy import policy_from_saved
 from gpusim.settings.env import SpotTraceSettings
+from gpusim.settings.fields import Range
 from gpusim.settings.run import EvalSettings, RunSettings, SloSettings
 from gpusim.settings.workload import WorkloadSettings
 from gpusim.sim.services import kind_named
@@ -23,7 +24,7 @@ def export(run: str, trained_with: RunSettings, path: Path) -> list[str]:
     """Write the file, and return the names of its inputs."""
     saved = load_checkpoint(run)
     has_trace = trained_with.workload.kind == "trace"
-    problem = _without_trace(trained_with, saved["policy"]["codec"]) if has_trace else Problem.of(trained_with)
+    problem = without_trace(trained_with, saved["policy"]["codec"]) if has_trace else Problem.of(trained_with)
     policy = policy_from_saved(saved["policy"], actor=own_network(saved["policy"], problem))
     policy.codec = Codec.from_saved(saved["policy"]["codec"])  # No env stands behind the file to keep the limits.
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -31,7 +32,7 @@ def export(run: str, trained_with: RunSettings, path: Path) -> list[str]:
     return input_names(policy, problem.spec.model)
 
 
-def _without_trace(settings: RunSettings, codec: dict[str, Any]) -> Problem:
+def without_trace(settings: RunSettings, codec: dict[str, Any]) -> Problem:
     """Return the same fleet under a steady load.
 
     All that a policy takes from a trace is how much work a request is, and how many fill a replica. The anchor in
@@ -45,7 +46,9 @@ def _without_trace(settings: RunSettings, codec: dict[str, Any]) -> Problem:
     load = WorkloadSettings(days=STAND_IN_STEPS * env.step_s / DAY_S)
 
     def steady(duration_steps: float) -> Problem:
-        sizes: dict[str, Any] = {"duration_s": duration_steps * env.step_s, "durations": "fixed", "job_gpus": (1,)}
+        seconds = duration_steps * env.step_s
+        duration = Range(seconds, seconds) if codec["anchor"].get("duration_steps") else seconds
+        sizes: dict[str, Any] = {"duration_s": duration, "durations": "fixed", "job_gpus": (1,)}
         sized = load if kind_named(env.kind).service.is_episodic else dataclasses.replace(load, **sizes)
         return Problem.of(dataclasses.replace(settings, env=env, workload=sized))
 

@@ -72,7 +72,7 @@ class Simulation:
     @torch.inference_mode()
     def run(self, fleets: Fleets, rows: np.ndarray) -> Trajectory:
         """Run the fleets, and keep only these `rows` of the steps, which are in rising order."""
-        span, policy = self.span, self.policy.starting_at(self.span.origins)
+        span, policy = self.span, self.policy.starting_at(self.span.origins, self.span.runtime)
         device, batch = span.runtime.device, (len(fleets.slowdown), span.draws)
         values = {
             name: torch.as_tensor(each, device=device).double()[:, None] for name, each in fleets._asdict().items()
