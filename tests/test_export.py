@@ -23,6 +23,7 @@ QUICK = (
     "policies=[]",
 )
 FLEET = ("workload.days=0.3", "env.max_steps=30")
+GRU = ("agent.encoder=gru", "agent.gru_updates=1")
 BRIEF_SCORING = ("eval.draws=1", "eval.warm_up_s=0", "workload.test_days=0.01")
 SUPPLY = ("env.reserved_gpus=8", "env.reserved_hour_price=1", "env.spot_share=0.5", "env.spot_hour_price=1")
 SUPPLY += ("env.gpus_per_node=4", "env.node_start_s=30", "env.node_idle_s=60")
@@ -39,7 +40,7 @@ def exported(cli, env, agent, *overrides):
     cli.summary("train", *QUICK, f"env={env}", f"agent={agent}", *overrides, *extra)
     saved = load_checkpoint("run")  # a barely trained policy does one thing everywhere, which would prove little
     generator = torch.Generator().manual_seed(0)
-    for weight in saved["policy"]["weights"].values():
+    for weight in (*saved["policy"]["weights"].values(), *saved["policy"].get("gru", {}).get("weights", {}).values()):
         weight.normal_(0, 0.3, generator=generator)
     torch.save(saved, "run/checkpoint.pt")
     assert cli("export", "run=run").code == 0
@@ -52,10 +53,10 @@ def exported(cli, env, agent, *overrides):
         ("hard", "dqn"),
         ("medium", "bc"),
         ("easy", "pg", "env.cold_start_s=2", "env.job_arrival_rate={low:1,high:20}"),
-        ("hard", "ppo"),
+        ("surge_hidden", "ppo", *GRU, "env.max_steps=8", "env.max_gpus=200"),
         ("tide", "td3", "agent.anchor=false"),
         ("inference", "td3", *FLEET, "env.initial_budget=9", "workload.duration_s={low:1,high:5}"),
-        ("batch", "sac", *FLEET),
+        ("batch", "sac", *FLEET, *GRU),
         ("llm", "bptt", *FLEET, "env.job_arrival_rate=2000"),
         ("inference", "bptt", *FLEET, *SUPPLY),
         ("easy", "mbmpo", "agent.repeats=1", "agent.outer_steps=1", "agent.model_hidden=[]"),

@@ -71,6 +71,15 @@ def test_step_add_sample_and_update_stay_on_the_device(overrides):
     assert learner.agent.updates > 0
 
 
+def test_a_recurrent_agent_stays_on_the_device():
+    built = problem("device=meta", "env=tide_hidden", "env.num_envs=8", "buffer.capacity=4")
+    learner = build_learner(AgentEnv.of(built.make_env(for_user=True), built.settings.agent), built.settings)
+    with NoTensorsFromTheHost(), OnlyOnDevice():
+        for progress in (0.0, 0.5):
+            learner.advance(progress)
+    assert learner.updates > 0 and learner.learner.agent.updates > 0
+
+
 @pytest.mark.parametrize("env", ["inference", "llm"])
 def test_back_propagation_through_the_fluid_stays_on_the_device(env):
     built = problem(

@@ -74,6 +74,8 @@ def test_fleets_train(cli, kind):
         ["agent=sac", "env.job_arrival_rate={low:2,high:6}"],
         ["env=tide", "buffer=prioritized", "env.max_gpus=4", "env.max_steps=12"],
         ["agent=ppo"],
+        ["env=surge_hidden", "env.max_gpus=4", "agent.gru_updates=8", "agent.batch_size=16"],
+        ["agent=ppo", "agent.encoder=gru", "agent.gru_updates=8"],
         ["agent=pg", "env.max_steps=8"],
         ["agent=bc"],
         ["agent=dqn", "agent.encoder=cnn", "agent.batch_size=16", "env.sampler=table"],
@@ -105,9 +107,8 @@ def test_a_stopped_and_resumed_run_equals_an_unbroken_one(cli, monkeypatch, over
     assert not Path("broken/summary.json").exists()
     assert cli("train", "resume=broken").code == 0
     assert json.loads(Path("broken/summary.json").read_text()) == unbroken
-    torch.testing.assert_close(
-        *(load_checkpoint(run)["policy"]["weights"] for run in ("broken", "unbroken")), rtol=0, atol=0
-    )
+    policies = [load_checkpoint(run)["policy"] for run in ("broken", "unbroken")]
+    torch.testing.assert_close(*((each["weights"], each.get("gru")) for each in policies), rtol=0, atol=0)
 
 
 def test_a_killed_run_resumes(cli):

@@ -1,5 +1,6 @@
 """`base_stock`, `bayes` and the bound of a hidden regime."""
 
+import dataclasses
 import functools
 import math
 
@@ -115,7 +116,8 @@ def test_a_hidden_task_shows_its_yardsticks_beside_the_agent(cli):
 @pytest.mark.parametrize("preset", VISIBLE)
 def test_a_hidden_preset_is_the_visible_one_with_one_key_changed(preset, agent):
     by_key = compose([f"env={preset}", f"agent={agent}", "env.regime_visible=false"])
-    assert compose([f"env={preset}_hidden", f"agent={agent}", f"env.preset={preset}"]) == by_key
+    hidden = compose([f"env={preset}_hidden", f"agent={agent}", f"env.preset={preset}"])
+    assert dataclasses.replace(hidden, agent=by_key.agent, train=by_key.train) == by_key
     assert task_of(by_key) == {"name": f"{preset}_hidden", "version": 1}
 
 

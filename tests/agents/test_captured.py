@@ -17,6 +17,7 @@ CASES = [
     ("agent=sac", "env=tide", "env.sampler=table"),
     ("agent=dqn", "env=inference", "workload.durations=lognormal", "env.cold_start_s={low:15,high:60}"),
     ("agent=dqn", "env=medium", "buffer=prioritized"),
+    ("env=tide_hidden", "agent.gru_updates=8", "agent.updates_per_step=2"),
 ]
 
 
@@ -29,8 +30,9 @@ def training(device, monkeypatch):
 
     def build(mode, overrides, saved=None):
         built = Training(problem(*SMALL, f"device={device}", f"compile={mode}", *overrides), saved=saved)
-        built.learner.buffer._size_is_on_device = True
-        built.learner.buffer._copy_cursor()
+        buffer = getattr(built.learner, "learner", built.learner).buffer
+        buffer._size_is_on_device = True
+        buffer._copy_cursor()
         return built
 
     return build

@@ -12,6 +12,7 @@ from gpusim.commands import config
 from gpusim.commands.config.earlier import names_earlier_run, settings_from_earlier
 from gpusim.commands.serve import controller_of, load_served
 from gpusim.policy.codec import Codec
+from gpusim.rl.gru import LEADS, LoadGRU
 from gpusim.rl.policy import Actor, Architecture, LearnedPolicy
 from gpusim.storage.checkpoints import save_checkpoint
 from gpusim.storage.folders import write_config
@@ -72,15 +73,15 @@ def write_run(folder, *keys, encoder="mlp"):
     settings = config.compose(["env=inference", "device=cpu", "compile=false", *keys])
     env = gpusim.make_env("inference", 1, "cpu", overrides=["compile=false", *keys])
     features = env.get_observations()["policy"].shape[-1]
-    actor, generator = Actor(Architecture(features, 1, (8,), "tanh", encoder)), torch.Generator().manual_seed(1)
-    for weight in actor.requires_grad_(False).parameters():
+    gru, inputs = (LoadGRU(features, 4), features + len(LEADS)) if encoder == "gru" else (None, features)
+    actor, generator = Actor(Architecture(inputs, 1, (8,), "tanh", encoder)), torch.Generator().manual_seed(1)
+    policy = LearnedPolicy(actor, Codec.of(env.spec), features, gru)
+    for weight in policy.requires_grad_(False).parameters():
         weight.normal_(0, 0.3, generator=generator)
     Path(folder).mkdir()
     write_config(Path(folder), settings, "train", False, env.settings)
-    policy = LearnedPolicy(actor, Codec.of(env.spec), features).to_saved()
-    save_checkpoint(
-        Path(folder), {"policy": policy, "progress": {"steps": settings.train.total_steps, "curve": []}, "load": ""}
-    )
+    progress = {"steps": settings.train.total_steps, "curve": []}
+    save_checkpoint(Path(folder), {"policy": policy.to_saved(), "progress": progress, "load": ""})
 
 
 def controller(*keys):

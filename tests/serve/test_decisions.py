@@ -55,6 +55,7 @@ def read(url, ticks=TICKS, **settings):
         ("mlp", ("env.reserved_gpus=4", "env.reserved_hour_price=1", "env.max_gpus=24")),
         ("mlp", ("env=llm", "env.job_arrival_rate=300", "env.gpus_per_replica=2", "env.metric_delay_s=0")),
         ("cnn", ("workload.duration_s=3", "env.step_s=30")),
+        ("gru", ()),
     ],
 )
 def test_decisions_are_those_of_the_simulation_before_and_after_a_restart(prometheus, kind, keys):
