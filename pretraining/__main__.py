@@ -34,7 +34,8 @@ def training_services(folder: Path) -> list[Bins]:
     services = []
     for trace, is_held_out in members.values():
         if not is_held_out:
-            assert (bins := trace.bins).cvs is not None
+            bins = trace.bins
+            assert bins.cvs is not None
             count = int(np.searchsorted(bins.edges, DAYS * DAY_S))
             services.append(Bins(bins.edges[: count + 1], bins.counts[:count], cvs=bins.cvs[:count]))
     return services

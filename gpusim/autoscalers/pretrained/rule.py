@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from gpusim.autoscalers.pretrained.features import FLOOR, Facts, Memory, features, first_memory, remember
