@@ -41,9 +41,9 @@ def training_services(folder: Path) -> list[Bins]:
     return services
 
 
-def pretrain(services: Sequence[Bins], updates: int, seed: int, loads: int = LOADS) -> dict[str, np.ndarray]:
+def pretrain(services: Sequence[Bins], updates: int, seed: int) -> dict[str, np.ndarray]:
     rng, started = np.random.default_rng(seed), time.process_time()
-    library = Library([draw_load(services, rng) for _ in range(loads)], torch.Generator().manual_seed(seed))
+    library = Library([draw_load(services, rng) for _ in range(LOADS)], torch.Generator().manual_seed(seed))
     with seeded_weights(seed):
         network = mlp(FEATURES, 2, HIDDEN)
     groups = []

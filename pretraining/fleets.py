@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from gpusim.autoscalers.pretrained import ranges
 from gpusim.autoscalers.pretrained.features import Facts
 from gpusim.runtime.trees import map_tensors
 from gpusim.settings.env import EnvSettings, Routing
@@ -19,9 +20,10 @@ from gpusim.sim.spec import EnvSpec
 from gpusim.workloads.bursts import draw_counts
 from gpusim.workloads.demand import Arrivals
 from gpusim.workloads.workload import Workload
-from pretraining.loads import STEP_S, Load, log_uniform
+from pretraining.loads import Load, log_uniform
 
 ROUTED: tuple[Routing, ...] = ("random", "random", "random", "round_robin", "two_choices", "least_busy")
+LONGEST_START = ranges.COLD_START_S[1] / ranges.STEP_S
 USUAL_SHARE = 0.4
 CPU = torch.device("cpu")
 
@@ -35,14 +37,19 @@ class Fleet(NamedTuple):
 
 def spec_of(routing: Routing, workload: WorkloadSettings, **keys: Any) -> EnvSpec:
     """Return a fleet whose starts all take the same time, since starts of varying length come in whole replicas."""
-    env = EnvSettings(kind="inference", step_s=STEP_S, cold_start_sigma=0.0, gpu_hour_price=1.0, **keys)
+    env = EnvSettings(kind="inference", step_s=ranges.STEP_S, cold_start_sigma=0.0, gpu_hour_price=1.0, **keys)
     return build_spec(env, Workload(workload), routing, CPU)
 
 
 def widest_model(routing: Routing) -> Model:
     """Return a model with room for every fleet. It has one slot, which each fleet's `capacity` multiplies."""
-    keys = {"cold_start_s": 600.0, "metric_delay_s": 60.0, "min_gpus": 1, "wait_hour_penalty": 1.0}
-    return spec_of(routing, WorkloadSettings(days=0.01), **keys).model
+    keys = {
+        "cold_start_s": ranges.COLD_START_S[1],
+        "metric_delay_s": ranges.METRIC_DELAY_S[1],
+        "min_gpus": 1,
+        "wait_hour_penalty": 1.0,
+    }
+    return spec_of(routing, WorkloadSettings(days=0.01), min_gpus=1, wait_hour_penalty=1.0, **keys).model
 
 
 def draw_fleet(routings: Sequence[Routing], rng: np.random.Generator) -> Fleet:
@@ -54,23 +61,25 @@ def draw_fleet(routings: Sequence[Routing], rng: np.random.Generator) -> Fleet:
     def either(usual: Any, other: Any) -> Any:
         return usual if rng.random() < USUAL_SHARE else other
 
-    slots, duration_s = either(16, round(around(1, 256))), either(2.0, around(0.2, 60))
+    slots, duration_s = either(16, round(around(*ranges.SLOTS))), either(2.0, around(*ranges.DURATION_S))
     durations = either("fixed", str(rng.choice(["exponential", "lognormal"])))
     spec = spec_of(
         routings[rng.integers(len(routings))],
         WorkloadSettings(days=0.01, duration_s=duration_s, durations=durations),
         slots_per_gpu=slots,
-        cold_start_s=either(180.0, log_uniform(rng, 30, 600)),
-        metric_delay_s=either(30.0, STEP_S * rng.integers(5)),
-        wait_hour_penalty=either(1.6, around(0.005, 50)) * duration_s / slots,
+        cold_start_s=either(180.0, log_uniform(rng, *ranges.COLD_START_S)),
+        metric_delay_s=either(30.0, ranges.STEP_S * rng.integers(round(ranges.METRIC_DELAY_S[1] / ranges.STEP_S) + 1)),
+        wait_hour_penalty=either(1.6, around(*ranges.BACKLOG_PRICE)) * duration_s / slots,
     )
-    numbers, slots, replicas = spec.nominal, spec.model.service.slots, log_uniform(rng, 0.1, 400)
+    numbers, slots, replicas = spec.nominal, spec.model.service.slots, log_uniform(rng, *ranges.MEAN_LOAD)
     params = numbers._replace(
         arrival_rate=replicas * slots / numbers.job_work,
         # The policy is told the settings, which are somewhat off.
         capacity=slots * (1.0 if rng.random() < 0.8 else rng.uniform(0.85, 1)),
         slowdown=either(1.0, around(0.6, 1 / 0.6)),
-        cold_start=min(40.0, (numbers.cold_start or 0) * either(1.0, around(0.7, 1.6))),
+        cold_start=min(
+            ranges.COLD_START_S[1] / ranges.STEP_S, (numbers.cold_start or 0) * either(1.0, around(0.7, 1.6))
+        ),
     )
     return Fleet(params, Facts.of(spec))
 

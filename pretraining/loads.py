@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy import signal
 
+from gpusim.autoscalers.pretrained.ranges import STEP_S
 from gpusim.settings.workload import WorkloadSettings
 from gpusim.traces.trace import Bins
 from gpusim.workloads.shapes import DAY_S, relative_rate
 
-STEP_S = 15.0
 DAYS = 10.0  # Each load lasts this long.
 SECONDS = (np.arange(DAYS * DAY_S / STEP_S) + 0.5) * STEP_S
 SHAPE_SHARE = 0.2

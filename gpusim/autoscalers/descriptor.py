@@ -45,6 +45,8 @@ class Autoscaler(Generic[S]):
     caveats: Callable[[S, EnvSpec], list[str]] = lambda rule, spec: []
     # This is the search space. It returns the base settings with the tuned ones set from a point.
     space: Callable[[S, Point], S] = lambda base, point: base
+    # A rule with one setting to tune has this in place of a space. It lists the choices, from the leanest up.
+    ladder: Callable[[S], list[S]] | None = None
     # This returns the autoscalers in one of a file's YAML documents, or None if the document is not this system's.
     find: Callable[[Fields, list[Fields]], list[Match] | None] = lambda document, documents: None
     text_format: TextFormat | None = None  # the format of the system's own file, if that is not YAML

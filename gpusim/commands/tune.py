@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpusim.autoscalers.catalogue import name_of
+from gpusim.autoscalers.pretrained.ranges import outside_ranges
 from gpusim.autoscalers.slurm.manifest import POWER_UP
 from gpusim.autoscalers.token_signals import TOKEN_SIGNALS, has_token_signals
 from gpusim.autoscalers.writing import write_manifest
@@ -30,6 +31,9 @@ from gpusim.tuning.search import try_one
 from gpusim.workloads.workload import OwnWorkload
 
 DEPLOYABLE = ("slurm", "hpa", "keda", "kpa", "ray_serve", "static")
+PRETRAINED = "pretrained"
+SCALED_BY_KEDA = (None, "hpa", "keda", "static")  # KEDA can take over from these systems, and apply a gauge.
+CLEAR_SAVING = 0.1  # `pretrained` is one more thing to operate, so it must save this share of the best stock bill.
 QUICK_SIMULATION_REQUESTS = 200_000
 ROLLBACK = "rollback"  # The copy of the user's file has this name.
 
@@ -130,6 +134,7 @@ def _plan(inputs: Inputs) -> Plan:
     if not systems:  # Unless the user lists some, the advice stays with their own system, or with Slurm for long jobs.
         slurm = "slurm" if "slurm" in (*problem.spec.scoring.baselines, inputs.current_system) else None
         systems = [name for name in (*DEPLOYABLE, "predictive") if name != "slurm" or slurm]
+        systems += [PRETRAINED] * bool(problem.slo and _suits_pretrained(inputs))
         own = inputs.current_system if inputs.current_system in DEPLOYABLE else slurm
     if (signals := settings.tune.signals) == "all":  # This leaves out utilisation, which is `running` in other units.
         lacking = {"utilisation", *(() if has_token_signals(problem.spec.model.service) else TOKEN_SIGNALS)}
@@ -156,6 +161,8 @@ def _choose(inputs: Inputs, plan: Plan, contenders: dict[str, Contender]) -> Cho
     tuned = {name.removesuffix(TUNED): each.tuned for name, each in contenders.items() if each.tuned}
     systems = [name for name in tuned if plan.own_system in (None, name)]
     deployable = [name for name in systems if name in DEPLOYABLE or name in BY_SIGNAL]
+    if deployable and PRETRAINED in systems and _pretrained_wins(inputs, tuned):
+        deployable = [PRETRAINED]
     options |= {name + TUNED: tuned[name] for name in deployable or systems}
     policy, best = min(options.items(), key=lambda option: option[1].rank)
     saving = None
@@ -165,6 +172,19 @@ def _choose(inputs: Inputs, plan: Plan, contenders: dict[str, Contender]) -> Cho
         if saving < inputs.settings.tune.min_saving:
             policy, best = "current", current
     return Choice(policy, best, tuned, saving)
+
+
+def _suits_pretrained(inputs: Inputs) -> bool:
+    spec = inputs.problem.spec
+    return spec.kind == "inference" and inputs.current_system in SCALED_BY_KEDA and not outside_ranges(spec)
+
+
+def _pretrained_wins(inputs: Inputs, tuned: dict[str, Tuned]) -> bool:
+    """Return whether `pretrained` holds, and clearly beats every stock autoscaler on the fit part."""
+    if (own := tuned.get(PRETRAINED)) is None or own.status != SloStatus.FULLY or not _suits_pretrained(inputs):
+        return False
+    stock = (each for name, each in tuned.items() if name in DEPLOYABLE or name in BY_SIGNAL)
+    return all(each.status > own.status or own.loss[-1] <= (1 - CLEAR_SAVING) * each.loss[-1] for each in stock)
 
 
 def _write(inputs: Inputs, choice: Choice) -> dict[str, str]:
@@ -249,6 +269,7 @@ def _switch(inputs: Inputs, choice: Choice, own_system: str) -> dict[str, Any]:
     """Return the best of the other systems on the fit days."""
     others = [name for name in DEPLOYABLE if name in choice.tuned and name != own_system]
     name = min(others, key=lambda name: choice.tuned[name].rank)
+    name = PRETRAINED if _pretrained_wins(inputs, choice.tuned) else name
     is_better = choice.tuned[name].rank < choice.chosen.rank
     return {"system": name, "policy": name + TUNED, "file": _file_of(inputs, name), "is_better_on_fit_days": is_better}
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from scipy.stats import qmc
 
-from gpusim.autoscalers.catalogue import build, settings_at
+from gpusim.autoscalers.catalogue import autoscaler_of, build, settings_at
 from gpusim.autoscalers.spaces import DIMENSIONS
 from gpusim.common.progress import Advance, ignore, part_of
 from gpusim.evaluation.metrics import overshoot
@@ -47,6 +47,8 @@ def search(
     """
     if isinstance(base, OneNumber):
         return _search_one_number(problem, base, writable, advance)
+    if (choices := autoscaler_of(base).ladder) is not None:
+        return _search_ladder(problem, [writable(each) for each in choices(base)], advance)
     grounds, candidates, spec = grounds_of(problem), problem.settings.tune.candidates, problem.spec
     peak, is_plain = _peak_gpus(grounds.harsh), is_own or bool(problem.slo)
     extremes = [writable(settings_at(base, [end] * DIMENSIONS, spec, peak)) for end in (0.0, 1.0)]
@@ -128,28 +130,40 @@ def best_constant(fit: Scenario, codec: Codec) -> ConstantPolicy:
 
 def _search_one_number(problem: Problem, base: OneNumber, writable: Writable, advance: Advance) -> Found:
     """Search the whole numbers. Under an SLO they are a ladder, since a larger fleet is safer."""
-    judge, fit = Judge(problem, ()), problem.fit
+    fit, (key,) = problem.fit, dataclasses.asdict(base)
+    least = fit.model.supply.min_gpus * isinstance(base, StaticSettings)
     if problem.slo:
-        (key,), supply = dataclasses.asdict(base), fit.model.supply
-        most = min(supply.max_gpus, 4 * _peak_gpus(judge.grounds.harsh))
+        most = min(fit.model.supply.max_gpus, 4 * _peak_gpus(grounds_of(problem).harsh))
         numbers = np.unique(np.geomspace(1, most + 1, 4096).round().astype(int) - 1)
-        numbers = numbers[numbers >= supply.min_gpus * isinstance(base, StaticSettings)]
-        ladder = list(dict.fromkeys(writable(type(base)(**{key: int(each)})) for each in numbers))
-        best = judge.first_holding(ladder)
-        near = ladder[best // 3 : 2 * best + 4]
-        shown = near[:: -(-len(near) // TRADE_OFFS)]
-        advance(1.0)
-        return _found(judge, ladder[best:], ladder[: best + 1][-4 * TRADE_OFFS :], shown, judge.tried)
+        rules = (writable(type(base)(**{key: int(each)})) for each in numbers[numbers >= least])
+        return _search_ladder(problem, list(dict.fromkeys(rules)), advance)
     trials = Trials(fit)
+    rule = writable(_narrow(fit, base, lambda rules: rules[_best_of(trials, list(map(writable, rules)))]))
+    return _found_by_return(problem, trials, rule, advance)
 
-    def best_of(rules: list[RuleSettings]) -> RuleSettings:
-        trials.run(written := list(map(writable, rules)))
-        return rules[written.index(next(trials.rules[i] for i in trials.order() if trials.rules[i] in written))]
 
-    rule = writable(_narrow(fit, base, best_of))
+def _search_ladder(problem: Problem, ladder: list[RuleSettings], advance: Advance) -> Found:
+    """Search settings that grow ever safer and dearer."""
+    if not problem.slo:
+        trials = Trials(problem.fit)
+        best = narrowed(0, len(ladder) - 1, lambda rungs: _best_of(trials, [ladder[rung] for rung in rungs]))
+        return _found_by_return(problem, trials, ladder[best], advance)
+    best = (judge := Judge(problem, ())).first_holding(ladder)
+    near = ladder[best // 3 : 2 * best + 4]
+    shown = near[:: -(-len(near) // TRADE_OFFS)]
+    advance(1.0)
+    return _found(judge, ladder[best:], ladder[: best + 1][-4 * TRADE_OFFS :], shown, judge.tried)
+
+
+def _best_of(trials: Trials, rules: list[RuleSettings]) -> int:
+    trials.run(rules)
+    return rules.index(next(trials.rules[index] for index in trials.order() if trials.rules[index] in rules))
+
+
+def _found_by_return(problem: Problem, trials: Trials, rule: RuleSettings, advance: Advance) -> Found:
     advance(1.0)
     shown = [trials.rules[index] for index in trials.trade_offs(TRADE_OFFS)]
-    return dataclasses.replace(_found(judge, [rule], [rule], shown, len(trials.rules)), fit=fit)
+    return dataclasses.replace(_found(Judge(problem, ()), [rule], [rule], shown, len(trials.rules)), fit=trials.fit)
 
 
 def narrowed(low: int, high: int, best_of: Callable[[list[int]], int]) -> int:

@@ -12,16 +12,18 @@ from torch.nn import functional
 from gpusim.autoscalers.batched import BatchedSettings
 from gpusim.autoscalers.descriptor import Autoscaler, Limits
 from gpusim.autoscalers.gauge import through_gauge
+from gpusim.autoscalers.gauge_manifest import write_served
 from gpusim.autoscalers.pretrained.features import Facts
 from gpusim.autoscalers.pretrained.history import PastLoad
+from gpusim.autoscalers.pretrained.ranges import outside_ranges
 from gpusim.autoscalers.pretrained.rule import Pretrained, PretrainedBatch
-from gpusim.autoscalers.spaces import Point
 from gpusim.common.errors import GpusimError
 from gpusim.policy.rule import RulePolicy
 from gpusim.settings.rules import PretrainedSettings
 from gpusim.sim.spec import EnvSpec
 
 WEIGHTS = Path(__file__).with_name("weights.npz")
+FACTORS = 1.02 ** np.arange(-35, 117)  # Tuning tries from half the network's size to ten times that.
 
 
 @cache
@@ -58,10 +60,22 @@ def _with_defaults(rule: PretrainedSettings, spec: EnvSpec) -> PretrainedSetting
     return replace(rule, min_replicas=max(1, least))
 
 
-def _space(base: PretrainedSettings, point: Point) -> PretrainedSettings:
-    return replace(base, headroom=round(point.log_uniform(0.6, 6.0, 3) - 1, 3))
+def _caveats(rule: PretrainedSettings, spec: EnvSpec) -> list[str]:
+    if not (found := outside_ranges(spec)):
+        return []
+    return [f"pretrained never learned on such a fleet ({'; '.join(found)}); first compare it with hpa_tuned"]
+
+
+def _ladder(base: PretrainedSettings) -> list[PretrainedSettings]:
+    return [replace(base, headroom=round(float(factor) - 1, 3)) for factor in FACTORS]
 
 
 PRETRAINED = Autoscaler(
-    PretrainedSettings, build, limits=Limits("min_replicas", "max_replicas"), with_defaults=_with_defaults, space=_space
+    PretrainedSettings,
+    build,
+    limits=Limits("min_replicas", "max_replicas"),
+    with_defaults=_with_defaults,
+    caveats=_caveats,
+    ladder=_ladder,
+    write=write_served,
 )

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gpusim.autoscalers.gauge import delay_steps
+from gpusim.autoscalers.pretrained.ranges import wait_prices
 from gpusim.runtime.trees import map_tensors
 from gpusim.sim.params import HOUR_S
 from gpusim.sim.service import Observation
@@ -43,12 +44,13 @@ class Facts(NamedTuple):
     def of(cls, spec: EnvSpec) -> "Facts":
         numbers, step_s = spec.nominal, spec.model.step_s
         delays = math.ceil(numbers.cold_start or 0) + math.ceil(numbers.metric_delay or 0) + delay_steps(step_s)
+        lowest, highest = wait_prices(spec)  # The network would not know what to make of a price beyond these.
         return cls(
             spec.model.service.slots,
             numbers.job_work,
             delays + 1,
             HOUR_S / step_s,
-            numbers.wait_penalty / max(numbers.gpu_price, 1e-300),
+            min(max(numbers.wait_penalty / max(numbers.gpu_price, 1e-300), lowest), highest),
             *(float(spec.routing == each) for each in ("random", "round_robin", "two_choices", "shared")),
         )
 
