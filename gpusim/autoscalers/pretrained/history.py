@@ -35,7 +35,7 @@ class PastLoad:
         """Return the memory [draws] of the steps before each of these."""
         distinct, places = first_steps.unique(return_inverse=True)
         memory = _replay(self, tuple(distinct.tolist()), runtime)
-        return map_tensors(lambda each: each[places.to(each.device)].to(first_steps.device), memory)
+        return map_tensors(lambda each: each[..., places], memory)
 
 
 @lru_cache(maxsize=16)
