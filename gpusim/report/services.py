@@ -1,5 +1,6 @@
 """Results over many services: each policy's cost as a ratio, for each service and as the median and the worst."""
 
+import itertools
 import statistics
 from collections.abc import Callable
 from typing import Any
@@ -68,38 +69,41 @@ def _over_services(by_service: list[Metrics]) -> dict[str, Any]:
 
 
 def services_verdict(summary: Summary) -> list[str]:
+    """Name the best policy in the median, and that in the worst service, which may well be another."""
     policies, slo, count = summary["policies"], summary["objective"], len(summary["services"])
-    model = _deciding_model(summary)
-    figures = {name: MODELS[model](metrics) or {} for name, metrics in policies.items()}
-    key = next((key for key in RATIOS if all(each[key] for each in figures.values())), None)
+    model, figures, key = _ranking(summary)
+    services = f"{count} {'held-out ' * (summary['scored']['split'] == 'test')}service(s)"
 
-    def rank(name: str) -> tuple[int, float]:
-        return len(policies[name]["services_missed"] or ()), figures[name][key]["median"] if key else -figures[name][
-            "return_mean"
-        ]
+    def best_by(end: str) -> str:
+        costs = {name: each[key][end] if key else -each["return_mean"] for name, each in figures.items()}
+        return min(policies, key=lambda name: (len(policies[name]["services_missed"] or ()), costs[name]))
 
-    best, services = (
-        min(policies, key=rank),
-        f"{count} {'held-out ' * (summary['scored']['split'] == 'test')}service(s)",
-    )
+    best, agent = best_by("median"), summary.get("agent", "policy" if "label" in summary else None)
     if slo:
-        found = [f"{best} has {slo_text(slo)} in {count - rank(best)[0]} of {services}, and no policy has it in more."]
+        holding = count - len(policies[best]["services_missed"])
+        found = [f"{best} has {slo_text(slo)} in {holding} of {services}, and no policy has it in more."]
+    elif key:
+        found = [f"{best} has the lowest median cost over {services}, against {TITLES[key]}."]
     else:
-        found = [f"{best} has the lowest {'median' if key else 'mean'} cost over {services}."]
-    agent = summary.get("agent", "policy" if "label" in summary else None)
-    for name in dict.fromkeys(filter(None, (best, agent))):
-        for each, title in TITLES.items():
-            if (ratio := figures[name][each]) and (name, each) != (BASELINE, OVER_BASELINE):
-                times = f"{ratio['median']:.2f} times as much in the median, and {ratio['worst']:.2f} times at worst"
-                found.append(f"Against {title}, {name} costs {times}, in {model}.")
+        found = [f"{best} has the lowest mean cost over {services}."]
+    for name, each in itertools.product(dict.fromkeys([best, agent or best]), RATIOS):
+        if (ratio := figures[name][each]) and (name, each) != (BASELINE, OVER_BASELINE):
+            times = f"{ratio['median']:.2f} times as much in the median, and {ratio['worst']:.2f} times at worst"
+            found.append(f"Against {TITLES[each]}, {name} costs {times}, in {model}.")
+    if not slo and best_by("worst") != best:
+        found.append(f"{best_by('worst')} has the lowest worst ratio.")
     if agent not in (None, best):
         found.append(f"The {'learned' if 'agent' in summary else 'scored'} policy, {agent}, loses to {best}.")
     return found
 
 
-def _deciding_model(summary: Summary) -> str:
-    fluid, events = MODELS
-    return events if summary["objective"] and all(map(MODELS[events], summary["policies"].values())) else fluid
+def _ranking(summary: Summary) -> tuple[str, dict[str, Metrics], str | None]:
+    """Return the model that decides, each policy's figures in it, and the ratio that ranks them, if there is one."""
+    (fluid, events), policies = MODELS, summary["policies"]
+    model = events if summary["objective"] and all(map(MODELS[events], policies.values())) else fluid
+    figures = {name: MODELS[model](metrics) or {} for name, metrics in policies.items()}
+    keys = (key for key in (OVER_BASELINE, OVER_BOUND) if all(each[key] for each in figures.values()))
+    return model, figures, next(keys, None)
 
 
 def service_tables(summary: Summary, wide: bool = False) -> list[Table]:
@@ -148,9 +152,8 @@ def services_text(summary: Summary) -> str:
 
 def ratio_chart(summary: Summary) -> dict[str, charts.Figure]:
     """Draw a marker for each service and policy. There is no chart where there is no ratio."""
-    model, services, traces = _deciding_model(summary), summary["services"], []
-    totals = [MODELS[model](metrics) or {} for metrics in summary["policies"].values()]
-    if (key := next((key for key in reversed(RATIOS) if all(each[key] for each in totals)), None)) is None:
+    (model, _, key), services, traces = _ranking(summary), summary["services"], []
+    if key is None:
         return {}
     for index, name in enumerate(summary["policies"]):
         ratios = [(MODELS[model](each["policies"][name]) or {})[key] for each in services.values()]
