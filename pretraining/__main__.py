@@ -34,15 +34,16 @@ def training_services(folder: Path) -> list[Bins]:
     services = []
     for trace, is_held_out in members.values():
         if not is_held_out:
-            assert (bins := trace.bins).cvs is not None
+            bins = trace.bins
+            assert bins.cvs is not None
             count = int(np.searchsorted(bins.edges, DAYS * DAY_S))
             services.append(Bins(bins.edges[: count + 1], bins.counts[:count], cvs=bins.cvs[:count]))
     return services
 
 
-def pretrain(services: Sequence[Bins], updates: int, seed: int, loads: int = LOADS) -> dict[str, np.ndarray]:
+def pretrain(services: Sequence[Bins], updates: int, seed: int) -> dict[str, np.ndarray]:
     rng, started = np.random.default_rng(seed), time.process_time()
-    library = Library([draw_load(services, rng) for _ in range(loads)], torch.Generator().manual_seed(seed))
+    library = Library([draw_load(services, rng) for _ in range(LOADS)], torch.Generator().manual_seed(seed))
     with seeded_weights(seed):
         network = mlp(FEATURES, 2, HIDDEN)
     groups = []
