@@ -43,12 +43,7 @@ def spec_of(routing: Routing, workload: WorkloadSettings, **keys: Any) -> EnvSpe
 
 def widest_model(routing: Routing) -> Model:
     """Return a model with room for every fleet. It has one slot, which each fleet's `capacity` multiplies."""
-    keys = {
-        "cold_start_s": ranges.COLD_START_S[1],
-        "metric_delay_s": ranges.METRIC_DELAY_S[1],
-        "min_gpus": 1,
-        "wait_hour_penalty": 1.0,
-    }
+    keys = {"cold_start_s": ranges.COLD_START_S[1], "metric_delay_s": ranges.METRIC_DELAY_S[1]}
     return spec_of(routing, WorkloadSettings(days=0.01), min_gpus=1, wait_hour_penalty=1.0, **keys).model
 
 
@@ -77,9 +72,7 @@ def draw_fleet(routings: Sequence[Routing], rng: np.random.Generator) -> Fleet:
         # The policy is told the settings, which are somewhat off.
         capacity=slots * (1.0 if rng.random() < 0.8 else rng.uniform(0.85, 1)),
         slowdown=either(1.0, around(0.6, 1 / 0.6)),
-        cold_start=min(
-            ranges.COLD_START_S[1] / ranges.STEP_S, (numbers.cold_start or 0) * either(1.0, around(0.7, 1.6))
-        ),
+        cold_start=min(LONGEST_START, (numbers.cold_start or 0) * either(1.0, around(0.7, 1.6))),
     )
     return Fleet(params, Facts.of(spec))
 
