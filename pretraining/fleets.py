@@ -59,7 +59,7 @@ def draw_fleet(routings: Sequence[Routing], rng: np.random.Generator) -> Fleet:
     slots, duration_s = either(16, round(around(*ranges.SLOTS))), either(2.0, around(*ranges.DURATION_S))
     durations = either("fixed", str(rng.choice(["exponential", "lognormal"])))
     spec = spec_of(
-        routings[rng.integers(len(routings))],
+        routings[int(rng.integers(len(routings)))],
         WorkloadSettings(days=0.01, duration_s=duration_s, durations=durations),
         slots_per_gpu=slots,
         cold_start_s=either(180.0, log_uniform(rng, *ranges.COLD_START_S)),

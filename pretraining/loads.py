@@ -26,7 +26,7 @@ def log_uniform(rng: np.random.Generator, low: float, high: float) -> float:
 
 
 def draw_load(services: Sequence[Bins], rng: np.random.Generator) -> Load:
-    rate, cv = _shape(rng) if rng.random() < SHAPE_SHARE else _service(services[rng.integers(len(services))], rng)
+    rate, cv = _shape(rng) if rng.random() < SHAPE_SHARE else _service(services[int(rng.integers(len(services)))], rng)
     if rng.random() < 0.25:  # Real traffic also wanders within a bin.
         keep = np.exp(-STEP_S / log_uniform(rng, 30, 900))
         wander = signal.lfilter([np.sqrt(1 - keep**2)], [1, -keep], rng.standard_normal(len(rate)))

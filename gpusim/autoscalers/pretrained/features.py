@@ -94,6 +94,7 @@ class Memory(NamedTuple):
 def first_memory(facts: Facts, obs: Observation) -> Memory:
     load = obs["incoming_jobs"].float() * (facts.duration / facts.slots)
     zero = torch.zeros_like(load)
+    pair = zero, zero
     return Memory(
         *(zero, zero, zero),
         loads=(load,) * (len(AVERAGE_LEADS) + 1),
@@ -105,7 +106,7 @@ def first_memory(facts: Facts, obs: Observation) -> Memory:
         noise=zero,
         unrest=zero,
         waits=(zero,) * 3,
-        records=(Record(*[(zero, zero)] * 5, zero, zero, zero),) * len(RECORD_HOURS),
+        records=(Record(pair, pair, pair, pair, pair, zero, zero, zero),) * len(RECORD_HOURS),
     )
 
 
@@ -137,10 +138,15 @@ def remember(facts: Facts, old: Memory, obs: Observation, clock: Tensor) -> Memo
     )
     day = old.day.scatter(0, now, peak(old.day.gather(0, now)[0], level, 2 * slot)[None])
     ahead = tuple(day.gather(0, each)[0] for each in later)
+    surges, records, surprises = (
+        _powers((level - each) / (each + FLOOR), LARGEST_SHARE) for each in (slow, *old.ceilings)
+    )
     record = Record(
         (level, _powers(level)[1]),
         rises := _powers(rise),
-        *(_powers((level - each) / (each + FLOOR), LARGEST_SHARE) for each in (slow, *old.ceilings)),
+        surges,
+        records,
+        surprises,
         _powers((old.usual - peaks[1]) / (old.usual + FLOOR))[0],
         level * rises[1],
         _powers((fast - medium) / (medium + FLOOR), LARGEST_SHARE)[1],
