@@ -181,7 +181,7 @@ def mentioned_keys(text):
     code += [key for language, block in fenced if language == "python" for key in re.findall(r'"([\w.]+)=', block)]
     groups = "|".join({key.partition(".")[0] for key in all_keys() if "." in key})
     found = re.findall(rf"(?<![\w./])(?:{groups})(?:\.\w+(?:\[\])?)+\(?", " ".join(code))
-    return {key for key in found if not key.endswith(("(", ".py", ".json"))}
+    return {key for key in found if not key.endswith(("(", ".py", ".json", ".yaml", ".md"))}
 
 
 def test_keys_are_found_in_prose_commands_and_python():
