@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gpusim.policy.rule import Rule, RulePolicy
+from gpusim.runtime import Runtime
 from gpusim.settings.rules import Behavior, KedaSettings, Metric, ScalingPolicy, ScalingRules
 from gpusim.sim.service import Observation
 from gpusim.sim.tensors import delay_line, push
@@ -35,8 +36,8 @@ class ThroughGauge(Rule):
     def init(self, settings: Any, obs: Observation) -> GaugeMemory:
         return GaugeMemory(self.rule.init(settings, obs), delay_line(obs["active_gpus"].float(), self.delay))
 
-    def starting_at(self, settings: Any, first_step: Tensor) -> Any:
-        return self.rule.starting_at(settings, first_step)
+    def starting_at(self, settings: Any, first_step: Tensor, runtime: Runtime) -> Any:
+        return self.rule.starting_at(settings, first_step, runtime)
 
     def act(self, settings: Any, memory: GaugeMemory, obs: Observation) -> tuple[Tensor, GaugeMemory]:
         delta, own = self.rule.act(settings, memory.own, obs)

@@ -10,7 +10,7 @@ from gpusim.autoscalers import catalogue
 from gpusim.autoscalers.gauge import behind_gauge
 from gpusim.autoscalers.gauge_manifest import as_arguments, stated_keys, write_served
 from gpusim.autoscalers.manifests.target import Target
-from gpusim.autoscalers.pretrained.features import LONG_HOURS
+from gpusim.autoscalers.pretrained.history import HISTORY_HOURS
 from gpusim.commands import config
 from gpusim.commands.export import without_trace
 from gpusim.commands.inputs import inputs_of
@@ -100,7 +100,7 @@ def load_served(settings: RunSettings) -> Served:
         return _run_on(saved, keys, settings, target)
     rule, spec = inputs.resolved(settings.rules.pretrained), _problem(keys, settings).spec
     assert isinstance(rule, PretrainedSettings)
-    policy, history_s = behind_gauge(catalogue.build([rule], spec)), HISTORY_HORIZONS * LONG_HOURS * HOUR_S
+    policy, history_s = behind_gauge(catalogue.build([rule], spec)), HISTORY_HOURS * HOUR_S
     least = max(catalogue.limits(rule, spec)[0], spec.model.supply.min_gpus)
     return Served(policy, rule, spec, least, history_s, target)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gpusim.common.errors import GpusimError
 from gpusim.policy import Policy
+from gpusim.runtime import Runtime
 from gpusim.runtime.trees import tree_where
 from gpusim.sim.params import Params
 from gpusim.sim.service import Observation, require_observation
@@ -28,8 +29,8 @@ class Rule(Protocol):
         """Return the memory at the start of an episode."""
         return None
 
-    def starting_at(self, settings: Any, first_step: Tensor) -> Any:
-        """Return the settings for runs that begin at these steps [draws] of the timeline. Only a schedule cares."""
+    def starting_at(self, settings: Any, first_step: Tensor, runtime: Runtime) -> Any:
+        """Return the settings for runs that begin at these steps [draws], for a schedule or a memory of the past."""
         return settings
 
     def act(self, settings: Any, memory: Any, obs: Observation) -> tuple[Tensor, Any]:
@@ -46,10 +47,10 @@ class RulePolicy:
         self._memory: Any = None
         self._batch: torch.Size | None = None
 
-    def starting_at(self, first_step: Tensor | None) -> "RulePolicy":
+    def starting_at(self, first_step: Tensor | None, runtime: Runtime) -> "RulePolicy":
         if first_step is None:
             return self
-        return RulePolicy(self.rule, self.rule.starting_at(self.settings, first_step), self.capacity)
+        return RulePolicy(self.rule, self.rule.starting_at(self.settings, first_step, runtime), self.capacity)
 
     def limited(self, params: Params) -> Params:
         """Return the numbers of the fleet as this policy's settings leave it."""
@@ -118,8 +119,9 @@ class StackedRules(Rule):
         deltas, memories = zip(*(rule.act(own, kept, seen) for (rule, seen), own, kept in each), strict=True)
         return torch.cat([torch.atleast_2d(delta) for delta in deltas]), memories
 
-    def starting_at(self, settings: tuple[Any, ...], first_step: Tensor) -> tuple[Any, ...]:
-        return tuple(rule.starting_at(own, first_step) for (rule, _), own in zip(self.rules, settings, strict=True))
+    def starting_at(self, settings: tuple[Any, ...], first_step: Tensor, runtime: Runtime) -> tuple[Any, ...]:
+        pairs = zip(self.rules, settings, strict=True)
+        return tuple(rule.starting_at(own, first_step, runtime) for (rule, _), own in pairs)
 
     def _split(self, obs: Observation) -> list[tuple[Rule, Observation]]:
         parts: list[tuple[Rule, Observation]] = []
