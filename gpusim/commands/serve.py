@@ -24,6 +24,7 @@ from gpusim.evaluation.problem import Problem
 from gpusim.policy import Policy
 from gpusim.rl.learners import own_network
 from gpusim.rl.policy import policy_from_saved
+from gpusim.runtime import Runtime
 from gpusim.settings.platform import SERVING
 from gpusim.settings.rules import PretrainedSettings
 from gpusim.settings.run import RunSettings
@@ -77,7 +78,8 @@ def controller_of(served: Served, settings: RunSettings) -> Controller:
             "vLLM's series come from the replicas, and cannot wake a fleet from zero; keep a minimum, as with "
             "env.min_gpus=1, or add serve.queries.requests with a gateway's count"
         )
-    return Controller(served.policy, served.spec, fleet, served.history_s if own.history_s is None else own.history_s)
+    history_s = served.history_s if own.history_s is None else own.history_s
+    return Controller(served.policy, served.spec, fleet, history_s, Runtime("cpu", settings.compile))
 
 
 def load_served(settings: RunSettings) -> Served:

@@ -179,9 +179,8 @@ class PredictiveSettings:
 
 @settings
 class PretrainedSettings:
-    min_replicas: Replicas | None = (
-        None  #: Fewest replicas, and always at least one. If unset, it follows `env.min_gpus`.
-    )
+    #: Fewest replicas, and always at least one. If unset, it follows `env.min_gpus`.
+    min_replicas: Replicas | None = None
     max_replicas: Replicas | None = None  #: Most replicas. If unset, it follows `env.max_gpus`.
     #: Extra capacity, as a share of the size that the network chooses.
     headroom: Annotated[float, Field(gt=-1, le=100)] = 0.0

@@ -34,7 +34,7 @@ class ServeSettings:
     one_fleet: bool = False  #: Whether one fleet serves all the selected models and namespaces, so that they add up.
     host: Text = "127.0.0.1"  #: Address on which the gauge is offered.
     port: Annotated[int, Field(ge=0, le=65_535)] = 9100  #: Port on which the gauge is offered. 0 takes a free one.
-    #: Seconds of history from which the policy's memory is rebuilt. If unset, it follows the policy's longest average.
+    #: Seconds of history from which the policy's memory is rebuilt. If unset, it follows the policy.
     history_s: Annotated[float, Field(ge=0, le=30 * 86_400)] | None = None
     timeout_s: Annotated[float, Field(gt=0, le=3600)] = 60.0  #: Seconds to wait for one answer.
     image: Text | None = None  #: Container image that has the `gpusim` command, for `export`.

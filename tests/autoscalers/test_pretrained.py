@@ -36,7 +36,9 @@ def sizes(built, params=None, **settings):
     policy = catalogue.build([catalogue.resolve(PretrainedSettings(**settings), built.spec)], built.spec)
     span = built.scored
     if params:
-        vars(span)["params"] = span.params._replace(**{key: torch.tensor(each).double() for key, each in params.items()})
+        vars(span)["params"] = span.params._replace(
+            **{key: torch.tensor(each).double() for key, each in params.items()}
+        )
     return rollout(span, policy, EVERYTHING).timeline["ready"].flatten().numpy()
 
 
@@ -74,7 +76,11 @@ def test_a_run_starts_with_the_memory_of_the_steps_before_it_alone(tmp_path):
     memories = [first_memory(facts, {"incoming_jobs": torch.zeros(1)})]
     for step in range(80):
         now = slice(step, step + 1)
-        obs = {"incoming_jobs": arrivals.jobs[now], "busy_slots": arrivals.offered[now], "waiting_slots": torch.zeros(1)}
+        obs = {
+            "incoming_jobs": arrivals.jobs[now],
+            "busy_slots": arrivals.offered[now],
+            "waiting_slots": torch.zeros(1),
+        }
         memories.append(remember(facts, memories[-1], obs, torch.tensor([step])))
     expected = map_tensors(lambda *each: torch.cat(each, -1), memories[80], memories[0], memories[35])
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-7)

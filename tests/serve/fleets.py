@@ -67,14 +67,15 @@ def answer(samples, query, times):
     return found
 
 
-def write_run(folder, *keys, encoder="mlp"):
-    """Write a run whose network has random weights, since one that is barely trained does one thing everywhere."""
+def write_run(folder, *keys, encoder="mlp", action=None):
+    """Write a run with one fixed `action`, or with random weights, since a short training does one thing everywhere."""
     settings = config.compose(["env=inference", "device=cpu", "compile=false", *keys])
     env = gpusim.make_env("inference", 1, "cpu", overrides=["compile=false", *keys])
     features = env.get_observations()["policy"].shape[-1]
     actor, generator = Actor(Architecture(features, 1, (8,), "tanh", encoder)), torch.Generator().manual_seed(1)
     for weight in actor.requires_grad_(False).parameters():
-        weight.normal_(0, 0.3, generator=generator)
+        weight.normal_(0, 0.3 * (action is None), generator=generator)
+    weight += action or 0  # The last is the output's bias.
     Path(folder).mkdir()
     write_config(Path(folder), settings, "train", False, env.settings)
     policy = LearnedPolicy(actor, Codec.of(env.spec), features).to_saved()
@@ -96,10 +97,10 @@ def simulated(env, policy, steps, start_s):
     step_s, delay = int(env.spec.model.step_s), env.spec.model.metric_delay
     rule, obs, seen, wanted = policy.rule, env.reset(), [], []
     memory = rule.init(policy.settings, obs)
-    for _ in range(steps + delay):
+    for step in range(steps + delay):
         keys = ("incoming_jobs", "waiting_slots", "busy_slots", "active_gpus", "ready_gpus")
         seen.append([float(obs[key]) for key in keys])
-        action, memory = rule.act(policy.settings, memory, obs)
+        action, memory = rule.act(policy.settings, memory, {**obs, "clock": torch.tensor([start_s // step_s + step])})
         obs = env.step(action)[0]
         wanted.append(min(max(int(memory.offered[-1]), env.spec.model.supply.min_gpus), env.spec.model.supply.max_gpus))
     arrivals, waiting, busy, replicas, ready = np.array(seen).T

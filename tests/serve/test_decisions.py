@@ -7,9 +7,11 @@ from tempfile import mkdtemp
 
 import numpy as np
 import pytest
+import torch
 
 import gpusim
 from gpusim import GpusimError
+from gpusim.deploy.controller import Controller
 from gpusim.settings.serve import LiveQuerySettings, ServeSettings
 from gpusim.traces.prometheus.client import Client
 from gpusim.traces.prometheus.live import LiveFleet
@@ -66,7 +68,7 @@ def test_decisions_are_those_of_the_simulation_before_and_after_a_restart(promet
         fleets.write_run("run", *SURGES, *keys, encoder=kind)
     wanted, samples = fleets.simulated(env, gpusim.make_policy(name, env), 40, START)
     ticks = START + np.arange(40) * int(env.spec.model.step_s)
-    arguments += (f"serve.prometheus={prometheus(samples)}", "serve.history_s=1500")
+    arguments += (f"serve.prometheus={prometheus(samples)}", "serve.history_s=1500", "compile=false")
     first, restarted = controller(*arguments), controller(*arguments)
     decided = [first.decide(tick).desired for tick in ticks[:12]] + [restarted.decide(t).desired for t in ticks[30:]]
     assert decided == wanted[:12] + wanted[30:] and len(set(decided)) > 3
@@ -108,9 +110,10 @@ def test_churn_resets_and_missed_scrapes_do_not_move_the_load(prometheus):
         samples += pod(str(index), SECONDS[is_scraped], counted[is_scraped])
     url, seen = prometheus(samples), []
     served = controller("serve.policy=pretrained", *FACTS, f"serve.prometheus={url}", CHAT, "serve.history_s=60")
-    served.policy.rule = Recording(seen)
+    served = Controller(recording(seen), served.spec, served.fleet, 60, None)
     for tick in TICKS:
         served.decide(tick)
+    seen = [arrivals for _, arrivals in seen]
     assert np.array(seen) == pytest.approx(900, rel=0.05)
     assert np.median(seen) == pytest.approx(900)
     whole = read(url)
@@ -118,16 +121,28 @@ def test_churn_resets_and_missed_scrapes_do_not_move_the_load(prometheus):
         np.testing.assert_allclose(np.array(read(url, TICKS[index : index + 1]))[:, 0], np.array(whole)[:, index])
 
 
-class Recording:
-    def __init__(self, seen):
-        self.seen = seen
+def recording(seen):
+    """Return a policy that keeps the time of day and the arrivals that it is shown."""
+    return lambda obs: seen.append((int(obs["clock"]), float(obs["incoming_jobs"]))) or torch.zeros(1)
 
-    def init(self, settings, obs):
-        return obs["time_step"]
 
-    def act(self, settings, memory, obs):
-        self.seen.append(float(obs["incoming_jobs"]))
-        return 0 * memory, memory
+def test_the_clock_goes_on_through_an_outage(prometheus):
+    url, seen = prometheus(steady("a", last_s=0) + steady("b", first_s=600)), []
+    served = controller("serve.policy=pretrained", *FACTS, f"serve.prometheus={url}", CHAT)
+    Controller(recording(seen), served.spec, served.fleet, 1200, None).decide(START + 900)
+    clocks = [clock - START // 15 for clock, _ in seen]
+    assert (clocks[0], clocks[-1]) == (-20, 60) and not set(clocks) & set(range(5, 40))
+
+
+@pytest.mark.skipif("GPUSIM_UPSTREAM" not in os.environ, reason="run `make upstream-check`")
+@pytest.mark.parametrize("prometheus", ["real"], indirect=True)
+def test_a_kernel_takes_in_the_history_as_the_simulation_did(prometheus):
+    env = gpusim.make_env("inference", 1, "cpu", 0, ["compile=false", *SURGES])
+    wanted, samples = fleets.simulated(env, gpusim.make_policy("pretrained", env), 200, START + 600)
+    served = controller(
+        "serve.policy=pretrained", *FACTS, f"serve.prometheus={prometheus(samples)}", CHAT, "compile=true"
+    )
+    assert [served.decide(START + 600 + 15 * step).desired for step in range(150, 200)] == wanted[150:]
 
 
 def test_without_kube_state_metrics_a_failing_target_counts_and_an_ended_one_does_not(prometheus):
@@ -188,7 +203,8 @@ def test_what_is_not_this_one_fleet_gives_no_number(prometheus, samples, message
 def test_a_gateway_s_counter_wakes_a_fleet_from_zero(prometheus):
     times = SECONDS[::15]
     samples = [Samples("hits_total", {"pod": "gateway"}, times, 40 * (times - START - 60).clip(0))]
-    keys = ("serve.policy=pretrained", *FACTS, CHAT, "env.min_gpus=0", "serve.deployment=chat")
+    fleets.write_run("run", *SURGES, "env.min_gpus=0", action=-9)
+    keys = ("run=run", CHAT, "serve.deployment=chat")
     keys += (f"serve.prometheus={prometheus(samples + deployment(times, 0, 0))}",)
     with pytest.raises(GpusimError, match="cannot wake a fleet from zero"):
         controller(*keys)

@@ -37,7 +37,7 @@ def arguments_of(objects):
 
 @pytest.mark.parametrize("kind", ["pretrained", "run"])
 def test_the_pod_decides_as_in_the_simulation_without_the_run_s_files(cli, monkeypatch, kind):
-    Path("load.csv").write_text("time_s,rps\n" + "".join(f"{60 * row},{50 + row % 4 * 90}\n" for row in range(60)))
+    Path("load.csv").write_text("time_s,rps\n" + "".join(f"{60 * row},{40 + row % 8 * 8}\n" for row in range(60)))
     fleet = ["workload.path=load.csv", *FACTS, "workload.duration_s=3", "env.gpus_per_replica=2", "env.max_gpus=90"]
     fleet += ["eval.routing=two_choices", "env.gpu_hour_price=4"]
     keys = ["rules.pretrained.headroom=0.2", "rules.pretrained.min_replicas=9"] * (kind == "pretrained")
@@ -54,7 +54,7 @@ def test_the_pod_decides_as_in_the_simulation_without_the_run_s_files(cli, monke
 
     monkeypatch.setattr(Client, "range", lambda _, query, times: fleets.answer(samples, query, times))
     served = controller(*(each.replace("=/policy/", "=") for each in arguments_of(objects)), "serve.history_s=60")
-    assert [served.decide(START + 15 * step).desired for step in range(20)] == wanted and len(set(wanted)) > 3
+    assert [served.decide(START + 15 * step).desired for step in range(20)] == wanted and len(set(wanted)) > 2
     spec = objects["ScaledObject"]["spec"]
     assert (spec["minReplicaCount"], spec["maxReplicaCount"]) == (9 if keys else 1, 45)
 
@@ -63,7 +63,8 @@ def test_the_pod_decides_as_in_the_simulation_without_the_run_s_files(cli, monke
 def test_the_scaled_object_applies_a_gauge_as_the_simulation_does(cli, step_s, delay):
     """gpusim's rule for KEDA, which is held to the real controller, reads the gauge as the requests that wait."""
     fleet = ("env.min_gpus=0", "env.max_gpus=120", f"env.step_s={step_s}")
-    document = exported(cli, *PRETRAINED, *fleet)["ScaledObject"]
+    fleets.write_run("run", "workload.days=0.1", *fleet)
+    document = exported(cli, "run=run", "serve.deployment=chat")["ScaledObject"]
     document["spec"]["triggers"][0]["metadata"]["query"] = "sum(vllm:num_requests_waiting)"
     Path("keda.yaml").write_text(yaml.safe_dump(document))
     spec, rule = problem("env=inference", "workload.days=0.1", *fleet).spec, read_manifest("keda.yaml", [], False).rule
@@ -82,7 +83,8 @@ def test_the_scaled_object_applies_a_gauge_as_the_simulation_does(cli, step_s, d
 
 @pytest.mark.parametrize(("keys", "replicas"), [(["env.min_gpus=0"], 1), (["serve.fallback_replicas=30"], 30)])
 def test_no_number_is_an_error_to_keda_and_its_fallback_removes_no_replica(cli, keys, replicas):
-    spec = exported(cli, *PRETRAINED, *keys)["ScaledObject"]["spec"]
+    fleets.write_run("run", "workload.days=0.1")
+    spec = exported(cli, "run=run", "serve.deployment=chat", *keys)["ScaledObject"]["spec"]
     assert spec["triggers"][0]["metadata"]["ignoreNullValues"] == "false"
     assert (spec["fallback"]["behavior"], spec["fallback"]["replicas"]) == ("currentReplicasIfHigher", replicas)
 

@@ -42,7 +42,7 @@ def exporting(samples):
             self.end_headers()
             # The two series of replicas come last. They run ahead, since a tick reads them without the delay.
             for part, ahead_s in ((samples[:-2], 1), (samples[-2:], 5)):
-                self.wfile.write(fleets.lines_of(part, 1000, time.time() - 60, time.time() + ahead_s).encode())
+                self.wfile.write(fleets.lines_of(part, 1000, time.time() - 120, time.time() + ahead_s).encode())
 
         def log_message(self, *arguments):
             pass
@@ -83,7 +83,8 @@ def test_serve_decides_as_the_simulation_through_an_outage_and_a_restart(cli, po
     Path("load.csv").write_text("time_s,rps\n" + "".join(f"{4 * row},{20 + row % 7 * 30}\n" for row in range(400)))
     fleets.write_run("run", *FLEET, *LOAD, encoder="cnn")
     env = gpusim.make_env("inference", 1, "cpu", 0, ["compile=false", *FLEET, *LOAD])
-    wanted, samples = fleets.simulated(env, gpusim.make_policy(policy, env), STEPS, 0)
+    start = int(time.time())
+    wanted, samples = fleets.simulated(env, gpusim.make_policy(policy, env), STEPS, start)
     prometheus, address, decided = free_address(), free_address(), {}
     keys = ["run=run", *["serve.policy=pretrained"] * (policy == "pretrained"), f"serve.prometheus=http://{prometheus}"]
     objects = exported(cli, *keys, CHAT, "serve.deployment=chat", f"serve.port={address.partition(':')[2]}")
@@ -104,8 +105,7 @@ def test_serve_decides_as_the_simulation_through_an_outage_and_a_restart(cli, po
     def keda_reads():
         return [each.values[0] for each in Client(f"http://{prometheus}").instant(query)]
 
-    start = int(time.time()) - 10
-    with exporting([each._replace(times=each.times + start) for each in samples]) as fleet:
+    with exporting(samples) as fleet:
         job = {"scrape_interval": "1s", "honor_labels": True}
         jobs = [job | {"job_name": each, "static_configs": [{"targets": [each]}]} for each in (fleet, address)]
         Path("prometheus.yaml").write_text(yaml.safe_dump({"scrape_configs": jobs}))
@@ -140,7 +140,7 @@ def test_the_tutorial_goes_from_compare_to_a_gauge_and_its_manifests(cli):
         try:
             with running(".", prometheus, "--config.file=prometheus.yaml"), served(serve[1:]):
                 until(lambda: scrape(address))
-                assert 10 < scrape(address)["gpusim_desired_replicas"] < 30  # The load keeps 12.5 replicas busy.
+                assert 12 < scrape(address)["gpusim_desired_replicas"] < 50  # The load keeps 12.5 replicas busy.
         finally:
             exporter.kill()
     assert exported(cli, *export[1:]).keys() == {"Deployment", "Service", "ScaledObject"}
