@@ -9,7 +9,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gpusim.autoscalers.gauge import TOLERANCE
 from gpusim.autoscalers.pretrained.features import Memory, features, first_memory, remember
 from gpusim.autoscalers.pretrained.rule import resized
 from gpusim.runtime import Runtime
@@ -25,6 +24,7 @@ from pretraining.fleets import Fleet, Library
 WINDOW = 320  # An update simulates this many steps.
 TAIL_LEADS = 3  # A window's last decisions would show only their cost, so they are not learned from.
 RESTART_CHANCE = 1 / 200  # A fleet is replaced after a window with this chance, so that some have a young memory.
+COST_WINDOWS = 36  # A fleet's usual cost is a moving average over this many windows, which make two days.
 LEARNING_RATE, WARM_UP_UPDATES = 4e-3, 20
 Moving = tuple[State, Tensor]  # These are the fleet, and the size that the policy has offered for the next step.
 
@@ -61,9 +61,10 @@ class Group:
         (memory, _), (seen, levels, outputs) = self._play((memory, moving), fleet, arrivals, (self.count,))
         moving, costs, _, slopes = self._adjoint(moving, fleet, (arrivals, levels), outputs)
         is_paid_off = torch.arange(WINDOW)[:, None] < WINDOW - TAIL_LEADS * fleet.facts.lead
-        slopes, costs = slopes * (is_paid_off / usual_cost)[:, None], costs.mean(0).float()
+        # This gives the slope of the logarithm of a few days' cost, so that no one fleet or disaster outweighs the rest.
+        usual_cost = usual_cost.lerp(costs := costs.mean(0).float(), 1 / COST_WINDOWS)
+        slopes = slopes * (is_paid_off / usual_cost)[:, None]
 
-        usual_cost = usual_cost.lerp(costs.clamp_max(30 * usual_cost), 1 / 30)
         has_ended = position + 2 * WINDOW > self.library.steps
         has_ended |= torch.rand(self.count, generator=self.generator) < RESTART_CHANCE
         goes_on = Running(fleet, load, position + WINDOW, usual_cost, memory, moving)
@@ -91,11 +92,9 @@ class Group:
     def _move(
         self, moving: Moving, fleet: Fleet, given: tuple[Arrivals, Tensor], outputs: Tensor
     ) -> tuple[Moving, Tensor, None]:
-        """Apply the last offer as `ThroughGauge` does, but pass its slope on as if there were no tolerance."""
+        """Apply the last offer. The HPA's tolerance is left out, since it would hide the cost of needless starts."""
         (state, size), (arrivals, level) = moving, given
-        change = size - (current := state.supply.active_gpus)
-        applied = torch.where(change.abs() <= TOLERANCE * current, 0.0, change)
-        state, outcome = step(self.model, fleet.params, state, change + (applied - change).detach(), arrivals)
+        state, outcome = step(self.model, fleet.params, state, size - state.supply.active_gpus, arrivals)
         return (state, resized(fleet.facts, size, level, outputs.T)), -outcome.reward / fleet.params.gpu_price, None
 
     def _fresh(self) -> Running:

@@ -57,13 +57,14 @@ def _shape(rng: np.random.Generator) -> Load:
             days=DAYS + 7,
             shape_seed=int(rng.integers(2**31)),
             daily_swing=rng.uniform(0, 0.95),
-            peak=log_uniform(rng, 1.3, 5 if rng.random() < 0.8 else 40),
+            peak=log_uniform(rng, 1.3, 5 if rng.random() < 0.9 else 30),
             every_s=log_uniform(rng, 1800, 3 * DAY_S),
             lasts_s=log_uniform(rng, 120, 2400),
         )
         return relative_rate(settings, SECONDS + rng.uniform(0, 7 * DAY_S))
 
-    base, events = rng.choice(["daily", "poisson"]), rng.choice(["poisson", "bursts", "steps", "spikes"])
+    base = rng.choice(["daily", "poisson"])
+    events = rng.choice(["poisson", "bursts", "steps", "spikes"], p=[0.4, 0.2, 0.2, 0.2])
     return Load(rate(str(base)) * rate(str(events)), _steady_cv(rng))
 
 
