@@ -12,7 +12,7 @@ from gpusim.evaluation.conditions import Conditions
 from gpusim.evaluation.scores import score
 from gpusim.settings.rules import StaticSettings
 from gpusim.tuning import evidence
-from gpusim.tuning.choice import SloStatus, _first_passing
+from gpusim.tuning.choice import SloStatus, first_passing
 from gpusim.tuning.uncertainty import uncertain_inputs
 from tests.helpers import FACTS, IDEAL, problem, static, tune
 from tests.test_tuning import QUICK, write_load
@@ -97,7 +97,7 @@ def test_a_working_scaled_object_keeps_its_floor_and_its_idle_trigger(cli, lower
 def test_the_first_setting_that_passes_is_found_in_few_replays():
     for first in range(41):
         tried = set()
-        found = _first_passing(list(range(40)), lambda place: tried.add(place) or place >= first)  # noqa: B023
+        found = first_passing(list(range(40)), lambda place: tried.add(place) or place >= first)  # noqa: B023
         assert found == (first if first < 40 else None) and len(tried) <= 12
 
 

@@ -12,6 +12,7 @@ from gpusim.common.plugins import construct
 from gpusim.evaluation.problem import Problem
 from gpusim.rl.agents.bc import BCLearner
 from gpusim.rl.agents.bptt import BPTTLearner
+from gpusim.rl.agents.constraint import Constraint
 from gpusim.rl.agents.demonstrations import Demonstrations
 from gpusim.rl.agents.dqn import DQNAgent
 from gpusim.rl.agents.env import AgentEnv
@@ -76,7 +77,7 @@ def _build(task: AgentEnv, settings: RunSettings, resuming: bool) -> Learner:
         case MBMPOSettings():
             return MBMPOLearner(task, agent)
         case BPTTSettings():
-            return _bptt(task, agent, settings.train)
+            return _bptt(task, agent, settings)
         case BCSettings():
             if path is None:
                 raise GpusimError("agent=bc learns from a file; add train.demonstrations=FILE (see `gpusim record`)")
@@ -111,9 +112,13 @@ def _build(task: AgentEnv, settings: RunSettings, resuming: bool) -> Learner:
     return learner
 
 
-def _bptt(task: AgentEnv, agent: BPTTSettings, train: TrainSettings) -> Learner:
+def _bptt(task: AgentEnv, agent: BPTTSettings, settings: RunSettings) -> Learner:
     """Build BPTT, and warn if it will make few updates. Its window spans cold starts, which short steps make long."""
-    learner = BPTTLearner(task, agent)
+    spec, train = task.env.spec, settings.train
+    if not spec.model.service.is_differentiable:
+        raise GpusimError("agent=bptt needs the gradient of env=inference or env=llm; for this env choose agent=dqn")
+    constraint = Constraint(Problem.of_spec(settings, task.runtime, spec)) if settings.learns_slo else None
+    learner = BPTTLearner(task, agent, constraint)
     if train.max_seconds is None and (updates := -(-train.total_steps // learner.transitions)) < FEW_UPDATES:
         log.warning(f"agent=bptt will make only {updates} update(s); raise train.total_steps, or lower env.num_envs")
     return learner

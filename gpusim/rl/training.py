@@ -19,6 +19,7 @@ from gpusim.common.files import write_text
 from gpusim.common.progress import progress as show_progress
 from gpusim.evaluation.problem import Problem
 from gpusim.evaluation.scores import score
+from gpusim.rl.agents.bptt import BPTTLearner
 from gpusim.rl.agents.env import AgentEnv
 from gpusim.rl.learners import build_learner
 from gpusim.runtime import Runtime
@@ -119,6 +120,8 @@ class Training:
         started = time.perf_counter() - self.runtime.compile_seconds
         self.progress.steps += self.learner.advance(self.share_done) * self.ranks.size
         self.progress.seconds += time.perf_counter() - self.runtime.compile_seconds - started
+        if self.share_done >= 1 and isinstance(self.learner, BPTTLearner):
+            self.learner.finish()
 
     def save(self, out: Path | None) -> None:
         """Make a checkpoint. Every rank must call this, and rank 0 gathers the states of all."""

@@ -99,6 +99,8 @@ class BPTTSettings(LearnerSettings):
     window: Count = 4  #: Length of the decisions that one update learns from, in cold starts.
     tail: Count = 3  #: Time simulated after `agent.window`, in cold starts, so that its decisions can pay off.
     load_spread: Positive = 4.0  #: Training fleets get from 1/this to this times the load. A request log is not scaled.
+    #: Whether, with an SLO, the agent learns the cheapest policy that meets it. If not, it maximises the return.
+    constrained: bool = True
 
 
 @settings

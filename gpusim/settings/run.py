@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from gpusim.settings.agent import AgentSettings, BufferSettings, DQNSettings
+from gpusim.settings.agent import AgentSettings, BPTTSettings, BufferSettings, DQNSettings
 from gpusim.settings.env import MAX_PRICE, EnvSettings, Routing
 from gpusim.settings.fields import Count, NonNegative, Plugin, Positive, Whole, settings
 from gpusim.settings.pull import PullSettings
@@ -156,6 +156,11 @@ class RunSettings:
     record: RecordSettings = field(default_factory=RecordSettings)
     calibrate: CalibrateSettings = field(default_factory=CalibrateSettings)
     pull: PullSettings = field(default_factory=PullSettings)
+
+    @property
+    def learns_slo(self) -> bool:
+        """Return whether there is an SLO, and a built-in agent that trains to meet it."""
+        return isinstance(self.agent, BPTTSettings) and self.agent.constrained and bool(limits_of(vars(self.slo)))
 
     @property
     def eval_seed(self) -> int:

@@ -15,7 +15,7 @@ from gpusim.runtime.memory import require_memory
 from gpusim.runtime.trees import from_named_tensors, map_tensors, named_tensors, tree_where
 from gpusim.settings.run import RunSettings
 from gpusim.sim.critic import critic_features
-from gpusim.sim.lateness import Lateness
+from gpusim.sim.lateness import Lateness, Undecided, forgotten, record_of
 from gpusim.sim.params import Params
 from gpusim.sim.source import Draws, Restart, Source
 from gpusim.sim.spec import EnvSpec
@@ -42,6 +42,7 @@ class _Carry(NamedTuple):
     episodes: Episodes
     saw_bad_input: Tensor  # bool [clusters]
     stream: Stream | None  # the table sampler's key and counter
+    undecided: Undecided = ()  # `transition` neither takes nor gives these.
 
 
 class _Constants(NamedTuple):
@@ -100,9 +101,8 @@ class ClusterEnv(VecEnv):
         if where is not None:
             where = self.per_cluster(where, "the mask's values") > 0
             episodes = tree_where(where, episodes, self._carry.episodes)
-        if self._lateness is not None:
-            self._lateness.forget(where)
-        self._carry = _Carry(episodes, self._carry.saw_bad_input, self._source.new_stream())
+        undecided = forgotten(self._carry.undecided, where)
+        self._carry = _Carry(episodes, self._carry.saw_bad_input, self._source.new_stream(), undecided)
         return self.get_observations()
 
     def get_observations(self) -> TensorDict:
@@ -143,11 +143,13 @@ class ClusterEnv(VecEnv):
 
         `advance` stands in for `transition`, so that a wrapper can compile its own work into the same kernel.
         """
-        advance, drawn = advance or self._advance, self._carry.episodes.drawn
-        self._carry, obs, reward, done, extras = advance(self._carry, actions, draws, self._constants)
+        advance, drawn, undecided = advance or self._advance, self._carry.episodes.drawn, self._carry.undecided
+        carry = self._carry._replace(undecided=()) if undecided else self._carry
+        self._carry, obs, reward, done, extras = advance(carry, actions, draws, self._constants)
         if self._lateness is not None:
             params = self.spec.params._replace(**self.spec.listed, **drawn)
-            extras["cost"] = self._lateness.count(params, extras.pop("record"), done)
+            undecided, extras["cost"] = self._lateness.count(params, undecided, extras.pop("record"), done)
+            self._carry = self._carry._replace(undecided=undecided)
         final = extras["final_obs"]
         extras["log"] = {  # The logger of rsl_rl takes the means, so that a step need not.
             "Cluster/queue_size": final["queue_size"],
@@ -210,17 +212,16 @@ class ClusterEnv(VecEnv):
             affordable = obs["current_budget"] / (params.gpu_price * (params.max_steps - obs["time_step"]) + 1e-30)
             wanted = torch.minimum(anchor.locate(obs, 0.0)[0].ceil(), affordable.floor())
             self.step(wanted - obs["active_gpus"])
-            self._carry = self._carry._replace(episodes=tree_where(is_behind, self.episodes, before))
+            undecided = forgotten(self._carry.undecided)  # The steps that are undone would stay among them.
+            self._carry = self._carry._replace(episodes=tree_where(is_behind, self.episodes, before), undecided=undecided)
             obs = self.get_observations()
-            if self._lateness is not None:  # The steps that were undone would stay in its window.
-                self._lateness.forget()
 
     def state_dict(self) -> dict[str, Any]:
         self.raise_if_bad_input()
         # A captured iteration of training overwrites these tensors.
         state, source = map_tensors(Tensor.clone, named_tensors(self._carry.episodes)), self._source.state_dict()
         stream = self._carry.stream and torch.stack(self._carry.stream)
-        late = {} if self._lateness is None else {"undecided": self._lateness.undecided}
+        late = {} if self._lateness is None else {"undecided": [each.clone() for each in self._carry.undecided]}
         return {"version": STATE_VERSION, "state": state, "stream": stream, "source": source, **late}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
@@ -234,10 +235,10 @@ class ClusterEnv(VecEnv):
             )
         episodes = from_named_tensors(state, self._carry.episodes)
         stream = None if saved["stream"] is None else Stream(*saved["stream"].to(self.device))
-        self._carry = _Carry(episodes, self._carry.saw_bad_input, stream)
+        undecided = () if self._lateness is None else self._lateness.restored(saved.get("undecided", ()))
+        undecided = tuple(each.to(self.device) for each in undecided)
+        self._carry = _Carry(episodes, self._carry.saw_bad_input, stream, undecided)
         self._source.load_state_dict(saved["source"])
-        if self._lateness is not None:
-            self._lateness.restore([each.to(self.device) for each in saved.get("undecided", [])])
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the compiled code, which cannot be pickled and is built again."""
@@ -275,7 +276,7 @@ class ClusterEnv(VecEnv):
             "total_reward": state.total_reward,
         }
         if self._lateness is not None:
-            extras["record"] = self._lateness.record(outcome.served, state.incoming_jobs, arrivals)
+            extras["record"] = record_of(outcome.served, state.incoming_jobs, arrivals, self._lateness.has_tokens)
         carry = _Carry(episodes, carry.saw_bad_input | ~is_finite(actions), stream)
         obs = self._observe(params._replace(**episodes.drawn), episodes.state, episodes.cursor)
         return carry, obs, outcome.reward.float(), done, extras

@@ -196,7 +196,7 @@ class FluidWaits(Waits):
             return history.jobs[:rows] * (time_left < 0)
         delayed_past = map_tensors(lambda each: each[:rows], history.delay).tail(time_left := time_left.float())
         late = torch.maximum(delayed_past, time_left.sign_().neg_(), out=delayed_past)  # With no time left it is 1.
-        return in_time.copy_(late).mul_(history.jobs[:rows])
+        return torch.mul(late, history.jobs[:rows], out=in_time)
 
     def _start(self, cohorts: _Cohorts, done: Tensor, history: QueueHistory) -> tuple[Tensor, Tensor]:
         step = torch.searchsorted(done, cohorts.level - WORK_EPSILON)

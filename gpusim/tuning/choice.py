@@ -100,12 +100,12 @@ def _first_confirmed(problem: SpanProblem, found: Found) -> tuple[RuleSettings, 
     def meets(place: int) -> bool:
         return (metrics := simulated(place)) is not None and metrics["meets_objective"]
 
-    if (best := _first_passing(list(range(len(found.rules))), meets)) is None:
+    if (best := first_passing(list(range(len(found.rules))), meets)) is None:
         best = min(checked, key=lambda place: (simulated(place) or {}).get("late_share", 1))
     return found.rules[best], simulated(best), sum(not meets(place) for place in checked - {best})
 
 
-def _first_passing(places: list[int], passes: Callable[[int], bool]) -> int | None:
+def first_passing(places: list[int], passes: Callable[[int], bool]) -> int | None:
     """Find the first place that passes, by doubling strides and then bisection. Later places are taken to be safer."""
     failed, at = -1, 0
     while not passes(places[at]):

@@ -1,5 +1,6 @@
 """What is not known of a fleet: a range for each input, which is narrow if it was given and wide if it was assumed."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,6 +64,11 @@ def uncertain_inputs(problem: Problem) -> Inputs:
     if (steps := spec.env.metric_delay_steps) and "env.metric_delay_s" in problem.assumed:
         inputs["metric_delay"] = Uncertain("env.metric_delay_s", steps * step_s, ASSUMED_DELAY, True)
     return inputs
+
+
+def conditions_at(inputs: Inputs, quantiles: Iterable[Any]) -> Conditions:
+    """Return the conditions with each input at its own quantile, which may be an array of them."""
+    return Conditions(**{name: each.at(own) for (name, each), own in zip(inputs.items(), quantiles, strict=True)})
 
 
 def harsh(inputs: Inputs) -> Conditions:

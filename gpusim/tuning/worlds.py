@@ -1,7 +1,7 @@
 """Worlds: fleets that the user might really have, each on days that are resampled from the fit part."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -10,14 +10,14 @@ import torch
 from scipy.stats import qmc
 
 from gpusim.evaluation.conditions import Conditions
-from gpusim.evaluation.metrics import meets_slo, pooled_lateness
+from gpusim.evaluation.metrics import Rollout, meets_slo, pooled_lateness
 from gpusim.evaluation.problem import Problem
 from gpusim.evaluation.rollout import COUNTS
 from gpusim.evaluation.scenario import Scenario
 from gpusim.runtime import derive_seed
 from gpusim.settings.rules import RuleSettings
 from gpusim.tuning.trials import rollouts
-from gpusim.tuning.uncertainty import MODEL_ERROR, harsh, harshest, uncertain_inputs
+from gpusim.tuning.uncertainty import MODEL_ERROR, conditions_at, harsh, harshest, uncertain_inputs
 
 MOST_ARRIVALS = 2**20  # One batch keeps the arrivals of at most this many steps times draws.
 WIDTH = 4  # A step of the search along a ladder tries this many rungs.
@@ -50,9 +50,7 @@ class Worlds:
         inputs, seed, (periods, per) = uncertain_inputs(problem), problem.settings.eval_seed, problem.periods()
         rng = np.random.default_rng(seed := derive_seed(seed, f"worlds/{purpose}"))
         error, *quantiles = qmc.LatinHypercube(1 + len(inputs), seed=rng).random(count).T
-        conditions = Conditions(
-            **{name: each.at(own) for (name, each), own in zip(inputs.items(), quantiles, strict=True)}
-        )
+        conditions = conditions_at(inputs, quantiles)
         chosen = rng.permutation(np.resize(rng.permutation(periods.draws), count * per)).reshape(count, per)
         worlds = cls(dataclasses.replace(periods, seed=seed), chosen, conditions, harshest(inputs))
         if problem.spec.model.service.has_adjustable_slots:  # The error was measured on requests that hold a slot.
@@ -60,17 +58,21 @@ class Worlds:
         return worlds
 
     def outcomes(self, rules: Sequence[RuleSettings], space: Sequence[RuleSettings]) -> Outcomes:
+        return self.outcomes_of(lambda batch: rollouts(batch, rules, space, COUNTS), len(rules))
+
+    def outcomes_of(self, runs: Callable[[Scenario], list[Rollout]], candidates: int) -> Outcomes:
+        """Judge any policies. `runs` gives their rollouts on a scenario, with late counts and an axis of candidates."""
         columns = []
         for batch in self._batches:
             rows = []
-            for run in rollouts(batch, rules, space, COUNTS):  # Here a world takes the place of a candidate.
+            for run in runs(batch):  # Here a world takes the place of a candidate.
                 run = dataclasses.replace(
                     run, totals={key: each.reshape(-1, self.per) for key, each in run.totals.items()}
                 )
                 rows.append(
                     torch.stack([meets_slo(batch, run), pooled_lateness(batch, run), run.totals["cost"].mean(1)])
                 )
-            columns.append(torch.cat(rows, 1).unflatten(1, (len(rules), -1)))
+            columns.append(torch.cat(rows, 1).unflatten(1, (candidates, -1)))
         holds, lateness, cost = torch.cat(columns, 2).cpu().numpy()
         lateness = lateness * self.model_error
         return Outcomes((holds > 0) & (lateness <= 1 + 1e-9), lateness, cost)

@@ -1,12 +1,14 @@
 """Back-propagation through the simulator. The fluid model's cost has an exact gradient, so no critic is needed."""
 
 import copy
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gpusim.common.errors import GpusimError
+from gpusim.evaluation.conditions import Conditions
+from gpusim.rl.agents.constraint import Constraint
 from gpusim.rl.agents.env import AgentEnv
 from gpusim.rl.agents.learner import SATURATION_PENALTY, learning_rate_share, seeded_weights
 from gpusim.rl.networks import Adam
@@ -15,6 +17,7 @@ from gpusim.runtime.memory import require_memory
 from gpusim.runtime.scan import scan
 from gpusim.runtime.trees import from_named_tensors, map_tensors, named_tensors, tree_where
 from gpusim.settings.agent import BPTTSettings
+from gpusim.sim.lateness import record_of
 from gpusim.sim.params import cost_unit
 from gpusim.sim.source import Source
 from gpusim.sim.state import State, initial_state, observe
@@ -39,26 +42,29 @@ class BPTTLearner:
     steps are simulated for the sake of the earlier decisions, and are not learned from.
     """
 
-    def __init__(self, task: AgentEnv, settings: BPTTSettings) -> None:
+    def __init__(self, task: AgentEnv, settings: BPTTSettings, constraint: Constraint | None = None) -> None:
+        """With a `constraint`, the cost is its Lagrangian, and otherwise it is the env's own."""
         env = task.env
-        if not env.spec.model.service.is_differentiable:
-            raise GpusimError(
-                "agent=bptt needs the gradient of env=inference or env=llm; for this env choose agent=dqn"
-            )
-        self.task, self.settings = task, settings
+        self.task, self.settings, self.constraint = task, settings, constraint
         with seeded_weights(task.seed):
             self.actor = Actor(Architecture(task.num_features, 1, settings.hidden, "tanh")).to(env.device)
+        spec, conditions = env.spec, Conditions()
+        if constraint is not None:
+            spec, conditions = constraint.worlds(env.num_envs)
+            task.codec, first_action = constraint.widened(task.codec)
+            self._shift_output(math.atanh(first_action))
         self.optimiser = Adam(self.actor.parameters(), settings.learning_rate)
         self.policy = task.policy(self.actor)
         self._frozen = copy.deepcopy(self.actor).requires_grad_(False)
         self._trained = nn.ModuleList([self.actor, self.optimiser])
-        self._source = Source(env.spec, env.num_envs, task.runtime.generator(task.seed, "agent"))
+        self._source = Source(spec, env.num_envs, task.runtime.generator(task.seed, "agent"))
         self._drawn = self._source.restart().drawn  # A fleet keeps its draw of the ranges for the whole run.
-        if env.spec.demand.is_random:  # The load of a request log cannot be scaled.
+        if spec.demand.is_random:  # The load of a request log cannot be scaled.
             powers = torch.linspace(-1, 1, env.num_envs, dtype=torch.float64, device=env.device)
-            rate = (env.spec.listed | self._drawn).get("arrival_rate", env.spec.params.arrival_rate)
+            rate = (spec.listed | self._drawn).get("arrival_rate", spec.params.arrival_rate)
             self._drawn["arrival_rate"] = rate * settings.load_spread**powers
-        self.model, self.params = env.spec.model, env.spec.params._replace(**env.spec.listed | self._drawn)
+        self.model, self.params = spec.model, spec.params._replace(**spec.listed | self._drawn)
+        self.params = conditions.applied_to(self.params, spec)
         self.state, self._cursor = self._new_episodes()
         self.steps = settings.window * max(env.spec.cold_start, 4)
         self.tail = settings.tail * max(env.spec.cold_start, 4)
@@ -69,6 +75,9 @@ class BPTTLearner:
         self._cost, self._cost_unit = torch.zeros((), device=env.device), cost_unit(env.spec.nominal)
 
     def advance(self, progress: float) -> int:
+        rate_share = learning_rate_share(self.settings, progress)
+        if self.constraint is not None:
+            self.constraint.update(self.actor.network, self.task.codec, progress, rate_share)
         if self.model.has_budget:  # Only a fleet with a budget has episodes that end.
             has_ended = self.state.time_step >= self.params.max_steps
             self.state, self._cursor = tree_where(has_ended, self._new_episodes(), (self.state, self._cursor))
@@ -84,9 +93,19 @@ class BPTTLearner:
         # Without normalising, one fleet-wide shortage would stall Adam for most of a run.
         action_grads = action_grads / (action_grads.abs().mean() + 1e-8)
         unsquashed = self.actor.network(features[: self.steps])
-        self.optimiser.scale_rate(learning_rate_share(self.settings, progress))
+        self.optimiser.scale_rate(rate_share)
         self.optimiser.minimise((unsquashed.tanh() * action_grads + SATURATION_PENALTY * unsquashed.square()).mean())
         return self.transitions
+
+    def finish(self) -> None:
+        """Dual ascent leaves a policy near the SLO, on either side. Move it to the cheapest side that passes."""
+        if self.constraint is not None:
+            self._shift_output(self.constraint.check.least_shift(self.actor.network, self.task.codec))
+
+    @torch.no_grad()
+    def _shift_output(self, shift: float) -> None:
+        *_, bias = self.actor.parameters()
+        bias += shift
 
     def window_cost(self, arrivals: Arrivals, action_offsets: Tensor) -> tuple[Tensor, Tensor, State]:
         """Simulate a window with `action_offsets` [steps, fleets, 1] added to the actions.
@@ -94,20 +113,25 @@ class BPTTLearner:
         Return its cost [fleets], its features [steps, fleets, F] and its final state.
         """
         self._frozen.load_state_dict(self.actor.state_dict())
-        state, features = scan(self._differentiable_step, self.state, None, (arrivals, action_offsets))
+        state, (costs, features, records) = scan(self._differentiable_step, self.state, None, (arrivals, action_offsets))
+        cost = costs.sum(0) + (0 if self.constraint is None else self.constraint.penalty(self.params, records))
         assert self.state.load_averages is not None
         # All fleets share one unit, so that money at the peak counts as much as money at night.
         unit = self._cost_unit * headroom_unit(self.state.load_averages[0]).mean()
-        return (self.state.total_reward - state.total_reward) / unit, features, state
+        return cost / unit, features, state
 
     def _draw_step(self, cursor: Cursor, *_: object) -> tuple[Cursor, Arrivals]:
         return self._source.next(cursor, self._drawn)
 
-    def _differentiable_step(self, state: State, _: None, inputs: tuple[Arrivals, Tensor]) -> tuple[State, Tensor]:
+    def _differentiable_step(self, state: State, _: None, inputs: tuple[Arrivals, Tensor]) -> tuple[State, Any]:
         (arrivals, action_offset), obs = inputs, observe(self.model, self.params, state)
         wanted = self.task.codec.wanted_gpus(obs, self._frozen(obs["policy"]) + action_offset)
         delta = straight_through_round(wanted) - obs["active_gpus"]
-        return step(self.model, self.params, state, delta, arrivals)[0], obs["policy"].detach()
+        state, outcome = step(self.model, self.params, state, delta, arrivals)
+        if self.constraint is None:
+            return state, (-outcome.reward, obs["policy"].detach(), None)
+        record = record_of(outcome.served, state.incoming_jobs, arrivals, self.constraint.has_tokens)
+        return state, (self.constraint.bill(self.params, outcome), obs["policy"].detach(), record)
 
     def _new_episodes(self) -> tuple[State, Cursor]:
         env, restart = self.task.env, self._source.restart()
@@ -115,14 +139,20 @@ class BPTTLearner:
         return state._replace(supply=map_tensors(Tensor.float, state.supply)), restart.cursor
 
     def metrics(self) -> dict[str, Tensor]:
-        return {"loss": self._cost, "learning_rate": self.optimiser.learning_rate}
+        metrics = {"loss": self._cost, "learning_rate": self.optimiser.learning_rate}
+        if self.constraint is not None:
+            metrics |= {name: torch.tensor(getattr(self.constraint, name)) for name in ("multiplier", "lateness")}
+        return metrics
 
     def state_dict(self) -> dict[str, Any]:
         state = named_tensors((self.state, self._cursor))
-        return {"trained": self._trained.state_dict(), "state": state, "source": self._source.state_dict()}
+        own = {"trained": self._trained.state_dict(), "state": state, "source": self._source.state_dict()}
+        return own if self.constraint is None else own | {"constraint": self.constraint.state_dict()}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self._trained.load_state_dict(saved["trained"])
         self._source.load_state_dict(saved["source"])
         own = (self.state, self._cursor)
         self.state, self._cursor = from_named_tensors(clusters_from_v2(saved["state"], named_tensors(own)), own)
+        if self.constraint is not None:
+            self.constraint.load_state_dict(saved["constraint"])

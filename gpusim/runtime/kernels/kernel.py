@@ -115,6 +115,8 @@ class ScanKernel(Kernel):
         if clusters < (lanes := self.launcher.lanes):
             result = self([repeated(each, lanes) for each in fixed], inputs)
             return map_tensors(lambda each: each[..., :clusters], result)
+        # A copy on another device would keep the weights that a network had when it was traced.
+        self.captured = [each.to(home).contiguous() for each in self.lowered.captured]
         if lanes > 1:  # A tile may start at the last column, and wrap around.
             inputs = [repeated(each, period + lanes - 1) for each in inputs]
         outputs = [
