@@ -22,6 +22,17 @@ def mlp(inputs: int, outputs: int, hidden: Sequence[int], copies: int | None = N
     return nn.Sequential(*layers[:-1])
 
 
+class Magnifier(nn.Module):
+    """A layer that appends one input on a logarithmic scale, so that a thousandth of its usual size shows."""
+
+    def __init__(self, column: int) -> None:
+        super().__init__()
+        self.column = column
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([x, (x[..., self.column : self.column + 1].abs() * 1000).log1p() * 0.5], -1)
+
+
 class BatchedLinear(nn.Module):
     def __init__(self, copies: int, inputs: int, outputs: int) -> None:
         super().__init__()

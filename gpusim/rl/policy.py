@@ -15,6 +15,7 @@ from gpusim.policy.codec import Codec
 from gpusim.rl.actor_memory import has_memory, takes_resets
 from gpusim.rl.cnn import network
 from gpusim.rl.history import History, with_view
+from gpusim.rl.networks import Magnifier
 from gpusim.runtime import resolve_device
 from gpusim.settings.agent import Encoder
 from gpusim.sim.service import Observation, require_observation
@@ -35,6 +36,7 @@ class Architecture:
     hidden: tuple[int, ...]
     head: Literal["levels", "tanh", "linear"]
     encoder: Encoder = "mlp"
+    magnified: int | None = None  # The network also sees this input through a `Magnifier`.
 
 
 class Actor(nn.Module):
@@ -43,7 +45,10 @@ class Actor(nn.Module):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.architecture = architecture
-        self.network = network(architecture.encoder, architecture.inputs, architecture.outputs, architecture.hidden)
+        inputs = architecture.inputs + (architecture.magnified is not None)
+        self.network = network(architecture.encoder, inputs, architecture.outputs, architecture.hidden)
+        if architecture.magnified is not None:
+            self.network = nn.Sequential(Magnifier(architecture.magnified), self.network)
 
     def forward(self, features: Tensor) -> Tensor:
         outputs = self.network(features)

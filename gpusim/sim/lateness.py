@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.func import functionalize
+from torch.nn.functional import pad
 
 from gpusim.runtime.trees import map_tensors, rebuilder, tensors_in
 from gpusim.sim.params import Params
@@ -60,14 +61,21 @@ class Lateness:
         late = late + self._waits.count_late(rebuilder(queue)(iter(window)), self.limit)[0].float()
         return forgotten(tuple(each[1:] for each in window), done), late
 
-    def count_window(self, params: Params, records: StepRecord) -> Tensor:
-        """Return the sum of `count` over the steps of `records` [steps, clusters], with its gradient."""
-        late = torch.zeros_like(records.queue.jobs[0]) if records.dropped is None else records.dropped.sum(0)
+    def count_waited(self, params: Params, records: StepRecord) -> Tensor:
+        """Return each step's admitted requests that are late, with their gradient, from `records` [steps, clusters].
+
+        The last steps, which the records do not decide, count none. Dropped requests are late too, and are left out.
+        """
+
+        def count(params: Params, records: StepRecord) -> Tensor:
+            history = self._history(params, records)
+            # Otherwise finishing fewer requests would seem to help a limit on TPOT.
+            return self._waits.count_late(history._replace(jobs=history.jobs.detach()), self.limit)
+
         if self._lookahead >= len(records.queue.jobs):
-            return late
+            return torch.zeros_like(records.queue.jobs)
         # Scoring works in place for speed, which a gradient cannot pass.
-        count = functionalize(lambda *given: self._waits.count_late(self._history(*given), self.limit))
-        return late + count(params, records).sum(0)
+        return pad(functionalize(count)(params, records), (0, 0, 0, self._lookahead))
 
     def restored(self, saved: Sequence[Tensor]) -> Undecided:
         """Take saved requests, unless they were kept for a limit of another length."""

@@ -2,23 +2,26 @@
 
 import copy
 import math
+from dataclasses import asdict
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from gpusim.evaluation.conditions import Conditions
-from gpusim.rl.agents.constraint import Constraint
+from gpusim.rl.agents.constraint import Constraint, Dual
 from gpusim.rl.agents.env import AgentEnv
 from gpusim.rl.agents.learner import SATURATION_PENALTY, learning_rate_share, seeded_weights
 from gpusim.rl.networks import Adam
 from gpusim.rl.policy import Actor, Architecture
+from gpusim.runtime.adjoint import Adjoint, Differentiated
 from gpusim.runtime.memory import require_memory
 from gpusim.runtime.scan import scan
 from gpusim.runtime.trees import from_named_tensors, map_tensors, named_tensors, tree_where
 from gpusim.settings.agent import BPTTSettings
 from gpusim.sim.lateness import record_of
-from gpusim.sim.params import cost_unit
+from gpusim.sim.params import Params, cost_unit
+from gpusim.sim.services.fleet import WAITING_FEATURE
 from gpusim.sim.source import Source
 from gpusim.sim.state import State, initial_state, observe
 from gpusim.sim.step import step
@@ -46,8 +49,9 @@ class BPTTLearner:
         """With a `constraint`, the cost is its Lagrangian, and otherwise it is the env's own."""
         env = task.env
         self.task, self.settings, self.constraint = task, settings, constraint
+        magnified = None if constraint is None else WAITING_FEATURE
         with seeded_weights(task.seed):
-            self.actor = Actor(Architecture(task.num_features, 1, settings.hidden, "tanh")).to(env.device)
+            self.actor = Actor(Architecture(task.num_features, 1, settings.hidden, "tanh", magnified=magnified)).to(env.device)
         spec, conditions = env.spec, Conditions()
         if constraint is not None:
             spec, conditions = constraint.worlds(env.num_envs)
@@ -56,6 +60,7 @@ class BPTTLearner:
         self.optimiser = Adam(self.actor.parameters(), settings.learning_rate)
         self.policy = task.policy(self.actor)
         self._frozen = copy.deepcopy(self.actor).requires_grad_(False)
+        self._adjoint = Adjoint(task.runtime, self._step)
         self._trained = nn.ModuleList([self.actor, self.optimiser])
         self._source = Source(spec, env.num_envs, task.runtime.generator(task.seed, "agent"))
         self._drawn = self._source.restart().drawn  # A fleet keeps its draw of the ranges for the whole run.
@@ -83,16 +88,15 @@ class BPTTLearner:
             self.state, self._cursor = tree_where(has_ended, self._new_episodes(), (self.state, self._cursor))
         steps = self.steps + self.tail
         self._cursor, arrivals = scan(self._draw_step, self._cursor, None, range(steps))
-        action_offsets = torch.zeros(steps, self.task.env.num_envs, 1, device=self._cost.device, requires_grad=True)
-        cost, features, state = self.window_cost(arrivals, action_offsets)
-        self.state, self._cost = map_tensors(Tensor.detach, state), cost.detach().mean() / steps
+        offsets = torch.zeros(steps, self.task.env.num_envs, device=self._cost.device)
+        self.state, cost, features, action_grads = self.differentiate(arrivals, offsets)
+        self._cost = cost.mean() / steps
 
         # With the cost's gradient in each action known, the weights' gradient takes one pass over the whole window.
-        (action_grads,) = torch.autograd.grad(cost.sum(), action_offsets)
-        action_grads = action_grads[: self.steps].clamp(-MAX_ACTION_GRAD, MAX_ACTION_GRAD)
+        action_grads = action_grads[: self.steps, :, None].clamp(-MAX_ACTION_GRAD, MAX_ACTION_GRAD)
         # Without normalising, one fleet-wide shortage would stall Adam for most of a run.
         action_grads = action_grads / (action_grads.abs().mean() + 1e-8)
-        unsquashed = self.actor.network(features[: self.steps])
+        unsquashed = self.actor.network(features[: self.steps].mT)
         self.optimiser.scale_rate(rate_share)
         self.optimiser.minimise((unsquashed.tanh() * action_grads + SATURATION_PENALTY * unsquashed.square()).mean())
         return self.transitions
@@ -107,31 +111,30 @@ class BPTTLearner:
         *_, bias = self.actor.parameters()
         bias += shift
 
-    def window_cost(self, arrivals: Arrivals, action_offsets: Tensor) -> tuple[Tensor, Tensor, State]:
-        """Simulate a window with `action_offsets` [steps, fleets, 1] added to the actions.
-
-        Return its cost [fleets], its features [steps, fleets, F] and its final state.
-        """
+    def differentiate(self, arrivals: Arrivals, offsets: Tensor) -> Differentiated:
+        """Simulate a window with `offsets` [steps, fleets] added to the actions. The outputs are [steps, F, fleets]."""
         self._frozen.load_state_dict(self.actor.state_dict())
-        state, (costs, features, records) = scan(self._differentiable_step, self.state, None, (arrivals, action_offsets))
-        cost = costs.sum(0) + (0 if self.constraint is None else self.constraint.penalty(self.params, records))
         assert self.state.load_averages is not None
         # All fleets share one unit, so that money at the peak counts as much as money at night.
         unit = self._cost_unit * headroom_unit(self.state.load_averages[0]).mean()
-        return cost / unit, features, state
+
+        def total(costs: tuple[Tensor, Any]) -> Tensor:
+            penalty = 0 if self.constraint is None else self.constraint.penalty(self.params, costs[1])
+            return (costs[0].sum(0) + penalty) / unit
+
+        return self._adjoint(self.state, self.params, arrivals, offsets, total)
 
     def _draw_step(self, cursor: Cursor, *_: object) -> tuple[Cursor, Arrivals]:
         return self._source.next(cursor, self._drawn)
 
-    def _differentiable_step(self, state: State, _: None, inputs: tuple[Arrivals, Tensor]) -> tuple[State, Any]:
-        (arrivals, action_offset), obs = inputs, observe(self.model, self.params, state)
-        wanted = self.task.codec.wanted_gpus(obs, self._frozen(obs["policy"]) + action_offset)
-        delta = straight_through_round(wanted) - obs["active_gpus"]
-        state, outcome = step(self.model, self.params, state, delta, arrivals)
+    def _step(self, state: State, params: Params, arrivals: Arrivals, offset: Tensor) -> tuple[State, Any, Tensor]:
+        obs = observe(self.model, params, state)
+        wanted = self.task.codec.wanted_gpus(obs, self._frozen(obs["policy"]) + offset[:, None])
+        state, outcome = step(self.model, params, state, straight_through_round(wanted) - obs["active_gpus"], arrivals)
         if self.constraint is None:
-            return state, (-outcome.reward, obs["policy"].detach(), None)
+            return state, (-outcome.reward, None), obs["policy"].T
         record = record_of(outcome.served, state.incoming_jobs, arrivals, self.constraint.has_tokens)
-        return state, (self.constraint.bill(self.params, outcome), obs["policy"].detach(), record)
+        return state, (self.constraint.bill(params, outcome), record), obs["policy"].T
 
     def _new_episodes(self) -> tuple[State, Cursor]:
         env, restart = self.task.env, self._source.restart()
@@ -141,13 +144,13 @@ class BPTTLearner:
     def metrics(self) -> dict[str, Tensor]:
         metrics = {"loss": self._cost, "learning_rate": self.optimiser.learning_rate}
         if self.constraint is not None:
-            metrics |= {name: torch.tensor(getattr(self.constraint, name)) for name in ("multiplier", "lateness")}
+            metrics |= {name: torch.tensor(getattr(self.constraint.dual, name)) for name in ("multiplier", "lateness")}
         return metrics
 
     def state_dict(self) -> dict[str, Any]:
         state = named_tensors((self.state, self._cursor))
         own = {"trained": self._trained.state_dict(), "state": state, "source": self._source.state_dict()}
-        return own if self.constraint is None else own | {"constraint": self.constraint.state_dict()}
+        return own if self.constraint is None else own | {"dual": asdict(self.constraint.dual)}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self._trained.load_state_dict(saved["trained"])
@@ -155,4 +158,4 @@ class BPTTLearner:
         own = (self.state, self._cursor)
         self.state, self._cursor = from_named_tensors(clusters_from_v2(saved["state"], named_tensors(own)), own)
         if self.constraint is not None:
-            self.constraint.load_state_dict(saved["constraint"])
+            self.constraint.dual = Dual(**saved["dual"])

@@ -1,8 +1,7 @@
 """An SLO as a Lagrangian: the bill, plus a price on each late request that dual ascent sets."""
 
 import math
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 import torch
 from scipy.stats import qmc
@@ -21,22 +20,41 @@ from gpusim.sim.step import Outcome
 from gpusim.tuning.uncertainty import conditions_at, uncertain_inputs
 from gpusim.workloads.demand import DrawnDemand
 
-CHECKS = 40  # A run updates the multiplier this many times.
+CHECKS, FEWEST_UPDATES = 40, 6  # A run checks the policy at most this often, with this many updates between checks.
 FIRST_MULTIPLIER, MULTIPLIERS = 0.1, (1e-3, 1e3)
-GAIN = 0.5  # The best policy's late share falls about as 1 over the multiplier, so a gain of 1 would settle at once.
+# The best policy's late share falls about as 1 over the multiplier, so an integral gain of 1 would settle at once.
+INTEGRAL_GAIN, PROPORTIONAL_GAIN = 0.5, 0.5
 OVERDUE_WEIGHT = 0.25  # A late request counts this much more for each factor of e by which it waits too long.
 SHORTEST_LIMIT = 0.02  # A limit of fewer steps counts as this long in that factor.
 
 
+@dataclass
+class Dual:
+    """A PI controller of the multiplier, in logarithms. The proportional part damps the policy's lag behind it."""
+
+    # This is the price of the late requests that the SLO allows, as a share of the bill of a fleet that is never idle.
+    multiplier: float = FIRST_MULTIPLIER
+    integral: float = FIRST_MULTIPLIER
+    lateness: float = 1.0  # The last check found this many late requests for each that is allowed.
+    check: int = 0  # The last check had this number.
+    updates: int = 0  # The policy has had this many updates since.
+
+    def follow(self, lateness: float, speed: float) -> None:
+        """Take a check's result. `speed`, up to 1, slows the integral down as the policy's learning slows."""
+        error, (low, high) = min(max(lateness, 1 / math.e), math.e), MULTIPLIERS
+        self.integral = min(max(self.integral * error ** (INTEGRAL_GAIN * speed), low), high)
+        self.multiplier, self.lateness = self.integral * error**PROPORTIONAL_GAIN, lateness
+
+
 class Constraint:
-    """The multiplier is the price of the late requests that the SLO allows, as a share of a fully busy fleet's bill."""
+    """What `bptt` needs to train under an SLO: its fleets' worlds, its range of actions, and its cost."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.check, spec = problem, SloCheck(problem), problem.spec
         self._targets = [(target, Lateness(spec, target.latency, target.limit_s)) for target in problem.slo]
         self.has_tokens = any(counter.has_tokens for _, counter in self._targets)
         self._request_price = cost_unit(spec.nominal) * spec.nominal.job_work / spec.model.service.slots
-        self.multiplier, self.lateness, self._checks = FIRST_MULTIPLIER, 1.0, 0
+        self.dual = Dual()
 
     def worlds(self, fleets: int) -> tuple[EnvSpec, Conditions]:
         """Return a world for each training fleet, and a spec with room for their delays. The load is left alone."""
@@ -67,25 +85,19 @@ class Constraint:
     def penalty(self, params: Params, records: StepRecord) -> Tensor:
         """Return the price [fleets] of the late requests in `records` [steps, fleets]."""
         queue, total = records.queue, torch.zeros_like(records.queue.jobs[0])
-        wait = queue.backlog / queue.capacity.clamp_min(1e-3)
+        wait, dropped = queue.backlog / queue.capacity.clamp_min(1e-3), 0 if records.dropped is None else records.dropped
         for target, counter in self._targets:
-            late = counter.count_window(params, records)
-            if target.latency != "tpot":  # Once all requests are late, their count has no slope.
-                overdue = ((wait - counter.limit).relu() / max(counter.limit, SHORTEST_LIMIT)).log1p()
-                late = late + OVERDUE_WEIGHT * (queue.jobs * overdue).sum(0)
-            total = total + late / (1 - target.quantile)
-        return total * (self.multiplier * self._request_price)
+            late = counter.count_waited(params, records)
+            # Once all requests are late, their count has no slope, so the backlog supplies one.
+            overdue = ((wait - counter.limit).relu() / max(counter.limit, SHORTEST_LIMIT)).log1p()
+            total = total + (late + dropped + OVERDUE_WEIGHT * late.detach() * overdue).sum(0) / (1 - target.quantile)
+        return total * (self.dual.multiplier * self._request_price)
 
     def update(self, network: nn.Module, codec: Codec, progress: float, rate_share: float) -> None:
-        """Take a step of dual ascent in logarithms, if one is due. It slows down as the policy's learning does."""
-        if (due := int(progress * CHECKS)) == self._checks:
-            return
-        self._checks, self.lateness = due, self.check.lateness(network, codec)
-        factor = min(max(self.lateness, 1 / math.e), math.e) ** (GAIN * rate_share**0.5)
-        self.multiplier = min(max(self.multiplier * factor, MULTIPLIERS[0]), MULTIPLIERS[1])
+        """Check the policy and move the multiplier, if that is due. Call this before each update of the policy."""
+        dual, check = self.dual, int(progress * CHECKS)
+        dual.updates += 1
+        if check != dual.check and dual.updates > FEWEST_UPDATES:
+            dual.follow(self.check.lateness(network, codec), rate_share**0.5)
+            dual.check, dual.updates = check, 1
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"multiplier": self.multiplier, "lateness": self.lateness, "checks": self._checks}
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.multiplier, self.lateness, self._checks = saved["multiplier"], saved["lateness"], saved["checks"]

@@ -24,6 +24,7 @@ HORIZONS = (1 / 8, 1 / 2, 2.0, 8.0, 32.0)
 VOLATILITY_HORIZON = 16.0
 REACH = 1.5  # A full action moves this many units of headroom.
 LEVELS = 25
+WAITING_FEATURE = len(HORIZONS) + 1  # This column of the features has the queue.
 # A fleet of servers runs behind a Kubernetes Service, and is watched through Prometheus, unless the settings say more.
 ROUTINGS: tuple[Routing, ...] = ("random", "round_robin", "two_choices", "least_busy", "shared")
 COLD_START_SIGMA = 0.2
