@@ -11,10 +11,12 @@ from gpusim.commands.questions import problem_of
 from gpusim.commands.result import TrainResult, in_run_folder
 from gpusim.commands.scoring import score_policies
 from gpusim.common.errors import GpusimError
+from gpusim.evaluation.problem import Problem
 from gpusim.report.verdict import with_verdict
 from gpusim.rl.policy import policy_from_saved
 from gpusim.rl.training import Training
 from gpusim.runtime.ranks import joined
+from gpusim.settings.agent import OwnAgentSettings
 from gpusim.settings.run import RunSettings
 from gpusim.storage.checkpoints import load_checkpoint
 from gpusim.storage.folder_lock import RunFolderLock, continued
@@ -52,6 +54,7 @@ def _train(settings: RunSettings, workload: OwnWorkload, lock: RunFolderLock) ->
         pending = resolve_policies(inputs, others)
         if settings.split == "all" and problem.spec.timeline is not None:
             inputs.warn(f"with split=all, {agent} is scored on the days that it trains on too, which flatters it")
+        inputs.warn(_why_slo_is_ignored(problem))
         training = Training(problem, inputs.optimum, saved, ranks)
         lock.set_aside(RESULTS + ("policy.onnx",) * (training.share_done < 1))
         folder = lock.open(agent, problem.has_python_workload, filled.settings)
@@ -64,6 +67,18 @@ def _train(settings: RunSettings, workload: OwnWorkload, lock: RunFolderLock) ->
     saved_policy, actor = copy.deepcopy((training.last_checkpoint["policy"], training.learner.policy.actor))
     policy = policy_from_saved(saved_policy, problem.runtime.device, actor)
     return TrainResult(with_verdict(summary), contents, policy, curve)
+
+
+def _why_slo_is_ignored(problem: Problem) -> str | None:
+    """Return a warning if the agent does not train for the SLO. A user's own agent is given its cost."""
+    agent = problem.settings.agent
+    if not problem.slo or problem.settings.learns_slo or isinstance(agent, OwnAgentSettings):
+        return None
+    name = "bptt with agent.constrained=false" if agent.name == "bptt" else agent.name
+    fix = "a new run of agent=bptt learns to meet it"
+    if not problem.spec.model.service.is_differentiable:
+        fix = "no built-in agent learns to meet one on this env, but `gpusim tune` finds a rule that does"
+    return f"{name} trains for the return, and the SLO only judges it afterwards; {fix}"
 
 
 def _has_results(run: str) -> bool:

@@ -151,6 +151,8 @@ class Training:
             line += f" ({point['share_of_optimum']:.1%} of optimum)"
         if self.problem.spec.model.has_budget:
             line += f", {point['out_of_budget_share']:.0%} out of budget"
+        if "multiplier" in metrics:
+            line += f", {metrics['lateness']:.2f}x the late requests allowed"
         metrics = metrics | {"steps_per_s": progress.steps / progress.seconds} if progress.steps else {}
         if writer is not None:
             for group, values in (("validation", point), ("train", metrics)):

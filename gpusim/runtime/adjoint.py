@@ -1,6 +1,6 @@
 """The gradient of a scan's total cost, by a second scan that runs backwards. Both become kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,11 +9,14 @@ from torch import Tensor
 
 from gpusim.runtime import Runtime
 from gpusim.runtime.scan import Scan
-from gpusim.runtime.trees import map_tensors, rebuilder, tensors_in
+from gpusim.runtime.trees import map_tensors, tensors_in
 
 # A body takes the carry, the constants, one step's inputs and its offsets. It gives the carry, the step's cost
 # [clusters] and any other outputs. Each cluster's results must depend on that cluster's arguments alone.
-Body = Callable[[Any, Any, Any, Tensor], tuple[Any, Tensor, Any]]
+Body = Callable[[Any, Any, Any, Tensor], tuple[Any, Any, Any]]
+# Where a step's cost depends on later steps, the body gives a tree in its place. This turns all steps' trees into costs.
+Pricing = Callable[[Any], Tensor]
+EAGER_STEP_S = 5e-3
 
 
 class Differentiated(NamedTuple):
@@ -32,17 +35,25 @@ class Adjoint:
     def __init__(self, runtime: Runtime, body: Body) -> None:
         self._forward = Scan(runtime, partial(_forward_step, body), is_pure=True)
         self._backward = Scan(runtime, partial(_backward_step, body), is_pure=True)
+        for each in (self._forward, self._backward):
+            each.budget.expect((runtime.expected_calls or 0) * EAGER_STEP_S)
 
     @torch.no_grad()
-    def __call__(self, carry: Any, constants: Any, inputs: Any, offsets: Tensor) -> Differentiated:
+    def __call__(
+        self, carry: Any, constants: Any, inputs: Any, offsets: Tensor, price: Pricing = lambda costs: costs
+    ) -> Differentiated:
         """Run the steps. `offsets` is [steps, *rows, clusters], and the other arguments are as in `Scan`."""
         batch = offsets.shape[-1:]
-        for each in (self._forward, self._backward):
-            each.budget.expect(len(offsets) * 5e-3)
-        last, (carries, costs, outputs) = self._forward(carry, constants, (inputs, offsets), batch)
+        for each in (self._forward, self._backward):  # A run of known length compiles at once or never.
+            each.budget.expect(len(offsets) * EAGER_STEP_S * (each.runtime.expected_calls is None))
+        last, (carries, unpriced, outputs) = self._forward(carry, constants, (inputs, offsets), batch)
+        with torch.enable_grad():
+            costs = price(tracked := _tracked(unpriced))
+        weights = _slopes([costs], [torch.ones_like(costs)], _floats_in(tracked))
         slopes = tuple(map(torch.zeros_like, _floats_in(last)))
-        steps = map_tensors(lambda each: each.flip(0), (carries, inputs, offsets))
-        return Differentiated(last, costs, outputs, self._backward(slopes, constants, steps, batch)[1].flip(0))
+        steps = map_tensors(lambda each: each.flip(0), (carries, inputs, offsets, weights))
+        gradients = self._backward(slopes, constants, steps, batch)[1].flip(0)
+        return Differentiated(last, costs.detach(), outputs, gradients)
 
 
 def _forward_step(body: Body, carry: Any, constants: Any, given: tuple[Any, Tensor]) -> tuple[Any, Any]:
@@ -51,19 +62,26 @@ def _forward_step(body: Body, carry: Any, constants: Any, given: tuple[Any, Tens
 
 
 def _backward_step(
-    body: Body, slopes: tuple[Tensor, ...], constants: Any, given: tuple[Any, Any, Tensor]
+    body: Body, slopes: tuple[Tensor, ...], constants: Any, given: tuple[Any, Any, Tensor, tuple[Tensor, ...]]
 ) -> tuple[tuple[Tensor, ...], Tensor]:
-    """Turn the slopes of the later cost in the carry after a step into those before it."""
-    carry, inputs, offsets = given
-    tracked = [each.detach().requires_grad_(each.is_floating_point()) for each in (*tensors_in(carry), offsets)]
+    """Turn the slopes of the total cost in a step's own cost, and in the carry after it, into those before it."""
+    carry, inputs, offsets, weights = given
+    carry, offsets = _tracked((carry, offsets))
     with torch.enable_grad():
-        after, cost, _ = body(rebuilder(carry)(iter(tracked)), constants, inputs, tracked[-1])
-    pairs = zip((cost, *_floats_in(after)), (torch.ones_like(cost), *slopes), strict=True)
-    results, weights = zip(*(pair for pair in pairs if pair[0].requires_grad), strict=True)
-    sources = _floats_in(tracked)
-    found = torch.autograd.grad(results, sources, weights, allow_unused=True)
-    *before, gradient = (torch.zeros_like(a) if b is None else b for a, b in zip(sources, found, strict=True))
+        after, costs, _ = body(carry, constants, inputs, offsets)
+    *before, gradient = _slopes(_floats_in((costs, after)), (*weights, *slopes), _floats_in((carry, offsets)))
     return tuple(before), gradient
+
+
+def _slopes(results: Sequence[Tensor], weights: Sequence[Tensor], sources: list[Tensor]) -> tuple[Tensor, ...]:
+    """Return the slopes of the weighted results in each source, which are 0 where they do not depend on it."""
+    results, weights = zip(*(pair for pair in zip(results, weights, strict=True) if pair[0].requires_grad), strict=True)
+    found = torch.autograd.grad(results, sources, weights, allow_unused=True)
+    return tuple(torch.zeros_like(a) if b is None else b for a, b in zip(sources, found, strict=True))
+
+
+def _tracked(tree: Any) -> Any:
+    return map_tensors(lambda each: each.detach().requires_grad_(each.is_floating_point()), tree)
 
 
 def _floats_in(tree: Any) -> list[Tensor]:

@@ -213,7 +213,9 @@ class ClusterEnv(VecEnv):
             wanted = torch.minimum(anchor.locate(obs, 0.0)[0].ceil(), affordable.floor())
             self.step(wanted - obs["active_gpus"])
             undecided = forgotten(self._carry.undecided)  # The steps that are undone would stay among them.
-            self._carry = self._carry._replace(episodes=tree_where(is_behind, self.episodes, before), undecided=undecided)
+            self._carry = self._carry._replace(
+                episodes=tree_where(is_behind, self.episodes, before), undecided=undecided
+            )
             obs = self.get_observations()
 
     def state_dict(self) -> dict[str, Any]:

@@ -45,9 +45,7 @@ class Lateness:
         self._lookahead = self._waits.lookahead(self.limit)
         self._can_be_late = self._lookahead < spec.longest_episode
 
-    def count(
-        self, params: Params, undecided: Undecided, record: StepRecord, done: Tensor
-    ) -> tuple[Undecided, Tensor]:
+    def count(self, params: Params, undecided: Undecided, record: StepRecord, done: Tensor) -> tuple[Undecided, Tensor]:
         """Return what is left undecided, and the requests, float32 [clusters], that were dropped or found late."""
         late = torch.zeros_like(done, dtype=torch.float32) if record.dropped is None else record.dropped.float()
         if not self._can_be_late:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gpusim.common.errors import GpusimError
 from gpusim.settings.env import FOREVER_S
+from gpusim.settings.run import limits_of
 
 # A real fleet adds these tensors to the state. Each starts from the saved tensor that it names, or as in a new episode.
 ADDED_IN_V3 = {"holders": "active_gpus", "sampled_busy": "busy_slots", "sampled_waiting": "short_queue"}
@@ -35,6 +36,9 @@ def config_from_v1(stored: dict[str, Any]) -> dict[str, Any]:
             evaluation["routing"] = "least_busy" if env["kind"] == "llm" else "shared"
     if (stored.get("agent") or {}).get("plugin"):  # A user's own learner may have stored whole observations.
         env["critic"] = False
+    agent, slo = stored.get("agent"), stored.get("slo")
+    if isinstance(agent, dict) and agent.get("name") == "bptt" and isinstance(slo, dict) and limits_of(slo):
+        stored = stored | {"agent": agent | {"constrained": False}}  # The SLO only judged the agent.
     return stored | {"env": env, "workload": workload, "eval": evaluation}
 
 

@@ -158,6 +158,7 @@ NEEDS = (
     Need(
         "agent.discount agent.shaping", "to agents other than bptt and bc", lambda s: s.agent.name not in ("bptt", "bc")
     ),
+    Need("agent.constrained", "with an SLO, such as slo.p95_wait_s=5", lambda s: limits_of(vars(s.slo))),
     Need("agent.warm_start_updates", "with train.demonstrations", lambda s: s.train.demonstrations),
     Need("agent.cloning_weight", "with agent.offline=true", _is_offline, "agent.offline"),
     Need(

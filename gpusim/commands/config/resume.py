@@ -3,6 +3,8 @@
 import copy
 import json
 import re
+from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ from gpusim.commands import config
 from gpusim.commands.config.earlier import put
 from gpusim.commands.config.messages import all_keys
 from gpusim.common.errors import GpusimError
-from gpusim.settings.run import EvalSettings, RunSettings
+from gpusim.settings.run import EvalSettings, RunSettings, SloSettings
 from gpusim.settings.workload import EVERY_ROW, READING_KEYS
 from gpusim.storage.folders import command_of, plain_settings, stored_settings, with_stored_fleet
 
@@ -20,6 +22,7 @@ _SCORING = ("split", "policies", "current", *_OF_EVAL, "slo.", "rules.", "tune."
 _FINDING_THE_TRACE = tuple(
     f"workload.{key}" for key in READING_KEYS - {"tokens_in_per_s", "tokens_out_per_s", "arrival_cv_column"}
 )
+_OBJECTIVE = (*(f"slo.{key}" for key in vars(SloSettings())), "tune.margin", "tune.confidence")
 _FREE_ON_RESUME = ("resume", "out", "device", "compile", "train.", *_SCORING, *_FINDING_THE_TRACE)
 
 
@@ -39,7 +42,7 @@ def resumed_settings(overrides: list[str], config_dir: str | None = None, has_wo
         raise GpusimError(f"{run} {wrote}, and only training resumes; run the command that wrote it again")
     if isinstance(load := stored.get("workload"), dict) and load.get("path") and "where" not in load:
         load |= {"where": EVERY_ROW, "id_column": "none"}  # The releases without these keys counted every row.
-    stored = plain_settings(config.validate(stored))  # Validation adds the keys of later releases.
+    stored = plain_settings(trained := config.validate(stored))  # Validation adds the keys of later releases.
     _require_named(run, stored, _named_targets(given, config_dir))
     given = {key: value for key, value in given.items() if not key.startswith("plugins")}
     if given.get("workload") == stored["workload"]["kind"] == "trace":  # workload.path implies this choice.
@@ -51,6 +54,8 @@ def resumed_settings(overrides: list[str], config_dir: str | None = None, has_wo
         others = [each for each in overrides if each.partition("=")[0] not in of_env]
         asked = plain_settings(with_stored_fleet(config.compose([*own_agent, *others], config_dir), run))
         asked["env"]["preset"] = stored["env"]["preset"]  # The name changes nothing, and 0.1.0 did not store it.
+        if "agent.constrained" not in given and "constrained" in asked["agent"].keys() & stored["agent"]:
+            asked["agent"]["constrained"] = stored["agent"]["constrained"]  # The run may predate the default.
         for key in fixed:
             if _at(_with_key(stored, key, of_env[key]) if key in of_env else asked, key) != (then := _at(stored, key)):
                 has = "differs from" if isinstance(then, dict) else f"is {json.dumps(then)} in"
@@ -67,7 +72,20 @@ def resumed_settings(overrides: list[str], config_dir: str | None = None, has_wo
     trace = stored["workload"]["path"]
     if trace and not has_workload and not Path(trace).expanduser().exists():
         raise GpusimError(f"the run's trace is not at {trace}; add workload.path=FILE, with the place it has moved to")
-    return config.validate(stored)
+    return _with_same_objective(config.validate(stored), trained, run)
+
+
+def _with_same_objective(settings: RunSettings, trained: RunSettings, run: str) -> RunSettings:
+    """Keep the SLO that an agent learns to meet. Any other run may be judged by a new one, and does not learn it."""
+    if not trained.learns_slo:
+        return replace(settings, agent=replace(settings.agent, constrained=False)) if settings.learns_slo else settings
+    for key in _OBJECTIVE:
+        if attrgetter(key)(settings) != (then := attrgetter(key)(trained)):
+            raise GpusimError(
+                f"the agent in {run} learns to meet its SLO with {key}={json.dumps(then)}, which cannot change on "
+                "resume; leave it out, or score the run with `gpusim compare`"
+            )
+    return settings
 
 
 def _with_key(stored: dict[str, Any], key: str, value: Any) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from gpusim.runtime.memory import require_memory
 from gpusim.runtime.scan import scan
 from gpusim.runtime.trees import from_named_tensors, map_tensors, named_tensors, tree_where
 from gpusim.settings.agent import BPTTSettings
-from gpusim.sim.lateness import record_of
+from gpusim.sim.lateness import StepRecord, record_of
 from gpusim.sim.params import Params, cost_unit
 from gpusim.sim.services.fleet import WAITING_FEATURE
 from gpusim.sim.source import Source
@@ -51,7 +51,9 @@ class BPTTLearner:
         self.task, self.settings, self.constraint = task, settings, constraint
         magnified = None if constraint is None else WAITING_FEATURE
         with seeded_weights(task.seed):
-            self.actor = Actor(Architecture(task.num_features, 1, settings.hidden, "tanh", magnified=magnified)).to(env.device)
+            self.actor = Actor(Architecture(task.num_features, 1, settings.hidden, "tanh", magnified=magnified)).to(
+                env.device
+            )
         spec, conditions = env.spec, Conditions()
         if constraint is not None:
             spec, conditions = constraint.worlds(env.num_envs)
@@ -72,7 +74,7 @@ class BPTTLearner:
         self.params = conditions.applied_to(self.params, spec)
         self.state, self._cursor = self._new_episodes()
         self.steps = settings.window * max(env.spec.cold_start, 4)
-        self.tail = settings.tail * max(env.spec.cold_start, 4)
+        self.tail = settings.tail * max(env.spec.cold_start, 4) + (0 if constraint is None else constraint.limit_steps)
         self.transitions = (self.steps + self.tail) * env.num_envs
         # The backward pass keeps about this many bytes of each transition.
         kept = 600 + 8 * self.model.supply.rows + 2 * self.model.service.state_bytes
@@ -89,8 +91,8 @@ class BPTTLearner:
         steps = self.steps + self.tail
         self._cursor, arrivals = scan(self._draw_step, self._cursor, None, range(steps))
         offsets = torch.zeros(steps, self.task.env.num_envs, device=self._cost.device)
-        self.state, cost, features, action_grads = self.differentiate(arrivals, offsets)
-        self._cost = cost.mean() / steps
+        self.state, costs, features, action_grads = self.differentiate(arrivals, offsets)
+        self._cost = costs.mean()
 
         # With the cost's gradient in each action known, the weights' gradient takes one pass over the whole window.
         action_grads = action_grads[: self.steps, :, None].clamp(-MAX_ACTION_GRAD, MAX_ACTION_GRAD)
@@ -118,11 +120,11 @@ class BPTTLearner:
         # All fleets share one unit, so that money at the peak counts as much as money at night.
         unit = self._cost_unit * headroom_unit(self.state.load_averages[0]).mean()
 
-        def total(costs: tuple[Tensor, Any]) -> Tensor:
-            penalty = 0 if self.constraint is None else self.constraint.penalty(self.params, costs[1])
-            return (costs[0].sum(0) + penalty) / unit
+        def price(given: tuple[Tensor, StepRecord]) -> Tensor:
+            costs, records = given
+            return (costs if self.constraint is None else costs + self.constraint.penalty(self.params, records)) / unit
 
-        return self._adjoint(self.state, self.params, arrivals, offsets, total)
+        return self._adjoint(self.state, self.params, arrivals, offsets, price)
 
     def _draw_step(self, cursor: Cursor, *_: object) -> tuple[Cursor, Arrivals]:
         return self._source.next(cursor, self._drawn)
@@ -150,7 +152,11 @@ class BPTTLearner:
     def state_dict(self) -> dict[str, Any]:
         state = named_tensors((self.state, self._cursor))
         own = {"trained": self._trained.state_dict(), "state": state, "source": self._source.state_dict()}
-        return own if self.constraint is None else own | {"dual": asdict(self.constraint.dual)}
+        return (
+            own
+            if self.constraint is None
+            else own | {"dual": asdict(self.constraint.dual), "reach": self.task.codec.reach}
+        )
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self._trained.load_state_dict(saved["trained"])
@@ -159,3 +165,4 @@ class BPTTLearner:
         self.state, self._cursor = from_named_tensors(clusters_from_v2(saved["state"], named_tensors(own)), own)
         if self.constraint is not None:
             self.constraint.dual = Dual(**saved["dual"])
+            self.task.codec = self.policy.codec = replace(self.task.codec, reach=saved["reach"])

@@ -53,6 +53,8 @@ class Constraint:
         self.problem, self.check, spec = problem, SloCheck(problem), problem.spec
         self._targets = [(target, Lateness(spec, target.latency, target.limit_s)) for target in problem.slo]
         self.has_tokens = any(counter.has_tokens for _, counter in self._targets)
+        # A window grows by the whole steps of the longest limit, so that it shows which requests are late.
+        self.limit_steps = min(spec.longest_episode, max(int(counter.limit) for _, counter in self._targets))
         self._request_price = cost_unit(spec.nominal) * spec.nominal.job_work / spec.model.service.slots
         self.dual = Dual()
 
@@ -83,14 +85,17 @@ class Constraint:
         return outcome.bill.cost - work * (UNSERVED_PRICE_FACTOR / slots * params.gpu_price)
 
     def penalty(self, params: Params, records: StepRecord) -> Tensor:
-        """Return the price [fleets] of the late requests in `records` [steps, fleets]."""
-        queue, total = records.queue, torch.zeros_like(records.queue.jobs[0])
-        wait, dropped = queue.backlog / queue.capacity.clamp_min(1e-3), 0 if records.dropped is None else records.dropped
+        """Return the price [steps, fleets] of the late requests in `records`."""
+        queue, total = records.queue, torch.zeros_like(records.queue.jobs)
+        wait, dropped = (
+            queue.backlog / queue.capacity.clamp_min(1e-3),
+            0 if records.dropped is None else records.dropped,
+        )
         for target, counter in self._targets:
             late = counter.count_waited(params, records)
             # Once all requests are late, their count has no slope, so the backlog supplies one.
             overdue = ((wait - counter.limit).relu() / max(counter.limit, SHORTEST_LIMIT)).log1p()
-            total = total + (late + dropped + OVERDUE_WEIGHT * late.detach() * overdue).sum(0) / (1 - target.quantile)
+            total = total + (late + dropped + OVERDUE_WEIGHT * late.detach() * overdue) / (1 - target.quantile)
         return total * (self.dual.multiplier * self._request_price)
 
     def update(self, network: nn.Module, codec: Codec, progress: float, rate_share: float) -> None:
@@ -100,4 +105,3 @@ class Constraint:
         if check != dual.check and dual.updates > FEWEST_UPDATES:
             dual.follow(self.check.lateness(network, codec), rate_share**0.5)
             dual.check, dual.updates = check, 1
-
