@@ -8,15 +8,14 @@ import torch
 from torch import Tensor
 
 from gpusim.runtime import Runtime
-from gpusim.runtime.scan import Scan
+from gpusim.runtime.scan import EAGER_STEP_S, Scan
 from gpusim.runtime.trees import map_tensors, tensors_in
 
 # A body takes the carry, the constants, one step's inputs and its offsets. It gives the carry, the step's cost
 # [clusters] and any other outputs. Each cluster's results must depend on that cluster's arguments alone.
 Body = Callable[[Any, Any, Any, Tensor], tuple[Any, Any, Any]]
-# Where a step's cost depends on later steps, the body gives a tree in its place. This turns all steps' trees into costs.
+# Where a step's cost depends on later steps, the body gives a tree in its place. This turns the trees into costs.
 Pricing = Callable[[Any], Tensor]
-EAGER_STEP_S = 5e-3
 
 
 class Differentiated(NamedTuple):
@@ -33,10 +32,9 @@ class Adjoint:
     """
 
     def __init__(self, runtime: Runtime, body: Body) -> None:
-        self._forward = Scan(runtime, partial(_forward_step, body), is_pure=True)
-        self._backward = Scan(runtime, partial(_backward_step, body), is_pure=True)
-        for each in (self._forward, self._backward):
-            each.budget.expect((runtime.expected_calls or 0) * EAGER_STEP_S)
+        # torch.compile cannot follow a call of autograd, so a body that makes no kernel stays eager.
+        self._forward = Scan(runtime, partial(_forward_step, body), is_pure=True, unroll=None)
+        self._backward = Scan(runtime, partial(_backward_step, body), is_pure=True, unroll=None)
 
     @torch.no_grad()
     def __call__(
@@ -44,8 +42,8 @@ class Adjoint:
     ) -> Differentiated:
         """Run the steps. `offsets` is [steps, *rows, clusters], and the other arguments are as in `Scan`."""
         batch = offsets.shape[-1:]
-        for each in (self._forward, self._backward):  # A run of known length compiles at once or never.
-            each.budget.expect(len(offsets) * EAGER_STEP_S * (each.runtime.expected_calls is None))
+        for each in (self._forward, self._backward):
+            each.budget.expect(len(offsets) * EAGER_STEP_S)
         last, (carries, unpriced, outputs) = self._forward(carry, constants, (inputs, offsets), batch)
         with torch.enable_grad():
             costs = price(tracked := _tracked(unpriced))

@@ -21,6 +21,7 @@ Carry = TypeVar("Carry")
 Body = Callable[[Carry, Any, Any], tuple[Carry, Any]]
 Run = Callable[[Any, Any, Any], tuple[Any, Any]]  # A run does the same for many steps.
 SHORT_S = 5.0  # A first run that is shorter than this ends before torch.compile has traced it.
+EAGER_STEP_S = 5e-3  # A step of training takes about this long.
 
 
 def scan(body: Body[Carry], carry: Carry, constants: Any, inputs: Any) -> tuple[Carry, Any]:
@@ -41,18 +42,21 @@ class Scan:
     """A `scan` of one body, which is compiled once that pays.
 
     A body `is_pure` if each cluster's results depend on that cluster's arguments alone. It then becomes one kernel,
-    which serves every batch. Any other body goes through torch.compile, `unroll` steps to a call.
+    which serves every batch. Any other body goes through torch.compile, `unroll` steps to a call, or stays
+    eager if that is None.
 
     If the caller `reads` only a part of the carry, a kernel does not update what that part and the outputs never need.
     """
 
     def __init__(
-        self, runtime: Runtime, body: Body[Any], *, is_pure: bool, unroll: int = 1, reads: Reads | None = None
+        self, runtime: Runtime, body: Body[Any], *, is_pure: bool, unroll: int | None = 1, reads: Reads | None = None
     ) -> None:
         self.runtime, self.body, self.unroll, self.reads = runtime, body, unroll, reads
         self._eager: Run = partial(scan, body)
         self._compiled: Run | None = None
         self.budget = CompileBudget(runtime.compile)  # Callers announce each run to it.
+        if runtime.expected_calls is not None:  # Training compiles at once, so that a resumed run rounds alike.
+            self.budget.expect(runtime.expected_calls * EAGER_STEP_S)
         self._kernel: Callable[..., tuple[Any, Any]] | None = None
         if is_pure and runtime.has_kernels:
             self._kernel = runtime.or_eager(self._build_kernel, self._without_kernel, False, self._without_kernel)
@@ -85,7 +89,7 @@ class Scan:
 
     def _without_kernel(self, carry: Any, constants: Any, inputs: Any, batch: tuple[int, ...]) -> tuple[Any, Any]:
         is_short = self.budget.runs == 1 and self.budget.eager_s < SHORT_S
-        if self._compiled is None and not is_short and self.budget.pays(is_kernel=False):
+        if self._compiled is None and self.unroll and not is_short and self.budget.pays(is_kernel=False):
             # The first chunk is eager, so that a body with memory of its own sets it up before it is traced.
             fast = self.runtime.or_eager(partial(compiled, self._eager, self.unroll > 1), self._eager, must=False)
             calls = itertools.chain([self._eager], itertools.repeat(fast))

@@ -15,6 +15,12 @@ def at_most(values: Tensor, high: Tensor) -> Tensor:
     return torch.minimum(values, high) if values.requires_grad or high.requires_grad else values.clamp_max(high)
 
 
+def lerp(start: Tensor, end: Tensor, weight: Tensor) -> Tensor:
+    """Do the work of `torch.lerp`, whose own gradient no kernel can trace."""
+    needs_slope = start.requires_grad or end.requires_grad or weight.requires_grad
+    return start + (end - start) * weight if needs_slope else torch.lerp(start, end, weight)
+
+
 def full_like(clusters: Tensor, value: float | Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
     """Return `value` once for each cluster."""
     if isinstance(value, Tensor):

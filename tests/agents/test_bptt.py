@@ -27,7 +27,7 @@ def test_it_differentiates_the_cost_that_the_env_charges():
     obs = env.reset()
     for counts in arrivals:
         obs, _, _, extras = env.step(learner.policy(obs), arrivals=counts)
-    _, _, state = learner.window_cost(Arrivals(arrivals), torch.zeros(30, 8, 1))
+    state = learner.differentiate(Arrivals(arrivals), torch.zeros(30, 8)).carry
     assert state.service.backlog.any()
     torch.testing.assert_close(state.total_reward, extras["total_reward"], rtol=1e-6, atol=0)
 
@@ -35,7 +35,7 @@ def test_it_differentiates_the_cost_that_the_env_charges():
 @pytest.mark.parametrize(("load", "needed"), [(500, 62.5)])
 def test_under_a_steady_load_it_learns_to_drop_its_headroom(device, load, needed):
     overrides = (*STEADY, f"env.job_arrival_rate={load}", "workload.duration_s=2", "env.max_gpus=2000")
-    overrides += (f"device={device}", "env.num_envs=32", "train.total_steps=45_000")
+    overrides += (f"device={device}", "env.num_envs=32", "train.total_steps=45_000", "compile=auto")
 
     def cost_over_need(training):
         returns = rollout(training.problem.validation, training.learner.policy, RETURNS).totals["return"]
@@ -53,16 +53,15 @@ def test_its_gradient_matches_finite_differences(monkeypatch):
         for weight in learner.actor.parameters():
             weight.normal_(0, 0.15, generator=generator)
     arrivals = Arrivals(torch.randint(1000, 2600, (12, 32), generator=generator, dtype=torch.int32))
-    offsets = (0.1 * torch.randn(12, 32, 1, generator=generator)).requires_grad_()
-    (gradient,) = torch.autograd.grad(learner.window_cost(arrivals, offsets)[0].sum(), offsets)
+    offsets = 0.1 * torch.randn(12, 32, generator=generator)
+    _, costs, _, gradient = learner.differentiate(arrivals, offsets)
 
-    @torch.no_grad()
     def slopes(nudge):  # much smaller ones drown in the rounding of float32
-        costs = [learner.window_cost(arrivals, offsets + nudge * row[:, None, None])[0] for row in torch.eye(12)]
-        return (torch.stack(costs) - learner.window_cost(arrivals, offsets)[0]) / nudge
+        nudged = [learner.differentiate(arrivals, offsets + nudge * row[:, None]).costs for row in torch.eye(12)]
+        return (torch.stack(nudged) - costs).sum(1) / nudge
 
     # The cost has kinks, such as a queue that just empties. Beside one, only the slope on the other side holds.
-    agrees = [torch.isclose(gradient[..., 0].double(), slopes(nudge), rtol=0.01, atol=0.03) for nudge in (5e-3, -5e-3)]
+    agrees = [torch.isclose(gradient.double(), slopes(nudge), rtol=0.01, atol=0.03) for nudge in (5e-3, -5e-3)]
     assert (agrees[0] | agrees[1]).float().mean() > 0.96
     assert (gradient > 1).sum() > 20 and (gradient < -1).sum() > 20
 

@@ -23,7 +23,7 @@ from gpusim.workloads.demand import DrawnDemand
 CHECKS, FEWEST_UPDATES = 40, 6  # A run checks the policy at most this often, with this many updates between checks.
 FIRST_MULTIPLIER, MULTIPLIERS = 0.1, (1e-3, 1e3)
 # The best policy's late share falls about as 1 over the multiplier, so an integral gain of 1 would settle at once.
-INTEGRAL_GAIN, PROPORTIONAL_GAIN = 0.5, 0.5
+INTEGRAL_GAIN, PROPORTIONAL_GAIN = 0.5, 0.3
 OVERDUE_WEIGHT = 0.25  # A late request counts this much more for each factor of e by which it waits too long.
 SHORTEST_LIMIT = 0.02  # A limit of fewer steps counts as this long in that factor.
 

@@ -16,7 +16,7 @@ from gpusim.runtime.trees import map_tensors
 from gpusim.sim.services.llm.batch import NEGLIGIBLE
 from gpusim.sim.services.llm.costs import Replica, Timings
 from gpusim.sim.services.llm.reuse import FILLS, SIZES
-from gpusim.sim.tensors import clamp
+from gpusim.sim.tensors import clamp, lerp
 from gpusim.workloads.demand import Arrivals
 from gpusim.workloads.tokens import TokenSums, TokenWork, WarmPrompts
 
@@ -129,7 +129,7 @@ def look_up(
         return Lookup(arrivals, torch.zeros_like(room), usages, room, params.cache_tokens, state)
     if params.by_load is not None:
         diverted = MOST_DIVERTED * queued / (queued + DIVERTING_QUEUE * replicas)
-        found = [torch.lerp(*pair, diverted) for pair in zip(found, _row(params.by_load, weights), strict=True)]
+        found = [lerp(*pair, diverted) for pair in zip(found, _row(params.by_load, weights), strict=True)]
     # A class forgets a replica that left once its tokens have been used again.
     lasting = (distance / (distance + jobs + NEGLIGIBLE) for distance in params.distances)
     gone = {name: own * share for (name, own), share in zip(state.gone.items(), lasting, strict=True)}
@@ -142,7 +142,7 @@ def look_up(
     share, requests = hits / (reusable + NEGLIGIBLE), queued + jobs + NEGLIGIBLE
     arrived = Prompts(sums.prompt, sums.prompt_squared, hits, replica.prefill_s(warm))
     prompts = map_tensors(lambda mean, total: mean + (total.float() - jobs * mean) / requests, state.prompts, arrived)
-    prompt, squared = (torch.lerp(cold, own, share.double()) for cold, own in zip(sums[:2], warm[:2], strict=True))
+    prompt, squared = (lerp(cold, own, share.double()) for cold, own in zip(sums[:2], warm[:2], strict=True))
     arrivals = arrivals._replace(work=work._replace(sums=sums._replace(prompt=prompt, prompt_squared=squared)))
     return Lookup(arrivals, share, usages, room, params.cache_tokens, state._replace(gone=gone, prompts=prompts))
 
@@ -159,7 +159,7 @@ def _row(table: Sequence[Sequence[Tensor]], weights: list[Tensor]) -> list[Tenso
 def _mixed(values: Sequence[Tensor], weights: list[Tensor]) -> Tensor:
     mixed = values[0]
     for value, weight in zip(values[1:], weights, strict=True):
-        mixed = torch.lerp(mixed, value, weight)
+        mixed = lerp(mixed, value, weight)
     return mixed
 
 
