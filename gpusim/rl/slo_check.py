@@ -49,8 +49,7 @@ class SloCheck:
 
     def lateness(self, network: nn.Module, codec: Codec, shift: float = 0.0) -> float:
         """Return the late requests over those allowed, in the harder of the fluid model's tests. The SLO holds to 1."""
-        shifts = torch.full((1, 1), shift, device=self.problem.runtime.device)
-        return float(self._lateness(RulePolicy(_Shifted(network, codec), shifts), 1)[0])
+        return float(self._lateness(self._shifted(network, codec, shift), 1)[0])
 
     def needed_headroom(self, codec: Codec) -> float:
         """Return the least constant offset from the anchor that passes, or that does about as well as any."""
@@ -60,25 +59,33 @@ class SloCheck:
         return HEADROOMS[np.argmax(lateness <= max(1, 1.1 * lateness.min()))]
 
     def least_shift(self, network: nn.Module, codec: Codec) -> float:
-        """Return the lowest shift of the network's output that passes every test, or else 0 with a warning."""
+        """Return the lowest shift of the network's output that passes every test. Warn if there is none."""
         shifts = np.arange(LOWEST_SHIFT, HIGHEST_SHIFT, RUNG / codec.reach).tolist()
         place = bisect.bisect_left(shifts, True, key=lambda shift: self.lateness(network, codec, shift) <= 1)
         if place == len(shifts):
             where = "in enough of the worlds" if self.problem.margin else "on the fit days"
             log.warning(f"agent=bptt found no policy that meets the SLO {where}; relax the SLO, or raise env.max_gpus")
         safer = shifts[place:] or [0.0]
+        if safer[0] < 0 and self._bill(network, codec, safer[0]) > self._bill(network, codec, 0.0):
+            safer = [0.0, *(shift for shift in safer if shift > 0)]  # Dropping all that the SLO allows saves nothing.
         return self._first_confirmed(network, codec, safer) if self.problem.simulates_events else safer[0]
 
+    def _shifted(self, network: nn.Module, codec: Codec, shift: float) -> RulePolicy:
+        return RulePolicy(_Shifted(network, codec), torch.full((1,), shift, device=self.problem.runtime.device))
+
+    def _bill(self, network: nn.Module, codec: Codec, shift: float) -> float:
+        totals = rollout(self.grounds.fit, self._shifted(network, codec, shift), COUNTS, 1).totals
+        return float((totals["cost"] + totals["unserved_cost"]).sum())
+
     def _first_confirmed(self, network: nn.Module, codec: Codec, shifts: Sequence[float]) -> float:
-        problem, on_cpu = self.problem, _Shifted(copy.deepcopy(network).cpu(), codec)
+        problem, on_cpu = self.problem, copy.deepcopy(network).cpu()  # The event simulation runs a rule on the CPU.
         assert isinstance(problem, SpanProblem)
-        span, device = problem.fit_in_one_run, problem.runtime.device
 
         @cache
         def meets(place: int) -> bool:
-            shift = torch.full((1,), shifts[place], device=device)
-            (fluid,) = score_all(span, [(RulePolicy(_Shifted(network, codec), shift), 1)])
-            score = simulate_events(span, RulePolicy(on_cpu, shift), problem.settings.eval, fluid)
+            span, shift = problem.fit_in_one_run, shifts[place]
+            (fluid,) = score_all(span, [(self._shifted(network, codec, shift), 1)])
+            score = simulate_events(span, self._shifted(on_cpu, codec, shift), problem.settings.eval, fluid)
             return score is not None and score.metrics["meets_objective"]
 
         if (place := first_passing(list(range(len(shifts))), meets)) is None:

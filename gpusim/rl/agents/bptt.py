@@ -49,11 +49,11 @@ class BPTTLearner:
         """With a `constraint`, the cost is its Lagrangian, and otherwise it is the env's own."""
         env = task.env
         self.task, self.settings, self.constraint = task, settings, constraint
+        # The features resolve a backlog. An SLO of seconds turns on queues that are a thousand times shorter.
         magnified = None if constraint is None else WAITING_FEATURE
+        architecture = Architecture(task.num_features, 1, settings.hidden, "tanh", magnified=magnified)
         with seeded_weights(task.seed):
-            self.actor = Actor(Architecture(task.num_features, 1, settings.hidden, "tanh", magnified=magnified)).to(
-                env.device
-            )
+            self.actor = Actor(architecture).to(env.device)
         spec, conditions = env.spec, Conditions()
         if constraint is not None:
             spec, conditions = constraint.worlds(env.num_envs)
@@ -104,7 +104,7 @@ class BPTTLearner:
         return self.transitions
 
     def finish(self) -> None:
-        """Dual ascent leaves a policy near the SLO, on either side. Move it to the cheapest side that passes."""
+        """Move a constrained policy just inside the SLO, since the multiplier leaves it on either side."""
         if self.constraint is not None:
             self._shift_output(self.constraint.check.least_shift(self.actor.network, self.task.codec))
 
@@ -152,11 +152,9 @@ class BPTTLearner:
     def state_dict(self) -> dict[str, Any]:
         state = named_tensors((self.state, self._cursor))
         own = {"trained": self._trained.state_dict(), "state": state, "source": self._source.state_dict()}
-        return (
-            own
-            if self.constraint is None
-            else own | {"dual": asdict(self.constraint.dual), "reach": self.task.codec.reach}
-        )
+        if self.constraint is not None:
+            own |= {"dual": asdict(self.constraint.dual), "reach": self.task.codec.reach}
+        return own
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self._trained.load_state_dict(saved["trained"])
