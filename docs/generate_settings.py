@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_ori
 import yaml
 
 from gpusim.settings.agent import AGENTS, OwnAgentSettings
-from gpusim.settings.fields import Column, PerCluster, Plugin
+from gpusim.settings.fields import Column, PerCluster, Plugin, PositiveOrRange
 from gpusim.settings.rules import Measured, Signal
 from gpusim.settings.run import RunSettings
 
@@ -51,6 +51,8 @@ SECTIONS = {
     "each limit is read from the benchmark files.",
     "pull.": "These keys control [`gpusim pull`](../how-to/pull.md).",
     "pull.queries.": "These keys hold [your own PromQL](../how-to/pull.md#use-your-own-queries), in place of vLLM's.",
+    "serve.": "These keys control [`gpusim serve`](serve.md), and the manifests that `gpusim export` writes for it.",
+    "serve.queries.": "These keys hold [your own PromQL](serve.md#measurements), in place of the defaults.",
     "rules.": "These keys configure gpusim's own [rules](autoscalers.md).",
     "rules.hpa.": "These keys configure Kubernetes' Horizontal Pod Autoscaler.",
     "rules.keda.": "These keys configure a KEDA ScaledObject and the HPA that it creates.",
@@ -62,6 +64,7 @@ SECTIONS = {
 
 NAMED_TYPES = [
     (PerCluster, "per-cluster number"),
+    (PositiveOrRange, "number > 0, or `{low, high}`"),
     (Plugin, "`_target_` and its arguments"),
     (Signal, "[signal](autoscalers.md#signals)"),
     (Measured, "[measured signal](manifests.md#queries)"),
@@ -199,7 +202,8 @@ def preset_rows() -> Iterator[tuple[str, str]]:
 
 
 def table(header: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ("---",) * len(header), *rows))
+    lines = [header, ("---",) * len(header), *rows]
+    return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines)
 
 
 def render() -> str:

@@ -8,12 +8,13 @@ from typing import get_args
 from torch import Tensor
 
 from gpusim.autoscalers import catalogue
+from gpusim.autoscalers.gauge import through_gauge
 from gpusim.autoscalers.queries.vllm import metric_on
 from gpusim.autoscalers.slurm.rule import why_no_node_wakes
 from gpusim.autoscalers.spaces import default_target
 from gpusim.autoscalers.token_signals import TOKEN_SIGNALS, has_token_signals
 from gpusim.commands.inputs import Inputs, manifest_at
-from gpusim.commands.overlap import trained_seconds
+from gpusim.commands.overlap import trained_on_service, trained_seconds
 from gpusim.common.errors import GpusimError, as_argument
 from gpusim.common.files import CHECKPOINT
 from gpusim.common.plugins import instantiate
@@ -25,8 +26,10 @@ from gpusim.evaluation.problem import Problem
 from gpusim.evaluation.rollout import require_scoring_memory
 from gpusim.policy import Policy
 from gpusim.policy.codec import Codec
+from gpusim.policy.rule import as_rule
 from gpusim.policy.trivial import RandomPolicy
 from gpusim.report.wording import duration
+from gpusim.rl.frozen import frozen
 from gpusim.rl.learners import own_network
 from gpusim.rl.policy import policy_from_saved
 from gpusim.runtime import derive_seed
@@ -42,8 +45,10 @@ from gpusim.tuning.search import OneNumber, best_constant, best_number, search
 
 RULES = tuple(catalogue.NAMES.values())
 TUNED = "_tuned"
+SERVED = "serve:"  # Before a run folder, this stands for its policy as KEDA applies it from `gpusim serve`.
 BY_SIGNAL: dict[str, Signal] = {f"keda_on_{signal}": signal for signal in get_args(Signal)}  # They exist only tuned.
 TRIVIAL = ("random", "constant")
+SERVICE_BASELINES = ("hpa", "hpa_tuned", "predictive_tuned")  # Over many services, each gets its own search.
 YARDSTICKS = ("base_stock", "bayes", "optimal")  # They exist on the classic model alone.
 BUILT_IN = (*RULES, *(name + TUNED for name in (*RULES, *BY_SIGNAL)), *TRIVIAL, *YARDSTICKS, "current")
 
@@ -70,10 +75,17 @@ Pending = Callable[[Advance], Contender]  # It does the long work that a policy 
 
 
 def baselines(inputs: Inputs) -> tuple[str, ...]:
-    rules = inputs.problem.spec.scoring.baselines
+    rules = SERVICE_BASELINES if inputs.settings.workload.paths else inputs.problem.spec.scoring.baselines
     solved = {"bayes": inputs.bayes, "optimal": inputs.solution}
     best = (name for name, policy in solved.items() if not isinstance(policy, NoExactSolution))
     return (*["current"] * bool(inputs.current), *rules, *best)
+
+
+def beside_agent(inputs: Inputs) -> tuple[str, ...]:
+    """Return the policies that an agent is scored beside. Over many services, `random` would take most of the time."""
+    if inputs.settings.policies is not None:
+        return inputs.settings.policies
+    return (*(("constant",) if inputs.settings.workload.paths else TRIVIAL), *baselines(inputs))
 
 
 def resolve_policies(inputs: Inputs, names: Sequence[str]) -> dict[str, Pending]:
@@ -185,6 +197,9 @@ def _load(inputs: Inputs, name: str) -> Contender:
         return Contender(inputs.current.rule)
     if Path(name).suffix.lower() in (".yaml", ".yml", ".json", ".conf"):
         return Contender(manifest_at(inputs, name).rule)
+    if name.startswith(SERVED) and not Path(name).exists():
+        run = _saved_run(inputs, name.removeprefix(SERVED))
+        return Contender(through_gauge(as_rule(run.policy(inputs.problem.spec)), inputs.problem.spec.model.step_s))
     return _saved_run(inputs, name)
 
 
@@ -219,4 +234,6 @@ def _saved_run(inputs: Inputs, name: str) -> Contender:
             f"{name} trained on {duration(seconds)} of the days that it is scored on, which flatters it; "
             "score it on later days, with split=test and no more workload.test_days than it held out"
         )
-    return Contender(policy, curve=saved["progress"]["curve"])
+    elif inputs.is_held_out and trained_on_service(saved, problem.spec.workload.trace):
+        inputs.warn(f"{name} trained on the fit days of this service, which is therefore not held out from it")
+    return Contender(frozen(policy) if inputs.is_held_out else policy, curve=saved["progress"]["curve"])

@@ -51,7 +51,7 @@ def rollout(
     """
     if candidates is not None and candidates < 1:
         raise GpusimError(f"candidates must be at least 1, not {candidates}")
-    policy, params = as_rule(policy).starting_at(scenario.origins), scenario.params
+    policy, params = as_rule(policy).starting_at(scenario.origins, scenario.runtime), scenario.params
     recorded = recorded._replace(late_counts=recorded.late_counts and bool(scenario.slo))
     batch = (scenario.draws,) if candidates is None else (candidates, scenario.draws)
     clusters = math.prod(batch)

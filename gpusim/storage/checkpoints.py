@@ -1,10 +1,12 @@
 """This module saves checkpoints, and loads them without running any code from them."""
 
+import io
 import zipfile
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from gpusim.common.errors import GpusimError
 from gpusim.common.files import CHECKPOINT, atomic_write, check_version
@@ -20,6 +22,13 @@ def save_checkpoint(run: Path, contents: dict[str, Any]) -> None:
             torch.save({"format": CHECKPOINT_FORMAT, "version": CHECKPOINT_VERSION, **contents}, file)
         except RuntimeError as error:  # On a full disk, torch fails again as it closes the archive.
             raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+
+
+def policy_alone(saved: dict[str, Any]) -> bytes:
+    """Return a checkpoint that holds only the policy. A weight is copied, since it may be a view of a larger tensor."""
+    policy = tree_map_only(torch.Tensor, torch.clone, saved["policy"])
+    torch.save({"format": CHECKPOINT_FORMAT, "version": CHECKPOINT_VERSION, "policy": policy}, file := io.BytesIO())
+    return file.getvalue()
 
 
 def load_checkpoint(run: str | Path) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from gpusim.autoscalers.queries.pod_windows import COMBINE, PodWindow, push_pods
 from gpusim.autoscalers.windows import init_window, push
 from gpusim.common.errors import GpusimError
 from gpusim.policy.rule import Rule, RulePolicy
+from gpusim.runtime import Runtime
 from gpusim.settings.env import Routing
 from gpusim.sim.service import Observation, ready_gpus, waiting_slots
 from gpusim.sim.spec import Calendar, EnvSpec
@@ -52,7 +53,7 @@ class WithQueries(Rule):
     # This holds each schedule's replicas, by its index and by device. `init` fills it, since a traced step could not.
     tables: dict[tuple[int, str], Tensor] = field(default_factory=dict, compare=False)
 
-    def starting_at(self, settings: Settings, first_step: Tensor) -> Settings:
+    def starting_at(self, settings: Settings, first_step: Tensor, runtime: Runtime) -> Settings:
         return settings._replace(first_step=first_step.int())
 
     def init(self, settings: Settings, obs: Observation) -> Memory:
@@ -102,7 +103,8 @@ class WithQueries(Rule):
         if name == "completion_rate":
             if "completions_per_s" in obs:
                 return obs["completions_per_s"]
-            return obs["busy_slots"].double() / settings.duration_s
+            duration_s = obs["duration_steps"] * settings.step_s if "duration_steps" in obs else settings.duration_s
+            return obs["busy_slots"].double() / duration_s
         if name == "gpu_busy":
             return busy_percent(obs["busy_slots"].double(), ready_gpus(obs).double(), self.inner.slots)
         if name == "wait_squares":

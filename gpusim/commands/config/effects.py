@@ -13,6 +13,7 @@ from gpusim.settings.agent import OffPolicySettings, OwnAgentSettings
 from gpusim.settings.env import FOREVER_S
 from gpusim.settings.platform import SERVING
 from gpusim.settings.run import RunSettings, limits_of
+from gpusim.settings.serve import ServeSettings
 from gpusim.settings.workload import READING_KEYS
 
 # These keys say how much work is done, and where. One list of them may serve every env and command.
@@ -21,27 +22,32 @@ EFFORT = "seed device compile env.num_envs env.sampler env.critic eval.episodes 
 # An env from `make_env` serves `make_policy`, and so reads what tuning reads. `make_evaluator` takes the same keys.
 _CHOOSING = "train compare tune check record make_env make_evaluator"
 _SIMULATING = f"{_CHOOSING} adapters"
+# `serve` takes the whole description of a fleet, so that the keys can be copied to it. So does the export of it.
+_SERVING = "serve export"
 # The first pattern that a key matches lists the commands and functions that read it.
 READERS = {
-    "env": f"{_SIMULATING} pull",
-    "env.*": _SIMULATING,
-    "workload workload.*": f"{_SIMULATING} trace export",
+    "env": f"{_SIMULATING} {_SERVING} pull",
+    "env.* eval.routing current current_signal": f"{_SIMULATING} {_SERVING}",
+    "workload workload.*": f"{_SIMULATING} {_SERVING} trace",
     "agent agent.reach agent.anchor": f"{_CHOOSING} adapters export",
     "agent.shaping": "train make_env adapters",
     "agent.discount": "train make_env",
     "agent.* buffer buffer.* train.* resume": "train",
-    "eval.routing current current_signal current_in_part": _SIMULATING,
+    "current_in_part": _SIMULATING,
     "slo.p*": _SIMULATING,
     "slo.* eval.* split": _CHOOSING,
     "tune.profiles tune.gpu_hour_prices tune.cold_starts_s tune.routers": "tune",
+    "rules.pretrained.*": f"{_CHOOSING} {_SERVING}",
     "rules.* tune.* assumed plugins plugins.*": _CHOOSING,
     "policies": "train compare tune",
-    "run": "compare tune check export make_env make_evaluator adapters",
+    "run": "compare tune check serve export make_env make_evaluator adapters",
     "fail_on_miss": "compare tune",
     "observed": "check",
     "record.*": "record",
     "calibrate.* benchmarks": "calibrate",
     "pull.*": "pull",
+    "serve.image serve.fallback_replicas": "export",
+    "serve.*": _SERVING,
     "runs": "aggregate",
     "out": "train compare tune check record trace export calibrate aggregate pull",
 }
@@ -66,6 +72,10 @@ def _with_shape(*kinds: str) -> tuple[str, Callable[[RunSettings], bool]]:
 
 def _is_fleet(s: RunSettings) -> bool:
     return s.env.kind != "classic"
+
+
+def _has_files(s: RunSettings) -> bool:
+    return s.workload.kind == "trace"
 
 
 def _has_timeline(s: RunSettings) -> object:
@@ -124,8 +134,9 @@ NEEDS = (
         "with env.spot_trace.path",
         lambda s: s.env.spot_trace.path,
     ),
-    Need(" ".join(f"workload.{key}" for key in READING_KEYS), "with workload.path", lambda s: s.workload.path),
-    Need("workload.days", "without workload.path", lambda s: not s.workload.path),
+    Need(" ".join(f"workload.{key}" for key in READING_KEYS), "with workload.path", _has_files),
+    Need("workload.services workload.held_out workload.mean_rate", "with workload.paths", lambda s: s.workload.paths),
+    Need("workload.days", "without workload.path", lambda s: not _has_files(s)),
     Need("workload.days workload.test_days", "to a load that changes, such as workload=daily", _has_timeline),
     Need("workload.daily_swing workload.weekend_dip", *_with_shape("daily")),
     Need("workload.peak workload.every_s", *_with_shape("bursts", "steps", "spikes")),
@@ -146,7 +157,7 @@ NEEDS = (
     Need(
         "workload.prefix_block_tokens workload.prefix_column workload.conversation_column",
         "with workload.path, and without workload.prefix_hit_rate",
-        lambda s: s.workload.path and s.workload.prefix_hit_rate is None,
+        lambda s: _has_files(s) and s.workload.prefix_hit_rate is None,
     ),
     Need("eval.replay_requests", "with an SLO or eval.replay=true", _simulates_events, "eval.replay"),
     Need("tune.margin", "with an SLO, such as slo.p95_wait_s=5", lambda s: not s.tune.margin or limits_of(vars(s.slo))),
@@ -159,6 +170,7 @@ NEEDS = (
         "agent.discount agent.shaping", "to agents other than bptt and bc", lambda s: s.agent.name not in ("bptt", "bc")
     ),
     Need("agent.constrained", "with an SLO, such as slo.p95_wait_s=5", lambda s: limits_of(vars(s.slo))),
+    Need("agent.constrained", "without workload.paths", lambda s: not s.workload.paths),
     Need("agent.warm_start_updates", "with train.demonstrations", lambda s: s.train.demonstrations),
     Need("agent.cloning_weight", "with agent.offline=true", _is_offline, "agent.offline"),
     Need(
@@ -178,6 +190,8 @@ def require_effect(command: str, typed: Mapping[str, Any], jobs: Sequence[RunSet
     if any(isinstance(job.agent, OwnAgentSettings) for job in jobs):  # Any command may need the user's own class.
         typed = {key: value for key, value in typed.items() if not key.lstrip("+").startswith("agent")}
     require_reader(command, typed)
+    if command in ("tune", "check", "trace") and any(job.workload.paths for job in jobs):
+        raise GpusimError(f"{command} is for one service; name its file as workload.path, in place of workload.paths")
     if command in ("compare", "tune") and any(job.fail_on_miss and not limits_of(vars(job.slo)) for job in jobs):
         raise GpusimError("fail_on_miss needs an SLO to miss; add one, such as slo.p95_wait_s=5")
     for key in _claims(typed):
@@ -205,6 +219,10 @@ def _why_unused(command: str, key: str, typed: Iterable[str], settings: RunSetti
         return None
     if command == "trace":  # It takes the whole description of a load, so that the keys can be copied to it.
         return None
+    if command == "export" and _matches(key, "env env.* eval.* current*") and settings.serve == ServeSettings():
+        return "an ONNX file holds the fleet of its run"
+    if command in _SERVING.split() and key.startswith("rules.") and settings.serve.policy != "pretrained":
+        return "it applies only with serve.policy=pretrained"
     for need in NEEDS:
         if _matches(key, need.keys) and need.switch not in typed and not need.holds(settings):
             return f"it applies only {need.only}"

@@ -12,6 +12,7 @@ from gpusim.commands import config
 from gpusim.commands.config.earlier import put
 from gpusim.commands.config.messages import all_keys
 from gpusim.common.errors import GpusimError
+from gpusim.settings.agent import BPTTSettings
 from gpusim.settings.run import EvalSettings, RunSettings, SloSettings
 from gpusim.settings.workload import EVERY_ROW, READING_KEYS
 from gpusim.storage.folders import command_of, plain_settings, stored_settings, with_stored_fleet
@@ -78,7 +79,9 @@ def resumed_settings(overrides: list[str], config_dir: str | None = None, has_wo
 def _with_same_objective(settings: RunSettings, trained: RunSettings, run: str) -> RunSettings:
     """Keep the SLO that an agent learns to meet. Any other run may be judged by a new one, and does not learn it."""
     if not trained.learns_slo:
-        return replace(settings, agent=replace(settings.agent, constrained=False)) if settings.learns_slo else settings
+        if settings.learns_slo and isinstance(agent := settings.agent, BPTTSettings):
+            return replace(settings, agent=replace(agent, constrained=False))
+        return settings
     for key in _OBJECTIVE:
         if attrgetter(key)(settings) != (then := attrgetter(key)(trained)):
             raise GpusimError(

@@ -111,7 +111,7 @@ class BPTTLearner:
     @torch.no_grad()
     def _shift_output(self, shift: float) -> None:
         *_, bias = self.actor.parameters()
-        bias += shift
+        bias.add_(shift)
 
     def differentiate(self, arrivals: Arrivals, offsets: Tensor) -> Differentiated:
         """Simulate a window with `offsets` [steps, fleets] added to the actions. The outputs are [steps, F, fleets]."""
@@ -151,7 +151,11 @@ class BPTTLearner:
 
     def state_dict(self) -> dict[str, Any]:
         state = named_tensors((self.state, self._cursor))
-        own = {"trained": self._trained.state_dict(), "state": state, "source": self._source.state_dict()}
+        own: dict[str, Any] = {
+            "trained": self._trained.state_dict(),
+            "state": state,
+            "source": self._source.state_dict(),
+        }
         if self.constraint is not None:
             own |= {"dual": asdict(self.constraint.dual), "reach": self.task.codec.reach}
         return own
