@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+import gpusim
 from gpusim.autoscalers.pretrained import WEIGHTS
 from gpusim.autoscalers.pretrained.features import FEATURES
 from gpusim.commands.config import compose
@@ -66,10 +67,11 @@ def pretrain(services: Sequence[Bins], updates: int, seed: int) -> dict[str, np.
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m pretraining", description=__doc__)
     parser.add_argument("traces", type=Path, help="the folder of ServeGen's traces")
-    parser.add_argument("--updates", type=int, default=4000)
+    parser.add_argument("--updates", type=int, default=3000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default=WEIGHTS, help="the file to write; by default the shipped one")
     options = parser.parse_args()
+    gpusim.keep_freed_memory()
     torch.set_num_threads(1)  # The sums of a gradient then have one order.
     np.savez(
         options.out, allow_pickle=False, **pretrain(training_services(options.traces), options.updates, options.seed)
