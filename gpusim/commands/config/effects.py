@@ -171,6 +171,7 @@ NEEDS = (
     ),
     Need("agent.constrained", "with an SLO, such as slo.p95_wait_s=5", lambda s: limits_of(vars(s.slo))),
     Need("agent.constrained", "without workload.paths", lambda s: not s.workload.paths),
+    Need("agent.gru_*", "with agent.encoder=gru", lambda s: getattr(s.agent, "encoder", "") == "gru", "agent.encoder"),
     Need("agent.warm_start_updates", "with train.demonstrations", lambda s: s.train.demonstrations),
     Need("agent.cloning_weight", "with agent.offline=true", _is_offline, "agent.offline"),
     Need(
