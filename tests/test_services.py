@@ -164,7 +164,9 @@ def test_a_scored_service_keeps_one_fleet_and_the_features_of_training(tmp_path)
     assert service.spec.model == pool.spec.model
     task = gpusim.AgentEnv(service.make_env())
     learned = task.policy(Actor(Architecture(task.num_features, 1, (4,), "tanh")))
-    assert score(service.scored, frozen(learned)).returns == pytest.approx(score(service.scored, learned).returns)
+    assert score(service.scored, frozen(learned, service.runtime.device)).returns == pytest.approx(
+        score(service.scored, learned).returns
+    )
     with pytest.raises(gpusim.GpusimError, match="fitted to one service"):
         policy_named(pool, "hpa_tuned")
 

@@ -198,8 +198,8 @@ def _load(inputs: Inputs, name: str) -> Contender:
     if Path(name).suffix.lower() in (".yaml", ".yml", ".json", ".conf"):
         return Contender(manifest_at(inputs, name).rule)
     if name.startswith(SERVED) and not Path(name).exists():
-        run = _saved_run(inputs, name.removeprefix(SERVED))
-        return Contender(through_gauge(as_rule(run.policy(inputs.problem.spec)), inputs.problem.spec.model.step_s))
+        run, spec = _saved_run(inputs, name.removeprefix(SERVED)), inputs.problem.spec
+        return Contender(through_gauge(as_rule(frozen(run.policy(spec), spec.device)), spec.model.step_s))
     return _saved_run(inputs, name)
 
 
@@ -236,4 +236,4 @@ def _saved_run(inputs: Inputs, name: str) -> Contender:
         )
     elif inputs.is_held_out and trained_on_service(saved, problem.spec.workload.trace):
         inputs.warn(f"{name} trained on the fit days of this service, which is therefore not held out from it")
-    return Contender(frozen(policy) if inputs.is_held_out else policy, curve=saved["progress"]["curve"])
+    return Contender(policy, curve=saved["progress"]["curve"])

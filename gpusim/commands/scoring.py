@@ -21,6 +21,7 @@ from gpusim.policy import Policy
 from gpusim.policy.trivial import ConstantPolicy
 from gpusim.report.assumptions import assumptions
 from gpusim.report.summary import summarise
+from gpusim.rl.frozen import frozen
 from gpusim.settings.rules import RuleSettings
 from gpusim.tuning.purchasing import purchase_for
 
@@ -33,6 +34,8 @@ def score_policies(
     Where the problem has an event simulation, it runs for the policies in `simulated`, or for all.
     """
     problem, scores = inputs.problem, dict[str, Score]()
+    if isinstance(problem.scored, Span):  # Days of steps pay for a kernel.
+        contenders = {name: _frozen(each, problem) for name, each in contenders.items()}
     with progress("scoring") as shown:
         keys = {}
         for name, each in contenders.items():
@@ -79,6 +82,15 @@ def score_policies(
         curves={name: each.curve for name, each in contenders.items() if each.curve is not None},
     )
     return summary | {"warnings": inputs.warnings}, contents
+
+
+def _frozen(contender: Contender, problem: Problem) -> Contender:
+    entry = contender.entry
+    return (
+        contender
+        if isinstance(entry, RuleSettings)
+        else dataclasses.replace(contender, entry=frozen(entry, problem.runtime.device))
+    )
 
 
 def _score(problem: Problem, contenders: dict[str, Contender], advance: Advance) -> dict[str, Score]:

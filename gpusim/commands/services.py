@@ -15,7 +15,6 @@ from gpusim.evaluation.problem import FLEET_RANGES, PoolProblem, Problem
 from gpusim.policy import Policy
 from gpusim.report.assumptions import assumptions
 from gpusim.report.services import summarise_services
-from gpusim.rl.frozen import frozen
 from gpusim.rl.policy import fitted_to
 from gpusim.settings.fields import typical
 from gpusim.workloads.pool import merged_notes, split_notes
@@ -46,7 +45,7 @@ def _plan_services(inputs: Inputs, pool: PoolProblem, names: Sequence[str]) -> S
         with progress("services") as shown:
             for name, each in services.items():
                 shown.note, spec = name, each.problem.spec
-                summary, contents = plans[name]({key: frozen(fitted_to(policy, spec)) for key, policy in own.items()})
+                summary, contents = plans[name]({key: fitted_to(policy, spec) for key, policy in own.items()})
                 summaries[name] = summary | {"keys": _keys_of(each.problem)}
                 shown.advance(1 / len(services))
         inputs.warn(*merged_notes({name: each.warnings[len(early[name]) :] for name, each in services.items()}))

@@ -3,6 +3,7 @@
 import copy
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 from gpusim.policy import Policy
@@ -11,21 +12,25 @@ from gpusim.policy.rule import Rule, RulePolicy
 from gpusim.rl.policy import LearnedPolicy
 from gpusim.sim.service import Observation
 
+CPU = torch.device("cpu")
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class _Frozen(Rule):
-    actor: nn.Module
+    actors: dict[str, nn.Module]  # There is a copy for each type of device, since the event simulation runs on the CPU.
     codec: Codec
     reads_features = True
 
     def act(self, settings: None, memory: None, obs: Observation) -> tuple[Tensor, None]:
-        return self.codec.decode(obs, self.actor(obs["policy"])), None
+        features = obs["policy"]
+        return self.codec.decode(obs, self.actors[features.device.type](features)), None
 
 
-def frozen(policy: Policy) -> Policy:
+def frozen(policy: Policy, device: torch.device) -> Policy:
     """Return a built-in network with no memory as a rule with a copy of its weights, and any other policy as it is."""
     if not isinstance(policy, LearnedPolicy) or (shape := policy.architecture) is None:
         return policy
     if shape.encoder != "mlp" or shape.inputs != policy.num_features:
         return policy
-    return RulePolicy(_Frozen(copy.deepcopy(policy.actor).requires_grad_(False), policy.codec), None)
+    actors = {each.type: copy.deepcopy(policy.actor).to(each).requires_grad_(False) for each in {device, CPU}}
+    return RulePolicy(_Frozen(actors, policy.codec), None)
