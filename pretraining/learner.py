@@ -61,7 +61,7 @@ class Group:
         (memory, _), (seen, levels, outputs) = self._play((memory, moving), fleet, arrivals, (self.count,))
         moving, costs, _, slopes = self._adjoint(moving, fleet, (arrivals, levels), outputs)
         is_paid_off = torch.arange(WINDOW)[:, None] < WINDOW - TAIL_LEADS * fleet.facts.lead
-        # This gives the slope of the logarithm of a few days' cost, so that no one fleet or disaster outweighs the rest.
+        # This gives the slope of the logarithm of a few days' cost, so that no fleet or disaster outweighs the rest.
         usual_cost = usual_cost.lerp(costs := costs.mean(0).float(), 1 / COST_WINDOWS)
         slopes = slopes * (is_paid_off / usual_cost)[:, None]
 
