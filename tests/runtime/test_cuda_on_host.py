@@ -1,5 +1,6 @@
 """`make cuda-check`: every CUDA kernel builds, and its source gives the CPU kernel's results to the bit."""
 
+import dataclasses
 import importlib.util
 import shutil
 from functools import partial
@@ -77,6 +78,7 @@ def test_the_step_of_every_env(use_cuda, case):
 
 
 RULES = [(env, rule) for env in ("medium", "inference", "llm", "batch") for rule in catalogue.NAMES.values()]
+RULES = [(env, rule) for env, rule in RULES if rule != "pretrained" or env == "inference"]
 RULES += [("inference", "keda", *MISHAPS, "env.queue_limit=200"), ("llm", "keda", "workload.prefix_hit_rate=0.5")]
 MOST_SPILLED_BYTES = {"inference": 128, "llm": 768}  # These hold for HPA.
 
@@ -91,6 +93,7 @@ def test_the_scan_of_every_rule(use_cuda, case):
         spec, points = scenario.spec, np.random.default_rng(0).random((9, DIMENSIONS))
         base = catalogue.resolve(getattr(problem().settings.rules, system), spec)
         numbered = {"static": lambda n: StaticSettings(gpus=n), "queue": lambda n: QueueSettings(extra_gpus=n)}
+        numbered["pretrained"] = lambda n: dataclasses.replace(base, headroom=n / 10)
         rules = (
             list(map(numbered[system], range(9)))
             if system in numbered

@@ -11,6 +11,7 @@ from gpusim.runtime.kernels.ir import Memory, Op, Program, Row, Unsupported
 from gpusim.runtime.kernels.rows import Index, Rows, Value, inserted, moved, with_row
 
 PRODUCT_COLUMNS = 6  # A matrix product keeps this many sums in registers.
+PRODUCT_ROWS = 8  # A wider product is a loop on every device. NVRTC would take many minutes over an unrolled layer.
 
 
 def _cat(rows: Rows, shape: Any, dtype: torch.dtype, pieces: Sequence[Value], axis: int = 0) -> Value:
@@ -138,6 +139,8 @@ def _product(rows: Rows, shape: Any, dtype: torch.dtype, *operands: Value) -> Va
         return _transposed(_product(rows, _swapped(shape), dtype, _transposed(right), _transposed(left)))
     if left.shape[-2] != rows.clusters or rows.clusters in right.shape:
         raise Unsupported("a kernel multiplies only a cluster's rows by shared weights")
+    if rows.unrolled > PRODUCT_ROWS and max(left.shape[-1], shape[-1]) > PRODUCT_ROWS:
+        left, rows = rows.in_scratch(left), Rows(rows.program, rows.clusters, PRODUCT_ROWS)
 
     def block(lead: Index, columns: list[Row]) -> Iterator[tuple[Index, Op]]:
         indices = [(*lead, None, column) for column in columns]
