@@ -163,8 +163,8 @@ class LiveFleet:
                 process = self._process(scrapes, values, np.isin(ticks, failed.get(_target(counter), ())), ticks)
                 by_replica.setdefault(processes.replica_of(counter.labels), []).append(process)
         total = np.zeros((len(_Scraped._fields), len(ticks)))
-        for rows in map(np.array, by_replica.values()):
-            one = _Scraped(*rows.sum(0))
+        for own_processes in by_replica.values():
+            one = _Scraped(*np.sum(own_processes, 0))
             is_fresh, is_failing = one.fresh > 0, (one.fresh == 0) & (one.failing > 0)
             total += one._replace(fresh=is_fresh, measured=is_fresh & (one.measured == one.fresh), failing=is_failing)
         return _Scraped(*total)
