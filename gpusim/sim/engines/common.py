@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from numba import config, njit
+from numba.extending import register_jitable
 
 from gpusim.runtime.code_cache import library_folder
 from gpusim.sim.engines import Link
@@ -16,21 +17,28 @@ _SOURCES = [
     text for path in sorted(Path(__file__).parents[1].rglob("*.py")) if b"@compiled" in (text := path.read_bytes())
 ]
 CACHE = f"numba-{hashlib.sha256(b''.join(_SOURCES)).hexdigest()[:12]}"
+# No engine allocates, and counting references would add a half. No function is passed as a C pointer.
+_OPTIONS: dict[str, Any] = {"_nrt": False, "no_cfunc_wrapper": True}
 
 
-def compiled(function: Any, inlines: bool = True) -> Any:
-    """Compile with numba, into gpusim's cache. No engine allocates, and counting references would add a half."""
+def compiled_entry(function: Any) -> Any:
+    """Compile a function that Python calls, with all that it calls in turn, into gpusim's cache."""
     settings: Any = config
     usual, settings.CACHE_DIR = settings.CACHE_DIR, library_folder(CACHE)  # Numba reads it as it decorates.
     try:
-        return njit(cache=True, forceinline=inlines, nogil=True, _nrt=False)(function)  # type: ignore[call-overload]
+        return njit(cache=True, forceinline=True, nogil=True, **_OPTIONS)(function)
     finally:
         settings.CACHE_DIR = usual
 
 
+def compiled(function: Any) -> Any:
+    """Compile a function into those that call it. Python gets no entry to that code, which is slow to compile."""
+    return register_jitable(forceinline=True, **_OPTIONS)(function)
+
+
 def compiled_apart(function: Any) -> Any:
     """Compile a function that only some loads need, and keep it out of the loops that call it."""
-    return compiled(function, inlines=False)
+    return register_jitable(forceinline=False, **_OPTIONS)(function)
 
 
 @compiled

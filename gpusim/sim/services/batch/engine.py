@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpusim.sim.engines import NOT_STARTED, READY, REQUESTED, USABLE, Link
-from gpusim.sim.engines.common import compiled, hand_over, pop, push
+from gpusim.sim.engines.common import compiled, compiled_entry, hand_over, pop, push
 from gpusim.workloads.requests import RequestBatch
 
 RUNNING, STOPPED, FREE_PLACES, STARTED = range(4)  # These index `_Jobs.counts`.
@@ -47,7 +47,7 @@ class JobEngine:
         return done
 
 
-@compiled
+@compiled_entry
 def _run(
     jobs: _Jobs,
     times: np.ndarray,

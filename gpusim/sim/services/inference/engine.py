@@ -13,7 +13,17 @@ import torch
 
 from gpusim.runtime.memory import require_memory
 from gpusim.sim.engines import DROPPED, FAILED, LOST, Link
-from gpusim.sim.engines.common import change, close, compiled, hand_over, new_level, pop, push, sift_down
+from gpusim.sim.engines.common import (
+    change,
+    close,
+    compiled,
+    compiled_entry,
+    hand_over,
+    new_level,
+    pop,
+    push,
+    sift_down,
+)
 from gpusim.sim.engines.routing import CODES, LEAST_BUSY, SHARED, TWO_CHOICES, picks
 from gpusim.sim.model import Model
 from gpusim.sim.params import Params
@@ -80,7 +90,7 @@ class RequestEngine:
         return done
 
 
-@compiled
+@compiled_entry
 def _run(
     fleet: _Fleet, ledger: Ledger, first: int, stop: int, link: Link, control: Any, rng: np.random.Generator
 ) -> None:

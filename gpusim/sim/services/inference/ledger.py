@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpusim.sim.engines import DROPPED, NOT_STARTED
-from gpusim.sim.engines.common import change, compiled, new_level, sift_down
+from gpusim.sim.engines.common import change, compiled, compiled_entry, new_level, sift_down
 from gpusim.workloads.requests import RequestBatch
 
 NONE = -1  # This stands in place of a row or a replica.
@@ -64,7 +64,7 @@ class Ledger(NamedTuple):
         return self._replace(entries=entries), done
 
 
-@compiled
+@compiled_entry
 def forget_ended(ledger: Ledger, now: float) -> int:
     """Return the first row that has not ended."""
     tally = ledger.tally[0]

@@ -13,7 +13,7 @@ import numpy as np
 
 from gpusim.settings.profile import Profile
 from gpusim.sim.engines import DROPPED, FAILED, LOST, NOT_STARTED, Link
-from gpusim.sim.engines.common import change, close, compiled, hand_over, new_level
+from gpusim.sim.engines.common import change, close, compiled, compiled_entry, hand_over, new_level
 from gpusim.sim.model import Model
 from gpusim.sim.params import Params
 from gpusim.sim.services.llm.cache import Caches
@@ -82,7 +82,7 @@ class LlmEngine:
         return done
 
 
-@compiled
+@compiled_entry
 def _run(
     costs: Costs,
     replicas: Replicas,

@@ -14,7 +14,7 @@ import numpy as np
 from gpusim.common.errors import GpusimError
 from gpusim.settings.profile import Profile
 from gpusim.sim.engines import NOT_STARTED
-from gpusim.sim.engines.common import compiled, pop, push
+from gpusim.sim.engines.common import compiled, compiled_entry, pop, push
 from gpusim.sim.services.llm import cache
 from gpusim.sim.services.llm.cache import HITS, QUERIES, Caches
 from gpusim.workloads.prefixes import COPY, MEASURED, NODE, NONE, REPLY, PrefixTree
@@ -115,7 +115,7 @@ def serve(
     return Latencies(latencies[TTFT], latencies[TPOT] * (tokens[:, 1] > 1))
 
 
-@compiled
+@compiled_entry
 def _serve(costs: Costs, replicas: Replicas, requests: Requests) -> None:
     for number, time in enumerate(requests.times):
         advance(costs, replicas, 0, requests, time)
