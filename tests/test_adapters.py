@@ -55,7 +55,7 @@ def test_the_vector_env_acts_as_gymnasiums_own_vectoriser_does(name, is_terminal
 def test_each_preset_is_registered_at_its_own_version_alone():
     ids = {name.removeprefix("gpusim/") for name in gymnasium.registry if name.startswith("gpusim/")}
     classic = {"Easy-v0", "Medium-v0", "Hard-v0", "Surge-v0", "Tide-v0", "SurgeHidden-v0", "TideHidden-v0"}
-    assert ids == classic | {"Batch-v1", "Llm-v1", "Inference-v2"}
+    assert ids == classic | {"Batch-v1", "Llm-v1", "Inference-v2", "Servegen-v0"}
     assert gymnasium.make("gpusim/Inference", overrides=short("inference")).spec.id == "gpusim/Inference-v2"
     with pytest.raises(gymnasium.error.DeprecatedEnv, match="Inference-v2"):
         gymnasium.make("gpusim/Inference-v0")
