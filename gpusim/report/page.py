@@ -1,5 +1,6 @@
 """Self-contained HTML pages, which open offline."""
 
+from functools import cache
 from typing import Any
 
 import jinja2
@@ -86,10 +87,15 @@ def load_page(description: dict[str, Any], bins: Bins) -> str:
     return _render("load.html", figures, description["warnings"], headline=headline, description=description)
 
 
-def _render(template: str, figures: dict[str, charts.Figure], warnings: list[str], **values: Any) -> str:
+@cache
+def _pages() -> jinja2.Environment:
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("gpusim.report"), autoescape=True, undefined=jinja2.StrictUndefined
     )
     pages.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    return pages
+
+
+def _render(template: str, figures: dict[str, charts.Figure], warnings: list[str], **values: Any) -> str:
     shared = {"plotly": Markup(get_plotlyjs()), "version": __version__, "figures": figures, "warnings": warnings}
-    return pages.get_template(template).render(shared | values)
+    return _pages().get_template(template).render(shared | values)

@@ -12,6 +12,7 @@ import torch
 from gpusim.common.errors import GpusimError
 
 OWN_CGROUPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+SMALL_BYTES = 2**26  # Reading the limits would take longer than most work on less memory than this.
 CGROUP_FILES = {  # Versions 2 and 1 have these names for the limit, the use, and the keys of cached files.
     "": ("memory.max", "memory.current", ("inactive_file", "active_file")),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file")),
@@ -20,7 +21,7 @@ CGROUP_FILES = {  # Versions 2 and 1 have these names for the limit, the use, an
 
 def require_memory(size: int, device: torch.device, what: str, fix: str) -> None:
     """Refuse an allocation of `size` bytes that cannot fit, before trying it."""
-    if device.type == "meta":
+    if device.type == "meta" or size < SMALL_BYTES:
         return
     free = free_memory(device)
     if size > free:

@@ -1,6 +1,8 @@
 """A run folder records the command and the settings that made it, and shows whether the run has finished."""
 
+import copy
 import dataclasses
+import functools
 import json
 import os
 from operator import attrgetter
@@ -187,7 +189,7 @@ def _read_config_file(run: str | Path) -> dict[str, Any]:
     if not path.is_file():
         raise GpusimError(f"there is no {path}; give a folder that a gpusim command wrote")
     try:
-        stored = yaml.safe_load(path.read_bytes())
+        stored = copy.deepcopy(_parsed(path.read_bytes()))
     except yaml.YAMLError:
         stored = None
     if not isinstance(stored, dict) or "format_version" not in stored:
@@ -205,6 +207,12 @@ def _read_config_file(run: str | Path) -> dict[str, Any]:
             if isinstance(group, dict) and isinstance(group.get(key), str):
                 group[key] = str(path.parent / group[key])
     return stored
+
+
+@functools.lru_cache(8)
+def _parsed(text: bytes) -> Any:
+    """A command looks at a run's config several times, and YAML is slow to parse."""
+    return yaml.safe_load(text)
 
 
 def changed_fleet_keys(folder: Path, settings: RunSettings) -> list[str]:

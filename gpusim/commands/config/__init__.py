@@ -17,7 +17,7 @@ from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import OverrideType, Quote, QuotedString
+from hydra.core.override_parser.types import Override, OverrideType, Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -58,8 +58,7 @@ def expand_sweep(overrides: list[str], config_dir: str | None = None) -> list[Ru
 
 def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
     with _own_hydra():
-        parsed = OverridesParser.create().parse_overrides(prepare(overrides))
-        return {each.key_or_group: each.value() for each in parsed}
+        return {each.key_or_group: each.value() for each in map(_parsed, prepare(overrides))}
 
 
 def prepare(overrides: Sequence[str], sweep: bool = False) -> list[str]:
@@ -118,10 +117,10 @@ def _with_plain_values(prepared: list[str]) -> dict[str, Any] | None:
 
     Hydra takes a fifth of a second to compose, so each choice of files is composed only once.
     """
-    parsed = OverridesParser.create().parse_overrides(prepared)
+    parsed = [_parsed(line) for line in prepared]
     if any(each.type != OverrideType.CHANGE or each.is_sweep_override() or each.package for each in parsed):
         return None
-    choices = tuple(line for line, each in zip(prepared, parsed, strict=True) if each.key_or_group in GROUPS)
+    choices = tuple(line for group in GROUPS for line in prepared if _parsed(line).key_or_group == group)
     config = copy.deepcopy(_composed(choices, tuple(path.stat().st_mtime_ns for path in CONF_DIR.rglob("*.yaml"))))
     for each in (each for each in parsed if each.key_or_group not in GROUPS):
         *groups, name = each.key_or_group.split(".")
@@ -132,6 +131,11 @@ def _with_plain_values(prepared: list[str]) -> dict[str, Any] | None:
             return None
         node[name] = each.value()
     return None if "${" in repr(config) else config  # Only Hydra resolves an interpolation.
+
+
+@functools.lru_cache(1024)
+def _parsed(override: str) -> Override:
+    return OverridesParser.create().parse_overrides([override])[0]
 
 
 @functools.lru_cache(256)
