@@ -18,7 +18,7 @@ TRAIN += ["env.max_steps=10", "train.log_lines=2", "policies=[]"]
 
 
 def test_tune_returns_what_the_command_writes_and_reads_the_trace_once(cli, monkeypatch):
-    overrides = [*QUICK, write_load([100, 160, 60] * 4), "slo.p95_wait_s=5", "policies=[hpa,static]"]
+    overrides = [*QUICK, write_load([100, 160, 60] * 4), "slo.p95_wait_s=5", "policies=[hpa,static]", "compile=true"]
     written = cli.summary("tune", *overrides, out="command")
     read, readings = readers.read_trace, []
     monkeypatch.setattr(readers, "read_trace", lambda settings: readings.append(settings) or read(settings))

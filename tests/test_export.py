@@ -1,3 +1,4 @@
+import functools
 import itertools
 import json
 import re
@@ -5,9 +6,11 @@ import time
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
+from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 import gpusim
 from gpusim.storage.checkpoints import load_checkpoint
@@ -29,7 +32,15 @@ SUPPLY = ("env.reserved_gpus=8", "env.reserved_hour_price=1", "env.spot_share=0.
 SUPPLY += ("env.gpus_per_node=4", "env.node_start_s=30", "env.node_idle_s=60")
 
 
-def exported(cli, env, agent, *overrides):
+@pytest.fixture(scope="module", autouse=True)
+def operators_listed_once():
+    """Torch reads the source of every ONNX operator anew for each export, which takes a sixth of its time."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ONNXRegistry, "from_torchlib", staticmethod(functools.cache(ONNXRegistry.from_torchlib)))
+        yield
+
+
+def export(cli, env, agent, *overrides):
     extra = ["train.demonstrations=file.npz"] * (agent == "bc")
     if extra:
         cli("record", "record.steps=2", "out=file.npz")
@@ -37,6 +48,8 @@ def exported(cli, env, agent, *overrides):
         extra += BRIEF_SCORING
     if "agent.encoder=cnn" in overrides:
         extra.append("agent.batch_size=16")
+    if agent == "bptt":
+        extra += ("agent.window=1", "agent.tail=1", "compile=false")
     cli.summary("train", *QUICK, f"env={env}", f"agent={agent}", *overrides, *extra)
     saved = load_checkpoint("run")  # a barely trained policy does one thing everywhere, which would prove little
     generator = torch.Generator().manual_seed(0)
@@ -44,14 +57,12 @@ def exported(cli, env, agent, *overrides):
         weight.normal_(0, 0.3, generator=generator)
     torch.save(saved, "run/checkpoint.pt")
     assert cli("export", "run=run").code == 0
-    return onnxruntime.InferenceSession("run/policy.onnx")
 
 
 @pytest.mark.parametrize(
     "case",
     [
         ("hard", "dqn"),
-        ("medium", "bc"),
         ("easy", "pg", "env.cold_start_s=2", "env.job_arrival_rate={low:1,high:20}"),
         ("surge_hidden", "ppo", *GRU, "env.max_steps=8", "env.max_gpus=200"),
         ("tide", "td3", "agent.anchor=false"),
@@ -59,13 +70,13 @@ def exported(cli, env, agent, *overrides):
         ("batch", "sac", *FLEET, *GRU),
         ("llm", "bptt", *FLEET, "env.job_arrival_rate=2000"),
         ("inference", "bptt", *FLEET, *SUPPLY),
-        ("easy", "mbmpo", "agent.repeats=1", "agent.outer_steps=1", "agent.model_hidden=[]"),
         ("inference", "dqn", *FLEET, "agent.encoder=cnn"),
     ],
     ids=lambda case: " ".join(case[:2]),
 )
 def test_onnxruntime_gives_the_live_actions_on_1000_visited_states(cli, case):
-    session, policy = exported(cli, *case), gpusim.load_policy("run")
+    export(cli, *case)
+    session, policy = onnxruntime.InferenceSession("run/policy.onnx"), gpusim.load_policy("run")
     names = json.loads(session.get_modelmeta().custom_metadata_map["inputs"])
     env = gpusim.make_env(case[0], 50, "cpu", 1, [each for each in case[2:] if not each.startswith("agent.")])
     obs, sizes = env.reset(), set()
@@ -90,8 +101,26 @@ def test_onnxruntime_gives_the_live_actions_on_1000_visited_states(cli, case):
     assert "already exists" in cli.error("export", "run=run")
 
 
+@pytest.mark.parametrize(
+    "case",
+    [("medium", "bc"), ("easy", "mbmpo", "agent.repeats=1", "agent.outer_steps=1", "agent.model_hidden=[]")],
+    ids=lambda case: " ".join(case[:2]),
+)
+def test_the_other_agents_export_their_live_actions(cli, unconverted_exports, case):
+    """Their views and their kinds of network are among those that the test above converts to ONNX."""
+    export(cli, *case)
+    (metadata,) = (each.value for each in onnx.load("run/policy.onnx").metadata_props if each.key == "inputs")
+    policy, env = gpusim.load_policy("run"), gpusim.make_env(case[0], 50, "cpu", 1)
+    obs, sizes = env.reset(), set()
+    for _ in range(20):
+        (wanted,) = unconverted_exports[0]({name: np.asarray(obs[name], np.float32) for name in json.loads(metadata)})
+        assert wanted.tolist() == (obs["active_gpus"] + policy(obs)).tolist()
+        obs, sizes = env.step(policy(obs))[0], sizes | set(wanted.tolist())
+    assert len(sizes) > 5
+
+
 def test_the_documented_control_loop_follows_the_load(cli, monkeypatch):
-    exported(cli, "inference", "dqn", *FLEET)
+    export(cli, "inference", "dqn", *FLEET)
     namespace, arrivals, sizes = {}, iter([1200] * 3 + [12_000] * 20), []
     exec(re.search(r"```python\n(.*?)```", DOCS.read_text(), re.DOTALL)[1], namespace)
     monkeypatch.setattr(time, "sleep", lambda seconds: None)

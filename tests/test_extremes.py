@@ -55,6 +55,7 @@ def test_a_name_that_looks_like_a_formula_stays_text_in_a_spreadsheet(cli):
 
 def test_a_resume_may_repeat_one_key_of_several_that_need_each_other(cli):
     small = ["agent=dqn", "env.num_envs=4", "train.total_steps=16", "policies=[]", "workload.days=0.02"]
+    small += ["env.step_s=60", "eval.warm_up_s=0"]
     cli.summary("train", "env=inference", *small, "env.reserved_gpus=4", "env.reserved_hour_price=1.5")
     assert cli("train", "resume=run", "env.reserved_gpus=4", "train.total_steps=32").code == 0
     assert json.loads(Path("run/summary.json").read_text())["steps"] == 32

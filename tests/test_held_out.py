@@ -58,6 +58,7 @@ def test_another_test_part_changes_no_setting_weight_or_recommendation(cli, case
         Path("load.csv").write_text(contents(test_seed))
         asked = ["policies=[hpa,predictive,static]", "rules.hpa.metric.signal=arrival_rate", "slo.p95_wait_s=30"]
         asked += ["eval.replay=false"] * (case not in ("requests", "jobs"))  # once for each engine
+        asked += ["compile=true"] * (env != "easy")  # The second run finds the kernels of the first.
         summary = gpusim.tune(env, [*for_scoring(overrides), *asked, "current=now.yaml"]).summary
         settings = {name: metrics["settings"] for name, metrics in summary["policies"].items()}
         choices.append((settings, summary["tuning"], summary["recommended"]["policy"], summary["recommended"]["yaml"]))

@@ -16,12 +16,30 @@ from tests.autoscalers.random_settings import SYSTEMS, random_settings
 from tests.helpers import problem
 
 
+POINTWISE_RESULTS = {}
+
+
+def on_meta(function, args, kwargs):
+    """Run a pointwise operation once for each layout of its arguments. Torch's meta kernels are slow Python."""
+    if torch.Tag.pointwise not in function.tags or function._schema.is_mutable or len(function._schema.returns) != 1:
+        return function(*args, **kwargs)
+    key = function, *kwargs, *map(layout, (*args, *kwargs.values()))
+    if key not in POINTWISE_RESULTS:
+        POINTWISE_RESULTS[key] = layout(function(*args, **kwargs))
+    shape, strides, dtype, device = POINTWISE_RESULTS[key]
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def layout(value):
+    return (value.shape, value.stride(), value.dtype, value.device) if torch.is_tensor(value) else repr(value)
+
+
 class OnlyOnDevice(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if "index_put" in str(function) or function is torch.ops.aten.index.Tensor:
             assert not any(index is not None and index.dtype == torch.bool for index in args[1]), "boolean mask"
         # Fused Adam has no meta kernel. It works in place, so checking its arguments is enough.
-        result = None if "_fused_adam_" in str(function) else function(*args, **(kwargs or {}))
+        result = None if "_fused_adam_" in str(function) else on_meta(function, args, kwargs or {})
         for value in tree_leaves((args, kwargs, result)):
             assert not (isinstance(value, torch.Tensor) and value.is_cpu), f"CPU tensor in {function}"
         return result

@@ -86,9 +86,11 @@ def test_fleets_train(cli, kind):
     ids=" ".join,
 )
 def test_a_stopped_and_resumed_run_equals_an_unbroken_one(cli, monkeypatch, overrides):
-    arguments = ["train", *QUICK, "env.max_steps=24", "eval.episodes=32", *overrides, "policies=[]"]
+    length = ["env.max_steps=24"]
     if not {"agent=ppo", "agent=pg", "agent=bc", "agent=mbmpo", "env=inference"} & set(overrides):
-        arguments.append("buffer.capacity=16")  # The buffer wraps around.
+        # Episodes end and the buffer wraps around, both before the stop and after it.
+        length = ["env.max_steps=10", "buffer.capacity=8", "train.total_steps=1024"]
+    arguments = ["train", *QUICK, *length, "eval.episodes=32", *overrides, "policies=[]"]
     if "workload.days=0.1" in overrides:
         arguments.append("eval.warm_up_s=0")
     if overrides == ["agent=bc"]:

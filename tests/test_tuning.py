@@ -36,7 +36,7 @@ def test_tune_writes_manifests_that_give_the_same_result(cli):
     load = write_load([100 + 60 * math.sin(index / 2) for index in range(20)])
     Path("now.yaml").write_text(HPA)
     own = ("current=now.yaml", "current_in_part=true")  # It has a metric of CPU too.
-    tuned = cli.summary("tune", *QUICK, load, "slo.p95_wait_s=5", *own, "eval.replay=false")
+    tuned = cli.summary("tune", *QUICK, load, "slo.p95_wait_s=5", *own, "eval.replay=false", "compile=true")
     assert tuned["reference"] == "current"
     assert any("your current policy" in sentence for sentence in tuned["verdict"])
     assert "name: llm-hpa\n" in Path("run/hpa.yaml").read_text()
@@ -56,7 +56,8 @@ def test_tune_writes_manifests_that_give_the_same_result(cli):
     ]
 
     files = [f"run/{system}.yaml" for system in tuned["tuning"]]
-    again = cli.summary("compare", "env=inference", *QUICK, load, f"policies=[{','.join(files)}]", out="again")
+    policies = f"policies=[{','.join(files)}]"
+    again = cli.summary("compare", "env=inference", *QUICK, load, policies, "compile=true", out="again")
     for system, file in zip(tuned["tuning"], files, strict=True):
         for metric in ("return_mean", "wait_p95_s", "scaling_actions"):
             assert again["policies"][file][metric] == pytest.approx(

@@ -84,6 +84,7 @@ def test_a_working_scaled_object_keeps_its_floor_and_its_idle_trigger(cli, lower
     own = Path(__file__).parent / "data" / "manifests" / "vllm_floor.yaml"
     keys = ("env=llm", "workload=poisson", "workload.days=0.15", "env.job_arrival_rate=4", "slo.p95_ttft_s=2")
     keys += ("eval.warm_up_s=600", "eval.draws=1", "eval.replay=false", "tune.candidates=48", "tune.worlds=8")
+    keys += ("compile=true",)
     summary = cli.summary("tune", *keys, f"current={own}", "policies=[keda]", f"tune.lower_minimum={lower_minimum}")
     choice = summary["recommended"]
     before, after = (yaml.safe_load(each.read_text())["spec"] for each in (own, Path("run", choice["file"])))

@@ -44,6 +44,7 @@ def fleet_and_policy(system, step_s, device):
 
 @pytest.mark.parametrize("step_s", [5, 15, 30])
 @pytest.mark.parametrize("system", SYSTEMS)
+@torch.inference_mode()
 def test_a_batch_of_different_settings_equals_the_scalar_version(system, step_s, device):
     env, settings, policy = fleet_and_policy(system, step_s, device)
     obs, rng, sizes = env.reset(), np.random.default_rng(0), set()

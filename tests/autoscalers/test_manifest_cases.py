@@ -29,7 +29,7 @@ def compared(name, *overrides):
 
 def tuned(cli, name, *overrides):
     search = ("tune.candidates=16", "slo.p95_wait_s=5", "eval.replay=false", "tune.margin=0")
-    search += ("workload.days=0.02", "workload.test_days=0.01", "eval.warm_up_s=300")
+    search += ("workload.days=0.02", "workload.test_days=0.01", "eval.warm_up_s=300", "env.step_s=30")
     result = cli("tune", *LOAD, *search, f"current={CASES / name}.yaml", *overrides, "out=run")
     assert result.code == 0, result.err
     return result

@@ -83,6 +83,7 @@ def test_a_written_manifest_reads_back_as_the_same_metric(tmp_path, system, sign
 
 def test_signals_are_ranked_and_each_manifest_scores_as_it_was_tuned(cli):
     fleet = ("env=llm", "workload.days=0.03", "eval.draws=1", "eval.replay=false", "eval.warm_up_s=300")
+    fleet += ("env.step_s=60",)
     tuned = ("slo.p95_tpot_s=0.012", "policies=[static]", "tune.candidates=16", "tune.signals=[kv_usage,tpot_p95]")
     summary = cli.summary("tune", *fleet, *tuned, "tune.margin=0")
     first, second = (each["fit"] for each in summary["signals"].values())

@@ -225,10 +225,10 @@ def test_late_counts_agree_with_the_percentiles():
 
 
 def test_the_margin_is_a_slower_engine():
-    weak = problem(*SHORT).scored.under(Conditions(capacity=0.8))
-    slower = problem(*SHORT, "workload.duration_scale=1.25").scored
+    weak = score(problem(*SHORT).scored.under(Conditions(capacity=0.8)), static(3)).metrics
+    slower = score(problem(*SHORT, "workload.duration_scale=1.25").scored, static(3)).metrics
     for key in ("ttft_p95_s", "tpot_mean_s", "kv_usage"):
-        assert score(weak, static(3)).metrics[key] == pytest.approx(score(slower, static(3)).metrics[key], rel=0.01)
+        assert weak[key] == pytest.approx(slower[key], rel=0.01)
 
 
 def test_replicas_are_billed_by_the_gpus_of_the_profile():

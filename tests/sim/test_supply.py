@@ -27,7 +27,7 @@ ALL = ("env.reserved_gpus=6", "env.spot_share=0.6", "env.spot_fallback=true", "e
 ALL += ("env.gpus_per_node=4", "env.node_start_s=60", "env.node_idle_s=300", *PRICES)
 LOADS = {
     "inference": ("workload.days=0.05", "workload.durations=lognormal", "env.max_gpus=48"),
-    "llm": ("workload.days=0.05", "env.job_arrival_rate=40", "env.profile=llama-70b-fp8-2xh100", "env.max_gpus=48"),
+    "llm": ("workload.days=0.025", "env.job_arrival_rate=40", "env.profile=llama-70b-fp8-2xh100", "env.max_gpus=48"),
     "batch": ("workload.days=1", "env.max_gpus=48"),
 }
 
@@ -264,6 +264,7 @@ def test_the_best_reservation_is_the_quantile_of_the_discount():
 def test_tune_buys_as_much_spot_as_the_objective_allows(tmp_path, rows, share):
     keys = [spot_file(tmp_path, rows), "env.spot_share=auto", "env.spot_hour_price=2", "slo.p95_wait_s=1"]
     keys += ["workload=poisson", "workload.days=0.03", "eval.draws=1", "eval.replay=false", "tune.margin=0"]
+    keys += ["env.step_s=60", "compile=true"]
     summary = gpusim.tune("inference", [*keys, "policies=[static]"]).summary
     assert summary["policies"]["static_tuned"]["purchase"] == {"spot_share": share}
     assert summary["policies"]["static_tuned"]["meets_objective"]
