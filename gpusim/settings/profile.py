@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import functools
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -129,7 +130,7 @@ def _top_level(path: Path) -> dict[str, str]:
     """Return the text of each top-level value. No other value is built, so nested aliases are never expanded."""
     try:
         with as_text(path.open("rb")) as file:
-            root = yaml.compose(file.read(), yaml.BaseLoader)
+            root = _composed(file.read())
     except (yaml.YAMLError, ValueError, OverflowError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         raise GpusimError(
@@ -142,6 +143,12 @@ def _top_level(path: Path) -> dict[str, str]:
             raise GpusimError(f"{path}: the key at line {line} is repeated or is no plain name; write each key once")
         stored[key.value] = value.value if isinstance(value, yaml.ScalarNode) else "[]"
     return stored
+
+
+@functools.lru_cache(8)
+def _composed(text: str) -> yaml.Node | None:
+    """Every variant of a fleet reads its profile several times, and YAML is slow to parse."""
+    return yaml.compose(text, yaml.BaseLoader)
 
 
 def profile_yaml(profile: Profile, about: dict[str, Any]) -> str:

@@ -198,8 +198,11 @@ class TokenPool:
 
     @classmethod
     def of(cls, tokens: Tokens, device: torch.device) -> "TokenPool":
-        columns = np.pad(np.tile(list(_columns(tokens)), 2), ((0, 0), (1, 0)))
-        return cls(torch.as_tensor(columns.cumsum(1), device=device))
+        columns = list(_columns(tokens))
+        totals = np.zeros((len(columns), 2 * len(tokens.counts) + 1))
+        for row, column in zip(totals, columns, strict=True):
+            np.tile(column, 2).cumsum(out=row[1:])
+        return cls(torch.as_tensor(totals, device=device))
 
     def draw(self, jobs: Tensor, generator: torch.Generator) -> TokenWork:
         totals, size = self.running_totals, self.running_totals.shape[1] // 2

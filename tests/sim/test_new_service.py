@@ -75,8 +75,8 @@ def test_rules_are_scored_on_it(pairs):
     assert all(each["return_mean"] < summary["bound"] for each in summary["policies"].values())
 
 
-def test_an_agent_trains_on_it_and_exports(pairs, cli):
+def test_an_agent_trains_on_it_and_exports(pairs, cli, unconverted_exports):
     cli.summary("train", "env=inference", "agent=dqn", *pairs, "env.num_envs=8", "train.total_steps=64", "policies=[]")
     env = gpusim.make_env("inference", 3, overrides=pairs)
     assert gpusim.load_policy("run")(env.reset()).shape == (3,)
-    assert cli("export", "run=run").code == 0
+    assert cli("export", "run=run").code == 0 and len(unconverted_exports) == 1
