@@ -34,6 +34,7 @@ def optimal_file(tmp_path_factory):
 @pytest.mark.parametrize("agent", ["dqn", "td3", "sac", "ppo", "pg", "mbmpo", "bc"])
 def test_every_learner_solves_a_trivial_task(agent, device, optimal_file):
     extra = [f"train.demonstrations={optimal_file}"] if agent == "bc" else []
+    extra += ["compile=auto"] * (agent in ("td3", "sac"))
     steps = {"mbmpo": 1280, "bc": 150_000, "ppo": 160_000, "td3": 48_000}.get(agent, 32_000)
     overrides = (*TRIVIAL, *SMALL, f"agent={agent}", f"device={device}", f"train.total_steps={steps}", *extra)
     assert share_of_optimum(Training(problem(*overrides))) < 0.9
