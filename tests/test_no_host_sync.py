@@ -15,7 +15,6 @@ from gpusim.rl.learners import build_learner
 from tests.autoscalers.random_settings import SYSTEMS, random_settings
 from tests.helpers import problem
 
-
 POINTWISE_RESULTS = {}
 
 
