@@ -106,7 +106,7 @@ def test_the_scan_of_every_rule(use_cuda, case):
 
     on_cpu, driver = piece(), use_cuda()
     assert_equal(piece(), on_cpu)
-    assert driver.launches == 1 + 1
+    assert driver.launches == (1 + 1) * (1 + (system == "pretrained"))  # Its memory of the past has a kernel too.
     if system == "hpa" and env in MOST_SPILLED_BYTES:
         assert driver.usage[0].spilled_bytes <= MOST_SPILLED_BYTES[env]
 
