@@ -33,6 +33,7 @@ class Fleet(NamedTuple):
 
     params: Params[Any]
     facts: Facts
+    freshness: Any  # The measured arrivals move this share of the way to the real ones in a step, as a rate does.
 
 
 def spec_of(routing: Routing, workload: WorkloadSettings, **keys: Any) -> EnvSpec:
@@ -74,12 +75,12 @@ def draw_fleet(routings: Sequence[Routing], rng: np.random.Generator) -> Fleet:
         slowdown=either(1.0, around(0.6, 1 / 0.6)),
         cold_start=min(LONGEST_START, (numbers.cold_start or 0) * either(1.0, around(0.7, 1.6))),
     )
-    return Fleet(params, Facts.of(spec))
+    return Fleet(params, Facts.of(spec), 1.0 if rng.random() < 0.75 else log_uniform(rng, 0.25, 1))
 
 
 def stacked(fleets: Sequence[Fleet]) -> Fleet:
-    params, facts = tree_map(lambda *values: torch.tensor(values, dtype=torch.float64), *fleets)
-    return Fleet(params, map_tensors(Tensor.float, facts))
+    params, *rest = tree_map(lambda *values: torch.tensor(values, dtype=torch.float64), *fleets)
+    return Fleet(params, *map_tensors(Tensor.float, tuple(rest)))
 
 
 class Library:

@@ -26,6 +26,7 @@ TAIL_LEADS = 3  # A window's last decisions would show only their cost, so they 
 RESTART_CHANCE = 1 / 200  # A fleet is replaced after a window with this chance, so that some have a young memory.
 COST_WINDOWS = 36  # A fleet's usual cost is a moving average over this many windows, which make two days.
 LEARNING_RATE, WARM_UP_UPDATES = 4e-3, 20
+Measured = tuple[Memory, Tensor]  # These are the policy's memory, and the arrivals that it last measured.
 Moving = tuple[State, Tensor]  # These are the fleet, and the size that the policy has offered for the next step.
 
 
@@ -34,7 +35,7 @@ class Running(NamedTuple):
     load: Tensor  # int64 its row in the library
     position: Tensor  # int64 its next step in that load
     usual_cost: Tensor  # a moving average of its cost in a step, in replicas
-    memory: Memory
+    memory: Measured
     moving: Moving
 
 
@@ -77,17 +78,16 @@ class Group:
         return Samples(seen[steps, :, fleets], slopes[steps, :, fleets] / chances[steps, fleets, None], costs)
 
     def _act(
-        self, carry: tuple[Memory, Moving], fleet: Fleet, arrivals: Arrivals
-    ) -> tuple[tuple[Memory, Moving], tuple[Tensor, ...]]:
-        obs = reported(self.model, fleet.params, carry[1][0])
-        memory = remember(fleet.facts, carry[0], obs, obs["time_step"])
+        self, carry: tuple[Measured, Moving], fleet: Fleet, arrivals: Arrivals
+    ) -> tuple[tuple[Measured, Moving], tuple[Tensor, ...]]:
+        (memory, jobs), moving = carry
+        obs = reported(self.model, fleet.params, moving[0])
+        obs["incoming_jobs"] = jobs = jobs.lerp(obs["incoming_jobs"].float(), fleet.freshness)
+        memory = remember(fleet.facts, memory, obs, obs["time_step"])
         seen = features(fleet.facts, memory, obs)
         outputs = self.network(seen.T).T
-        return (memory, self._move(carry[1], fleet, (arrivals, memory.level), outputs)[0]), (
-            seen,
-            memory.level,
-            outputs,
-        )
+        moving, _, _ = self._move(moving, fleet, (arrivals, memory.level), outputs)
+        return ((memory, jobs), moving), (seen, memory.level, outputs)
 
     def _move(
         self, moving: Moving, fleet: Fleet, given: tuple[Arrivals, Tensor], outputs: Tensor
@@ -112,7 +112,7 @@ class Group:
         state = initial_state(self.model, per_slot, (self.count,), start)
         state = state._replace(supply=map_tensors(Tensor.float, state.supply), load_averages=None)
         usual_cost = 1 + 1.3 * library.peaks[load] * (params.arrival_rate * per_slot.job_work).float()
-        memory = first_memory(fleet.facts, reported(self.model, params, state))
+        memory = first_memory(fleet.facts, reported(self.model, params, state)), state.incoming_jobs.float()
         return Running(fleet, load, position, usual_cost, memory, (state, state.supply.active_gpus))
 
 

@@ -69,4 +69,5 @@ def _shape(rng: np.random.Generator) -> Load:
 
 
 def _steady_cv(rng: np.random.Generator) -> np.ndarray:
-    return np.full(len(SECONDS), 1.0 if rng.random() < 0.4 else log_uniform(rng, 0.7, 4))
+    cv = rng.choice([1.0, log_uniform(rng, 0.7, 4), log_uniform(rng, 0.03, 0.7)], p=[0.35, 0.5, 0.15])
+    return np.full(len(SECONDS), cv)

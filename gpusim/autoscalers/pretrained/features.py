@@ -16,7 +16,7 @@ from gpusim.sim.params import HOUR_S
 from gpusim.sim.service import Observation
 from gpusim.sim.spec import EnvSpec
 
-FEATURES = 54
+FEATURES = 53
 FLOOR = 0.25  # This many replicas are added to a load before its logarithm is taken.
 RECORD_HOURS = (4.0, 96.0)  # The two records of the load's past have these time constants.
 AVERAGE_LEADS = (1 / 16, 1 / 5, 1 / 2, 2.0, 8.0)
@@ -89,6 +89,11 @@ class Memory(NamedTuple):
     def level(self) -> Tensor:
         """Return the load that the policy's sizes are relative to."""
         return self.loads[2]
+
+    @property
+    def sustained(self) -> Tensor:
+        """Return the load that is there now, and has been for two leads."""
+        return self.loads[1].minimum(self.loads[4])
 
 
 def first_memory(facts: Facts, obs: Observation) -> Memory:
@@ -184,7 +189,7 @@ def features(facts: Facts, memory: Memory, obs: Observation) -> Tensor:
     stated = (facts.slots / 16, facts.duration * 4, facts.lead / 16, shortage_price / 10)
     columns = [
         *(gain * (faster - slower) for gain, faster, slower in zip(SLOPE_GAINS, logs, logs[1:], strict=False)),
-        *map(against_level, (*memory.peaks, *memory.ahead, memory.usual, obs["ready_gpus"].float())),
+        *map(against_level, (*memory.peaks, *memory.ahead, memory.usual)),
         spread((memory.noise * per_level).sqrt()),
         spread(2 * memory.unrest.sqrt()),
         (10 * backlog).log1p(),

@@ -63,6 +63,7 @@ class Pretrained(Rule):
         size = resized(facts, memory.size, measured.level, outputs).clamp_max(settings.max_replicas / settings.factor)
         wanted = size * settings.factor
         replicas = memory.replicas.clamp((wanted - ADDS_AT).ceil(), (wanted - RELEASES_AT).ceil())
+        replicas = replicas.maximum(measured.sustained.ceil())  # Whatever the network says, the fleet must keep up.
         replicas = replicas.clamp(settings.min_replicas, settings.max_replicas)
         return replicas - obs["active_gpus"], PretrainedMemory(measured, size, replicas)
 
