@@ -84,7 +84,7 @@ class Group:
         obs = reported(self.model, fleet.params, moving[0])
         obs["incoming_jobs"] = jobs = jobs.lerp(obs["incoming_jobs"].float(), fleet.freshness)
         memory = remember(fleet.facts, memory, obs, obs["time_step"])
-        seen = features(fleet.facts, memory, obs)
+        seen = features(fleet.facts, memory, obs, moving[1])
         outputs = self.network(seen.T).T
         moving, _, _ = self._move(moving, fleet, (arrivals, memory.level), outputs)
         return ((memory, jobs), moving), (seen, memory.level, outputs)

@@ -16,7 +16,7 @@ from gpusim.sim.params import HOUR_S
 from gpusim.sim.service import Observation
 from gpusim.sim.spec import EnvSpec
 
-FEATURES = 53
+FEATURES = 54
 FLOOR = 0.25  # This many replicas are added to a load before its logarithm is taken.
 RECORD_HOURS = (4.0, 96.0)  # The two records of the load's past have these time constants.
 AVERAGE_LEADS = (1 / 16, 1 / 5, 1 / 2, 2.0, 8.0)
@@ -174,8 +174,11 @@ def remember(facts: Facts, old: Memory, obs: Observation, clock: Tensor) -> Memo
     )
 
 
-def features(facts: Facts, memory: Memory, obs: Observation) -> Tensor:
-    """Return the network's inputs [F, *B]. They are logarithms of ratios, and so are free of scale."""
+def features(facts: Facts, memory: Memory, obs: Observation, size: Tensor) -> Tensor:
+    """Return the network's inputs [F, *B]. They are logarithms of ratios, and so are free of scale.
+
+    `size` is the policy's own last size. The real fleet's would mislead it in shadow mode, or undo its headroom.
+    """
     logs, level, per_level = [_log(each + FLOOR) for each in memory.loads], memory.level, 1 / (memory.level + FLOOR)
 
     def against_level(replicas: Tensor) -> Tensor:
@@ -189,7 +192,7 @@ def features(facts: Facts, memory: Memory, obs: Observation) -> Tensor:
     stated = (facts.slots / 16, facts.duration * 4, facts.lead / 16, shortage_price / 10)
     columns = [
         *(gain * (faster - slower) for gain, faster, slower in zip(SLOPE_GAINS, logs, logs[1:], strict=False)),
-        *map(against_level, (*memory.peaks, *memory.ahead, memory.usual)),
+        *map(against_level, (*memory.peaks, *memory.ahead, memory.usual, size)),
         spread((memory.noise * per_level).sqrt()),
         spread(2 * memory.unrest.sqrt()),
         (10 * backlog).log1p(),

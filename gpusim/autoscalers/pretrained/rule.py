@@ -59,7 +59,7 @@ class Pretrained(Rule):
     ) -> tuple[Tensor, PretrainedMemory]:
         facts, clock = settings.facts, obs.get("clock", obs["time_step"] + settings.first_step)
         measured = remember(facts, memory.measured, obs, clock)
-        outputs = self.network(features(facts, measured, obs).movedim(0, -1))
+        outputs = self.network(features(facts, measured, obs, memory.size).movedim(0, -1))
         size = resized(facts, memory.size, measured.level, outputs).clamp_max(settings.max_replicas / settings.factor)
         wanted = size * settings.factor
         replicas = memory.replicas.clamp((wanted - ADDS_AT).ceil(), (wanted - RELEASES_AT).ceil())
