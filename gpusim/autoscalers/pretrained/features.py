@@ -90,6 +90,11 @@ class Memory(NamedTuple):
         """Return the load that the policy's sizes are relative to."""
         return self.loads[2]
 
+    @property
+    def sustained(self) -> Tensor:
+        """Return the load that is there now, and has been for two leads."""
+        return self.loads[1].minimum(self.loads[4])
+
 
 def first_memory(facts: Facts, obs: Observation) -> Memory:
     load = obs["incoming_jobs"].float() * (facts.duration / facts.slots)
@@ -169,8 +174,11 @@ def remember(facts: Facts, old: Memory, obs: Observation, clock: Tensor) -> Memo
     )
 
 
-def features(facts: Facts, memory: Memory, obs: Observation) -> Tensor:
-    """Return the network's inputs [F, *B]. They are logarithms of ratios, and so are free of scale."""
+def features(facts: Facts, memory: Memory, obs: Observation, size: Tensor) -> Tensor:
+    """Return the network's inputs [F, *B]. They are logarithms of ratios, and so are free of scale.
+
+    `size` is the policy's own last size. The real fleet's would mislead it in shadow mode, or undo its headroom.
+    """
     logs, level, per_level = [_log(each + FLOOR) for each in memory.loads], memory.level, 1 / (memory.level + FLOOR)
 
     def against_level(replicas: Tensor) -> Tensor:
@@ -184,7 +192,7 @@ def features(facts: Facts, memory: Memory, obs: Observation) -> Tensor:
     stated = (facts.slots / 16, facts.duration * 4, facts.lead / 16, shortage_price / 10)
     columns = [
         *(gain * (faster - slower) for gain, faster, slower in zip(SLOPE_GAINS, logs, logs[1:], strict=False)),
-        *map(against_level, (*memory.peaks, *memory.ahead, memory.usual, obs["ready_gpus"].float())),
+        *map(against_level, (*memory.peaks, *memory.ahead, memory.usual, size)),
         spread((memory.noise * per_level).sqrt()),
         spread(2 * memory.unrest.sqrt()),
         (10 * backlog).log1p(),

@@ -59,10 +59,11 @@ class Pretrained(Rule):
     ) -> tuple[Tensor, PretrainedMemory]:
         facts, clock = settings.facts, obs.get("clock", obs["time_step"] + settings.first_step)
         measured = remember(facts, memory.measured, obs, clock)
-        outputs = self.network(features(facts, measured, obs).movedim(0, -1))
+        outputs = self.network(features(facts, measured, obs, memory.size).movedim(0, -1))
         size = resized(facts, memory.size, measured.level, outputs).clamp_max(settings.max_replicas / settings.factor)
         wanted = size * settings.factor
         replicas = memory.replicas.clamp((wanted - ADDS_AT).ceil(), (wanted - RELEASES_AT).ceil())
+        replicas = replicas.maximum(measured.sustained.ceil())  # Whatever the network says, the fleet must keep up.
         replicas = replicas.clamp(settings.min_replicas, settings.max_replicas)
         return replicas - obs["active_gpus"], PretrainedMemory(measured, size, replicas)
 
