@@ -138,7 +138,7 @@ def test_it_wins_only_by_a_clear_saving_where_it_can_run(bill, status, system, k
 
 def test_tune_recommends_it_for_a_daily_job_with_the_manifests_that_run_it(tmp_path):
     keys = ["workload.days=6", "workload.test_days=1", "env.job_arrival_rate=40", "slo.p95_wait_s=2", *FACTS]
-    keys += ["policies=[static,pretrained]", "tune.margin=0", "eval.replay=false", "eval.draws=1"]
+    keys += ["policies=[static,pretrained]", "tune.worlds=8", "eval.replay=false", "eval.draws=1"]
     summary = gpusim.tune("inference", keys, workload=daily_job, out=tmp_path / "run").summary
     own, fixed = (summary["policies"][name] for name in ("pretrained_tuned", "static_tuned"))
     assert summary["recommended"]["policy"] == "pretrained_tuned"
