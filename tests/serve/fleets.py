@@ -119,5 +119,5 @@ def simulated(env, policy, steps, start_s):
             running, queue = (np.append(each[0], each[first:stop]) * (slot == 0) for each in (busy, waiting))
             rows = np.array([arrived - running - queue, running, queue])
             rows = np.c_[rows, rows[:, -1]] if stop < len(pods) else rows  # A released pod is scraped as it drains.
-            samples += pod(f"{slot}x{first}"[-5:], ends[first : first + rows.shape[1]], *rows)
+            samples += pod(str(len(samples)), ends[first : first + rows.shape[1]], *rows)
     return wanted[:steps], samples + deployment(ends[delay + 1 :], replicas[:steps], ready[:steps])
