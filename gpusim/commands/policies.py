@@ -33,7 +33,7 @@ from gpusim.rl.frozen import frozen
 from gpusim.rl.learners import own_network
 from gpusim.rl.policy import policy_from_saved
 from gpusim.runtime import derive_seed
-from gpusim.settings.rules import KedaSettings, Metric, RuleSettings, Signal, SlurmSettings
+from gpusim.settings.rules import KedaSettings, Metric, PretrainedSettings, RuleSettings, Signal, SlurmSettings
 from gpusim.sim.spec import EnvSpec
 from gpusim.storage.checkpoints import load_checkpoint
 from gpusim.storage.curve import Curve
@@ -45,6 +45,7 @@ from gpusim.tuning.search import OneNumber, best_constant, best_number, search
 
 RULES = tuple(catalogue.NAMES.values())
 TUNED = "_tuned"
+PRETRAINED = catalogue.NAMES[PretrainedSettings]
 SERVED = "serve:"  # Before a run folder, this stands for its policy as KEDA applies it from `gpusim serve`.
 BY_SIGNAL: dict[str, Signal] = {f"keda_on_{signal}": signal for signal in get_args(Signal)}  # They exist only tuned.
 TRIVIAL = ("random", "constant")

@@ -15,6 +15,7 @@ from gpusim.commands import config
 from gpusim.commands.export import without_trace
 from gpusim.commands.inputs import inputs_of
 from gpusim.commands.platform import fill_settings
+from gpusim.commands.policies import PRETRAINED
 from gpusim.commands.questions import problem_of, require_stated
 from gpusim.common.errors import GpusimError
 from gpusim.common.files import CHECKPOINT, atomic_write
@@ -35,7 +36,6 @@ from gpusim.storage.checkpoints import load_checkpoint, policy_alone
 from gpusim.storage.folders import stored_settings, with_stored_fleet
 from gpusim.traces.prometheus.live import LiveFleet
 
-PRETRAINED = "pretrained"
 HISTORY_HORIZONS = 5  # After this many time constants, an average has forgotten 99% of where it began.
 
 

@@ -12,7 +12,17 @@ from gpusim.autoscalers.token_signals import TOKEN_SIGNALS, has_token_signals
 from gpusim.autoscalers.writing import write_manifest
 from gpusim.commands.fleets import CLOSE, NEAR, Best, Fleet, describe, for_screening, has_choice, read_fleets, within
 from gpusim.commands.inputs import Inputs, read_inputs
-from gpusim.commands.policies import BY_SIGNAL, RULES, TUNED, Contender, Pending, finish, kept_minimum, resolve_policies
+from gpusim.commands.policies import (
+    BY_SIGNAL,
+    PRETRAINED,
+    RULES,
+    TUNED,
+    Contender,
+    Pending,
+    finish,
+    kept_minimum,
+    resolve_policies,
+)
 from gpusim.commands.result import Result, in_run_folder
 from gpusim.commands.scoring import score_policies
 from gpusim.common.errors import GpusimError
@@ -31,7 +41,6 @@ from gpusim.tuning.search import try_one
 from gpusim.workloads.workload import OwnWorkload
 
 DEPLOYABLE = ("slurm", "hpa", "keda", "kpa", "ray_serve", "static")
-PRETRAINED = "pretrained"
 SCALED_BY_KEDA = (None, "hpa", "keda", "static")  # KEDA can take over from these systems, and apply a gauge.
 CLEAR_SAVING = 0.1  # `pretrained` is one more thing to operate, so it must save this share of the best stock bill.
 QUICK_SIMULATION_REQUESTS = 200_000

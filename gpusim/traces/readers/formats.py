@@ -35,12 +35,6 @@ def open_table(path: Path, findings: Findings) -> Iterator[Table]:
         yield logs.unwrapped(table, findings)
 
 
-@contextmanager
-def open_lines(path: Path) -> Iterator[Lines]:
-    with _opened(path) as file:
-        yield _lines(_unpacked(file), Findings())
-
-
 def is_json(lines: Lines) -> bool:
     return bool(re.match(r'\s*(\{\s*["}]|\[\s*[\[{\]])', "\n".join(line.text[:4096] for line in lines.head[:8])))
 
