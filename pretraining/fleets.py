@@ -33,7 +33,7 @@ class Fleet(NamedTuple):
 
     params: Params[Any]
     facts: Facts
-    freshness: Any  # The measured arrivals move this share of the way to the real ones in a step, as a rate does.
+    freshness: Any  # In a step, the measured arrivals move this share of the way to the real ones. 1 is no smoothing.
 
 
 def spec_of(routing: Routing, workload: WorkloadSettings, **keys: Any) -> EnvSpec:

@@ -69,7 +69,10 @@ class Pretrained(Rule):
 
 
 def resized(facts: Facts, size: Tensor, level: Tensor, outputs: Tensor) -> Tensor:
-    """Return the next size, which rises at once and falls slowly. Outputs of 0 give 50% headroom and 1.6 leads."""
+    """Return the next size, which rises at once and falls slowly.
+
+    Outputs of 0 ask for 1.5 times the load, and give up an excess with a time constant of 1.6 times `facts.lead`.
+    """
     margin, patience = outputs.clamp(-LARGEST_OUTPUT, LARGEST_OUTPUT).unbind(-1)
     needed = (level + FLOOR) * (0.5 * margin + 0.4).exp()
     fallen = size + (needed - size) / (1 + facts.lead * (patience + 0.5).exp())
