@@ -43,7 +43,7 @@ def test_two_ranks_stay_equal_and_resume_after_one_dies(cli):
     assert job.returncode != 0 and "error: another rank has stopped" in errors
     assert "2 process" in cli.error("train", "resume=run")
 
-    total = steps_saved() + 50 * 32
+    total = (steps_saved() // 320 * 10 + 65) * 32  # It ends within an episode, since all episodes start alike.
     Path("rank.py").write_text(RANK)
     with torchrun(*FORKED, "resume=run", f"train.total_steps={total}", "train.log_lines=1") as job:
         errors = job.communicate(timeout=120)[1]
